@@ -1,0 +1,44 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/uv pip install --python .venv --constraints images/requirements/cpu.txt \
+	$(addprefix --find-links ,$(PIP_FIND_LINKS)) $(addprefix --default-index ,$(PIP_INDEX_URL))
+HAS_GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
+export DATASET
+
+.PHONY: setup demo test lint pins
+
+setup: .venv/ready
+
+# Without a GPU, prefer PyTorch's CPU build: PyPI's brings gigabytes of CUDA libraries.
+.venv/ready: pyproject.toml images/requirements/cpu.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo "coach needs Python 3.11 or later: make PYTHON=/path/to/python3.11"; exit 1; }
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet uv
+ifeq ($(HAS_GPU),yes)
+	@$(INSTALL) torch==2.13.0 --editable '.[train,dev,cuda]'
+else
+	@$(INSTALL) --no-deps --no-index torch==2.13.0+cpu 2>/dev/null || \
+		$(INSTALL) --no-deps --torch-backend cpu torch==2.13.0 || \
+		echo "PyTorch's CPU build is out of reach, so this takes the larger one from PyPI."
+	@$(INSTALL) torch==2.13.0 --editable '.[train,dev]'
+endif
+	@touch $@
+
+demo: setup
+	@$(BIN)/coach demo $(if $(DATASET),-- "$$DATASET")
+
+test: setup
+	$(BIN)/pytest
+
+lint: setup
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	PYTHONPATH=images $(BIN)/lint-imports --no-cache
+
+# cpu.txt is cuda.txt less PyTorch, which install.sh adds, and the packages that only CUDA needs.
+pins: setup
+	$(BIN)/uv pip compile images/requirements/trainer.in --python-version 3.11 \
+		--python-platform linux --no-annotate --no-header --quiet -o images/requirements/cuda.txt
+	grep -Ev '^(torch==|triton|nvidia-|cuda-)' images/requirements/cuda.txt > images/requirements/cpu.txt

@@ -1,0 +1,24 @@
+"""The `coach` command. Each command imports what it needs when it runs, to keep --help quick."""
+
+import click
+
+from coach_pipeline.cli import check, doctor, image, predict, train, ui
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="coach-pipeline")
+def main() -> None:
+    """Turn a folder of labelled images into a scored ONNX model."""
+
+
+for _command in (
+    check.check,
+    train.train,
+    train.demo,
+    predict.predict,
+    ui.ui,
+    doctor.doctor,
+    image.fetch_base,
+    image.image,
+):
+    main.add_command(_command)

@@ -1,0 +1,40 @@
+"""What the commands share: results go to stdout, and all else to stderr."""
+
+import json
+from typing import Any
+
+import click
+
+from coach_pipeline.contract.errors import CoachError
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+
+
+class Command(click.Command):
+    """A user's mistake ends with its message and exit status 1, never with a traceback."""
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            raise  # click ends quietly.
+        except (CoachError, OSError) as error:
+            if ctx.params.get("as_json"):
+                print_json({"ok": False, "error": str(error)})
+            raise click.ClickException(str(error)) from None
+
+
+def print_json(value: object) -> None:
+    click.echo(json.dumps(value, default=str))
+
+
+def print_result(fields: object, plain: object, as_json: bool) -> None:
+    if as_json:
+        print_json(fields)
+    else:
+        click.echo(plain)
+
+
+def say(message: str | None) -> None:
+    if message:
+        click.echo(message, err=True)

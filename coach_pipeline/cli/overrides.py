@@ -1,0 +1,41 @@
+"""`--set KEY=VALUE`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import click
+
+from coach_pipeline.home.layout import Home
+from coach_pipeline.home.project import Project
+from coach_pipeline.home.settings import Layer, Settings
+
+
+def parse_assignments(assignments: Sequence[str]) -> dict[str, Any]:
+    """A key that is not a setting is a parameter. Values stay text until a model types them."""
+    settings: dict[str, Any] = {"params": {}}
+    for assignment in assignments:
+        key, equals, text = assignment.partition("=")
+        key = key.strip()
+        if not equals or not key:
+            raise click.BadParameter(f"{assignment!r} is not KEY=VALUE.", param_hint="--set")
+        value = None if text.lower() in ("null", "none") else text
+        name, dot, entry = key.removeprefix("params.").partition(".")
+        if key in Settings.model_fields and key not in ("params", "version"):
+            settings[key] = value
+        elif dot:
+            entries = settings["params"].get(name)
+            settings["params"][name] = {
+                **(entries if isinstance(entries, dict) else {}),
+                entry: text,
+            }
+        else:
+            settings["params"][name] = value
+    return settings
+
+
+def check_overrides(home: Home, name: str, given: dict[str, Any]) -> dict[str, Any]:
+    """The same values with their proper types, as Dagster's run config needs them."""
+    layer = Layer("--set", given)
+    settings = layer.check(Settings, given).model_dump(mode="json", exclude_unset=True)
+    params = layer.check(Project(home, name, settings).recipe.params_type, given["params"])
+    return settings | {"params": params.model_dump(mode="json", exclude_unset=True)}

@@ -1,0 +1,92 @@
+"""Shows events on stderr: as bars on a terminal, and as plain lines in a log."""
+
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+from rich import progress as bars
+from rich.console import Console
+
+from coach_pipeline.contract.events import (
+    Epoch,
+    Event,
+    Finished,
+    Log,
+    Notice,
+    Progress,
+    Started,
+    Step,
+    Warned,
+    drain,
+)
+
+Result = TypeVar("Result")
+
+
+class Display:
+    def __init__(self, progress: bars.Progress) -> None:
+        self._progress = progress
+        self._bar = progress.add_task("Reading", total=None, detail="")
+        self._title = ""
+        self._loss: float | None = None
+
+    def __call__(self, event: Event) -> None:
+        match event:
+            case Step():
+                self._loss = (
+                    event.loss if self._loss is None else 0.9 * self._loss + 0.1 * event.loss
+                )
+                self._show("Training", event.step, event.total_steps, f"loss {self._loss:.3f}")
+            case Progress():
+                self._show(event.task, event.done, event.total)
+            case Epoch():
+                scores = "  ".join(f"{name} {value:.3f}" for name, value in event.metrics.items())
+                count = f"{event.epoch:>{len(str(event.total_epochs))}}/{event.total_epochs}"
+                self._print(
+                    f"  epoch {count}  loss {event.loss:.3f}  {scores}{'  best' * event.best}"
+                )
+            case Started():
+                self._show(f"Loading the model to {event.task} on {event.device_name}")
+            case Finished(task="export"):
+                self._show("Checking the ONNX model against PyTorch, then scoring it")
+            case Notice():
+                self._show(event.message)
+            case Warned():
+                self._print(f"Warning: {event.message}", "yellow")
+            case Log() if event.text.startswith(("STEP", "[")) and " STEP " in f" {event.text}":
+                self._print(f"  {event.text}", "dim")  # A stage of an image's build.
+
+    def _show(self, title: str, done: int = 0, total: int | None = None, detail: str = "") -> None:
+        if title != self._title:
+            self._title = title
+            self._print(title)
+            self._progress.remove_task(self._bar)
+            self._bar = self._progress.add_task("", total=total, completed=done, detail=detail)
+        self._progress.update(self._bar, completed=done, detail=detail)
+
+    def _print(self, text: str, style: str | None = None) -> None:
+        self._progress.console.print(text, style=style, markup=False, emoji=False, soft_wrap=True)
+
+
+@contextmanager
+def display() -> Iterator[Display]:
+    console = Console(stderr=True, highlight=False)
+    columns = (
+        bars.BarColumn(),
+        bars.TaskProgressColumn(),
+        bars.TimeRemainingColumn(),
+        bars.TextColumn("{task.fields[detail]}", markup=False),
+    )
+    with bars.Progress(
+        *columns,
+        console=console,
+        transient=True,
+        redirect_stdout=False,
+        disable=not console.is_terminal,
+    ) as progress:
+        yield Display(progress)
+
+
+def watch(events: Generator[Event, None, Result]) -> Result:
+    with display() as show:
+        return drain(events, show)

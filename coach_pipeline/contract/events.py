@@ -1,0 +1,130 @@
+"""What a trainer reports: one JSON object per line of its stdout."""
+
+import json
+from collections.abc import Callable, Generator
+from contextlib import closing
+from typing import Any, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field
+
+Result = TypeVar("Result")
+
+
+class Event(BaseModel):
+    """Any event. One of a type that this version does not know is kept whole, as a plain Event."""
+
+    model_config = ConfigDict(frozen=True, extra="allow")
+
+    type: str
+    version: int = 1
+
+
+class Started(Event):
+    type: Literal["started"] = "started"
+    task: str
+    device: str
+    device_name: str
+
+
+class Progress(Event):
+    """Slow work other than optimisation, such as computing features."""
+
+    type: Literal["progress"] = "progress"
+    task: str
+    done: int
+    total: int
+
+
+class Step(Event):
+    """One optimiser step. Steps and epochs count from 1."""
+
+    type: Literal["step"] = "step"
+    step: int
+    total_steps: int
+    epoch: int
+    loss: float
+    learning_rate: float
+    terms: dict[str, float] = Field(default_factory=dict)
+
+
+class Epoch(Event):
+    """The end of an epoch, with the PyTorch model's validation metrics."""
+
+    type: Literal["epoch"] = "epoch"
+    epoch: int
+    total_epochs: int
+    step: int
+    loss: float
+    metrics: dict[str, float]
+    best: bool
+
+
+class Checkpoint(Event):
+    type: Literal["checkpoint"] = "checkpoint"
+    step: int
+
+
+class Artifact(Event):
+    """A finished file in the run folder."""
+
+    type: Literal["artifact"] = "artifact"
+    name: str
+    sha256: str
+
+
+class Notice(Event):
+    """Something to tell the user that is not a fault, such as the start of a download."""
+
+    type: Literal["notice"] = "notice"
+    message: str
+
+
+class Warned(Event):
+    type: Literal["warning"] = "warning"
+    message: str
+
+
+class Failed(Event):
+    type: Literal["failed"] = "failed"
+    message: str
+    error: str = "TrainingError"
+
+
+class Finished(Event):
+    type: Literal["finished"] = "finished"
+    task: str
+    results: dict[str, Any] = Field(default_factory=dict)
+
+
+class Log(Event):
+    """A line of ordinary output from the trainer, podman or an image build."""
+
+    type: Literal["log"] = "log"
+    text: str
+
+
+_BY_TYPE = {kind.model_fields["type"].default: kind for kind in Event.__subclasses__()}
+
+
+def parse_event(line: str) -> Event:
+    """Never fails: a stray print from a library must not break a run."""
+    try:
+        fields = json.loads(line)
+        event = _BY_TYPE.get(fields["type"], Event).model_validate(fields)
+        event.model_dump_json()  # Refuses what could not be stored, such as a lone surrogate.
+    except (ValueError, TypeError, KeyError, RecursionError):
+        return Log(text=line.rstrip("\r\n"))
+    return event
+
+
+def drain(events: Generator[Event, None, Result], *listeners: Callable[[Event], object]) -> Result:
+    """Give every event to the listeners, and return the result. However this ends, the work has."""
+    with closing(events):
+        while True:
+            try:
+                event = next(events)
+            except StopIteration as end:
+                result: Result = end.value
+                return result
+            for listener in listeners:
+                listener(event)

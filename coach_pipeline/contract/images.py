@@ -1,0 +1,87 @@
+"""The one way that coach reads an image, for checking, training and inference alike."""
+
+import io
+import os
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageOps, UnidentifiedImageError
+from pydantic import BaseModel
+
+from coach_pipeline.contract.errors import InputError
+
+ImageSource = str | os.PathLike[str] | bytes | Image.Image | NDArray[Any]
+
+IMAGE_SUFFIXES = frozenset(
+    [".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp", ".pgm", ".ppm", ".gif", ".jp2", ".avif"]
+)
+
+_FILTERS = {"bilinear": Image.Resampling.BILINEAR, "bicubic": Image.Resampling.BICUBIC}
+# Pillow hands some other formats, such as EPS, to outside programs.
+_FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "PPM", "GIF", "JPEG2000", "AVIF")
+
+
+class Preprocessing(BaseModel):
+    """Stretch the upright RGB image to a square. The graph does the normalising."""
+
+    size: int
+    resample: Literal["bilinear", "bicubic"]
+
+    def apply(self, image: Image.Image) -> NDArray[np.uint8]:
+        """Returns pixels of shape (size, size, 3)."""
+        return np.array(image.resize((self.size, self.size), _FILTERS[self.resample]))
+
+
+def open_image(source: ImageSource, name: str | None = None) -> Image.Image:
+    """Decode to 8-bit RGB, turned upright by its EXIF orientation, as image viewers show it."""
+    if name is None:
+        name = os.fspath(source) if isinstance(source, str | os.PathLike) else "the image"
+    try:
+        if isinstance(source, np.ndarray):
+            return _upright_rgb(_from_array(source))
+        if isinstance(source, Image.Image):
+            return _upright_rgb(source)
+        file = io.BytesIO(source) if isinstance(source, bytes) else os.fspath(source)
+        with Image.open(file, formats=_FORMATS) as image:
+            return _upright_rgb(image)
+    except UnidentifiedImageError as error:
+        raise InputError(
+            f"Cannot read {name}: it is not an image. Use one of {', '.join(_FORMATS)}."
+        ) from error
+    except Image.DecompressionBombError as error:
+        limit = 2 * (Image.MAX_IMAGE_PIXELS or 0) // 10**6
+        raise InputError(
+            f"Cannot read {name}: it has over {limit} megapixels. Cut it into smaller images."
+        ) from error
+    except (OSError, ValueError, TypeError, SyntaxError, EOFError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise InputError(f"Cannot read {name}: {reason}. Replace it or leave it out.") from error
+
+
+def _from_array(array: NDArray[Any]) -> Image.Image:
+    if array.ndim == 3 and array.shape[2] == 1:
+        array = array[..., 0]
+    if array.dtype == np.uint16:
+        array = (array >> 8).astype(np.uint8)
+    if array.dtype != np.uint8 or not (array.ndim == 2 or array.shape[2:] in ((3,), (4,))):
+        raise ValueError(
+            "an array must be uint8 or uint16, shaped (height, width) or (height, width, 3 or 4), "
+            f"not {array.dtype} {array.shape}"
+        )
+    return Image.fromarray(array)
+
+
+def _upright_rgb(image: Image.Image) -> Image.Image:
+    if 0 in image.size:
+        raise ValueError("it has no pixels")
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith(("I", "F")):
+        # Pillow's own conversion clips deep images at 255, which turns most of them white.
+        deep = np.asarray(image)
+        if image.mode == "F" or deep.min() < 0 or deep.max() > 0xFFFF:
+            raise ValueError("its pixels are neither 8-bit nor 16-bit")
+        image = Image.fromarray((deep >> 8).astype(np.uint8))
+    if image.mode == "P":
+        image = image.convert("RGBA")
+    return image if image.mode == "RGB" else image.convert("RGB")

@@ -1,0 +1,49 @@
+"""The trainer's orders, and the names of the files in a run folder."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from coach_pipeline.contract.files import Stored
+
+JOB = "job.json"
+DATASET = "dataset.json"
+EVENTS = "events.jsonl"
+INITIAL_WEIGHTS = "initial.pt"
+CHECKPOINT = "checkpoint.pt"
+WEIGHTS = "model.pt"
+TRAINING = "training.json"
+ONNX = "model.onnx"
+ONNX_DATA = "model.onnx_data"
+TOKENIZER = "tokenizer.json"
+BASE_LICENCE = "BASE_MODEL_LICENSE"
+REFERENCE = "reference.json"
+MANIFEST = "model.json"
+PREDICTIONS = "predictions.json"
+PREVIEWS = "previews"
+CURVES = "curves.svg"
+METRICS = "metrics.json"
+REPORT = "report.html"
+
+JobStep = Literal["train", "export"]
+
+
+class BaseWeights(BaseModel):
+    source: str
+    sha256: str
+    folder: str | None = None  # On the host. None for weights that are baked into the image.
+    initial_sha256: str | None = None  # Of an earlier run's tuned weights, applied on top.
+
+
+class Job(Stored):
+    recipe: str
+    trainer: str  # "module:attribute" of the recipe's trainer half.
+    steps: list[JobStep]
+    params: dict[str, Any]
+    device: Literal["cuda", "cpu"]
+    device_reason: str
+    runner: str
+    image_digest: str  # For the local runner, a hash of the trainer's source and libraries.
+    base: BaseWeights | None
+    dataset_fingerprint: str
+    dataset_folders: list[str]  # The host folders that hold the dataset's files.

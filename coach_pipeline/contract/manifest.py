@@ -1,0 +1,51 @@
+"""`model.json`: all that is needed, beside the ONNX files and the tokenizer, to run a model."""
+
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict
+
+from coach_pipeline.contract.files import Stored
+from coach_pipeline.contract.images import Preprocessing
+from coach_pipeline.contract.job import BASE_LICENCE
+
+
+class Lineage(BaseModel):
+    dataset_fingerprint: str
+    runner: str
+    image_digest: str
+    device: str
+    base_weights: dict[str, str]
+    params: dict[str, Any]
+    seed: int
+
+
+class Manifest(Stored):
+    """The fields that every recipe has. A recipe adds its own beside them."""
+
+    model_config = ConfigDict(extra="allow")
+
+    recipe: str
+    hashes: dict[str, str]
+    parity: dict[str, float]
+    lineage: Lineage
+
+    @property
+    def runtime_hashes(self) -> dict[str, str]:
+        """Of the files without which the model cannot run."""
+        return {name: sha256 for name, sha256 in self.hashes.items() if name != BASE_LICENCE}
+
+
+class ModelClass(BaseModel):
+    id: int | str
+    name: str
+    prompt: str
+
+
+class DetectorDescription(BaseModel):
+    """What a text-prompted detector adds to its manifest."""
+
+    classes: list[ModelClass]
+    preprocessing: Preprocessing
+    thresholds: dict[str, float]
+    masks: bool
+    batch_size: int  # Images per call on the CPU that keep memory modest.

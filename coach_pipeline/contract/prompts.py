@@ -1,0 +1,34 @@
+"""Prompts as token ids, the same in training and inference."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+from tokenizers import Tokenizer
+
+from coach_pipeline.contract.errors import InputError
+
+
+def tokenize(
+    tokenizer: Tokenizer, prompts: Sequence[str]
+) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """Returns ids and their attention mask, both (prompts, the tokenizer's padded length).
+
+    A long prompt is refused rather than cut, since a cut one asks for something else.
+    """
+    limit = (tokenizer.padding or {})["length"]
+    encodings = []
+    for prompt in prompts:
+        if not isinstance(prompt, str) or not prompt.strip():
+            raise InputError(f"The prompt {prompt!r} is empty or not text. Name what to find.")
+        encoding = tokenizer.encode(prompt.encode(errors="replace").decode())
+        if len(encoding.ids) > limit:
+            raise InputError(
+                f"The prompt {prompt!r:.80} has {len(encoding.ids)} tokens, and the model's "
+                f"limit is {limit}, start and end included. Shorten it."
+            )
+        encodings.append(encoding)
+    return (
+        np.array([encoding.ids for encoding in encodings], dtype=np.int64),
+        np.array([encoding.attention_mask for encoding in encodings], dtype=np.int64),
+    )

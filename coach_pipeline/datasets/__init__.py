@@ -1,0 +1,1 @@
+"""Reads and checks datasets. Nothing here writes to a user's folder."""

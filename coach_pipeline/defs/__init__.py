@@ -1,0 +1,1 @@
+"""Dagster definitions. They are thin: the work is in the library."""

@@ -1,0 +1,53 @@
+"""The Launchpad's form, made from the same models that check coach.yaml."""
+
+import types
+from collections.abc import Iterable, Mapping
+from enum import Enum
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
+
+import dagster as dg
+from pydantic.fields import FieldInfo
+
+from coach_pipeline.home.settings import Settings
+from coach_pipeline.models.catalogue import all_recipes
+
+
+def settings_form() -> dict[str, dg.Field]:
+    """No field has a default, so that one left out falls through to coach.yaml."""
+    form = _fields([Settings.model_fields])
+    del form["version"]
+    params = _fields(recipe.params_type.model_fields for recipe in all_recipes().values())
+    # Permissive, so that a wrong name gets the recipe's own message, with a suggestion.
+    form["params"] = dg.Field(
+        dg.Permissive(params), is_required=False, description=form["params"].description
+    )
+    return form
+
+
+def _fields(models: Iterable[Mapping[str, FieldInfo]]) -> dict[str, dg.Field]:
+    declared: dict[str, list[FieldInfo]] = {}
+    for fields in models:
+        for name, field in fields.items():
+            declared.setdefault(name, []).append(field)
+    return {
+        name: dg.Field(
+            _config_type(first.annotation)
+            if all(f.annotation == first.annotation for f in rest)
+            else dg.Any,
+            is_required=False,
+            description=first.description,
+        )
+        for name, (first, *rest) in declared.items()
+    }
+
+
+def _config_type(annotation: Any) -> Any:
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if origin is Annotated:
+        return _config_type(arguments[0])
+    if origin in (Union, types.UnionType) and arguments[1:] == (type(None),):
+        return dg.Noneable(_config_type(arguments[0]))
+    if origin is Literal or (isinstance(annotation, type) and issubclass(annotation, Enum)):
+        choices = [str(choice) for choice in arguments or [member.value for member in annotation]]
+        return dg.Enum("_or_".join(choices), [dg.EnumValue(choice) for choice in choices])
+    return annotation if annotation in (int, float, bool, str) else dg.Any

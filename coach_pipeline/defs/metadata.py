@@ -1,0 +1,67 @@
+"""Turns the library's results into what Dagster's UI shows."""
+
+from pathlib import Path
+from typing import Any
+
+import dagster as dg
+
+from coach_pipeline.contract import job as files
+from coach_pipeline.contract.manifest import Manifest
+from coach_pipeline.contract.summary import Summary, Value, show
+from coach_pipeline.evaluation.report import data_uri
+from coach_pipeline.training.run import Run
+
+
+def present(context: dg.AssetExecutionContext, summary: Summary) -> dict[str, Any]:
+    """Log the summary's warnings, and return the rest as metadata."""
+    for warning in summary.warnings:
+        context.log.warning(warning)
+    pictures = {name: _picture(path) for name, path in summary.pictures.items()}
+    values = {
+        name: show(None) if value is None else value for name, value in summary.values.items()
+    }
+    tables = {name: _table(rows) for name, rows in summary.tables.items() if rows}
+    return {**values, **tables, **pictures}
+
+
+def training_metadata(run: Run) -> dict[str, Any]:
+    record = run.record()
+    job = record.job
+    return {
+        "loss_curve": _picture(run.folder / files.CURVES),
+        **record.results,
+        "seconds": record.seconds,
+        "model": job.recipe,
+        "params": dg.MetadataValue.json(job.params),
+        "runner": job.runner,
+        "image_digest": job.image_digest,
+        "device": job.device,
+        "device_reason": job.device_reason,
+        "run_dir": run.folder,
+        "artifacts": _artifacts(run, record.artifacts),
+    }
+
+
+def model_metadata(run: Run, manifest: Manifest) -> dict[str, Any]:
+    return {"model_dir": run.folder, "artifacts": _artifacts(run, manifest.hashes)}
+
+
+def _artifacts(run: Run, hashes: dict[str, str]) -> dg.TableMetadataValue:
+    return _table(
+        [
+            {"file": name, "megabytes": (run.folder / name).stat().st_size / 1e6, "sha256": sha256}
+            for name, sha256 in hashes.items()
+        ]
+    )
+
+
+def _picture(path: Path) -> dg.MarkdownMetadataValue:
+    return dg.MetadataValue.md(f"![{path.stem}]({data_uri(path)})")
+
+
+def _table(rows: list[dict[str, Value]]) -> dg.TableMetadataValue:
+    """Not Markdown, so that a class's name is only ever text."""
+    records = [dg.TableRecord({name: show(value) for name, value in row.items()}) for row in rows]
+    return dg.MetadataValue.table(
+        records, dg.TableSchema([dg.TableColumn(name) for name in rows[0]])
+    )

@@ -1,0 +1,83 @@
+"""Passes a trainer's events on to Dagster, at a rate that no run's length can raise."""
+
+import time
+from collections import Counter
+
+import dagster as dg
+
+from coach_pipeline.contract.events import (
+    Epoch,
+    Event,
+    Log,
+    Notice,
+    Progress,
+    Started,
+    Step,
+    Warned,
+)
+from coach_pipeline.contract.summary import show
+
+# The UI plots an asset's last 100 events, and each costs about 10 ms to store.
+STEP_OBSERVATIONS, EPOCH_OBSERVATIONS = 50, 25
+MOST_LINES = 200  # Of each kind of text.
+
+
+def _crosses(done: int, total: int, marks: int) -> bool:
+    return done * marks // total > (done - 1) * marks // total
+
+
+class Relay:
+    def __init__(self, context: dg.AssetExecutionContext) -> None:
+        self._context = context
+        self._lines: Counter[str] = Counter()
+        self._loss_sum, self._loss_count = 0.0, 0
+        self._progress_logged_at = 0.0
+
+    def __call__(self, event: Event) -> None:
+        match event:
+            case Step():
+                self._step(event)
+            case Epoch() if _crosses(event.epoch, event.total_epochs, EPOCH_OBSERVATIONS):
+                scores = ", ".join(f"{name} {show(value)}" for name, value in event.metrics.items())
+                best = " (best so far)" if event.best else ""
+                self._context.log.info(
+                    f"Epoch {event.epoch}/{event.total_epochs}: loss {event.loss:.3f}, {scores}{best}"
+                )
+                self._observe(
+                    epoch=event.epoch, **{f"live_{k}": v for k, v in event.metrics.items()}
+                )
+            case Progress() if event.done == 0 or time.monotonic() > self._progress_logged_at + 20:
+                self._progress_logged_at = time.monotonic()
+                self._line("info", event, f"{event.task}: {event.done}/{event.total}")
+            case Started():
+                self._line("info", event, f"Started to {event.task} on {event.device_name}.")
+            case Notice():
+                self._line("info", event, event.message)
+            case Warned():
+                self._line("warning", event, event.message)
+            case Log() if event.text.strip():
+                self._line("info", event, event.text[:1000])
+
+    def _step(self, step: Step) -> None:
+        self._loss_sum += step.loss
+        self._loss_count += 1
+        if step.step == 1 or _crosses(step.step, step.total_steps, STEP_OBSERVATIONS):
+            loss = self._loss_sum / self._loss_count
+            self._loss_sum, self._loss_count = 0.0, 0
+            self._context.log.info(f"Step {step.step}/{step.total_steps}: loss {loss:.3f}")
+            self._observe(step=step.step, live_loss=loss, live_learning_rate=step.learning_rate)
+
+    def _observe(self, **metadata: float) -> None:
+        context = self._context
+        context.log_event(
+            dg.AssetObservation(
+                context.asset_key, partition=context.partition_key, metadata=metadata
+            )
+        )
+
+    def _line(self, level: str, event: Event, text: str) -> None:
+        self._lines[event.type] += 1
+        if self._lines[event.type] <= MOST_LINES:
+            getattr(self._context.log, level)(text)
+        elif self._lines[event.type] == MOST_LINES + 1:
+            self._context.log.info(f"Further {event.type} lines are not shown; see events.jsonl.")

@@ -1,0 +1,1 @@
+"""COACH_HOME: its settings, its datasets and their runs."""

@@ -1,0 +1,128 @@
+"""One dataset of a home, with its settings and runs. Each asset is one method here."""
+
+import json
+import uuid
+from collections.abc import Generator, Mapping
+from datetime import UTC, datetime
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from coach_pipeline.contract import job as files
+from coach_pipeline.contract.errors import ModelError, SettingsError
+from coach_pipeline.contract.events import Event
+from coach_pipeline.contract.files import write_text
+from coach_pipeline.contract.job import Job
+from coach_pipeline.contract.manifest import Manifest
+from coach_pipeline.contract.summary import Summary, Value
+from coach_pipeline.evaluation.curves import draw_curves
+from coach_pipeline.evaluation.report import render_report
+from coach_pipeline.home.layout import Home
+from coach_pipeline.home.settings import Layer, merge_params, merge_settings, read_layer
+from coach_pipeline.inference.model_folder import read_manifest
+from coach_pipeline.models.catalogue import Recipe, find_recipe
+from coach_pipeline.training import steps
+from coach_pipeline.training.context import Placement, RunContext
+from coach_pipeline.training.plan import make_plan
+from coach_pipeline.training.protocols import Dataset
+from coach_pipeline.training.run import Run, work_key
+
+_LATEST = "latest"
+METRICS_VERSION = 1
+
+
+class Project:
+    def __init__(self, home: Home, name: str, overrides: Mapping[str, Any]) -> None:
+        self.name, self._home = name, home
+        self.folder = home.dataset(name)
+        self._runs = home.runs(name).resolve()
+        self._layers = [
+            read_layer(home.folder),
+            read_layer(self.folder),
+            Layer("Run config", overrides),
+        ]
+        self.settings = merge_settings(self._layers)
+
+    @cached_property
+    def recipe(self) -> Recipe:
+        try:
+            return find_recipe(self.settings.model)
+        except SettingsError as error:
+            origin = next(layer.origin for layer in self._layers[::-1] if "model" in layer.values)
+            raise SettingsError(f"{origin}: {error}") from None
+
+    def read_dataset(self) -> Dataset:
+        return self.recipe.read_dataset(self.folder)
+
+    def train(self) -> Generator[Event, None, Run]:
+        params = merge_params(self._layers, self.recipe.params_type)
+        plan = yield from make_plan(
+            self.recipe, self.read_dataset(), self._context(self._runs), params
+        )
+        run = (None if self.settings.retrain else self._run_doing(plan.job)) or self._new_run()
+        yield from steps.train(plan, run)
+        write_text(run.folder / files.CURVES, draw_curves(run.events()))
+        write_text(self._runs / _LATEST, run.folder.name + "\n")
+        return run
+
+    def find_run(self, run_id: str | None) -> Run:
+        """That run, or else the one that training last ended with."""
+        if run_id is None and (self._runs / _LATEST).is_file():
+            run_id = (self._runs / _LATEST).read_text().strip()
+        folder = self._runs / Path(run_id or "").name
+        if not (folder / files.JOB).is_file():
+            raise ModelError(f"{self.name} has no run in {folder}. Materialise training_run first.")
+        return Run(folder)
+
+    def export(self, run: Run) -> Generator[Event, None, Manifest]:
+        return steps.export(find_recipe(run.job().recipe), run, self._context(run.folder))
+
+    def predict_validation(self, run: Run) -> Summary:
+        with run.locked():
+            return find_recipe(run.job().recipe).predict_validation(
+                run.folder, self.settings.device
+            )
+
+    def evaluate(self, run: Run) -> Summary:
+        if not run.has(files.PREDICTIONS):
+            raise ModelError(
+                f"{run.folder} has no predictions. Materialise validation_predictions first."
+            )
+        with run.locked():
+            manifest = read_manifest(run.folder)
+            scores = find_recipe(manifest.recipe).evaluate(run.folder)
+            metrics = {
+                "format_version": METRICS_VERSION,
+                "split": "valid",
+                **scores.values,
+                **scores.tables,
+            }
+            write_text(
+                run.folder / files.METRICS, json.dumps(metrics, indent=1, default=str) + "\n"
+            )
+            lineage: dict[str, Value] = {
+                name: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+                for name, value in manifest.lineage
+            }
+            previews = sorted((run.folder / files.PREVIEWS).glob("[0-9]*.jpg"))
+            title = f"{self.name}: {manifest.recipe}, run {run.folder.name}"
+            page = render_report(title, scores, run.folder / files.CURVES, previews, lineage)
+            write_text(run.folder / files.REPORT, page)
+        return scores
+
+    def _context(self, run_dir: Path) -> RunContext:
+        placement = self.settings.model_dump(include=set(Placement.model_fields))
+        return RunContext(run_dir, cache_dir=self._home.cache, **placement)
+
+    def _run_doing(self, job: Job) -> Run | None:
+        key = work_key(job)
+        for path in sorted(self._runs.glob(f"*/{files.JOB}"), reverse=True):
+            try:
+                if work_key(Job.read(path)) == key:
+                    return Run(path.parent)
+            except ModelError:
+                continue  # A damaged run is no reason not to make a new one.
+        return None
+
+    def _new_run(self) -> Run:
+        return Run(self._runs / f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{uuid.uuid4().hex[:4]}")

@@ -1,0 +1,110 @@
+"""The host half of any text-prompted detector."""
+
+import json
+import os
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from coach_pipeline.contract import job as files
+from coach_pipeline.contract.detections import Detections
+from coach_pipeline.contract.errors import InputError
+from coach_pipeline.contract.files import atomically
+from coach_pipeline.contract.graph import COCO_MAX_DETECTIONS
+from coach_pipeline.contract.labels import LabelledImages, Sample
+from coach_pipeline.contract.manifest import Manifest
+from coach_pipeline.contract.params import DetectorParams
+from coach_pipeline.contract.summary import Parity, Summary
+from coach_pipeline.datasets.roboflow import CocoRoboflow
+from coach_pipeline.evaluation import parity
+from coach_pipeline.evaluation.metrics import score_detections
+from coach_pipeline.evaluation.previews import contact_sheet, draw_preview
+from coach_pipeline.inference.detector import DetectorModel
+from coach_pipeline.inference.engine import Engine
+from coach_pipeline.inference.json_stream import write_json_list
+from coach_pipeline.inference.model_folder import open_model, read_manifest
+from coach_pipeline.training.protocols import TrainerImage
+
+_PREVIEWS, _PREVIEWS_ON_SHEET = 12, 4
+
+
+@dataclass(frozen=True)
+class DetectorRecipe:
+    name: str
+    params_type: type[DetectorParams]
+    image: TrainerImage
+    base_model: str
+
+    def read_dataset(self, folder: Path) -> CocoRoboflow:
+        return CocoRoboflow.validate(folder)
+
+    def load(self, model_dir: str | os.PathLike[str], *, device: str = "auto") -> DetectorModel:
+        """Check the model's files. ONNX Runtime opens them at the first inference."""
+        return DetectorModel(Engine(*open_model(model_dir, self.name), device))
+
+    def check_parity(self, run_dir: Path, manifest: Manifest, device: str) -> Parity:
+        reference = json.loads((run_dir / files.REFERENCE).read_bytes())
+        valid = LabelledImages.read(run_dir / files.DATASET).splits["valid"]
+        valid.samples = valid.samples[: reference["images"]]
+        found = _detect(Engine(run_dir, manifest, device), valid.samples)
+        results = [result for sample, one in found for result in one.to_coco(sample.id)]
+        return parity.compare(valid, reference["results"], results)
+
+    def predict_validation(self, run_dir: Path, device: str) -> Summary:
+        engine = Engine(*open_model(run_dir, self.name), device)
+        samples = LabelledImages.read(run_dir / files.DATASET).splits["valid"].samples
+        shown = {s.id for s in samples[:: max(len(samples) // _PREVIEWS, 1)][:_PREVIEWS]}
+        to_draw = []
+
+        def results() -> Iterator[dict[str, Any]]:
+            for sample, found in _detect(engine, samples):
+                if sample.id in shown:
+                    to_draw.append((sample, found))
+                yield from found.to_coco(sample.id)
+
+        session = engine.session  # Opened before the clock starts.
+        began = time.perf_counter()
+        with atomically(run_dir / files.PREDICTIONS) as partial, partial.open("w") as file:
+            write_json_list(file, results())
+        seconds = time.perf_counter() - began
+
+        previews = run_dir / files.PREVIEWS
+        previews.mkdir(exist_ok=True)
+        pictures = [draw_preview(*pair, engine.description.thresholds) for pair in to_draw]
+        named = {f"{number:02}.jpg": picture for number, picture in enumerate(pictures, start=1)}
+        for name, picture in (
+            named | {"sheet.jpg": contact_sheet(pictures[:_PREVIEWS_ON_SHEET])}
+        ).items():
+            with atomically(previews / name) as partial:
+                picture.save(partial, "JPEG", quality=75)
+        return Summary(
+            {
+                "provider": session.provider,
+                "provider_reason": session.reason,
+                "images": len(samples),
+                "images_per_second": len(samples) / seconds,
+                "predictions": run_dir / files.PREDICTIONS,
+                "previews": previews,
+            },
+            pictures={"samples": previews / "sheet.jpg"},
+            warnings=[session.reason] if session.fell_back else [],
+        )
+
+    def evaluate(self, run_dir: Path) -> Summary:
+        dataset = LabelledImages.read(run_dir / files.DATASET)
+        results = json.loads((run_dir / files.PREDICTIONS).read_bytes())
+        with_masks = read_manifest(run_dir).model_dump()["masks"]
+        return score_detections(dataset.classes, dataset.splits["valid"], results, with_masks)
+
+
+def _detect(engine: Engine, samples: Sequence[Sample]) -> Iterator[tuple[Sample, Detections]]:
+    """With no threshold, since AP measures the whole ranking."""
+    question = engine.ask(None, 0.0, COCO_MAX_DETECTIONS)
+    for sample, found in zip(
+        samples, engine.detect((s.open, question) for s in samples), strict=True
+    ):
+        if isinstance(found, InputError):
+            raise found
+        yield sample, found

@@ -1,0 +1,12 @@
+"""OWL-ViT: a small text-prompted detector with open weights, quick to tune on a CPU."""
+
+from coach_pipeline.contract.owlvit import OwlVitParams
+from coach_pipeline.models.detector import DetectorRecipe
+from coach_pipeline.training.protocols import TrainerImage
+
+OwlVit = DetectorRecipe(
+    name="owlvit",
+    params_type=OwlVitParams,
+    image=TrainerImage("coach_trainer.recipes.owlvit:recipe"),
+    base_model="google/owlvit-base-patch32",
+)

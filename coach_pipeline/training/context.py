@@ -1,0 +1,65 @@
+"""Where and how a run is carried out."""
+
+import os
+import re
+from dataclasses import KW_ONLY, dataclass
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from coach_pipeline.contract.errors import SettingsError
+from coach_pipeline.contract.params import Options
+from coach_pipeline.machine import DeviceChoice, home_folder
+
+RunnerChoice = Literal["auto", "podman", "local"]
+
+
+class Placement(Options):
+    """The settings that say where training runs, shared by RunContext and coach.yaml."""
+
+    runner: RunnerChoice = Field(
+        default="auto", description="`podman`, `local`, or `auto`: podman if it is installed."
+    )
+    device: DeviceChoice = Field(
+        default="auto", description="`cuda`, `cpu`, or `auto`: a GPU if there is one."
+    )
+    gpus: Annotated[str, Field(pattern=r"^(all|[\w-]+(,[\w-]+)*)$")] | None = Field(
+        default="all", description="The GPUs that training may see: `all`, or indices such as `1`."
+    )
+    memory: Annotated[str, Field(pattern=r"^[1-9]\d*[mgMG]$")] | None = Field(
+        default=None, description="The container's memory limit, such as `12g`."
+    )
+    image: Annotated[str, Field(pattern=r"^\w[\w./:@-]*$")] | None = Field(
+        default=None, description="Pin the trainer image, as `NAME@sha256:DIGEST`."
+    )
+
+
+@dataclass(frozen=True)
+class RunContext:
+    """`run_dir` receives all that the run makes. docs/configuration.md describes the rest."""
+
+    run_dir: str | os.PathLike[str]
+    _: KW_ONLY
+    container_name: str | None = None
+    gpus: str | None = "all"
+    runner: RunnerChoice = "auto"
+    device: DeviceChoice = "auto"
+    memory: str | None = None
+    image: str | None = None
+    cache_dir: str | os.PathLike[str] | None = None
+
+    def __post_init__(self) -> None:
+        Placement.model_validate({name: getattr(self, name) for name in Placement.model_fields})
+        if self.gpus is None and self.device == "cuda":
+            raise SettingsError("device is cuda, but gpus is None. Set gpus to `all`.")
+        name = self.container_name
+        if name is not None and not re.fullmatch(r"[a-zA-Z0-9][\w.-]*", name, re.ASCII):
+            raise SettingsError(
+                f"Bad container_name {name!r}. Use letters, digits, `_`, `.` and `-`, and start "
+                "with a letter or digit."
+            )
+
+
+def cache_folder(context: RunContext) -> Path:
+    return Path(context.cache_dir or home_folder() / "cache").resolve()

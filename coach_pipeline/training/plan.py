@@ -1,0 +1,121 @@
+"""Works out a job: the device, the weights and the runner."""
+
+import os
+from collections.abc import Generator, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from coach_pipeline.contract import job as files
+from coach_pipeline.contract.errors import ModelError, SettingsError
+from coach_pipeline.contract.events import Event
+from coach_pipeline.contract.files import file_sha256
+from coach_pipeline.contract.job import BaseWeights, Job
+from coach_pipeline.contract.params import Params
+from coach_pipeline.machine import Device, choose_device
+from coach_pipeline.training import weights
+from coach_pipeline.training.context import RunContext
+from coach_pipeline.training.protocols import Dataset, Trainable
+from coach_pipeline.training.run import Run
+from coach_pipeline.training.runners import Runner, choose_runner
+
+_MOST_MOUNTS = 32
+
+
+@dataclass(frozen=True)
+class Plan:
+    job: Job
+    runner: Runner
+    dataset: Dataset
+    initial_weights: Path | None
+
+
+def training_device(context: RunContext) -> Device:
+    return (
+        choose_device(context.device) if context.gpus is not None else Device("cpu", "gpus is None")
+    )
+
+
+def make_plan(
+    recipe: Trainable, dataset: Dataset, context: RunContext, params: Params
+) -> Generator[Event, None, Plan]:
+    """Fetches weights and builds the image if need be. Quick mistakes are found first."""
+    if not isinstance(params, recipe.params_type):
+        raise SettingsError(
+            f"{recipe.name} takes {recipe.params_type.__name__}, not {type(params).__name__}."
+        )
+    device = training_device(context)
+    base, initial = None, None
+    if earlier := _earlier_run(params.checkpoint):
+        base, initial = (
+            (yield from _base_of(earlier, recipe, params)),
+            earlier.folder / files.WEIGHTS,
+        )
+    elif source := params.checkpoint or (None if context.image else recipe.base_model):
+        base = yield from weights.resolve(source)
+    runner = yield from choose_runner(recipe, context, device)
+    if base is None and recipe.base_model:  # A pinned image may have the weights inside.
+        base = runner.baked_base or (yield from weights.resolve(recipe.base_model))
+    if base and initial:
+        base = base.model_copy(update={"initial_sha256": file_sha256(initial)})
+    job = Job(
+        recipe=recipe.name,
+        trainer=recipe.image.entry_point,
+        steps=["train"],
+        params=params.model_dump(mode="json"),
+        device=device.kind,
+        device_reason=device.reason,
+        runner=runner.name,
+        image_digest=runner.digest,
+        base=base,
+        dataset_fingerprint=dataset.fingerprint,
+        dataset_folders=_folders_holding(dataset.files()),
+    )
+    return Plan(job, runner, dataset, initial)
+
+
+def _earlier_run(checkpoint: str | None) -> Run | None:
+    if not checkpoint:
+        return None
+    path = Path(checkpoint).expanduser()
+    folder = path.parent if path.name in (files.WEIGHTS, files.CHECKPOINT) else path
+    return Run(folder) if (folder / files.JOB).is_file() else None
+
+
+def _base_of(
+    earlier: Run, recipe: Trainable, params: Params
+) -> Generator[Event, None, BaseWeights | None]:
+    job = earlier.job()
+    if job.recipe != recipe.name:
+        raise ModelError(
+            f"{earlier.folder} is a run of {job.recipe}, not {recipe.name}. Choose another."
+        )
+    if not earlier.has(files.WEIGHTS):
+        raise ModelError(
+            f"{earlier.folder} has no {files.WEIGHTS}. Choose a run that finished an epoch."
+        )
+    ours = params.model_dump(mode="json")
+    if unlike := [f"{n}={job.params[n]}" for n in params.structural if job.params[n] != ours[n]]:
+        raise SettingsError(f"To go on from {earlier.folder}, set its own {', '.join(unlike)}.")
+    return (yield from find_again(job.base))
+
+
+def find_again(base: BaseWeights | None) -> Generator[Event, None, BaseWeights | None]:
+    """The very weights that a run was tuned on, without which its model.pt means nothing."""
+    if base is None or base.folder is None:
+        return base
+    found = yield from weights.resolve(base.folder if Path(base.folder).is_dir() else base.source)
+    if found.sha256 != base.sha256:
+        raise ModelError(
+            f"The base weights {base.source} have changed since this run was trained. Restore them "
+            "or train again."
+        )
+    return base.model_copy(update={"folder": found.folder})
+
+
+def _folders_holding(paths: Iterable[Path]) -> list[str]:
+    """Few folders that hold all the files, wherever a dataset's links lead."""
+    folders = {path.parent for path in paths}
+    outermost = [folder for folder in folders if folders.isdisjoint(folder.parents)]
+    if len(outermost) > _MOST_MOUNTS:
+        return [os.path.commonpath(outermost)]
+    return sorted(map(str, outermost))

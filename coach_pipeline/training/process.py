@@ -1,0 +1,105 @@
+"""Runs a command and streams its output, without ever leaving it behind."""
+
+import contextlib
+import os
+import queue
+import signal
+import subprocess
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Mapping, Sequence
+from typing import IO
+
+from coach_pipeline.contract.errors import TrainingError
+from coach_pipeline.contract.events import Event, Log, parse_event
+
+STOP_SECONDS = 30  # Longer than the trainer allows itself for a last checkpoint.
+_LONGEST_LINE = 1 << 20
+
+
+class LogTail:
+    """The last lines of output, for an error message."""
+
+    def __init__(self) -> None:
+        self._lines: deque[str] = deque(maxlen=20)
+
+    def note(self, event: Event) -> None:
+        if isinstance(event, Log) and event.text.strip():
+            self._lines.append(event.text[:300])
+
+    def __str__(self) -> str:
+        return "\n".join(self._lines)
+
+    def after(self, message: str) -> str:
+        return f"{message}\n\nThe end of the log:\n{self}" if self._lines else message
+
+
+def stream(
+    command: Sequence[str],
+    *,
+    observe: Callable[[Event], None],
+    env: Mapping[str, str] | None = None,
+    stop: threading.Event | None = None,
+    has_lifeline: bool = False,
+) -> Generator[Event, None, int]:
+    """Yield stdout as events and stderr as logs, each after `observe`, then return the exit status.
+
+    Closing the generator, or setting `stop` from another thread, ends the command: through stdin
+    if it has a lifeline, else by SIGTERM, and at last by SIGKILL.
+    """
+    process = subprocess.Popen(
+        command,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        env=env,
+        encoding="utf-8",
+        errors="replace",
+        start_new_session=True,  # Ctrl-C comes to us, and we end the command in good order.
+    )
+    events: queue.SimpleQueue[Event | None] = queue.SimpleQueue()
+
+    def read(pipe: IO[str], parse: Callable[[str], Event]) -> None:
+        with pipe:
+            while line := pipe.readline(_LONGEST_LINE):
+                events.put(parse(line))
+        events.put(None)
+
+    pipes = [(process.stdout, parse_event), (process.stderr, lambda s: Log(text=s.rstrip("\n")))]
+    try:
+        for pipe in pipes:
+            threading.Thread(target=read, args=pipe, daemon=True).start()
+        open_pipes = len(pipes)
+        while open_pipes:
+            if stop and stop.is_set():
+                raise TrainingError("Stopped on request.")
+            try:
+                event = events.get(timeout=0.2)
+            except queue.Empty:
+                continue
+            if event is None:
+                open_pipes -= 1
+            else:
+                observe(event)
+                yield event
+        return process.wait()
+    finally:
+        _end(process, has_lifeline)
+
+
+def _end(process: subprocess.Popen[str], has_lifeline: bool) -> None:
+    def send(number: int) -> None:
+        if process.poll() is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, number)
+
+    assert process.stdin is not None
+    process.stdin.close()
+    try:
+        if not has_lifeline:
+            send(signal.SIGTERM)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(STOP_SECONDS)
+    finally:
+        send(signal.SIGKILL)
+        process.wait()

@@ -1,0 +1,88 @@
+"""A run folder, as the host sees it."""
+
+import fcntl
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from coach_pipeline.contract import job as files
+from coach_pipeline.contract.errors import ModelError, SetupError, TrainingError
+from coach_pipeline.contract.events import Event, parse_event
+from coach_pipeline.contract.files import PARTIAL_SUFFIX, Stored, altered_files, json_sha256
+from coach_pipeline.contract.job import Job
+
+# The manifest comes first: without it, what is left does not look like a model.
+EXPORTED = (files.MANIFEST, files.ONNX, files.ONNX_DATA, files.TOKENIZER, files.REFERENCE)
+SCORED = (files.METRICS, files.REPORT, files.PREDICTIONS, files.PREVIEWS)
+
+
+class TrainingRecord(Stored):
+    """`training.json`, written only when training has finished."""
+
+    job: Job
+    seconds: float
+    results: dict[str, Any]
+    artifacts: dict[str, str]
+
+
+def work_key(job: Job) -> str:
+    """Equal for two jobs that would train the same model."""
+    params = {name: value for name, value in job.params.items() if name != "checkpoint"}
+    base = job.base and (job.base.sha256, job.base.initial_sha256)
+    return json_sha256(
+        [job.recipe, params, job.dataset_fingerprint, base, job.image_digest, job.device]
+    )
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+
+    @property
+    def is_trained(self) -> bool:
+        return self.has(files.TRAINING) and not altered_files(self.folder, self.record().artifacts)
+
+    def has(self, name: str) -> bool:
+        return (self.folder / name).exists()
+
+    def job(self) -> Job:
+        return Job.read(self.folder / files.JOB)
+
+    def record(self) -> TrainingRecord:
+        if not self.has(files.TRAINING):
+            raise ModelError(f"Training has not finished in {self.folder}. Train it first.")
+        return TrainingRecord.read(self.folder / files.TRAINING)
+
+    def events(self) -> Iterator[Event]:
+        with (self.folder / files.EVENTS).open(encoding="utf-8", errors="replace") as lines:
+            yield from map(parse_event, lines)
+
+    def remove(self, *names: str) -> None:
+        partial = self.folder.glob(f".*{PARTIAL_SUFFIX}")
+        for path in (*(self.folder / name for name in names), *partial):
+            if path.is_dir():
+                shutil.rmtree(path)
+            else:
+                path.unlink(missing_ok=True)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep other writers out. The lock dies with its holder, however that dies."""
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            lock = (self.folder / ".lock").open("w")
+        except OSError as error:
+            raise SetupError(
+                f"Cannot write to {self.folder}: {error.strerror}. Choose another folder."
+            ) from error
+        with lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise TrainingError(
+                    f"Another run is at work in {self.folder}. Wait for it, or stop it."
+                ) from None
+            yield

@@ -1,0 +1,123 @@
+"""The two things that the trainer does for a run: training and export."""
+
+import shutil
+import threading
+import time
+from collections.abc import Generator, Iterator
+
+from coach_pipeline.contract import job as files
+from coach_pipeline.contract.errors import ModelError, SettingsError
+from coach_pipeline.contract.events import Event, Notice
+from coach_pipeline.contract.files import altered_files
+from coach_pipeline.contract.manifest import Lineage, Manifest
+from coach_pipeline.contract.summary import Parity
+from coach_pipeline.training.context import RunContext
+from coach_pipeline.training.execute import execute
+from coach_pipeline.training.plan import Plan, find_again, training_device
+from coach_pipeline.training.protocols import Trainable
+from coach_pipeline.training.run import EXPORTED, SCORED, Run, TrainingRecord, work_key
+from coach_pipeline.training.runners import choose_runner
+
+
+class ParityError(ModelError):
+    def __init__(self, parity: Parity) -> None:
+        super().__init__(
+            f"The ONNX model disagrees with PyTorch, so it was removed: {'; '.join(parity.faults)}. "
+            f"The trained weights are safe in {files.WEIGHTS}. Try device: cpu, and run `coach "
+            "doctor` to check ONNX Runtime."
+        )
+        self.parity = parity
+
+
+def train(plan: Plan, run: Run, stop: threading.Event | None = None) -> Iterator[Event]:
+    """Train, go on from a checkpoint of the same work, or find that it is already done."""
+    with run.locked():
+        if run.has(files.JOB) and work_key(run.job()) == work_key(plan.job):
+            finished = run.is_trained
+        elif held := [
+            n for n in (files.WEIGHTS, files.CHECKPOINT, *EXPORTED, *SCORED) if run.has(n)
+        ]:
+            raise SettingsError(
+                f"{run.folder} already holds {held[0]} from other data, parameters, weights or "
+                "another image. Choose a new run folder, or delete this one."
+            )
+        else:
+            finished = False
+        # Written again in any case, as the same images may now lie elsewhere.
+        plan.dataset.write(run.folder / files.DATASET)
+        if finished:
+            plan.job.write(run.folder / files.JOB)
+            yield Notice(message=f"This work is already done, in {run.folder}; not training again.")
+            return
+        run.remove(files.TRAINING, *EXPORTED, *SCORED)
+        if plan.initial_weights:
+            shutil.copyfile(plan.initial_weights, run.folder / files.INITIAL_WEIGHTS)
+        began = time.monotonic()
+        outcome = yield from execute(plan.job, run, plan.runner, stop)
+        TrainingRecord(
+            job=plan.job,
+            seconds=time.monotonic() - began,
+            results=outcome.results or {},
+            artifacts={n: h for n, h in outcome.artifacts.items() if n != files.CHECKPOINT},
+        ).write(run.folder / files.TRAINING)
+
+
+def export(
+    recipe: Trainable, run: Run, context: RunContext, stop: threading.Event | None = None
+) -> Generator[Event, None, Manifest]:
+    """Export to ONNX and compare that with PyTorch. Only then is the manifest written."""
+    with run.locked():
+        if run.has(files.MANIFEST):
+            manifest = Manifest.read(run.folder / files.MANIFEST)
+            if not altered_files(run.folder, manifest.hashes):
+                return manifest
+        record = run.record()
+        if altered := altered_files(run.folder, record.artifacts):
+            raise ModelError(f"{run.folder / altered[0]} is missing or damaged. Train again.")
+        device = training_device(context)
+        runner = yield from choose_runner(recipe, context, device)
+        trained = run.job()
+        job = trained.model_copy(
+            update={
+                "steps": ["export"],
+                "runner": runner.name,
+                "image_digest": runner.digest,
+                "device": device.kind,
+                "device_reason": device.reason,
+                "base": (yield from find_again(trained.base)),
+            }
+        )
+        run.remove(*EXPORTED, *SCORED)
+        try:
+            outcome = yield from execute(job, run, runner, stop)
+            manifest = Manifest(
+                **(outcome.results or {}),
+                recipe=recipe.name,
+                hashes=outcome.artifacts,
+                parity={},
+                lineage=_lineage(record),
+            )
+            parity = recipe.check_parity(run.folder, manifest, context.device)
+            if parity.faults:
+                raise ParityError(parity)
+            manifest.parity = parity.measured
+            manifest.write(run.folder / files.MANIFEST)
+        except BaseException:
+            run.remove(*EXPORTED)
+            raise
+        finally:
+            trained.write(run.folder / files.JOB)  # job.json says which work the folder holds.
+        return manifest
+
+
+def _lineage(record: TrainingRecord) -> Lineage:
+    job = record.job
+    return Lineage(
+        dataset_fingerprint=job.dataset_fingerprint,
+        runner=job.runner,
+        image_digest=job.image_digest,
+        device=job.device,
+        base_weights=job.base.model_dump(exclude={"folder"}, exclude_none=True) if job.base else {},
+        params=job.params,
+        seed=job.params["seed"],
+    )

@@ -1,0 +1,61 @@
+"""Training from Python, with no Dagster."""
+
+import asyncio
+import threading
+from collections.abc import AsyncIterator, Callable, Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from coach_pipeline.contract.events import Event
+from coach_pipeline.contract.params import Params
+from coach_pipeline.training import steps
+from coach_pipeline.training.context import RunContext
+from coach_pipeline.training.plan import make_plan
+from coach_pipeline.training.protocols import Dataset, Trainable
+from coach_pipeline.training.run import Run
+
+
+class Events:
+    """A run's events, for `for` or `async for`. The run lasts only as long as the loop does."""
+
+    def __init__(self, start: Callable[[threading.Event], Generator[Event, None, None]]) -> None:
+        self._start = start
+
+    def __iter__(self) -> Iterator[Event]:
+        # The loop holds the only reference, so leaving it closes the generator at once.
+        return self._start(threading.Event())
+
+    async def __aiter__(self) -> AsyncIterator[Event]:
+        stop = threading.Event()
+        events = self._start(stop)
+        worker = ThreadPoolExecutor(1)  # One thread, so that `close` waits for a pending `next`.
+        try:
+            while event := await asyncio.wrap_future(worker.submit(next, events, None)):
+                yield event
+        finally:
+            stop.set()
+            closed = worker.submit(events.close)
+            worker.shutdown(wait=False)
+            await asyncio.shield(asyncio.wrap_future(closed))
+
+
+class Trainer:
+    def train(
+        self,
+        recipe: Trainable,
+        dataset: Dataset,
+        context: RunContext,
+        params: Params | None = None,
+    ) -> Events:
+        """Train and export as the events are consumed. At their end, the run folder is a model.
+
+        A run that was stopped goes on from its checkpoint. A failure raises a CoachError.
+        """
+
+        def start(stop: threading.Event) -> Generator[Event, None, None]:
+            run = Run(Path(context.run_dir).resolve())
+            plan = yield from make_plan(recipe, dataset, context, params or recipe.params_type())
+            yield from steps.train(plan, run, stop)
+            yield from steps.export(recipe, run, context, stop)
+
+        return Events(start)

@@ -1,0 +1,1 @@
+"""What text-prompted detectors share: targets, matching, losses, features and export."""

@@ -1,0 +1,68 @@
+"""What a detector's architecture provides. Training, validation and export build on it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import torch
+from tokenizers import Tokenizer
+from torch import Tensor, nn
+
+from coach_pipeline.contract.images import Preprocessing
+from coach_trainer.detection.prompts import Prompts
+from coach_trainer.detection.views import Target
+
+
+class Detector(nn.Module, ABC):
+    preprocessing: Preprocessing
+    tokenizer: Tokenizer
+    inference_batch_size: int
+    mask_size: int | None = None  # The side of the masks, for a model that has them.
+    # Names where `frozen_features` ends, for the cache. None when that is not worth keeping.
+    cut_point: str | None
+
+    @abstractmethod
+    def frozen_features(self, images: Tensor) -> Tensor:
+        """Run the layers that training never changes, on uint8 (batch, size, size, 3)."""
+
+    @abstractmethod
+    def encode_prompts(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
+        """Run the text encoder, which training never changes."""
+
+    @abstractmethod
+    def losses(
+        self, features: Tensor, prompts: Prompts, targets: Sequence[Target]
+    ) -> dict[str, Tensor]: ...
+
+    @abstractmethod
+    def detect(
+        self,
+        features: Tensor,
+        prompt_features: Tensor,
+        attention_mask: Tensor,
+        min_confidence: Tensor,
+        max_detections: Tensor,
+    ) -> tuple[Tensor, ...]:
+        """Ask every image every prompt. Returns the graph's outputs, in the contract's order."""
+
+
+def normalise(images: Tensor, mean: Sequence[float], std: Sequence[float]) -> Tensor:
+    """From uint8 (batch, size, size, 3) to a network's float (batch, 3, size, size)."""
+    shift, scale = (255 * torch.tensor(values, device=images.device) for values in (mean, std))
+    return ((images.float() - shift) / scale).permute(0, 3, 1, 2)
+
+
+def most_confident(
+    scores: Tensor, min_confidence: Tensor, max_detections: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Each row's best scores and their columns, as many as the fullest row needs."""
+    ranked, columns = scores.topk(scores.shape[1])
+    ranks = torch.arange(scores.shape[1], device=scores.device)
+    # "Not below" keeps a NaN, so that it is noticed rather than taken for an empty image.
+    wanted = ~(ranked.amax(dim=0) < min_confidence) & (ranks < max_detections)
+    kept = wanted.nonzero()[:, 0]
+    return ranked.index_select(1, kept), columns.index_select(1, kept)
+
+
+def take_rows(values: Tensor, rows: Tensor) -> Tensor:
+    """From (batch, n, width), the (batch, k) rows."""
+    return values.gather(1, rows[..., None].expand(-1, -1, values.shape[-1]))

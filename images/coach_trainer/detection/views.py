@@ -1,0 +1,93 @@
+"""Augmentation. Each image has a few fixed views, so that frozen layers see each only once."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.nn import functional
+
+from coach_pipeline.contract.labels import Sample
+from coach_pipeline.contract.masks import decode_mask
+from coach_pipeline.contract.params import DetectorParams
+from coach_trainer.detection.boxes import area
+
+SMALLEST_CROP = 0.8  # Of each side.
+LEAST_VISIBLE = 0.3  # An object with less of its box inside a crop is not asked for.
+
+
+@dataclass(frozen=True)
+class Target:
+    """The objects in one view."""
+
+    labels: Tensor  # (n,)
+    boxes: Tensor  # (n, 4)
+    masks: list[Tensor | None]  # Each (size, size): the share of each cell that the object covers.
+
+
+@dataclass(frozen=True)
+class View:
+    crop_xyxy: tuple[int, int, int, int]
+    mirrored: bool = False
+    upside_down: bool = False
+
+    def of_image(self, image: Image.Image) -> Image.Image:
+        image = image.crop(self.crop_xyxy)
+        if self.mirrored:
+            image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
+        if self.upside_down:
+            image = image.transpose(Image.Transpose.FLIP_TOP_BOTTOM)
+        return image
+
+    def target(self, sample: Sample, mask_size: int | None, device: torch.device) -> Target:
+        objects = [annotation for annotation in sample.annotations if not annotation.crowd]
+        whole = torch.tensor([o.box_xywh for o in objects], dtype=torch.float32).reshape(-1, 4)
+        whole[:, 2:] += whole[:, :2]
+        whole = whole.clamp(min=0).minimum(torch.tensor([sample.width, sample.height] * 2))
+        left, top, right, bottom = self.crop_xyxy
+        whole = (whole - torch.tensor([left, top] * 2)) / torch.tensor(
+            [right - left, bottom - top] * 2
+        )
+        boxes = whole.clamp(0, 1)
+        visible = area(boxes) > LEAST_VISIBLE * area(whole)  # False for a box with no size, too.
+        if self.mirrored:
+            boxes[:, [0, 2]] = 1 - boxes[:, [2, 0]]
+        if self.upside_down:
+            boxes[:, [1, 3]] = 1 - boxes[:, [3, 1]]
+        kept = [o for o, keep in zip(objects, visible.tolist(), strict=True) if keep]
+        return Target(
+            labels=torch.tensor([o.label for o in kept], dtype=torch.long, device=device),
+            boxes=boxes[visible].to(device),
+            masks=[
+                self._of_mask(Image.fromarray(decode_mask(o.mask)), mask_size).to(device)
+                if mask_size and o.mask
+                else None
+                for o in kept
+            ],
+        )
+
+    def _of_mask(self, mask: Image.Image, size: int) -> Tensor:
+        pixels = torch.from_numpy(np.array(self.of_image(mask), dtype=np.float32))
+        return functional.interpolate(
+            pixels[None, None], (size, size), mode="bilinear", antialias=True
+        )[0, 0]
+
+
+def whole_view(sample: Sample) -> View:
+    return View((0, 0, sample.width, sample.height))
+
+
+def training_view(sample: Sample, index: int, params: DetectorParams) -> View:
+    """View 0 is the image itself. The rest follow from its content, so caches outlive a run."""
+    if index == 0:
+        return whole_view(sample)
+    random = np.random.default_rng([int(sample.sha256[:16], 16), index])
+    full = np.array([sample.width, sample.height])
+    size = np.ceil(full * random.uniform(SMALLEST_CROP, 1, size=2)).astype(int)
+    left, top = random.integers(0, full - size, endpoint=True).tolist()
+    return View(
+        (left, top, left + int(size[0]), top + int(size[1])),
+        mirrored=params.horizontal_flips and bool(index & 1),
+        upside_down=params.vertical_flips and bool(index & 2),
+    )

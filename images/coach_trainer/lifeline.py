@@ -1,0 +1,47 @@
+"""Ends the trainer when stdin closes or SIGTERM arrives, so that it never outlives its host."""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+GRACE_SECONDS = 20
+
+
+class Stopped(Exception):
+    """The host asked the trainer to stop, or died."""
+
+
+class Lifeline:
+    def __init__(self) -> None:
+        self._cut = threading.Event()
+        self._has_unsaved_work = False
+
+    def watch(self) -> None:
+        signal.signal(signal.SIGTERM, lambda *_: self._cut.set())
+        threading.Thread(target=self._read_to_the_end, daemon=True).start()
+        threading.Thread(target=self._exit_once_cut, daemon=True).start()
+
+    def check(self) -> None:
+        if self._cut.is_set():
+            raise Stopped
+
+    @contextmanager
+    def unsaved_work(self) -> Iterator[None]:
+        """Inside, a stop waits a while for `check`. Outside, it ends the process at once."""
+        self._has_unsaved_work = True
+        yield
+        self._has_unsaved_work = False  # Not on an error, which still has to be reported.
+
+    def _read_to_the_end(self) -> None:
+        while os.read(0, 4096):
+            pass
+        self._cut.set()
+
+    def _exit_once_cut(self) -> None:
+        self._cut.wait()
+        if self._has_unsaved_work:
+            time.sleep(GRACE_SECONDS)
+        os._exit(128 + signal.SIGTERM)

@@ -1,0 +1,1 @@
+"""The trainer halves of the built-in recipes."""

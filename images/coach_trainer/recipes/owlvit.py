@@ -1,0 +1,129 @@
+"""OWL-ViT (arXiv 2205.06230): each image patch predicts one box, scored against each prompt."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from transformers import OwlViTForObjectDetection
+from transformers.image_utils import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
+
+from coach_pipeline.contract.errors import SettingsError
+from coach_pipeline.contract.images import Preprocessing
+from coach_pipeline.contract.owlvit import OwlVitParams
+from coach_trainer.detection.boxes import cxcywh_to_xyxy
+from coach_trainer.detection.losses import box_losses, focal_loss
+from coach_trainer.detection.matching import match
+from coach_trainer.detection.model import Detector, most_confident, normalise, take_rows
+from coach_trainer.detection.prompts import Prompts
+from coach_trainer.detection.recipe import DetectorRecipe
+from coach_trainer.detection.views import Target
+from coach_trainer.lora import add_lora
+from coach_trainer.pretrained import load_pretrained, load_tokenizer
+from coach_trainer.session import Session
+
+CLASS_WEIGHT = 2.0
+
+
+def recipe(session: Session) -> DetectorRecipe:
+    params = OwlVitParams.model_validate(session.job.params)
+    return DetectorRecipe(OwlVitDetector(params, session), params, session)
+
+
+class OwlVitDetector(Detector):
+    inference_batch_size = 4
+    box_bias: Tensor
+
+    def __init__(self, params: OwlVitParams, session: Session) -> None:
+        super().__init__()
+        self.net = load_pretrained(OwlViTForObjectDetection, session)
+        self.tokenizer = load_tokenizer(
+            session, self.net.config.text_config.max_position_embeddings
+        )
+        self.preprocessing = Preprocessing(size=params.image_size, resample="bicubic")
+        self.negative_prompts = params.negative_prompts
+        self._fit_to_size(params.image_size)
+
+        depth = len(self.net.owlvit.vision_model.encoder.layers)
+        if params.lora_layers > depth:
+            raise SettingsError(
+                f"lora_layers={params.lora_layers}, but this model has {depth}. Lower it."
+            )
+        self.frozen_layers = depth - params.lora_layers
+        self.cut_point = f"vision layer {self.frozen_layers}"
+        linear = r"(self_attn\.(q|k|v|out)_proj|mlp\.fc[12])"
+        targets = {
+            rf"owlvit\.vision_model\.encoder\.layers\.{layer}\.{linear}": 6
+            for layer in range(self.frozen_layers, depth)
+        }
+        add_lora(self.net, targets, params.lora_rank, params.lora_alpha)
+        for head in (self.net.layer_norm, self.net.class_head, self.net.box_head):
+            head.requires_grad_(True)
+
+    def _fit_to_size(self, size: int) -> None:
+        """Resample the position embeddings and box priors once, rather than at every call."""
+        embeddings = self.net.owlvit.vision_model.embeddings
+        grid = size // embeddings.patch_size
+        tokens = torch.empty(1, grid * grid + 1, embeddings.embed_dim)
+        positions = embeddings.interpolate_pos_encoding(tokens, size, size)[0]
+        embeddings.position_embedding = nn.Embedding.from_pretrained(positions)
+        embeddings.position_ids = torch.arange(len(positions))[None]
+        self.register_buffer("box_bias", self.net.compute_box_bias(grid, grid), persistent=False)
+
+    def frozen_features(self, images: Tensor) -> Tensor:
+        vision = self.net.owlvit.vision_model
+        normalised = normalise(images, OPENAI_CLIP_MEAN, OPENAI_CLIP_STD)
+        hidden: Tensor = vision.pre_layernorm(vision.embeddings(normalised))
+        for layer in list(vision.encoder.layers)[: self.frozen_layers]:
+            hidden = layer(hidden, None)
+        return hidden
+
+    def encode_prompts(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
+        text = self.net.owlvit.text_model(input_ids=input_ids, attention_mask=attention_mask)
+        return nn.functional.normalize(self.net.owlvit.text_projection(text.pooler_output), dim=-1)
+
+    def forward(self, hidden: Tensor, prompt_features: Tensor) -> tuple[Tensor, Tensor]:
+        """Logits (batch, patches, prompts) and boxes (batch, patches, 4)."""
+        vision = self.net.owlvit.vision_model
+        for layer in list(vision.encoder.layers)[self.frozen_layers :]:
+            hidden = layer(hidden, None)
+        hidden = vision.post_layernorm(hidden)
+        patches = self.net.layer_norm(hidden[:, 1:] * hidden[:, :1])
+        # bf16 has 8 bits of precision: too few to place a box's edge on a pixel.
+        with torch.autocast(patches.device.type, enabled=False):
+            patches = patches.float()
+            queries = prompt_features.expand(patches.shape[0], -1, -1)
+            logits, _ = self.net.class_head(patches, queries, None)
+            return logits, cxcywh_to_xyxy((self.net.box_head(patches) + self.box_bias).sigmoid())
+
+    def losses(
+        self, features: Tensor, prompts: Prompts, targets: Sequence[Target]
+    ) -> dict[str, Tensor]:
+        asked = [*range(prompts.class_count), *prompts.draw_unrelated(self.negative_prompts)]
+        logits, boxes = self(features, prompts.features[asked])
+        places, true_boxes = [], []
+        for image, target in enumerate(targets):
+            patches, objects = match(logits[image][:, target.labels], boxes[image], target.boxes)
+            images = torch.full_like(patches, image)
+            places.append(torch.stack([images, patches, target.labels[objects]]))
+            true_boxes.append(target.boxes[objects])
+        images, patches, labels = torch.cat(places, dim=1)
+        terms, iou = box_losses(boxes[images, patches], torch.cat(true_boxes))
+        # A match is taught its IoU rather than 1, so that tight boxes outrank loose ones.
+        wanted = torch.zeros_like(logits).index_put((images, patches, labels), iou)
+        terms["class"] = CLASS_WEIGHT * focal_loss(logits, wanted).sum()
+        return {name: term / max(len(iou), 1) for name, term in terms.items()}
+
+    def detect(
+        self,
+        features: Tensor,
+        prompt_features: Tensor,
+        attention_mask: Tensor,
+        min_confidence: Tensor,
+        max_detections: Tensor,
+    ) -> tuple[Tensor, ...]:
+        logits, boxes = self(features, prompt_features)
+        patch_count = boxes.shape[1]
+        scores, places = most_confident(
+            logits.sigmoid().transpose(1, 2).flatten(1), min_confidence, max_detections
+        )
+        return scores, places // patch_count, take_rows(boxes, places % patch_count)

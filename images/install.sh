@@ -1,0 +1,22 @@
+#!/bin/sh
+# Builds the trainer's environment with uv. Usage: install.sh cpu|cuda
+set -eu
+
+# A company's certificates, index and wheels. Mounted for the build, so never in the image.
+if [ -f /run/coach-build/env ]; then . /run/coach-build/env; fi
+
+python3 -m venv /tmp/uv
+/tmp/uv/bin/pip install --quiet --no-cache-dir uv==0.13.15
+/tmp/uv/bin/uv venv --no-cache --python python3 /opt/coach/venv
+install() {
+    /tmp/uv/bin/uv pip install --python /opt/coach/venv --no-cache --no-deps --compile-bytecode "$@"
+}
+
+install --requirements "/opt/coach/setup/$1.txt"
+if [ "$1" = cpu ]; then
+    # PyPI's Linux build brings gigabytes of CUDA libraries. Take a local wheel, or PyTorch's own.
+    torch="torch==2.13.0+cpu"
+    install --no-index "$torch" 2>/dev/null ||
+        install --default-index https://download.pytorch.org/whl/cpu "$torch"
+fi
+rm -rf /tmp/uv
