@@ -12,29 +12,44 @@ from coach_pipeline.contract.errors import (
 )
 from coach_pipeline.contract.events import Epoch, Event, Finished, Step
 from coach_pipeline.contract.owlvit import OwlVitParams
+from coach_pipeline.contract.params import Params
+from coach_pipeline.contract.sam3 import LoraPreset, Sam3Params
+from coach_pipeline.contract.summary import Parity, Summary
 from coach_pipeline.datasets.roboflow import CocoRoboflow
 from coach_pipeline.inference.request import ImagePrompt
 from coach_pipeline.models.owlvit import OwlVit
+from coach_pipeline.models.sam3 import Sam3
 from coach_pipeline.training.context import RunContext
+from coach_pipeline.training.protocols import Dataset, Inferable, Trainable, TrainerImage
 from coach_pipeline.training.trainer import Trainer
 
 __all__ = [
     "CoachError",
     "CocoRoboflow",
+    "Dataset",
     "DatasetError",
     "Detections",
     "Epoch",
     "Event",
     "Finished",
     "ImagePrompt",
+    "Inferable",
     "InputError",
+    "LoraPreset",
     "ModelError",
     "OwlVit",
     "OwlVitParams",
+    "Params",
+    "Parity",
     "RunContext",
+    "Sam3",
+    "Sam3Params",
     "SettingsError",
     "SetupError",
     "Step",
+    "Summary",
+    "Trainable",
     "Trainer",
+    "TrainerImage",
     "TrainingError",
 ]

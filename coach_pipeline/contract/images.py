@@ -14,7 +14,20 @@ from coach_pipeline.contract.errors import InputError
 ImageSource = str | os.PathLike[str] | bytes | Image.Image | NDArray[Any]
 
 IMAGE_SUFFIXES = frozenset(
-    [".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp", ".pgm", ".ppm", ".gif", ".jp2", ".avif"]
+    [
+        ".jpg",
+        ".jpeg",
+        ".png",
+        ".bmp",
+        ".tif",
+        ".tiff",
+        ".webp",
+        ".pgm",
+        ".ppm",
+        ".gif",
+        ".jp2",
+        ".avif",
+    ]
 )
 
 _FILTERS = {"bilinear": Image.Resampling.BILINEAR, "bicubic": Image.Resampling.BICUBIC}

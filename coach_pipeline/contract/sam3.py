@@ -1,0 +1,36 @@
+"""The parameters of the `sam3` recipe."""
+
+from enum import StrEnum
+from typing import ClassVar, Self
+
+from pydantic import Field
+
+from coach_pipeline.contract.params import DetectorParams, GradientNorm, WeightDecay
+
+
+class LoraPreset(StrEnum):
+    """Which layers get adapters. Each preset includes the one before; none changes the text encoder."""
+
+    MINIMAL = "minimal"  # The DETR decoder's q, k and v.
+    LIGHT = "light"  # All attention in the DETR encoder, the DETR decoder and the mask decoder.
+    STANDARD = "standard"  # Also the vision encoder's attention, so it runs at every step.
+    FULL = "full"  # Also their MLPs, and the box, presence, score and mask heads.
+
+    @classmethod
+    def _missing_(cls, value: object) -> Self | None:
+        return cls.__members__.get(str(value).upper())
+
+
+class Sam3Params(DetectorParams):
+    structural: ClassVar[tuple[str, ...]] = ("lora_rank", "lora_alpha", "lora_preset")
+
+    # Meta's values for fine-tuning.
+    weight_decay: WeightDecay = 0.1
+    max_grad_norm: GradientNorm = 0.1
+    lora_preset: LoraPreset = Field(
+        default=LoraPreset.LIGHT,
+        description="Which layers get adapters: `minimal`, `light`, `standard` or `full`.",
+    )
+    gradient_checkpointing: bool = Field(
+        default=True, description="Recompute layers in the backward pass, to save memory."
+    )

@@ -1,0 +1,1 @@
+"""SAM 3 (arXiv 2511.16719), through transformers' Sam3Model."""
