@@ -28,7 +28,12 @@ endif
 demo: setup
 	@$(BIN)/coach demo $(if $(DATASET),-- "$$DATASET")
 
-test: setup
+# transformers' SAM 3 processor, which a test compares with, needs torchvision. That would break
+# transformers beside PyTorch's CPU build, so it gets a folder of its own.
+.venv/reference: | .venv/ready
+	$(INSTALL) --no-deps --target $@ 'torchvision==0.28.*'
+
+test: setup .venv/reference
 	$(BIN)/pytest
 
 lint: setup

@@ -88,3 +88,14 @@ def save_small_sam3(folder):
     (folder / "LICENSE").write_text("The licence of the base model.\n")
     save_tokenizer(folder)
     return folder
+
+
+# With no pre-training to build on, the small SAM 3 needs every adapter and a high rate.
+SAM3_MEMORISES = {
+    "lora_preset": "full",
+    "lora_rank": 32,
+    "lora_alpha": 32,
+    "learning_rate": 3e-3,
+    "num_epochs": 100,
+    "gradient_checkpointing": False,
+}

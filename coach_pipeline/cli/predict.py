@@ -39,9 +39,9 @@ def predict(
     from coach_pipeline.cli.progress import display
     from coach_pipeline.contract.files import atomically
     from coach_pipeline.inference.coco_file import find_images, write_coco_file
-    from coach_pipeline.inference.engine import Engine
-    from coach_pipeline.inference.model_folder import open_model, read_manifest
+    from coach_pipeline.inference.model_folder import read_manifest
     from coach_pipeline.inference.request import ImagePrompt
+    from coach_pipeline.models.catalogue import find_recipe
 
     if out and (out.is_dir() or not out.parent.is_dir()):
         raise InputError(f"Cannot write {out}. Give --out a file in a folder that exists.")
@@ -51,14 +51,14 @@ def predict(
         )
         for path in find_images(images)
     ]
-    engine = Engine(*open_model(model_dir, read_manifest(model_dir).recipe), device)
+    model = find_recipe(read_manifest(model_dir).recipe).load(model_dir, device=device)
     with ExitStack() as stack:
         file = (
             stack.enter_context(stack.enter_context(atomically(out)).open("w"))
             if out
             else sys.stdout
         )
-        written = write_coco_file(file, engine, requests, stack.enter_context(display()))
+        written = write_coco_file(file, model, requests, stack.enter_context(display()))
     for error in written.errors:
         say(f"Error: {error}")
     say(f"Found {written.detections} objects in {written.images} images.")

@@ -17,7 +17,7 @@ from coach_pipeline.contract.params import (
 class OwlVitParams(DetectorParams):
     structural: ClassVar[tuple[str, ...]] = ("lora_rank", "lora_alpha", "lora_layers")
 
-    num_epochs: Epochs = 12
+    num_epochs: Epochs = 10
     learning_rate: LearningRate = 4e-4
     early_stop_patience: Patience = 5
     negative_prompts: Negatives = 10

@@ -14,6 +14,7 @@ from coach_pipeline.contract.events import Event
 from coach_pipeline.contract.files import write_text
 from coach_pipeline.contract.job import Job
 from coach_pipeline.contract.manifest import Manifest
+from coach_pipeline.contract.params import Params
 from coach_pipeline.contract.summary import Summary, Value
 from coach_pipeline.evaluation.curves import draw_curves
 from coach_pipeline.evaluation.report import render_report
@@ -51,11 +52,14 @@ class Project:
             origin = next(layer.origin for layer in self._layers[::-1] if "model" in layer.values)
             raise SettingsError(f"{origin}: {error}") from None
 
+    def params(self) -> Params:
+        return merge_params(self._layers, self.recipe.params_type)
+
     def read_dataset(self) -> Dataset:
         return self.recipe.read_dataset(self.folder)
 
     def train(self) -> Generator[Event, None, Run]:
-        params = merge_params(self._layers, self.recipe.params_type)
+        params = self.params()
         plan = yield from make_plan(
             self.recipe, self.read_dataset(), self._context(self._runs), params
         )

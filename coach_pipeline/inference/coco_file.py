@@ -7,11 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TextIO
 
-from coach_pipeline.contract.errors import InputError
+from coach_pipeline.contract.detections import Detections
+from coach_pipeline.contract.errors import InputError, ModelError
 from coach_pipeline.contract.events import Event, Progress
 from coach_pipeline.contract.images import IMAGE_SUFFIXES
+from coach_pipeline.contract.labels import Id
 from coach_pipeline.contract.masks import mask_area
-from coach_pipeline.inference.engine import Engine
+from coach_pipeline.inference.detector import DetectorModel
 from coach_pipeline.inference.json_stream import write_json_list
 from coach_pipeline.inference.request import ImagePrompt
 
@@ -41,44 +43,57 @@ def find_images(paths: Sequence[Path]) -> list[Path]:
 
 
 def write_coco_file(
-    file: TextIO, engine: Engine, requests: Sequence[ImagePrompt], report: Callable[[Event], None]
+    file: TextIO, model: Any, requests: Sequence[ImagePrompt], report: Callable[[Event], None]
 ) -> Written:
     """The requests are paths that share their prompts. An unreadable image is left out."""
-    _, question = engine.pose(requests[0])
-    task = f"Predicting with {engine.session.provider}"
-    paths = [os.path.abspath(str(request.image)) for request in requests]  # noqa: PTH100
-    root = os.path.commonpath([Path(path).parent for path in paths])
+    task, names, results = _predict(model, requests)
+    paths = [Path(str(request.image)).absolute() for request in requests]
+    root = os.path.commonpath([path.parent for path in paths])
     images: list[dict[str, Any]] = []
     errors: list[str] = []
 
     def annotations() -> Iterator[dict[str, Any]]:
-        results = engine.detect(map(engine.pose, requests))
         for id_, (path, found) in enumerate(zip(paths, results, strict=True), start=1):
             report(Progress(task=task, done=id_, total=len(paths)))
             if isinstance(found, InputError):
                 errors.append(str(found))
                 continue
             width, height = found.image_size_wh
-            name = Path(path).relative_to(root).as_posix()
+            name = path.relative_to(root).as_posix()
             images.append({"id": id_, "file_name": name, "width": width, "height": height})
-            yield from found.to_coco(id_)
+            names.update(zip(found.category_ids, found.labels.tolist(), strict=True))
+            yield from ({**a, "area": _area(a), "iscrowd": 0} for a in found.to_coco(id_))
 
-    info = {"description": "Model-labelled by coach."}
-    categories = [{"id": class_.id, "name": class_.name} for class_ in question.classes]
-    file.write(
-        f'{{"info": {json.dumps(info)}, "categories": {json.dumps(categories)}, "annotations": '
-    )
-    count = write_json_list(
-        file,
-        (
-            {"id": id_, **a, "area": _area(a), "iscrowd": 0}
-            for id_, a in enumerate(annotations(), start=1)
-        ),
-    )
-    file.write(', "images": ')
-    write_json_list(file, images)
-    file.write("}\n")
+    file.write('{"annotations": ')
+    count = write_json_list(file, ({"id": n, **a} for n, a in enumerate(annotations(), start=1)))
+    rest = {
+        "images": images,
+        "categories": [{"id": id_, "name": name} for id_, name in names.items()],
+        "info": {"description": "Model-labelled by coach."},
+    }
+    file.write(f",\n{json.dumps(rest)[1:]}\n")
     return Written(len(images), count, errors)
+
+
+def _predict(
+    model: Any, requests: Sequence[ImagePrompt]
+) -> tuple[str, dict[Id, str], Iterator[Detections | InputError]]:
+    """A title for the work, the categories that are known beforehand, and the results."""
+    if isinstance(model, DetectorModel):
+        engine = model._engine
+        names = {class_.id: class_.name for class_ in engine.pose(requests[0])[1].classes}
+        return f"Predicting with {model.provider}", names, engine.detect(map(engine.pose, requests))
+
+    def infer(request: ImagePrompt) -> Detections | InputError:
+        try:
+            found = model.infer(request)
+        except InputError as error:
+            return error
+        if not isinstance(found, Detections):
+            raise ModelError("This model's results are not detections. Call it from Python.")
+        return found
+
+    return "Predicting", {}, map(infer, requests)
 
 
 def _area(result: dict[str, Any]) -> float:

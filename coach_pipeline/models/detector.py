@@ -44,11 +44,11 @@ class DetectorRecipe:
         """Check the model's files. ONNX Runtime opens them at the first inference."""
         return DetectorModel(Engine(*open_model(model_dir, self.name), device))
 
-    def check_parity(self, run_dir: Path, manifest: Manifest, device: str) -> Parity:
+    def check_parity(self, run_dir: Path, manifest: dict[str, Any], device: str) -> Parity:
         reference = json.loads((run_dir / files.REFERENCE).read_bytes())
         valid = LabelledImages.read(run_dir / files.DATASET).splits["valid"]
         valid.samples = valid.samples[: reference["images"]]
-        found = _detect(Engine(run_dir, manifest, device), valid.samples)
+        found = _detect(Engine(run_dir, Manifest(**manifest), device), valid.samples)
         results = [result for sample, one in found for result in one.to_coco(sample.id)]
         return parity.compare(valid, reference["results"], results)
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-from coach_pipeline.contract.manifest import Manifest
 from coach_pipeline.contract.params import Params
 from coach_pipeline.contract.summary import Parity, Summary
 
@@ -52,13 +51,13 @@ class Trainable(Protocol):
     def read_dataset(self, folder: Path) -> Dataset:
         """Raises DatasetError with all that is wrong."""
 
-    def check_parity(self, run_dir: Path, manifest: Manifest, device: str) -> Parity:
-        """Run the fresh export. Its manifest is written only if this finds no fault."""
+    def check_parity(self, run_dir: Path, manifest: dict[str, Any], device: str) -> Parity:
+        """Run the fresh export. `manifest` becomes model.json only if this finds no fault."""
 
 
 class Inferable(Protocol):
     def load(self, model_dir: str | os.PathLike[str], *, device: str = "auto") -> Any:
-        """A model with `infer` and `infer_batch`."""
+        """A model with `infer`. If that takes an ImagePrompt to Detections, `coach predict` works."""
 
     def predict_validation(self, run_dir: Path, device: str) -> Summary:
         """Write predictions.json, from the exported model and the dataset's files."""

@@ -97,7 +97,7 @@ def export(
                 parity={},
                 lineage=_lineage(record),
             )
-            parity = recipe.check_parity(run.folder, manifest, context.device)
+            parity = recipe.check_parity(run.folder, manifest.model_dump(), context.device)
             if parity.faults:
                 raise ParityError(parity)
             manifest.parity = parity.measured

@@ -15,7 +15,7 @@ from coach_pipeline.contract.events import Progress
 from coach_pipeline.contract.files import write_text
 from coach_pipeline.contract.labels import LabelledImages, Sample
 from coach_pipeline.contract.manifest import DetectorDescription, ModelClass
-from coach_pipeline.contract.params import DetectorParams
+from coach_pipeline.contract.params import DetectorParams, unknown_name
 from coach_pipeline.contract.prompts import tokenize
 from coach_pipeline.contract.scoring import average_precision
 from coach_trainer.detection.export import export_detector
@@ -161,6 +161,9 @@ class DetectorRecipe:
 
     def _check_class_prompts(self) -> None:
         fix = "Give the class a prompt of its own under `params: prompts:` in coach.yaml."
+        names = [class_.name for class_ in self._classes]
+        if strangers := sorted(set(self.params.prompts) - set(names)):
+            raise SettingsError(f"In `prompts`: {unknown_name('class', strangers[0], names)}")
         seen: dict[bytes, str] = {}
         for class_ in self._classes:
             try:

@@ -1,0 +1,93 @@
+import os
+import shutil
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from coach_pipeline import SetupError
+from coach_pipeline.datasets.synthetic import write_synthetic_scratches
+from coach_pipeline.machine import find_gpus
+from coach_pipeline.training import podman, weights
+from tests.support import SHARED_DATA, train
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def lack(marker):
+    """What this machine lacks for tests with the marker, if anything."""
+    try:
+        if marker == "podman":
+            podman.require_working()
+        if marker == "weights" and not weights.find_fetched("google/owlvit-base-patch32"):
+            weights.fetch("google/owlvit-base-patch32")
+    except SetupError as error:
+        return str(error)
+    return {
+        "browser": not shutil.which("chromium") and "chromium is not installed",
+        "registry": not shutil.which("docker-registry") and "docker-registry is not installed",
+        "shared_data": not SHARED_DATA.is_dir() and f"{SHARED_DATA} is missing",
+        "gpu": not find_gpus() and "there is no GPU",
+    }.get(marker)
+
+
+def pytest_runtest_setup(item):
+    for marker in item.iter_markers():
+        if reason := lack(marker.name):
+            if os.environ.get("CI") and marker.name != "gpu":
+                pytest.fail(f"CI must run this test, but {reason}")
+            pytest.skip(reason)
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    monkeypatch.setenv("COACH_HOME", str(tmp_path / "home"))
+    monkeypatch.delenv("DAGSTER_HOME", raising=False)
+    return tmp_path / "home"
+
+
+@pytest.fixture(scope="session")
+def scratches(tmp_path_factory):
+    """Eight synthetic images, in both splits. Tests that change it take `dataset`."""
+    folder = tmp_path_factory.mktemp("data") / "scratches"
+    write_synthetic_scratches(folder, train=8, valid=0)
+    shutil.copytree(folder / "train", folder / "valid", dirs_exist_ok=True)
+    return folder
+
+
+@pytest.fixture
+def dataset(tmp_path):
+    write_synthetic_scratches(tmp_path / "parts", train=3, valid=2)
+    return tmp_path / "parts"
+
+
+@pytest.fixture(scope="session")
+def small_owlvit(tmp_path_factory):
+    from tests.small_models import save_small_owlvit
+
+    return save_small_owlvit(tmp_path_factory.mktemp("owlvit"))
+
+
+@pytest.fixture(scope="session")
+def small_sam3(tmp_path_factory):
+    from tests.small_models import save_small_sam3
+
+    return save_small_sam3(tmp_path_factory.mktemp("sam3"))
+
+
+@pytest.fixture(scope="session")
+def owlvit_run(tmp_path_factory, scratches, small_owlvit):
+    """A small OWL-ViT, from `coach train` with the local runner."""
+    settings = {
+        "checkpoint": small_owlvit,
+        "image_size": 192,
+        "num_epochs": 12,
+        "learning_rate": 3e-3,
+    }
+    return train(scratches, tmp_path_factory.mktemp("home"), runner="local", **settings)

@@ -1,0 +1,101 @@
+"""What several test files share."""
+
+import contextlib
+import io
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from click.testing import CliRunner
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
+
+from coach_pipeline.cli import main
+
+ROOT = Path(__file__).resolve().parents[1]
+SHARED_DATA = ROOT.parent / "shared" / "data"
+BIN = Path(sys.executable).parent
+ANNOTATIONS = "_annotations.coco.json"
+
+
+def run(*command, **environment):
+    env = os.environ | {name: str(value) for name, value in environment.items()}
+    return subprocess.run(
+        list(map(str, command)), env=env, capture_output=True, text=True, timeout=900
+    )
+
+
+def coach(*arguments):
+    """The command line, in this process. A traceback fails the test."""
+    return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+
+
+@dataclass
+class Trained:
+    folder: Path
+    home: Path
+    result: dict
+    progress: str
+    arguments: list
+
+
+def train(dataset, home, environment=None, **settings):
+    arguments = ["train", dataset, "--json", *(f"--set={k}={v}" for k, v in settings.items())]
+    done = run(BIN / "coach", *arguments, COACH_HOME=home, DAGSTER_HOME="", **environment or {})
+    assert done.returncode == 0, done.stderr
+    result = json.loads(done.stdout)
+    return Trained(Path(result["run_dir"]), home, result, done.stderr, arguments)
+
+
+def read_json(path):
+    return json.loads(path.read_bytes())
+
+
+@contextmanager
+def edit_labels(dataset, split="train"):
+    path = dataset / split / ANNOTATIONS
+    coco = read_json(path)
+    yield coco
+    path.write_text(json.dumps(coco))
+
+
+def pycocotools_ap(coco, results, kind="bbox"):
+    """AP and AP50, as a user would get them."""
+    with contextlib.redirect_stdout(io.StringIO()):
+        truth = COCO()
+        numbered = [{**a, "id": n} for n, a in enumerate(coco["annotations"], start=1)]
+        truth.dataset = {**coco, "annotations": numbered}
+        truth.createIndex()
+        evaluation = COCOeval(truth, truth.loadRes(json.loads(json.dumps(results))), kind)
+        evaluation.evaluate()
+        evaluation.accumulate()
+        evaluation.summarize()
+    return tuple(evaluation.stats[:2])
+
+
+def containers(name):
+    return run("podman", "ps", "--all", "--quiet", f"--filter=name={name}").stdout.split()
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.2)
+    return result
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def is_listening(port):
+    with socket.socket() as client:
+        return client.connect_ex(("127.0.0.1", port)) == 0

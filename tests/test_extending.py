@@ -1,0 +1,128 @@
+"""A recipe from another package, and images in a real registry on loopback."""
+
+import dataclasses
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+from PIL import Image
+
+from coach_pipeline import CocoRoboflow, Epoch, OwlVit, OwlVitParams, RunContext, Trainer
+from coach_pipeline.contract.events import drain
+from coach_pipeline.models import catalogue
+from coach_pipeline.training import images
+from tests.support import (
+    BIN,
+    ROOT,
+    coach,
+    free_port,
+    is_listening,
+    read_json,
+    run,
+    train,
+    wait_until,
+)
+
+
+@pytest.mark.podman
+def test_another_packages_recipe_gets_the_assets_and_the_command_line(tmp_path, home):
+    site = tmp_path / "site"
+    installed = run(
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        "--no-deps",
+        "--target",
+        site,
+        ROOT / "examples/sorter",
+    )
+    assert installed.returncode == 0, installed.stderr
+    for split in ("train", "valid"):
+        for name, colour in (("rusty", (170, 70, 20)), ("clean", (150, 160, 190))):
+            (tmp_path / "parts" / split / name).mkdir(parents=True)
+            for n in range(4):
+                shade = tuple(c + 5 * n + 2 * (split == "valid") for c in colour)
+                Image.new("RGB", (40, 30), shade).save(
+                    tmp_path / "parts" / split / name / f"{n}.png"
+                )
+
+    trained = train(
+        tmp_path / "parts", home, {"PYTHONPATH": site}, model="sorter", width=4, learning_rate=0.02
+    )
+    assert (trained.result["runner"], trained.result["metrics"]) == ("podman", {"accuracy": 1.0})
+    assert read_json(trained.folder / "model.json")["lineage"]["params"]["width"] == 4
+    found = run(
+        BIN / "coach", "predict", trained.folder, tmp_path / "parts/valid/rusty", PYTHONPATH=site
+    )
+    assert json.loads(found.stdout)["categories"] == [{"id": 1, "name": "rusty"}]
+
+
+def test_a_broken_package_fails_only_its_own_model(tmp_path, dataset):
+    (tmp_path / "broken-1.dist-info").mkdir()
+    (tmp_path / "broken-1.dist-info/METADATA").write_text("Name: broken\nVersion: 1\n")
+    (tmp_path / "broken-1.dist-info/entry_points.txt").write_text(
+        "[coach.recipes]\nbroken = absent:RECIPE\n"
+    )
+    refused = run(BIN / "coach", "train", dataset, "--model", "broken", PYTHONPATH=tmp_path)
+    assert (refused.returncode, "The model broken does not load" in refused.stderr) == (1, True)
+    assert (
+        run(sys.executable, "-m", "coach_pipeline.definitions", PYTHONPATH=tmp_path).returncode == 0
+    )
+
+
+@pytest.fixture
+def registry(tmp_path, monkeypatch):
+    port = free_port()
+    address = f"127.0.0.1:{port}"
+    storage = {"filesystem": {"rootdirectory": str(tmp_path / "blobs")}}
+    (tmp_path / "registry.yml").write_text(
+        json.dumps({"version": 0.1, "storage": storage, "http": {"addr": address}})
+    )
+    (tmp_path / "registries.conf").write_text(
+        f'[[registry]]\nlocation = "{address}"\ninsecure = true\n'
+    )
+    monkeypatch.setenv("CONTAINERS_REGISTRIES_CONF", str(tmp_path / "registries.conf"))
+    command = ["docker-registry", "serve", tmp_path / "registry.yml"]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
+        try:
+            wait_until(lambda: is_listening(port))
+            yield address, server
+        finally:
+            server.terminate()
+    shutil.rmtree(tmp_path / "blobs", ignore_errors=True)
+
+
+@pytest.mark.podman
+@pytest.mark.registry
+def test_a_pinned_image_with_baked_weights_is_pulled_once(
+    registry, small_owlvit, dataset, tmp_path, monkeypatch
+):
+    address, server = registry
+    base = shutil.copytree(small_owlvit, tmp_path / "base")
+    recipe = dataclasses.replace(OwlVit, base_model=str(base))
+    monkeypatch.setitem(catalogue._BUILT_IN, "owlvit", recipe)
+    baked = coach("image", "build", "owlvit", "--bake").stdout.strip()
+    assert coach("image", "digest", "owlvit", "--bake").stdout.startswith("sha256:")
+    pinned = coach("image", "push", "owlvit", f"{address}/coach:v1", "--bake").stdout.strip()
+    assert pinned.startswith(f"{address}/coach@sha256:")
+    assert run("podman", "rmi", "--no-prune", baked).returncode == 0
+    shutil.rmtree(base)  # From here on, the weights are only in the registry.
+
+    def first_epoch(folder):
+        context = RunContext(tmp_path / folder, image=pinned)
+        events = Trainer().train(
+            recipe, CocoRoboflow.validate(dataset), context, OwlVitParams(image_size=64)
+        )
+        assert any(isinstance(event, Epoch) for event in events)
+        return read_json(tmp_path / folder / "job.json")["image_digest"]
+
+    try:
+        assert first_epoch("pulled") == pinned.partition("@")[2]
+        server.terminate()
+        server.wait()
+        assert drain(images.ensure(recipe, "cpu", pinned)).digest == pinned.partition("@")[2]
+    finally:
+        run("podman", "rmi", "--no-prune", pinned)

@@ -1,0 +1,27 @@
+"""Run wherever there is a GPU."""
+
+import pytest
+
+from coach_pipeline import ImagePrompt, OwlVit, Sam3
+from tests.small_models import SAM3_MEMORISES
+from tests.support import read_json, train
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize("runner", ["local", pytest.param("podman", marks=pytest.mark.podman)])
+@pytest.mark.parametrize(
+    ("recipe", "params"), [(OwlVit, {"image_size": 192}), (Sam3, SAM3_MEMORISES)]
+)
+def test_a_model_trains_and_runs_on_the_gpu_as_on_the_cpu(
+    request, scratches, home, runner, recipe, params
+):
+    base = request.getfixturevalue(f"small_{recipe.name}")
+    trained = train(
+        scratches, home, model=recipe.name, runner=runner, device="cuda", checkpoint=base, **params
+    )
+    assert read_json(trained.folder / "training.json")["results"]["peak_gpu_memory_gb"] > 0
+    on_gpu, on_cpu = (recipe.load(trained.folder, device=device) for device in ("cuda", "cpu"))
+    asked = ImagePrompt(min(scratches.glob("valid/*.jpg")), min_confidence=0, max_detections=5)
+    assert on_gpu.provider == "CUDAExecutionProvider"
+    assert on_gpu.infer(asked).scores == pytest.approx(on_cpu.infer(asked).scores, abs=1e-3)
