@@ -40,7 +40,7 @@ lint: setup
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	PYTHONPATH=images $(BIN)/lint-imports --no-cache
+	PYTHONPATH=images $(BIN)/lint-imports --no-cache --no-logo
 
 # cpu.txt is cuda.txt less PyTorch, which install.sh adds, and the packages that only CUDA needs.
 pins: setup

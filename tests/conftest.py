@@ -56,7 +56,7 @@ def home(tmp_path, monkeypatch):
 def scratches(tmp_path_factory):
     """Eight synthetic images, in both splits. Tests that change it take `dataset`."""
     folder = tmp_path_factory.mktemp("data") / "scratches"
-    write_synthetic_scratches(folder, train=8, valid=0)
+    write_synthetic_scratches(folder, train=8, valid=0, boldness=3)
     shutil.copytree(folder / "train", folder / "valid", dirs_exist_ok=True)
     return folder
 

@@ -54,7 +54,7 @@ def small_sam3_config():
         "num_hidden_layers": 2,
         "num_attention_heads": 2,
         "image_size": 224,
-        "pretrain_image_size": 112,
+        "pretrain_image_size": 210,
         "window_size": 8,
         "global_attn_indexes": [1],
     }
@@ -76,6 +76,9 @@ def save_small_sam3(folder):
     for layer in model.modules():
         if hasattr(layer, "reset_parameters"):
             layer.reset_parameters()
+    # As after pre-training, features vary smoothly with place. Masks need that to tell twins apart.
+    places = torch.nn.functional.interpolate(torch.randn(1, 64, 3, 3), 15, mode="bilinear")
+    model.vision_encoder.backbone.embeddings.position_embeddings.data = places.flatten(2).mT * 0.3
     model.save_pretrained(folder)
     weights = load_file(folder / "model.safetensors")
     weights = {f"detector_model.{name}": value.clone() for name, value in weights.items()}

@@ -22,6 +22,7 @@ def failure_with(**settings):
     result = dg.materialize(
         defs.assets,
         partition_key="parts",
+        instance=dg.DagsterInstance.ephemeral(),
         resources=defs.resources,
         run_config={"resources": {"settings": {"config": {"runner": "local", **settings}}}},
         raise_on_error=False,

@@ -115,8 +115,9 @@ def test_a_killed_host_leaves_no_container(dataset, small_owlvit, name, tmp_path
     script = f"""if True:
         from coach_pipeline import *
         context = RunContext({str(tmp_path / "run")!r}, container_name={name!r}, runner="podman")
-        params = OwlVitParams(checkpoint={str(small_owlvit)!r}, num_epochs=10**6, early_stop_patience=0)
-        for event in Trainer().train(OwlVit, CocoRoboflow.validate({str(dataset)!r}), context, params):
+        params = OwlVitParams(checkpoint={str(small_owlvit)!r}, num_epochs=10**6)
+        dataset = CocoRoboflow.validate({str(dataset)!r})
+        for event in Trainer().train(OwlVit, dataset, context, params):
             if isinstance(event, Step):
                 print(event.step, flush=True)
     """

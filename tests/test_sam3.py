@@ -140,8 +140,9 @@ class TestTuned:
             ]
             assert not all(present)
             assert [len(found) > 0 for found in model.infer_batch(images, prompt)] == present
-        unseen = model.infer_batch(images, ["dog", "bicycle", "banana"])
-        assert [found.masks.shape for found in unseen] == [(0, 360, 480)] * 8
+        # From training's unrelated prompts: a random text encoder gives new words no meaning.
+        unrelated = model.infer_batch(images, ["zebra", "piano", "volcano"])
+        assert [found.masks.shape for found in unrelated] == [(0, 360, 480)] * 8
 
     def test_masks_have_the_images_size_and_the_licence_travels(
         self, tuned, model, images, small_sam3
@@ -208,7 +209,8 @@ def test_the_readmes_example_runs_on_real_polygons_with_a_falling_loss(
     Path("datasets").mkdir()
     Path("datasets/scratches").symlink_to(SHARED_DATA / "car-damage")
     Path("part.jpg").symlink_to(min(SHARED_DATA.glob("car-damage/test/*.jpg")))
-    check = "import sys; print(sorted({'torch', 'dagster'} & set(sys.modules)), detections.masks.shape[1:])"
+    check = "import sys; heavy = sorted({'torch', 'dagster'} & set(sys.modules))\n"
+    check += "print(heavy, detections.masks.shape[1:])"
     done = run(sys.executable, "-c", example + check)
     assert done.returncode == 0, done.stderr
     assert done.stdout.splitlines()[-1] == "[] (640, 640)"

@@ -51,7 +51,8 @@ def test_sam3_has_its_promised_defaults():
 def test_each_layer_overrides_the_one_before(linked, dataset):
     home, name = linked
     (home.folder / "coach.yaml").write_text(
-        "runner: local\ndevice: cpu\nparams: {seed: 1, views: 1, batch_size: 1, prompts: {pit: hole}}"
+        "runner: local\ndevice: cpu\n"
+        "params: {seed: 1, views: 1, batch_size: 1, prompts: {pit: hole}}"
     )
     (dataset / "coach.yaml").write_text("device: auto\nparams: {views: 2, batch_size: 2}")
     given = check_overrides(home, name, parse_assignments(["batch_size=3", "prompts.scratch=a=b"]))
@@ -64,7 +65,8 @@ def test_each_layer_overrides_the_one_before(linked, dataset):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_yaml_reads_as_people_write_it(tmp_path, encoding):
-    text = "gpus: 1\nparams:\n  learning_rate: 3e-4\n  checkpoint: ./base\n  prompts: {no: çizik, 01: one}\n"
+    text = "gpus: 1\nparams:\n  learning_rate: 3e-4\n  checkpoint: ./base\n"
+    text += "  prompts: {no: çizik, 01: one}\n"
     (tmp_path / "coach.yaml").write_text(text, encoding, newline="\r\n")
     settings, params = read(tmp_path)
     assert (settings.gpus, params.learning_rate) == ("1", 3e-4)
@@ -76,14 +78,14 @@ def test_yaml_reads_as_people_write_it(tmp_path, encoding):
     ("text", "cause"),
     [
         ("params: {num_epoch: 3}", "Unknown parameter 'num_epoch'. Did you mean 'num_epochs'?"),
-        ("params: {num_epochs: 0}", "Bad parameter num_epochs=0"),
-        ("params: {num_epochs: yes}", "a number is needed"),
+        ("params: {num_epochs: 0}", "Bad parameter num_epochs='0'"),
+        ("params: {num_epochs: yes}", "valid integer"),
         ("params: {learning_rate: .nan}", "learning_rate"),
         ("runer: local", "Did you mean 'runner'?"),
         ("gpus: all --privileged", "Bad setting gpus"),
         ("device: cpu\ndevice: cuda", "line 2: device is set twice"),
         ("params:\n\tseed: 1", "line 2"),
-        ("model: !!python/name:os.system", "could not determine a constructor"),
+        ("model: !!python/name:os.system", "Bad setting model"),
         ("a: &a [1]\nb: *a", "aliases"),
         ("- model", "`key: value`"),
         ("version: 2", "Upgrade coach"),

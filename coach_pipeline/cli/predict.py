@@ -53,11 +53,8 @@ def predict(
     ]
     model = find_recipe(read_manifest(model_dir).recipe).load(model_dir, device=device)
     with ExitStack() as stack:
-        file = (
-            stack.enter_context(stack.enter_context(atomically(out)).open("w"))
-            if out
-            else sys.stdout
-        )
+        partial = stack.enter_context(atomically(out)) if out else None
+        file = stack.enter_context(partial.open("w")) if partial else sys.stdout
         written = write_coco_file(file, model, requests, stack.enter_context(display()))
     for error in written.errors:
         say(f"Error: {error}")

@@ -27,10 +27,8 @@ class Detections:
 
     def __post_init__(self) -> None:
         count = len(self.scores)
-        columns = (self.labels, self.category_ids, self.mask_rles)
-        if self.boxes.shape != (count, 4) or any(
-            c is not None and len(c) != count for c in columns
-        ):
+        columns = [c for c in (self.labels, self.category_ids, self.mask_rles) if c is not None]
+        if self.boxes.shape != (count, 4) or any(len(column) != count for column in columns):
             raise ValueError("Detections need one box, label, id and mask for each score.")
 
     def __len__(self) -> int:
@@ -49,7 +47,7 @@ class Detections:
         """COCO results, with masks as RLE."""
         results = []
         for row, (left, top, right, bottom) in enumerate(self.boxes.tolist()):
-            result = {
+            result: dict[str, Any] = {
                 "image_id": image_id,
                 "category_id": self.category_ids[row],
                 "bbox": [round(value, 2) for value in (left, top, right - left, bottom - top)],

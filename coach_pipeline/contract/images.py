@@ -13,22 +13,8 @@ from coach_pipeline.contract.errors import InputError
 
 ImageSource = str | os.PathLike[str] | bytes | Image.Image | NDArray[Any]
 
-IMAGE_SUFFIXES = frozenset(
-    [
-        ".jpg",
-        ".jpeg",
-        ".png",
-        ".bmp",
-        ".tif",
-        ".tiff",
-        ".webp",
-        ".pgm",
-        ".ppm",
-        ".gif",
-        ".jp2",
-        ".avif",
-    ]
-)
+IMAGE_SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp"}
+IMAGE_SUFFIXES |= {".pgm", ".ppm", ".gif", ".jp2", ".avif"}
 
 _FILTERS = {"bilinear": Image.Resampling.BILINEAR, "bicubic": Image.Resampling.BICUBIC}
 # Pillow hands some other formats, such as EPS, to outside programs.

@@ -32,13 +32,6 @@ class Options(BaseModel):
     )
     _noun: ClassVar[str] = "setting"
 
-    @field_validator("*", mode="before")
-    @classmethod
-    def _refuse_yes_as_a_number(cls, value: object, info: Any) -> object:
-        if isinstance(value, bool) and cls.model_fields[info.field_name].annotation in (int, float):
-            raise ValueError("a number is needed")
-        return value
-
     @model_validator(mode="wrap")
     @classmethod
     def _explain(cls, values: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:

@@ -9,7 +9,7 @@ from coach_pipeline.contract.params import DetectorParams, GradientNorm, WeightD
 
 
 class LoraPreset(StrEnum):
-    """Which layers get adapters. Each preset includes the one before; none changes the text encoder."""
+    """Which layers get adapters. Each includes the one before; none changes the text encoder."""
 
     MINIMAL = "minimal"  # The DETR decoder's q, k and v.
     LIGHT = "light"  # All attention in the DETR encoder, the DETR decoder and the mask decoder.

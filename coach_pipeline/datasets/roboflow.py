@@ -147,8 +147,8 @@ def _check_splits(labels: LabelledImages, paths: dict[str, Path], problems: Prob
             problems.warn(
                 "class-without-objects",
                 paths[name],
-                f"Nothing is labelled {', '.join(absent)}, so that cannot be {effect}. Add examples "
-                "or remove the class.",
+                f"Nothing is labelled {', '.join(absent)}, so that cannot be {effect}. Add "
+                "examples or remove the class.",
             )
     trained_on = {sample.sha256 for sample in train.samples}
     if leaked := [sample.file_name for sample in valid.samples if sample.sha256 in trained_on]:

@@ -15,16 +15,19 @@ _CATEGORIES = [{"id": 1, "name": "scratch"}, {"id": 2, "name": "pit"}]
 
 
 def write_synthetic_scratches(
-    folder: Path, *, train: int = 48, valid: int = 16, seed: int = 0
+    folder: Path, *, train: int = 48, valid: int = 16, seed: int = 0, boldness: float = 1
 ) -> None:
-    """Write a COCO dataset with boxes and polygons. The folder appears only once it is whole."""
+    """Write a COCO dataset with boxes and polygons. The folder appears only once it is whole.
+
+    `boldness` widens the defects.
+    """
     random = np.random.default_rng(seed)
     partial = partial_path(folder)
     for split, count in (("train", train), ("valid", valid)):
         (partial / split).mkdir(parents=True)
         images, annotations = [], list[dict[str, Any]]()
         for id_ in range(1, count + 1):
-            image, defects = _draw_part(random)
+            image, defects = _draw_part(random, boldness)
             name = f"synthetic_{split}_{id_:03}.jpg"
             image.save(partial / split / name, quality=90)
             images.append({"id": id_, "file_name": name, "width": _WIDTH, "height": _HEIGHT})
@@ -40,16 +43,18 @@ def write_synthetic_scratches(
     partial.rename(folder)
 
 
-def _draw_part(random: np.random.Generator) -> tuple[Image.Image, list[dict[str, Any]]]:
+def _draw_part(
+    random: np.random.Generator, boldness: float
+) -> tuple[Image.Image, list[dict[str, Any]]]:
     brushing = random.normal(0, 6, (_HEIGHT, 1)) + random.normal(0, 3, (_HEIGHT, _WIDTH))
-    light = np.linspace(*random.uniform(110, 170, size=2), _WIDTH)
+    light = np.linspace(random.uniform(110, 170), random.uniform(110, 170), _WIDTH)
     image = Image.fromarray((light + brushing).clip(0, 255).astype(np.uint8)).convert("RGB")
     defects = []
     # At most one defect to a quarter of the part, so that none hides another.
     for quarter in random.permutation(4)[: random.integers(1, 4)]:
         place = (np.array(divmod(quarter, 2)) + random.uniform(0.4, 0.6, size=2)) / 2
         category = int(random.integers(1, 3))
-        outline = _outline(random, is_scratch=category == 1) + place * (_WIDTH, _HEIGHT)
+        outline = _outline(random, boldness, is_scratch=category == 1) + place * (_WIDTH, _HEIGHT)
         points = outline.round(1).ravel().tolist()
         shade = int(random.integers(225, 255) if category == 1 else random.integers(30, 70))
         ImageDraw.Draw(image).polygon(points, fill=(shade, shade, shade))
@@ -66,14 +71,18 @@ def _draw_part(random: np.random.Generator) -> tuple[Image.Image, list[dict[str,
     return image.filter(ImageFilter.GaussianBlur(0.7)), defects
 
 
-def _outline(random: np.random.Generator, is_scratch: bool) -> np.typing.NDArray[np.float64]:
+def _outline(
+    random: np.random.Generator, boldness: float, is_scratch: bool
+) -> np.typing.NDArray[np.float64]:
     """A long bent sliver or a rough disc, around the origin."""
     turn = np.linspace(0, 2 * np.pi, 24, endpoint=False)
     if is_scratch:
         along = np.cos(turn) * random.uniform(40, 70)
-        across = np.sin(turn) * random.uniform(4, 7) + np.cos(turn) ** 2 * random.uniform(-10, 10)
+        across = np.sin(turn) * random.uniform(4, 7) * boldness + np.cos(
+            turn
+        ) ** 2 * random.uniform(-10, 10)
     else:
-        radius = random.uniform(14, 28) * random.uniform(0.9, 1.1, len(turn))
+        radius = random.uniform(14, 28) * boldness**0.5 * random.uniform(0.9, 1.1, len(turn))
         along, across = np.cos(turn) * radius, np.sin(turn) * radius
     angle = random.uniform(0.3, 1.25) * random.choice([-1, 1])
     rotation = np.array([[np.cos(angle), np.sin(angle)], [-np.sin(angle), np.cos(angle)]])

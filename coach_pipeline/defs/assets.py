@@ -67,7 +67,7 @@ def training_run(
 def onnx_model(
     context: dg.AssetExecutionContext, settings: Settings, podman: PodmanResource
 ) -> Iterator[Materialised | dg.AssetCheckResult]:
-    """The best epoch as an ONNX graph, with its tokenizer and manifest: all that inference needs."""
+    """The best epoch as an ONNX graph, with the tokenizer and manifest that inference needs."""
     with settings.open(context) as project:
         run = _trained_run(context, project)
         try:

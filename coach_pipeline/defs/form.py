@@ -18,9 +18,8 @@ def settings_form() -> dict[str, dg.Field]:
     del form["version"]
     params = _fields(recipe.params_type.model_fields for recipe in all_recipes().values())
     # Permissive, so that a wrong name gets the recipe's own message, with a suggestion.
-    form["params"] = dg.Field(
-        dg.Permissive(params), is_required=False, description=form["params"].description
-    )
+    shape = dg.Permissive(params)  # type: ignore[no-untyped-call]
+    form["params"] = dg.Field(shape, is_required=False, description=form["params"].description)
     return form
 
 

@@ -40,12 +40,10 @@ class Relay:
             case Epoch() if _crosses(event.epoch, event.total_epochs, EPOCH_OBSERVATIONS):
                 scores = ", ".join(f"{name} {show(value)}" for name, value in event.metrics.items())
                 best = " (best so far)" if event.best else ""
-                self._context.log.info(
-                    f"Epoch {event.epoch}/{event.total_epochs}: loss {event.loss:.3f}, {scores}{best}"
-                )
-                self._observe(
-                    epoch=event.epoch, **{f"live_{k}": v for k, v in event.metrics.items()}
-                )
+                count = f"{event.epoch}/{event.total_epochs}"
+                self._context.log.info(f"Epoch {count}: loss {event.loss:.3f}, {scores}{best}")
+                live = {f"live_{name}": value for name, value in event.metrics.items()}
+                self._observe(epoch=event.epoch, **live)
             case Progress() if event.done == 0 or time.monotonic() > self._progress_logged_at + 20:
                 self._progress_logged_at = time.monotonic()
                 self._line("info", event, f"{event.task}: {event.done}/{event.total}")

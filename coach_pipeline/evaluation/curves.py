@@ -31,10 +31,11 @@ def draw_curves(events: Iterable[Event]) -> str:
             metrics.setdefault(name, []).append((epoch, value))
     return (
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{2 * _PANEL_WIDTH}" height="{_HEIGHT}" '
-        f'viewBox="0 0 {2 * _PANEL_WIDTH} {_HEIGHT}" font-family="sans-serif" font-size="12" fill="#333">'
-        '<rect width="100%" height="100%" fill="white"/>'
+        f'viewBox="0 0 {2 * _PANEL_WIDTH} {_HEIGHT}" font-family="sans-serif" font-size="12" '
+        'fill="#333"><rect width="100%" height="100%" fill="white"/>'
         f"<g>{_panel('Training loss', 'step', {'': loss})}</g>"
-        f'<g transform="translate({_PANEL_WIDTH})">{_panel("Validation", "epoch", metrics)}</g></svg>'
+        f'<g transform="translate({_PANEL_WIDTH})">{_panel("Validation", "epoch", metrics)}</g>'
+        "</svg>"
     )
 
 
@@ -78,6 +79,7 @@ def _panel(title: str, x_name: str, lines: Mapping[str, Points]) -> str:
         path = " ".join("{},{}".format(*place(*point)) for point in [*line[:1], *line])
         parts.append(
             f'<polyline points="{path}" fill="none" stroke="{_COLOURS[index % len(_COLOURS)]}" '
-            f'stroke-width="{2 if len(line) > 1 else 6}" stroke-linecap="round" stroke-linejoin="round"/>'
+            f'stroke-width="{2 if len(line) > 1 else 6}" stroke-linecap="round" '
+            'stroke-linejoin="round"/>'
         )
     return "".join(parts)

@@ -16,7 +16,7 @@ _TILE = 400
 
 
 def draw_preview(sample: Sample, found: Detections, threshold_of: dict[str, float]) -> Image.Image:
-    """Labels as thin white boxes; predictions that reach their threshold in their class's colour."""
+    """Labels as thin white boxes, and predictions over their threshold in their class's colour."""
     scale = _LONGEST_SIDE / max(sample.width, sample.height)
     size = (math.ceil(sample.width * scale), math.ceil(sample.height * scale))
     picture = sample.open().resize(size, Image.Resampling.BICUBIC)
@@ -25,10 +25,10 @@ def draw_preview(sample: Sample, found: Detections, threshold_of: dict[str, floa
     rows = [
         r for r in reversed(range(len(found))) if found.scores[r] >= threshold_of[found.labels[r]]
     ]
-    for row in rows if found.mask_rles else ():
-        assert found.mask_rles is not None
-        tint = Image.fromarray(decode_mask(found.mask_rles[row]).astype("uint8") * 110).resize(size)
-        picture.paste(colour_of[found.labels[row]], mask=tint)
+    if found.mask_rles:
+        for row in rows:
+            tint = Image.fromarray(decode_mask(found.mask_rles[row]).astype("uint8") * 110)
+            picture.paste(colour_of[found.labels[row]], mask=tint.resize(size))
 
     pen, font = ImageDraw.Draw(picture), ImageFont.load_default(18)
     for annotation in sample.annotations:

@@ -43,7 +43,8 @@ def render_report(
     ]
     if previews:
         parts += [
-            "<h2>Predictions</h2><p>Thin white boxes are labels; coloured ones are predictions.</p>",
+            "<h2>Predictions</h2>",
+            "<p>Thin white boxes are labels; coloured ones are predictions.</p>",
             f'<div class="gallery">{gallery}</div>',
         ]
     rows: list[dict[str, Value]] = [

@@ -46,7 +46,7 @@ class Home:
             write_text(path, settings.first_file(recipe.name, reason))
         except OSError as error:
             raise SetupError(
-                f"Cannot write to {self.folder}: {error.strerror}. Set COACH_HOME to another folder."
+                f"Cannot write to {self.folder}: {error.strerror}. Choose another COACH_HOME."
             ) from error
         return f"Wrote {path} with the model {recipe.name}, because {reason}."
 

@@ -1,5 +1,6 @@
 """`coach.yaml`, and the order in which settings override each other."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -44,9 +45,8 @@ def merge_settings(layers: Sequence[Layer]) -> Settings:
     """Weakest first. `params` are left for `merge_params`, which knows the recipe."""
     merged: dict[str, Any] = {}
     for layer in layers:
-        merged |= layer.check(Settings, layer.values).model_dump(
-            exclude_unset=True, exclude={"params"}
-        )
+        checked = layer.check(Settings, layer.values)
+        merged |= checked.model_dump(exclude_unset=True, exclude={"params"})
     return Settings(**merged)
 
 
@@ -59,21 +59,28 @@ def merge_params(layers: Sequence[Layer], kind: type[Params]) -> Params:
     return kind.model_validate(merged)
 
 
-class _Loader(yaml.SafeLoader):
-    """Keeps keys as the text that they are, and refuses one that is given twice."""
+class _Loader(yaml.BaseLoader):
+    """Reads every value as text, for the settings' own types to interpret.
+
+    YAML's guesses would make a class named `no` false and `010` eight. No tag is ever run.
+    """
+
+    def construct_scalar(self, node: yaml.Node) -> Any:
+        text = super().construct_scalar(node)  # type: ignore[arg-type]
+        is_quoted = getattr(node, "style", None)
+        return None if text in ("", "~", "null") and not is_quoted else text
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         mapping = {}
         for key, value in node.value:
-            name = self.construct_scalar(key)  # So that a class named `no` or `01` stays that.
-            if name in mapping:
+            if (name := self.construct_scalar(key)) in mapping:
                 raise yaml.MarkedYAMLError(
                     problem=f"{name} is set twice", problem_mark=key.start_mark
                 )
-            mapping[name] = self.construct_object(value, deep=True)
+            mapping[name] = self.construct_object(value)
         return mapping
 
-    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> Any:
         if self.check_event(yaml.AliasEvent):  # A few of them can expand to gigabytes.
             raise yaml.MarkedYAMLError(
                 problem="aliases are not supported", problem_mark=self.get_mark()
@@ -83,41 +90,37 @@ class _Loader(yaml.SafeLoader):
 
 def read_layer(folder: Path) -> Layer:
     path = folder / FILE_NAME
+    values = _read_yaml(path) or {}
+    if not isinstance(values, dict):
+        raise SettingsError(f"{path} must hold `key: value` lines, such as `model: owlvit`.")
+    if (version := str(values.get("version"))).isdecimal() and float(version) > FORMAT_VERSION:
+        raise SettingsError(f"{path} has the newer version {version}. Upgrade coach.")
+    params = values["params"] = values.get("params") or {}
+    checkpoint = params.get("checkpoint") if isinstance(params, dict) else None
+    # A relative path means the same wherever coach is started from.
+    if isinstance(checkpoint, str) and (
+        checkpoint[:1] == "." or os.path.lexists(folder / checkpoint)
+    ):
+        params["checkpoint"] = str(folder / checkpoint)
+    return Layer(str(path), values)
+
+
+def _read_yaml(path: Path) -> Any:
     try:
         if path.stat().st_size > _LARGEST_FILE:
             raise SettingsError(f"{path} is over 1 MB, so it cannot be settings. Remove it.")
-        values = yaml.load(path.read_bytes(), _Loader)
+        return yaml.load(path.read_bytes(), _Loader)
     except (FileNotFoundError, NotADirectoryError):
-        values = None
+        return None
     except OSError as error:
         raise SettingsError(f"Cannot read {path}: {error.strerror}.") from error
-    except (
-        yaml.YAMLError,
-        ValueError,
-        TypeError,
-        KeyError,
-        AttributeError,
-        RecursionError,
-    ) as error:
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
         mark = getattr(error, "problem_mark", None)
         where = f", line {mark.line + 1}" if mark else ""
         problem = getattr(error, "problem", None) or " ".join(str(error).split())
         raise SettingsError(
             f"{path}{where}: {problem}. Write `key: value` lines in UTF-8, indented with spaces."
         ) from error
-    if values is None:
-        return Layer(str(path), {})
-    if not isinstance(values, dict):
-        raise SettingsError(f"{path} must hold `key: value` lines, such as `model: owlvit`.")
-    if isinstance(values.get("version"), int) and values["version"] > FORMAT_VERSION:
-        raise SettingsError(f"{path} has the newer version {values['version']}. Upgrade coach.")
-    if (params := values.get("params")) is None:
-        values.pop("params", None)
-    elif isinstance(params, dict) and isinstance(checkpoint := params.get("checkpoint"), str):
-        # A relative path means the same wherever coach is started from.
-        if checkpoint.startswith(".") or (folder / checkpoint).exists():
-            params["checkpoint"] = str(folder / checkpoint)
-    return Layer(str(path), values)
 
 
 def first_file(model: str, reason: str) -> str:

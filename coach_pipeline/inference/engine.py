@@ -55,7 +55,7 @@ class Engine:
             self.description = DetectorDescription.model_validate(manifest.model_dump())
         except ValidationError as error:
             raise ModelError(
-                f"{folder / files.MANIFEST} does not describe a detector. Restore it or export again."
+                f"{folder / files.MANIFEST} is not a detector's. Restore it or export again."
             ) from error
         self._folder, self._device = folder, device
         self._tokenizer = Tokenizer.from_file(str(folder / files.TOKENIZER))
@@ -78,15 +78,13 @@ class Engine:
         self, prompts: tuple[str, ...] | None, min_confidence: float | None, limit: int
     ) -> Question:
         classes = self.description.classes if prompts is None else self._classes_for(prompts)
-        stored = self.description.thresholds
-        thresholds = [
-            stored.get(c.name, graph.DEFAULT_THRESHOLD)
-            if min_confidence is None
-            else min_confidence
-            for c in classes
-        ]
+        if min_confidence is None:
+            stored = self.description.thresholds
+            thresholds = [stored.get(c.name, graph.DEFAULT_THRESHOLD) for c in classes]
+        else:
+            thresholds = [min_confidence] * len(classes)
         ids, mask = tokenize(self._tokenizer, [c.prompt for c in classes])
-        inputs = {
+        inputs: dict[str, NDArray[Any]] = {
             "input_ids": ids,
             "attention_mask": mask,
             "min_confidence": np.array(min(thresholds), dtype=np.float32),
@@ -95,7 +93,7 @@ class Engine:
         return Question(classes, thresholds, inputs)
 
     def _classes_for(self, prompts: Sequence[str]) -> list[ModelClass]:
-        """A class's name or prompt means that class. Any other text gets an id that no class has."""
+        """A class's name or prompt means that class. Other text gets an id that no class has."""
         trained = self.description.classes
         known = {c.prompt.casefold(): c for c in trained} | {c.name.casefold(): c for c in trained}
         known |= {c.name: c for c in trained}

@@ -1,6 +1,6 @@
 """What a detector is asked."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import KW_ONLY, dataclass
 from numbers import Integral, Real
 
@@ -28,16 +28,16 @@ class ImagePrompt:
             raise InputError(f"min_confidence is {confidence!r}. Give a number from 0 to 1.")
         if not isinstance(limit, Integral) or limit < 1:
             raise InputError(f"max_detections is {limit!r}. Give a whole number from 1 up.")
-        texts = prompt_texts(self.prompt)
-        if texts is not None and not (
-            texts and all(isinstance(t, str) and t.strip() for t in texts)
-        ):
+        if self.prompt is not None and not _is_text(self.prompt):
             raise InputError(f"The prompt {self.prompt!r} is empty or not text. Name what to find.")
+
+
+def _is_text(prompt: str | Sequence[str]) -> bool:
+    texts = prompt_texts(prompt) if isinstance(prompt, Collection) else None
+    return bool(texts) and all(isinstance(text, str) and text.strip() for text in texts or ())
 
 
 def prompt_texts(prompt: str | Sequence[str] | None) -> tuple[str, ...] | None:
     if prompt is None:
         return None
-    return (
-        (prompt,) if isinstance(prompt, str) or not hasattr(prompt, "__iter__") else tuple(prompt)
-    )
+    return (prompt,) if isinstance(prompt, str) else tuple(prompt)

@@ -74,7 +74,7 @@ class Session:
             if "allocate" not in str(error) and "bad_alloc" not in str(error):
                 raise
             raise SetupError(
-                f"{self.provider} ran out of memory. Ask fewer prompts at once, or use another device."
+                f"{self.provider} ran out of memory. Ask fewer prompts at once, or change device."
             ) from error
         return dict(zip(names, binding.copy_outputs_to_cpu(), strict=True))
 

@@ -74,9 +74,8 @@ class DetectorRecipe:
         previews.mkdir(exist_ok=True)
         pictures = [draw_preview(*pair, engine.description.thresholds) for pair in to_draw]
         named = {f"{number:02}.jpg": picture for number, picture in enumerate(pictures, start=1)}
-        for name, picture in (
-            named | {"sheet.jpg": contact_sheet(pictures[:_PREVIEWS_ON_SHEET])}
-        ).items():
+        named["sheet.jpg"] = contact_sheet(pictures[:_PREVIEWS_ON_SHEET])
+        for name, picture in named.items():
             with atomically(previews / name) as partial:
                 picture.save(partial, "JPEG", quality=75)
         return Summary(
@@ -102,9 +101,8 @@ class DetectorRecipe:
 def _detect(engine: Engine, samples: Sequence[Sample]) -> Iterator[tuple[Sample, Detections]]:
     """With no threshold, since AP measures the whole ranking."""
     question = engine.ask(None, 0.0, COCO_MAX_DETECTIONS)
-    for sample, found in zip(
-        samples, engine.detect((s.open, question) for s in samples), strict=True
-    ):
+    results = engine.detect((sample.open, question) for sample in samples)
+    for sample, found in zip(samples, results, strict=True):
         if isinstance(found, InputError):
             raise found
         yield sample, found

@@ -20,7 +20,8 @@ _SETTINGS = "/run/coach-build"  # install.sh reads `env` there.
 
 def image_tag(recipe: Trainable, variant: str) -> str:
     """Named for its sources, so an outdated image is simply a missing one."""
-    return f"localhost/coach-{recipe.name}:{variant}-{sources.source_sha256(recipe.image.context)[:12]}"
+    content = sources.source_sha256(recipe.image.context)
+    return f"localhost/coach-{recipe.name}:{variant}-{content[:12]}"
 
 
 def exists(image: str) -> bool:
@@ -61,14 +62,12 @@ def build_folder(context: Path, tag: str, *options: str) -> Iterator[Event]:
 
 def _package_settings(folder: Path) -> list[str]:
     """Lend the build the host's certificates, index and wheels, and leave none in the image."""
-    variables = {}
+    variables: dict[str, str] = {}
     volumes = [f"--volume={folder}:{_SETTINGS}:ro"]
-    if certificates := os.environ.get("SSL_CERT_FILE") or os.environ.get("PIP_CERT"):
-        if Path(certificates).is_file():
-            shutil.copyfile(certificates, folder / "certificates.pem")
-            variables |= dict.fromkeys(
-                ("SSL_CERT_FILE", "PIP_CERT"), f"{_SETTINGS}/certificates.pem"
-            )
+    certificates = os.environ.get("SSL_CERT_FILE") or os.environ.get("PIP_CERT")
+    if certificates and Path(certificates).is_file():
+        shutil.copyfile(certificates, folder / "certificates.pem")
+        variables |= dict.fromkeys(("SSL_CERT_FILE", "PIP_CERT"), f"{_SETTINGS}/certificates.pem")
     if index := os.environ.get("PIP_INDEX_URL"):
         variables |= dict.fromkeys(("PIP_INDEX_URL", "UV_DEFAULT_INDEX"), index)
     links = []
@@ -104,10 +103,8 @@ def _find_base() -> Generator[Event, None, str]:
         return PUBLIC_BASE
     yield Notice(message=f"Could not pull {PUBLIC_BASE}, so making a base from Debian's packages.")
     with tempfile.TemporaryDirectory() as folder:
-        archive, failure = (
-            f"{folder}/base.tar",
-            "Could not make a base image. Set COACH_BASE_IMAGE.",
-        )
+        archive = f"{folder}/base.tar"
+        failure = "Could not make a base image. Set COACH_BASE_IMAGE."
         packages = "--include=python3,python3-venv,ca-certificates"
         yield from follow(["mmdebstrap", "--variant=apt", packages, "bookworm", archive], failure)
         yield from follow(["podman", "import", archive, LOCAL_BASE], failure)

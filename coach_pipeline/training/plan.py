@@ -30,9 +30,7 @@ class Plan:
 
 
 def training_device(context: RunContext) -> Device:
-    return (
-        choose_device(context.device) if context.gpus is not None else Device("cpu", "gpus is None")
-    )
+    return Device("cpu", "gpus is None") if context.gpus is None else choose_device(context.device)
 
 
 def make_plan(
@@ -46,10 +44,8 @@ def make_plan(
     device = training_device(context)
     base, initial = None, None
     if earlier := _earlier_run(params.checkpoint):
-        base, initial = (
-            (yield from _base_of(earlier, recipe, params)),
-            earlier.folder / files.WEIGHTS,
-        )
+        base = yield from _base_of(earlier, recipe, params)
+        initial = earlier.folder / files.WEIGHTS
     elif source := params.checkpoint or (None if context.image else recipe.base_model):
         base = yield from weights.resolve(source)
     runner = yield from choose_runner(recipe, context, device)

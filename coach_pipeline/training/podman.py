@@ -10,11 +10,11 @@ from coach_pipeline.contract.events import Event
 from coach_pipeline.training.process import LogTail, stream
 
 _CONTAINERS_CONF = "in containers.conf (or a file that CONTAINERS_CONF names)"
+_WRITE_CDI = "`sudo nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml`"
 _SYMPTOMS = {
-    "unresolvable CDI devices": "podman cannot find the GPU through CDI. Install NVIDIA's container "
-    "toolkit and run `sudo nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml`, or set device: cpu.",
-    "failed to stat CDI host device": "The CDI spec names a device that is gone. Run "
-    "`sudo nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml` again.",
+    "unresolvable CDI devices": "podman cannot find the GPU through CDI. Install NVIDIA's "
+    f"container toolkit and run {_WRITE_CDI}, or set device: cpu.",
+    "failed to stat CDI host device": f"A device in the CDI spec is gone. Run {_WRITE_CDI} again.",
     "cgroups in hybrid mode": "crun does not support this machine's cgroups. Install runc and set "
     f'`runtime = "runc"` under [engine] {_CONTAINERS_CONF}.',
     "rlimit": "podman's default limits are above this machine's. Set `default_ulimits = "

@@ -57,7 +57,7 @@ class Trainable(Protocol):
 
 class Inferable(Protocol):
     def load(self, model_dir: str | os.PathLike[str], *, device: str = "auto") -> Any:
-        """A model with `infer`. If that takes an ImagePrompt to Detections, `coach predict` works."""
+        """A model with `infer`. `coach predict` gives that an ImagePrompt and wants Detections."""
 
     def predict_validation(self, run_dir: Path, device: str) -> Summary:
         """Write predictions.json, from the exported model and the dataset's files."""

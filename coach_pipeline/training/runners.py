@@ -116,9 +116,8 @@ class LocalRunner:
 
     def environment(self) -> dict[str, str]:
         paths = [sources.IMAGES, self._extension, os.environ.get("PYTHONPATH")]
-        environment = {
-            k: v for k, v in os.environ.items() if not k.endswith("_TOKEN")
-        } | _TRAINER_ENV
+        environment = {k: v for k, v in os.environ.items() if not k.endswith("_TOKEN")}
+        environment |= _TRAINER_ENV
         environment["PYTHONPATH"] = os.pathsep.join(str(path) for path in paths if path)
         if self._context.gpus not in ("all", None):
             environment["CUDA_VISIBLE_DEVICES"] = str(self._context.gpus)

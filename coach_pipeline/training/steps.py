@@ -22,9 +22,9 @@ from coach_pipeline.training.runners import choose_runner
 class ParityError(ModelError):
     def __init__(self, parity: Parity) -> None:
         super().__init__(
-            f"The ONNX model disagrees with PyTorch, so it was removed: {'; '.join(parity.faults)}. "
-            f"The trained weights are safe in {files.WEIGHTS}. Try device: cpu, and run `coach "
-            "doctor` to check ONNX Runtime."
+            "The ONNX model disagrees with PyTorch, so it was removed: "
+            f"{'; '.join(parity.faults)}. The trained weights are safe in {files.WEIGHTS}. Try "
+            "device: cpu, and run `coach doctor` to check ONNX Runtime."
         )
         self.parity = parity
 
@@ -32,20 +32,16 @@ class ParityError(ModelError):
 def train(plan: Plan, run: Run, stop: threading.Event | None = None) -> Iterator[Event]:
     """Train, go on from a checkpoint of the same work, or find that it is already done."""
     with run.locked():
-        if run.has(files.JOB) and work_key(run.job()) == work_key(plan.job):
-            finished = run.is_trained
-        elif held := [
-            n for n in (files.WEIGHTS, files.CHECKPOINT, *EXPORTED, *SCORED) if run.has(n)
-        ]:
+        same_work = run.has(files.JOB) and work_key(run.job()) == work_key(plan.job)
+        held = [n for n in (files.WEIGHTS, files.CHECKPOINT, *EXPORTED, *SCORED) if run.has(n)]
+        if held and not same_work:
             raise SettingsError(
                 f"{run.folder} already holds {held[0]} from other data, parameters, weights or "
                 "another image. Choose a new run folder, or delete this one."
             )
-        else:
-            finished = False
         # Written again in any case, as the same images may now lie elsewhere.
         plan.dataset.write(run.folder / files.DATASET)
-        if finished:
+        if same_work and run.is_trained:
             plan.job.write(run.folder / files.JOB)
             yield Notice(message=f"This work is already done, in {run.folder}; not training again.")
             return

@@ -26,8 +26,7 @@ def folder_sha256(folder: Path) -> str:
 
 def resolve(source: str) -> Generator[Event, None, BaseWeights]:
     """`source` is a transformers folder or a hub id, which is downloaded if need be."""
-    folder: Path | None = Path(source).expanduser()
-    assert folder is not None
+    folder = Path(source).expanduser()
     if folder.suffix in (".pt", ".pth", ".bin", ".safetensors") and not folder.is_dir():
         raise ModelError(
             f"checkpoint {source} is a single file. Give the folder that holds model.safetensors "
@@ -40,13 +39,13 @@ def resolve(source: str) -> Generator[Event, None, BaseWeights]:
                 f"The weights {source} are missing: that is neither a folder nor a hub id. "
                 "Mend `checkpoint`, or unset it to use the base model."
             )
-        if (folder := find_fetched(source)) is None:
+        if not (fetched := find_fetched(source)):
             yield Notice(message=f"Downloading {source} from the Hugging Face hub.")
-            folder = fetch(source)
+        folder = fetched or fetch(source)
     if missing := _missing_files(folder):
         raise SetupError(
-            f"The weights in {folder} are incomplete: there is no {missing}. Save the model and its "
-            "tokenizer there with transformers' save_pretrained, or run `coach fetch-base`."
+            f"The weights in {folder} are incomplete: there is no {missing}. Save the model and "
+            "its tokenizer there with transformers' save_pretrained, or run `coach fetch-base`."
         )
     return BaseWeights(source=source, folder=str(folder.absolute()), sha256=folder_sha256(folder))
 
@@ -80,7 +79,7 @@ def fetch(hub_id: str) -> Path:
         status = _http_status(error)
         if status in (401, 403):
             step = (
-                "Your token was refused: check that it is that account's, and may read gated models."
+                "Your token was refused: use one of that account's that can read gated models."
                 if get_token()
                 else "Then run `hf auth login`, or set HF_TOKEN."
             )
@@ -92,8 +91,8 @@ def fetch(hub_id: str) -> Path:
         # Only the kind of error: its text can quote the request's headers.
         reason = f"the hub answered {status}" if status else type(error).__name__
         raise SetupError(
-            f"The weights of {hub_id} are missing and could not be downloaded ({reason}). Check the "
-            "name and the network and run `coach fetch-base`, or set `checkpoint` to a local folder."
+            f"The weights of {hub_id} are missing and could not be downloaded ({reason}). Check "
+            "the name and the network and run `coach fetch-base`, or set `checkpoint` to a folder."
         ) from None
     if missing := _missing_files(folder):
         raise SetupError(

@@ -1,7 +1,7 @@
 """Loads a transformers folder, whole or not at all."""
 
 import shutil
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from safetensors import SafetensorError
@@ -27,7 +27,7 @@ def _unusable(session: Session, reason: str) -> ModelError:
 def load_pretrained(architecture: type[Model], session: Session) -> Model:
     """The frozen model. transformers would fill a missing tensor at random and only warn."""
     try:
-        model, report = architecture.from_pretrained(  # type: ignore[misc]
+        loaded: Any = architecture.from_pretrained(
             str(session.base),
             dtype=torch.float32,
             use_safetensors=True,
@@ -37,6 +37,7 @@ def load_pretrained(architecture: type[Model], session: Session) -> Model:
         )
     except (OSError, ValueError, SafetensorError) as error:
         raise _unusable(session, f"{error!s:.300}") from error
+    model, report = loaded
     faults = [
         f"{len(keys)} {kind} keys, such as {min(map(str, keys))}"
         for kind in ("missing", "unexpected", "mismatched")

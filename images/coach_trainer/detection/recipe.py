@@ -44,12 +44,10 @@ class DetectorRecipe:
         self._check_class_prompts()
 
     def prepare(self) -> None:
-        indices = range(self.params.views)
+        epochs = range(min(self.params.views, self.params.num_epochs))
         work = [(s, [whole_view(s)]) for s in self._valid.samples]
         for position, sample in enumerate(self._train.samples):
-            used = {
-                self._view_index(position, epoch) for epoch in indices[: self.params.num_epochs]
-            }
+            used = {self._view_index(position, epoch) for epoch in epochs}
             work.append((sample, [training_view(sample, i, self.params) for i in sorted(used)]))
         for sample, views in self._session.track("Computing frozen features", work):
             self._features.fill(sample, views)

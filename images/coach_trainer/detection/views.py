@@ -46,9 +46,8 @@ class View:
         whole[:, 2:] += whole[:, :2]
         whole = whole.clamp(min=0).minimum(torch.tensor([sample.width, sample.height] * 2))
         left, top, right, bottom = self.crop_xyxy
-        whole = (whole - torch.tensor([left, top] * 2)) / torch.tensor(
-            [right - left, bottom - top] * 2
-        )
+        origin, size = torch.tensor([[left, top] * 2, [right - left, bottom - top] * 2])
+        whole = (whole - origin) / size
         boxes = whole.clamp(0, 1)
         visible = area(boxes) > LEAST_VISIBLE * area(whole)  # False for a box with no size, too.
         if self.mirrored:

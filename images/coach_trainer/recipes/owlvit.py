@@ -1,11 +1,12 @@
 """OWL-ViT (arXiv 2205.06230): each image patch predicts one box, scored against each prompt."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import OwlViTForObjectDetection
-from transformers.image_utils import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
+from transformers.utils.constants import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
 from coach_pipeline.contract.errors import SettingsError
 from coach_pipeline.contract.images import Preprocessing
@@ -35,10 +36,9 @@ class OwlVitDetector(Detector):
 
     def __init__(self, params: OwlVitParams, session: Session) -> None:
         super().__init__()
-        self.net = load_pretrained(OwlViTForObjectDetection, session)
-        self.tokenizer = load_tokenizer(
-            session, self.net.config.text_config.max_position_embeddings
-        )
+        self.net: Any = load_pretrained(OwlViTForObjectDetection, session)
+        config: Any = self.net.config
+        self.tokenizer = load_tokenizer(session, config.text_config.max_position_embeddings)
         self.preprocessing = Preprocessing(size=params.image_size, resample="bicubic")
         self.negative_prompts = params.negative_prompts
         self._fit_to_size(params.image_size)
@@ -61,7 +61,7 @@ class OwlVitDetector(Detector):
 
     def _fit_to_size(self, size: int) -> None:
         """Resample the position embeddings and box priors once, rather than at every call."""
-        embeddings = self.net.owlvit.vision_model.embeddings
+        embeddings: Any = self.net.owlvit.vision_model.embeddings
         grid = size // embeddings.patch_size
         tokens = torch.empty(1, grid * grid + 1, embeddings.embed_dim)
         positions = embeddings.interpolate_pos_encoding(tokens, size, size)[0]

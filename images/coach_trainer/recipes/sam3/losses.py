@@ -1,4 +1,4 @@
-"""SAM 3's losses, with the weights of Meta's fine-tuning recipe. A row is one (image, prompt) pair."""
+"""SAM 3's losses, weighted as in Meta's fine-tuning recipe. A row is an (image, prompt) pair."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -29,7 +29,7 @@ class Pair:
 def layer_losses(
     logits: Tensor, boxes: Tensor, presence: Tensor, pairs: Sequence[Pair]
 ) -> tuple[dict[str, Tensor], Matches]:
-    """For one decoder layer: logits (pairs, queries), boxes (pairs, queries, 4), presence (pairs,)."""
+    """Of one layer: logits (pairs, queries), boxes (pairs, queries, 4), presence (pairs,)."""
     logits = logits.float()
     matches = [match(logits[row, :, None], boxes[row], p.boxes) for row, p in enumerate(pairs)]
     rows = torch.cat([torch.full_like(queries, row) for row, (queries, _) in enumerate(matches)])

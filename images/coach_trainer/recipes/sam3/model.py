@@ -53,7 +53,7 @@ class Sam3Detector(Detector):
     def __init__(self, params: Sam3Params, session: Session) -> None:
         super().__init__()
         self.net: Any = load_pretrained(Sam3Model, session)
-        config = self.net.config
+        config: Any = self.net.config
         backbone = config.vision_config.backbone_config
         self.tokenizer = load_tokenizer(session, config.text_config.max_position_embeddings)
         self.preprocessing = Preprocessing(size=backbone.image_size, resample="bilinear")
@@ -169,9 +169,8 @@ class Sam3Detector(Detector):
             text_features=text,
             vision_pos_encoding=encoded.pos_embeds_flattened,
             text_mask=text_mask,
-            spatial_shapes=np.array(
-                [level.shape[2:]]
-            ),  # Not a tensor, so it exports as a constant.
+            # Not a tensor, so that it exports as a constant.
+            spatial_shapes=np.array([level.shape[2:]]),
         )
         hidden = decoded.intermediate_hidden_states
         offsets = net.detr_decoder.box_head(hidden)

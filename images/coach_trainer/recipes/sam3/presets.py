@@ -28,11 +28,9 @@ def lora_targets(preset: LoraPreset, config: Sam3Config) -> dict[str, int]:
     if adapts_vision(preset):
         targets[rf"{vision}\.attention\.[qkvo]_proj"] = vision_depth * 4
     if preset is LoraPreset.FULL:
+        depth = vision_depth + encoder_depth + decoder_depth
         targets |= {
-            rf"({vision}|{encoder}|{decoder})\.mlp\.fc[12]": (
-                vision_depth + encoder_depth + decoder_depth
-            )
-            * 2,
+            rf"({vision}|{encoder}|{decoder})\.mlp\.fc[12]": depth * 2,
             r"detr_decoder\.(box|presence)_head\.layer[123]": 6,
             r"dot_product_scoring\.(text|query)_proj": 2,
             r"mask_decoder\.mask_embedder\.layers\.\d": 3,
