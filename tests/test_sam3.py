@@ -161,6 +161,7 @@ class TestTuned:
         shapes = {value.name: value.type.tensor_type.shape for value in graph.value_info}
         patches = next(node for node in graph.node if node.op_type == "Conv")
         assert shapes[patches.output[0]].dim[0].dim_param == "batch"
+        assert sum(node.op_type == "MultiHeadAttention" for node in graph.node) == 5
 
         engine = model._engine
         pixels = [engine.description.preprocessing.apply(Image.open(path)) for path in images[:3]]

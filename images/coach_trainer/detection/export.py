@@ -12,6 +12,7 @@ from coach_pipeline.contract import graph
 from coach_pipeline.contract import job as files
 from coach_pipeline.contract.files import PARTIAL_SUFFIX
 from coach_pipeline.contract.prompts import tokenize
+from coach_trainer.detection.attention import FUSED_ATTENTION
 from coach_trainer.detection.model import Detector
 
 OPSET = 20
@@ -52,6 +53,7 @@ def export_detector(model: Detector, run: Path) -> None:
             "max_detections": (torch.tensor(10), None),
         },
         [name for name in graph.OUTPUTS if model.mask_size or name != "masks"],
+        fuse_attention=model.fuses_attention,
     )
     _add_text_encoder(detector.graph, text.graph)
     # The graph names its data file, so both get their final names in a folder of their own.
@@ -62,7 +64,10 @@ def export_detector(model: Detector, run: Path) -> None:
 
 
 def _trace(
-    part: _Part, inputs: dict[str, tuple[Tensor, str | None]], outputs: Sequence[str]
+    part: _Part,
+    inputs: dict[str, tuple[Tensor, str | None]],
+    outputs: Sequence[str],
+    fuse_attention: bool = False,
 ) -> ir.Model:
     """`inputs` gives each input's example, and the name of its first axis if that may vary."""
     program = torch.onnx.export(
@@ -72,6 +77,7 @@ def _trace(
         output_names=list(outputs),
         dynamic_shapes=(tuple({0: axis} if axis else None for _, axis in inputs.values()),),
         opset_version=OPSET,
+        custom_translation_table=FUSED_ATTENTION if fuse_attention else None,
         verbose=False,
     )
     assert program is not None

@@ -17,6 +17,7 @@ class Detector(nn.Module, ABC):
     tokenizer: Tokenizer
     inference_batch_size: int
     mask_size: int | None = None  # The side of the masks, for a model that has them.
+    fuses_attention = False  # Saves memory with many tokens, but ties the graph to ONNX Runtime.
     # Names where `frozen_features` ends, for the cache. None when that is not worth keeping.
     cut_point: str | None
 

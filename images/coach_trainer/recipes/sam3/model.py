@@ -49,6 +49,7 @@ class Decoded:
 
 class Sam3Detector(Detector):
     inference_batch_size = 1
+    fuses_attention = True
 
     def __init__(self, params: Sam3Params, session: Session) -> None:
         super().__init__()
