@@ -5,7 +5,7 @@ INSTALL := $(BIN)/uv pip install --python .venv --constraints images/requirement
 HAS_GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
 export DATASET
 
-.PHONY: setup demo test lint pins
+.PHONY: setup demo test lint docs pins
 
 setup: .venv/ready
 
@@ -41,6 +41,9 @@ lint: setup
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	PYTHONPATH=images $(BIN)/lint-imports --no-cache --no-logo
+
+docs: setup
+	$(BIN)/python docs/tables.py
 
 # cpu.txt is cuda.txt less PyTorch, which install.sh adds, and the packages that only CUDA needs.
 pins: setup

@@ -15,7 +15,7 @@ from coach_pipeline.training.protocols import Inferable, Trainable
 from coach_pipeline.training.weights import find_fetched
 
 ENTRY_POINTS = "coach.recipes"
-_BUILT_IN = {recipe.name: recipe for recipe in (OwlVit, Sam3)}
+BUILT_IN = {recipe.name: recipe for recipe in (OwlVit, Sam3)}
 
 
 @runtime_checkable
@@ -28,11 +28,11 @@ def _entry_points() -> dict[str, metadata.EntryPoint]:
 
 
 def find_recipe(name: str) -> Recipe:
-    if name in _BUILT_IN:
-        return _BUILT_IN[name]
+    if name in BUILT_IN:
+        return BUILT_IN[name]
     entries = _entry_points()
     if name not in entries:
-        raise SettingsError(unknown_name("model", name, [*_BUILT_IN, *entries]))
+        raise SettingsError(unknown_name("model", name, [*BUILT_IN, *entries]))
     fix = f"Mend or uninstall the package that provides {entries[name].value}."
     try:
         recipe = entries[name].load()
@@ -55,7 +55,7 @@ def find_recipe(name: str) -> Recipe:
 def all_recipes() -> dict[str, Recipe]:
     """Those that load. Another package's fault must not take the rest down."""
     recipes = {}
-    for name in [*_BUILT_IN, *_entry_points()]:
+    for name in [*BUILT_IN, *_entry_points()]:
         try:
             recipes[name] = find_recipe(name)
         except SetupError as error:
