@@ -103,7 +103,7 @@ def test_a_pinned_image_with_baked_weights_is_pulled_once(
     address, server = registry
     base = shutil.copytree(small_owlvit, tmp_path / "base")
     recipe = dataclasses.replace(OwlVit, base_model=str(base))
-    monkeypatch.setitem(catalogue._BUILT_IN, "owlvit", recipe)
+    monkeypatch.setitem(catalogue.BUILT_IN, "owlvit", recipe)
     baked = coach("image", "build", "owlvit", "--bake").stdout.strip()
     assert coach("image", "digest", "owlvit", "--bake").stdout.startswith("sha256:")
     pinned = coach("image", "push", "owlvit", f"{address}/coach:v1", "--bake").stdout.strip()

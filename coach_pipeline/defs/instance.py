@@ -9,6 +9,9 @@ from coach_pipeline.contract.files import write_text
 from coach_pipeline.defs.partitions import PARTITIONS_NAME
 from coach_pipeline.home.layout import Home
 
+# nux is a sign-up form that would cover the UI at first sight.
+_SETTINGS = "telemetry:\n  enabled: false\nnux:\n  enabled: false\n"
+
 
 def dagster_home(home: Home) -> Path:
     if chosen := os.environ.get("DAGSTER_HOME"):
@@ -18,7 +21,7 @@ def dagster_home(home: Home) -> Path:
     folder = home.folder / "dagster"
     folder.mkdir(exist_ok=True)
     if not (folder / "dagster.yaml").exists():
-        write_text(folder / "dagster.yaml", "telemetry:\n  enabled: false\n")
+        write_text(folder / "dagster.yaml", _SETTINGS)
     return folder
 
 
