@@ -15,9 +15,11 @@ _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
 def base_files(folder: Path) -> list[Path]:
-    return sorted(
-        p for p in folder.iterdir() if any(fnmatch(p.name, w) for w in _WANTED) and p.is_file()
-    )
+    return sorted(path for path in folder.iterdir() if _is_wanted(path.name) and path.is_file())
+
+
+def _is_wanted(name: str) -> bool:
+    return "/" not in name and any(fnmatch(name, pattern) for pattern in _WANTED)
 
 
 def folder_sha256(folder: Path) -> str:
@@ -71,10 +73,15 @@ def find_fetched(hub_id: str) -> Path | None:
 
 def fetch(hub_id: str) -> Path:
     """Download with the user's own token, which stays inside huggingface_hub."""
-    from huggingface_hub import get_token, snapshot_download
+    from huggingface_hub import get_token, hf_hub_download, model_info
 
     try:
-        folder = Path(snapshot_download(hub_id, allow_patterns=_WANTED))
+        # File by file, as transformers does: a mirror may lack the listing that a snapshot needs.
+        for file in model_info(hub_id).siblings or ():
+            if _is_wanted(file.rfilename) and file.rfilename != "config.json":
+                hf_hub_download(hub_id, file.rfilename)
+        # Last, so that a download that was cut short does not look whole.
+        folder = Path(hf_hub_download(hub_id, "config.json")).parent
     except Exception as error:  # The hub's client lets its transport's errors through too.
         status = _http_status(error)
         if status in (401, 403):
