@@ -5,6 +5,13 @@ set -eu
 # A company's certificates, index and wheels. Mounted for the build, so never in the image.
 if [ -f /run/coach-build/env ]; then . /run/coach-build/env; fi
 
+# Only `capture` needs a compiler, and training goes on without it.
+if ! command -v g++ >/dev/null; then
+    { apt-get update -qq && apt-get install -y -qq --no-install-recommends g++; } ||
+        echo "Could not install g++, so this image cannot capture steps."
+    rm -rf /var/lib/apt/lists/*
+fi
+
 python3 -m venv /tmp/uv
 /tmp/uv/bin/pip install --quiet --no-cache-dir uv==0.13.15
 /tmp/uv/bin/uv venv --no-cache --python python3 /opt/coach/venv

@@ -105,7 +105,7 @@ def _find_base() -> Generator[Event, None, str]:
     with tempfile.TemporaryDirectory() as folder:
         archive = f"{folder}/base.tar"
         failure = "Could not make a base image. Set COACH_BASE_IMAGE."
-        packages = "--include=python3,python3-venv,ca-certificates"
+        packages = "--include=python3,python3-venv,ca-certificates,g++,python3-dev"
         yield from follow(["mmdebstrap", "--variant=apt", packages, "bookworm", archive], failure)
         yield from follow(["podman", "import", archive, LOCAL_BASE], failure)
     return LOCAL_BASE
