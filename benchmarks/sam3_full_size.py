@@ -58,7 +58,7 @@ def main(scratch: Path) -> None:
         results = next(event for event in events if isinstance(event, Finished)).results
     print(f"LoRA parameters: {results['trained_parameters']:,}")
     print(f"Training (loading, features of 3 images, one step, validation): {cost}")
-    print(f"  the step alone, on 2 images: {2 / results['examples_per_second']:.0f} s", flush=True)
+    print(f"  the step alone, on 2 images: {results['step_seconds_mean']:.0f} s", flush=True)
     with measured() as cost:
         list(events)
     print(f"Export (PyTorch's reference, the graph, the parity check): {cost}")

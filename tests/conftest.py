@@ -5,6 +5,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from coach_pipeline import SetupError
+from coach_pipeline.datasets.sudoku import write_sudoku
 from coach_pipeline.datasets.synthetic import write_synthetic_scratches
 from coach_pipeline.machine import find_gpus
 from coach_pipeline.training import podman, weights
@@ -65,6 +66,13 @@ def scratches(tmp_path_factory):
 def dataset(tmp_path):
     write_synthetic_scratches(tmp_path / "parts", train=3, valid=2)
     return tmp_path / "parts"
+
+
+@pytest.fixture(scope="session")
+def sudoku(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("data") / "sudoku"
+    write_sudoku(folder, train=100, held_out=20)
+    return folder
 
 
 @pytest.fixture(scope="session")

@@ -2,7 +2,7 @@
 
 import torch
 
-from coach_pipeline import CocoRoboflow
+from coach_pipeline import CocoRoboflow, TokenPairs
 from coach_pipeline.contract.job import BaseWeights, Job
 from coach_trainer.lifeline import Lifeline
 from coach_trainer.session import Session
@@ -11,7 +11,8 @@ from coach_trainer.session import Session
 def make_session(run, params, *, base=None, dataset=None, device="cpu", emit=lambda event: None):
     run.mkdir(exist_ok=True)
     if dataset:
-        CocoRoboflow.validate(dataset).write(run / "dataset.json")
+        kind = TokenPairs if (dataset / "train.jsonl").exists() else CocoRoboflow
+        kind.validate(dataset).write(run / "dataset.json")
     job = Job(
         recipe="test",
         trainer="",

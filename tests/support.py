@@ -22,6 +22,7 @@ ROOT = Path(__file__).resolve().parents[1]
 SHARED_DATA = ROOT.parent / "shared" / "data"
 BIN = Path(sys.executable).parent
 ANNOTATIONS = "_annotations.coco.json"
+TINY_TRM = {"width": 16, "layers": 1, "latent_steps": 1, "recursions": 2, "batch_size": 16}
 
 
 def run(*command, **environment):

@@ -1,6 +1,7 @@
 """The trainer's detection parts, with both architectures."""
 
 import shutil
+import tempfile
 
 import numpy as np
 import pytest
@@ -17,7 +18,7 @@ from coach_trainer.detection.boxes import iou_and_giou
 from coach_trainer.detection.matching import match
 from coach_trainer.detection.prompts import unrelated_prompts
 from coach_trainer.detection.views import training_view, whole_view
-from coach_trainer.loop.train import Loop
+from coach_trainer.loop import Loop
 from coach_trainer.recipes import owlvit
 from coach_trainer.recipes.sam3 import model as sam3
 from tests.sessions import make_session
@@ -88,12 +89,11 @@ def test_a_class_is_never_its_own_negative():
 
 def test_frozen_layers_run_once_per_view_across_epochs_and_runs(build, tmp_path):
     def images_seen():
-        recipe, session = build(num_epochs=3, views=2)
+        recipe, _ = build(num_epochs=3, views=2)
         frozen, counts = recipe.model.frozen_features, []
         recipe.model.frozen_features = lambda images: counts.append(len(images)) or frozen(images)
-        results = Loop(recipe, recipe.params, session).train()
-        (session.run / "checkpoint.pt").unlink()
-        return sum(counts), results["final_loss"]
+        history = Loop(recipe, tempfile.mkdtemp(dir=tmp_path)).train()
+        return sum(counts), history.final_loss
 
     count, loss = images_seen()
     assert count == 3 * 2 + 2

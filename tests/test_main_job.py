@@ -74,7 +74,7 @@ def test_dagster_has_the_run_with_its_metadata(owlvit_run):
         assert metadata("evaluation")["ap"].value == owlvit_run.result["metrics"]["ap"]
     wanted = {
         "best_ap",
-        "examples_per_second",
+        "images_per_second",
         "params",
         "image_digest",
         "runner",

@@ -2,7 +2,7 @@
 
 import click
 
-from coach_pipeline.cli import check, doctor, image, predict, train, ui
+from coach_pipeline.cli import check, control, doctor, image, predict, sudoku, train, ui
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -15,7 +15,9 @@ for _command in (
     check.check,
     train.train,
     train.demo,
+    control.control,
     predict.predict,
+    sudoku.sudoku,
     ui.ui,
     doctor.doctor,
     image.fetch_base,

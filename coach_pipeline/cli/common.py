@@ -8,6 +8,7 @@ import click
 from coach_pipeline.contract.errors import CoachError
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+model_option = click.option("--model", help="The recipe, in place of coach.yaml's.")
 
 
 class Command(click.Command):

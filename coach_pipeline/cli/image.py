@@ -20,10 +20,8 @@ bake_option = click.option("--bake", is_flag=True, help="The image with the base
 
 def _recipe(model: str | None) -> "Trainable":
     from coach_pipeline.home.layout import Home
-    from coach_pipeline.home.settings import merge_settings, read_layer
-    from coach_pipeline.models.catalogue import find_recipe
 
-    return find_recipe(model or merge_settings([read_layer(Home().folder)]).model)
+    return Home().recipe(model)
 
 
 def _base_model(recipe: "Trainable") -> str:

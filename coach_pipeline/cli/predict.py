@@ -1,19 +1,21 @@
 """`coach predict`."""
 
 import sys
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from typing import TextIO
 
 import click
 
 from coach_pipeline.cli.common import Command, json_option, print_json, say
 from coach_pipeline.contract.errors import InputError
+from coach_pipeline.contract.files import atomically
 
 
 @click.command(cls=Command)
 @click.argument("model_dir", type=Path)
-@click.argument("images", nargs=-1, required=True, type=Path)
+@click.argument("paths", metavar="IMAGES...", nargs=-1, required=True, type=Path)
 @click.option(
     "--prompt", "prompts", multiple=True, help="What to find. Default: the trained classes."
 )
@@ -27,7 +29,7 @@ from coach_pipeline.contract.errors import InputError
 @json_option
 def predict(
     model_dir: Path,
-    images: Sequence[Path],
+    paths: Sequence[Path],
     prompts: Sequence[str],
     min_confidence: float | None,
     max_detections: int,
@@ -35,32 +37,57 @@ def predict(
     out: Path | None,
     as_json: bool,
 ) -> None:
-    """Find objects in IMAGES, which are files or folders, and write a COCO file."""
+    """Find objects in IMAGES, which are files or folders, and write a COCO file.
+
+    A trm model takes JSON Lines files instead, and writes JSON Lines.
+    """
     from coach_pipeline.cli.progress import display
-    from coach_pipeline.contract.files import atomically
     from coach_pipeline.inference.coco_file import find_images, write_coco_file
     from coach_pipeline.inference.model_folder import read_manifest
     from coach_pipeline.inference.request import ImagePrompt
     from coach_pipeline.models.catalogue import find_recipe
+    from coach_pipeline.models.extras import PredictsFiles
 
     if out and (out.is_dir() or not out.parent.is_dir()):
         raise InputError(f"Cannot write {out}. Give --out a file in a folder that exists.")
-    requests = [
-        ImagePrompt(
-            path, prompts or None, min_confidence=min_confidence, max_detections=max_detections
-        )
-        for path in find_images(images)
-    ]
-    model = find_recipe(read_manifest(model_dir).recipe).load(model_dir, device=device)
-    with ExitStack() as stack:
-        partial = stack.enter_context(atomically(out)) if out else None
-        file = stack.enter_context(partial.open("w")) if partial else sys.stdout
-        written = write_coco_file(file, model, requests, stack.enter_context(display()))
-    for error in written.errors:
-        say(f"Error: {error}")
-    say(f"Found {written.detections} objects in {written.images} images.")
-    if as_json and out:
+    if out and out.resolve() in (path.resolve() for path in paths):
+        raise InputError(f"{out} is one of the inputs. Give --out another file.")
+    recipe = find_recipe(read_manifest(model_dir).recipe)
+    errors: list[str] = []
+    if isinstance(recipe, PredictsFiles):
+        if prompts or min_confidence is not None:
+            raise InputError(
+                f"{recipe.name} takes no --prompt or --min-confidence. Leave them out."
+            )
+        with _output(out) as file:
+            counts = {"answers": recipe.predict_files(model_dir, paths, file, device)}
+        news = f"Wrote {counts['answers']} answers."
+    else:
+        requests = [
+            ImagePrompt(
+                path, prompts or None, min_confidence=min_confidence, max_detections=max_detections
+            )
+            for path in find_images(paths)
+        ]
+        model = recipe.load(model_dir, device=device)
+        with _output(out) as file, display() as show:
+            written = write_coco_file(file, model, requests, show)
         counts = {"images": written.images, "detections": written.detections}
-        print_json({"ok": not written.errors, "out": out, **counts, "errors": written.errors})
-    if written.errors:
+        errors = written.errors
+        news = f"Found {written.detections} objects in {written.images} images."
+    for error in errors:
+        say(f"Error: {error}")
+    say(news)
+    if as_json and out:
+        print_json({"ok": not errors, "out": out, **counts, "errors": errors})
+    if errors:
         raise SystemExit(1)
+
+
+@contextmanager
+def _output(out: Path | None) -> Iterator[TextIO]:
+    if out:
+        with atomically(out) as partial, partial.open("w") as file:
+            yield file
+    else:
+        yield sys.stdout

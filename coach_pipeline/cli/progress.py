@@ -6,8 +6,10 @@ from typing import TypeVar
 
 from rich import progress as bars
 from rich.console import Console
+from rich.text import Text
 
 from coach_pipeline.contract.events import (
+    Controlled,
     Epoch,
     Event,
     Finished,
@@ -19,6 +21,7 @@ from coach_pipeline.contract.events import (
     Warned,
     drain,
 )
+from coach_pipeline.contract.summary import describe
 
 Result = TypeVar("Result")
 
@@ -36,7 +39,7 @@ class Display:
                 self._loss = (
                     event.loss if self._loss is None else 0.9 * self._loss + 0.1 * event.loss
                 )
-                self._show("Training", event.step, event.total_steps, f"loss {self._loss:.3f}")
+                self._show("Training", event.step, event.total_steps, describe(event, self._loss))
             case Progress():
                 self._show(event.task, event.done, event.total)
             case Epoch():
@@ -51,6 +54,8 @@ class Display:
                 self._show("Checking the ONNX model against PyTorch, then scoring it")
             case Notice():
                 self._show(event.message)
+            case Controlled():
+                self._print(f"  {event.message}", None if event.accepted else "yellow")
             case Warned():
                 self._print(f"Warning: {event.message}", "yellow")
             case Log() if event.text.startswith(("STEP", "[")) and " STEP " in f" {event.text}":
@@ -68,13 +73,19 @@ class Display:
         self._progress.console.print(text, style=style, markup=False, emoji=False, soft_wrap=True)
 
 
+class _TimeLeft(bars.TimeRemainingColumn):
+    def render(self, task: bars.Task) -> Text:
+        """Steps bring their own estimate, which knows of validation and pauses."""
+        return Text() if task.fields["detail"] else super().render(task)
+
+
 @contextmanager
 def display() -> Iterator[Display]:
     console = Console(stderr=True, highlight=False)
     columns = (
         bars.BarColumn(),
         bars.TaskProgressColumn(),
-        bars.TimeRemainingColumn(),
+        _TimeLeft(),
         bars.TextColumn("{task.fields[detail]}", markup=False),
     )
     with bars.Progress(

@@ -10,11 +10,9 @@ from typing import Any
 
 import click
 
-from coach_pipeline.cli.common import Command, json_option, print_json, say
+from coach_pipeline.cli.common import Command, json_option, model_option, print_json, say
+from coach_pipeline.contract.errors import SettingsError
 
-DEMO_DATASET = "synthetic-scratches"
-
-model_option = click.option("--model", help="The recipe to train, in place of coach.yaml's.")
 set_option = click.option(
     "--set",
     "assignments",
@@ -28,10 +26,13 @@ set_option = click.option(
 @click.argument("folder", metavar="DIR", type=Path)
 @model_option
 @set_option
+@click.option("--resume", is_flag=True, help="Go on with DIR's last run, with its own parameters.")
 @json_option
-def train(folder: Path, model: str | None, assignments: Sequence[str], as_json: bool) -> None:
+def train(
+    folder: Path, model: str | None, assignments: Sequence[str], resume: bool, as_json: bool
+) -> None:
     """Train, export and score a model. The run shows in `coach ui`."""
-    _train(folder, model, assignments, as_json)
+    _train(folder, model, [*assignments, *(["resume=true"] if resume else [])], as_json)
 
 
 @click.command(cls=Command)
@@ -40,17 +41,21 @@ def train(folder: Path, model: str | None, assignments: Sequence[str], as_json: 
 @set_option
 @json_option
 def demo(folder: Path | None, model: str | None, assignments: Sequence[str], as_json: bool) -> None:
-    """Train on DIR, or without it on a small synthetic set of scratches."""
-    from coach_pipeline.datasets.synthetic import write_synthetic_scratches
+    """Train on DIR, or without it on a small synthetic dataset."""
+    from coach_pipeline.cli.overrides import parse_assignments
     from coach_pipeline.home.layout import Home
+    from coach_pipeline.models.extras import HasDemo
 
     if folder is None:
         home = Home()
         say(home.create())
-        folder = home.datasets / DEMO_DATASET
+        recipe = home.recipe(model or parse_assignments(assignments).get("model"))
+        if not isinstance(recipe, HasDemo):
+            raise SettingsError(f"{recipe.name} has no dataset of its own. Give one as DIR.")
+        folder = home.datasets / recipe.demo_name
         if not folder.exists():
-            write_synthetic_scratches(folder)
-        say(f"Using a synthetic dataset, {folder}. Its scores say nothing about real parts.")
+            recipe.write_demo(folder)
+        say(f"Using a synthetic dataset, {folder}. Its scores say nothing about real data.")
     _train(folder, model, assignments, as_json)
 
 
@@ -106,5 +111,5 @@ def _print_result(run_dir: Path, metrics: dict[str, Any], seconds: float) -> Non
         if isinstance(rows, list) and rows:
             click.echo(pd.DataFrame(rows, dtype=object).map(show).to_string(index=False) + "\n")
     click.echo(f"Model     {run_dir / files.ONNX}")
-    click.echo(f"Pictures  {run_dir / files.REPORT}")
-    click.echo(f"Next      coach ui, or coach predict {shlex.quote(str(run_dir))} IMAGE...")
+    click.echo(f"Report    {run_dir / files.REPORT}")
+    click.echo(f"Next      coach ui, or coach predict {shlex.quote(str(run_dir))} FILE...")

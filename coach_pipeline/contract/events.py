@@ -45,6 +45,9 @@ class Step(Event):
     loss: float
     learning_rate: float
     terms: dict[str, float] = Field(default_factory=dict)
+    unit: str = "examples"
+    units_per_second: float | None = None
+    seconds_left: float | None = None
 
 
 class Epoch(Event):
@@ -61,6 +64,18 @@ class Epoch(Event):
 
 class Checkpoint(Event):
     type: Literal["checkpoint"] = "checkpoint"
+    step: int
+
+
+class Controlled(Event):
+    """The answer to a live command, which was obeyed or refused after `step`."""
+
+    type: Literal["control"] = "control"
+    id: str
+    action: str
+    values: dict[str, float]
+    accepted: bool
+    message: str
     step: int
 
 

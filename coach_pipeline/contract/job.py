@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from coach_pipeline.contract.files import Stored
 
@@ -11,7 +11,10 @@ DATASET = "dataset.json"
 EVENTS = "events.jsonl"
 INITIAL_WEIGHTS = "initial.pt"
 CHECKPOINT = "checkpoint.pt"
+PREVIOUS_CHECKPOINT = "checkpoint.previous.pt"
+CONTROL = "control.jsonl"
 WEIGHTS = "model.pt"
+SAFETENSORS = "model.safetensors"
 TRAINING = "training.json"
 ONNX = "model.onnx"
 ONNX_DATA = "model.onnx_data"
@@ -40,6 +43,8 @@ class Job(Stored):
     trainer: str  # "module:attribute" of the recipe's trainer half.
     steps: list[JobStep]
     params: dict[str, Any]
+    live: dict[str, tuple[float, float]] = Field(default_factory=dict)  # See Params.live.
+    processes: int = 1
     device: Literal["cuda", "cpu"]
     device_reason: str
     runner: str

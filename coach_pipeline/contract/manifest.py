@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from coach_pipeline.contract.files import Stored
 from coach_pipeline.contract.images import Preprocessing
@@ -17,6 +17,8 @@ class Lineage(BaseModel):
     base_weights: dict[str, str]
     params: dict[str, Any]
     seed: int
+    processes: int = 1
+    changes: list[dict[str, Any]] = Field(default_factory=list)  # Live commands, with their steps.
 
 
 class Manifest(Stored):

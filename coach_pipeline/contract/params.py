@@ -1,8 +1,8 @@
 """Training parameters, declared once for the Launchpad, coach.yaml, --set and the docs."""
 
 import difflib
-from collections.abc import Iterable
-from typing import Annotated, Any, ClassVar, Self
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     BaseModel,
@@ -15,6 +15,27 @@ from pydantic import (
 )
 
 from coach_pipeline.contract.errors import SettingsError
+
+LiveRanges = Mapping[str, tuple[float, float]]
+
+# These change how a run is watched and carried out, or name weights that are known by their hash.
+_INESSENTIAL = ("checkpoint", "log_interval", "checkpoint_seconds", "capture")
+
+
+def essential(params: Mapping[str, Any]) -> dict[str, Any]:
+    """The parameters that decide what is learnt."""
+    return {name: value for name, value in params.items() if name not in _INESSENTIAL}
+
+
+def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    """In words. A name that only one has is from another release, and is no difference."""
+    return [
+        f"{name} has changed"  # Its value is a hash.
+        if name.startswith("the ") and isinstance(new[name], str)
+        else f"{name} was {old[name]} and is now {new[name]}"
+        for name in old
+        if name in new and old[name] != new[name]
+    ]
 
 
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> str:
@@ -51,9 +72,17 @@ class Options(BaseModel):
 
 # Aliases let a recipe change a default and keep the range and the description.
 Epochs = Annotated[int, Field(ge=1, description="Passes over the training split.")]
-LearningRate = Annotated[float, Field(gt=0, description="AdamW's peak learning rate.")]
-WeightDecay = Annotated[float, Field(ge=0, description="AdamW's decay, on matrices only.")]
-GradientNorm = Annotated[float, Field(gt=0, description="Gradients are clipped to this norm.")]
+BatchSize = Annotated[int, Field(ge=1, description="Examples in one forward pass.")]
+LearningRate = Annotated[float, Field(gt=0, description="The peak learning rate.")]
+WeightDecay = Annotated[float, Field(ge=0, description="Weight decay, on matrices only.")]
+GradientNorm = Annotated[
+    float | None, Field(gt=0, description="Gradients are clipped to this norm; null never clips.")
+]
+AverageDecay = Annotated[
+    float | None,
+    Field(gt=0, lt=1, description="Validate and keep an average of the weights, with this decay."),
+]
+LogInterval = Annotated[int, Field(ge=0, description="Steps between `step` events; 0 sends none.")]
 Patience = Annotated[
     int, Field(ge=0, description="Stop after this many epochs with no better score; 0 never stops.")
 ]
@@ -76,26 +105,49 @@ class Params(Options):
     _noun: ClassVar[str] = "parameter"
     # Tuned weights fit only a model built with the same values of these.
     structural: ClassVar[tuple[str, ...]] = ()
+    # These may be set while training runs, within their ranges.
+    live: ClassVar[LiveRanges] = {
+        "learning_rate": (1e-12, 10),
+        "weight_decay": (0, 10),
+        "max_grad_norm": (1e-6, 1e6),
+        "early_stop_patience": (0, 1e6),
+        "log_interval": (0, 1e6),
+    }
 
     checkpoint: str | None = Field(
         default=None,
         description="Start from a transformers folder, a hub id or an earlier coach run.",
     )
     num_epochs: Epochs = 20
-    batch_size: int = Field(default=2, ge=1, description="Examples in one forward pass.")
+    batch_size: BatchSize = 2
     gradient_accumulation: int = Field(default=1, ge=1, description="Batches per optimiser step.")
+    optimizer: Literal["adamw", "adam", "sgd"] = Field(
+        default="adamw", description="`adamw`, `adam` or `sgd`."
+    )
+    momentum: float = Field(default=0.9, ge=0, lt=1, description="SGD's momentum, or Adam's beta1.")
+    nesterov: bool = Field(default=False, description="Give SGD Nesterov's momentum.")
+    beta2: float = Field(default=0.999, ge=0, lt=1, description="Adam's beta2.")
+    epsilon: float = Field(default=1e-8, gt=0, description="Adam's epsilon.")
     learning_rate: LearningRate = 1e-4
     warmup_fraction: float = Field(
-        default=0.05,
-        ge=0,
-        le=1,
-        description="Share of the steps that warm up; cosine decay follows.",
+        default=0.05, ge=0, le=1, description="Share of the steps over which the rate rises."
+    )
+    schedule: Literal["cosine", "linear", "constant"] = Field(
+        default="cosine", description="The rate after that: `cosine`, `linear` or `constant`."
     )
     weight_decay: WeightDecay = 0.01
     max_grad_norm: GradientNorm = 1.0
+    moving_average: AverageDecay = None
     early_stop_patience: Patience = 0
     mixed_precision: bool = Field(
         default=True, description="On a GPU, train in bf16 (fp16 on cards without it)."
+    )
+    capture: bool = Field(
+        default=False, description="Compile the step with `torch.compile` (CUDA graphs on a GPU)."
+    )
+    log_interval: LogInterval = 1
+    checkpoint_seconds: float = Field(
+        default=300, ge=0, description="Seconds between checkpoints within an epoch."
     )
     seed: int = Field(default=0, ge=0, lt=2**32, description="Seeds all that is random.")
 

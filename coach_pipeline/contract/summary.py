@@ -1,7 +1,10 @@
 """What a step tells the person who ran it, in a form that any front end can show."""
 
 from dataclasses import dataclass, field
+from datetime import timedelta
 from pathlib import Path
+
+from coach_pipeline.contract.events import Step
 
 Value = bool | int | float | str | Path | None
 
@@ -26,3 +29,12 @@ def show(value: Value) -> str:
     if value is None:
         return "not measurable"
     return f"{value:.3f}" if isinstance(value, float) else str(value)
+
+
+def describe(step: Step, smoothed_loss: float) -> str:
+    parts = [f"loss {smoothed_loss:.3f}"]
+    if rate := step.units_per_second:
+        parts.append(f"{rate:,.0f} {step.unit}/s" if rate >= 100 else f"{rate:.3g} {step.unit}/s")
+    if step.seconds_left is not None:
+        parts.append(f"{timedelta(seconds=round(step.seconds_left))} left")
+    return ", ".join(parts)

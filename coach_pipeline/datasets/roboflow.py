@@ -16,9 +16,9 @@ from coach_pipeline.datasets.classes import find_classes, own_ids
 from coach_pipeline.datasets.coco import CocoFile, read_coco
 from coach_pipeline.datasets.problems import Problems
 from coach_pipeline.datasets.samples import read_samples
+from coach_pipeline.datasets.splits import SPLIT_NAMES
 
 ANNOTATIONS = "_annotations.coco.json"
-_FOLDER_NAMES = {"train": ("train",), "valid": ("valid", "val", "validation"), "test": ("test",)}
 _LAYOUT = f"coach needs train/ and valid/, each with its images and {ANNOTATIONS}."
 
 
@@ -119,7 +119,7 @@ def _find_splits(folder: Path, problems: Problems) -> dict[str, Path]:
         problems.error("missing-dataset", folder, f"{error.strerror}. Give a folder: {_LAYOUT}")
         return {}
     paths = {}
-    for split, names in _FOLDER_NAMES.items():
+    for split, names in SPLIT_NAMES.items():
         found = [child for name in names for child in children if child.name.lower() == name]
         if annotated := [child / ANNOTATIONS for child in found if (child / ANNOTATIONS).is_file()]:
             paths[split] = annotated[0]

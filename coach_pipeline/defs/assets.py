@@ -21,14 +21,22 @@ Settings = dg.ResourceParam[Projects]
 Materialised = dg.MaterializeResult[None]
 
 
-def _trained_run(context: dg.AssetExecutionContext, project: Project) -> Run:
+def _tagged_id(context: dg.AssetExecutionContext) -> str | None:
     stored = context.instance.get_run_by_id(context.run.run_id)
-    return project.find_run(stored.tags.get(RUN_TAG) if stored else None)
+    return stored.tags.get(RUN_TAG) if stored else None
+
+
+def _tag(context: dg.AssetExecutionContext, run: Run) -> None:
+    context.instance.add_run_tags(context.run.run_id, {RUN_TAG: run.folder.name})
+
+
+def _trained_run(context: dg.AssetExecutionContext, project: Project) -> Run:
+    return project.find_run(_tagged_id(context))
 
 
 @asset(kinds={"python"})
 def dataset(context: dg.AssetExecutionContext, settings: Settings) -> Materialised:
-    """A folder in datasets/, with every image decoded and every label checked."""
+    """A folder in datasets/, with every example read and every label checked."""
     with settings.open(context) as project:
         data = project.read_dataset()
         metadata = present(context, data.summary())
@@ -44,8 +52,7 @@ def training_run(
 ) -> Materialised:
     """The model, tuned in a container. Values named live_* arrive while it trains."""
     with settings.open(context) as project:
-        run = podman.run(context, project.train())
-        context.instance.add_run_tags(context.run.run_id, {RUN_TAG: run.folder.name})
+        run = podman.run(context, project.train(_tagged_id(context), partial(_tag, context)))
         return dg.MaterializeResult(
             metadata=training_metadata(run),
             data_version=dg.DataVersion(f"{run.folder.name}-{work_key(run.job())[:12]}"),
@@ -67,7 +74,7 @@ def training_run(
 def onnx_model(
     context: dg.AssetExecutionContext, settings: Settings, podman: PodmanResource
 ) -> Iterator[Materialised | dg.AssetCheckResult]:
-    """The best epoch as an ONNX graph, with the tokenizer and manifest that inference needs."""
+    """The best epoch as an ONNX graph, with the manifest and all else that inference needs."""
     with settings.open(context) as project:
         run = _trained_run(context, project)
         try:
@@ -85,7 +92,7 @@ def onnx_model(
 
 @asset(deps=[onnx_model], kinds={"onnx"})
 def validation_predictions(context: dg.AssetExecutionContext, settings: Settings) -> Materialised:
-    """What the ONNX model finds in the validation images. In the samples, labels are white."""
+    """The ONNX model's answers for the validation split. In pictures, labels are white."""
     with settings.open(context) as project:
         summary = project.predict_validation(_trained_run(context, project))
         return dg.MaterializeResult(metadata=present(context, summary))

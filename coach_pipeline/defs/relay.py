@@ -6,6 +6,7 @@ from collections import Counter
 import dagster as dg
 
 from coach_pipeline.contract.events import (
+    Controlled,
     Epoch,
     Event,
     Log,
@@ -15,15 +16,15 @@ from coach_pipeline.contract.events import (
     Step,
     Warned,
 )
-from coach_pipeline.contract.summary import show
+from coach_pipeline.contract.summary import describe, show
 
 # The UI plots an asset's last 100 events, and each costs about 10 ms to store.
 STEP_OBSERVATIONS, EPOCH_OBSERVATIONS = 50, 25
 MOST_LINES = 200  # Of each kind of text.
 
 
-def _crosses(done: int, total: int, marks: int) -> bool:
-    return done * marks // total > (done - 1) * marks // total
+def _crosses(before: int, done: int, total: int, marks: int) -> bool:
+    return done * marks // total > before * marks // total
 
 
 class Relay:
@@ -31,13 +32,14 @@ class Relay:
         self._context = context
         self._lines: Counter[str] = Counter()
         self._loss_sum, self._loss_count = 0.0, 0
+        self._last_step = 0  # `log_interval` leaves gaps.
         self._progress_logged_at = 0.0
 
     def __call__(self, event: Event) -> None:
         match event:
             case Step():
                 self._step(event)
-            case Epoch() if _crosses(event.epoch, event.total_epochs, EPOCH_OBSERVATIONS):
+            case Epoch(epoch=n) if _crosses(n - 1, n, event.total_epochs, EPOCH_OBSERVATIONS):
                 scores = ", ".join(f"{name} {show(value)}" for name, value in event.metrics.items())
                 best = " (best so far)" if event.best else ""
                 count = f"{event.epoch}/{event.total_epochs}"
@@ -49,6 +51,8 @@ class Relay:
                 self._line("info", event, f"{event.task}: {event.done}/{event.total}")
             case Started():
                 self._line("info", event, f"Started to {event.task} on {event.device_name}.")
+            case Controlled():
+                self._line("info" if event.accepted else "warning", event, event.message)
             case Notice():
                 self._line("info", event, event.message)
             case Warned():
@@ -59,10 +63,11 @@ class Relay:
     def _step(self, step: Step) -> None:
         self._loss_sum += step.loss
         self._loss_count += 1
-        if step.step == 1 or _crosses(step.step, step.total_steps, STEP_OBSERVATIONS):
+        before, self._last_step = self._last_step, step.step
+        if not before or _crosses(before, step.step, step.total_steps, STEP_OBSERVATIONS):
             loss = self._loss_sum / self._loss_count
             self._loss_sum, self._loss_count = 0.0, 0
-            self._context.log.info(f"Step {step.step}/{step.total_steps}: loss {loss:.3f}")
+            self._context.log.info(f"Step {step.step}/{step.total_steps}: {describe(step, loss)}")
             self._observe(step=step.step, live_loss=loss, live_learning_rate=step.learning_rate)
 
     def _observe(self, **metadata: float) -> None:

@@ -2,7 +2,7 @@
 
 import json
 import uuid
-from collections.abc import Generator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
@@ -10,7 +10,7 @@ from typing import Any
 
 from coach_pipeline.contract import job as files
 from coach_pipeline.contract.errors import ModelError, SettingsError
-from coach_pipeline.contract.events import Event
+from coach_pipeline.contract.events import Event, Notice
 from coach_pipeline.contract.files import write_text
 from coach_pipeline.contract.job import Job
 from coach_pipeline.contract.manifest import Manifest
@@ -43,6 +43,7 @@ class Project:
             Layer("Run config", overrides),
         ]
         self.settings = merge_settings(self._layers)
+        self._resumed = self._adopt_last_run() if self.settings.resume else None
 
     @cached_property
     def recipe(self) -> Recipe:
@@ -58,12 +59,18 @@ class Project:
     def read_dataset(self) -> Dataset:
         return self.recipe.read_dataset(self.folder)
 
-    def train(self) -> Generator[Event, None, Run]:
+    def train(
+        self, interrupted_id: str | None, on_start: Callable[[Run], None]
+    ) -> Generator[Event, None, Run]:
+        """`interrupted_id` names the run of an earlier try, which even `retrain` goes on with."""
         params = self.params()
         plan = yield from make_plan(
             self.recipe, self.read_dataset(), self._context(self._runs), params
         )
-        run = (None if self.settings.retrain else self._run_doing(plan.job)) or self._new_run()
+        run = self._resumed or self._run_doing(plan.job, interrupted_id) or self._new_run()
+        on_start(run)
+        own = ", with the parameters that it began with" if self._resumed else ""
+        yield Notice(message=f"Run {run.folder.name}{own}.")
         yield from steps.train(plan, run)
         write_text(run.folder / files.CURVES, draw_curves(run.events()))
         write_text(self._runs / _LATEST, run.folder.name + "\n")
@@ -118,12 +125,32 @@ class Project:
         placement = self.settings.model_dump(include=set(Placement.model_fields))
         return RunContext(run_dir, cache_dir=self._home.cache, **placement)
 
-    def _run_doing(self, job: Job) -> Run | None:
+    def _adopt_last_run(self) -> Run:
+        """Its model and parameters take the place of those in the files."""
+        if not (run := self._home.last_started(self.name)):
+            raise SettingsError(f"{self._runs} holds no run to resume. Train without `resume`.")
+        job = run.job()
+        own = {"model": job.recipe, "processes": job.processes, "params": job.params}
+        *stored, overrides = self._layers
+        if (model := overrides.values.get("model", job.recipe)) != job.recipe:
+            raise SettingsError(
+                f"{run.folder} is a run of {job.recipe}, not {model}. Train without `resume`."
+            )
+        self._layers = [Layer(layer.origin, {**layer.values, "params": {}}) for layer in stored]
+        self._layers += [Layer(str(run.folder / files.JOB), own), overrides]
+        self.settings = merge_settings(self._layers)
+        return run
+
+    def _run_doing(self, job: Job, interrupted_id: str | None) -> Run | None:
         key = work_key(job)
         for path in sorted(self._runs.glob(f"*/{files.JOB}"), reverse=True):
+            run = Run(path.parent)
+            is_retried = run.folder.name == interrupted_id and not run.has(files.TRAINING)
+            if self.settings.retrain and not is_retried:
+                continue
             try:
-                if work_key(Job.read(path)) == key:
-                    return Run(path.parent)
+                if work_key(run.job()) == key and not run.was_steered:
+                    return run
             except ModelError:
                 continue  # A damaged run is no reason not to make a new one.
         return None

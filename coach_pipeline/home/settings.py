@@ -24,6 +24,9 @@ class Settings(Placement):
     version: int = Field(default=FORMAT_VERSION, description="The version of this file's format.")
     model: str = Field(default="owlvit", description="The recipe to train.")
     retrain: bool = Field(default=False, description="Train afresh even if the same work is done.")
+    resume: bool = Field(
+        default=False, description="Go on with the dataset's last run, with its own parameters."
+    )
     params: dict[str, Any] = Field(default_factory=dict, description="The recipe's parameters.")
 
 

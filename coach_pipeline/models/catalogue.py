@@ -11,16 +11,19 @@ from coach_pipeline.contract.params import unknown_name
 from coach_pipeline.machine import find_gpus
 from coach_pipeline.models.owlvit import OwlVit
 from coach_pipeline.models.sam3 import Sam3
+from coach_pipeline.models.trm import Trm
 from coach_pipeline.training.protocols import Inferable, Trainable
 from coach_pipeline.training.weights import find_fetched
 
 ENTRY_POINTS = "coach.recipes"
-BUILT_IN = {recipe.name: recipe for recipe in (OwlVit, Sam3)}
 
 
 @runtime_checkable
 class Recipe(Trainable, Inferable, Protocol):
     pass
+
+
+BUILT_IN: dict[str, Recipe] = {OwlVit.name: OwlVit, Sam3.name: Sam3, Trm.name: Trm}
 
 
 def _entry_points() -> dict[str, metadata.EntryPoint]:

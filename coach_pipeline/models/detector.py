@@ -17,7 +17,8 @@ from coach_pipeline.contract.labels import LabelledImages, Sample
 from coach_pipeline.contract.manifest import Manifest
 from coach_pipeline.contract.params import DetectorParams
 from coach_pipeline.contract.summary import Parity, Summary
-from coach_pipeline.datasets.roboflow import CocoRoboflow
+from coach_pipeline.datasets import roboflow
+from coach_pipeline.datasets.synthetic import write_synthetic_scratches
 from coach_pipeline.evaluation import parity
 from coach_pipeline.evaluation.metrics import score_detections
 from coach_pipeline.evaluation.previews import contact_sheet, draw_preview
@@ -36,9 +37,16 @@ class DetectorRecipe:
     params_type: type[DetectorParams]
     image: TrainerImage
     base_model: str
+    demo_name = "synthetic-scratches"
 
-    def read_dataset(self, folder: Path) -> CocoRoboflow:
-        return CocoRoboflow.validate(folder)
+    def read_dataset(self, folder: Path) -> roboflow.CocoRoboflow:
+        return roboflow.CocoRoboflow.validate(folder)
+
+    def check_dataset(self, folder: Path) -> dict[str, Any]:
+        return roboflow.check(folder)
+
+    def write_demo(self, folder: Path) -> None:
+        write_synthetic_scratches(folder)
 
     def load(self, model_dir: str | os.PathLike[str], *, device: str = "auto") -> DetectorModel:
         """Check the model's files. ONNX Runtime opens them at the first inference."""

@@ -27,6 +27,9 @@ class Placement(Options):
     gpus: Annotated[str, Field(pattern=r"^(all|[\w-]+(,[\w-]+)*)$")] | None = Field(
         default="all", description="The GPUs that training may see: `all`, or indices such as `1`."
     )
+    processes: Annotated[int, Field(ge=1, le=64)] | None = Field(
+        default=None, description="Processes that share each step. By default, one for each GPU."
+    )
     memory: Annotated[str, Field(pattern=r"^[1-9]\d*[mgMG]$")] | None = Field(
         default=None, description="The container's memory limit, such as `12g`."
     )
@@ -45,6 +48,7 @@ class RunContext:
     gpus: str | None = "all"
     runner: RunnerChoice = "auto"
     device: DeviceChoice = "auto"
+    processes: int | None = None
     memory: str | None = None
     image: str | None = None
     cache_dir: str | os.PathLike[str] | None = None

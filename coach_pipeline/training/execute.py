@@ -42,7 +42,7 @@ def execute(
             elif isinstance(event, Finished):
                 outcome.results = event.results
             elif isinstance(event, Failed):
-                outcome.failure = event
+                outcome.failure = outcome.failure or event  # Other processes fail because of it.
 
         try:
             command, env = runner.command(job, run.folder), runner.environment()

@@ -11,7 +11,7 @@ from coach_pipeline.contract.events import Event
 from coach_pipeline.contract.files import file_sha256
 from coach_pipeline.contract.job import BaseWeights, Job
 from coach_pipeline.contract.params import Params
-from coach_pipeline.machine import Device, choose_device
+from coach_pipeline.machine import Device, choose_device, find_gpus
 from coach_pipeline.training import weights
 from coach_pipeline.training.context import RunContext
 from coach_pipeline.training.protocols import Dataset, Trainable
@@ -58,6 +58,8 @@ def make_plan(
         trainer=recipe.image.entry_point,
         steps=["train"],
         params=params.model_dump(mode="json"),
+        live=dict(params.live),
+        processes=_processes(context, device, runner),
         device=device.kind,
         device_reason=device.reason,
         runner=runner.name,
@@ -69,11 +71,26 @@ def make_plan(
     return Plan(job, runner, dataset, initial)
 
 
+def _processes(context: RunContext, device: Device, runner: Runner) -> int:
+    if device.kind == "cpu":
+        return context.processes or 1
+    chosen = context.gpus
+    if chosen == "all":  # A local process inherits this variable, and a container does not.
+        chosen = os.environ.get("CUDA_VISIBLE_DEVICES") if runner.name == "local" else None
+    gpus = len(chosen.split(",") if chosen else find_gpus())
+    if context.processes and context.processes > gpus:
+        raise SettingsError(
+            f"processes is {context.processes}, but training can see {gpus} GPU(s). Lower it."
+        )
+    return context.processes or gpus
+
+
 def _earlier_run(checkpoint: str | None) -> Run | None:
     if not checkpoint:
         return None
     path = Path(checkpoint).expanduser()
-    folder = path.parent if path.name in (files.WEIGHTS, files.CHECKPOINT) else path
+    is_part = path.name in (files.WEIGHTS, files.SAFETENSORS, files.CHECKPOINT)
+    folder = path.parent if is_part else path
     return Run(folder) if (folder / files.JOB).is_file() else None
 
 

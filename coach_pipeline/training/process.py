@@ -42,8 +42,9 @@ def stream(
     stop: threading.Event | None = None,
     has_lifeline: bool = False,
 ) -> Generator[Event, None, int]:
-    """Yield stdout as events and stderr as logs, each after `observe`, then return the exit status.
+    """Yield stdout as events and stderr as logs, then return the exit status.
 
+    `observe` gets each event as it arrives, however slowly they are consumed.
     Closing the generator, or setting `stop` from another thread, ends the command: through stdin
     if it has a lifeline, else by SIGTERM, and at last by SIGKILL.
     """
@@ -57,18 +58,25 @@ def stream(
         errors="replace",
         start_new_session=True,  # Ctrl-C comes to us, and we end the command in good order.
     )
-    events: queue.SimpleQueue[Event | None] = queue.SimpleQueue()
+    events: queue.SimpleQueue[Event | Exception | None] = queue.SimpleQueue()
+    one_at_a_time = threading.Lock()
 
     def read(pipe: IO[str], parse: Callable[[str], Event]) -> None:
         with pipe:
             while line := pipe.readline(_LONGEST_LINE):
-                events.put(parse(line))
+                try:
+                    with one_at_a_time:
+                        observe(event := parse(line))
+                        events.put(event)
+                except Exception as error:  # Such as a full disk. The consumer raises it.
+                    events.put(error)
         events.put(None)
 
     pipes = [(process.stdout, parse_event), (process.stderr, lambda s: Log(text=s.rstrip("\n")))]
+    readers = [threading.Thread(target=read, args=pipe, daemon=True) for pipe in pipes]
+    for reader in readers:
+        reader.start()
     try:
-        for pipe in pipes:
-            threading.Thread(target=read, args=pipe, daemon=True).start()
         open_pipes = len(pipes)
         while open_pipes:
             if stop and stop.is_set():
@@ -79,12 +87,15 @@ def stream(
                 continue
             if event is None:
                 open_pipes -= 1
+            elif isinstance(event, Exception):
+                raise event
             else:
-                observe(event)
                 yield event
         return process.wait()
     finally:
         _end(process, has_lifeline)
+        for reader in readers:
+            reader.join(1)
 
 
 def _end(process: subprocess.Popen[str], has_lifeline: bool) -> None:

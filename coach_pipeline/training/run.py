@@ -2,21 +2,24 @@
 
 import fcntl
 import shutil
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from coach_pipeline.contract import job as files
 from coach_pipeline.contract.errors import ModelError, SetupError, TrainingError
 from coach_pipeline.contract.events import Event, parse_event
 from coach_pipeline.contract.files import PARTIAL_SUFFIX, Stored, altered_files, json_sha256
 from coach_pipeline.contract.job import Job
+from coach_pipeline.contract.params import essential
 
 # The manifest comes first: without it, what is left does not look like a model.
 EXPORTED = (files.MANIFEST, files.ONNX, files.ONNX_DATA, files.TOKENIZER, files.REFERENCE)
 SCORED = (files.METRICS, files.REPORT, files.PREDICTIONS, files.PREVIEWS)
+_LOCK = ".lock"
 
 
 class TrainingRecord(Stored):
@@ -28,13 +31,20 @@ class TrainingRecord(Stored):
     artifacts: dict[str, str]
 
 
+def describe_work(job: Job) -> dict[str, Any]:
+    """All that must stay the same for a job to go on from another's checkpoint."""
+    return {
+        "model": job.recipe,
+        "the dataset": job.dataset_fingerprint,
+        "the base model": json_sha256(job.base and (job.base.sha256, job.base.initial_sha256)),
+        "processes": job.processes,
+        **essential(job.params),
+    }
+
+
 def work_key(job: Job) -> str:
     """Equal for two jobs that would train the same model."""
-    params = {name: value for name, value in job.params.items() if name != "checkpoint"}
-    base = job.base and (job.base.sha256, job.base.initial_sha256)
-    return json_sha256(
-        [job.recipe, params, job.dataset_fingerprint, base, job.image_digest, job.device]
-    )
+    return json_sha256([describe_work(job), job.image_digest, job.device])
 
 
 @dataclass(frozen=True)
@@ -44,6 +54,17 @@ class Run:
     @property
     def is_trained(self) -> bool:
         return self.has(files.TRAINING) and not altered_files(self.folder, self.record().artifacts)
+
+    @property
+    def was_steered(self) -> bool:
+        """Finished, and stopped or changed on the way, so not what its job alone would give."""
+        return self.has(files.TRAINING) and bool(self.record().results.get("changes"))
+
+    @property
+    def is_at_work(self) -> bool:
+        with suppress(FileNotFoundError), (self.folder / _LOCK).open() as lock:
+            return not _take(lock, fcntl.LOCK_SH)
+        return False
 
     def has(self, name: str) -> bool:
         return (self.folder / name).exists()
@@ -73,16 +94,25 @@ class Run:
         """Keep other writers out. The lock dies with its holder, however that dies."""
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
-            lock = (self.folder / ".lock").open("w")
+            lock = (self.folder / _LOCK).open("w")
         except OSError as error:
             raise SetupError(
                 f"Cannot write to {self.folder}: {error.strerror}. Choose another folder."
             ) from error
         with lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise TrainingError(
-                    f"Another run is at work in {self.folder}. Wait for it, or stop it."
-                ) from None
+            deadline = time.monotonic() + 0.5  # `is_at_work` holds it for an instant.
+            while not _take(lock, fcntl.LOCK_EX):
+                if time.monotonic() > deadline:
+                    raise TrainingError(
+                        f"Another run is at work in {self.folder}. Wait for it, or stop it."
+                    )
+                time.sleep(0.05)
             yield
+
+
+def _take(lock: IO[str], kind: int) -> bool:
+    try:
+        fcntl.flock(lock, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

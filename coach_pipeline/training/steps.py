@@ -7,15 +7,24 @@ from collections.abc import Generator, Iterator
 
 from coach_pipeline.contract import job as files
 from coach_pipeline.contract.errors import ModelError, SettingsError
-from coach_pipeline.contract.events import Event, Notice
+from coach_pipeline.contract.events import Event, Notice, Warned
 from coach_pipeline.contract.files import altered_files
+from coach_pipeline.contract.job import Job
 from coach_pipeline.contract.manifest import Lineage, Manifest
+from coach_pipeline.contract.params import differences
 from coach_pipeline.contract.summary import Parity
 from coach_pipeline.training.context import RunContext
 from coach_pipeline.training.execute import execute
 from coach_pipeline.training.plan import Plan, find_again, training_device
 from coach_pipeline.training.protocols import Trainable
-from coach_pipeline.training.run import EXPORTED, SCORED, Run, TrainingRecord, work_key
+from coach_pipeline.training.run import (
+    EXPORTED,
+    SCORED,
+    Run,
+    TrainingRecord,
+    describe_work,
+    work_key,
+)
 from coach_pipeline.training.runners import choose_runner
 
 
@@ -32,19 +41,19 @@ class ParityError(ModelError):
 def train(plan: Plan, run: Run, stop: threading.Event | None = None) -> Iterator[Event]:
     """Train, go on from a checkpoint of the same work, or find that it is already done."""
     with run.locked():
-        same_work = run.has(files.JOB) and work_key(run.job()) == work_key(plan.job)
-        held = [n for n in (files.WEIGHTS, files.CHECKPOINT, *EXPORTED, *SCORED) if run.has(n)]
-        if held and not same_work:
-            raise SettingsError(
-                f"{run.folder} already holds {held[0]} from other data, parameters, weights or "
-                "another image. Choose a new run folder, or delete this one."
-            )
+        earlier = _earlier_job(run, plan.job)
         # Written again in any case, as the same images may now lie elsewhere.
         plan.dataset.write(run.folder / files.DATASET)
-        if same_work and run.is_trained:
-            plan.job.write(run.folder / files.JOB)
-            yield Notice(message=f"This work is already done, in {run.folder}; not training again.")
+        if earlier and run.is_trained:
+            moved = {"dataset_folders": plan.job.dataset_folders, "base": plan.job.base}
+            earlier.model_copy(update=moved).write(run.folder / files.JOB)
+            yield Notice(message=f"This work is already done: {run.folder} is finished.")
             return
+        if earlier and work_key(earlier) != work_key(plan.job):
+            yield Warned(
+                message="This run began with another image or device, so it will not end exactly "
+                "as an unbroken one would."
+            )
         run.remove(files.TRAINING, *EXPORTED, *SCORED)
         if plan.initial_weights:
             shutil.copyfile(plan.initial_weights, run.folder / files.INITIAL_WEIGHTS)
@@ -56,6 +65,23 @@ def train(plan: Plan, run: Run, stop: threading.Event | None = None) -> Iterator
             results=outcome.results or {},
             artifacts={n: h for n, h in outcome.artifacts.items() if n != files.CHECKPOINT},
         ).write(run.folder / files.TRAINING)
+
+
+def _earlier_job(run: Run, job: Job) -> Job | None:
+    """The job whose work the folder holds, if it holds any. Other work is never overwritten."""
+    kept = (files.WEIGHTS, files.CHECKPOINT, files.PREVIOUS_CHECKPOINT, *EXPORTED, *SCORED)
+    if not (held := [name for name in kept if run.has(name)]):
+        run.remove(files.CONTROL)
+        return None
+    unlike = [f"it has no {files.JOB}"]
+    if run.has(files.JOB):
+        earlier = run.job()
+        if not (unlike := differences(describe_work(earlier), describe_work(job))):
+            return earlier
+    raise SettingsError(
+        f"{run.folder} already holds {held[0]} from other work: {'; '.join(unlike)}. "
+        "Undo that to go on with it, or start a new run in another folder."
+    )
 
 
 def export(
@@ -76,6 +102,7 @@ def export(
         job = trained.model_copy(
             update={
                 "steps": ["export"],
+                "processes": 1,
                 "runner": runner.name,
                 "image_digest": runner.digest,
                 "device": device.kind,
@@ -116,4 +143,6 @@ def _lineage(record: TrainingRecord) -> Lineage:
         base_weights=job.base.model_dump(exclude={"folder"}, exclude_none=True) if job.base else {},
         params=job.params,
         seed=job.params["seed"],
+        processes=job.processes,
+        changes=record.results.get("changes", []),
     )

@@ -3,12 +3,15 @@
 import argparse
 import errno
 import os
+import socket
 import sys
 import traceback
 from pathlib import Path
 
+from coach_pipeline.contract import job as files
 from coach_pipeline.contract.errors import CoachError
 from coach_pipeline.contract.events import Failed
+from coach_pipeline.contract.job import Job
 from coach_trainer.lifeline import Lifeline, Stopped
 from coach_trainer.reporter import Reporter
 
@@ -30,6 +33,18 @@ def explain(error: Exception) -> Failed:
     )
 
 
+def become_torchrun(processes: int) -> None:
+    """Start this command once per process. Each inherits the lifeline and the event stream."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    threads = max(len(os.sched_getaffinity(0)) // processes, 1)
+    defaults = {"OMP_NUM_THREADS": threads, "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    environment = {**{k: str(v) for k, v in defaults.items()}, **os.environ, "PYTHONSAFEPATH": "1"}
+    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={processes}"]
+    command += ["--master-addr=127.0.0.1", f"--master-port={port}", "--module", "--"]
+    os.execve(sys.executable, [*command, "coach_trainer", *sys.argv[1:]], environment)
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(prog="coach_trainer")
     parser.add_argument("--run", type=Path, required=True, help="the folder that holds job.json")
@@ -38,6 +53,11 @@ def main() -> int:
     parser.add_argument("--host-root", type=Path, default=Path("/"), help="where host paths are")
     arguments = parser.parse_args()
 
+    job = Job.read(arguments.run / files.JOB)
+    if job.processes > 1 and "TORCHELASTIC_RUN_ID" not in os.environ:
+        become_torchrun(job.processes)
+    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(arguments.cache / "compiled"))
+
     reporter = Reporter.take_stdout()
     lifeline = Lifeline()
     lifeline.watch()
@@ -45,7 +65,7 @@ def main() -> int:
         # Only now, so that torch can neither print to the event stream nor outlive the host.
         from coach_trainer.steps import run_job
 
-        run_job(reporter, lifeline, **vars(arguments))
+        run_job(job, reporter.emit, lifeline, **vars(arguments))
     except Exception as error:
         reporter.emit(explain(error))
         return 1

@@ -24,8 +24,11 @@ class Lifeline:
         threading.Thread(target=self._read_to_the_end, daemon=True).start()
         threading.Thread(target=self._exit_once_cut, daemon=True).start()
 
+    def is_cut(self) -> bool:
+        return self._cut.is_set()
+
     def check(self) -> None:
-        if self._cut.is_set():
+        if self.is_cut():
             raise Stopped
 
     @contextmanager

@@ -1,9 +1,10 @@
-"""All that a recipe is given to do a job."""
+"""A recipe's trainer half, and all that it is given to do a job."""
 
+from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -11,8 +12,17 @@ from coach_pipeline.contract.events import Artifact, Event, Progress
 from coach_pipeline.contract.files import file_sha256
 from coach_pipeline.contract.job import Job
 from coach_trainer.lifeline import Lifeline
+from coach_trainer.loop import Task
 
 T = TypeVar("T")
+
+
+class Recipe(Task):
+    """`Job.trainer` names a callable that builds one from a Session."""
+
+    @abstractmethod
+    def export(self) -> dict[str, Any]:
+        """Write and announce the model's files. Returns the recipe's own manifest fields."""
 
 
 @dataclass(frozen=True)

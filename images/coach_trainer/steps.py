@@ -1,32 +1,21 @@
-"""Reads job.json and does its steps."""
+"""Does a job's steps."""
 
 import pkgutil
+from collections.abc import Callable
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
 from coach_pipeline.contract import job as files
 from coach_pipeline.contract.errors import SetupError
-from coach_pipeline.contract.events import Finished, Started
+from coach_pipeline.contract.events import Event, Finished, Started
 from coach_pipeline.contract.job import Job
-from coach_pipeline.contract.params import Params
 from coach_trainer.lifeline import Lifeline
-from coach_trainer.loop.task import Task
-from coach_trainer.loop.train import Loop
+from coach_trainer.loop import Loop, replicas
 from coach_trainer.loop.weights import load_weights
-from coach_trainer.reporter import Reporter
-from coach_trainer.session import Session
-
-
-class Recipe(Task, Protocol):
-    """A recipe's trainer half. `Job.trainer` names a callable that builds one from a Session."""
-
-    @property
-    def params(self) -> Params: ...
-
-    def export(self) -> dict[str, Any]:
-        """Write and announce the model's files. Returns the recipe's own manifest fields."""
+from coach_trainer.session import Recipe, Session
 
 
 def confirm_device(job: Job) -> tuple[torch.device, str]:
@@ -43,7 +32,8 @@ def confirm_device(job: Job) -> tuple[torch.device, str]:
 
 
 def run_job(
-    reporter: Reporter,
+    job: Job,
+    emit: Callable[[Event], None],
     lifeline: Lifeline,
     *,
     run: Path,
@@ -51,19 +41,54 @@ def run_job(
     base: Path | None,
     host_root: Path,
 ) -> None:
-    job = Job.read(run / files.JOB)
     device, device_name = confirm_device(job)
-    session = Session(job, run, cache, base, host_root, device, reporter.emit, lifeline)
+    replicas.join(device)
+    if job.processes > 1:
+        device_name = f"{job.processes} x {device_name}"
+    emit = replicas.from_leader_only(emit)
+    session = Session(job, run, cache, base, host_root, device, emit, lifeline)
     for step in job.steps:
-        reporter.emit(Started(task=step, device=device.type, device_name=device_name))
+        emit(Started(task=step, device=device.type, device_name=device_name))
         torch.manual_seed(job.params["seed"])
         recipe: Recipe = pkgutil.resolve_name(job.trainer)(session)
-        if step == "train":
-            if job.base and job.base.initial_sha256:
-                load_weights(recipe.model, run / files.INITIAL_WEIGHTS)
-            results = Loop(recipe, recipe.params, session).train()
-        else:
-            load_weights(recipe.model, run / files.WEIGHTS)
-            recipe.model.eval()
-            results = recipe.export()
-        reporter.emit(Finished(task=step, results=results))
+        results = _train(recipe, session) if step == "train" else _export(recipe, session)
+        emit(Finished(task=step, results=results))
+
+
+def _train(recipe: Recipe, session: Session) -> dict[str, Any]:
+    job = session.job
+    if job.base and job.base.initial_sha256:
+        load_weights(recipe.model, session.run / files.INITIAL_WEIGHTS)
+    loop = Loop(
+        recipe,
+        session.run,
+        emit=session.emit,
+        data_id=job.dataset_fingerprint,
+        interrupted=session.lifeline.is_cut,
+    )
+    with session.lifeline.unsaved_work():
+        history = loop.train()
+    if replicas.is_leader():
+        for name in (files.WEIGHTS, files.SAFETENSORS, files.CHECKPOINT):
+            session.announce(name)
+    state = loop.snapshot()
+    shown = ("step_seconds", "gpu_", "peak_", "capture")
+    results = {
+        **{f"best_{name}": value for name, value in history.best.metrics.items()},
+        "best_epoch": history.best.epoch,
+        "epochs": len(history.epochs),
+        "steps": state.step,
+        "stop_reason": history.stop_reason,
+        "final_loss": history.final_loss,
+        f"{state.unit}_per_second": state.units_per_second,
+        **{name: value for name, value in asdict(state).items() if name.startswith(shown)},
+        "trained_parameters": sum(p.numel() for p in recipe.model.parameters() if p.requires_grad),
+        "changes": loop.steering.changes,
+    }
+    return {name: value for name, value in results.items() if value is not None}
+
+
+def _export(recipe: Recipe, session: Session) -> dict[str, Any]:
+    load_weights(recipe.model, session.run / files.WEIGHTS)
+    recipe.model.eval()
+    return recipe.export()

@@ -1,32 +1,17 @@
 """Exports a detector as one ONNX graph whose text encoder runs only when asked to."""
 
-import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import onnx_ir as ir
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from coach_pipeline.contract import graph
-from coach_pipeline.contract import job as files
-from coach_pipeline.contract.files import PARTIAL_SUFFIX
 from coach_pipeline.contract.prompts import tokenize
 from coach_trainer.detection.attention import FUSED_ATTENTION
 from coach_trainer.detection.model import Detector
-
-OPSET = 20
-
-
-class _Part(nn.Module):
-    """One method of a model, as a module that torch can export."""
-
-    def __init__(self, model: nn.Module, method: Callable[..., object]) -> None:
-        super().__init__()
-        self.model, self.method = model, method
-
-    def forward(self, *inputs: Tensor) -> object:
-        return self.method(*inputs)
+from coach_trainer.onnx_graph import save_graph, trace
 
 
 def export_detector(model: Detector, run: Path) -> None:
@@ -38,13 +23,15 @@ def export_detector(model: Detector, run: Path) -> None:
     def detect(images: Tensor, *rest: Tensor) -> tuple[Tensor, ...]:
         return model.detect(model.frozen_features(images), *rest)
 
-    text = _trace(
-        _Part(model, model.encode_prompts),
+    text = trace(
+        model,
+        model.encode_prompts,
         {"input_ids": (ids, "prompts"), "attention_mask": (mask, "prompts")},
         ["encoded"],
     )
-    detector = _trace(
-        _Part(model, detect),
+    detector = trace(
+        model,
+        detect,
         {
             "images": (images, "batch"),
             graph.PROMPT_FEATURES: (model.encode_prompts(ids, mask), "prompts"),
@@ -53,37 +40,10 @@ def export_detector(model: Detector, run: Path) -> None:
             "max_detections": (torch.tensor(10), None),
         },
         [name for name in graph.OUTPUTS if model.mask_size or name != "masks"],
-        fuse_attention=model.fuses_attention,
+        FUSED_ATTENTION if model.fuses_attention else None,
     )
     _add_text_encoder(detector.graph, text.graph)
-    # The graph names its data file, so both get their final names in a folder of their own.
-    with tempfile.TemporaryDirectory(prefix=".", suffix=PARTIAL_SUFFIX, dir=run) as folder:
-        ir.save(detector, Path(folder, files.ONNX), external_data=files.ONNX_DATA)
-        for name in (files.ONNX_DATA, files.ONNX):
-            Path(folder, name).replace(run / name)
-
-
-def _trace(
-    part: _Part,
-    inputs: dict[str, tuple[Tensor, str | None]],
-    outputs: Sequence[str],
-    fuse_attention: bool = False,
-) -> ir.Model:
-    """`inputs` gives each input's example, and the name of its first axis if that may vary."""
-    program = torch.onnx.export(
-        part.eval(),
-        tuple(example for example, _ in inputs.values()),
-        input_names=list(inputs),
-        output_names=list(outputs),
-        dynamic_shapes=(tuple({0: axis} if axis else None for _, axis in inputs.values()),),
-        opset_version=OPSET,
-        custom_translation_table=FUSED_ATTENTION if fuse_attention else None,
-        verbose=False,
-    )
-    assert program is not None
-    for node in program.model.graph.all_nodes():
-        node.metadata_props.clear()  # Stack traces, with this machine's paths in them.
-    return program.model
+    save_graph(detector, run)
 
 
 def _add_text_encoder(detector: ir.Graph, text: ir.Graph) -> None:

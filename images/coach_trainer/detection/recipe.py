@@ -25,12 +25,16 @@ from coach_trainer.detection.prompts import Prompts, unrelated_prompts
 from coach_trainer.detection.views import training_view, whole_view
 from coach_trainer.lora import merge_lora
 from coach_trainer.pretrained import pass_on_licence
-from coach_trainer.session import Session
+from coach_trainer.session import Recipe, Session
 
 PARITY_IMAGES = 100
 
 
-class DetectorRecipe:
+class DetectorRecipe(Recipe):
+    model: Detector
+    params: DetectorParams
+    unit = "images"
+
     def __init__(self, model: Detector, params: DetectorParams, session: Session) -> None:
         self.model, self.params, self._session = model.to(session.device), params, session
         dataset = LabelledImages.read(session.run / files.DATASET)

@@ -1,1 +1,8 @@
-"""The training loop that every recipe uses."""
+"""The training loop that every recipe uses. docs/loop.md shows it by itself."""
+
+from coach_trainer.loop.callbacks import Callback
+from coach_trainer.loop.records import EpochRecord, History, Snapshot, StepRecord
+from coach_trainer.loop.task import Task
+from coach_trainer.loop.train import Loop
+
+__all__ = ["Callback", "EpochRecord", "History", "Loop", "Snapshot", "StepRecord", "Task"]

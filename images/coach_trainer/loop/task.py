@@ -1,25 +1,27 @@
 """What the loop needs from a recipe."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Protocol
 
 from torch import Tensor, nn
 
+from coach_pipeline.contract.params import Params
 
-class Task(Protocol):
-    @property
-    def model(self) -> nn.Module:
-        """On the session's device. Only parameters that require gradients are trained or saved."""
 
-    @property
-    def example_names(self) -> Sequence[str]:
-        """One for each training example, to name a batch that goes wrong."""
+class Task(ABC):
+    model: nn.Module  # On its device. Only parameters that require gradients are trained.
+    params: Params  # Replaced when a live parameter is set, so read it at each use.
+    example_names: Sequence[str]  # One for each training example, to name a batch that goes wrong.
+    unit = "examples"  # What throughput counts,
+    units_per_example: float = 1  # and how many of them an example is.
 
-    def prepare(self) -> None:
+    def prepare(self) -> None:  # noqa: B027
         """Do the work that comes once, before the first step."""
 
+    @abstractmethod
     def losses(self, examples: Sequence[int], epoch: int) -> dict[str, Tensor]:
-        """The weighted terms of one batch's loss, which the loop adds up."""
+        """The weighted terms of one batch's mean loss, which the loop adds up."""
 
     def validate(self) -> dict[str, float]:
         """Metrics on the validation split. The first picks the best epoch; higher is better."""
+        return {}

@@ -1,197 +1,285 @@
 """The loop. All that is random follows from the seed and the step, so a resumed run is exact."""
 
 import math
-import resource
-import sys
-import time
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
-from typing import Any, NoReturn
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
 from coach_pipeline.contract import job as files
+from coach_pipeline.contract.control import check_live
 from coach_pipeline.contract.errors import TrainingError
-from coach_pipeline.contract.events import Checkpoint, Epoch, Notice, Step
-from coach_pipeline.contract.params import Params
+from coach_pipeline.contract.events import Checkpoint, Event, Notice
+from coach_pipeline.contract.params import Params, essential
 from coach_trainer.lifeline import Stopped
-from coach_trainer.loop.optimiser import adamw, autocast, learning_rate, needs_loss_scaling
+from coach_trainer.loop import callbacks as standard
+from coach_trainer.loop import replicas
+from coach_trainer.loop.average import MovingAverage
+from coach_trainer.loop.capture import Capture
+from coach_trainer.loop.checkpoints import Checkpoints
+from coach_trainer.loop.clock import Clock
+from coach_trainer.loop.gradients import Gradients, NotFinite, seed_everything
+from coach_trainer.loop.optimiser import Optimiser, learning_rate
+from coach_trainer.loop.records import EpochRecord, History, Position, Snapshot, StepRecord
+from coach_trainer.loop.steering import Steering
 from coach_trainer.loop.task import Task
-from coach_trainer.loop.weights import load_weights, save_weights, trainable
-from coach_trainer.session import Session
-
-
-@dataclass
-class State:
-    """Where training stands. It is saved with each checkpoint."""
-
-    steps: int = 0
-    epochs: int = 0
-    epoch_loss_sum: float = 0.0
-    last_epoch_loss: float = 0.0
-    best_epoch: int = 0
-    best_metrics: dict[str, float] = field(default_factory=dict)
-    epochs_without_gain: int = 0
-    examples: int = 0
-    step_seconds: float = 0.0
+from coach_trainer.loop.weights import apply_weights, copy_weights, serialise
 
 
 class Loop:
-    def __init__(self, task: Task, params: Params, session: Session) -> None:
-        self.task, self.params, self.session = task, params, session
-        self.state = State()
-        self.optimiser = adamw(task.model, params)
-        self.scaler = torch.GradScaler(
-            session.device.type, enabled=needs_loss_scaling(params, session.device)
-        )
-        self.examples_per_step = params.batch_size * params.gradient_accumulation
-        self.steps_per_epoch = math.ceil(len(task.example_names) / self.examples_per_step)
+    def __init__(
+        self,
+        task: Task,
+        folder: str | os.PathLike[str],
+        *,
+        callbacks: Sequence[standard.Callback] = (),
+        metrics: Mapping[str, Callable[[Task], float]] | None = None,
+        emit: Callable[[Event], None] = lambda event: None,
+        data_id: str = "",
+        interrupted: Callable[[], bool] = lambda: False,
+    ) -> None:
+        """Goes on from a checkpoint in `folder` if there is one, then prepares the task."""
+        self.task, self.folder, self._metrics = task, Path(folder), metrics or {}
+        self.emit = replicas.from_leader_only(emit)
+        self.folder.mkdir(parents=True, exist_ok=True)
+        params, examples = task.params, len(task.example_names)
+        self._step_size = params.batch_size * params.gradient_accumulation * replicas.count()
+        self.steps_per_epoch = math.ceil(examples / self._step_size)
         self.total_steps = self.steps_per_epoch * params.num_epochs
+        self._work = essential(params.model_dump(mode="json")) | {
+            "the dataset": data_id,
+            "the number of examples": examples,
+            "the number of processes": replicas.count(),
+        }
 
-    def train(self) -> dict[str, Any]:
+        weights = [weight for weight in task.model.parameters() if weight.requires_grad]
+        if not (weights and examples):
+            raise TrainingError("There is nothing to train. Give the task examples and weights.")
+        self._device = weights[0].device
+        self.position, self.clock = Position(), Clock(self._device)
+        self.average = MovingAverage(weights, params.moving_average)
+        self._optimiser = Optimiser(weights, params)
+        # A CUDA graph overwrites its outputs, so gradients could not accumulate in one.
+        cuda_graphs = self._device.type == "cuda" and params.gradient_accumulation == 1
+        self._capture = Capture(task.model, cuda_graphs, self.emit)
+        self._checkpoints = Checkpoints(self.folder, self.emit)
+        self._order: list[int] = []
+
+        self._history, self._best = standard.LossHistory(), standard.BestWeights()
+        self.steering = Steering(interrupted)
+        self._callbacks = [
+            self._history,
+            self._best,
+            standard.EarlyStopping(),
+            standard.Reports(self._best),
+            *callbacks,
+            self.steering,  # These two save checkpoints, so all others must have had their turn.
+            standard.RegularCheckpoints(),
+        ]
         self._resume()
-        self.task.prepare()
-        with self.session.lifeline.unsaved_work():
+        if not self.position.finished:
+            self._prepare()
+        self._gradients = Gradients(task, self._device, self._optimiser.scaler)
+
+    @property
+    def params(self) -> Params:
+        return self.task.params
+
+    @property
+    def is_done(self) -> bool:
+        position = self.position
+        stopping = position.stop_reason is not None and position.steps > 0
+        return stopping or position.finished or position.epochs >= self.params.num_epochs
+
+    @property
+    def seconds_left(self) -> float | None:
+        epochs = self.params.num_epochs - self.position.epochs
+        return self.clock.seconds_for(self.total_steps - self.position.steps, validations=epochs)
+
+    def train(self) -> History:
+        try:
+            while not self.is_done:
+                self.train_epoch()
+            return self.finish()
+        except Stopped:
+            self.save_checkpoint()
+            raise
+
+    def train_epoch(self) -> EpochRecord:
+        """The rest of this epoch, or as much as comes before a stop, and its validation."""
+        while self.position.steps_in_epoch < self.steps_per_epoch:
+            self.train_step()
+            if self.is_done:
+                break
+        return self._end_epoch()
+
+    def train_step(self) -> StepRecord:
+        """One optimiser step, on the next examples."""
+        position = self.position
+        if position.steps_in_epoch == self.steps_per_epoch:
+            self._end_epoch()
+        if position.finished or position.epochs >= self.params.num_epochs:
+            raise TrainingError("This run is finished. Start another in a new folder.")
+        examples = self._next_examples()
+        rate = learning_rate(self.params, position.steps, self.total_steps, position.rate_set_at)
+        with self.clock.step(len(examples) * self.task.units_per_example):
             try:
-                while self.state.epochs < self.params.num_epochs and not self._out_of_patience():
-                    self._train_epoch()
-                    self._validate()
-                    self._save_checkpoint()
-            except Stopped:
-                self._save_checkpoint()
-                raise
-        self.session.announce(files.WEIGHTS)
-        self.session.announce(files.CHECKPOINT)
-        return self._results()
-
-    def _train_epoch(self) -> None:
-        self.task.model.train()
-        shuffler = np.random.default_rng([self.params.seed, self.state.epochs])
-        order = shuffler.permutation(len(self.task.example_names)).tolist()
-        steps_done = self.state.steps - self.state.epochs * self.steps_per_epoch
-        for start in range(steps_done * self.examples_per_step, len(order), self.examples_per_step):
-            self.session.lifeline.check()
-            self._train_step(order[start : start + self.examples_per_step])
-
-    def _train_step(self, examples: Sequence[int]) -> None:
-        state, params = self.state, self.params
-        began = time.perf_counter()
-        torch.manual_seed(
-            int(np.random.SeedSequence([params.seed, state.steps]).generate_state(1)[0])
-        )
-        rate = learning_rate(params, state.steps, self.total_steps)
-        for group in self.optimiser.param_groups:
-            group["lr"] = rate
-
-        terms: dict[str, float] = {}
-        for start in range(0, len(examples), params.batch_size):
-            batch = examples[start : start + params.batch_size]
-            share = len(batch) / len(examples)
-            with autocast(params, self.session.device):
-                losses = self.task.losses(batch, state.epochs)
-            values = torch.stack(list(losses.values())) * share
-            if not values.isfinite().all():
-                self._diverged("loss", batch)
-            self.scaler.scale(values.sum()).backward()
-            for name, value in zip(losses, values.tolist(), strict=True):
-                terms[name] = terms.get(name, 0.0) + value
-
-        self.scaler.unscale_(self.optimiser)
-        weights = trainable(self.task.model).values()
-        norm = torch.nn.utils.clip_grad_norm_(weights, params.max_grad_norm)
-        # With loss scaling an overflow is routine, and the scaler skips the step.
-        if not norm.isfinite() and not self.scaler.is_enabled():
-            self._diverged("gradient", examples)
-        self.scaler.step(self.optimiser)
-        self.scaler.update()
-        self.optimiser.zero_grad()
+                terms = self._gradients.accumulate(examples, position.epochs, position.steps)
+                if not self._optimiser.step(self.params, rate):
+                    raise NotFinite("gradient", examples)
+            except NotFinite as fault:
+                raise self._diverged(fault) from None
+            self.average.update(position.steps)
 
         loss = sum(terms.values())
-        state.steps += 1
-        state.epoch_loss_sum += loss
-        state.examples += len(examples)
-        state.step_seconds += time.perf_counter() - began
-        self.session.emit(
-            Step(
-                step=state.steps,
-                total_steps=self.total_steps,
-                epoch=state.epochs + 1,
-                loss=loss,
-                learning_rate=rate,
-                terms=terms,
+        position.steps += 1
+        position.steps_in_epoch += 1
+        position.epoch_loss_sum += loss * len(examples)
+        position.epoch_examples += len(examples)
+        position.epoch_seconds += self.clock.recent[-1]
+        record = StepRecord(position.steps, position.epochs + 1, loss, terms, rate)
+        for callback in self._callbacks:
+            callback.on_step(self, record)
+        return record
+
+    def finish(self) -> History:
+        """End the run where it stands. The best weights are in the folder's model.pt."""
+        if not self.position.steps:
+            raise TrainingError("No step has run, so there is nothing to finish.")
+        if self.position.steps < self.total_steps:
+            self.request_stop()
+        if self.position.steps_in_epoch:
+            self._end_epoch()
+        self._capture.end()
+        epochs = self._history.epochs
+        history = History(epochs, epochs[self._best.epoch - 1], self.position.stop_reason)
+        for callback in self._callbacks:
+            callback.on_finish(self, history)
+        self.position.finished = True
+        self.save_checkpoint()
+        return history
+
+    def request_stop(self, reason: str = "a stop was requested") -> None:
+        """`train` finishes after the current step. Safe from a callback or another thread."""
+        self.position.stop_reason = self.position.stop_reason or reason
+
+    def set(self, **values: float) -> None:
+        """Change live parameters: all of them or, with a SettingsError, none."""
+        checked = check_live(self.params.live, values)
+        self.task.params = self.params.model_validate(self.params.model_dump() | checked)
+        self.position.live_values |= checked
+        if "learning_rate" in checked:
+            self.position.rate_set_at = self.position.steps
+
+    def recapture(self) -> None:
+        self._capture.start()
+
+    def snapshot(self) -> Snapshot:
+        return Snapshot(
+            step=self.position.steps,
+            total_steps=self.total_steps,
+            epochs_done=self.position.epochs,
+            paused=self.steering.paused,
+            captured=self._capture.is_captured,
+            capture_failures=self._capture.failures,
+            capture_failure=self._capture.last_failure,
+            unit=self.task.unit,
+            seconds_left=self.seconds_left,
+            **self.clock.statistics(),
+        )
+
+    def save_checkpoint(self) -> None:
+        if replicas.is_leader():
+            content = serialise(
+                copy_weights(self.task.model),
+                work=self._work,
+                position=asdict(self.position),
+                parts={name: part.state_dict() for name, part in self._parts().items()},
             )
-        )
-
-    def _diverged(self, what: str, examples: Sequence[int]) -> NoReturn:
-        names = ", ".join(self.task.example_names[index] for index in examples)
-        kept = f" The best weights so far are in {files.WEIGHTS}." if self.state.best_epoch else ""
-        raise TrainingError(
-            f"The {what} became NaN or infinite at step {self.state.steps + 1}, on {names}. "
-            f"Lower learning_rate (now {self.params.learning_rate:g}).{kept}"
-        )
-
-    def _validate(self) -> None:
-        state = self.state
-        self.task.model.eval()
-        with torch.no_grad():
-            metrics = self.task.validate()
-        score = next(iter(metrics.values()))
-        best_score = next(iter(state.best_metrics.values()), -math.inf)
-        state.epochs += 1
-        state.epochs_without_gain = 0 if score > best_score else state.epochs_without_gain + 1
-        state.last_epoch_loss = state.epoch_loss_sum / self.steps_per_epoch
-        state.epoch_loss_sum = 0.0
-        if score >= best_score:  # Of equals, keep the one that has trained longer.
-            state.best_epoch, state.best_metrics = state.epochs, metrics
-            save_weights(self.task.model, self.session.run / files.WEIGHTS)
-        self.session.emit(
-            Epoch(
-                epoch=state.epochs,
-                total_epochs=self.params.num_epochs,
-                step=state.steps,
-                loss=state.last_epoch_loss,
-                metrics=metrics,
-                best=state.best_epoch == state.epochs,
-            )
-        )
-
-    def _out_of_patience(self) -> bool:
-        return 0 < self.params.early_stop_patience <= self.state.epochs_without_gain
-
-    def _save_checkpoint(self) -> None:
-        save_weights(
-            self.task.model,
-            self.session.run / files.CHECKPOINT,
-            optimiser=self.optimiser.state_dict(),
-            scaler=self.scaler.state_dict(),
-            state=asdict(self.state),
-        )
-        self.session.emit(Checkpoint(step=self.state.steps))
+            self._checkpoints.write(content)
+            self.emit(Checkpoint(step=self.position.steps))
 
     def _resume(self) -> None:
-        path = self.session.run / files.CHECKPOINT
-        if path.exists():
-            saved = load_weights(self.task.model, path)
-            self.optimiser.load_state_dict(saved["optimiser"])
-            self.scaler.load_state_dict(saved["scaler"])
-            self.state = State(**saved["state"])
-            self.session.emit(Notice(message=f"Going on from step {self.state.steps}."))
+        if saved := self._checkpoints.read(self._work):
+            apply_weights(self.task.model, saved["weights"], files.CHECKPOINT)
+            position = Position(**saved["position"])
+            self.set(**position.live_values)
+            self.position = position
+            for name, part in self._parts().items():
+                if name in saved["parts"]:
+                    part.load_state_dict(saved["parts"][name])
+            news = "This run is finished, at" if position.finished else "Going on from"
+            self.emit(Notice(message=f"{news} step {position.steps}."))
 
-    def _results(self) -> dict[str, Any]:
-        state = self.state
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        results = {
-            **{f"best_{name}": value for name, value in state.best_metrics.items()},
-            "best_epoch": state.best_epoch,
-            "epochs": state.epochs,
-            "stopped_early": state.epochs < self.params.num_epochs,
-            "steps": state.steps,
-            "final_loss": state.last_epoch_loss,
-            "examples_per_second": state.examples / state.step_seconds,
-            "trained_parameters": sum(w.numel() for w in trainable(self.task.model).values()),
-            "peak_memory_gb": peak * (1 if sys.platform == "darwin" else 1024) / 1e9,
-        }
-        if self.session.device.type == "cuda":
-            results["peak_gpu_memory_gb"] = torch.cuda.max_memory_allocated() / 1e9
-        return results
+    def _parts(self) -> dict[str, Any]:
+        """All that has a state to keep, by its class's name, which is so part of the format."""
+        parts: dict[str, Any] = {}
+        for part in (self._optimiser, self.average, self.clock, self._capture, *self._callbacks):
+            name = type(part).__name__
+            while name in parts:
+                name += "+"
+            parts[name] = part
+        return parts
+
+    def _prepare(self) -> None:
+        if replicas.is_leader():
+            self.task.prepare()
+        replicas.gather(None)  # The others then find the leader's work in the cache.
+        if not replicas.is_leader():
+            self.task.prepare()
+        self.task.model.train()
+        if self.params.capture:
+            self._capture.start()
+
+    def _next_examples(self) -> list[int]:
+        if not self._order:
+            shuffler = np.random.default_rng([self.params.seed, self.position.epochs])
+            self._order = shuffler.permutation(len(self.task.example_names)).tolist()
+        start = self.position.steps_in_epoch * self._step_size
+        return self._order[start : start + self._step_size]
+
+    def _end_epoch(self) -> EpochRecord:
+        position = self.position
+        with self.clock.validation():
+            metrics = replicas.leaders(self._validate() if replicas.is_leader() else {})
+        record = EpochRecord(
+            epoch=position.epochs + 1,
+            step=position.steps,
+            loss=position.epoch_loss_sum / position.epoch_examples,
+            metrics=metrics,
+            seconds=position.epoch_seconds,
+            units_per_second=(
+                position.epoch_examples * self.task.units_per_example / position.epoch_seconds
+            ),
+        )
+        position.start_next_epoch()
+        self._order = []
+        for callback in self._callbacks:
+            callback.on_epoch(self, record)
+        return record
+
+    @torch.no_grad()
+    def _validate(self) -> dict[str, float]:
+        seed_everything(self._device, self.params.seed)
+        self.task.model.eval()
+        with self.average.applied():
+            metrics = self.task.validate() | {n: f(self.task) for n, f in self._metrics.items()}
+        self.task.model.train()
+        for name, value in metrics.items():
+            if not math.isfinite(value):
+                raise self._diverged(NotFinite(f"metric {name}", []))
+        return {name: float(value) for name, value in metrics.items()}
+
+    def _diverged(self, fault: NotFinite) -> TrainingError:
+        names = ", ".join(self.task.example_names[index] for index in fault.examples)
+        step = self.position.steps
+        where = f"at step {step + 1}, on {names}" if names else f"after step {step}"
+        kept = f" The best weights so far are in {files.WEIGHTS}." if self._best.epoch else ""
+        return TrainingError(
+            f"The {fault.what} became NaN or infinite {where}. "
+            f"Lower learning_rate (now {self.params.learning_rate:g}).{kept}"
+        )

@@ -8,10 +8,13 @@ import torch
 from sorter_params import SorterParams
 from torch import Tensor, nn
 
-from coach_trainer.session import Session
+from coach_trainer.session import Recipe, Session
 
 
-class SorterTrainer:
+class SorterTrainer(Recipe):
+    params: SorterParams
+    unit = "images"
+
     def __init__(self, session: Session) -> None:
         self.session = session
         self.params = SorterParams.model_validate(session.job.params)
@@ -24,9 +27,6 @@ class SorterTrainer:
             nn.Flatten(),
             nn.Linear(self.params.width, len(self.data["classes"])),
         ).to(session.device)
-
-    def prepare(self) -> None:
-        """Nothing is worth computing ahead here."""
 
     def losses(self, examples: Sequence[int], epoch: int) -> dict[str, Tensor]:
         batch = [self.data["train"][index] for index in examples]

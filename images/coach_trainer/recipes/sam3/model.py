@@ -91,7 +91,7 @@ class Sam3Detector(Detector):
         asked = [pair.prompt for pair in pairs]
         text, text_mask = prompts.features[asked], prompts.attention_mask[asked]
         patches = self._patches(features)
-        decoded = self._decode(patches, images, text, text_mask)
+        decoded = self(patches, images, text, text_mask)
 
         terms: dict[str, Tensor] = {}
         for layer in zip(decoded.logits, decoded.boxes, decoded.presence, strict=True):
@@ -127,7 +127,7 @@ class Sam3Detector(Detector):
         asked = every_prompt[None].expand(batch, -1).flatten()
         text, text_mask = prompt_features[asked], attention_mask[asked]
         patches = self._patches(features)
-        decoded = self._decode(patches, images, text, text_mask)
+        decoded = self(patches, images, text, text_mask)
 
         query_count, width = decoded.queries.shape[1:]
         scores = decoded.logits[-1].sigmoid() * decoded.presence[-1].sigmoid()[:, None]
@@ -153,7 +153,7 @@ class Sam3Detector(Detector):
         hidden = features if self.cut_point else self._backbone(features)
         return hidden.transpose(1, 2).reshape(-1, hidden.shape[2], self.grid, self.grid)
 
-    def _decode(self, patches: Tensor, images: Tensor, text: Tensor, text_mask: Tensor) -> Decoded:
+    def forward(self, patches: Tensor, images: Tensor, text: Tensor, text_mask: Tensor) -> Decoded:
         """`images` gives each pair's image, and `text` and `text_mask` its prompt."""
         net, text_mask = self.net, text_mask.bool()
         neck = net.vision_encoder.neck

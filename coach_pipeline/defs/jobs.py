@@ -1,0 +1,35 @@
+"""Live control from the UI."""
+
+from typing import get_args
+
+import dagster as dg
+
+from coach_pipeline.contract.control import Action
+from coach_pipeline.contract.errors import CoachError
+from coach_pipeline.home.layout import Home
+from coach_pipeline.training.control import QUEUED, send
+
+_FORM = {
+    "run": dg.Field(str, description="A dataset's name for its last run, or a run's id or folder."),
+    "action": dg.Field(dg.Enum("Action", [dg.EnumValue(action) for action in get_args(Action)])),
+    "values": dg.Field(
+        dg.Permissive(),  # type: ignore[no-untyped-call]
+        description="For `set`: live parameters, such as `learning_rate: 0.00003`.",
+    ),
+}
+
+
+@dg.op(config_schema=_FORM)
+def command(context: dg.OpExecutionContext) -> None:
+    form = context.op_config
+    try:
+        answer = send(Home().find_run(form["run"]), form["action"], form["values"], wait=60)
+    except CoachError as error:
+        raise dg.Failure(str(error)) from None
+    context.log.info(answer.message if answer else QUEUED)
+
+
+@dg.job
+def control_training() -> None:
+    """Pause, resume, stop, checkpoint or recapture a run while it trains, or set a parameter."""
+    command()
