@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/uv pip install --python .venv --constraints images/requirements/cpu.txt \
+INSTALL := $(BIN)/uv pip install --python .venv --compile-bytecode \
+	--constraints images/requirements/cpu.txt \
 	$(addprefix --find-links ,$(PIP_FIND_LINKS)) $(addprefix --default-index ,$(PIP_INDEX_URL))
 HAS_GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
 export DATASET

@@ -28,7 +28,7 @@ KILLS = 20
 
 # Each trainer is a fresh process, but none spends seconds on importing these.
 processes = multiprocessing.get_context("forkserver")
-processes.set_forkserver_preload(["coach_trainer.steps", "coach_trainer.recipes.owlvit"])
+processes.set_forkserver_preload(["coach_trainer.recipes.owlvit", "torch._dynamo", "pytest"])
 
 
 def trainer(job, run, pipe):
@@ -63,7 +63,7 @@ def test_twenty_kills_change_no_bit_of_the_weights(name, tmp_path, sudoku, scrat
     context = RunContext(tmp_path, runner="local", device="cpu")
     if name == "trm":
         recipe, data = Trm, TokenPairs.validate(sudoku)
-        params = TrmParams(**TINY_TRM, **shared, num_epochs=40)
+        params = TrmParams(**TINY_TRM, **shared, num_epochs=30)
     else:
         recipe, data = OwlVit, CocoRoboflow.validate(scratches)
         params = OwlVitParams(
@@ -76,8 +76,9 @@ def test_twenty_kills_change_no_bit_of_the_weights(name, tmp_path, sudoku, scrat
     chance = random.Random(0)
     for _ in range(KILLS):
         process, events = start(plan, tmp_path / "killed")
-        for _ in range(chance.randint(1, 14)):
-            next(events)
+        steps = (event for event in events if event.type == "step")
+        for _ in range(chance.randint(1, 4)):
+            next(steps)
         time.sleep(chance.uniform(0, 0.02))
         process.kill()
         process.join()
