@@ -7,7 +7,6 @@ import contextlib
 import io
 import json
 import os
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -16,16 +15,8 @@ from typing import Any
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from benchmarks.measure import measured
+from benchmarks.measure import UNTUNED, coach, measured
 from coach_pipeline import OwlVit
-
-COACH = Path(sys.executable).with_name("coach")
-# One epoch at a rate that moves no weight.
-UNTUNED = ["--set=num_epochs=1", "--set=learning_rate=1e-30"]
-
-
-def coach(*arguments: str | Path) -> Any:
-    return json.loads(subprocess.check_output([COACH, *arguments, "--json"]))
 
 
 def score(split: Path, results: list[dict[str, Any]]) -> str:

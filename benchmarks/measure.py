@@ -1,12 +1,25 @@
-"""Time and peak memory of coach's processes, the one in the container included."""
+"""Runs coach, and takes the time and peak memory of its processes, the container's included."""
 
+import json
+import subprocess
+import sys
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 import psutil
+
+COACH = Path(sys.executable).with_name("coach")
+# One epoch at a rate that moves no weight.
+UNTUNED = ["--set=num_epochs=1", "--set=learning_rate=1e-30"]
+
+
+def coach(*arguments: str | Path) -> Any:
+    return json.loads(subprocess.check_output([COACH, *arguments, "--json"]))
 
 
 @dataclass
