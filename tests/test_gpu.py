@@ -3,8 +3,9 @@
 import pytest
 
 from coach_pipeline import ImagePrompt, OwlVit, Sam3
+from coach_pipeline.machine import find_gpus
 from tests.small_models import SAM3_MEMORISES
-from tests.support import read_json, train
+from tests.support import TINY_TRM, read_json, train
 
 pytestmark = pytest.mark.gpu
 
@@ -25,3 +26,12 @@ def test_a_model_trains_and_runs_on_the_gpu_as_on_the_cpu(
     asked = ImagePrompt(min(scratches.glob("valid/*.jpg")), min_confidence=0, max_detections=5)
     assert on_gpu.provider == "CUDAExecutionProvider"
     assert on_gpu.infer(asked).scores == pytest.approx(on_cpu.infer(asked).scores, abs=1e-3)
+
+
+@pytest.mark.parametrize("capture", [False, True])
+def test_trm_trains_on_every_gpu_with_and_without_cuda_graphs(sudoku, home, capture):
+    trained = train(sudoku, home, device="cuda", capture=capture, **TINY_TRM)
+    record = read_json(trained.folder / "training.json")
+    assert record["job"]["processes"] == len(find_gpus())
+    assert record["results"]["captured"] == capture
+    assert record["results"]["gpu_seconds"] > 0
