@@ -105,6 +105,8 @@ def test_a_long_run_draws_a_small_curve():
     heights = [float(point.split(",")[1]) for point in loss.get("points").split()]
     assert len(heights) == 201
     assert heights == sorted(heights)
+    without_steps, _ = ElementTree.fromstring(draw_curves([epoch])).findall(".//{*}polyline")
+    assert without_steps.get("points")
 
 
 def test_names_stay_text_in_the_report(tmp_path):

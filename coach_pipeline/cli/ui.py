@@ -32,5 +32,7 @@ def ui(port: int, host: str) -> None:
         "COACH_HOME": str(home.folder),
         "DAGSTER_HOME": str(dagster_home(home)),
     }
-    command = [sys.executable, "-m", "dagster", "dev", "-m", "coach_pipeline.definitions"]
+    # Dagster's advice to use `dg dev` is not for coach's users.
+    command = [sys.executable, "-Wignore:Function `dev_command` is superseded"]
+    command += ["-m", "dagster", "dev", "-m", "coach_pipeline.definitions"]
     os.execve(sys.executable, [*command, "--host", host, "--port", str(port)], environment)

@@ -17,18 +17,19 @@ _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7")
 def draw_curves(events: Iterable[Event]) -> str:
     # By step and epoch, so that work repeated after a crash replaces its first try.
     buckets: dict[int, dict[int, float]] = {}
-    epochs: dict[int, dict[str, float]] = {}
+    epochs: dict[int, Epoch] = {}
     for event in events:
         if isinstance(event, Step):
             bucket = (event.step - 1) * _MOST_POINTS // event.total_steps
             buckets.setdefault(bucket, {})[event.step] = event.loss
         elif isinstance(event, Epoch):
-            epochs[event.epoch] = event.metrics
+            epochs[event.epoch] = event
     loss = [(max(b), sum(b.values()) / len(b)) for _, b in sorted(buckets.items())]
+    loss = loss or [(epoch.step, epoch.loss) for epoch in epochs.values()]  # log_interval was 0.
     metrics: dict[str, list[tuple[float, float]]] = {}
-    for epoch, values in sorted(epochs.items()):
-        for name, value in values.items():
-            metrics.setdefault(name, []).append((epoch, value))
+    for number, epoch in sorted(epochs.items()):
+        for name, value in epoch.metrics.items():
+            metrics.setdefault(name, []).append((number, value))
     return (
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{2 * _PANEL_WIDTH}" height="{_HEIGHT}" '
         f'viewBox="0 0 {2 * _PANEL_WIDTH} {_HEIGHT}" font-family="sans-serif" font-size="12" '
