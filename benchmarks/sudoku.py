@@ -1,6 +1,6 @@
 """`trm` with default settings on 4x4 Sudoku, through podman, scored on the test split.
 
-Usage: python -m benchmarks.sudoku. The untrained model is the baseline.
+Usage: python -m benchmarks.sudoku. One epoch and none are the baselines.
 """
 
 import json
@@ -35,8 +35,10 @@ def main(scratch: Path) -> None:
         trained = coach("train", data, "--set=runner=podman")
     print(f"Trained: {cost}; valid: {trained['metrics']['exact_match']}")
     report(trained["run_dir"], data / "test.jsonl")
-    print("Untrained")
-    report(coach("train", data, "--set=runner=podman", *UNTUNED)["run_dir"], data / "test.jsonl")
+    for title, settings in (("One epoch", ["--set=num_epochs=1"]), ("Untrained", UNTUNED)):
+        print(title)
+        shorter = coach("train", data, "--set=runner=podman", *settings)
+        report(shorter["run_dir"], data / "test.jsonl")
 
 
 if __name__ == "__main__":

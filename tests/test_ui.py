@@ -39,4 +39,5 @@ def test_the_materialize_button_makes_a_scored_model(page, home):
     page.get_by_role("button", name="Launch 1 run").click()
     wait_until(lambda: list(home.glob("runs/parts/*/report.html")), 240)
     page.goto("/assets/training_run")
+    page.get_by_text("Show Markdown").first.click()
     expect(page.get_by_role("img", name="curves").first).to_be_visible(timeout=60_000)
