@@ -1,9 +1,11 @@
 import shutil
+from pathlib import Path
 
 import dagster as dg
 import pytest
 from dagster._core.definitions.partitions.context import partition_loading_context
 
+from coach_pipeline import CocoRoboflow
 from coach_pipeline.definitions import defs
 from coach_pipeline.defs.sensors import dataset_folders
 from coach_pipeline.machine import find_gpus
@@ -62,6 +64,11 @@ def test_bad_settings_fail_the_training_asset(parts, settings, cause):
     asset, message = failure_with(**settings)
     assert asset == "training_run"
     assert cause in message
+
+
+def test_a_full_disk_fails_with_its_fix(parts, small_owlvit, monkeypatch):
+    monkeypatch.setattr(CocoRoboflow, "write", lambda *_: Path("/dev/full").write_text("x"))
+    assert "is full. Free some space" in failure_with(params={"checkpoint": str(small_owlvit)})[1]
 
 
 def test_a_nan_loss_fails_training_and_leaves_no_model(parts, home, small_owlvit):

@@ -178,3 +178,8 @@ def test_two_folders_with_one_name_stay_apart(linked, dataset):
 def test_a_partition_key_cannot_leave_the_home(linked, name):
     with pytest.raises(DatasetError, match="cannot name a dataset"):
         linked[0].dataset(name)
+
+
+def test_prompts_may_all_be_commented_out(tmp_path):
+    (tmp_path / "coach.yaml").write_text("params:\n  prompts:\n    # RBC: red blood cell\n")
+    assert merge_params([read_layer(tmp_path)], OwlVitParams).prompts == {}

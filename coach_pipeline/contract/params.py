@@ -174,3 +174,8 @@ class DetectorParams(Params):
     horizontal_flips: bool = Field(
         default=True, description="Let views be mirrored. Turn off where left and right matter."
     )
+
+    @field_validator("prompts", mode="before")
+    @classmethod
+    def _accept_a_bare_key(cls, value: object) -> object:
+        return {} if value is None else value  # As when every entry is commented out.

@@ -1,5 +1,6 @@
 """The run's settings, and the resource that runs the trainer."""
 
+import errno
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -25,13 +26,17 @@ class Projects:
     @contextmanager
     def open(self, context: dg.AssetExecutionContext) -> Iterator[Project]:
         """Within the block, a user's mistake fails the asset with its message and nothing more."""
+        home = Home()
         try:
-            home = Home()
             if first_use := home.create():
                 context.log.info(first_use)
             yield Project(home, context.partition_key, self._overrides)
         except CoachError as error:
             raise dg.Failure(str(error), metadata={"error": type(error).__name__}) from None
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            raise dg.Failure(f"The disk of {home.folder} is full. Free some space.") from None
 
 
 @dg.resource(config_schema=settings_form(), description="Overrides coach.yaml for this run.")
