@@ -18,8 +18,10 @@ def page(home, dataset, small_owlvit):
     params = f"{{checkpoint: {small_owlvit}, image_size: 64, num_epochs: 2}}"
     (home / "coach.yaml").write_text(f"runner: local\nparams: {params}")
     port = free_port()
+    # With SIGINT ignored, as in a shell's background job.
+    command = ["sh", "-c", 'trap "" INT; exec "$0" ui "$1"', BIN / "coach", f"--port={port}"]
     with (
-        subprocess.Popen([BIN / "coach", "ui", f"--port={port}"]) as server,
+        subprocess.Popen(command) as server,
         sync_playwright() as playwright,
     ):
         try:
@@ -30,6 +32,10 @@ def page(home, dataset, small_owlvit):
             yield page
         finally:
             server.terminate()
+            try:
+                server.wait(60)
+            finally:
+                server.kill()
 
 
 def test_the_materialize_button_makes_a_scored_model(page, home):

@@ -1,6 +1,7 @@
 """What the commands share: results go to stdout, and all else to stderr."""
 
 import json
+import signal
 from typing import Any
 
 import click
@@ -23,6 +24,12 @@ class Command(click.Command):
             if ctx.params.get("as_json"):
                 print_json({"ok": False, "error": str(error)})
             raise click.ClickException(str(error)) from None
+
+
+def stop_on_signals() -> None:
+    """Dagster treats SIGTERM as it finds SIGINT, which a shell's background job ignores."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
 
 
 def print_json(value: object) -> None:

@@ -1,7 +1,9 @@
 """Shows events on stderr: as bars on a terminal, and as plain lines in a log."""
 
+import os
+import sys
 from collections.abc import Generator, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import TypeVar
 
 from rich import progress as bars
@@ -81,21 +83,29 @@ class _TimeLeft(bars.TimeRemainingColumn):
 
 @contextmanager
 def display() -> Iterator[Display]:
-    console = Console(stderr=True, highlight=False)
+    # Dagster points stderr at a log file while a step runs, and bars need the terminal itself.
+    on_terminal = sys.stderr.isatty()
+    with (
+        os.fdopen(os.dup(2), "w", errors="replace") if on_terminal else nullcontext() as terminal,
+        _bars(Console(file=terminal, stderr=True, highlight=False)) as progress,
+    ):
+        yield Display(progress)
+
+
+def _bars(console: Console) -> bars.Progress:
     columns = (
         bars.BarColumn(),
         bars.TaskProgressColumn(),
         _TimeLeft(),
         bars.TextColumn("{task.fields[detail]}", markup=False),
     )
-    with bars.Progress(
+    return bars.Progress(
         *columns,
         console=console,
         transient=True,
         redirect_stdout=False,
         disable=not console.is_terminal,
-    ) as progress:
-        yield Display(progress)
+    )
 
 
 def watch(events: Generator[Event, None, Result]) -> Result:

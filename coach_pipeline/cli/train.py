@@ -2,7 +2,6 @@
 
 import json
 import shlex
-import signal
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,7 +9,14 @@ from typing import Any
 
 import click
 
-from coach_pipeline.cli.common import Command, json_option, model_option, print_json, say
+from coach_pipeline.cli.common import (
+    Command,
+    json_option,
+    model_option,
+    print_json,
+    say,
+    stop_on_signals,
+)
 from coach_pipeline.contract.errors import SettingsError
 
 set_option = click.option(
@@ -75,7 +81,7 @@ def _train(folder: Path, model: str | None, assignments: Sequence[str], as_json:
 
     from coach_pipeline.defs.launch import materialise
 
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that Dagster records the end.
+    stop_on_signals()
     with display() as show:
         run_id = materialise(home, name, overrides, show)
     run = Project(home, name, overrides).find_run(run_id)

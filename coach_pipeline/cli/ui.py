@@ -6,7 +6,7 @@ import sys
 
 import click
 
-from coach_pipeline.cli.common import Command, say
+from coach_pipeline.cli.common import Command, say, stop_on_signals
 from coach_pipeline.contract.errors import SetupError
 
 
@@ -35,4 +35,5 @@ def ui(port: int, host: str) -> None:
     # Dagster's advice to use `dg dev` is not for coach's users.
     command = [sys.executable, "-Wignore:Function `dev_command` is superseded"]
     command += ["-m", "dagster", "dev", "-m", "coach_pipeline.definitions"]
+    stop_on_signals()
     os.execve(sys.executable, [*command, "--host", host, "--port", str(port)], environment)
