@@ -34,8 +34,9 @@ demo: setup
 .venv/reference: | .venv/ready
 	$(INSTALL) --no-deps --target $@ 'torchvision==0.28.*'
 
+# Small models gain little from a second thread, so two test files run at once instead.
 test: setup .venv/reference
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: setup
 	$(BIN)/ruff check

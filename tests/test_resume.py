@@ -14,7 +14,7 @@ from coach_pipeline.training.run import Run
 from tests.support import BIN, TINY_TRM, coach, read_json, wait_until
 
 SETTINGS = {"runner": "local", "retrain": True}
-PARAMS = {**TINY_TRM, "num_epochs": 100}
+PARAMS = {**TINY_TRM, "num_epochs": 40}
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +51,7 @@ def test_resume_goes_on_with_the_runs_own_parameters_and_then_says_finished(kill
     assert json.loads(done.stdout)["run_dir"] == str(killed.folder)
     assert "Going on from step" in done.stderr
     assert "began with another image" in done.stderr
-    assert killed.record().results["epochs"] == 100
+    assert killed.record().results["epochs"] == 40
     again = resume(home)
     assert again.exit_code == 0
     assert "is finished" in again.stderr

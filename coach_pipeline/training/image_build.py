@@ -1,5 +1,6 @@
 """Builds the trainer image."""
 
+import fcntl
 import os
 import shlex
 import shutil
@@ -29,6 +30,18 @@ def exists(image: str) -> bool:
 
 
 def build(recipe: Trainable, variant: str) -> Generator[Event, None, None]:
+    """One at a time: a second build of a tag would change its digest under the first one's run."""
+    with Path(tempfile.gettempdir(), f"coach-build-{os.getuid()}.lock").open("a") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            yield Notice(message="Waiting for another build of the image.")
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        if not exists(image_tag(recipe, variant)):
+            yield from _build(recipe, variant)
+
+
+def _build(recipe: Trainable, variant: str) -> Generator[Event, None, None]:
     tag, extension = image_tag(recipe, variant), recipe.image.context
     yield Notice(message=f"Building {tag}. The first build takes a few minutes.")
     base = yield from _find_base()

@@ -62,6 +62,7 @@ class PodmanRunner:
         # Otherwise SELinux would have podman relabel the user's dataset.
         command += ["--security-opt=label=disable"]
         command += [f"--env={name}={value}" for name, value in _TRAINER_ENV.items()]
+        command += ["--env=OMP_NUM_THREADS"]  # With no value, podman passes the host's, if set.
         if context.memory:
             command += [f"--memory={context.memory}", f"--memory-swap={context.memory}"]
         if job.device == "cuda":
