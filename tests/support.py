@@ -66,6 +66,19 @@ def edit_labels(dataset, split="train"):
     path.write_text(json.dumps(coco))
 
 
+def link_slice(source, folder, **counts):
+    """A dataset of links to the first images of each split."""
+    for split, count in counts.items():
+        (folder / split).mkdir(parents=True)
+        (folder / split / ANNOTATIONS).write_bytes((source / split / ANNOTATIONS).read_bytes())
+        with edit_labels(folder, split) as coco:
+            coco["images"] = coco["images"][:count]
+            kept = {image["id"] for image in coco["images"]}
+            coco["annotations"] = [a for a in coco["annotations"] if a["image_id"] in kept]
+        for image in coco["images"]:
+            (folder / split / image["file_name"]).symlink_to(source / split / image["file_name"])
+
+
 def pycocotools_ap(coco, results, kind="bbox"):
     """AP and AP50, as a user would get them."""
     with contextlib.redirect_stdout(io.StringIO()):

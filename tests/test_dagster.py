@@ -9,7 +9,7 @@ from coach_pipeline import CocoRoboflow
 from coach_pipeline.definitions import defs
 from coach_pipeline.defs.sensors import dataset_folders
 from coach_pipeline.machine import find_gpus
-from tests.support import ANNOTATIONS, BIN, SHARED_DATA, edit_labels, read_json, run
+from tests.support import BIN, SHARED_DATA, link_slice, read_json, run
 
 KEYS = {"dataset", "training_run", "onnx_model", "validation_predictions", "evaluation"}
 
@@ -100,15 +100,7 @@ def test_dagsters_own_command_tunes_real_weights_on_a_folder_never_seen(home):
     """A slice of BCCD, by links, under a name that would break a careless mount."""
     name = "blood 'cells': é"
     folder = home / "datasets" / name
-    for split, count in (("train", 32), ("valid", 8)):
-        source = SHARED_DATA / "bccd" / split
-        (folder / split).mkdir(parents=True)
-        (folder / split / ANNOTATIONS).write_bytes((source / ANNOTATIONS).read_bytes())
-        with edit_labels(folder, split) as coco:
-            coco["images"] = coco["images"][:count]
-            coco["annotations"] = [a for a in coco["annotations"] if a["image_id"] < count]
-        for image in coco["images"]:
-            (folder / split / image["file_name"]).symlink_to(source / image["file_name"])
+    link_slice(SHARED_DATA / "bccd", folder, train=32, valid=8)
     (folder / "coach.yaml").write_text("model: owlvit\nparams: {num_epochs: 5, views: 1}")
     command = ["asset", "materialize", "-m", "coach_pipeline.definitions", "--select", "*"]
     done = run(BIN / "dagster", *command, "--partition", name)

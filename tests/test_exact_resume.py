@@ -28,7 +28,7 @@ KILLS = 20
 
 # Each trainer is a fresh process, but none spends seconds on importing these.
 processes = multiprocessing.get_context("forkserver")
-processes.set_forkserver_preload(["coach_trainer.recipes.owlvit", "torch._dynamo", "pytest"])
+processes.set_forkserver_preload([__name__, "coach_trainer.recipes.owlvit", "torch._dynamo"])
 
 
 def trainer(job, run, pipe):

@@ -1,5 +1,6 @@
 """The true SAM 3 architecture at a small size, through podman, LoRA, export and ONNX Runtime."""
 
+import shutil
 import sys
 from pathlib import Path
 
@@ -25,6 +26,7 @@ from tests.support import (
     ROOT,
     SHARED_DATA,
     edit_labels,
+    link_slice,
     pycocotools_ap,
     read_json,
     run,
@@ -34,10 +36,19 @@ from tests.support import (
 
 @pytest.fixture(scope="module")
 def tuned(tmp_path_factory, scratches, small_sam3):
+    """Each image is listed five times, so that the same steps need a fifth of the validations."""
     home = tmp_path_factory.mktemp("home")
-    return train(
-        scratches, home, model="sam3", runner="podman", checkpoint=small_sam3, **SAM3_MEMORISES
-    )
+    data = shutil.copytree(scratches, tmp_path_factory.mktemp("data") / "scratches")
+    with edit_labels(data) as coco:
+        offsets = range(0, 5000, 1000)
+        coco["images"] = [i | {"id": i["id"] + n} for n in offsets for i in coco["images"]]
+        coco["annotations"] = [
+            a | {"id": a["id"] + n, "image_id": a["image_id"] + n}
+            for n in offsets
+            for a in coco["annotations"]
+        ]
+    params = SAM3_MEMORISES | {"num_epochs": SAM3_MEMORISES["num_epochs"] // 5}
+    return train(data, home, model="sam3", runner="podman", checkpoint=small_sam3, **params)
 
 
 @pytest.fixture(scope="module")
@@ -207,8 +218,7 @@ def test_the_readmes_example_runs_on_real_polygons_with_a_falling_loss(
         "num_epochs=20", f"num_epochs=2, learning_rate=2e-3, checkpoint={str(small_sam3)!r}"
     )
     monkeypatch.chdir(tmp_path)
-    Path("datasets").mkdir()
-    Path("datasets/scratches").symlink_to(SHARED_DATA / "car-damage")
+    link_slice(SHARED_DATA / "car-damage", Path("datasets/scratches"), train=None, valid=6)
     Path("part.jpg").symlink_to(min(SHARED_DATA.glob("car-damage/test/*.jpg")))
     check = "import sys; heavy = sorted({'torch', 'dagster'} & set(sys.modules))\n"
     check += "print(heavy, detections.masks.shape[1:])"
