@@ -94,6 +94,7 @@ def save_small_sam3(folder):
 
 
 # With no pre-training to build on, the small SAM 3 needs every adapter and a high rate.
+# Its masks depend on the order of the examples: another order reached mask AP50 0.5, not 1.0.
 SAM3_MEMORISES = {
     "lora_preset": "full",
     "lora_rank": 32,

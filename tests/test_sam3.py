@@ -1,6 +1,5 @@
 """The true SAM 3 architecture at a small size, through podman, LoRA, export and ONNX Runtime."""
 
-import shutil
 import sys
 from pathlib import Path
 
@@ -36,19 +35,10 @@ from tests.support import (
 
 @pytest.fixture(scope="module")
 def tuned(tmp_path_factory, scratches, small_sam3):
-    """Each image is listed five times, so that the same steps need a fifth of the validations."""
     home = tmp_path_factory.mktemp("home")
-    data = shutil.copytree(scratches, tmp_path_factory.mktemp("data") / "scratches")
-    with edit_labels(data) as coco:
-        offsets = range(0, 5000, 1000)
-        coco["images"] = [i | {"id": i["id"] + n} for n in offsets for i in coco["images"]]
-        coco["annotations"] = [
-            a | {"id": a["id"] + n, "image_id": a["image_id"] + n}
-            for n in offsets
-            for a in coco["annotations"]
-        ]
-    params = SAM3_MEMORISES | {"num_epochs": SAM3_MEMORISES["num_epochs"] // 5}
-    return train(data, home, model="sam3", runner="podman", checkpoint=small_sam3, **params)
+    return train(
+        scratches, home, model="sam3", runner="podman", checkpoint=small_sam3, **SAM3_MEMORISES
+    )
 
 
 @pytest.fixture(scope="module")
