@@ -103,3 +103,8 @@ def is_exact(answer: Sequence[int], target: Sequence[int]) -> bool:
     return len(answer) == len(target) and all(
         wanted in (found, IGNORED) for found, wanted in zip(answer, target, strict=True)
     )
+
+
+def exact_match(answers: Sequence[Sequence[int]], pairs: Sequence[Pair]) -> float:
+    exact = [is_exact(a, pair.target_ids) for a, pair in zip(answers, pairs, strict=True)]
+    return sum(exact) / len(exact)

@@ -41,15 +41,18 @@ def _lines(split: str, size: int, seed: int) -> Iterator[str]:
     chance, seen, repeats = random.Random(f"{seed} {split}"), set(), 0
     while repeats < _PATIENCE:
         solution = next(solutions([0] * size**2, size, chance))
-        # The grid itself decides its split, so the splits cannot share one.
-        if {0: "valid", 1: "test"}.get(
-            int(json_sha256([seed, solution]), 16) % 10, "train"
-        ) == split:
+        if _split_of(solution, seed) == split:
             puzzle = _remove_clues(solution, size, chance)
             repeats = repeats + 1 if tuple(puzzle) in seen else 0
             if not repeats:
                 seen.add(tuple(puzzle))
                 yield json.dumps({"input_ids": puzzle, "target_ids": solution}) + "\n"
+
+
+def _split_of(solution: list[int], seed: int) -> str:
+    """The grid itself decides, so the splits cannot share one."""
+    tenth = int(json_sha256([seed, solution]), 16) % 10
+    return {0: "valid", 1: "test"}.get(tenth, "train")
 
 
 def _remove_clues(solution: list[int], size: int, chance: random.Random) -> list[int]:

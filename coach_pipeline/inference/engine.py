@@ -1,6 +1,5 @@
 """Batches images through a detector's graph."""
 
-import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -23,7 +22,7 @@ from coach_pipeline.contract.manifest import DetectorDescription, Manifest, Mode
 from coach_pipeline.contract.prompts import tokenize
 from coach_pipeline.inference.prefetch import prefetched
 from coach_pipeline.inference.request import ImagePrompt, prompt_texts
-from coach_pipeline.inference.session import Session
+from coach_pipeline.inference.session import LazySession, Session
 from coach_pipeline.machine import choose_device
 
 
@@ -57,17 +56,14 @@ class Engine:
             raise ModelError(
                 f"{folder / files.MANIFEST} is not a detector's. Restore it or export again."
             ) from error
-        self._folder, self._device = folder, device
         self._tokenizer = Tokenizer.from_file(str(folder / files.TOKENIZER))
-        self._session: Session | None = None
-        self._opening = threading.Lock()
+        self._folder = folder
+        self._session = LazySession(folder / files.ONNX, device)
         self.ask = lru_cache(maxsize=64)(self._ask)
 
     @property
     def session(self) -> Session:
-        with self._opening:
-            self._session = self._session or Session(self._folder / files.ONNX, self._device)
-            return self._session
+        return self._session.get()
 
     def pose(self, request: ImagePrompt) -> Request:
         texts = prompt_texts(request.prompt)

@@ -1,6 +1,5 @@
 """Runs an exported Tiny Recursive Model. The graph is one recursion; the loop is here."""
 
-import threading
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
@@ -13,7 +12,7 @@ from coach_pipeline.contract import job as files
 from coach_pipeline.contract import trm
 from coach_pipeline.contract.errors import InputError
 from coach_pipeline.contract.manifest import Manifest
-from coach_pipeline.inference.session import Session
+from coach_pipeline.inference.session import LazySession
 
 _TOKENS_IN_A_BATCH = 4096
 MOST_RECURSIONS = 1024
@@ -24,13 +23,11 @@ class RecursiveModel:
 
     def __init__(self, folder: Path, manifest: Manifest, device: str) -> None:
         self._description = trm.TrmDescription.model_validate(manifest.model_dump())
-        self._path, self._device = folder / files.ONNX, device
-        self._opened: Session | None = None
-        self._lock = threading.Lock()
+        self._session = LazySession(folder / files.ONNX, device)
 
     @property
     def provider(self) -> str:
-        return self._session.provider
+        return self._session.get().provider
 
     def infer(self, input_ids: Sequence[int], *, recursions: int | None = None) -> list[int]:
         """The answer's ids: when the model halts, or after exactly `recursions`."""
@@ -64,18 +61,12 @@ class RecursiveModel:
             rows.append(np.column_stack([best, halt]))
         return np.concatenate(rows)
 
-    @property
-    def _session(self) -> Session:
-        with self._lock:
-            self._opened = self._opened or Session(self._path, self._device)
-            return self._opened
-
     def _recurse(
         self, ids: NDArray[Any], answer: NDArray[Any] | None, latent: NDArray[Any] | None
     ) -> list[NDArray[Any]]:
         if answer is None or latent is None:
             answer = latent = np.zeros((*ids.shape, self._description.width), np.float32)
-        outputs = self._session.run(dict(zip(trm.INPUTS, (ids, answer, latent), strict=True)))
+        outputs = self._session.get().run(dict(zip(trm.INPUTS, (ids, answer, latent), strict=True)))
         return [outputs[name] for name in trm.OUTPUTS]
 
     def _batches(self, inputs: Iterable[Sequence[int]]) -> Iterator[NDArray[np.int64]]:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import threading
 from collections.abc import Mapping
 from importlib import metadata
 from pathlib import Path
@@ -77,6 +78,20 @@ class Session:
                 f"{self.provider} ran out of memory. Ask fewer prompts at once, or change device."
             ) from error
         return dict(zip(names, binding.copy_outputs_to_cpu(), strict=True))
+
+
+class LazySession:
+    """Opens its session at first use, and only once however many threads ask."""
+
+    def __init__(self, path: Path, device: str) -> None:
+        self._path, self._device = path, device
+        self._session: Session | None = None
+        self._opening = threading.Lock()
+
+    def get(self) -> Session:
+        with self._opening:
+            self._session = self._session or Session(self._path, self._device)
+            return self._session
 
 
 def probe_provider(device: str) -> str:

@@ -68,7 +68,7 @@ class TrmRecipe:
 
     def predict_validation(self, run_dir: Path, device: str) -> Summary:
         model, inputs = self.load(run_dir, device=device), [p.input_ids for p in _valid(run_dir)]
-        session, most = model._session, model._description.recursions
+        session, most = model._session.get(), model._description.recursions
         began = time.perf_counter()
         halted = model.infer_batch(inputs)
         seconds = time.perf_counter() - began
@@ -90,8 +90,7 @@ class TrmRecipe:
         answers, valid = Answers.read(run_dir / files.PREDICTIONS), _valid(run_dir)
 
         def score(found: list[list[int]]) -> dict[str, Value]:
-            exact = [trm.is_exact(a, p.target_ids) for a, p in zip(found, valid, strict=True)]
-            return {"exact_match": sum(exact) / len(exact)}
+            return {"exact_match": trm.exact_match(found, valid)}
 
         rows = [{"recursions": n, **score(found)} for n, found in answers.after_recursions.items()]
         return Summary(score(answers.halted), {"by_recursions": rows})

@@ -63,7 +63,7 @@ class Run:
     @property
     def is_at_work(self) -> bool:
         with suppress(FileNotFoundError), (self.folder / _LOCK).open() as lock:
-            return not _take(lock, fcntl.LOCK_SH)
+            return not try_lock(lock, fcntl.LOCK_SH)
         return False
 
     def has(self, name: str) -> bool:
@@ -101,7 +101,7 @@ class Run:
             ) from error
         with lock:
             deadline = time.monotonic() + 0.5  # `is_at_work` holds it for an instant.
-            while not _take(lock, fcntl.LOCK_EX):
+            while not try_lock(lock, fcntl.LOCK_EX):
                 if time.monotonic() > deadline:
                     raise TrainingError(
                         f"Another run is at work in {self.folder}. Wait for it, or stop it."
@@ -110,7 +110,7 @@ class Run:
             yield
 
 
-def _take(lock: IO[str], kind: int) -> bool:
+def try_lock(lock: IO[str], kind: int) -> bool:
     try:
         fcntl.flock(lock, kind | fcntl.LOCK_NB)
     except BlockingIOError:

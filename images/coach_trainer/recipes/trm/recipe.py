@@ -63,9 +63,7 @@ class TrmRecipe(Recipe):
         }
 
     def validate(self) -> dict[str, float]:
-        answers = self._solve(self._valid)
-        exact = [trm.is_exact(a, p.target_ids) for a, p in zip(answers, self._valid, strict=True)]
-        return {"exact_match": sum(exact) / len(exact)}
+        return {"exact_match": trm.exact_match(self._solve(self._valid), self._valid)}
 
     @torch.no_grad()
     def export(self) -> dict[str, Any]:
