@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from coach_pipeline.home.settings import Settings
+from coach_pipeline.home.settings import HomeSettings, Settings
 from coach_pipeline.models.catalogue import BUILT_IN
 
 PAGE = Path(__file__).with_name("configuration.md")
@@ -27,6 +27,9 @@ def render() -> str:
     lines = [
         "\n## Settings\n",
         *_table(["Default"], [Settings]),
+        "\n## The home's own settings\n",
+        "These go only in the home's `coach.yaml`.\n",
+        *_table(["Default"], [HomeSettings]),
         "\n## Parameters\n",
         "Each recipe's defaults. A recipe does not have the keys whose cells are empty.\n",
         *_table(list(BUILT_IN), [recipe.params_type for recipe in BUILT_IN.values()]),

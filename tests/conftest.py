@@ -1,5 +1,8 @@
+import json
 import os
 import shutil
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -50,7 +53,27 @@ def pytest_runtest_setup(item):
 def home(tmp_path, monkeypatch):
     monkeypatch.setenv("COACH_HOME", str(tmp_path / "home"))
     monkeypatch.delenv("DAGSTER_HOME", raising=False)
+    monkeypatch.delenv("COACH_WEBHOOK", raising=False)
     return tmp_path / "home"
+
+
+@pytest.fixture
+def webhook(monkeypatch):
+    """The bodies that a server on loopback has been sent."""
+    calls = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            calls.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            self.send_response(500 if "broken" in self.path else 204)
+            self.end_headers()
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        monkeypatch.setenv("COACH_WEBHOOK", f"http://127.0.0.1:{server.server_port}/secret")
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        yield calls
+        server.shutdown()
 
 
 @pytest.fixture(scope="session")

@@ -7,7 +7,6 @@ import os
 import socket
 import subprocess
 import sys
-import time
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +15,7 @@ from click.testing import CliRunner
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
+from benchmarks.deployment import free_port, wait_until  # noqa: F401
 from coach_pipeline.cli import main
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -95,19 +95,6 @@ def pycocotools_ap(coco, results, kind="bbox"):
 
 def containers(name):
     return run("podman", "ps", "--all", "--quiet", f"--filter=name={name}").stdout.split()
-
-
-def wait_until(condition, seconds=60):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.2)
-    return result
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 def is_listening(port):

@@ -1,17 +1,25 @@
 import shutil
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import dagster as dg
 import pytest
-from dagster._core.definitions.partitions.context import partition_loading_context
+from dagster._core.test_utils import create_run_for_test
+from PIL import Image
 
 from coach_pipeline import CocoRoboflow
 from coach_pipeline.definitions import defs
-from coach_pipeline.defs.sensors import dataset_folders
+from coach_pipeline.defs import runs
+from coach_pipeline.defs.instance import open_instance
+from coach_pipeline.defs.schedules import retraining_schedule
+from coach_pipeline.defs.sensors import housekeeping
+from coach_pipeline.home.layout import Home
 from coach_pipeline.machine import find_gpus
-from tests.support import BIN, SHARED_DATA, link_slice, read_json, run
+from tests.support import BIN, SHARED_DATA, TINY_TRM, link_slice, read_json, run, wait_until
 
 KEYS = {"dataset", "training_run", "onnx_model", "validation_predictions", "evaluation"}
+KEYS |= {"promoted_model"}
 
 
 @pytest.fixture
@@ -20,16 +28,22 @@ def parts(home, dataset):
     return dataset.rename(home / "datasets" / "parts")
 
 
-def failure_with(**settings):
-    result = dg.materialize(
+def materialise(selection="*", **settings):
+    return dg.materialize(
         defs.assets,
+        selection=selection,
         partition_key="parts",
         instance=dg.DagsterInstance.ephemeral(),
         resources=defs.resources,
         run_config={"resources": {"settings": {"config": {"runner": "local", **settings}}}},
         raise_on_error=False,
     )
+
+
+def failure_with(**settings):
+    result = materialise(**settings)
     (failure,) = result.get_step_failure_events()
+    assert not result.retry_attempts_for_node(failure.step_key)
     return failure.step_key, failure.step_failure_data.user_failure_data.description
 
 
@@ -37,11 +51,13 @@ def test_the_asset_keys_are_the_promised_ones():
     assert {key.to_user_string() for key in defs.resolve_all_asset_keys()} == KEYS
 
 
-def test_bad_data_fails_the_dataset_asset(parts):
-    shutil.rmtree(parts / "valid")
+def test_bad_data_fails_the_dataset_asset_and_calls_the_webhook(parts, webhook):
+    shutil.rmtree(parts / "train")
     asset, message = failure_with()
     assert asset == "dataset"
-    assert "The valid split is missing" in message
+    assert "The train split is missing" in message
+    (call,) = webhook
+    assert (call["event"], call["dataset"], message in call["message"]) == ("failed", "parts", True)
 
 
 @pytest.mark.parametrize(
@@ -68,7 +84,8 @@ def test_bad_settings_fail_the_training_asset(parts, settings, cause):
 
 def test_a_full_disk_fails_with_its_fix(parts, small_owlvit, monkeypatch):
     monkeypatch.setattr(CocoRoboflow, "write", lambda *_: Path("/dev/full").write_text("x"))
-    assert "is full. Free some space" in failure_with(params={"checkpoint": str(small_owlvit)})[1]
+    _, message = failure_with(params={"checkpoint": str(small_owlvit)}, retries=0)
+    assert "is full. Free some space" in message
 
 
 def test_a_nan_loss_fails_training_and_leaves_no_model(parts, home, small_owlvit):
@@ -79,18 +96,68 @@ def test_a_nan_loss_fails_training_and_leaves_no_model(parts, home, small_owlvit
     assert not list(home.glob("runs/*/*/model.[oj]*"))
 
 
-def test_the_sensor_adds_a_partition_for_each_new_folder(parts):
-    (parts.parent / ".copying").mkdir()
-    with (
-        dg.DagsterInstance.ephemeral() as instance,
-        partition_loading_context(dynamic_partitions_store=instance),
-    ):
-        (request,) = dataset_folders.evaluate_tick(
-            dg.build_sensor_context(instance)
-        ).dynamic_partitions_requests
-        assert request.partition_keys == ["parts"]
-        instance.add_dynamic_partitions("datasets", ["parts"])
-        assert dataset_folders.evaluate_tick(dg.build_sensor_context(instance)).skip_message
+def test_a_killed_trainer_is_retried_and_resumes(parts, home, sudoku):
+    shutil.rmtree(parts)
+    shutil.copytree(sudoku, parts)
+
+    def kill_once_saved():
+        (saved,) = wait_until(lambda: list(home.glob("runs/*/*/checkpoint.pt")))
+        subprocess.run(["pkill", "-KILL", "-f", f"run={saved.parent}"], check=True)
+
+    with ThreadPoolExecutor() as pool:
+        killed = pool.submit(kill_once_saved)
+        result = materialise("training_run", model="trm", params=TINY_TRM | {"num_epochs": 40})
+    killed.result()
+    assert result.success
+    assert result.retry_attempts_for_node("training_run") == 1
+    (folder,) = home.glob("runs/parts/*/")
+    assert "Going on from step" in (folder / "events.jsonl").read_text()
+
+
+@pytest.mark.parametrize("spoil", ["change", "delete"])
+def test_data_that_changes_under_a_run_gives_no_model(
+    parts, home, small_owlvit, monkeypatch, spoil
+):
+    write, image = CocoRoboflow.write, parts / "train/synthetic_train_001.jpg"
+
+    def write_then_spoil(dataset, path):
+        write(dataset, path)
+        image.unlink() if spoil == "delete" else Image.new("RGB", (480, 360)).save(image)
+
+    monkeypatch.setattr(CocoRoboflow, "write", write_then_spoil)
+    asset, message = failure_with(params={"checkpoint": str(small_owlvit)})
+    assert (asset, str(image) in message) == ("training_run", True)
+    assert not list(home.glob("runs/*/*/model.*"))
+
+
+def test_a_mistake_in_the_homes_settings_leaves_the_code_location_up(home):
+    home.mkdir()
+    (home / "coach.yaml").write_text("cron: 61 * * * *")
+    schedule = retraining_schedule()
+    assert schedule.default_status == dg.DefaultScheduleStatus.STOPPED
+    assert f"{home / 'coach.yaml'}: Bad setting cron=" in schedule.description
+    with dg.DagsterInstance.ephemeral() as instance, pytest.raises(dg.Failure, match="cron="):
+        housekeeping(dg.build_sensor_context(instance))
+    (home / "coach.yaml").write_text("cron: 30 3 * * 1\ntimezone: Europe/Berlin")
+    schedule = retraining_schedule()
+    assert (schedule.cron_schedule, schedule.execution_timezone) == ("30 3 * * 1", "Europe/Berlin")
+    assert schedule.default_status == dg.DefaultScheduleStatus.RUNNING
+
+
+def test_a_run_whose_process_died_is_ended_and_a_living_one_is_not(home, webhook):
+    with open_instance(Home()) as instance:
+        dead, alive = (
+            create_run_for_test(
+                instance, status=dg.DagsterRunStatus.STARTED, tags={"dagster/max_retries": "0"}
+            ).run_id
+            for _ in range(2)
+        )
+        with runs.claimed(Home(), alive):
+            (home / "state/running" / dead).touch()  # As a reboot leaves it.
+            runs.reap(instance, Home())
+        assert instance.get_run_by_id(dead).is_failure
+        assert not instance.get_run_by_id(alive).is_finished
+    assert [(call["event"], call["dagster_run"]) for call in webhook] == [("failed", dead)]
 
 
 @pytest.mark.podman
@@ -108,3 +175,5 @@ def test_dagsters_own_command_tunes_real_weights_on_a_folder_never_seen(home):
     (run_dir,) = (home / "runs" / name).glob("*/")
     assert read_json(run_dir / "job.json")["runner"] == "podman"
     assert read_json(run_dir / "metrics.json")["ap50"] > 0.3  # Untuned, it is about 0.05.
+    verdict = read_json(home / "models" / name / "current/version.json")["verdict"]
+    assert 0 < verdict["base"]["overall"]["ap"] < 0.1

@@ -8,7 +8,7 @@ from coach_pipeline import Epoch, Step, Summary
 from coach_pipeline.contract.labels import Annotation, Sample, Split
 from coach_pipeline.contract.masks import encode_mask, mask_area
 from coach_pipeline.contract.scoring import average_precision
-from coach_pipeline.evaluation.curves import draw_curves
+from coach_pipeline.evaluation.curves import Curves
 from coach_pipeline.evaluation.metrics import score_detections
 from coach_pipeline.evaluation.parity import compare
 from coach_pipeline.evaluation.report import render_report
@@ -100,12 +100,12 @@ def test_a_long_run_draws_a_small_curve():
         for n in range(1, 20_001)
     )
     epoch = Epoch(epoch=1, total_epochs=1, step=1, loss=1, metrics={"a<p": 0.0}, best=True)
-    svg = draw_curves([*steps, epoch])
+    svg = Curves([*steps, epoch]).svg()
     loss, _ = ElementTree.fromstring(svg).findall(".//{*}polyline")
     heights = [float(point.split(",")[1]) for point in loss.get("points").split()]
     assert len(heights) == 201
     assert heights == sorted(heights)
-    without_steps, _ = ElementTree.fromstring(draw_curves([epoch])).findall(".//{*}polyline")
+    without_steps, _ = ElementTree.fromstring(Curves([epoch]).svg()).findall(".//{*}polyline")
     assert without_steps.get("points")
 
 

@@ -22,10 +22,11 @@ from coach_pipeline import (
     TrainingError,
     machine,
 )
+from coach_pipeline.contract.errors import Interrupted
 from coach_pipeline.contract.events import drain
-from coach_pipeline.training import images, process
+from coach_pipeline.training import images, leftovers, process
 from coach_pipeline.training.run import Run
-from tests.support import coach, containers, wait_until
+from tests.support import coach, containers, run, wait_until
 
 pytestmark = pytest.mark.podman
 
@@ -39,10 +40,10 @@ def name():
 
 @pytest.fixture
 def start(tmp_path, dataset, small_owlvit, name):
-    def start(fault=None, data=dataset, **options):
+    def start(fault=None, data=dataset, folder="run", **options):
         image = TrainerImage(fault, Path(__file__).parent / "faulty")
         recipe = dataclasses.replace(OwlVit, name="faulty", image=image) if fault else OwlVit
-        context = RunContext(tmp_path / "run", container_name=name, runner="podman", **options)
+        context = RunContext(tmp_path / folder, container_name=name, runner="podman", **options)
         params = OwlVitParams(
             checkpoint=small_owlvit, image_size=64, num_epochs=10**6, early_stop_patience=0
         )
@@ -111,6 +112,28 @@ def test_a_container_that_ignores_the_stop_is_killed(start, name, monkeypatch):
     assert any(event.type == "deaf" and containers(name) for event in start("deaf"))
 
 
+def test_a_silent_container_is_stopped(start, monkeypatch):
+    monkeypatch.setattr(process, "STOP_SECONDS", 1)
+    with pytest.raises(Interrupted, match="said nothing for 3 seconds"):
+        list(start("deaf", silence_seconds=3))
+
+
+def test_only_this_homes_leftover_containers_are_removed(home, tmp_path, name):
+    image = drain(images.ensure(OwlVit, "cpu")).id
+    ours, theirs = RunContext("."), RunContext(".", cache_dir=tmp_path / "another home")
+    owners = {"left": ours, "working": ours, "foreign": theirs}
+    for role, context in owners.items():
+        labels = leftovers.labels(context, tmp_path / f"{role}, 'é'")
+        options = ["--detach", "--rm", "--init", "--network=none", "--entrypoint=sleep", *labels]
+        assert not run("podman", "run", f"--name={name}-{role}", *options, image, 600).returncode
+    try:
+        with Run(tmp_path / "working, 'é'").locked():
+            assert coach("clean").exit_code == 0
+        assert [role for role in owners if containers(f"{name}-{role}")] == ["working", "foreign"]
+    finally:
+        run("podman", "rm", "--force", "--time=0", *containers(name))
+
+
 def test_a_killed_host_leaves_no_container(dataset, small_owlvit, name, tmp_path):
     script = f"""if True:
         from coach_pipeline import *
@@ -128,14 +151,13 @@ def test_a_killed_host_leaves_no_container(dataset, small_owlvit, name, tmp_path
     assert (tmp_path / "run" / "checkpoint.pt").exists()
 
 
-def test_two_runs_never_share_a_folder_and_another_container_is_left_alone(start, name, tmp_path):
+def test_two_runs_never_share_a_folder_and_another_container_is_left_alone(start, name):
     first = iter(start("curious"))
     next(event for event in first if event.type == "seen")
     with pytest.raises(TrainingError, match="Another run is at work"):
         list(start("curious"))
-    (tmp_path / "run").rename(tmp_path / "moved")
     with pytest.raises(SetupError, match="Another container has this name"):
-        list(start("curious"))
+        list(start("curious", folder="other"))
     assert containers(name)
     first.close()
 

@@ -9,11 +9,11 @@ import pytest
 
 from coach_pipeline import Control, TrainingError
 from coach_pipeline.definitions import defs
-from coach_pipeline.defs.assets import RUN_TAG
+from coach_pipeline.defs.runs import RUN_TAG
 from coach_pipeline.training.run import Run
 from tests.support import BIN, TINY_TRM, coach, read_json, wait_until
 
-SETTINGS = {"runner": "local", "retrain": True}
+SETTINGS = {"runner": "local", "retrain": True, "promote": False}
 PARAMS = {**TINY_TRM, "num_epochs": 40}
 
 
@@ -39,7 +39,14 @@ def killed(killed_home, home):
 
 
 def resume(home, *arguments):
-    return coach("train", home / "datasets/sudoku", "--resume", "--set=runner=local", *arguments)
+    return coach(
+        "train",
+        home / "datasets/sudoku",
+        "--resume",
+        "--set=runner=local",
+        "--set=promote=false",
+        *arguments,
+    )
 
 
 def test_resume_goes_on_with_the_runs_own_parameters_and_then_says_finished(killed, home):

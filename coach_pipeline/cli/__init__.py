@@ -2,7 +2,18 @@
 
 import click
 
-from coach_pipeline.cli import check, control, doctor, image, predict, sudoku, train, ui
+from coach_pipeline.cli import (
+    check,
+    control,
+    doctor,
+    image,
+    models,
+    predict,
+    runs,
+    sudoku,
+    train,
+    ui,
+)
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -17,6 +28,9 @@ for _command in (
     train.demo,
     control.control,
     predict.predict,
+    models.models,
+    runs.runs,
+    runs.clean,
     sudoku.sudoku,
     ui.ui,
     doctor.doctor,

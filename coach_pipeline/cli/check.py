@@ -1,6 +1,7 @@
 """`coach check`."""
 
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import click
@@ -14,10 +15,14 @@ from coach_pipeline.cli.common import Command, json_option, model_option, print_
 @json_option
 def check(folder: Path, model: str | None, as_json: bool) -> None:
     """Read a dataset, decode every image and list what is wrong."""
+    from coach_pipeline.datasets.archives import is_archive, unpack
     from coach_pipeline.datasets.problems import Problem
     from coach_pipeline.home.layout import Home
     from coach_pipeline.models.extras import ChecksDatasets
 
+    if is_archive(folder):
+        scratch = click.get_current_context().with_resource(TemporaryDirectory())
+        folder = unpack(folder, Path(scratch))
     recipe = Home().recipe(model, folder)
     result: dict[str, Any]
     if isinstance(recipe, ChecksDatasets):

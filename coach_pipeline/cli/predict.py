@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TextIO
 
@@ -52,6 +52,7 @@ def predict(
         raise InputError(f"Cannot write {out}. Give --out a file in a folder that exists.")
     if out and out.resolve() in (path.resolve() for path in paths):
         raise InputError(f"{out} is one of the inputs. Give --out another file.")
+    model_dir = model_dir.resolve()  # Once, since `current` may move on at any time.
     recipe = find_recipe(read_manifest(model_dir).recipe)
     errors: list[str] = []
     if isinstance(recipe, PredictsFiles):
@@ -59,7 +60,7 @@ def predict(
             raise InputError(
                 f"{recipe.name} takes no --prompt or --min-confidence. Leave them out."
             )
-        with _output(out) as file:
+        with _turn(device), _output(out) as file:
             counts = {"answers": recipe.predict_files(model_dir, paths, file, device)}
         news = f"Wrote {counts['answers']} answers."
     else:
@@ -70,7 +71,7 @@ def predict(
             for path in find_images(paths)
         ]
         model = recipe.load(model_dir, device=device)
-        with _output(out) as file, display() as show:
+        with _turn(device), _output(out) as file, display() as show:
             written = write_coco_file(file, model, requests, show)
         counts = {"images": written.images, "detections": written.detections}
         errors = written.errors
@@ -82,6 +83,20 @@ def predict(
         print_json({"ok": not errors, "out": out, **counts, "errors": errors})
     if errors:
         raise SystemExit(1)
+
+
+@contextmanager
+def _turn(device: str) -> Iterator[None]:
+    """A GPU's memory holds one job. A CPU can be shared, so there nobody waits."""
+    from coach_pipeline.cli.progress import watch
+    from coach_pipeline.machine import choose_device
+    from coach_pipeline.training.context import RunContext
+    from coach_pipeline.training.turns import take_turn
+
+    with ExitStack() as turn:
+        if choose_device(device).kind == "cuda":
+            watch(take_turn(turn, RunContext(".", gpus="0"), "coach predict"))
+        yield
 
 
 @contextmanager

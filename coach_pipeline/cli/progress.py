@@ -14,7 +14,6 @@ from coach_pipeline.contract.events import (
     Controlled,
     Epoch,
     Event,
-    Finished,
     Log,
     Notice,
     Progress,
@@ -52,8 +51,6 @@ class Display:
                 )
             case Started():
                 self._show(f"Loading the model to {event.task} on {event.device_name}")
-            case Finished(task="export"):
-                self._show("Checking the ONNX model against PyTorch, then scoring it")
             case Notice():
                 self._show(event.message)
             case Controlled():

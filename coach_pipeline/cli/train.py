@@ -1,11 +1,9 @@
 """`coach train` and `coach demo`."""
 
-import json
 import shlex
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import click
 
@@ -13,7 +11,7 @@ from coach_pipeline.cli.common import (
     Command,
     json_option,
     model_option,
-    print_json,
+    print_result,
     say,
     stop_on_signals,
 )
@@ -37,7 +35,7 @@ set_option = click.option(
 def train(
     folder: Path, model: str | None, assignments: Sequence[str], resume: bool, as_json: bool
 ) -> None:
-    """Train, export and score a model. The run shows in `coach ui`."""
+    """Train and score a model, and promote it if it is good. The run shows in `coach ui`."""
     _train(folder, model, [*assignments, *(["resume=true"] if resume else [])], as_json)
 
 
@@ -69,7 +67,9 @@ def _train(folder: Path, model: str | None, assignments: Sequence[str], as_json:
     began = time.monotonic()
     from coach_pipeline.cli.overrides import check_overrides, parse_assignments
     from coach_pipeline.cli.progress import display
+    from coach_pipeline.cli.tables import scores_text
     from coach_pipeline.contract import job as files
+    from coach_pipeline.home.history import read_metrics, run_status
     from coach_pipeline.home.layout import Home
     from coach_pipeline.home.project import Project
 
@@ -84,38 +84,18 @@ def _train(folder: Path, model: str | None, assignments: Sequence[str], as_json:
     stop_on_signals()
     with display() as show:
         run_id = materialise(home, name, overrides, show)
-    run = Project(home, name, overrides).find_run(run_id)
-    metrics = json.loads((run.folder / files.METRICS).read_bytes())
-    del metrics["format_version"], metrics["split"]
-    seconds = round(time.monotonic() - began, 1)
-    if as_json:
-        print_json(
-            {
-                "run_dir": run.folder,
-                "runner": run.job().runner,
-                "seconds": seconds,
-                "metrics": metrics,
-            }
-        )
-    else:
-        _print_result(run.folder, metrics, seconds)
-
-
-def _print_result(run_dir: Path, metrics: dict[str, Any], seconds: float) -> None:
-    import pandas as pd
-
-    from coach_pipeline.contract import job as files
-    from coach_pipeline.contract.summary import show
-
-    overall = [
-        f"{name} {show(value)}" for name, value in metrics.items() if not isinstance(value, list)
+    project = Project(home, name, overrides)
+    run = project.find_run(run_id)
+    metrics, seconds = read_metrics(run), round(time.monotonic() - began, 1)
+    status, reason = run_status(run) if project.settings.promote else (None, None)
+    result = {"run_dir": run.folder, "runner": run.job().runner, "seconds": seconds}
+    result |= {"metrics": metrics, "promoted": status == "promoted", "gate": reason}
+    lines = [
+        f"\nThe ONNX model on the validation split ({seconds:.0f} s): {scores_text(metrics)}\n",
+        f"Model     {run.folder / files.ONNX}",
+        f"Report    {run.folder / files.REPORT}",
+        *([f"Gate      {status.capitalize()}. {reason}"] if status else []),
     ]
-    click.echo(
-        f"\nThe ONNX model on the validation split: {', '.join(overall)} ({seconds:.0f} s)\n"
-    )
-    for rows in metrics.values():
-        if isinstance(rows, list) and rows:
-            click.echo(pd.DataFrame(rows, dtype=object).map(show).to_string(index=False) + "\n")
-    click.echo(f"Model     {run_dir / files.ONNX}")
-    click.echo(f"Report    {run_dir / files.REPORT}")
-    click.echo(f"Next      coach ui, or coach predict {shlex.quote(str(run_dir))} FILE...")
+    model_dir = project.registry.current if status == "promoted" else run.folder
+    lines.append(f"Next      coach ui, or coach predict {shlex.quote(str(model_dir))} FILE...")
+    print_result(result, "\n".join(lines), as_json)

@@ -21,6 +21,10 @@ class TrainingError(CoachError):
     """Training or export started and did not finish."""
 
 
+class Interrupted(TrainingError):
+    """Something outside the work ended it, so another try may succeed."""
+
+
 class ModelError(CoachError):
     """A model or checkpoint is incomplete, damaged or of another kind."""
 
@@ -29,4 +33,4 @@ class InputError(CoachError):
     """An image, prompt or limit given for inference cannot be used."""
 
 
-BY_NAME = {error.__name__: error for error in CoachError.__subclasses__()}
+BY_NAME = {error.__name__: error for error in (*CoachError.__subclasses__(), Interrupted)}

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, model_validator
 
 from coach_pipeline.contract.files import Stored
 
@@ -27,6 +27,7 @@ PREVIEWS = "previews"
 CURVES = "curves.svg"
 METRICS = "metrics.json"
 REPORT = "report.html"
+VERDICT = "gate.json"
 
 JobStep = Literal["train", "export"]
 
@@ -35,7 +36,6 @@ class BaseWeights(BaseModel):
     source: str
     sha256: str
     folder: str | None = None  # On the host. None for weights that are baked into the image.
-    initial_sha256: str | None = None  # Of an earlier run's tuned weights, applied on top.
 
 
 class Job(Stored):
@@ -50,5 +50,14 @@ class Job(Stored):
     runner: str
     image_digest: str  # For the local runner, a hash of the trainer's source and libraries.
     base: BaseWeights | None
+    initial_sha256: str | None = None  # Of an earlier run's tuned weights, applied on top.
+    untuned: bool = False  # Export the model as it is before training, for the gate to beat.
     dataset_fingerprint: str
     dataset_folders: list[str]  # The host folders that hold the dataset's files.
+
+    @model_validator(mode="before")
+    @classmethod
+    def _accept_initial_weights_under_base(cls, values: Any) -> Any:
+        if isinstance(values, dict) and isinstance(base := values.get("base"), dict):
+            return {"initial_sha256": base.get("initial_sha256"), **values}
+        return values

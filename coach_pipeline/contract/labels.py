@@ -1,6 +1,7 @@
 """`dataset.json`: labelled images in the one form that training and evaluation read."""
 
 import hashlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ from PIL import Image
 from pydantic import BaseModel
 
 from coach_pipeline.contract.errors import DatasetError
-from coach_pipeline.contract.files import Stored, write_text
+from coach_pipeline.contract.files import Stored, json_sha256, write_text
 from coach_pipeline.contract.images import open_image
 
 Id = int | str
@@ -56,6 +57,17 @@ class Split(BaseModel):
     @property
     def has_masks(self) -> bool:
         return any(a.mask for sample in self.samples for a in sample.annotations)
+
+    def fingerprint(self, *context: object) -> str:
+        """A hash of the pixels' files and the labels, wherever they lie and whenever touched."""
+        digest = hashlib.sha256(json_sha256([context, self.category_ids]).encode())
+        self.add_to(digest.update)
+        return digest.hexdigest()
+
+    def add_to(self, update: Callable[[bytes], None]) -> None:
+        for s in self.samples:
+            objects = [(a.label, a.box_xywh, a.crowd, a.mask) for a in s.annotations]
+            update(json_sha256([s.id, s.file_name, s.sha256, objects]).encode())
 
 
 class LabelledImages(Stored):

@@ -46,9 +46,7 @@ class CocoRoboflow:
         digest = hashlib.sha256(json_sha256(self._labels.classes).encode())
         for name, split in self._labels.splits.items():
             digest.update(json_sha256([name, split.category_ids]).encode())
-            for s in split.samples:
-                objects = [(a.label, a.box_xywh, a.crowd, a.mask) for a in s.annotations]
-                digest.update(json_sha256([s.id, s.file_name, s.sha256, objects]).encode())
+            split.add_to(digest.update)
         return digest.hexdigest()
 
     def files(self) -> Iterator[Path]:

@@ -1,29 +1,37 @@
-"""From a dataset's folder to a scored model."""
+"""From a dataset's folder to a promoted model."""
 
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import dagster as dg
 
 from coach_pipeline.contract import job as files
-from coach_pipeline.defs.metadata import model_metadata, present, training_metadata
+from coach_pipeline.contract.files import file_sha256
+from coach_pipeline.defs.metadata import (
+    model_metadata,
+    present,
+    promotion_metadata,
+    training_metadata,
+    version_metadata,
+)
 from coach_pipeline.defs.partitions import datasets
-from coach_pipeline.defs.resources import PodmanResource, Projects
+from coach_pipeline.defs.resources import PodmanResource, Projects, attempt_id, tagged_run
+from coach_pipeline.defs.runs import RUN_TAG
+from coach_pipeline.home import attempts
 from coach_pipeline.home.project import Project
+from coach_pipeline.home.promotion import promote
+from coach_pipeline.registry.versions import identity
 from coach_pipeline.training.run import Run, work_key
+from coach_pipeline.training.sources import source_sha256
 from coach_pipeline.training.steps import ParityError
 
-RUN_TAG = "coach/run"  # Names the run folder, for this Dagster run and any re-execution of it.
 PARITY_CHECK = "matches_pytorch"
+GATE_CHECK = "passes_gate"
 
 asset = partial(dg.asset, partitions_def=datasets, group_name="coach")
 Settings = dg.ResourceParam[Projects]
 Materialised = dg.MaterializeResult[None]
-
-
-def _tagged_id(context: dg.AssetExecutionContext) -> str | None:
-    stored = context.instance.get_run_by_id(context.run.run_id)
-    return stored.tags.get(RUN_TAG) if stored else None
 
 
 def _tag(context: dg.AssetExecutionContext, run: Run) -> None:
@@ -31,13 +39,17 @@ def _tag(context: dg.AssetExecutionContext, run: Run) -> None:
 
 
 def _trained_run(context: dg.AssetExecutionContext, project: Project) -> Run:
-    return project.find_run(_tagged_id(context))
+    return project.find_run(tagged_run(context))
+
+
+def _version_of(run: Run, name: str) -> dg.DataVersion:
+    return dg.DataVersion(f"{run.folder.name}-{file_sha256(run.folder / name)[:12]}")
 
 
 @asset(kinds={"python"})
 def dataset(context: dg.AssetExecutionContext, settings: Settings) -> Materialised:
-    """A folder in datasets/, with every example read and every label checked."""
-    with settings.open(context) as project:
+    """A folder or zip file in datasets/, with every example read and every label checked."""
+    with settings.open(context, first=True) as project:
         data = project.read_dataset()
         metadata = present(context, data.summary())
         return dg.MaterializeResult(
@@ -46,13 +58,13 @@ def dataset(context: dg.AssetExecutionContext, settings: Settings) -> Materialis
         )
 
 
-@asset(deps=[dataset], kinds={"pytorch", "podman"})
+@asset(deps=[dataset], kinds={"pytorch", "podman"}, code_version=source_sha256()[:12])
 def training_run(
     context: dg.AssetExecutionContext, settings: Settings, podman: PodmanResource
 ) -> Materialised:
-    """The model, tuned in a container. Values named live_* arrive while it trains."""
+    """The model, tuned in a container. To watch its loss fall, open the run."""
     with settings.open(context) as project:
-        run = podman.run(context, project.train(_tagged_id(context), partial(_tag, context)))
+        run = podman.run(context, project.train(tagged_run(context), partial(_tag, context)))
         return dg.MaterializeResult(
             metadata=training_metadata(run),
             data_version=dg.DataVersion(f"{run.folder.name}-{work_key(run.job())[:12]}"),
@@ -87,15 +99,21 @@ def onnx_model(
         yield dg.MaterializeResult(
             metadata=model_metadata(run, manifest),
             check_results=[dg.AssetCheckResult(passed=True, metadata=manifest.parity)],
+            data_version=dg.DataVersion(identity(manifest)),
         )
 
 
 @asset(deps=[onnx_model], kinds={"onnx"})
-def validation_predictions(context: dg.AssetExecutionContext, settings: Settings) -> Materialised:
+def validation_predictions(
+    context: dg.AssetExecutionContext, settings: Settings, podman: PodmanResource
+) -> Materialised:
     """The ONNX model's answers for the validation split. In pictures, labels are white."""
     with settings.open(context) as project:
-        summary = project.predict_validation(_trained_run(context, project))
-        return dg.MaterializeResult(metadata=present(context, summary))
+        run = _trained_run(context, project)
+        summary = podman.run(context, project.predict_validation(run))
+        return dg.MaterializeResult(
+            metadata=present(context, summary), data_version=_version_of(run, files.PREDICTIONS)
+        )
 
 
 @asset(deps=[validation_predictions], kinds={"python"})
@@ -104,7 +122,60 @@ def evaluation(context: dg.AssetExecutionContext, settings: Settings) -> Materia
     with settings.open(context) as project:
         run = _trained_run(context, project)
         metadata = present(context, project.evaluate(run))
-        return dg.MaterializeResult(metadata={**metadata, "report": run.folder / files.REPORT})
+        return dg.MaterializeResult(
+            metadata={**metadata, "report": run.folder / files.REPORT},
+            data_version=_version_of(run, files.METRICS),
+        )
 
 
-ASSETS = [dataset, training_run, onnx_model, validation_predictions, evaluation]
+@asset(
+    deps=[evaluation],
+    kinds={"onnx"},
+    output_required=False,
+    check_specs=[
+        dg.AssetCheckSpec(
+            GATE_CHECK,
+            asset="promoted_model",
+            description="On the same images, the new model beats the untuned one, is no worse "
+            "than the current one, and loses no class.",
+        )
+    ],
+)
+def promoted_model(
+    context: dg.AssetExecutionContext, settings: Settings, podman: PodmanResource
+) -> Iterator[Materialised | dg.AssetCheckResult]:
+    """The live model, in models/NAME/current. A new one replaces it only through the gate."""
+    with settings.open(context) as project:
+        if not project.settings.promote:
+            reason = "promote is off, so only `coach models promote` changes the current model."
+            attempts.end(project, attempt_id(context))
+            yield _not_promoted(context, {"decision": reason})
+            return
+        promotion = podman.run(context, promote(project, _trained_run(context, project)))
+        attempts.end(project, attempt_id(context))
+        if warning := promotion.announce(project.home, dagster_run=context.run.run_id):
+            context.log.warning(warning)
+        metadata = promotion_metadata(promotion)
+        if (version := promotion.verdict.version) is None:
+            yield _not_promoted(context, metadata)
+            return
+        context.log.info(promotion.message)
+        yield dg.MaterializeResult(
+            metadata=metadata | version_metadata(project.registry, version),
+            check_results=[dg.AssetCheckResult(passed=True, metadata=metadata)],
+            data_version=dg.DataVersion(f"version {version}"),
+        )
+
+
+def _not_promoted(
+    context: dg.AssetExecutionContext, metadata: dict[str, Any]
+) -> dg.AssetCheckResult:
+    """The run succeeds. Only the observation stays with the partition, so both say why."""
+    context.log.warning(metadata["decision"])
+    context.log_event(
+        dg.AssetObservation(context.asset_key, partition=context.partition_key, metadata=metadata)
+    )
+    return dg.AssetCheckResult(passed=False, severity=dg.AssetCheckSeverity.WARN, metadata=metadata)
+
+
+ASSETS = [dataset, training_run, onnx_model, validation_predictions, evaluation, promoted_model]

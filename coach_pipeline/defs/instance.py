@@ -9,19 +9,19 @@ from coach_pipeline.contract.files import write_text
 from coach_pipeline.defs.partitions import PARTITIONS_NAME
 from coach_pipeline.home.layout import Home
 
-# nux is a sign-up form that would cover the UI at first sight.
-_SETTINGS = "telemetry:\n  enabled: false\nnux:\n  enabled: false\n"
+_SETTINGS = Path(__file__).with_name("dagster.yaml")
+# What earlier releases wrote. A file that anyone has edited is left alone.
+_OUTDATED = (b"telemetry:\n  enabled: false\nnux:\n  enabled: false\n",)
 
 
 def dagster_home(home: Home) -> Path:
-    if chosen := os.environ.get("DAGSTER_HOME"):
-        folder = Path(chosen).expanduser().absolute()
-        folder.mkdir(parents=True, exist_ok=True)
-        return folder
-    folder = home.folder / "dagster"
-    folder.mkdir(exist_ok=True)
-    if not (folder / "dagster.yaml").exists():
-        write_text(folder / "dagster.yaml", _SETTINGS)
+    chosen = os.environ.get("DAGSTER_HOME")
+    folder = Path(chosen).expanduser().absolute() if chosen else home.folder / "dagster"
+    folder.mkdir(parents=True, exist_ok=True)
+    path = folder / _SETTINGS.name
+    is_ours = folder == home.folder / "dagster" or not any(folder.iterdir())
+    if is_ours and (not path.exists() or path.read_bytes() in _OUTDATED):
+        write_text(path, _SETTINGS.read_text())
     return folder
 
 

@@ -1,4 +1,4 @@
-"""Live control from the UI."""
+"""The whole pipeline as one job, and live control from the UI."""
 
 from typing import get_args
 
@@ -6,8 +6,15 @@ import dagster as dg
 
 from coach_pipeline.contract.control import Action
 from coach_pipeline.contract.errors import CoachError
+from coach_pipeline.defs.assets import ASSETS
 from coach_pipeline.home.layout import Home
 from coach_pipeline.training.control import QUEUED, send
+
+train_and_promote = dg.define_asset_job(
+    "train_and_promote",
+    ASSETS,
+    description="Trains and scores a model on one dataset, and promotes it if it is good.",
+)
 
 _FORM = {
     "run": dg.Field(str, description="A dataset's name for its last run, or a run's id or folder."),

@@ -1,5 +1,6 @@
 """Turns the library's results into what Dagster's UI shows."""
 
+import base64
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,8 @@ from coach_pipeline.contract import job as files
 from coach_pipeline.contract.manifest import Manifest
 from coach_pipeline.contract.summary import Summary, Value, show
 from coach_pipeline.evaluation.report import data_uri
+from coach_pipeline.home.promotion import Promotion
+from coach_pipeline.registry.versions import Registry
 from coach_pipeline.training.run import Run
 
 
@@ -34,6 +37,7 @@ def training_metadata(run: Run) -> dict[str, Any]:
         "model": job.recipe,
         "params": dg.MetadataValue.json(job.params),
         "runner": job.runner,
+        "dataset_fingerprint": job.dataset_fingerprint,
         "image_digest": job.image_digest,
         "device": job.device,
         "device_reason": job.device_reason,
@@ -46,6 +50,16 @@ def model_metadata(run: Run, manifest: Manifest) -> dict[str, Any]:
     return {"model_dir": run.folder, "artifacts": _artifacts(run, manifest.hashes)}
 
 
+def promotion_metadata(promotion: Promotion) -> dict[str, Any]:
+    return {"decision": promotion.message, "scores": _table(promotion.verdict.table())}
+
+
+def version_metadata(registry: Registry, number: int) -> dict[str, Any]:
+    scores = registry.version(number).verdict.candidate.overall
+    measured = {name: score for name, score in scores.items() if score is not None}
+    return {"version": number, **measured, "model_dir": registry.current}
+
+
 def _artifacts(run: Run, hashes: dict[str, str]) -> dg.TableMetadataValue:
     return _table(
         [
@@ -53,6 +67,11 @@ def _artifacts(run: Run, hashes: dict[str, str]) -> dg.TableMetadataValue:
             for name, sha256 in hashes.items()
         ]
     )
+
+
+def svg_metadata(svg: str, title: str) -> dg.MarkdownMetadataValue:
+    encoded = base64.b64encode(svg.encode()).decode()
+    return dg.MetadataValue.md(f"![{title}](data:image/svg+xml;base64,{encoded})")
 
 
 def _picture(path: Path) -> dg.MarkdownMetadataValue:

@@ -17,6 +17,8 @@ from coach_pipeline.contract.events import (
     Warned,
 )
 from coach_pipeline.contract.summary import describe, show
+from coach_pipeline.defs.metadata import svg_metadata
+from coach_pipeline.evaluation.curves import Curves
 
 # The UI plots an asset's last 100 events, and each costs about 10 ms to store.
 STEP_OBSERVATIONS, EPOCH_OBSERVATIONS = 50, 25
@@ -34,8 +36,10 @@ class Relay:
         self._loss_sum, self._loss_count = 0.0, 0
         self._last_step = 0  # `log_interval` leaves gaps.
         self._progress_logged_at = 0.0
+        self._curves = Curves()
 
     def __call__(self, event: Event) -> None:
+        self._curves.add(event)
         match event:
             case Step():
                 self._step(event)
@@ -67,10 +71,14 @@ class Relay:
         if not before or _crosses(before, step.step, step.total_steps, STEP_OBSERVATIONS):
             loss = self._loss_sum / self._loss_count
             self._loss_sum, self._loss_count = 0.0, 0
-            self._context.log.info(f"Step {step.step}/{step.total_steps}: {describe(step, loss)}")
-            self._observe(step=step.step, live_loss=loss, live_learning_rate=step.learning_rate)
+            line = f"Step {step.step}/{step.total_steps}: {describe(step, loss)}"
+            self._context.log.info(f"{line}  {self._curves.sparkline()}")
+            # Dagster's own plots do not refresh, but a run's events do. This is a few kilobytes.
+            curve = svg_metadata(self._curves.svg(), "curves")
+            live = {"live_loss": loss, "live_learning_rate": step.learning_rate}
+            self._observe(step=step.step, **live, live_curve=curve)
 
-    def _observe(self, **metadata: float) -> None:
+    def _observe(self, **metadata: float | dg.MarkdownMetadataValue) -> None:
         context = self._context
         context.log_event(
             dg.AssetObservation(

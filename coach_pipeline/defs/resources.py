@@ -2,19 +2,36 @@
 
 import errno
 from collections.abc import Callable, Generator, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, TypeVar
 
 import dagster as dg
 
-from coach_pipeline.contract.errors import CoachError
+from coach_pipeline.contract import errors
 from coach_pipeline.contract.events import Event, drain
+from coach_pipeline.defs import runs
 from coach_pipeline.defs.form import settings_form
 from coach_pipeline.defs.relay import Relay
+from coach_pipeline.home import attempts
 from coach_pipeline.home.layout import Home
 from coach_pipeline.home.project import Project
+from coach_pipeline.home.watch import Watcher
+from coach_pipeline.home.webhook import notify
+from coach_pipeline.training import turns
 
 Result = TypeVar("Result")
+
+_FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 2, 300
+_WOULD_REPEAT = (errors.DatasetError, errors.SettingsError, errors.TrainingError)
+
+
+def attempt_id(context: dg.AssetExecutionContext) -> str:
+    return context.run.root_run_id or context.run.run_id
+
+
+def tagged_run(context: dg.AssetExecutionContext) -> str | None:
+    stored = context.instance.get_run_by_id(context.run.run_id)
+    return stored.tags.get(runs.RUN_TAG) if stored else None
 
 
 class Projects:
@@ -24,24 +41,73 @@ class Projects:
         self._overrides = overrides
 
     @contextmanager
-    def open(self, context: dg.AssetExecutionContext) -> Iterator[Project]:
-        """Within the block, a user's mistake fails the asset with its message and nothing more."""
-        home = Home()
+    def open(self, context: dg.AssetExecutionContext, first: bool = False) -> Iterator[Project]:
+        """Within the block, a user's mistake fails the asset with its message and nothing more.
+
+        A fault that another try may mend has the step retried. `first` is for a run's first step.
+        """
+        home, project = Home(), None
         try:
             if first_use := home.create():
                 context.log.info(first_use)
-            yield Project(home, context.partition_key, self._overrides)
-        except CoachError as error:
-            raise dg.Failure(str(error), metadata={"error": type(error).__name__}) from None
-        except OSError as error:
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
-                raise
-            raise dg.Failure(f"The disk of {home.folder} is full. Free some space.") from None
+            if first:
+                _begin(context, home)
+            yield (project := Project(home, context.partition_key, self._overrides))
+        except Exception as raised:
+            error = _explained(raised, home)
+            if isinstance(error, errors.Interrupted):
+                _retry(context, error, project.settings.retries if project else 0)
+            elif project and isinstance(error, _WOULD_REPEAT):
+                with suppress(OSError):
+                    attempts.end(project, attempt_id(context), str(error))
+            _tell_of_failure(context, home, error)
+            if isinstance(error, errors.CoachError):
+                raise dg.Failure(str(error), metadata={"error": type(error).__name__}) from None
+            raise
+
+
+def _begin(context: dg.AssetExecutionContext, home: Home) -> None:
+    if reason := context.run.tags.get(runs.REASON_TAG):
+        context.log.info(f"Started because {reason}.")
+        Watcher(home).wait_until_settled(context.partition_key, context.log.info)
+    selection = context.run.asset_selection
+    if selection is None or dg.AssetKey("training_run") in selection:
+        attempts.begin(home, context.partition_key, attempt_id(context))
+
+
+def _explained(error: Exception, home: Home) -> Exception:
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return errors.Interrupted(f"The disk of {home.folder} is full. Free some space.")
+    return error
+
+
+def _retry(context: dg.AssetExecutionContext, error: Exception, retries: int) -> None:
+    """Not a RetryPolicy, which would take Terminate for a fault and retry that too."""
+    if (tries := context.retry_number) < retries:
+        seconds = min(_FIRST_RETRY_SECONDS * 4**tries, _LONGEST_RETRY_SECONDS)
+        context.log.warning(f"{error}\n\nRetry {tries + 1} of {retries} follows in {seconds} s.")
+        raise dg.RetryRequested(retries, seconds) from error
+
+
+def _tell_of_failure(context: dg.AssetExecutionContext, home: Home, error: Exception) -> None:
+    name, asset = context.partition_key, context.asset_key.to_user_string()
+    fields = {"dataset": name, "run": tagged_run(context), "dagster_run": context.run.run_id}
+    if warning := notify(home, "failed", f"{asset} of {name} failed: {error}", **fields):
+        context.log.warning(warning)
 
 
 @dg.resource(config_schema=settings_form(), description="Overrides coach.yaml for this run.")
-def settings_resource(context: dg.InitResourceContext) -> Projects:
-    return Projects(context.resource_config or {})
+def settings_resource(context: dg.InitResourceContext) -> Iterator[Projects]:
+    home, instance, run = Home(), context.instance, context.run
+    with ExitStack() as stack:
+        stack.enter_context(turns.kept_to_the_end())
+        if instance and run and not instance.is_ephemeral:
+            if not run.remote_job_origin:  # Started from a command line, so no daemon can retry it.
+                instance.add_run_tags(run.run_id, {"dagster/max_retries": "0"})
+            with suppress(OSError):  # The first step says what is wrong with the home.
+                stack.enter_context(runs.claimed(home, run.run_id))
+                runs.reap(instance, home)
+        yield Projects(context.resource_config or {})
 
 
 class PodmanResource(dg.ConfigurableResource):  # type: ignore[type-arg]

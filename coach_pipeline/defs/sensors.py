@@ -1,15 +1,74 @@
-"""Keeps the partitions in step with the folders."""
+"""What keeps going with nobody watching."""
+
+from itertools import islice
 
 import dagster as dg
 
+from coach_pipeline.contract.errors import CoachError
+from coach_pipeline.defs import runs
+from coach_pipeline.defs.jobs import train_and_promote
 from coach_pipeline.defs.partitions import PARTITIONS_NAME, datasets
+from coach_pipeline.defs.schedules import check_schedule
+from coach_pipeline.home.cleaning import remove_containers
 from coach_pipeline.home.layout import Home
+from coach_pipeline.home.settings import merge_settings
+from coach_pipeline.home.watch import Watcher, trains_itself, watched_names
+
+_MOST_RUNS_IN_A_TICK = 20
+_RUNNING = dg.DefaultSensorStatus.RUNNING
 
 
-@dg.sensor(minimum_interval_seconds=15, default_status=dg.DefaultSensorStatus.RUNNING)
+@dg.sensor(job=train_and_promote, minimum_interval_seconds=5, default_status=_RUNNING)
 def dataset_folders(context: dg.SensorEvaluationContext) -> dg.SensorResult:
-    """Adds a partition for each new folder in datasets/. It starts no runs."""
-    known = set(context.instance.get_dynamic_partitions(PARTITIONS_NAME))
-    if new := [name for name in Home().dataset_names() if name not in known]:
-        return dg.SensorResult(dynamic_partitions_requests=[datasets.build_add_request(new)])
-    return dg.SensorResult(skip_reason="No new folder in datasets/.")
+    """Trains each new or changed folder or zip file in datasets/, once its copy has finished."""
+    home, instance = Home(), context.instance
+    names, known = watched_names(home), set(instance.get_dynamic_partitions(PARTITIONS_NAME))
+    new = [name for name in names if name not in known]
+    additions = [datasets.build_add_request(new)] if new else []
+    try:
+        merge_settings([home.layer()])
+    except CoachError as error:  # Every run would fail, and spend its dataset's one try.
+        return dg.SensorResult(skip_reason=str(error), dynamic_partitions_requests=additions)
+
+    watcher = Watcher(home)
+    watcher.look(names)
+    busy = runs.busy_datasets(instance)
+    requests = (
+        dg.RunRequest(
+            run_key=change.key,
+            partition_key=change.name,
+            tags={runs.REASON_TAG: "the dataset is new" if change.is_new else "the data changed"},
+        )
+        for change in watcher.changes()
+        if change.name not in busy
+        and not runs.was_requested(instance, change.key)
+        and trains_itself(home, change.name)
+    )
+    if chosen := list(islice(requests, _MOST_RUNS_IN_A_TICK)):
+        return dg.SensorResult(chosen, dynamic_partitions_requests=additions)
+    waiting = watcher.unsettled()
+    more = f" and {len(waiting) - 5} more" if waiting[5:] else ""
+    state = f"Waiting for {', '.join(waiting[:5])}{more} to settle." if waiting else "Nothing new."
+    reason = " ".join([state, *home.naming_faults()[:5]])
+    return dg.SensorResult(skip_reason=reason, dynamic_partitions_requests=additions)
+
+
+@dg.sensor(minimum_interval_seconds=10, default_status=_RUNNING)
+def housekeeping(context: dg.SensorEvaluationContext) -> dg.SkipReason:
+    """Ends runs whose process has died, and removes their containers.
+
+    A tick fails while the home's coach.yaml, or the name of a dataset, has a mistake.
+    """
+    home = Home()
+    news = runs.reap(context.instance, home)
+    if count := remove_containers(home):
+        news.append(f"Removed {count} leftover container(s).")
+    faults = home.naming_faults()
+    try:
+        merge_settings([home.layer()])
+        check_schedule(home)
+    except CoachError as error:
+        faults.append(str(error))
+    if faults:
+        raise dg.Failure(" ".join([*faults[:5], *news]))
+    return dg.SkipReason(" ".join(news) or "All is in order.")

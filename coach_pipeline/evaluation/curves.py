@@ -3,41 +3,58 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from html import escape
+from statistics import fmean
 
 from coach_pipeline.contract.events import Epoch, Event, Step
 
 Points = Sequence[tuple[float, float]]
 
-_MOST_POINTS = 200
+_MOST_POINTS, _SPARKS, _BARS = 200, 40, "▁▂▃▄▅▆▇█"
 _PANEL_WIDTH, _HEIGHT = 400, 250
 _LEFT, _RIGHT, _TOP, _BOTTOM = 48, 380, 36, 210
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7")
 
 
-def draw_curves(events: Iterable[Event]) -> str:
-    # By step and epoch, so that work repeated after a crash replaces its first try.
-    buckets: dict[int, dict[int, float]] = {}
-    epochs: dict[int, Epoch] = {}
-    for event in events:
+class Curves:
+    def __init__(self, events: Iterable[Event] = ()) -> None:
+        # By step and epoch, so that work repeated after a crash replaces its first try.
+        self._buckets: dict[int, dict[int, float]] = {}
+        self._epochs: dict[int, Epoch] = {}
+        for event in events:
+            self.add(event)
+
+    def add(self, event: Event) -> None:
         if isinstance(event, Step):
             bucket = (event.step - 1) * _MOST_POINTS // event.total_steps
-            buckets.setdefault(bucket, {})[event.step] = event.loss
+            self._buckets.setdefault(bucket, {})[event.step] = event.loss
         elif isinstance(event, Epoch):
-            epochs[event.epoch] = event
-    loss = [(max(b), sum(b.values()) / len(b)) for _, b in sorted(buckets.items())]
-    loss = loss or [(epoch.step, epoch.loss) for epoch in epochs.values()]  # log_interval was 0.
-    metrics: dict[str, list[tuple[float, float]]] = {}
-    for number, epoch in sorted(epochs.items()):
-        for name, value in epoch.metrics.items():
-            metrics.setdefault(name, []).append((number, value))
-    return (
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{2 * _PANEL_WIDTH}" height="{_HEIGHT}" '
-        f'viewBox="0 0 {2 * _PANEL_WIDTH} {_HEIGHT}" font-family="sans-serif" font-size="12" '
-        'fill="#333"><rect width="100%" height="100%" fill="white"/>'
-        f"<g>{_panel('Training loss', 'step', {'': loss})}</g>"
-        f'<g transform="translate({_PANEL_WIDTH})">{_panel("Validation", "epoch", metrics)}</g>'
-        "</svg>"
-    )
+            self._epochs[event.epoch] = event
+
+    def _loss(self) -> Points:
+        loss = [(max(b), fmean(b.values())) for _, b in sorted(self._buckets.items())]
+        return loss or [(e.step, e.loss) for e in self._epochs.values()]  # log_interval was 0.
+
+    def sparkline(self) -> str:
+        """The loss so far, as a line of text."""
+        losses = [loss for _, loss in self._loss()]
+        size = max(math.ceil(len(losses) / _SPARKS), 1)
+        means = [fmean(losses[start : start + size]) for start in range(0, len(losses), size)]
+        low, high = min(means, default=0), max(means, default=0)
+        return "".join(_BARS[round((mean - low) / (high - low or 1) * 7)] for mean in means)
+
+    def svg(self) -> str:
+        metrics: dict[str, list[tuple[float, float]]] = {}
+        for number, epoch in sorted(self._epochs.items()):
+            for name, value in epoch.metrics.items():
+                metrics.setdefault(name, []).append((number, value))
+        width, validation = 2 * _PANEL_WIDTH, _panel("Validation", "epoch", metrics)
+        return (
+            f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{_HEIGHT}" '
+            f'viewBox="0 0 {width} {_HEIGHT}" font-family="sans-serif" font-size="12" '
+            'fill="#333"><rect width="100%" height="100%" fill="white"/>'
+            f"<g>{_panel('Training loss', 'step', {'': self._loss()})}</g>"
+            f'<g transform="translate({_PANEL_WIDTH})">{validation}</g></svg>'
+        )
 
 
 def _ticks(largest: float, least_gap: float) -> list[float]:

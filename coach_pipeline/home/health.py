@@ -7,13 +7,12 @@ from typing import Literal
 
 from coach_pipeline.contract.errors import CoachError, SetupError
 from coach_pipeline.home.layout import Home
-from coach_pipeline.home.settings import Settings, merge_params, merge_settings, read_layer
+from coach_pipeline.home.settings import Settings, merge_params, merge_settings
 from coach_pipeline.inference.session import probe_provider
 from coach_pipeline.machine import choose_device, find_gpus
 from coach_pipeline.models.catalogue import all_recipes, find_recipe
-from coach_pipeline.training import podman, weights
+from coach_pipeline.training import podman, runners, weights
 from coach_pipeline.training.image_build import exists, image_tag
-from coach_pipeline.training.runners import trainer_versions
 
 _LEAST_FREE_GB = 10
 
@@ -34,7 +33,7 @@ def _try(name: str, check: Callable[[], str], *, needed: bool) -> Finding:
 
 def examine(home: Home) -> Iterator[Finding]:
     try:
-        layers = [read_layer(home.folder)]
+        layers = [home.layer()]
         settings = merge_settings(layers)
         merge_params(layers, find_recipe(settings.model).params_type)
         yield Finding("settings", "ok", f"Home {home.folder}, model {settings.model}.")
@@ -47,9 +46,7 @@ def examine(home: Home) -> Iterator[Finding]:
     yield _try(
         "gpu", lambda: "; ".join(gpus) or _no_gpu(settings), needed=settings.device == "cuda"
     )
-    uses_podman = settings.runner == "podman" or (
-        settings.runner == "auto" and podman.is_installed()
-    )
+    uses_podman = runners.uses_podman(settings)
     yield (container := _try("podman", _podman, needed=uses_podman))
     if container.status == "ok":
         if gpus:
@@ -57,7 +54,9 @@ def examine(home: Home) -> Iterator[Finding]:
         image = settings.image or image_tag(find_recipe(settings.model), variant)
         yield _try("image", lambda: _image(image), needed=False)
     yield _try(
-        "local runner", lambda: f"torch {trainer_versions()['torch']}", needed=not uses_podman
+        "local runner",
+        lambda: f"torch {runners.trainer_versions()['torch']}",
+        needed=not uses_podman,
     )
     yield _try(
         "onnx runtime",
@@ -96,7 +95,5 @@ def _disk(home: Home) -> str:
     folder = next(path for path in (home.folder, *home.folder.parents) if path.exists())
     free = shutil.disk_usage(folder).free / 1e9
     if free < _LEAST_FREE_GB:
-        raise SetupError(
-            f"Only {free:.1f} GB are free for {home.folder}. Delete old runs or cache/."
-        )
+        raise SetupError(f"Only {free:.1f} GB are free for {home.folder}. Run `coach clean`.")
     return f"{free:.0f} GB free."

@@ -1,5 +1,6 @@
 """The folders of a home."""
 
+import glob
 import hashlib
 import os
 import re
@@ -9,17 +10,41 @@ from pathlib import Path
 from coach_pipeline.contract import job as files
 from coach_pipeline.contract.errors import DatasetError, SettingsError, SetupError
 from coach_pipeline.contract.files import write_text
-from coach_pipeline.home import settings
+from coach_pipeline.datasets.archives import is_archive, unpack
+from coach_pipeline.home.settings import (
+    FILE_NAME,
+    HomeSettings,
+    Layer,
+    first_file,
+    merge_settings,
+    read_home,
+    read_layer,
+)
 from coach_pipeline.machine import home_folder
 from coach_pipeline.models.catalogue import Recipe, default_recipe, find_recipe
+from coach_pipeline.registry.versions import Registry
 from coach_pipeline.training.run import Run
 
+LATEST = "latest"
 # A name is a folder and a partition key. Dagster gives the last five a meaning of its own.
 _UNUSABLE = re.compile(r"^\.|[/\\\x00-\x1f\x7f\ud800-\udfff]|[|,\[\]]|\.\.\.")
 
 
 def is_usable_name(name: str) -> bool:
     return bool(name) and not _UNUSABLE.search(name)
+
+
+def _naming_fault(name: str) -> str:
+    return (
+        f"{name!r} cannot name a dataset. Rename its folder, with no leading dot, no `...` and "
+        "none of / \\ | , [ ]."
+    )
+
+
+def _usable(name: str) -> str:
+    if not is_usable_name(name):
+        raise DatasetError(_naming_fault(name))
+    return name
 
 
 @dataclass(frozen=True)
@@ -34,17 +59,45 @@ class Home:
     def cache(self) -> Path:
         return self.folder / "cache"
 
+    @property
+    def unpacked(self) -> Path:
+        return self.folder / "unpacked"
+
     def runs(self, name: str) -> Path:
-        return self.folder / "runs" / name
+        return self.folder / "runs" / _usable(name)
+
+    def state(self, name: str) -> Path:
+        return self.folder / "state" / "datasets" / _usable(name)
+
+    def registry(self, name: str) -> Registry:
+        return Registry(self.folder / "models" / _usable(name))
+
+    def layer(self) -> Layer:
+        return read_home(self.folder)[0]
+
+    def settings(self) -> HomeSettings:
+        return read_home(self.folder)[1]
 
     def recipe(self, model: str | None, dataset: Path | None = None) -> Recipe:
         """The one named, or else the one that coach.yaml chooses."""
-        folders = [] if model else filter(None, [self.folder, dataset])
-        chosen = settings.merge_settings([settings.read_layer(folder) for folder in folders])
-        return find_recipe(model or chosen.model)
+        if model:
+            return find_recipe(model)
+        layers = [self.layer(), *([read_layer(dataset)] if dataset else [])]
+        return find_recipe(merge_settings(layers).model)
+
+    def all_runs(self, name: str | None = None) -> list[Run]:
+        """The oldest first."""
+        folders = [self.runs(name)] if name else (self.folder / "runs").glob("*")
+        jobs = [job for folder in folders for job in folder.resolve().glob(f"[!.]*/{files.JOB}")]
+        return [Run(job.parent) for job in sorted(jobs, key=lambda job: job.parent.name)]
+
+    def latest(self, name: str) -> str | None:
+        """The id of the run that training last ended with."""
+        path = self.runs(name) / LATEST
+        return path.read_text().strip() if path.is_file() else None
 
     def last_started(self, name: str) -> Run | None:
-        jobs = self.runs(name).resolve().glob(f"*/{files.JOB}")
+        jobs = self.runs(name).resolve().glob(f"[!.]*/{files.JOB}")
         last = max(jobs, key=lambda job: (job.stat().st_mtime, job), default=None)
         return Run(last.parent) if last else None
 
@@ -55,7 +108,7 @@ class Home:
         for folder in (path, runs / path, *by_id):
             if (folder / files.JOB).is_file():
                 return Run(folder.resolve())
-        linked = [n for n in self.dataset_names() if self.dataset(n).resolve() == path.resolve()]
+        linked = [n for n in self.dataset_names() if self.source(n).resolve() == path.resolve()]
         for name in (*linked, words):
             if is_usable_name(name) and (run := self.last_started(name)):
                 return run
@@ -65,13 +118,13 @@ class Home:
 
     def create(self) -> str | None:
         """Make what is missing. On first use, returns a sentence that says which model it chose."""
-        path = self.folder / settings.FILE_NAME
+        path = self.folder / FILE_NAME
         try:
             self.datasets.mkdir(parents=True, exist_ok=True)
             if path.exists():
                 return None
             recipe, reason = default_recipe()
-            write_text(path, settings.first_file(recipe.name, reason))
+            write_text(path, first_file(recipe.name, reason))
         except OSError as error:
             raise SetupError(
                 f"Cannot write to {self.folder}: {error.strerror}. Choose another COACH_HOME."
@@ -79,30 +132,44 @@ class Home:
         return f"Wrote {path} with the model {recipe.name}, because {reason}."
 
     def dataset_names(self) -> list[str]:
-        folders = self.datasets.iterdir() if self.datasets.is_dir() else ()
-        return sorted(f.name for f in folders if is_usable_name(f.name) and f.is_dir())
+        return list(filter(is_usable_name, self._names()))
+
+    def naming_faults(self) -> list[str]:
+        """Why some of what is in datasets/ is not a dataset."""
+        unusable = [name for name in self._names() if not is_usable_name(name)]
+        return [_naming_fault(name) for name in unusable if not name.startswith(".")]
+
+    def _names(self) -> list[str]:
+        paths = list(self.datasets.iterdir()) if self.datasets.is_dir() else []
+        folders = {path.name for path in paths if os.path.isdir(path)}  # noqa: PTH112
+        return sorted(folders | {p.stem for p in paths if p.name not in folders and is_archive(p)})
+
+    def source(self, name: str) -> Path:
+        """The folder of that name, or else the zip file."""
+        if (folder := self.datasets / _usable(name)).is_dir():
+            return folder
+        for archive in filter(is_archive, self.datasets.glob(f"{glob.escape(name)}.???")):
+            return archive
+        raise DatasetError(f"There is no folder {folder}. Put the dataset there.")
 
     def dataset(self, name: str) -> Path:
-        if not is_usable_name(name):
-            raise DatasetError(
-                f"{name!r} cannot name a dataset. Rename its folder, with no leading dot, no `...` "
-                "and none of / \\ | , [ ]."
-            )
-        if not (self.datasets / name).is_dir():
-            raise DatasetError(f"There is no folder {self.datasets / name}. Put the dataset there.")
-        return self.datasets / name
+        """A folder to read. A zip file is unpacked, outside datasets/."""
+        source = self.source(name)
+        return source if source.is_dir() else unpack(source, self.unpacked / name)
 
     def link(self, folder: Path) -> str:
-        """Make a folder elsewhere one of the home's datasets, and return its name there."""
-        if not folder.is_dir():
+        """Make a folder or zip file one of the home's datasets, and return its name there."""
+        suffix = folder.suffix if is_archive(folder) else ""
+        if not (suffix or folder.is_dir()):
             raise DatasetError(f"{folder} is not a folder. Give the dataset's folder.")
         real = folder.resolve()
-        name = _UNUSABLE.sub("_", Path(os.path.abspath(folder)).name) or "dataset"  # noqa: PTH100
+        name = Path(os.path.abspath(folder)).name.removesuffix(suffix)  # noqa: PTH100
+        name = _UNUSABLE.sub("_", name) or "dataset"
         # Two folders with one name must not share a history.
         for candidate in (name, f"{name}-{hashlib.sha256(bytes(real)).hexdigest()[:6]}"):
-            link = self.datasets / candidate
-            if not os.path.lexists(link):
-                link.symlink_to(real, target_is_directory=True)
-            if link.resolve() == real:
+            link = self.datasets / f"{candidate}{suffix}"
+            if not os.path.lexists(link) and candidate not in self._names():
+                link.symlink_to(real)
+            if link.resolve() == real == self.source(candidate).resolve():
                 return candidate
         raise DatasetError(f"{link} is in the way of {folder}. Remove or rename it.")

@@ -3,6 +3,7 @@
 import json
 import uuid
 from collections.abc import Callable, Generator, Mapping
+from contextlib import ExitStack
 from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
@@ -16,29 +17,28 @@ from coach_pipeline.contract.job import Job
 from coach_pipeline.contract.manifest import Manifest
 from coach_pipeline.contract.params import Params
 from coach_pipeline.contract.summary import Summary, Value
-from coach_pipeline.evaluation.curves import draw_curves
+from coach_pipeline.evaluation.curves import Curves
 from coach_pipeline.evaluation.report import render_report
-from coach_pipeline.home.layout import Home
+from coach_pipeline.home.layout import LATEST, Home
 from coach_pipeline.home.settings import Layer, merge_params, merge_settings, read_layer
 from coach_pipeline.inference.model_folder import read_manifest
 from coach_pipeline.models.catalogue import Recipe, find_recipe
-from coach_pipeline.training import steps
+from coach_pipeline.training import steps, turns
 from coach_pipeline.training.context import Placement, RunContext
-from coach_pipeline.training.plan import make_plan
+from coach_pipeline.training.plan import make_plan, warm_start
 from coach_pipeline.training.protocols import Dataset
 from coach_pipeline.training.run import Run, work_key
 
-_LATEST = "latest"
 METRICS_VERSION = 1
 
 
 class Project:
     def __init__(self, home: Home, name: str, overrides: Mapping[str, Any]) -> None:
-        self.name, self._home = name, home
+        self.name, self.home, self.registry = name, home, home.registry(name)
         self.folder = home.dataset(name)
         self._runs = home.runs(name).resolve()
         self._layers = [
-            read_layer(home.folder),
+            home.layer(),
             read_layer(self.folder),
             Layer("Run config", overrides),
         ]
@@ -64,44 +64,53 @@ class Project:
     ) -> Generator[Event, None, Run]:
         """`interrupted_id` names the run of an earlier try, which even `retrain` goes on with."""
         params = self.params()
-        plan = yield from make_plan(
-            self.recipe, self.read_dataset(), self._context(self._runs), params
-        )
-        run = self._resumed or self._run_doing(plan.job, interrupted_id) or self._new_run()
-        on_start(run)
-        own = ", with the parameters that it began with" if self._resumed else ""
-        yield Notice(message=f"Run {run.folder.name}{own}.")
-        yield from steps.train(plan, run)
-        write_text(run.folder / files.CURVES, draw_curves(run.events()))
-        write_text(self._runs / _LATEST, run.folder.name + "\n")
+        plan = yield from make_plan(self.recipe, self.read_dataset(), self.context, params)
+        with ExitStack() as turn:
+            # First, since the run ahead may be doing this very work.
+            yield from self.take_turn(turn, "training")
+            run = self._resumed or self._run_doing(plan.job, interrupted_id)
+            if run and not plan.initial_weights:
+                plan = plan.starting_from(None, run.job().initial_sha256)
+            elif not run and self._starts_from_current(plan.job) and self.registry.current.exists():
+                plan = yield from warm_start(plan, Run(self.registry.current.resolve()), params)
+            run = run or self._new_run()
+            on_start(run)
+            own = ", with the parameters that it began with" if self._resumed else ""
+            yield Notice(message=f"Run {run.folder.name}{own}.")
+            yield from steps.train(plan, run)
+        write_text(run.folder / files.CURVES, Curves(run.events()).svg())
+        write_text(self._runs / LATEST, run.folder.name + "\n")
         return run
 
     def find_run(self, run_id: str | None) -> Run:
         """That run, or else the one that training last ended with."""
-        if run_id is None and (self._runs / _LATEST).is_file():
-            run_id = (self._runs / _LATEST).read_text().strip()
-        folder = self._runs / Path(run_id or "").name
+        folder = self._runs / Path(run_id or self.home.latest(self.name) or "").name
         if not (folder / files.JOB).is_file():
             raise ModelError(f"{self.name} has no run in {folder}. Materialise training_run first.")
         return Run(folder)
 
     def export(self, run: Run) -> Generator[Event, None, Manifest]:
-        return steps.export(find_recipe(run.job().recipe), run, self._context(run.folder))
+        with ExitStack() as turn:
+            yield from self.take_turn(turn, "export")
+            return (yield from steps.export(find_recipe(run.job().recipe), run, self.context))
 
-    def predict_validation(self, run: Run) -> Summary:
-        with run.locked():
-            return find_recipe(run.job().recipe).predict_validation(
-                run.folder, self.settings.device
-            )
+    def predict_validation(self, run: Run) -> Generator[Event, None, Summary]:
+        recipe = find_recipe(run.job().recipe)
+        with ExitStack() as turn:
+            yield from self.take_turn(turn, "inference")
+            with run.locked():
+                return recipe.predict_validation(run.folder, self.settings.device)
 
-    def evaluate(self, run: Run) -> Summary:
+    def scores(self, run: Run) -> Summary:
         if not run.has(files.PREDICTIONS):
             raise ModelError(
                 f"{run.folder} has no predictions. Materialise validation_predictions first."
             )
+        return find_recipe(run.job().recipe).evaluate(run.folder)
+
+    def evaluate(self, run: Run) -> Summary:
         with run.locked():
-            manifest = read_manifest(run.folder)
-            scores = find_recipe(manifest.recipe).evaluate(run.folder)
+            scores, manifest = self.scores(run), read_manifest(run.folder)
             metrics = {
                 "format_version": METRICS_VERSION,
                 "split": "valid",
@@ -121,13 +130,20 @@ class Project:
             write_text(run.folder / files.REPORT, page)
         return scores
 
-    def _context(self, run_dir: Path) -> RunContext:
+    @property
+    def context(self) -> RunContext:
         placement = self.settings.model_dump(include=set(Placement.model_fields))
-        return RunContext(run_dir, cache_dir=self._home.cache, **placement)
+        return RunContext(self._runs, cache_dir=self.home.cache, **placement)
+
+    def take_turn(self, until: ExitStack, work: str) -> Generator[Event, None, None]:
+        return turns.take_turn(until, self.context, f"{work} for {self.name}")
+
+    def _starts_from_current(self, job: Job) -> bool:
+        return self.settings.start_from == "current" and not job.initial_sha256
 
     def _adopt_last_run(self) -> Run:
         """Its model and parameters take the place of those in the files."""
-        if not (run := self._home.last_started(self.name)):
+        if not (run := self.home.last_started(self.name)):
             raise SettingsError(f"{self._runs} holds no run to resume. Train without `resume`.")
         job = run.job()
         own = {"model": job.recipe, "processes": job.processes, "params": job.params}
@@ -143,13 +159,14 @@ class Project:
 
     def _run_doing(self, job: Job, interrupted_id: str | None) -> Run | None:
         key = work_key(job)
-        for path in sorted(self._runs.glob(f"*/{files.JOB}"), reverse=True):
-            run = Run(path.parent)
+        # Or else each promotion would make the work new, and it would be trained for ever.
+        ignored = {"initial_sha256": None} if self._starts_from_current(job) else {}
+        for run in reversed(self.home.all_runs(self.name)):
             is_retried = run.folder.name == interrupted_id and not run.has(files.TRAINING)
             if self.settings.retrain and not is_retried:
                 continue
             try:
-                if work_key(run.job()) == key and not run.was_steered:
+                if work_key(run.job().model_copy(update=ignored)) == key and not run.was_steered:
                     return run
             except ModelError:
                 continue  # A damaged run is no reason not to make a new one.

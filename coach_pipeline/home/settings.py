@@ -1,16 +1,18 @@
 """`coach.yaml`, and the order in which settings override each other."""
 
 import os
+import zoneinfo
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import yaml
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from coach_pipeline.contract.errors import SettingsError
-from coach_pipeline.contract.params import Options, Params
+from coach_pipeline.contract.params import Options, Params, unknown_name
+from coach_pipeline.registry.gate import GateRules
 from coach_pipeline.training.context import Placement
 
 FILE_NAME = "coach.yaml"
@@ -20,14 +22,59 @@ _LARGEST_FILE = 1 << 20
 Checked = TypeVar("Checked", bound=Options)
 
 
-class Settings(Placement):
+class Settings(GateRules, Placement):
     version: int = Field(default=FORMAT_VERSION, description="The version of this file's format.")
     model: str = Field(default="owlvit", description="The recipe to train.")
     retrain: bool = Field(default=False, description="Train afresh even if the same work is done.")
     resume: bool = Field(
         default=False, description="Go on with the dataset's last run, with its own parameters."
     )
+    start_from: Literal["base", "current"] = Field(
+        default="base", description="Tune the `base` weights, or go on from the `current` model."
+    )
+    auto_train: bool = Field(
+        default=True, description="Let the sensor and the schedule start runs."
+    )
+    promote: bool = Field(
+        default=True, description="Take each model before the gate. Off, only you promote."
+    )
+    retries: int = Field(
+        default=3, ge=0, le=100, description="Further tries of a step whose trainer was cut off."
+    )
     params: dict[str, Any] = Field(default_factory=dict, description="The recipe's parameters.")
+
+
+class HomeSettings(Options):
+    """Only the home's file has these, so a dataset that is dropped in cannot change them."""
+
+    cron: Annotated[str, Field(pattern=r"^(@[a-z]+|\S+( +\S+){4})$")] | None = Field(
+        default=None, description="When to retrain, such as `0 2 * * *` for two each night."
+    )
+    timezone: str = Field(default="UTC", description="The cron's zone, such as `Europe/Berlin`.")
+    settle_seconds: float = Field(
+        default=30, ge=0, description="A copy has finished when no file has changed for this long."
+    )
+    webhook: str | None = Field(
+        default=None,
+        description="A URL to tell of failures, promotions and refusals. Or set `COACH_WEBHOOK`.",
+    )
+
+    @field_validator("timezone")
+    @classmethod
+    def _require_a_zone(cls, name: str) -> str:
+        try:
+            zoneinfo.ZoneInfo(name)
+        except (zoneinfo.ZoneInfoNotFoundError, ValueError, OSError):
+            raise ValueError("give a name such as UTC or Europe/Berlin") from None
+        return name
+
+    @field_validator("webhook")
+    @classmethod
+    def _require_http(cls, url: str | None) -> str | None:
+        if url and not url.startswith(("http://", "https://")):
+            # Not a ValueError, whose message would repeat the secret.
+            raise SettingsError("Bad setting webhook: give a URL that starts with https://.")
+        return url
 
 
 @dataclass(frozen=True)
@@ -48,6 +95,11 @@ def merge_settings(layers: Sequence[Layer]) -> Settings:
     """Weakest first. `params` are left for `merge_params`, which knows the recipe."""
     merged: dict[str, Any] = {}
     for layer in layers:
+        if misplaced := sorted(HomeSettings.model_fields.keys() & layer.values.keys()):
+            raise SettingsError(
+                f"{layer.origin}: {misplaced[0]} holds for every dataset. Set it in the home's "
+                f"{FILE_NAME}."
+            )
         checked = layer.check(Settings, layer.values)
         merged |= checked.model_dump(exclude_unset=True, exclude={"params"})
     return Settings(**merged)
@@ -108,6 +160,19 @@ def read_layer(folder: Path) -> Layer:
     return Layer(str(path), values)
 
 
+def read_home(folder: Path) -> tuple[Layer, HomeSettings]:
+    """The settings that datasets inherit, and those that are the home's own."""
+    layer = read_layer(folder)
+    own = {k: v for k, v in layer.values.items() if k in HomeSettings.model_fields}
+    inherited = {k: v for k, v in layer.values.items() if k not in own}
+    if unknown := [k for k in inherited if k not in Settings.model_fields]:
+        known = [*Settings.model_fields, *HomeSettings.model_fields]
+        raise SettingsError(f"{layer.origin}: {unknown_name('setting', str(unknown[0]), known)}")
+    if url := os.environ.get("COACH_WEBHOOK"):
+        own["webhook"] = Layer("COACH_WEBHOOK", {}).check(HomeSettings, {"webhook": url}).webhook
+    return Layer(layer.origin, inherited), layer.check(HomeSettings, own)
+
+
 def _read_yaml(path: Path) -> Any:
     try:
         if path.stat().st_size > _LARGEST_FILE:
@@ -133,6 +198,8 @@ version: {FORMAT_VERSION}
 model: {model}  # chosen because {reason}
 runner: auto  # auto, podman or local
 device: auto  # auto, cuda or cpu
+# cron: "0 2 * * *"  # retrain at two each night, where something has changed
+# timezone: UTC
 params:
   # num_epochs: 10
 """

@@ -4,16 +4,16 @@ import json
 import os
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from coach_pipeline.contract import job as files
 from coach_pipeline.contract.detections import Detections
-from coach_pipeline.contract.errors import InputError
+from coach_pipeline.contract.errors import InputError, ModelError
 from coach_pipeline.contract.files import atomically
 from coach_pipeline.contract.graph import COCO_MAX_DETECTIONS
-from coach_pipeline.contract.labels import LabelledImages, Sample
+from coach_pipeline.contract.labels import LabelledImages, Sample, Split
 from coach_pipeline.contract.manifest import Manifest
 from coach_pipeline.contract.params import DetectorParams
 from coach_pipeline.contract.summary import Parity, Summary
@@ -54,20 +54,22 @@ class DetectorRecipe:
 
     def check_parity(self, run_dir: Path, manifest: dict[str, Any], device: str) -> Parity:
         reference = json.loads((run_dir / files.REFERENCE).read_bytes())
-        valid = LabelledImages.read(run_dir / files.DATASET).splits["valid"]
+        dataset = LabelledImages.read(run_dir / files.DATASET)
+        valid = dataset.splits["valid"]
         valid.samples = valid.samples[: reference["images"]]
-        found = _detect(Engine(run_dir, Manifest(**manifest), device), valid.samples)
+        found = _detect(Engine(run_dir, Manifest(**manifest), device), dataset.classes, valid)
         results = [result for sample, one in found for result in one.to_coco(sample.id)]
         return parity.compare(valid, reference["results"], results)
 
     def predict_validation(self, run_dir: Path, device: str) -> Summary:
         engine = Engine(*open_model(run_dir, self.name), device)
-        samples = LabelledImages.read(run_dir / files.DATASET).splits["valid"].samples
+        dataset = LabelledImages.read(run_dir / files.DATASET)
+        samples = dataset.splits["valid"].samples
         shown = {s.id for s in samples[:: max(len(samples) // _PREVIEWS, 1)][:_PREVIEWS]}
         to_draw = []
 
         def results() -> Iterator[dict[str, Any]]:
-            for sample, found in _detect(engine, samples):
+            for sample, found in _detect(engine, dataset.classes, dataset.splits["valid"]):
                 if sample.id in shown:
                     to_draw.append((sample, found))
                 yield from found.to_coco(sample.id)
@@ -105,12 +107,24 @@ class DetectorRecipe:
         with_masks = read_manifest(run_dir).model_dump()["masks"]
         return score_detections(dataset.classes, dataset.splits["valid"], results, with_masks)
 
+    def untuned_key(self, manifest: Manifest) -> object:
+        return manifest.model_dump()["preprocessing"]
 
-def _detect(engine: Engine, samples: Sequence[Sample]) -> Iterator[tuple[Sample, Detections]]:
-    """With no threshold, since AP measures the whole ranking."""
-    question = engine.ask(None, 0.0, COCO_MAX_DETECTIONS)
-    results = engine.detect((sample.open, question) for sample in samples)
-    for sample, found in zip(samples, results, strict=True):
+    def validation_key(self, run_dir: Path) -> object:
+        dataset = LabelledImages.read(run_dir / files.DATASET)
+        return dataset.splits["valid"].fingerprint(dataset.classes)
+
+
+def _detect(
+    engine: Engine, classes: Sequence[str], split: Split
+) -> Iterator[tuple[Sample, Detections]]:
+    """With no threshold, since AP measures the whole ranking, and in the split's own ids."""
+    ids = dict(zip(classes, split.category_ids, strict=True))
+    if not (shared := tuple(c.name for c in engine.description.classes if c.name in ids)):
+        raise ModelError("The model knows none of this dataset's classes. Check their names.")
+    question = engine.ask(shared, 0.0, COCO_MAX_DETECTIONS)
+    results = engine.detect((sample.open, question) for sample in split.samples)
+    for sample, found in zip(split.samples, results, strict=True):
         if isinstance(found, InputError):
             raise found
-        yield sample, found
+        yield sample, replace(found, category_ids=tuple(ids[name] for name in found.labels))

@@ -1,8 +1,10 @@
-"""What a recipe may offer beside Trainable and Inferable. The command line uses what it finds."""
+"""What a recipe may offer beside Trainable and Inferable. coach uses what it finds."""
 
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Protocol, TextIO, runtime_checkable
+
+from coach_pipeline.contract.manifest import Manifest
 
 
 @runtime_checkable
@@ -26,3 +28,15 @@ class PredictsFiles(Protocol):
         self, model_dir: Path, paths: Sequence[Path], out: TextIO, device: str
     ) -> int:
         """For `coach predict`, where inputs are not images. Returns the number of answers."""
+
+
+@runtime_checkable
+class KeysUntunedModels(Protocol):
+    def untuned_key(self, manifest: Manifest) -> object:
+        """All that shapes the untuned graph, beside weights and image, so that runs share one."""
+
+
+@runtime_checkable
+class KeysValidation(Protocol):
+    def validation_key(self, run_dir: Path) -> object:
+        """Changes only with the validation split, so that the gate scores a model once on it."""

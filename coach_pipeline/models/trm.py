@@ -95,6 +95,9 @@ class TrmRecipe:
         rows = [{"recursions": n, **score(found)} for n, found in answers.after_recursions.items()]
         return Summary(score(answers.halted), {"by_recursions": rows})
 
+    def untuned_key(self, manifest: Manifest) -> object:
+        return [manifest.model_dump()["shape"], manifest.lineage.params]
+
     def predict_files(
         self, model_dir: Path, paths: Sequence[Path], out: TextIO, device: str
     ) -> int:

@@ -9,10 +9,12 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from coach_pipeline.contract.errors import SettingsError
+from coach_pipeline.contract.files import json_sha256
 from coach_pipeline.contract.params import Options
-from coach_pipeline.machine import DeviceChoice, home_folder
+from coach_pipeline.machine import Device, DeviceChoice, choose_device, home_folder
 
 RunnerChoice = Literal["auto", "podman", "local"]
+SILENCE_SECONDS = 1800.0  # SAM 3's export is quiet for ten minutes on two cores.
 
 
 class Placement(Options):
@@ -36,6 +38,10 @@ class Placement(Options):
     image: Annotated[str, Field(pattern=r"^\w[\w./:@-]*$")] | None = Field(
         default=None, description="Pin the trainer image, as `NAME@sha256:DIGEST`."
     )
+    silence_seconds: Annotated[float, Field(gt=0)] | None = Field(
+        default=SILENCE_SECONDS,
+        description="Stop a trainer that says nothing for this long, unless it is paused.",
+    )
 
 
 @dataclass(frozen=True)
@@ -51,6 +57,7 @@ class RunContext:
     processes: int | None = None
     memory: str | None = None
     image: str | None = None
+    silence_seconds: float | None = SILENCE_SECONDS
     cache_dir: str | os.PathLike[str] | None = None
 
     def __post_init__(self) -> None:
@@ -67,3 +74,12 @@ class RunContext:
 
 def cache_folder(context: RunContext) -> Path:
     return Path(context.cache_dir or home_folder() / "cache").resolve()
+
+
+def home_id(context: RunContext) -> str:
+    """The same for all runs that share a cache, as those of one home do."""
+    return json_sha256(str(cache_folder(context)))[:16]
+
+
+def training_device(context: RunContext) -> Device:
+    return Device("cpu", "gpus is None") if context.gpus is None else choose_device(context.device)

@@ -11,7 +11,7 @@ from coach_pipeline.contract import job as files
 from coach_pipeline.contract.events import Artifact, Event, Failed, Finished
 from coach_pipeline.contract.files import altered_files
 from coach_pipeline.contract.job import Job
-from coach_pipeline.training import podman
+from coach_pipeline.training import podman, turns
 from coach_pipeline.training.process import LogTail, stream
 from coach_pipeline.training.run import Run
 from coach_pipeline.training.runners import Runner
@@ -30,6 +30,7 @@ def execute(
     job: Job, run: Run, runner: Runner, stop: threading.Event | None = None
 ) -> Generator[Event, None, Outcome]:
     """Success is exit 0, and a `finished` event, and artifacts whose hashes match."""
+    runner.prepare(run.folder)
     job.write(run.folder / files.JOB)
     outcome, tail = Outcome(), LogTail()
     with (run.folder / files.EVENTS).open("a", encoding="utf-8", buffering=1) as log:
@@ -45,10 +46,19 @@ def execute(
                 outcome.failure = outcome.failure or event  # Other processes fail because of it.
 
         try:
-            command, env = runner.command(job, run.folder), runner.environment()
             status = yield from stream(
-                command, observe=observe, env=env, stop=stop, has_lifeline=True
+                runner.command(job, run.folder),
+                observe=observe,
+                env=runner.environment(),
+                stop=stop,
+                has_lifeline=True,
+                silence_seconds=runner.context.silence_seconds,
+                # Nothing finds an orphaned process, so the next run waits for it to end.
+                pass_fds=turns.held_files() if runner.name == "local" else (),
             )
+        except errors.Interrupted as error:
+            observe(Failed(message=str(error), error="Interrupted"))
+            raise
         finally:
             runner.clean_up()
             run.remove()
@@ -68,15 +78,18 @@ def _fault(job: Job, run: Run, outcome: Outcome, status: int, log: str) -> Faile
     if status in (128 + signal.SIGKILL, -signal.SIGKILL):
         return Failed(
             message="The trainer was killed (exit 137), most likely because it ran out of memory. "
-            "Lower batch_size, or give it more with the `memory` setting."
+            "Lower batch_size, or give it more with the `memory` setting.",
+            error="Interrupted",
         )
     if status in (125, 126, 127) and job.runner == "podman":
-        fix = podman.diagnose(log) or "Run `coach doctor`."
-        return Failed(message=f"The container did not start. {fix}", error="SetupError")
+        if fix := podman.diagnose(log):
+            return Failed(message=f"The container did not start. {fix}", error="SetupError")
+        return Failed(message="podman lost the container. Run `coach doctor`.", error="Interrupted")
     if status:
         return Failed(
             message=f"The trainer crashed with exit status {status} and did not say why. Run "
-            "`coach doctor`, then start the run again: it goes on from its last checkpoint."
+            "`coach doctor`, then start the run again: it goes on from its last checkpoint.",
+            error="Interrupted",
         )
     missing = [_REQUIRED[step] for step in job.steps if _REQUIRED[step] not in outcome.artifacts]
     missing += altered_files(run.folder, outcome.artifacts)

@@ -10,10 +10,10 @@ from pathlib import Path
 
 from coach_pipeline.contract.errors import SetupError
 from coach_pipeline.contract.events import Event, Notice
+from coach_pipeline.locks import try_lock
 from coach_pipeline.training import sources
 from coach_pipeline.training.podman import follow, podman
 from coach_pipeline.training.protocols import Trainable
-from coach_pipeline.training.run import try_lock
 
 PUBLIC_BASE = "docker.io/library/python:3.11-slim-bookworm"
 LOCAL_BASE = "localhost/coach-base:bookworm"
@@ -33,7 +33,7 @@ def exists(image: str) -> bool:
 def build(recipe: Trainable, variant: str) -> Generator[Event, None, None]:
     """One at a time: a second build of a tag would change its digest under the first one's run."""
     with Path(tempfile.gettempdir(), f"coach-build-{os.getuid()}.lock").open("a") as lock:
-        if not try_lock(lock, fcntl.LOCK_EX):
+        if not try_lock(lock):
             yield Notice(message="Waiting for another build of the image.")
             fcntl.flock(lock, fcntl.LOCK_EX)
         if not exists(image_tag(recipe, variant)):

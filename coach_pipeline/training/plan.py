@@ -2,18 +2,19 @@
 
 import os
 from collections.abc import Generator, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Self
 
 from coach_pipeline.contract import job as files
 from coach_pipeline.contract.errors import ModelError, SettingsError
-from coach_pipeline.contract.events import Event
+from coach_pipeline.contract.events import Event, Notice, Warned
 from coach_pipeline.contract.files import file_sha256
 from coach_pipeline.contract.job import BaseWeights, Job
 from coach_pipeline.contract.params import Params
-from coach_pipeline.machine import Device, choose_device, find_gpus
+from coach_pipeline.machine import Device, find_gpus
 from coach_pipeline.training import weights
-from coach_pipeline.training.context import RunContext
+from coach_pipeline.training.context import RunContext, training_device
 from coach_pipeline.training.protocols import Dataset, Trainable
 from coach_pipeline.training.run import Run
 from coach_pipeline.training.runners import Runner, choose_runner
@@ -28,9 +29,10 @@ class Plan:
     dataset: Dataset
     initial_weights: Path | None
 
-
-def training_device(context: RunContext) -> Device:
-    return Device("cpu", "gpus is None") if context.gpus is None else choose_device(context.device)
+    def starting_from(self, weights: Path | None, sha256: str | None) -> Self:
+        """With no path, the weights are in the run's folder already."""
+        job = self.job.model_copy(update={"initial_sha256": sha256})
+        return replace(self, job=job, initial_weights=weights)
 
 
 def make_plan(
@@ -44,15 +46,13 @@ def make_plan(
     device = training_device(context)
     base, initial = None, None
     if earlier := _earlier_run(params.checkpoint):
-        base = yield from _base_of(earlier, recipe, params)
+        base = yield from find_again(_fitting_job(earlier, recipe.name, params).base)
         initial = earlier.folder / files.WEIGHTS
     elif source := params.checkpoint or (None if context.image else recipe.base_model):
         base = yield from weights.resolve(source)
     runner = yield from choose_runner(recipe, context, device)
     if base is None and recipe.base_model:  # A pinned image may have the weights inside.
         base = runner.baked_base or (yield from weights.resolve(recipe.base_model))
-    if base and initial:
-        base = base.model_copy(update={"initial_sha256": file_sha256(initial)})
     job = Job(
         recipe=recipe.name,
         trainer=recipe.image.entry_point,
@@ -65,10 +65,25 @@ def make_plan(
         runner=runner.name,
         image_digest=runner.digest,
         base=base,
+        initial_sha256=file_sha256(initial) if initial else None,
         dataset_fingerprint=dataset.fingerprint,
         dataset_folders=_folders_holding(dataset.files()),
     )
     return Plan(job, runner, dataset, initial)
+
+
+def warm_start(plan: Plan, current: Run, params: Params) -> Generator[Event, None, Plan]:
+    """Start from the current model's weights, or say why that cannot be."""
+    try:
+        theirs, ours = _fitting_job(current, plan.job.recipe, params).base, plan.job.base
+        if (theirs and theirs.sha256) != (ours and ours.sha256):
+            raise ModelError(f"{current.folder} was tuned from other base weights.")
+    except (ModelError, SettingsError) as error:
+        yield Warned(message=f"This run starts from the base, not the current model. {error}")
+        return plan
+    yield Notice(message=f"Starting from the current model, version {current.folder.name}.")
+    tuned = current.folder / files.WEIGHTS
+    return plan.starting_from(tuned, file_sha256(tuned))
 
 
 def _processes(context: RunContext, device: Device, runner: Runner) -> int:
@@ -90,17 +105,15 @@ def _earlier_run(checkpoint: str | None) -> Run | None:
         return None
     path = Path(checkpoint).expanduser()
     is_part = path.name in (files.WEIGHTS, files.SAFETENSORS, files.CHECKPOINT)
-    folder = path.parent if is_part else path
+    folder = (path.parent if is_part else path).resolve()  # `current` may move on.
     return Run(folder) if (folder / files.JOB).is_file() else None
 
 
-def _base_of(
-    earlier: Run, recipe: Trainable, params: Params
-) -> Generator[Event, None, BaseWeights | None]:
+def _fitting_job(earlier: Run, recipe: str, params: Params) -> Job:
     job = earlier.job()
-    if job.recipe != recipe.name:
+    if job.recipe != recipe:
         raise ModelError(
-            f"{earlier.folder} is a run of {job.recipe}, not {recipe.name}. Choose another."
+            f"{earlier.folder} is a run of {job.recipe}, not {recipe}. Choose another."
         )
     if not earlier.has(files.WEIGHTS):
         raise ModelError(
@@ -109,7 +122,7 @@ def _base_of(
     ours = params.model_dump(mode="json")
     if unlike := [f"{n}={job.params[n]}" for n in params.structural if job.params[n] != ours[n]]:
         raise SettingsError(f"To go on from {earlier.folder}, set its own {', '.join(unlike)}.")
-    return (yield from find_again(job.base))
+    return job
 
 
 def find_again(base: BaseWeights | None) -> Generator[Event, None, BaseWeights | None]:

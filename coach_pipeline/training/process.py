@@ -6,12 +6,13 @@ import queue
 import signal
 import subprocess
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import IO
 
-from coach_pipeline.contract.errors import TrainingError
-from coach_pipeline.contract.events import Event, Log, parse_event
+from coach_pipeline.contract.errors import Interrupted, TrainingError
+from coach_pipeline.contract.events import Controlled, Event, Log, parse_event
 
 STOP_SECONDS = 30  # Longer than the trainer allows itself for a last checkpoint.
 _LONGEST_LINE = 1 << 20
@@ -34,6 +35,24 @@ class LogTail:
         return f"{message}\n\nThe end of the log:\n{self}" if self._lines else message
 
 
+class _Watchdog:
+    def __init__(self, seconds: float | None) -> None:
+        self._seconds, self._heard_at, self._is_paused = seconds, time.monotonic(), False
+
+    def note(self, event: Event) -> None:
+        self._heard_at = time.monotonic()
+        if isinstance(event, Controlled) and event.action in ("pause", "resume", "stop"):
+            self._is_paused = event.action == "pause"
+
+    def check(self) -> None:
+        silence = 0 if self._is_paused else time.monotonic() - self._heard_at
+        if self._seconds and silence > self._seconds:
+            raise Interrupted(
+                f"The trainer said nothing for {self._seconds:g} seconds, so it was stopped. If "
+                "it is only slow, raise `silence_seconds`."
+            )
+
+
 def stream(
     command: Sequence[str],
     *,
@@ -41,6 +60,8 @@ def stream(
     env: Mapping[str, str] | None = None,
     stop: threading.Event | None = None,
     has_lifeline: bool = False,
+    silence_seconds: float | None = None,
+    pass_fds: Sequence[int] = (),
 ) -> Generator[Event, None, int]:
     """Yield stdout as events and stderr as logs, then return the exit status.
 
@@ -54,12 +75,13 @@ def stream(
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         env=env,
+        pass_fds=pass_fds,
         encoding="utf-8",
         errors="replace",
         start_new_session=True,  # Ctrl-C comes to us, and we end the command in good order.
     )
     events: queue.SimpleQueue[Event | Exception | None] = queue.SimpleQueue()
-    one_at_a_time = threading.Lock()
+    one_at_a_time, watchdog = threading.Lock(), _Watchdog(silence_seconds)
 
     def read(pipe: IO[str], parse: Callable[[str], Event]) -> None:
         with pipe:
@@ -67,6 +89,7 @@ def stream(
                 try:
                     with one_at_a_time:
                         observe(event := parse(line))
+                        watchdog.note(event)
                         events.put(event)
                 except Exception as error:  # Such as a full disk. The consumer raises it.
                     events.put(error)
@@ -84,6 +107,7 @@ def stream(
             try:
                 event = events.get(timeout=0.2)
             except queue.Empty:
+                watchdog.check()
                 continue
             if event is None:
                 open_pipes -= 1

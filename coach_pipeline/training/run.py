@@ -1,24 +1,24 @@
 """A run folder, as the host sees it."""
 
-import fcntl
 import shutil
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from coach_pipeline.contract import job as files
-from coach_pipeline.contract.errors import ModelError, SetupError, TrainingError
+from coach_pipeline.contract.errors import Interrupted, ModelError, SetupError
 from coach_pipeline.contract.events import Event, parse_event
 from coach_pipeline.contract.files import PARTIAL_SUFFIX, Stored, altered_files, json_sha256
 from coach_pipeline.contract.job import Job
 from coach_pipeline.contract.params import essential
+from coach_pipeline.locks import is_held, try_lock
 
 # The manifest comes first: without it, what is left does not look like a model.
 EXPORTED = (files.MANIFEST, files.ONNX, files.ONNX_DATA, files.TOKENIZER, files.REFERENCE)
-SCORED = (files.METRICS, files.REPORT, files.PREDICTIONS, files.PREVIEWS)
+SCORED = (files.VERDICT, files.METRICS, files.REPORT, files.PREDICTIONS, files.PREVIEWS)
 _LOCK = ".lock"
 
 
@@ -36,7 +36,7 @@ def describe_work(job: Job) -> dict[str, Any]:
     return {
         "model": job.recipe,
         "the dataset": job.dataset_fingerprint,
-        "the base model": json_sha256(job.base and (job.base.sha256, job.base.initial_sha256)),
+        "the base model": json_sha256([job.base and job.base.sha256, job.initial_sha256]),
         "processes": job.processes,
         **essential(job.params),
     }
@@ -62,9 +62,7 @@ class Run:
 
     @property
     def is_at_work(self) -> bool:
-        with suppress(FileNotFoundError), (self.folder / _LOCK).open() as lock:
-            return not try_lock(lock, fcntl.LOCK_SH)
-        return False
+        return is_held(self.folder / _LOCK)
 
     def has(self, name: str) -> bool:
         return (self.folder / name).exists()
@@ -91,7 +89,7 @@ class Run:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Keep other writers out. The lock dies with its holder, however that dies."""
+        """Keep other writers out."""
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             lock = (self.folder / _LOCK).open("w")
@@ -101,18 +99,10 @@ class Run:
             ) from error
         with lock:
             deadline = time.monotonic() + 0.5  # `is_at_work` holds it for an instant.
-            while not try_lock(lock, fcntl.LOCK_EX):
+            while not try_lock(lock):
                 if time.monotonic() > deadline:
-                    raise TrainingError(
+                    raise Interrupted(
                         f"Another run is at work in {self.folder}. Wait for it, or stop it."
                     )
                 time.sleep(0.05)
             yield
-
-
-def try_lock(lock: IO[str], kind: int) -> bool:
-    try:
-        fcntl.flock(lock, kind | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True

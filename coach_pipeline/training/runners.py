@@ -16,8 +16,8 @@ from coach_pipeline.contract.events import Event, Warned
 from coach_pipeline.contract.files import json_sha256
 from coach_pipeline.contract.job import BaseWeights, Job
 from coach_pipeline.machine import Device
-from coach_pipeline.training import images, podman, sources
-from coach_pipeline.training.context import RunContext, cache_folder
+from coach_pipeline.training import images, leftovers, podman, sources
+from coach_pipeline.training.context import Placement, RunContext, cache_folder
 from coach_pipeline.training.protocols import Trainable
 from coach_pipeline.training.weights import base_files
 
@@ -35,6 +35,9 @@ class Runner(Protocol):
     name: str
     digest: str
     baked_base: BaseWeights | None
+    context: RunContext
+
+    def prepare(self, run: Path) -> None: ...
 
     def command(self, job: Job, run: Path) -> list[str]: ...
 
@@ -47,16 +50,20 @@ class PodmanRunner:
     name = "podman"
 
     def __init__(self, image: images.Image, context: RunContext) -> None:
-        self._image, self._context = image, context
+        self._image, self.context = image, context
         self._owner = uuid.uuid4().hex
         self.digest = image.digest
         self.baked_base = image.baked_base
 
+    def prepare(self, run: Path) -> None:
+        """A killed worker's container may still be on the device, or writing to this folder."""
+        leftovers.remove_leftovers(self.context, about_to_use=run)
+
     def command(self, job: Job, run: Path) -> list[str]:
-        context = self._context
+        context = self.context
         command = ["podman", "run", "--rm", "--interactive", "--init", "--pull=never"]
         command += [f"--name={context.container_name or f'coach-{self._owner[:12]}'}"]
-        command += [f"--label=coach.owner={self._owner}", f"--label=coach.run={run.name}"]
+        command += [f"--label=coach.owner={self._owner}", *leftovers.labels(context, run)]
         command += ["--network=none", "--read-only", "--cap-drop=all", "--shm-size=1g"]
         command += ["--http-proxy=false", "--log-driver=none", "--security-opt=no-new-privileges"]
         # Otherwise SELinux would have podman relabel the user's dataset.
@@ -105,14 +112,17 @@ class LocalRunner:
     baked_base: BaseWeights | None = None
 
     def __init__(self, recipe: Trainable, context: RunContext) -> None:
-        self._extension, self._context = recipe.image.context, context
+        self._extension, self.context = recipe.image.context, context
         versions = trainer_versions()
         self.digest = f"local:{json_sha256([sources.source_sha256(self._extension), versions])}"
+
+    def prepare(self, run: Path) -> None:
+        pass
 
     def command(self, job: Job, run: Path) -> list[str]:
         # -P, so that a file in the user's working folder cannot stand in for a library.
         command = [sys.executable, "-P", "-m", "coach_trainer", f"--run={run}"]
-        command += [f"--cache={cache_folder(self._context)}"]
+        command += [f"--cache={cache_folder(self.context)}"]
         return command + ([f"--base={job.base.folder}"] if job.base else [])
 
     def environment(self) -> dict[str, str]:
@@ -120,8 +130,8 @@ class LocalRunner:
         environment = {k: v for k, v in os.environ.items() if not k.endswith("_TOKEN")}
         environment |= _TRAINER_ENV
         environment["PYTHONPATH"] = os.pathsep.join(str(path) for path in paths if path)
-        if self._context.gpus not in ("all", None):
-            environment["CUDA_VISIBLE_DEVICES"] = str(self._context.gpus)
+        if self.context.gpus not in ("all", None):
+            environment["CUDA_VISIBLE_DEVICES"] = str(self.context.gpus)
         return environment
 
     def clean_up(self) -> None:
@@ -138,11 +148,15 @@ def trainer_versions() -> dict[str, str]:
         ) from error
 
 
+def uses_podman(where: RunContext | Placement) -> bool:
+    return where.runner == "podman" or (where.runner == "auto" and podman.is_installed())
+
+
 def choose_runner(
     recipe: Trainable, context: RunContext, device: Device
 ) -> Generator[Event, None, Runner]:
     cache_folder(context).mkdir(parents=True, exist_ok=True)
-    if context.runner == "podman" or (context.runner == "auto" and podman.is_installed()):
+    if uses_podman(context):
         image = yield from images.ensure(recipe, device.kind, context.image)
         return PodmanRunner(image, context)
     if context.runner == "auto":

@@ -4,18 +4,19 @@ import shutil
 import threading
 import time
 from collections.abc import Generator, Iterator
+from contextlib import suppress
 
 from coach_pipeline.contract import job as files
 from coach_pipeline.contract.errors import ModelError, SettingsError
 from coach_pipeline.contract.events import Event, Notice, Warned
-from coach_pipeline.contract.files import altered_files
+from coach_pipeline.contract.files import Stored, altered_files, atomically
 from coach_pipeline.contract.job import Job
 from coach_pipeline.contract.manifest import Lineage, Manifest
 from coach_pipeline.contract.params import differences
 from coach_pipeline.contract.summary import Parity
-from coach_pipeline.training.context import RunContext
+from coach_pipeline.training.context import RunContext, training_device
 from coach_pipeline.training.execute import execute
-from coach_pipeline.training.plan import Plan, find_again, training_device
+from coach_pipeline.training.plan import Plan, find_again
 from coach_pipeline.training.protocols import Trainable
 from coach_pipeline.training.run import (
     EXPORTED,
@@ -25,7 +26,9 @@ from coach_pipeline.training.run import (
     describe_work,
     work_key,
 )
-from coach_pipeline.training.runners import choose_runner
+from coach_pipeline.training.runners import Runner, choose_runner
+
+_UNTUNED = "untuned.json"
 
 
 class ParityError(ModelError):
@@ -56,7 +59,8 @@ def train(plan: Plan, run: Run, stop: threading.Event | None = None) -> Iterator
             )
         run.remove(files.TRAINING, *EXPORTED, *SCORED)
         if plan.initial_weights:
-            shutil.copyfile(plan.initial_weights, run.folder / files.INITIAL_WEIGHTS)
+            with atomically(run.folder / files.INITIAL_WEIGHTS) as partial:
+                shutil.copyfile(plan.initial_weights, partial)
         began = time.monotonic()
         outcome = yield from execute(plan.job, run, plan.runner, stop)
         TrainingRecord(
@@ -96,20 +100,8 @@ def export(
         record = run.record()
         if altered := altered_files(run.folder, record.artifacts):
             raise ModelError(f"{run.folder / altered[0]} is missing or damaged. Train again.")
-        device = training_device(context)
-        runner = yield from choose_runner(recipe, context, device)
         trained = run.job()
-        job = trained.model_copy(
-            update={
-                "steps": ["export"],
-                "processes": 1,
-                "runner": runner.name,
-                "image_digest": runner.digest,
-                "device": device.kind,
-                "device_reason": device.reason,
-                "base": (yield from find_again(trained.base)),
-            }
-        )
+        job, runner = yield from _export_job(recipe, trained, context)
         run.remove(*EXPORTED, *SCORED)
         try:
             outcome = yield from execute(job, run, runner, stop)
@@ -120,6 +112,7 @@ def export(
                 parity={},
                 lineage=_lineage(record),
             )
+            yield Notice(message="Checking the ONNX model against PyTorch.")
             parity = recipe.check_parity(run.folder, manifest.model_dump(), context.device)
             if parity.faults:
                 raise ParityError(parity)
@@ -133,14 +126,55 @@ def export(
         return manifest
 
 
+class _UntunedRecord(Stored):
+    artifacts: dict[str, str]
+
+
+def export_untuned(
+    recipe: Trainable, like: Run, place: Run, context: RunContext
+) -> Generator[Event, None, dict[str, str]]:
+    """Put the model as it was before training in `place`, once. Returns its files' hashes."""
+    with place.locked():
+        with suppress(ModelError):
+            kept = _UntunedRecord.read(place.folder / _UNTUNED).artifacts
+            if not altered_files(place.folder, kept):
+                return kept
+        yield Notice(message="Exporting the untuned model, for this one to beat.")
+        job, runner = yield from _export_job(recipe, like.job(), context)
+        shutil.copyfile(like.folder / files.DATASET, place.folder / files.DATASET)
+        outcome = yield from execute(job.model_copy(update={"untuned": True}), place, runner)
+        _UntunedRecord(artifacts=outcome.artifacts).write(place.folder / _UNTUNED)
+        return outcome.artifacts
+
+
+def _export_job(
+    recipe: Trainable, trained: Job, context: RunContext
+) -> Generator[Event, None, tuple[Job, Runner]]:
+    device = training_device(context)
+    runner = yield from choose_runner(recipe, context, device)
+    changes = {
+        "steps": ["export"],
+        "processes": 1,
+        "runner": runner.name,
+        "image_digest": runner.digest,
+        "device": device.kind,
+        "device_reason": device.reason,
+        "base": (yield from find_again(trained.base)),
+    }
+    return trained.model_copy(update=changes), runner
+
+
 def _lineage(record: TrainingRecord) -> Lineage:
     job = record.job
+    weights = job.base.model_dump(exclude={"folder"}) if job.base else {}
+    if job.initial_sha256:
+        weights["initial_sha256"] = job.initial_sha256
     return Lineage(
         dataset_fingerprint=job.dataset_fingerprint,
         runner=job.runner,
         image_digest=job.image_digest,
         device=job.device,
-        base_weights=job.base.model_dump(exclude={"folder"}, exclude_none=True) if job.base else {},
+        base_weights=weights,
         params=job.params,
         seed=job.params["seed"],
         processes=job.processes,

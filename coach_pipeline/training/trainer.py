@@ -4,6 +4,7 @@ import asyncio
 import threading
 from collections.abc import AsyncIterator, Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 
 from coach_pipeline.contract.events import Event
@@ -13,6 +14,7 @@ from coach_pipeline.training.context import RunContext
 from coach_pipeline.training.plan import make_plan
 from coach_pipeline.training.protocols import Dataset, Trainable
 from coach_pipeline.training.run import Run
+from coach_pipeline.training.turns import take_turn
 
 
 class Events:
@@ -55,7 +57,11 @@ class Trainer:
         def start(stop: threading.Event) -> Generator[Event, None, None]:
             run = Run(Path(context.run_dir).resolve())
             plan = yield from make_plan(recipe, dataset, context, params or recipe.params_type())
-            yield from steps.train(plan, run, stop)
-            yield from steps.export(recipe, run, context, stop)
+            with run.locked():
+                pass  # A folder that is taken is refused now, not after a wait for the device.
+            with ExitStack() as turn:
+                yield from take_turn(turn, context, f"training in {run.folder}", stop)
+                yield from steps.train(plan, run, stop)
+                yield from steps.export(recipe, run, context, stop)
 
         return Events(start)

@@ -20,13 +20,18 @@ def explain(error: Exception) -> Failed:
     if isinstance(error, CoachError):
         return Failed(message=str(error), error=type(error).__name__)
     if isinstance(error, Stopped):
-        return Failed(message="Stopped on request. Start the same run again to go on.")
+        return Failed(
+            message="Stopped on request. Start the same run again to go on.", error="Interrupted"
+        )
     traceback.print_exception(error)
     text = str(error)
     if isinstance(error, MemoryError) or "out of memory" in text or "allocate memory" in text:
         return Failed(message="The trainer ran out of memory. Lower batch_size.")
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return Failed(message="The disk is full. Free some space and start the run again.")
+        return Failed(
+            message="The disk is full. Free some space and start the run again.",
+            error="Interrupted",
+        )
     return Failed(
         message=f"The trainer crashed with {type(error).__name__}: {text:.500}\n"
         "The log shows where. If your data and parameters are sound, please report it."

@@ -57,7 +57,7 @@ def run_job(
 
 def _train(recipe: Recipe, session: Session) -> dict[str, Any]:
     job = session.job
-    if job.base and job.base.initial_sha256:
+    if job.initial_sha256:
         load_weights(recipe.model, session.run / files.INITIAL_WEIGHTS)
     loop = Loop(
         recipe,
@@ -89,6 +89,7 @@ def _train(recipe: Recipe, session: Session) -> dict[str, Any]:
 
 
 def _export(recipe: Recipe, session: Session) -> dict[str, Any]:
-    load_weights(recipe.model, session.run / files.WEIGHTS)
+    if not session.job.untuned:
+        load_weights(recipe.model, session.run / files.WEIGHTS)
     recipe.model.eval()
     return recipe.export()

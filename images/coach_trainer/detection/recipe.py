@@ -85,7 +85,8 @@ class DetectorRecipe(Recipe):
     @torch.no_grad()
     def export(self) -> dict[str, Any]:
         session = self._session
-        self._write_reference()
+        if not session.job.untuned:
+            self._write_reference()
         session.emit(Progress(task="Writing the ONNX graph", done=0, total=1))
         merge_lora(self.model)
         export_detector(self.model.cpu(), session.run)

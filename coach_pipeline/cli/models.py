@@ -1,0 +1,99 @@
+"""`coach models`."""
+
+from typing import TYPE_CHECKING
+
+import click
+
+from coach_pipeline.cli.common import Command, json_option, print_result, say
+from coach_pipeline.contract.errors import SettingsError
+
+if TYPE_CHECKING:
+    from coach_pipeline.home.layout import Home
+
+
+@click.group()
+def models() -> None:
+    """The registry. models/NAME/current is the version that is live."""
+
+
+@models.command("list", cls=Command)
+@click.argument("name", required=False)
+@json_option
+def list_versions(name: str | None, as_json: bool) -> None:
+    """List the promoted versions, of every dataset or of NAME."""
+    from coach_pipeline.cli.tables import table
+    from coach_pipeline.home.history import describe_versions
+    from coach_pipeline.home.layout import Home
+
+    home = Home()
+    names = [name] if name else sorted(path.name for path in home.folder.glob("models/[!.]*/"))
+    versions = [version for each in names for version in describe_versions(home.registry(each))]
+    marks = ("current", "rolled_back", "forced")
+    rows = [
+        {key: version[key] for key in ("dataset", "version", "created", "run")}
+        | version["metrics"]
+        | {"state": ", ".join(mark.replace("_", " ") for mark in marks if version[mark])}
+        for version in versions
+    ]
+    print_result({"models": versions}, table(rows) if rows else "Nothing is promoted.", as_json)
+
+
+@models.command(cls=Command)
+@click.argument("name")
+@click.argument("which", metavar="[RUN|VERSION]", required=False)
+@click.option("--force", is_flag=True, help="Promote the run even if the gate refuses it.")
+@json_option
+def promote(name: str, which: str | None, force: bool, as_json: bool) -> None:
+    """Take a run of NAME (by default the last) before the gate, or make a version current."""
+    from coach_pipeline.cli.progress import watch
+    from coach_pipeline.cli.tables import table
+    from coach_pipeline.home import promotion
+    from coach_pipeline.home.layout import Home
+    from coach_pipeline.home.project import Project
+
+    home = Home()
+    if which and (digits := which.removeprefix("v")).isdecimal() and len(digits) < 10:
+        home.registry(name).make_current(int(digits))
+        _switched(home, name, int(digits), as_json)
+        return
+    project = Project(home, name, {})
+    run = home.find_run(which) if which else project.find_run(None)
+    if run.folder.parent != home.runs(name).resolve():
+        raise SettingsError(f"{run.folder} is not a run of {name}. See `coach runs list`.")
+    result = watch(promotion.promote(project, run, force))
+    version, scores = result.verdict.version, result.verdict.table()
+    fields = {"ok": bool(version), "version": version, "message": result.message, "scores": scores}
+    print_result(fields, f"{table(scores)}\n\n{result.message}", as_json)
+    say(result.announce(home))
+    if not version:
+        say("--force promotes it all the same.")
+        raise SystemExit(1)
+    if result.is_news:
+        _show_in_ui(home, name, version, result.message)
+
+
+@models.command(cls=Command)
+@click.argument("name")
+@click.option("--to", type=int, metavar="VERSION", help="Default: the one that was current before.")
+@json_option
+def rollback(name: str, to: int | None, as_json: bool) -> None:
+    """Make an earlier version of NAME current. The gate will not promote this one again."""
+    from coach_pipeline.home.layout import Home
+
+    home = Home()
+    _switched(home, name, home.registry(name).roll_back(to), as_json)
+
+
+def _switched(home: "Home", name: str, version: int, as_json: bool) -> None:
+    from coach_pipeline.home.webhook import notify
+
+    message = f"Version {version} of {name} is now current."
+    print_result({"ok": True, "version": version, "message": message}, message, as_json)
+    say(notify(home, "promoted", message, dataset=name, version=version))
+    _show_in_ui(home, name, version, message)
+
+
+def _show_in_ui(home: "Home", name: str, version: int, message: str) -> None:
+    from coach_pipeline.defs.launch import report_switch
+
+    report_switch(home, name, version, message)

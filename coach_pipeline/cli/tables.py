@@ -1,0 +1,31 @@
+"""Plain tables for a terminal."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from coach_pipeline.contract.summary import show
+
+
+def table(rows: Sequence[Mapping[str, Any]], absent: str | None = None) -> str:
+    """`absent` stands for None, where that does not mean "not measurable"."""
+
+    def cell(row: Mapping[str, Any], column: str) -> str:
+        if column not in row or (row[column] is None and absent is not None):
+            return absent or ""
+        return show(row[column])
+
+    columns = list(dict.fromkeys(name for row in rows for name in row))
+    lines = [columns, *([cell(row, column) for column in columns] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
+def overall(metrics: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in metrics.items() if not isinstance(value, list)}
+
+
+def scores_text(metrics: Mapping[str, Any]) -> str:
+    """The overall scores on a line, then each table."""
+    line = ", ".join(f"{name} {show(value)}" for name, value in overall(metrics).items())
+    tables = [table(rows) for rows in metrics.values() if isinstance(rows, list) and rows]
+    return "\n\n".join([line, *tables])

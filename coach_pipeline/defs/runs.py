@@ -1,0 +1,84 @@
+"""Dagster's runs: which are under way, and which only seem to be because their process died."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import dagster as dg
+
+from coach_pipeline.contract.files import partial_path
+from coach_pipeline.home.layout import Home
+from coach_pipeline.home.webhook import notify
+from coach_pipeline.locks import holding, is_held
+
+RUN_TAG = "coach/run"  # Names the run folder, for this Dagster run and any re-execution of it.
+REASON_TAG = "coach/reason"  # Why the sensor or the schedule started it.
+PARTITION_TAG = "dagster/partition"
+
+_Status = dg.DagsterRunStatus
+_EXECUTING = [_Status.STARTED, _Status.CANCELING]
+_UNFINISHED = [_Status.NOT_STARTED, _Status.QUEUED, _Status.STARTING, *_EXECUTING]
+_UNCLAIMED_SECONDS = 120
+_DIED = "The run's process died: it was killed, or its disk filled, or the machine restarted."
+
+
+def busy_datasets(instance: dg.DagsterInstance) -> set[str]:
+    runs = instance.get_runs(dg.RunsFilter(statuses=_UNFINISHED))
+    return {run.tags[PARTITION_TAG] for run in runs if PARTITION_TAG in run.tags}
+
+
+def was_requested(instance: dg.DagsterInstance, run_key: str) -> bool:
+    return bool(instance.get_run_ids(dg.RunsFilter(tags={"dagster/run_key": run_key}), limit=1))
+
+
+def _claims(home: Home) -> Path:
+    return home.folder / "state" / "running"
+
+
+@contextmanager
+def claimed(home: Home, run_id: str) -> Iterator[None]:
+    """Within the block, a locked file says that the run's process is alive."""
+    path = _claims(home) / run_id
+    with holding(partial := partial_path(path)):
+        partial.replace(path)  # Locked before anyone can see it.
+        try:
+            yield
+        finally:
+            path.unlink(missing_ok=True)
+
+
+def reap(instance: dg.DagsterInstance, home: Home) -> list[str]:
+    """End the runs whose process has died. Dagster alone would show them as running for ever."""
+    news: list[str] = []
+    for path in _claims(home).glob("[!.]*"):
+        # A run of another instance is left for that one to find.
+        if not is_held(path) and path.exists() and (run := instance.get_run_by_id(path.name)):
+            news += _end(instance, home, run)
+            path.unlink(missing_ok=True)
+    # A process can also die before its claim, or after. Only the home's own instance has no
+    # other project's runs, which claim nothing.
+    if not instance.is_ephemeral and Path(instance.root_directory) == home.folder / "dagster":
+        for run in instance.get_runs(dg.RunsFilter(statuses=_EXECUTING)):
+            if not (_claims(home) / run.run_id).exists() and _is_silent(instance, run):
+                news += _end(instance, home, run)
+    return news
+
+
+def _is_silent(instance: dg.DagsterInstance, run: dg.DagsterRun) -> bool:
+    last = instance.get_records_for_run(run.run_id, limit=1, ascending=False).records
+    return bool(last) and time.time() - last[0].timestamp > _UNCLAIMED_SECONDS
+
+
+def _end(instance: dg.DagsterInstance, home: Home, run: dg.DagsterRun) -> Iterator[str]:
+    if run.status == _Status.CANCELING:
+        instance.report_run_canceled(run, _DIED)
+    elif run.status == _Status.STARTED:
+        instance.report_run_failed(run, _DIED)
+    yield f"The process of run {run.run_id[:8]} has died."
+    ended = instance.get_run_by_id(run.run_id) or run
+    if ended.status == _Status.FAILURE and ended.tags.get("dagster/will_retry") != "true":
+        name = run.tags.get(PARTITION_TAG)
+        fields = {"dataset": name, "run": ended.tags.get(RUN_TAG), "dagster_run": run.run_id}
+        if warning := notify(home, "failed", f"A run of {name} failed. {_DIED}", **fields):
+            yield warning

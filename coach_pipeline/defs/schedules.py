@@ -1,0 +1,69 @@
+"""Retraining by the clock."""
+
+from collections import defaultdict
+from functools import partial
+
+import dagster as dg
+from dagster._utils.schedules import is_valid_cron_string
+
+from coach_pipeline.contract.errors import CoachError, SettingsError
+from coach_pipeline.defs import runs
+from coach_pipeline.defs.jobs import train_and_promote
+from coach_pipeline.defs.partitions import PARTITIONS_NAME
+from coach_pipeline.home.layout import Home
+from coach_pipeline.home.retraining import decide_all
+from coach_pipeline.home.settings import FILE_NAME, HomeSettings
+
+_NIGHTLY = "0 2 * * *"
+_DESCRIPTION = (
+    "Retrains each dataset whose data, settings, base weights or image have changed, or every one "
+    "with `retrain: true`. Set `cron` and `timezone` in the home's coach.yaml, then press Reload."
+)
+
+
+def check_schedule(home: Home) -> HomeSettings:
+    settings = home.settings()
+    if settings.cron and not is_valid_cron_string(settings.cron):
+        raise SettingsError(
+            f"{home.folder / FILE_NAME}: Bad setting cron={settings.cron!r:.80}: give the minute, "
+            f"hour, day, month and weekday, such as {_NIGHTLY!r}."
+        )
+    return settings
+
+
+def retraining_schedule() -> dg.ScheduleDefinition:
+    """A mistake in coach.yaml leaves it off, and everything else in place."""
+    try:
+        settings, description = check_schedule(Home()), _DESCRIPTION
+    except CoachError as error:
+        settings, description = HomeSettings(), f"{_DESCRIPTION} It is off, because of: {error}"
+    status = dg.DefaultScheduleStatus
+    return dg.ScheduleDefinition(
+        name="retraining",
+        job=train_and_promote,
+        cron_schedule=settings.cron or _NIGHTLY,
+        execution_timezone=settings.timezone,
+        default_status=status.RUNNING if settings.cron else status.STOPPED,
+        description=description,
+        execution_fn=_tick,
+    )
+
+
+def _tick(context: dg.ScheduleEvaluationContext) -> list[dg.RunRequest] | dg.SkipReason:
+    instance, requests, skipped = context.instance, [], defaultdict(list)
+    busy, was_requested = runs.busy_datasets(instance), partial(runs.was_requested, instance)
+    try:
+        decisions = list(decide_all(Home(), busy, was_requested))
+    except CoachError as error:
+        return dg.SkipReason(str(error))
+    for decision in decisions:
+        if decision.runs:
+            instance.add_dynamic_partitions(PARTITIONS_NAME, [decision.name])
+            tags = {runs.REASON_TAG: decision.reason}
+            requests.append(dg.RunRequest(decision.name, partition_key=decision.name, tags=tags))
+        else:
+            skipped[decision.reason].append(decision.name)
+    reasons = " ".join(f"Skipped {', '.join(names)}: {why}." for why, names in skipped.items())
+    if requests and reasons:
+        context.log.info(reasons)
+    return requests or dg.SkipReason(reasons or "There are no datasets.")

@@ -1,0 +1,64 @@
+"""Keeps Dagster's webserver and daemon running."""
+
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from coach_pipeline.contract.errors import SetupError
+from coach_pipeline.defs.instance import dagster_home
+from coach_pipeline.home.layout import Home
+
+_HEALTHY_SECONDS, _RESTART_SECONDS, _STOP_SECONDS = 10, 2, 45
+_PR_SET_PDEATHSIG = 1
+
+
+def serve(home: Home, host: str, port: int, say: Callable[[str], None]) -> None:
+    """Until KeyboardInterrupt. `dagster dev` ends when either of its parts dies: start it again."""
+    environment = {"COACH_HOME": str(home.folder), "DAGSTER_HOME": str(dagster_home(home))}
+    # Dagster's advice to use `dg dev` is not for coach's users.
+    command = [sys.executable, "-Wignore:Function `dev_command` is superseded", "-m", "dagster"]
+    command += ["dev", "-m", "coach_pipeline.definitions", "--log-level=warning"]
+    command += ["--code-server-log-level=warning", f"--host={host}", f"--port={port}"]
+    has_worked = False
+    while True:
+        began = time.monotonic()
+        server = subprocess.Popen(
+            command,
+            env=os.environ | environment,
+            start_new_session=True,
+            preexec_fn=_end_with_parent,
+        )
+        try:
+            if server.wait() < 0:  # Killed, so it has not stopped its parts.
+                _interrupt(server)
+        except KeyboardInterrupt:
+            say("Stopping. A run that is cut short goes on at the next start.")
+            _interrupt(server)
+            return
+        has_worked = has_worked or time.monotonic() - began > _HEALTHY_SECONDS
+        if server.returncode > 0 and not has_worked:
+            raise SetupError(f"Dagster did not start. Check {dagster_home(home) / 'dagster.yaml'}.")
+        say("Dagster stopped. Starting it again.")
+        time.sleep(_RESTART_SECONDS)
+
+
+def _end_with_parent() -> None:
+    with suppress(AttributeError):  # Only Linux has this.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
+
+
+def _interrupt(server: subprocess.Popen[bytes]) -> None:
+    """As Ctrl-C would: every part and every run, each of which saves a checkpoint."""
+    deadline = time.monotonic() + _STOP_SECONDS
+    with suppress(ProcessLookupError):
+        os.killpg(server.pid, signal.SIGINT)
+        while time.monotonic() < deadline:
+            server.poll()
+            os.killpg(server.pid, 0)
+            time.sleep(0.2)
+        os.killpg(server.pid, signal.SIGKILL)

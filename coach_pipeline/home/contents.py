@@ -1,0 +1,119 @@
+"""What a dataset's folder holds, known cheaply: a file is read again only when its stamp moves."""
+
+import hashlib
+import os
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from pydantic import Field
+
+from coach_pipeline.contract.errors import ModelError
+from coach_pipeline.contract.files import Stored, json_sha256, write_text
+from coach_pipeline.home.layout import Home
+
+Stamp = tuple[int, int, int]  # Size, mtime and ctime. A copy can set mtime back, but not ctime.
+
+_MOST_FILES = 2_000_000  # A link to the root of a disk must not be followed for ever.
+_CHUNK = 1 << 25
+_LITTER = ("thumbs.db", "desktop.ini")
+_LITTER_SUFFIXES = (".cache", "~")
+_SKIPPED_FOLDERS = ("__MACOSX", "@eaDir", "unlabeled", "unlabelled")
+_UNREADABLE: Stamp = (-1, 0, 0)
+
+
+class _Index(Stored):
+    """Each file's stamp, how many bytes have been hashed, and their hash."""
+
+    files: dict[str, tuple[Stamp, int, str]] = Field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Listing:
+    source: Path
+    stamps: dict[str, Stamp]  # With hidden files, which are where rsync writes.
+    index: Path
+
+    @cached_property
+    def signature(self) -> str:
+        """Changes at any write, or touch."""
+        return hashlib.sha256(ascii(sorted(self.stamps.items())).encode()).hexdigest()
+
+    @property
+    def is_empty(self) -> bool:
+        return all(map(_is_litter, self.stamps))
+
+    def content(self, deadline: float = float("inf")) -> str | None:
+        """Changes only with the files' bytes and names. Past the deadline, None: ask again."""
+        known: dict[str, tuple[Stamp, int, str]] = {}
+        with suppress(ModelError):
+            known = _Index.read(self.index).files
+        found, is_whole = {}, True
+        for name, stamp in self.stamps.items():
+            if _is_litter(name):
+                continue
+            key = ascii(name)
+            entry = known[key] if key in known and known[key][0] == stamp else (stamp, 0, "")
+            while entry[1] < stamp[0] and is_whole:
+                entry = _hash_more(self.source / name, *entry)
+                is_whole = time.monotonic() < deadline
+            found[key] = entry
+        if found != known:
+            self.index.parent.mkdir(parents=True, exist_ok=True)
+            write_text(self.index, _Index.model_construct(files=found).model_dump_json())
+        if any(done < stamp[0] for stamp, done, _ in found.values()):
+            return None
+        return json_sha256({name: digest for name, (_, _, digest) in found.items()})
+
+
+def _is_litter(path: str) -> bool:
+    name = path.rpartition("/")[2]
+    return name.startswith(".") or name.lower() in _LITTER or name.endswith(_LITTER_SUFFIXES)
+
+
+def _hash_more(path: Path, stamp: Stamp, done: int, digest: str) -> tuple[Stamp, int, str]:
+    """Chained, so that a file too large for one tick is finished in the next."""
+    try:
+        with path.open("rb") as file:
+            file.seek(done)
+            chained = hashlib.sha256(digest.encode())
+            chained.update(file.read(min(_CHUNK, stamp[0] - done)))
+    except OSError:
+        return stamp, stamp[0], "unreadable"
+    return stamp, done + _CHUNK, chained.hexdigest()[:32]
+
+
+def list_dataset(home: Home, name: str) -> Listing:
+    source, index = home.source(name), home.state(name) / "files.json"
+    if not source.is_dir():
+        return Listing(source.parent, {source.name: _stamp(source)}, index)
+    stamps: dict[str, Stamp] = {}
+    seen = {os.path.realpath(home.folder)}  # A home can lie within its own dataset.
+    pending = [(str(source), "")]
+    while pending and len(stamps) < _MOST_FILES:
+        folder, prefix = pending.pop()
+        if (real := os.path.realpath(folder)) in seen:
+            continue
+        seen.add(real)
+        inner = []
+        try:
+            with os.scandir(folder) as entries:
+                for entry in entries:
+                    if not entry.is_dir():
+                        stamps[prefix + entry.name] = _stamp(entry)
+                    elif entry.name[0] != "." and entry.name not in _SKIPPED_FOLDERS:
+                        inner.append((entry.path, f"{prefix}{entry.name}/"))
+        except OSError:
+            stamps[f"{prefix}?"] = _UNREADABLE
+        pending += sorted(inner)
+    return Listing(source, stamps, index)
+
+
+def _stamp(file: Path | os.DirEntry[str]) -> Stamp:
+    try:
+        status = file.stat()
+    except OSError:
+        return _UNREADABLE
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns

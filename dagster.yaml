@@ -1,0 +1,1 @@
+coach_pipeline/defs/dagster.yaml
