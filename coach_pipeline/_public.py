@@ -16,7 +16,7 @@ from coach_pipeline.contract.params import Params
 from coach_pipeline.contract.sam3 import LoraPreset, Sam3Params
 from coach_pipeline.contract.summary import Parity, Summary
 from coach_pipeline.contract.trm import TrmParams
-from coach_pipeline.datasets.roboflow import CocoRoboflow
+from coach_pipeline.datasets.image_dataset import ImageDataset
 from coach_pipeline.datasets.token_pairs import TokenPairs
 from coach_pipeline.inference.request import ImagePrompt
 from coach_pipeline.models.owlvit import OwlVit
@@ -26,6 +26,8 @@ from coach_pipeline.training.context import RunContext
 from coach_pipeline.training.control import Control
 from coach_pipeline.training.protocols import Dataset, Inferable, Trainable, TrainerImage
 from coach_pipeline.training.trainer import Trainer
+
+CocoRoboflow = ImageDataset  # It reads every format under either name.
 
 __all__ = [
     "CoachError",
@@ -38,6 +40,7 @@ __all__ = [
     "Epoch",
     "Event",
     "Finished",
+    "ImageDataset",
     "ImagePrompt",
     "Inferable",
     "InputError",

@@ -6,8 +6,10 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 from hypothesis import HealthCheck, settings
+from PIL import Image
 
 from coach_pipeline import SetupError
+from coach_pipeline.datasets import cache
 from coach_pipeline.datasets.sudoku import write_sudoku
 from coach_pipeline.datasets.synthetic import write_synthetic_scratches
 from coach_pipeline.machine import find_gpus
@@ -53,6 +55,7 @@ def pytest_runtest_setup(item):
 def home(tmp_path, monkeypatch):
     monkeypatch.setenv("COACH_HOME", str(tmp_path / "home"))
     monkeypatch.delenv("DAGSTER_HOME", raising=False)
+    monkeypatch.setattr(cache, "USER_CACHE", tmp_path / "cache")
     monkeypatch.delenv("COACH_WEBHOOK", raising=False)
     return tmp_path / "home"
 
@@ -78,10 +81,14 @@ def webhook(monkeypatch):
 
 @pytest.fixture(scope="session")
 def scratches(tmp_path_factory):
-    """Eight synthetic images, in both splits. Tests that change it take `dataset`."""
+    """Eight synthetic images, and the same in valid but for a pixel. Never change it."""
     folder = tmp_path_factory.mktemp("data") / "scratches"
     write_synthetic_scratches(folder, train=8, valid=0, boldness=3)
     shutil.copytree(folder / "train", folder / "valid", dirs_exist_ok=True)
+    for path in folder.glob("valid/*.jpg"):
+        image = Image.open(path)
+        image.putpixel((0, 0), tuple(value ^ 1 for value in image.getpixel((0, 0))))
+        image.save(path, "PNG")
     return folder
 
 

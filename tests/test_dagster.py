@@ -96,6 +96,22 @@ def test_a_nan_loss_fails_training_and_leaves_no_model(parts, home, small_owlvit
     assert not list(home.glob("runs/*/*/model.[oj]*"))
 
 
+def test_the_dataset_asset_shows_its_checks_and_pictures(parts):
+    result = materialise("dataset")
+    checks = {
+        c.check_name: (c.passed, c.severity.value) for c in result.get_asset_check_evaluations()
+    }
+    assert (result.success, checks["classes_can_be_learnt"]) == (True, (False, "WARN"))
+    assert checks["images_open"][0]
+    metadata = result.asset_materializations_for_node("dataset")[0].metadata
+    assert all(1000 < len(metadata[name].value) < 150_000 for name in ("box_sizes", "samples"))
+    (parts / "train/synthetic_train_001.jpg").write_text("")
+    result = materialise()
+    (failed,) = result.get_asset_check_evaluations()
+    assert (failed.check_name, failed.severity.value) == ("images_open", "ERROR")
+    assert not result.get_asset_materialization_events()
+
+
 def test_a_killed_trainer_is_retried_and_resumes(parts, home, sudoku):
     shutil.rmtree(parts)
     shutil.copytree(sudoku, parts)

@@ -11,7 +11,7 @@ from pycocotools import mask as coco_mask
 from coach_pipeline import CocoRoboflow, DatasetError
 from coach_pipeline.contract.labels import LabelledImages
 from coach_pipeline.contract.masks import decode_mask, encode_mask
-from coach_pipeline.datasets.roboflow import check
+from coach_pipeline.datasets.image_dataset import check
 from coach_pipeline.datasets.segmentation import read_mask
 from tests.support import ANNOTATIONS, SHARED_DATA, coach, edit_labels, read_json
 
@@ -26,7 +26,11 @@ JSON_VALUES = st.recursive(
 
 
 def codes(dataset):
-    return [problem["code"] for problem in check(dataset)["problems"]]
+    return [
+        problem["code"]
+        for problem in check(dataset)["problems"]
+        if problem["code"] != "few-examples"
+    ]
 
 
 def normalised(dataset):
@@ -45,14 +49,15 @@ def test_bccd_reads_as_its_readme_describes_it():
         "valid": {"images": 73, "objects": 967},
         "test": {"images": 36, "objects": 471},
     }
-    assert [(p["code"], p["message"][:2]) for p in result["problems"]] == [("empty-box", "2 ")]
+    counts = [(p["severity"], p["code"], p["message"][:2]) for p in result["problems"]]
+    assert counts == [("warning", "empty-box", "2 "), ("warning", "near-duplicates", "1 ")]
 
 
 @pytest.mark.parametrize(
     ("spoil", "code", "file"),
     [
-        (lambda d: shutil.rmtree(d / "valid"), "missing-split", "valid"),
-        (lambda d: (d / "train" / ANNOTATIONS).unlink(), "missing-split", ANNOTATIONS),
+        (lambda d: shutil.rmtree(d / "train"), "missing-split", "train"),
+        (lambda d: (d / "valid" / ANNOTATIONS).unlink(), "missing-split", "valid"),
         (
             lambda d: (d / "train" / ANNOTATIONS).write_text('{"images": ['),
             "broken-json",
@@ -92,7 +97,7 @@ def test_a_broken_file_is_named(dataset, spoil, code, file):
         ("annotations", {"bbox": [400, 5, 200, 9]}, "box-outside-image"),
         ("annotations", {"segmentation": [[1, 1, 5, 5]]}, "bad-mask"),
         ("images", {"id": 2}, "duplicate-id"),
-        ("images", {"file_name": "../valid/synthetic_valid_001.jpg"}, "image-outside-dataset"),
+        ("images", {"file_name": "../valid/synthetic_valid_001.jpg"}, "image-in-two-splits"),
         ("categories", {"name": "pit"}, "duplicate-class"),
     ],
 )
@@ -108,11 +113,10 @@ def test_all_errors_come_at_once(dataset):
     assert sorted(codes(dataset)) == ["broken-json", "missing-image"]
 
 
-def test_unlisted_and_leaked_images_warn(dataset):
+def test_unlisted_images_warn(dataset):
     shutil.copy(dataset / FIRST, dataset / "train" / "extra.JPG")
-    shutil.copy(dataset / FIRST, dataset / "valid" / "synthetic_valid_001.jpg")
     assert check(dataset)["ok"]
-    assert codes(dataset) == ["unlisted-images", "image-in-two-splits"]
+    assert codes(dataset) == ["unlisted-images"]
 
 
 @pytest.mark.parametrize("parent", ["defects", "scratch"])

@@ -85,7 +85,7 @@ def test_yaml_reads_as_people_write_it(tmp_path, encoding):
         ("gpus: all --privileged", "Bad setting gpus"),
         ("device: cpu\ndevice: cuda", "line 2: device is set twice"),
         ("params:\n\tseed: 1", "line 2"),
-        ("model: !!python/name:os.system", "Bad setting model"),
+        ("model: !!python/name:os.system", "the tag tag:yaml.org,2002:python"),
         ("a: &a [1]\nb: *a", "aliases"),
         ("- model", "`key: value`"),
         ("version: 2", "Upgrade coach"),

@@ -1,31 +1,43 @@
 """`coach check`."""
 
+from collections.abc import Sequence
+from itertools import groupby
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import click
 
-from coach_pipeline.cli.common import Command, json_option, model_option, print_json
+from coach_pipeline.cli.common import Command, json_option, model_option, print_json, set_option
+
+_MOST_SHOWN = 20  # Of each kind.
 
 
 @click.command(cls=Command)
 @click.argument("folder", metavar="DIR", type=Path)
 @model_option
+@set_option
 @json_option
-def check(folder: Path, model: str | None, as_json: bool) -> None:
+def check(folder: Path, model: str | None, assignments: Sequence[str], as_json: bool) -> None:
     """Read a dataset, decode every image and list what is wrong."""
+    from coach_pipeline.cli.overrides import parse_assignments
+    from coach_pipeline.cli.progress import display
     from coach_pipeline.datasets.archives import is_archive, unpack
-    from coach_pipeline.datasets.problems import Problem
     from coach_pipeline.home.layout import Home
-    from coach_pipeline.models.extras import ChecksDatasets
+    from coach_pipeline.home.settings import Layer, how_to_read, merge_settings, read_layer
+    from coach_pipeline.models.catalogue import find_recipe
+    from coach_pipeline.models.extras import ChecksDatasets, ReadsImages
 
     if is_archive(folder):
         scratch = click.get_current_context().with_resource(TemporaryDirectory())
         folder = unpack(folder, Path(scratch))
-    recipe = Home().recipe(model, folder)
+    layers = [Home().layer(), read_layer(folder), Layer("--set", parse_assignments(assignments))]
+    recipe = find_recipe(model or merge_settings(layers).model)
     result: dict[str, Any]
-    if isinstance(recipe, ChecksDatasets):
+    if isinstance(recipe, ReadsImages):
+        with display() as show:
+            result = recipe.check_images(folder, how_to_read(layers, recipe.params_type, show))
+    elif isinstance(recipe, ChecksDatasets):
         result = recipe.check_dataset(folder)
     else:
         recipe.read_dataset(folder)  # Raises with all that is wrong.
@@ -33,12 +45,26 @@ def check(folder: Path, model: str | None, as_json: bool) -> None:
     if as_json:
         print_json(result)
     else:
-        if result["classes"]:
-            click.echo(f"Classes: {', '.join(result['classes'])}")
-        for name, counts in result["splits"].items():
-            click.echo(f"{name}: {', '.join(f'{n} {things}' for things, n in counts.items())}")
-        for problem in result["problems"]:
-            click.echo(f"{problem['severity']}: {Problem(**problem)}")
-        click.echo("Ready to train." if result["ok"] else "Mend the errors before training.")
+        _print_result(result)
     if not result["ok"]:
         raise SystemExit(1)
+
+
+def _print_result(result: dict[str, Any]) -> None:
+    from coach_pipeline.datasets.problems import MOST_OF_A_KIND, Problem
+
+    if result["format"]:
+        click.echo(f"Format: {result['format']}")
+    if result["classes"]:
+        click.echo(f"Classes: {', '.join(result['classes'])}")
+    for name, counts in result["splits"].items():
+        click.echo(f"{name}: {', '.join(f'{n} {things}' for things, n in counts.items())}")
+    problems = (Problem(**fields) for fields in result["problems"])
+    for (severity, code), group in groupby(problems, lambda p: (p.severity, p.code)):
+        kind = list(group)
+        click.secho(f"\n{severity}: {code}", fg="red" if severity == "error" else "yellow")
+        for problem in kind[:_MOST_SHOWN]:
+            click.echo(f"  {problem}")
+        if more := len(kind[_MOST_SHOWN:]):
+            click.echo(f"  and {'over ' * (len(kind) == MOST_OF_A_KIND)}{more} more: see --json.")
+    click.echo("\nReady to train." if result["ok"] else "\nMend the errors before training.")

@@ -10,6 +10,13 @@ from coach_pipeline.contract.errors import CoachError
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 model_option = click.option("--model", help="The recipe, in place of coach.yaml's.")
+set_option = click.option(
+    "--set",
+    "assignments",
+    metavar="KEY=VALUE",
+    multiple=True,
+    help="A parameter or setting, such as num_epochs=5, device=cuda or 'prompts.RBC=red cell'.",
+)
 
 
 class Command(click.Command):

@@ -21,13 +21,11 @@ def parse_assignments(assignments: Sequence[str]) -> dict[str, Any]:
         value = None if text.lower() in ("null", "none") else text
         name, dot, entry = key.removeprefix("params.").partition(".")
         if key in Settings.model_fields and key not in ("params", "version"):
-            settings[key] = value
+            settings[key] = value.split(",") if key == "ignore" and value else value
         elif dot:
-            entries = settings["params"].get(name)
-            settings["params"][name] = {
-                **(entries if isinstance(entries, dict) else {}),
-                entry: text,
-            }
+            group = settings if name in Settings.model_fields else settings["params"]
+            entries = group.get(name)
+            group[name] = {**(entries if isinstance(entries, dict) else {}), entry: text}
         else:
             settings["params"][name] = value
     return settings

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import time
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import TypeVar
@@ -25,6 +26,7 @@ from coach_pipeline.contract.events import (
 from coach_pipeline.contract.summary import describe
 
 Result = TypeVar("Result")
+_LOG_SECONDS = 5  # Between lines of progress, where there are no bars.
 
 
 class Display:
@@ -33,6 +35,7 @@ class Display:
         self._bar = progress.add_task("Reading", total=None, detail="")
         self._title = ""
         self._loss: float | None = None
+        self._printed_at = time.monotonic()
 
     def __call__(self, event: Event) -> None:
         match event:
@@ -43,6 +46,8 @@ class Display:
                 self._show("Training", event.step, event.total_steps, describe(event, self._loss))
             case Progress():
                 self._show(event.task, event.done, event.total)
+                if self._progress.disable and time.monotonic() > self._printed_at + _LOG_SECONDS:
+                    self._print(f"  {event.done:,} of {event.total:,}")
             case Epoch():
                 scores = "  ".join(f"{name} {value:.3f}" for name, value in event.metrics.items())
                 count = f"{event.epoch:>{len(str(event.total_epochs))}}/{event.total_epochs}"
@@ -69,6 +74,7 @@ class Display:
         self._progress.update(self._bar, completed=done, detail=detail)
 
     def _print(self, text: str, style: str | None = None) -> None:
+        self._printed_at = time.monotonic()
         self._progress.console.print(text, style=style, markup=False, emoji=False, soft_wrap=True)
 
 

@@ -13,17 +13,10 @@ from coach_pipeline.cli.common import (
     model_option,
     print_result,
     say,
+    set_option,
     stop_on_signals,
 )
 from coach_pipeline.contract.errors import SettingsError
-
-set_option = click.option(
-    "--set",
-    "assignments",
-    metavar="KEY=VALUE",
-    multiple=True,
-    help="A parameter or setting, such as num_epochs=5, device=cuda or 'prompts.RBC=red cell'.",
-)
 
 
 @click.command(cls=Command)

@@ -2,11 +2,14 @@
 
 import io
 import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 from pydantic import BaseModel
 
 from coach_pipeline.contract.errors import InputError
@@ -19,6 +22,8 @@ IMAGE_SUFFIXES |= {".pgm", ".ppm", ".gif", ".jp2", ".avif"}
 _FILTERS = {"bilinear": Image.Resampling.BILINEAR, "bicubic": Image.Resampling.BICUBIC}
 # Pillow hands some other formats, such as EPS, to outside programs.
 _FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "PPM", "GIF", "JPEG2000", "AVIF")
+# Pillow warns at half of the size that it refuses, which an ordinary line scan reaches.
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
 class Preprocessing(BaseModel):
@@ -36,7 +41,7 @@ def open_image(source: ImageSource, name: str | None = None) -> Image.Image:
     """Decode to 8-bit RGB, turned upright by its EXIF orientation, as image viewers show it."""
     if name is None:
         name = os.fspath(source) if isinstance(source, str | os.PathLike) else "the image"
-    try:
+    with _explaining(name):
         if isinstance(source, np.ndarray):
             return _upright_rgb(_from_array(source))
         if isinstance(source, Image.Image):
@@ -44,6 +49,25 @@ def open_image(source: ImageSource, name: str | None = None) -> Image.Image:
         file = io.BytesIO(source) if isinstance(source, bytes) else os.fspath(source)
         with Image.open(file, formats=_FORMATS) as image:
             return _upright_rgb(image)
+
+
+def glance(content: bytes, name: str) -> tuple[tuple[int, int], Image.Image]:
+    """What `open_image` would give: its size, and the picture itself, perhaps much smaller.
+
+    It fails where that would. A JPEG is read to its end, but several times faster.
+    """
+    with _explaining(name), Image.open(io.BytesIO(content), formats=_FORMATS) as image:
+        width, height = image.size
+        if not image.draft(None, (64, 64)):
+            return (upright := _upright_rgb(image)).size, upright
+        is_turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+        return (height, width) if is_turned else (width, height), _upright_rgb(image)
+
+
+@contextmanager
+def _explaining(name: str) -> Iterator[None]:
+    try:
+        yield
     except UnidentifiedImageError as error:
         raise InputError(
             f"Cannot read {name}: it is not an image. Use one of {', '.join(_FORMATS)}."

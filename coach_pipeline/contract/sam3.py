@@ -23,6 +23,7 @@ class LoraPreset(StrEnum):
 
 class Sam3Params(DetectorParams):
     structural: ClassVar[tuple[str, ...]] = ("lora_rank", "lora_alpha", "lora_preset")
+    image_size: ClassVar[int] = 1008  # The architecture's own, for the dataset check.
 
     # Meta's values for fine-tuning.
     weight_decay: WeightDecay = 0.1

@@ -1,41 +1,68 @@
-"""Matches the splits' categories by name, since their ids need not agree."""
+"""Matches the parts' categories by name, since their ids need not agree."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import count
-from pathlib import Path
 
 from coach_pipeline.contract.labels import Id
-from coach_pipeline.datasets.coco import CocoFile, id_key
-from coach_pipeline.datasets.problems import Problems
+from coach_pipeline.datasets.formats.parts import Category, Part
+from coach_pipeline.datasets.options import DatasetOptions
+from coach_pipeline.datasets.tree import Tree
 
 
-def find_classes(files: Mapping[Path, CocoFile]) -> list[str]:
-    """Every category's name, but for Roboflow's dummy: a parent that nothing is labelled with."""
-    categories = [category for coco in files.values() for category in coco.categories]
-    parents = {c.supercategory for c in categories if c.supercategory != c.name}
-    labelled = set()
-    for coco in files.values():
-        used = {id_key(annotation.category_id) for annotation in coco.annotations}
-        labelled |= {c.name for c in coco.categories if id_key(c.id) in used}
-    names = dict.fromkeys(category.name for category in categories)
-    return [name for name in names if name in labelled or name not in parents]
+def _used(part: Part) -> list[Category]:
+    places = {label.category for entry in part.entries for label in entry.labels}
+    return [part.categories[place] for place in sorted(places)]
 
 
-def own_ids(coco: CocoFile, classes: Sequence[str], path: Path, problems: Problems) -> list[Id]:
-    """This file's id for each class. A class that it does not list gets an id that is free."""
-    used = {id_key(annotation.category_id) for annotation in coco.annotations}
-    ids: dict[str, Id] = {}
-    # Roboflow's dummy can share its name with a real class, and comes before it.
-    for category in coco.categories:
-        if category.name not in ids or id_key(ids[category.name]) not in used:
-            ids[category.name] = category.id
-        elif id_key(category.id) in used:
-            problems.error(
-                "duplicate-class",
-                path,
-                f"The categories {ids[category.name]} and {category.id} are both named "
-                f"{category.name!r}. Rename one, or label with only one.",
+class Classes:
+    def __init__(self, tree: Tree, parts: Sequence[Part], options: DatasetOptions) -> None:
+        self._options = options
+        categories = [category for part in parts for category in part.categories]
+        labelled = {category.name for part in parts for category in _used(part)}
+        # Roboflow's dummy: a parent that nothing is labelled with.
+        dummies = {c.parent for c in categories if c.parent != c.name} - labelled
+        names = (self._new_name(c.name) for c in categories if c.name not in dummies)
+        self.names = list(dict.fromkeys(filter(None, names)))
+        self._label_of = {name: label for label, name in enumerate(self.names)}
+
+        known = {category.name for category in categories} | {*options.rename.values()}
+        if parts and (unknown := [n for n in (*options.rename, *options.ignore) if n not in known]):
+            message = (
+                f"`rename` or `ignore` names {unknown[0]!r}, which is no class. Check coach.yaml."
             )
-    taken = {id_key(category.id) for category in coco.categories}
-    free = (id_ for id_ in count(1) if id_key(id_) not in taken)
-    return [ids[name] if name in ids else next(free) for name in classes]
+            tree.warn("unknown-class", "", message)
+        spellings: dict[str, str] = {}
+        for name in self.names:
+            if (twin := spellings.setdefault(name.casefold(), name)) != name:
+                message = f"{twin!r} and {name!r} differ only in case. Merge them with `rename`."
+                tree.warn("similar-classes", "", message)
+        for part in parts:
+            first: dict[str, Category] = {}
+            for category in _used(part):
+                if (other := first.setdefault(category.name, category)) is not category:
+                    tree.error(
+                        "duplicate-class",
+                        part.origin,
+                        f"The categories {other.id} and {category.id} are both named "
+                        f"{category.name!r}. Rename one, or label with only one.",
+                    )
+
+    def _new_name(self, name: str) -> str | None:
+        new = self._options.rename.get(name, name)
+        return None if name in self._options.ignore or new in self._options.ignore else new
+
+    def labels(self, part: Part) -> list[int | None]:
+        """The class of each of the part's categories, if it has one."""
+        return [self._label_of.get(self._new_name(c.name) or "") for c in part.categories]
+
+    def own_ids(self, part: Part) -> list[Id]:
+        """The part's id for each class. A class that it does not list gets an id that is free."""
+        used, ids = set(_used(part)), dict[str | None, Id]()
+        # Roboflow's dummy can share its name with a real class. A merged class keeps its own id.
+        for c in sorted(
+            part.categories, key=lambda c: (c.name not in self._label_of, c not in used)
+        ):
+            ids.setdefault(self._new_name(c.name), c.id)
+        taken = {str(category.id) for category in part.categories}
+        free = (id_ for id_ in count(1) if str(id_) not in taken)
+        return [ids[name] if name in ids else next(free) for name in self.names]

@@ -1,125 +1,153 @@
-"""Joins a COCO file's annotations to its images, which are each decoded and hashed."""
+"""Joins a part's labels to its images, in pixels, and counts what is odd about them."""
 
-import hashlib
-from collections import defaultdict
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+import os
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
-from pathlib import Path, PurePosixPath
 
-from coach_pipeline.contract.errors import InputError
-from coach_pipeline.contract.images import IMAGE_SUFFIXES, open_image
 from coach_pipeline.contract.labels import Annotation, Sample
-from coach_pipeline.datasets.coco import CocoAnnotation, CocoFile, CocoImage, id_key
-from coach_pipeline.datasets.problems import Problem, Problems
-from coach_pipeline.datasets.segmentation import read_mask
-from coach_pipeline.machine import usable_cores
+from coach_pipeline.datasets.formats.parts import MOST_OBJECTS, Box, Entry, Label, Part
+from coach_pipeline.datasets.inspection import Facts
+from coach_pipeline.datasets.segmentation import bounds, read_mask
+from coach_pipeline.datasets.tree import Tree, folder_of, name_of
+
+_SMALLEST_AREA, _THINNEST = 64, 2  # In pixels of the model's input.
+_NEARLY_ALL = 0.9
+
+_CHECK = "Check their labels"
+_FLAWS = {
+    "empty-box": ("cover none of their image and are left out of training", _CHECK),
+    "box-outside-image": ("reach outside their image and are clipped for training", _CHECK),
+    "doubled-box": ("repeat another exactly and are left out of training", "Remove them"),
+    "small-objects": (
+        "are too small or thin to be found at the model's input size",
+        "Raise `image_size`, or crop the images",
+    ),
+}
 
 
-def read_samples(
-    coco: CocoFile, classes: Sequence[str], path: Path, problems: Problems
-) -> list[Sample]:
-    with ThreadPoolExecutor(min(usable_cores(), 8)) as pool:
-        images = list(pool.map(lambda image: _read_image(image, path), coco.images))
-    problems.extend(image for image in images if isinstance(image, Problem))
+class SampleReader:
+    def __init__(self, tree: Tree, facts: Mapping[str, Facts], input_size: int | None) -> None:
+        self._tree, self._facts, self._input_size = tree, facts, input_size
+        self._real_folder = lru_cache(None)(lambda folder: os.path.realpath(tree.root / folder))
+        self._flaws: Counter[tuple[str, str, str]] = Counter()
+        self._firsts: dict[tuple[str, str, str], Entry] = {}
 
-    label_of = {id_key(c.id): classes.index(c.name) for c in coco.categories if c.name in classes}
-    by_image: defaultdict[str, list[CocoAnnotation]] = defaultdict(list)
-    for annotation in coco.annotations:
-        by_image[id_key(annotation.image_id)].append(annotation)
+    def read(self, part: Part, labels: Sequence[int | None]) -> Iterator[tuple[str, Sample]]:
+        """Each sample, with its file."""
+        shapes: Counter[str] = Counter()
+        for entry in part.entries:
+            if (facts := self._facts.get(entry.file)) and self._fits(entry, facts):
+                annotations = tuple(
+                    self._annotation(label, class_, entry, facts, part.is_normalised)
+                    for label in entry.labels
+                    if (class_ := labels[label.category]) is not None
+                )
+                entry.labels = []  # So that no polygon is held beside its mask.
+                self._note_flaws(annotations, entry, facts, shapes)
+                size, path = (facts.width, facts.height), self._real_path(entry.file)
+                yield (
+                    entry.file,
+                    Sample(entry.id, entry.file_name, path, facts.sha256, *size, annotations),
+                )
+        self._report(part, shapes)
 
-    samples = []
-    flaws: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
-    for image in images:
-        if isinstance(image, Problem):
-            continue
-        annotations = []
-        for given in by_image[id_key(image.id)]:
-            mask = None
-            if given.segmentation:
-                try:
-                    mask = read_mask(given.segmentation, image.width, image.height)
-                except ValueError as error:
-                    flaw = f"keep their box and lose their mask, as {error}"
-                    flaws["bad-mask", flaw].append(image.file_name)
-            if box_flaw := _box_flaw(given.bbox, image):
-                flaws[box_flaw].append(image.file_name)
-            label = label_of[id_key(given.category_id)]
-            annotations.append(Annotation(label, given.bbox, bool(given.iscrowd), mask))
-        samples.append(replace(image, annotations=tuple(annotations)))
+    def _real_path(self, file: str) -> str:
+        path = f"{self._real_folder(folder_of(file))}/{name_of(file)}"
+        return os.path.realpath(path) if os.path.islink(path) else path  # noqa: PTH114
 
-    for (code, flaw), names in flaws.items():
-        message = f"{len(names)} object(s) {flaw}. Check their labels; the first is in {names[0]}."
-        problems.warn(code, path, message)
-    _warn_of_unlisted(coco, path, problems)
-    return samples
-
-
-def _box_flaw(box_xywh: Sequence[float], image: Sample) -> tuple[str, str] | None:
-    left, top, width, height = box_xywh
-    right, bottom = left + width, top + height
-    if min(right, image.width) <= max(left, 0) or min(bottom, image.height) <= max(top, 0):
-        return "empty-box", "cover none of their image and are left out of training"
-    if min(left, top, image.width - right, image.height - bottom) < -1:
-        return "box-outside-image", "reach outside their image and are clipped for training"
-    return None
-
-
-def _relative_path(image: CocoImage) -> PurePosixPath:
-    return PurePosixPath(image.file_name.replace("\\", "/"))
-
-
-def _read_image(image: CocoImage, annotations: Path) -> Sample | Problem:
-    relative = _relative_path(image)
-    if relative.is_absolute() or ".." in relative.parts or "\0" in image.file_name:
-        message = (
-            f"The image {image.file_name!r} is outside this folder. Move it in and mend its name."
+    def _fits(self, entry: Entry, facts: Facts) -> bool:
+        width, height = entry.size_wh
+        if (width or facts.width, height or facts.height) == (facts.width, facts.height):
+            return True
+        self._tree.error(
+            "size-mismatch",
+            entry.file,
+            f"Upright, it is {facts.width} x {facts.height}, but it was labelled as {width} x "
+            f"{height}, so its boxes would be misplaced. Export the dataset again, with "
+            "auto-orient on.",
         )
-        return Problem("error", "image-outside-dataset", message, str(annotations))
-    path = annotations.parent / relative
-    try:
-        real = path.resolve(strict=True)
-        if not real.is_file():
-            raise FileNotFoundError(None, "it is not a file")
-        status = real.stat()
-        sha256, size = _inspect(real, (status.st_size, status.st_mtime_ns, status.st_ctime_ns))
-    except (OSError, RuntimeError) as error:
-        message = (
-            f"{annotations.name} lists this image, but it cannot be opened "
-            f"({getattr(error, 'strerror', error)}). Restore it or remove its entry."
-        )
-        return Problem("error", "missing-image", message, str(path))
-    except InputError as error:
-        return Problem("error", "corrupt-image", str(error), str(real))
-    if (image.width or size[0], image.height or size[1]) != size:
-        message = (
-            f"Upright, it is {size[0]} x {size[1]}, but it was labelled as {image.width} x "
-            f"{image.height}, so its boxes would be misplaced. Export the dataset again, with "
-            "auto-orient on."
-        )
-        return Problem("error", "size-mismatch", message, str(path))
-    return Sample(image.id, image.file_name, str(real), sha256, *size, annotations=())
+        return False
+
+    def _annotation(
+        self, label: Label, class_: int, entry: Entry, facts: Facts, is_normalised: bool
+    ) -> Annotation:
+        box: Sequence[float] | None = label.box_xywh
+        outline, mask = label.outline, None
+        if is_normalised:
+            box = box and _in_pixels(box, facts)
+            outline = outline and [list(_in_pixels(outline[0], facts))]
+        if outline:
+            try:
+                mask = read_mask(outline, facts.width, facts.height)
+            except ValueError as error:
+                self._note(
+                    entry, "bad-mask", f"keep their box and lose their mask, as {error}", _CHECK
+                )
+        left, top, width, height = box or bounds(outline, mask)
+        return Annotation(class_, (left, top, width, height), label.crowd, mask)
+
+    def _note_flaws(
+        self, annotations: Sequence[Annotation], entry: Entry, facts: Facts, shapes: Counter[str]
+    ) -> None:
+        seen: set[tuple[int, Box]] = set()
+        across, down = ((self._input_size or 0) / side for side in (facts.width, facts.height))
+        for annotation in annotations:
+            left, top, width, height = box = annotation.box_xywh
+            right, bottom, code = left + width, top + height, None
+            if min(right, facts.width) <= max(left, 0) or min(bottom, facts.height) <= max(top, 0):
+                code = "empty-box"
+            elif (annotation.label, box) in seen:
+                code = "doubled-box"
+            elif min(left, top, facts.width - right, facts.height - bottom) < -1:
+                code = "box-outside-image"
+            elif across and _is_small(width * across, height * down):
+                code = "small-objects"
+            seen.add((annotation.label, box))
+            if code:
+                self._note(entry, code, *_FLAWS[code])
+                shapes[code] += 1
+                shapes["shares"] += max(box) <= 1.01
+            shapes["corners"] += (
+                left < width <= facts.width + 1 and top < height <= facts.height + 1
+            )
+            shapes["shares"] += not code and width <= 1 and max(box) <= 1.01
+        shapes["all"] += len(annotations)
+
+    def _note(self, entry: Entry, *flaw: str) -> None:
+        key = (flaw[0], flaw[1], flaw[2])
+        self._flaws[key] += 1
+        self._firsts.setdefault(key, entry)
+
+    def _report(self, part: Part, shapes: Counter[str]) -> None:
+        most = max(_NEARLY_ALL * shapes["all"], 1)
+        if shapes["shares"] >= most:
+            message = "Its boxes look normalised, from 0 to 1. Write them in pixels."
+            self._tree.warn("boxes-look-normalised", part.origin, message)
+        elif shapes["corners"] >= most and shapes["box-outside-image"] >= shapes["all"] / 10:
+            message = "Its boxes look like two corners. Give each a width and a height instead."
+            self._tree.warn("boxes-look-like-corners", part.origin, message)
+        for (code, flaw, fix), count in self._flaws.items():
+            first = self._firsts[code, flaw, fix]
+            where = f" of {part.split}" if part.split else ""
+            message = f"{count} object(s){where} {flaw}. {fix}; the first is in {first.file_name}."
+            self._tree.warn(code, first.origin, message)
+        self._flaws.clear()
+        self._firsts.clear()
 
 
-@lru_cache(maxsize=200_000)
-def _inspect(path: Path, _version: tuple[int, ...]) -> tuple[str, tuple[int, int]]:
-    """Remembered, because one job reads its dataset twice: to check it and to train on it."""
-    content = path.read_bytes()
-    return hashlib.sha256(content).hexdigest(), open_image(content, str(path)).size
+def _in_pixels(values: Sequence[float], facts: Facts) -> tuple[float, ...]:
+    sides = (facts.width, facts.height)
+    return tuple(round(value * sides[place % 2], 3) for place, value in enumerate(values))
 
 
-def _warn_of_unlisted(coco: CocoFile, path: Path, problems: Problems) -> None:
-    listed = {str(_relative_path(image)) for image in coco.images}
-    unlisted = sorted(
-        file.name
-        for file in path.parent.iterdir()
-        if file.suffix.lower() in IMAGE_SUFFIXES and file.name not in listed and file.name[0] != "."
-    )
-    if unlisted:
-        problems.warn(
-            "unlisted-images",
-            path,
-            f"{len(unlisted)} image(s) in this folder are not listed and will not be used, such as "
-            f"{unlisted[0]!r}. List them, with no annotations if they are background.",
-        )
+def _is_small(width: float, height: float) -> bool:
+    return width * height < _SMALLEST_AREA or min(width, height) < _THINNEST
+
+
+def refuse_crowded(tree: Tree, parts: Sequence[Part]) -> None:
+    for entry in (entry for part in parts for entry in part.entries):
+        if len(entry.labels) > MOST_OBJECTS:
+            message = f"{entry.file_name} has over {MOST_OBJECTS:,} objects. Cut the image up."
+            tree.error("too-large", entry.origin, message)
+            entry.labels = []

@@ -1,9 +1,12 @@
 """COCO's three spellings of a mask, as one."""
 
 import re
+from array import array
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from pycocotools import mask as coco_mask
 
 from coach_pipeline.contract.labels import Rle
@@ -11,6 +14,7 @@ from coach_pipeline.contract.masks import as_json
 
 # Groups of up to seven 5-bit digits, where only the last has no "more follows" bit.
 _COMPRESSED_COUNT = re.compile(r"[P-o]{0,6}[0-O]")
+_LONGEST_OUTLINE = 5_000_000
 
 
 def read_mask(segmentation: Any, width: int, height: int) -> Rle:
@@ -27,17 +31,34 @@ def read_mask(segmentation: Any, width: int, height: int) -> Rle:
     return as_json(rle)
 
 
-def _from_polygons(polygons: list[Any], width: int, height: int) -> Rle:
-    if not isinstance(polygons[0], list):
+def bounds(segmentation: Any, mask: Rle | None) -> tuple[float, ...]:
+    """The box of an object that was given none. It is empty if the outline is of no use."""
+    with suppress(TypeError, ValueError, KeyError, OverflowError):
+        points = np.concatenate(_outlines(segmentation)).reshape(-1, 2)
+        if abs(points).max() < 1e9:
+            return tuple(np.concatenate([points.min(0), np.ptp(points, axis=0)]).round(3).tolist())
+    return tuple(coco_mask.toBbox(mask).tolist()) if mask else (0.0, 0.0, 0.0, 0.0)
+
+
+def _outlines(polygons: list[Any]) -> list[NDArray[np.float64]]:
+    """Of flat lists or of [x, y] pairs, and of one polygon or several."""
+    if not isinstance(polygons[0], list | array) or all(len(point) == 2 for point in polygons):
         polygons = [polygons]
-    outlines = [np.array(p, dtype=float).ravel() for p in polygons]
-    outlines = [outline for outline in outlines if len(outline) >= 6]
+    return [np.array(polygon, dtype=float).ravel() for polygon in polygons]
+
+
+def _from_polygons(polygons: list[Any], width: int, height: int) -> Rle:
+    outlines = [outline for outline in _outlines(polygons) if len(outline) >= 6]
     if not outlines:
         raise ValueError("its polygon has fewer than three points")
     # Rasterising takes memory in proportion to the outline's length.
     reach = 3 * max(width, height)
     if any(len(outline) % 2 or not (abs(outline) <= reach).all() for outline in outlines):
         raise ValueError("its polygon is not pairs of x and y in or near the image")
+    if sum(map(len, outlines)) * reach > _LONGEST_OUTLINE:
+        steps = (abs(np.diff(outline.reshape(-1, 2), axis=0)).sum() for outline in outlines)
+        if sum(steps) > _LONGEST_OUTLINE:
+            raise ValueError("its outline is millions of pixels long")
     merged: Rle = coco_mask.merge(
         coco_mask.frPyObjects([o.tolist() for o in outlines], height, width)
     )

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFilter
 
 from coach_pipeline.contract.files import partial_path
-from coach_pipeline.datasets.roboflow import ANNOTATIONS
+from coach_pipeline.datasets.formats.coco import ROBOFLOW_FILE
 
 _WIDTH, _HEIGHT = 480, 360
 _CATEGORIES = [{"id": 1, "name": "scratch"}, {"id": 2, "name": "pit"}]
@@ -39,7 +39,7 @@ def write_synthetic_scratches(
             "images": images,
             "annotations": annotations,
         }
-        (partial / split / ANNOTATIONS).write_text(json.dumps(coco))
+        (partial / split / ROBOFLOW_FILE).write_text(json.dumps(coco))
     partial.rename(folder)
 
 

@@ -8,6 +8,8 @@ import dagster as dg
 
 from coach_pipeline.contract import job as files
 from coach_pipeline.contract.files import file_sha256
+from coach_pipeline.datasets.problems import Refused
+from coach_pipeline.defs import dataset_checks
 from coach_pipeline.defs.metadata import (
     model_metadata,
     present,
@@ -46,13 +48,20 @@ def _version_of(run: Run, name: str) -> dg.DataVersion:
     return dg.DataVersion(f"{run.folder.name}-{file_sha256(run.folder / name)[:12]}")
 
 
-@asset(kinds={"python"})
-def dataset(context: dg.AssetExecutionContext, settings: Settings) -> Materialised:
+@asset(kinds={"python"}, check_specs=dataset_checks.SPECS)
+def dataset(
+    context: dg.AssetExecutionContext, settings: Settings, podman: PodmanResource
+) -> Iterator[Materialised | dg.AssetCheckResult]:
     """A folder or zip file in datasets/, with every example read and every label checked."""
     with settings.open(context, first=True) as project:
-        data = project.read_dataset()
+        try:
+            data = project.read_dataset(podman.reporter(context))
+        except Refused as error:
+            yield from dataset_checks.results(error.problems)
+            raise
         metadata = present(context, data.summary())
-        return dg.MaterializeResult(
+        yield dg.MaterializeResult(
+            check_results=list(dataset_checks.results(getattr(data, "_problems", None))),
             metadata={**metadata, "folder": project.folder, "fingerprint": data.fingerprint},
             data_version=dg.DataVersion(data.fingerprint),
         )

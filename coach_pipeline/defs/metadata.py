@@ -23,7 +23,7 @@ def present(context: dg.AssetExecutionContext, summary: Summary) -> dict[str, An
     values = {
         name: show(None) if value is None else value for name, value in summary.values.items()
     }
-    tables = {name: _table(rows) for name, rows in summary.tables.items() if rows}
+    tables = {name: table(rows) for name, rows in summary.tables.items() if rows}
     return {**values, **tables, **pictures}
 
 
@@ -51,7 +51,7 @@ def model_metadata(run: Run, manifest: Manifest) -> dict[str, Any]:
 
 
 def promotion_metadata(promotion: Promotion) -> dict[str, Any]:
-    return {"decision": promotion.message, "scores": _table(promotion.verdict.table())}
+    return {"decision": promotion.message, "scores": table(promotion.verdict.table())}
 
 
 def version_metadata(registry: Registry, number: int) -> dict[str, Any]:
@@ -61,7 +61,7 @@ def version_metadata(registry: Registry, number: int) -> dict[str, Any]:
 
 
 def _artifacts(run: Run, hashes: dict[str, str]) -> dg.TableMetadataValue:
-    return _table(
+    return table(
         [
             {"file": name, "megabytes": (run.folder / name).stat().st_size / 1e6, "sha256": sha256}
             for name, sha256 in hashes.items()
@@ -78,7 +78,7 @@ def _picture(path: Path) -> dg.MarkdownMetadataValue:
     return dg.MetadataValue.md(f"![{path.stem}]({data_uri(path)})")
 
 
-def _table(rows: list[dict[str, Value]]) -> dg.TableMetadataValue:
+def table(rows: list[dict[str, Value]]) -> dg.TableMetadataValue:
     """Not Markdown, so that a class's name is only ever text."""
     records = [dg.TableRecord({name: show(value) for name, value in row.items()}) for row in rows]
     return dg.MetadataValue.table(

@@ -62,7 +62,7 @@ class Projects:
                     attempts.end(project, attempt_id(context), str(error))
             _tell_of_failure(context, home, error)
             if isinstance(error, errors.CoachError):
-                raise dg.Failure(str(error), metadata={"error": type(error).__name__}) from None
+                raise dg.Failure(str(error)) from None
             raise
 
 
@@ -117,7 +117,16 @@ class PodmanResource(dg.ConfigurableResource):  # type: ignore[type-arg]
         self, context: dg.AssetExecutionContext, events: Generator[Event, None, Result]
     ) -> Result:
         """However this ends, Terminate included, the container has ended too."""
-        return drain(events, *self.listeners(context))
+        return drain(events, self.reporter(context))
+
+    def reporter(self, context: dg.AssetExecutionContext) -> Callable[[Event], None]:
+        listeners = self.listeners(context)
+
+        def report(event: Event) -> None:
+            for listener in listeners:
+                listener(event)
+
+        return report
 
     def listeners(self, context: dg.AssetExecutionContext) -> list[Callable[[Event], None]]:
         return [Relay(context)]

@@ -1,6 +1,7 @@
 """Retraining by the clock."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from functools import partial
 
 import dagster as dg
@@ -49,13 +50,14 @@ def retraining_schedule() -> dg.ScheduleDefinition:
     )
 
 
-def _tick(context: dg.ScheduleEvaluationContext) -> list[dg.RunRequest] | dg.SkipReason:
+def _tick(context: dg.ScheduleEvaluationContext) -> Iterator[dg.RunRequest | dg.SkipReason]:
     instance, requests, skipped = context.instance, [], defaultdict(list)
     busy, was_requested = runs.busy_datasets(instance), partial(runs.was_requested, instance)
     try:
         decisions = list(decide_all(Home(), busy, was_requested))
     except CoachError as error:
-        return dg.SkipReason(str(error))
+        yield dg.SkipReason(str(error))
+        return
     for decision in decisions:
         if decision.runs:
             instance.add_dynamic_partitions(PARTITIONS_NAME, [decision.name])
@@ -66,4 +68,6 @@ def _tick(context: dg.ScheduleEvaluationContext) -> list[dg.RunRequest] | dg.Ski
     reasons = " ".join(f"Skipped {', '.join(names)}: {why}." for why, names in skipped.items())
     if requests and reasons:
         context.log.info(reasons)
-    return requests or dg.SkipReason(reasons or "There are no datasets.")
+    yield from requests
+    if not requests:
+        yield dg.SkipReason(reasons or "There are no datasets.")

@@ -1,18 +1,13 @@
 """The loss and validation curves, as an SVG picture."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from html import escape
+from collections.abc import Iterable
 from statistics import fmean
 
 from coach_pipeline.contract.events import Epoch, Event, Step
-
-Points = Sequence[tuple[float, float]]
+from coach_pipeline.plots import Points, figure, panel
 
 _MOST_POINTS, _SPARKS, _BARS = 200, 40, "▁▂▃▄▅▆▇█"
-_PANEL_WIDTH, _HEIGHT = 400, 250
-_LEFT, _RIGHT, _TOP, _BOTTOM = 48, 380, 36, 210
-_COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7")
 
 
 class Curves:
@@ -47,57 +42,5 @@ class Curves:
         for number, epoch in sorted(self._epochs.items()):
             for name, value in epoch.metrics.items():
                 metrics.setdefault(name, []).append((number, value))
-        width, validation = 2 * _PANEL_WIDTH, _panel("Validation", "epoch", metrics)
-        return (
-            f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{_HEIGHT}" '
-            f'viewBox="0 0 {width} {_HEIGHT}" font-family="sans-serif" font-size="12" '
-            'fill="#333"><rect width="100%" height="100%" fill="white"/>'
-            f"<g>{_panel('Training loss', 'step', {'': self._loss()})}</g>"
-            f'<g transform="translate({_PANEL_WIDTH})">{validation}</g></svg>'
-        )
-
-
-def _ticks(largest: float, least_gap: float) -> list[float]:
-    """Round numbers from 0 to at least `largest`."""
-    rough = max(largest / 5, least_gap)
-    power = 10 ** math.floor(math.log10(rough))
-    gap = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)
-    return [gap * index for index in range(max(math.ceil(largest / gap), 1) + 1)]
-
-
-def _panel(title: str, x_name: str, lines: Mapping[str, Points]) -> str:
-    points = [point for line in lines.values() for point in line]
-    x_ticks = _ticks(max((x for x, _ in points), default=1), 1)
-    y_ticks = _ticks(max((y for _, y in points), default=1), 0.001)
-
-    def place(x: float, y: float) -> tuple[float, float]:
-        across = _LEFT + x / x_ticks[-1] * (_RIGHT - _LEFT)
-        return round(across, 1), round(_BOTTOM - y / y_ticks[-1] * (_BOTTOM - _TOP), 1)
-
-    def text(x: float, y: float, words: str, anchor: str = "middle") -> str:
-        return f'<text x="{x}" y="{y}" text-anchor="{anchor}">{words}</text>'
-
-    legend = "".join(
-        f'<tspan dx="10" fill="{_COLOURS[index % len(_COLOURS)]}">{escape(name)}</tspan>'
-        for index, name in enumerate(lines)
-    )
-    parts = [
-        text(_LEFT, 20, f'<tspan font-weight="bold">{title}</tspan>{legend}', "start"),
-        text((_LEFT + _RIGHT) / 2, _HEIGHT - 8, x_name),
-        *(text(place(tick, 0)[0], _BOTTOM + 16, f"{tick:g}") for tick in x_ticks),
-    ]
-    for tick in y_ticks:
-        y = place(0, tick)[1]
-        parts += [
-            f'<path d="M{_LEFT} {y}H{_RIGHT}" stroke="#ddd"/>',
-            text(_LEFT - 6, y + 4, f"{tick:g}", "end"),
-        ]
-    for index, line in enumerate(lines.values()):
-        # The first point twice, so that a line of one point still shows as a dot.
-        path = " ".join("{},{}".format(*place(*point)) for point in [*line[:1], *line])
-        parts.append(
-            f'<polyline points="{path}" fill="none" stroke="{_COLOURS[index % len(_COLOURS)]}" '
-            f'stroke-width="{2 if len(line) > 1 else 6}" stroke-linecap="round" '
-            'stroke-linejoin="round"/>'
-        )
-    return "".join(parts)
+        loss = panel("Training loss", "step", {"": self._loss()})
+        return figure([loss, panel("Validation", "epoch", metrics)])

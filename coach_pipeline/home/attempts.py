@@ -7,6 +7,7 @@ from pathlib import Path
 from coach_pipeline.contract.errors import CoachError, ModelError
 from coach_pipeline.contract.files import Stored, json_sha256
 from coach_pipeline.contract.params import essential
+from coach_pipeline.datasets.options import DatasetOptions
 from coach_pipeline.home.contents import list_dataset
 from coach_pipeline.home.layout import Home
 from coach_pipeline.home.project import Project
@@ -16,6 +17,7 @@ from coach_pipeline.training.image_build import image_tag
 from coach_pipeline.training.runners import LocalRunner, uses_podman
 
 _WORTH_A_RUN = {"model", "device", "processes", "memory", "promote", "class_margin", "score_floor"}
+_WORTH_A_RUN |= DatasetOptions.model_fields.keys()
 
 
 class Attempt(Stored):

@@ -1,7 +1,6 @@
 """What a dataset's folder holds, known cheaply: a file is read again only when its stamp moves."""
 
 import hashlib
-import os
 import time
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,16 +11,12 @@ from pydantic import Field
 
 from coach_pipeline.contract.errors import ModelError
 from coach_pipeline.contract.files import Stored, json_sha256, write_text
+from coach_pipeline.datasets.listing import Stamp, list_files, signature, stamp_of
 from coach_pipeline.home.layout import Home
 
-Stamp = tuple[int, int, int]  # Size, mtime and ctime. A copy can set mtime back, but not ctime.
-
-_MOST_FILES = 2_000_000  # A link to the root of a disk must not be followed for ever.
 _CHUNK = 1 << 25
 _LITTER = ("thumbs.db", "desktop.ini")
 _LITTER_SUFFIXES = (".cache", "~")
-_SKIPPED_FOLDERS = ("__MACOSX", "@eaDir", "unlabeled", "unlabelled")
-_UNREADABLE: Stamp = (-1, 0, 0)
 
 
 class _Index(Stored):
@@ -38,8 +33,7 @@ class Listing:
 
     @cached_property
     def signature(self) -> str:
-        """Changes at any write, or touch."""
-        return hashlib.sha256(ascii(sorted(self.stamps.items())).encode()).hexdigest()
+        return signature(self.stamps)
 
     @property
     def is_empty(self) -> bool:
@@ -87,33 +81,6 @@ def _hash_more(path: Path, stamp: Stamp, done: int, digest: str) -> tuple[Stamp,
 
 def list_dataset(home: Home, name: str) -> Listing:
     source, index = home.source(name), home.state(name) / "files.json"
-    if not source.is_dir():
-        return Listing(source.parent, {source.name: _stamp(source)}, index)
-    stamps: dict[str, Stamp] = {}
-    seen = {os.path.realpath(home.folder)}  # A home can lie within its own dataset.
-    pending = [(str(source), "")]
-    while pending and len(stamps) < _MOST_FILES:
-        folder, prefix = pending.pop()
-        if (real := os.path.realpath(folder)) in seen:
-            continue
-        seen.add(real)
-        inner = []
-        try:
-            with os.scandir(folder) as entries:
-                for entry in entries:
-                    if not entry.is_dir():
-                        stamps[prefix + entry.name] = _stamp(entry)
-                    elif entry.name[0] != "." and entry.name not in _SKIPPED_FOLDERS:
-                        inner.append((entry.path, f"{prefix}{entry.name}/"))
-        except OSError:
-            stamps[f"{prefix}?"] = _UNREADABLE
-        pending += sorted(inner)
-    return Listing(source, stamps, index)
-
-
-def _stamp(file: Path | os.DirEntry[str]) -> Stamp:
-    try:
-        status = file.stat()
-    except OSError:
-        return _UNREADABLE
-    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    if source.is_dir():
+        return Listing(source, list_files(source), index)
+    return Listing(source.parent, {source.name: stamp_of(source)}, index)

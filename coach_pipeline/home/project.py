@@ -20,9 +20,16 @@ from coach_pipeline.contract.summary import Summary, Value
 from coach_pipeline.evaluation.curves import Curves
 from coach_pipeline.evaluation.report import render_report
 from coach_pipeline.home.layout import LATEST, Home
-from coach_pipeline.home.settings import Layer, merge_params, merge_settings, read_layer
+from coach_pipeline.home.settings import (
+    Layer,
+    how_to_read,
+    merge_params,
+    merge_settings,
+    read_layer,
+)
 from coach_pipeline.inference.model_folder import read_manifest
 from coach_pipeline.models.catalogue import Recipe, find_recipe
+from coach_pipeline.models.extras import ReadsImages
 from coach_pipeline.training import steps, turns
 from coach_pipeline.training.context import Placement, RunContext
 from coach_pipeline.training.plan import make_plan, warm_start
@@ -56,7 +63,10 @@ class Project:
     def params(self) -> Params:
         return merge_params(self._layers, self.recipe.params_type)
 
-    def read_dataset(self) -> Dataset:
+    def read_dataset(self, report: Callable[[Event], None] = lambda event: None) -> Dataset:
+        if isinstance(self.recipe, ReadsImages):
+            how = how_to_read(self._layers, self.recipe.params_type, report)
+            return self.recipe.read_images(self.folder, how)
         return self.recipe.read_dataset(self.folder)
 
     def train(

@@ -2,16 +2,21 @@
 
 import os
 import zoneinfo
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
-import yaml
 from pydantic import Field, field_validator
 
 from coach_pipeline.contract.errors import SettingsError
+from coach_pipeline.contract.events import Event
 from coach_pipeline.contract.params import Options, Params, unknown_name
+from coach_pipeline.datasets.options import DatasetOptions
+from coach_pipeline.datasets.reading import Reading
+from coach_pipeline.datasets.tree import read_plain_file
+from coach_pipeline.datasets.yaml_text import parse_yaml
 from coach_pipeline.registry.gate import GateRules
 from coach_pipeline.training.context import Placement
 
@@ -22,7 +27,7 @@ _LARGEST_FILE = 1 << 20
 Checked = TypeVar("Checked", bound=Options)
 
 
-class Settings(GateRules, Placement):
+class Settings(GateRules, DatasetOptions, Placement):
     version: int = Field(default=FORMAT_VERSION, description="The version of this file's format.")
     model: str = Field(default="owlvit", description="The recipe to train.")
     retrain: bool = Field(default=False, description="Train afresh even if the same work is done.")
@@ -101,7 +106,7 @@ def merge_settings(layers: Sequence[Layer]) -> Settings:
                 f"{FILE_NAME}."
             )
         checked = layer.check(Settings, layer.values)
-        merged |= checked.model_dump(exclude_unset=True, exclude={"params"})
+        _overlay(merged, checked.model_dump(exclude_unset=True, exclude={"params"}))
     return Settings(**merged)
 
 
@@ -109,38 +114,23 @@ def merge_params(layers: Sequence[Layer], kind: type[Params]) -> Params:
     merged: dict[str, Any] = {}
     for layer in layers:
         given = layer.values.get("params", {})
-        for name, value in layer.check(kind, given).model_dump(exclude_unset=True).items():
-            merged[name] = merged.get(name, {}) | value if isinstance(value, dict) else value
+        _overlay(merged, layer.check(kind, given).model_dump(exclude_unset=True))
     return kind.model_validate(merged)
 
 
-class _Loader(yaml.BaseLoader):
-    """Reads every value as text, for the settings' own types to interpret.
+def how_to_read(
+    layers: Sequence[Layer], kind: type[Params], report: Callable[[Event], None]
+) -> Reading:
+    options = merge_settings(layers).model_dump(include=set(DatasetOptions.model_fields))
+    params = kind()
+    with suppress(SettingsError):  # They may be another model's, and training reports them.
+        params = merge_params(layers, kind)
+    return Reading(DatasetOptions(**options), getattr(params, "image_size", None), report)
 
-    YAML's guesses would make a class named `no` false and `010` eight. No tag is ever run.
-    """
 
-    def construct_scalar(self, node: yaml.Node) -> Any:
-        text = super().construct_scalar(node)  # type: ignore[arg-type]
-        is_quoted = getattr(node, "style", None)
-        return None if text in ("", "~", "null") and not is_quoted else text
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        mapping = {}
-        for key, value in node.value:
-            if (name := self.construct_scalar(key)) in mapping:
-                raise yaml.MarkedYAMLError(
-                    problem=f"{name} is set twice", problem_mark=key.start_mark
-                )
-            mapping[name] = self.construct_object(value)
-        return mapping
-
-    def compose_node(self, parent: yaml.Node | None, index: Any) -> Any:
-        if self.check_event(yaml.AliasEvent):  # A few of them can expand to gigabytes.
-            raise yaml.MarkedYAMLError(
-                problem="aliases are not supported", problem_mark=self.get_mark()
-            )
-        return super().compose_node(parent, index)
+def _overlay(merged: dict[str, Any], values: Mapping[str, Any]) -> None:
+    for name, value in values.items():
+        merged[name] = merged.get(name, {}) | value if isinstance(value, dict) else value
 
 
 def read_layer(folder: Path) -> Layer:
@@ -177,18 +167,13 @@ def _read_yaml(path: Path) -> Any:
     try:
         if path.stat().st_size > _LARGEST_FILE:
             raise SettingsError(f"{path} is over 1 MB, so it cannot be settings. Remove it.")
-        return yaml.load(path.read_bytes(), _Loader)
+        return parse_yaml(read_plain_file(path))
     except (FileNotFoundError, NotADirectoryError):
         return None
     except OSError as error:
         raise SettingsError(f"Cannot read {path}: {error.strerror}.") from error
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        mark = getattr(error, "problem_mark", None)
-        where = f", line {mark.line + 1}" if mark else ""
-        problem = getattr(error, "problem", None) or " ".join(str(error).split())
-        raise SettingsError(
-            f"{path}{where}: {problem}. Write `key: value` lines in UTF-8, indented with spaces."
-        ) from error
+    except ValueError as error:
+        raise SettingsError(f"{path}, {error}") from error
 
 
 def first_file(model: str, reason: str) -> str:

@@ -17,11 +17,13 @@ from coach_pipeline.contract.labels import LabelledImages, Sample, Split
 from coach_pipeline.contract.manifest import Manifest
 from coach_pipeline.contract.params import DetectorParams
 from coach_pipeline.contract.summary import Parity, Summary
-from coach_pipeline.datasets import roboflow
+from coach_pipeline.datasets.image_dataset import ImageDataset, check
+from coach_pipeline.datasets.reading import Reading
 from coach_pipeline.datasets.synthetic import write_synthetic_scratches
+from coach_pipeline.drawing import contact_sheet
 from coach_pipeline.evaluation import parity
 from coach_pipeline.evaluation.metrics import score_detections
-from coach_pipeline.evaluation.previews import contact_sheet, draw_preview
+from coach_pipeline.evaluation.previews import draw_preview
 from coach_pipeline.inference.detector import DetectorModel
 from coach_pipeline.inference.engine import Engine
 from coach_pipeline.inference.json_stream import write_json_list
@@ -39,11 +41,14 @@ class DetectorRecipe:
     base_model: str
     demo_name = "synthetic-scratches"
 
-    def read_dataset(self, folder: Path) -> roboflow.CocoRoboflow:
-        return roboflow.CocoRoboflow.validate(folder)
+    def read_dataset(self, folder: Path) -> ImageDataset:
+        return ImageDataset.validate(folder)
 
-    def check_dataset(self, folder: Path) -> dict[str, Any]:
-        return roboflow.check(folder)
+    def read_images(self, folder: Path, how: Reading) -> ImageDataset:
+        return ImageDataset._read(folder, how)
+
+    def check_images(self, folder: Path, how: Reading) -> dict[str, Any]:
+        return check(folder, how)
 
     def write_demo(self, folder: Path) -> None:
         write_synthetic_scratches(folder)
@@ -84,7 +89,7 @@ class DetectorRecipe:
         previews.mkdir(exist_ok=True)
         pictures = [draw_preview(*pair, engine.description.thresholds) for pair in to_draw]
         named = {f"{number:02}.jpg": picture for number, picture in enumerate(pictures, start=1)}
-        named["sheet.jpg"] = contact_sheet(pictures[:_PREVIEWS_ON_SHEET])
+        named["sheet.jpg"] = contact_sheet(pictures[:_PREVIEWS_ON_SHEET], columns=2, side=400)
         for name, picture in named.items():
             with atomically(previews / name) as partial:
                 picture.save(partial, "JPEG", quality=75)

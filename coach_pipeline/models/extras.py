@@ -5,12 +5,23 @@ from pathlib import Path
 from typing import Any, Protocol, TextIO, runtime_checkable
 
 from coach_pipeline.contract.manifest import Manifest
+from coach_pipeline.datasets.reading import Reading
+from coach_pipeline.training.protocols import Dataset
 
 
 @runtime_checkable
 class ChecksDatasets(Protocol):
     def check_dataset(self, folder: Path) -> dict[str, Any]:
         """For `coach check`: `ok`, `format`, `classes`, `splits` and `problems`."""
+
+
+@runtime_checkable
+class ReadsImages(Protocol):
+    """In place of `read_dataset` and `check_dataset`, to follow coach.yaml and report progress."""
+
+    def read_images(self, folder: Path, how: Reading) -> Dataset: ...
+
+    def check_images(self, folder: Path, how: Reading) -> dict[str, Any]: ...
 
 
 @runtime_checkable

@@ -41,7 +41,10 @@ class View:
         return image
 
     def target(self, sample: Sample, mask_size: int | None, device: torch.device) -> Target:
-        objects = [annotation for annotation in sample.annotations if not annotation.crowd]
+        # By class and box, so that one labelled twice is asked for once.
+        objects = list(
+            {(a.label, a.box_xywh): a for a in sample.annotations if not a.crowd}.values()
+        )
         whole = torch.tensor([o.box_xywh for o in objects], dtype=torch.float32).reshape(-1, 4)
         whole[:, 2:] += whole[:, :2]
         whole = whole.clamp(min=0).minimum(torch.tensor([sample.width, sample.height] * 2))

@@ -1,0 +1,103 @@
+"""`coach check` on large synthetic COCO datasets, beside supervision's loader.
+
+Usage: python -m benchmarks.check [IMAGES...]. Each image is a 640 x 480 JPEG with ten boxes. The
+largest size is run again with a polygon for each box, which makes a file like COCO train2017's.
+"""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageChops
+
+from benchmarks.measure import COACH
+
+SIZE, OBJECTS, CLASSES, CORNERS = (640, 480), 10, 20, 28
+ANNOTATIONS = "_annotations.coco.json"
+SUPERVISION = f"""
+import sys, supervision
+for split in ("train", "valid"):
+    folder = f"{{sys.argv[1]}}/{{split}}"
+    supervision.DetectionDataset.from_coco(folder, f"{{folder}}/{ANNOTATIONS}")
+"""
+
+
+@cache
+def grain() -> Image.Image:
+    return Image.effect_noise(SIZE, 4).convert("RGB")
+
+
+def write_image(folder: Path, number: int) -> None:
+    blobs = np.random.default_rng(number).integers(0, 255, (15, 20, 3), np.uint8)
+    picture = Image.fromarray(blobs).resize(SIZE, Image.Resampling.BILINEAR)
+    ImageChops.add(picture, grain(), offset=-128).save(folder / f"{number}.jpg")
+
+
+def annotation(random: np.random.Generator, image: int, polygons: bool) -> dict[str, Any]:
+    box = random.uniform([0, 0, 30, 30], [480, 320, 150, 150]).round(2)
+    fields = {"image_id": image, "category_id": int(random.integers(CLASSES)), "bbox": box.tolist()}
+    if polygons:
+        turn = np.linspace(0, 2 * np.pi, CORNERS, endpoint=False)
+        points = box[:2] + box[2:] / 2 * (1 + np.stack([np.cos(turn), np.sin(turn)], axis=1))
+        fields["segmentation"] = [points.round(2).ravel().tolist()]
+    return fields | {"area": 1, "iscrowd": 0}
+
+
+def write_labels(folder: Path, numbers: Sequence[int], polygons: bool) -> None:
+    random = np.random.default_rng(numbers[0])
+    images = [{"id": n, "file_name": f"{n}.jpg", "width": 640, "height": 480} for n in numbers]
+    categories = [{"id": n, "name": f"class {n}"} for n in range(CLASSES)]
+    with (folder / ANNOTATIONS).open("w") as file:
+        file.write(json.dumps({"images": images, "categories": categories})[:-1])
+        for count, image in enumerate(n for n in numbers for _ in range(OBJECTS)):
+            fields = {"id": count, **annotation(random, image, polygons)}
+            file.write(
+                ("," if count else ',"annotations":[') + json.dumps(fields, separators=(",", ":"))
+            )
+        file.write("]}")
+
+
+def timed(*command: str | Path) -> str:
+    began = time.perf_counter()
+    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    cost = f"{time.perf_counter() - began:.1f} s, {usage.ru_maxrss / 1e6:.2f} GB"
+    return f"failed after {cost}" if status else cost
+
+
+def measure(root: Path, count: int, polygons: bool) -> None:
+    dataset = root / str(count)
+    splits = {"train": range(count * 9 // 10), "valid": range(count * 9 // 10, count)}
+    with ProcessPoolExecutor() as pool:  # The labels too, so that this process stays small.
+        for name, numbers in splits.items():
+            if is_new := not (folder := dataset / name).exists():
+                folder.mkdir(parents=True)
+            labels = pool.submit(write_labels, folder, numbers, polygons)
+            list(pool.map(partial(write_image, folder), numbers if is_new else (), chunksize=500))
+            labels.result()
+    shutil.rmtree(root / "home" / "cache", ignore_errors=True)
+    megabytes = (dataset / "train" / ANNOTATIONS).stat().st_size / 1e6
+    print(f"{count:,} images, {'polygons' if polygons else 'boxes'}, {megabytes:.0f} MB for train")
+    print(f"  coach check:  {timed(COACH, 'check', dataset)}")
+    print(f"  and again:    {timed(COACH, 'check', dataset)}", flush=True)
+    if not polygons:
+        print(f"  supervision:  {timed(sys.executable, '-c', SUPERVISION, dataset)}", flush=True)
+
+
+if __name__ == "__main__":
+    counts = [int(count) for count in sys.argv[1:]] or [10_000, 100_000]
+    with tempfile.TemporaryDirectory() as scratch:
+        (home := Path(scratch, "home")).mkdir()
+        os.environ["COACH_HOME"] = str(home)
+        for size, with_polygons in [*((count, False) for count in counts), (max(counts), True)]:
+            measure(Path(scratch), size, with_polygons)

@@ -1,0 +1,218 @@
+"""COCO: Roboflow's layout, the classic `annotations/instances_*.json`, or one file and a folder."""
+
+import json
+import re
+from array import array
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from coach_pipeline.contract.labels import Id
+from coach_pipeline.datasets.formats import parts
+from coach_pipeline.datasets.formats.parts import Category, Entry, Label, Part
+from coach_pipeline.datasets.locate import Locator, NotFound
+from coach_pipeline.datasets.splits import split_of_file
+from coach_pipeline.datasets.tree import Tree, folder_of, name_of, read_plain_file
+
+T = TypeVar("T")
+
+ROBOFLOW_FILE = "_annotations.coco.json"
+MOST_MEGABYTES, MOST_CONTAINERS = 1000, 20_000_000
+
+_USUAL_NAME = re.compile(
+    r"(instances.*|.*annotations?\b.*|.*coco.*|result|labels|train\w*|val\w*|test\w*)\.json"
+)
+_OTHER_TASKS = ("captions_", "person_keypoints_", "stuff_", "panoptic_", "image_info", "labels_")
+_MOST_SNIFFED, _MOST_FAULTS = 200, 20
+_FIX = "Mend it or export the dataset again."
+
+
+def find_files(tree: Tree, by_name: bool) -> list[str]:
+    """Those with a name that tools use, or those with any name that look like COCO inside."""
+    files = [f for f in tree.ending_in(".json") if not name_of(f).startswith(_OTHER_TASKS)]
+    if not by_name:
+        return [file for file in files[:_MOST_SNIFFED] if _looks_like_coco(tree, file)]
+    usual = [file for file in files if _USUAL_NAME.fullmatch(name_of(file).lower())]
+    sure = [f for f in usual if name_of(f).lower().startswith(("instances", ROBOFLOW_FILE))]
+    return sure or [file for file in usual[:_MOST_SNIFFED] if _looks_like_coco(tree, file)]
+
+
+def _looks_like_coco(tree: Tree, file: str) -> bool:
+    with suppress(OSError):
+        start = read_plain_file(tree.root / file, 1 << 20).replace(b"\0", b"")
+        return b'"images"' in start or b'"annotations"' in start
+    return False
+
+
+def read(tree: Tree, files: list[str]) -> list[Part]:
+    if unused := [file for file in find_files(tree, by_name=False) if file not in files]:
+        message = f"It looks like COCO, but the labels are taken from {files[0]}. Keep one."
+        tree.warn("unused-annotations", unused[0], message)
+    return [part for file in files if (part := _File(tree, file).read())]
+
+
+@dataclass(slots=True)
+class _Object:
+    """An annotation, made small as it is parsed. A million dictionaries would take gigabytes."""
+
+    image_id: Any
+    category_id: Any
+    bbox: Any
+    iscrowd: Any
+    segmentation: Any
+
+
+def _shrink(fields: dict[str, Any]) -> Any:
+    if "image_id" not in fields or "category_id" not in fields:
+        return fields
+    get = fields.get
+    if (outline := get("segmentation")) and type(outline) is list:
+        with suppress(TypeError, OverflowError):
+            outline = [array("d", polygon) for polygon in outline]
+    return _Object(
+        get("image_id"), get("category_id"), get("bbox"), get("iscrowd"), outline or None
+    )
+
+
+def _id(value: Any) -> Id:
+    if type(value) is float and value.is_integer():
+        return int(value)
+    if type(value) not in (int, str):
+        raise ValueError(f"{value!r:.40} is not an id")
+    return value if isinstance(value, int) else parts.storable(value)
+
+
+def _key(value: Any) -> str:
+    """Some tools write an id as 7 in one place and as "7" in another."""
+    return str(value) if type(value) is int else str(_id(value))
+
+
+def _field(item: Any, *names: str) -> Any:
+    if not isinstance(item, dict):
+        raise ValueError("this is not an object with named fields")
+    if (value := next((item[n] for n in names if item.get(n) is not None), None)) is None:
+        raise ValueError(f"it has no {names[0]}")
+    return value
+
+
+def _category(item: Any) -> Category:
+    id_, name = _id(_field(item, "id")), parts.class_name(_field(item, "name"))
+    with suppress(ValueError):
+        return Category(id_, name, parts.class_name(item.get("supercategory")))
+    return Category(id_, name)
+
+
+def _annotation(item: Any) -> tuple[str, str, Label]:
+    if not isinstance(item, _Object):
+        _field(item, "image_id")
+        raise ValueError("it has no category_id")
+    box = None
+    if item.bbox not in (None, []) or not item.segmentation:
+        if not (isinstance(item.bbox, list) and len(item.bbox) == 4):
+            raise ValueError("its bbox is not [left, top, width, height]")
+        left, top, width, height = map(parts.number, item.bbox)
+        box = (left, top, width, height)
+    crowd = str(item.iscrowd).lower()
+    if crowd not in ("none", "0", "false", "0.0", "", "1", "true", "1.0"):
+        raise ValueError("its iscrowd is not 0 or 1")
+    label = Label(0, box, item.segmentation, crowd[:1] in ("1", "t"))
+    return _key(item.image_id), _key(item.category_id), label
+
+
+class _File:
+    def __init__(self, tree: Tree, file: str) -> None:
+        self._tree, self._file, self._faults = tree, file, 0
+
+    def read(self) -> Part | None:
+        if (coco := self._parse()) is None:
+            return None
+        categories = list(self._each(coco, "categories", _category))
+        entries = list(self._each(coco, "images", self._entry))
+        category_of, entry_of = self._index("category", categories), self._index("image", entries)
+        strays: dict[str, Counter[str]] = {"image": Counter(), "category": Counter()}
+        for image, category, label in self._each(coco, "annotations", _annotation):
+            if image not in entry_of:
+                strays["image"][image] += 1
+            elif category not in category_of:
+                strays["category"][category] += 1
+            else:
+                label.category = category_of[category]
+                entries[entry_of[image]].labels.append(label)
+        for kind, ids in strays.items():
+            if ids and not self._faults:
+                self._error(
+                    f"unknown-{kind}",
+                    f"{ids.total()} annotation(s) refer to an unlisted {kind}, such as id "
+                    f"{next(iter(ids))}. List it or remove them.",
+                )
+        split = split_of_file(self._file)
+        return Part(split, self._file, categories, self._located(entries, split))
+
+    def _error(self, code: str, message: str) -> None:
+        self._tree.error(code, self._file, message)
+
+    def _parse(self) -> dict[str, Any] | None:
+        if (text := self._tree.read_text(self._file, MOST_MEGABYTES)) is None:
+            return None
+        if text.count("[") + text.count("{") > MOST_CONTAINERS:
+            self._error(
+                "too-large", f"It has over {MOST_CONTAINERS:,} lists and objects. Split it."
+            )
+            return None
+        try:
+            coco = json.loads(text, object_hook=_shrink)
+        except RecursionError:
+            self._error("broken-json", f"Its lists are nested hundreds deep. {_FIX}")
+            return None
+        except ValueError as error:
+            self._error("broken-json", f"This is not valid JSON: {error}. {_FIX}")
+            return None
+        if isinstance(coco, dict) and "images" in coco:
+            return coco
+        self._error("not-coco", "This is not COCO: it has no `images`. Export the dataset as COCO.")
+        return None
+
+    def _each(self, coco: dict[str, Any], section: str, read: Callable[[Any], T]) -> Iterator[T]:
+        if not isinstance(items := coco.pop(section, None) or [], list):
+            self._fault(section, "this is not a list")
+            return
+        for index, item in enumerate(items):
+            items[index] = None  # So that the file is not held twice.
+            try:
+                yield read(item)
+            except ValueError as error:
+                self._fault(f"{section}[{index}]", error)
+
+    def _fault(self, where: str, cause: object) -> None:
+        self._faults += 1
+        if self._faults <= _MOST_FAULTS:
+            self._error("not-coco", f"This is not COCO at {where}: {cause}. {_FIX}")
+
+    def _entry(self, item: Any) -> Entry:
+        id_, name = (
+            _id(_field(item, "id")),
+            _field(item, "file_name", "filename", "path", "coco_url"),
+        )
+        if not (isinstance(name, str) and name):
+            raise ValueError("its file_name is not text")
+        size = (parts.side(item.get("width")), parts.side(item.get("height")))
+        return Entry(id_, parts.storable(name), "", self._file, size)
+
+    def _index(self, kind: str, items: Sequence[Category | Entry]) -> dict[str, int]:
+        places: dict[str, int] = {}
+        for place, item in enumerate(items):
+            if places.setdefault(str(item.id), place) != place:
+                message = f"More than one {kind} has the id {item.id}. Give each its own."
+                self._error("duplicate-id", message)
+        return places
+
+    def _located(self, entries: list[Entry], split: str | None) -> list[Entry]:
+        locator = Locator(self._tree, folder_of(self._file), split)
+        for entry in entries:
+            try:
+                entry.file = locator.find(entry.file_name, self._file)
+            except NotFound as fault:
+                self._tree.error(fault.code, fault.file, str(fault))
+        return [entry for entry in entries if entry.file]

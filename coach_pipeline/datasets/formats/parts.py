@@ -1,0 +1,86 @@
+"""Labels as a file gives them, before they meet their images."""
+
+import math
+import unicodedata
+from dataclasses import dataclass, field
+from typing import Any
+
+from coach_pipeline.contract.labels import Id
+
+Box = tuple[float, float, float, float]
+
+MOST_OBJECTS = 20_000  # In one image.
+_FARTHEST = 1e9  # No image is this large, and training's float32 must not overflow.
+
+
+@dataclass(frozen=True, slots=True)
+class Category:
+    id: Id
+    name: str
+    parent: str | None = None
+
+
+@dataclass(slots=True)
+class Label:
+    category: int  # An index into its part's categories.
+    box_xywh: Box | None  # None if only the outline is given.
+    outline: Any = None  # A COCO segmentation.
+    crowd: bool = False
+
+
+@dataclass(slots=True)
+class Entry:
+    id: Id
+    file_name: str  # As the labels give it.
+    file: str  # In the Tree.
+    origin: str  # The file that holds its labels.
+    size_wh: tuple[int | None, int | None] = (None, None)
+    labels: list[Label] = field(default_factory=list)
+
+
+@dataclass
+class Part:
+    split: str | None  # None if nothing says which.
+    origin: str
+    categories: list[Category]
+    entries: list[Entry]
+    is_normalised: bool = False  # Coordinates are shares of the image's sides.
+
+
+def number(value: Any) -> float:
+    """Raises ValueError. Some tools write numbers as text, and some locales with a comma."""
+    try:
+        result = float(value.replace(",", ".") if isinstance(value, str) else value)
+    except (TypeError, ValueError, OverflowError):
+        result = math.nan
+    if not abs(result) < _FARTHEST or isinstance(value, bool):
+        raise ValueError(f"{value!r:.40} is not a usable number")
+    return result
+
+
+def side(value: Any) -> int | None:
+    """An image's width or height. Tools that do not know it write nothing, 0 or -1."""
+    return None if value in (None, "") else max(round(number(value)), 0) or None
+
+
+def class_name(value: Any) -> str:
+    """Raises ValueError."""
+    if type(value) not in (str, int, float) or not (name := str(value).strip()):
+        raise ValueError(f"{value!r:.40} is not a class's name")
+    return unicodedata.normalize("NFC", storable(name))
+
+
+def storable(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeError:
+        raise ValueError(f"{text!a:.80} is not whole Unicode text") from None
+    return text
+
+
+def name_by_stem(entries: list[Entry]) -> None:
+    """For formats with no image ids. A name, unlike a position, lasts as images are added."""
+    stems = [entry.file.rpartition("/")[2].rpartition(".")[0] for entry in entries]
+    are_unique = len(set(stems)) == len(stems)
+    for entry, stem in zip(entries, stems, strict=True):
+        entry.id = stem if are_unique else entry.file

@@ -1,0 +1,37 @@
+"""The settings that say how a dataset's labels are read."""
+
+from pydantic import Field, field_validator
+
+from coach_pipeline.contract.params import Options
+from coach_pipeline.datasets.formats.parts import class_name
+
+
+class DatasetOptions(Options):
+    rename: dict[str, str] = Field(
+        default_factory=dict,
+        description="New names for classes, such as `scuff: scratch`. Equal names merge.",
+    )
+    ignore: list[str] = Field(
+        default_factory=list, description="Classes to leave out, such as `[other]`."
+    )
+    drop_leaks: bool = Field(
+        default=False, description="Leave out of train a picture that is also in valid or test."
+    )
+    valid_share: float = Field(
+        default=0.2, gt=0, le=0.5, description="With no validation split, the share to hold out."
+    )
+    split_seed: int = Field(default=0, ge=0, description="Seeds that split.")
+
+    @field_validator("rename", mode="before")
+    @classmethod
+    def _as_the_readers_spell_them(cls, names: object) -> object:
+        if isinstance(names, dict):
+            return {class_name(old): class_name(new) for old, new in names.items()}
+        return {} if names is None else names
+
+    @field_validator("ignore", mode="before")
+    @classmethod
+    def _accept_one_name(cls, names: object) -> object:
+        return list(
+            map(class_name, names if isinstance(names, list | tuple) else filter(None, [names]))
+        )

@@ -1,0 +1,226 @@
+"""From a folder to labelled images in their splits, with all that is wrong with them."""
+
+import os
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from coach_pipeline.contract.events import Event, Notice
+from coach_pipeline.contract.labels import LabelledImages, Sample, Split
+from coach_pipeline.datasets import similarity
+from coach_pipeline.datasets.classes import Classes
+from coach_pipeline.datasets.formats.detect import LAYOUTS, read_parts
+from coach_pipeline.datasets.formats.parts import Part
+from coach_pipeline.datasets.holdout import choose_valid
+from coach_pipeline.datasets.inspection import inspect_images
+from coach_pipeline.datasets.leaks import find_leaks
+from coach_pipeline.datasets.listing import MOST_FILES, Stamp
+from coach_pipeline.datasets.options import DatasetOptions
+from coach_pipeline.datasets.problems import Problems
+from coach_pipeline.datasets.samples import SampleReader, refuse_crowded
+from coach_pipeline.datasets.splits import SPLIT_NAMES, split_of_folder
+from coach_pipeline.datasets.tree import Tree, folded, folder_of, name_of
+
+FEWEST_OBJECTS = {"train": 10, "valid": 5}
+
+
+@dataclass(frozen=True)
+class Reading:
+    options: DatasetOptions = DatasetOptions()  # noqa: RUF009 (it is frozen)
+    input_size: int | None = None  # The side of the square that the model sees.
+    report: Callable[[Event], None] = lambda event: None
+    is_for_training: bool = True  # If not, any splits will do, and none is made.
+
+
+def count_objects(split: Split) -> Counter[int]:
+    return Counter(a.label for sample in split.samples for a in sample.annotations)
+
+
+class Reader:
+    def __init__(self, folder: Path, stamps: dict[str, Stamp], how: Reading) -> None:
+        self.problems, self._how = Problems(), how
+        self.format: str | None = None
+        self.labels = LabelledImages(classes=[], splits={})
+        self._tree = Tree(folder, stamps, self.problems)
+        self._origins: dict[str, str] = {}
+        self._files: dict[str, str] = {}  # In the tree, by real path.
+        self._looks: dict[str, bytes] = {}
+        if self._is_listed(stamps):
+            self._read()
+        self.problems.group()
+
+    def _is_listed(self, stamps: dict[str, Stamp]) -> bool:
+        tree = self._tree
+        if "/" in stamps:
+            tree.error("missing-dataset", "", f"This is not a folder that can be read. {LAYOUTS}")
+        elif len(stamps) > MOST_FILES:
+            tree.error("too-large", "", f"It has over {MOST_FILES:,} files. Check its links.")
+        for folder in (file for file in stamps if file[:-1] and file.endswith("/")):
+            tree.warn("unreadable-folder", folder, "It cannot be listed. Check its permissions.")
+        return not self.problems.errors
+
+    def _read(self) -> None:
+        tree, how = self._tree, self._how
+        how.report(Notice(message="Reading the labels."))
+        self.format, parts = read_parts(tree)
+        were_parsed = not self.problems.errors
+        self._check_coverage(parts, were_parsed)
+        parts = self._chosen(parts)
+        refuse_crowded(tree, parts)
+        classes = Classes(tree, parts, how.options)
+        self.labels.classes = classes.names
+        facts = inspect_images(tree, [e.file for part in parts for e in part.entries], how.report)
+        self._looks = {one.sha256: one.look for one in facts.values()}
+
+        how.report(Notice(message="Checking the labels."))
+        reader, splits = SampleReader(tree, facts, how.input_size), self.labels.splits
+        for part in parts:
+            name = part.split or "train"
+            self._origins.setdefault(name, part.origin)
+            split = splits.setdefault(name, Split(category_ids=classes.own_ids(part), samples=[]))
+            self._add(split, part, list(reader.read(part, classes.labels(part))))
+        if how.is_for_training:
+            self._check_splits(were_parsed)
+        self.labels.splits = {name: splits[name] for name in SPLIT_NAMES if name in splits}
+
+    def _chosen(self, parts: list[Part]) -> list[Part]:
+        """Beside a split that is named train, one with no name is usually all splits in one."""
+        parts = [part for part in parts if part.entries or part.split in ("train", None)]
+        if not any(part.split == "train" for part in parts):
+            return parts
+        for part in (part for part in parts if not part.split):
+            message = "Its name gives no split, so it is not used. Put train or valid in its name."
+            self._tree.warn("unused-annotations", part.origin, message)
+        return [part for part in parts if part.split]
+
+    def _check_coverage(self, parts: Sequence[Part], were_parsed: bool) -> None:
+        """Of images that no label file lists."""
+        listed = {entry.file for part in parts for entry in part.entries}
+        used, named = set(map(folder_of, listed)), {part.split for part in parts}
+        unlisted: dict[str, list[str]] = {}
+        for image in (image for image in self._tree.images if image not in listed):
+            unlisted.setdefault(folder_of(image), []).append(image)
+        for folder, images in unlisted.items():
+            split = split_of_folder(folder)
+            if split and split not in named and folder not in used:
+                message = f"The {split} split is missing its labels. Add them, or remove it."
+                if split == "test":
+                    self._tree.warn("unlabelled-test", folder, "It has no labels, so it is unused.")
+                elif were_parsed:
+                    self._tree.error("missing-split", folder, message)
+            elif folder in used or (split and were_parsed and "segmentation" not in folded(folder)):
+                self._tree.warn(
+                    "unlisted-images",
+                    folder,
+                    f"{len(images)} image(s) in this folder are not listed and will not be used, "
+                    f"such as {name_of(images[0])!r}. List them, with no annotations if they are "
+                    "background.",
+                )
+
+    def _add(self, split: Split, part: Part, found: Sequence[tuple[str, Sample]]) -> None:
+        ids, earlier = {str(s.id) for s in split.samples}, {s.path for s in split.samples}
+        names: dict[str, str] = {}
+        for file, sample in found:
+            self._files[sample.path] = file
+            if (
+                sample.path in earlier
+                or names.setdefault(file, sample.file_name) != sample.file_name
+            ):
+                self._tree.error(
+                    "ambiguous-image",
+                    part.origin,
+                    f"{sample.file_name!r} leads to {file}, which another entry labels too. "
+                    "Restore its own image, or remove one entry.",
+                )
+            # Two files of one split can both count from 1.
+            split.samples.append(replace(sample, id=file) if str(sample.id) in ids else sample)
+
+    def _looks_of(self, samples: Sequence[Sample]) -> similarity.Looks:
+        return similarity.stack([self._looks[sample.sha256] for sample in samples])
+
+    def _check_splits(self, were_parsed: bool) -> None:
+        splits, tree = self.labels.splits, self._tree
+        if "train" not in splits:
+            if were_parsed and not self.problems.counts["missing-split"]:
+                tree.error("missing-split", "train", "The train split is missing. Add it.")
+            return
+        for name in ("valid", "test"):
+            if name in splits:
+                self._check_leaks(name)
+        if self.problems.errors:  # Counts would be off, by whatever could not be read.
+            return
+        if "valid" not in splits and splits["train"].samples:
+            self._hold_out()
+        for name, fewest in FEWEST_OBJECTS.items():
+            if name in splits:
+                self._check_counts(name, fewest)
+
+    def _hold_out(self) -> None:
+        train, options = self.labels.splits["train"], self._how.options
+        everything = train.samples
+        rows, kept_together = choose_valid(everything, self._looks_of(everything), options)
+        train.samples = [sample for row, sample in enumerate(everything) if row not in rows]
+        held_out = [everything[row] for row in sorted(rows)]
+        self.labels.splits["valid"] = Split(category_ids=train.category_ids, samples=held_out)
+        self._origins["valid"] = self._origins["train"]
+        caveat = "" if kept_together else " Most look alike, so only copies are kept together."
+        self._tree.warn(
+            "split-made",
+            "",
+            f"There is no validation split, so {len(rows)} of {len(everything)} images are held "
+            f"out for it, with split_seed {options.split_seed}.{caveat} Add your own to choose.",
+        )
+
+    def _check_leaks(self, name: str) -> None:
+        train, held_out = self.labels.splits["train"], self.labels.splits[name].samples
+        samples, leaks = train.samples, find_leaks(train.samples, held_out, self._looks_of)
+
+        def file(sample: Sample) -> str:
+            return self._files.get(sample.path) or os.fspath(sample.path)
+
+        if leaks.same and self._how.options.drop_leaks:
+            doomed = {samples[row].sha256 for row in leaks.same.values()}
+            train.samples = [sample for sample in samples if sample.sha256 not in doomed]
+            count, first = len(samples) - len(train.samples), samples[min(leaks.same.values())]
+            message = (
+                f"{count} image(s) such as this are also in {name}, and are left out of train."
+            )
+            self._tree.warn("leaks-dropped", file(first), message)
+        else:
+            report = self._tree.error if name == "valid" else self._tree.warn
+            for row, other in leaks.same.items():
+                report(
+                    "image-in-two-splits",
+                    file(held_out[row]),
+                    f"It is in {name}, and in train as {file(samples[other])}, so scores would be "
+                    "too high. Remove one, or set `drop_leaks: true`.",
+                )
+        for row, other in list(leaks.alike.items())[:1]:
+            self._tree.warn(
+                "near-duplicates",
+                file(held_out[row]),
+                f"{len(leaks.alike)} image(s) of {name} closely resemble one in train, as this "
+                f"does {file(samples[other])}, so scores may be too high. Keep twins in one split.",
+            )
+
+    def _check_counts(self, name: str, fewest: int) -> None:
+        counts, origin = count_objects(self.labels.splits[name]), self._origins[name]
+        if not counts:
+            self._tree.error("no-objects", origin, f"{name} has no objects. Label more images.")
+            return
+        effect, classes = "learnt" if name == "train" else "scored", self.labels.classes
+        if absent := [class_ for label, class_ in enumerate(classes) if not counts[label]]:
+            self._tree.warn(
+                "class-without-objects",
+                origin,
+                f"Nothing in {name} is labelled {', '.join(absent):.500}, so that cannot be "
+                f"{effect}. Add examples, or list the class under `ignore`.",
+            )
+        if rare := [f"{classes[c]} ({n})" for c, n in sorted(counts.items()) if n < fewest]:
+            self._tree.warn(
+                "few-examples",
+                origin,
+                f"{name} has under {fewest} of {', '.join(rare):.500}, too few to be {effect} "
+                "well. Add examples.",
+            )

@@ -1,0 +1,47 @@
+"""Boxes on pictures."""
+
+import math
+from collections.abc import Sequence
+from functools import cache
+
+from PIL import Image, ImageDraw, ImageFont
+
+# Okabe and Ito's palette, which people with any common colour blindness can tell apart.
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#7A6F00")
+
+
+@cache
+def _font() -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
+    return ImageFont.load_default(18)
+
+
+def shrunk(image: Image.Image, longest_side: int) -> tuple[Image.Image, float]:
+    """The picture with that longest side, and the scale that it took."""
+    scale = longest_side / max(image.size)
+    size = (math.ceil(image.width * scale), math.ceil(image.height * scale))
+    return image.resize(size, Image.Resampling.BICUBIC, reducing_gap=2), scale
+
+
+def draw_box(
+    picture: Image.Image, box_xyxy: Sequence[float], colour: str, caption: str | None = None
+) -> None:
+    """Thin if it has no caption."""
+    left, top, right, bottom = (min(max(value, -1e5), 1e5) for value in box_xyxy)
+    if right <= left or bottom <= top:
+        return
+    pen = ImageDraw.Draw(picture)
+    pen.rectangle((left, top, right, bottom), outline=colour, width=3 if caption else 1)
+    if caption := " ".join((caption or "").split())[:80]:
+        corner = (min(left, picture.width - pen.textlength(caption, _font())), max(top - 20, 0))
+        pen.rectangle(pen.textbbox(corner, caption, _font()), fill=colour, outline=colour, width=2)
+        pen.text(corner, caption, "white", _font())
+
+
+def contact_sheet(pictures: Sequence[Image.Image], columns: int, side: int) -> Image.Image:
+    tiles = [shrunk(picture, side)[0] for picture in pictures]
+    columns = min(len(tiles), columns)
+    width, height = (max(sides) + 4 for sides in zip(*(tile.size for tile in tiles), strict=True))
+    sheet = Image.new("RGB", (columns * width, math.ceil(len(tiles) / columns) * height), "white")
+    for index, tile in enumerate(tiles):
+        sheet.paste(tile, (index % columns * width + 2, index // columns * height + 2))
+    return sheet
