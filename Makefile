@@ -6,7 +6,7 @@ INSTALL := $(BIN)/uv pip install --python .venv --compile-bytecode \
 HAS_GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
 export DATASET
 
-.PHONY: setup demo test lint docs pins
+.PHONY: setup demo test lint docs screenshots pins
 
 setup: .venv/ready
 
@@ -46,6 +46,9 @@ lint: setup
 
 docs: setup
 	$(BIN)/python docs/tables.py
+
+screenshots: setup
+	SCREENSHOTS=1 $(BIN)/pytest tests/test_unattended.py -k from_the_ui
 
 # cpu.txt is cuda.txt less PyTorch, which install.sh adds, and the packages that only CUDA needs.
 pins: setup

@@ -15,8 +15,9 @@ from typing import Any
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from benchmarks.measure import UNTUNED, coach, measured
+from benchmarks.measure import coach, measured
 from coach_pipeline import OwlVit
+from coach_pipeline.evaluation.listening import Answers, Listening
 
 
 def score(split: Path, results: list[dict[str, Any]]) -> str:
@@ -60,7 +61,10 @@ def main(dataset: Path) -> None:
         with measured() as cost:
             tuned = coach(*command)
         report(f"Tuned: {cost}", Path(tuned["run_dir"]), dataset)
-        report("Untuned", Path(coach(*command, *UNTUNED)["run_dir"]), dataset)
+        print(f"Run: {tuned['run_dir']}", *tuned["metrics"]["comparison"], sep="\n  ")
+        print(f"  {tuned['metrics']['verdict']}", *tuned["metrics"]["per_class"], sep="\n  ")
+        answers = Answers.read(Path(tuned["run_dir"], "unrelated.json"))
+        print(Listening(answers, min(row["threshold"] for row in tuned["metrics"]["per_class"])))
 
 
 if __name__ == "__main__":

@@ -47,7 +47,7 @@ def panel(title: str, x_name: str, lines: Mapping[str, Points], as_dots: bool = 
         for index, name in enumerate(lines)
     )
     parts = [
-        text(_LEFT, 20, f'<tspan font-weight="bold">{title}</tspan>{legend}', "start"),
+        text(_LEFT, 20, f'<tspan font-weight="bold">{escape(title)}</tspan>{legend}', "start"),
         text((_LEFT + _RIGHT) / 2, _HEIGHT - 8, x_name),
         *(text(place(tick, 0)[0], _BOTTOM + 16, f"{tick:g}") for tick in x_ticks),
     ]

@@ -58,7 +58,14 @@ def test_the_trainer_refuses_bad_commands_and_goes_on(tmp_path):
 
 @pytest.mark.podman
 def test_a_run_in_a_container_is_steered_and_then_exported_and_scored(sudoku, home):
-    command = [BIN / "coach", "train", sudoku, "--json", "--set=runner=podman"]
+    command = [
+        BIN / "coach",
+        "train",
+        sudoku,
+        "--json",
+        "--set=runner=podman",
+        "--set=promote=false",
+    ]
     command += [f"--set={name}={value}" for name, value in ENDLESS.items()]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as host:
         try:

@@ -19,7 +19,7 @@ from coach_pipeline.machine import find_gpus
 from tests.support import BIN, SHARED_DATA, TINY_TRM, link_slice, read_json, run, wait_until
 
 KEYS = {"dataset", "training_run", "onnx_model", "validation_predictions", "evaluation"}
-KEYS |= {"promoted_model"}
+KEYS |= {"promoted_model", "prelabels"}
 
 
 @pytest.fixture
@@ -193,3 +193,4 @@ def test_dagsters_own_command_tunes_real_weights_on_a_folder_never_seen(home):
     assert read_json(run_dir / "metrics.json")["ap50"] > 0.3  # Untuned, it is about 0.05.
     verdict = read_json(home / "models" / name / "current/version.json")["verdict"]
     assert 0 < verdict["base"]["overall"]["ap"] < 0.1
+    assert len(read_json(run_dir / "unrelated.json")["prompts"]) == 10

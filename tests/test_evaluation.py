@@ -11,7 +11,7 @@ from coach_pipeline.contract.scoring import average_precision
 from coach_pipeline.evaluation.curves import Curves
 from coach_pipeline.evaluation.metrics import score_detections
 from coach_pipeline.evaluation.parity import compare
-from coach_pipeline.evaluation.report import render_report
+from coach_pipeline.evaluation.report.page import Background, render_scores
 from tests.support import pycocotools_ap
 
 IDS = [3, 1, 8]
@@ -24,7 +24,7 @@ def filled(box):
 
 
 def random_case(seed):
-    """A split and noisy results, with crowds, tied scores, an empty image and an unused class."""
+    """A split and noisy results, with crowds, tied scores, floods and an unused class."""
     random = np.random.default_rng(seed)
     samples, results = [], []
     for id_ in random.permutation(6).tolist():
@@ -32,7 +32,7 @@ def random_case(seed):
         for _ in range(id_):
             box, label = random.integers(10, 45, 4).tolist(), int(random.integers(2))
             annotations.append(Annotation(label, tuple(box), random.random() < 0.2, filled(box)))
-            for _ in range(2):
+            for _ in range(random.choice([0, 1, 2, 2, 2, 2, 3, 120]) if seed else 2):
                 guess = (box + random.integers(-5, 6, 4)).tolist()
                 found = {"image_id": id_, "category_id": IDS[label], "bbox": guess}
                 results.append(
@@ -43,7 +43,7 @@ def random_case(seed):
 
 
 @pytest.mark.parametrize("kind", ["bbox", "segm"])
-@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("seed", range(25))
 def test_scores_equal_pycocotools(seed, kind):
     split, results = random_case(seed)
     coco = {
@@ -109,11 +109,10 @@ def test_a_long_run_draws_a_small_curve():
     assert without_steps.get("points")
 
 
-def test_names_stay_text_in_the_report(tmp_path):
-    (tmp_path / "curves.svg").write_text("<svg/>")
+def test_names_stay_text_in_any_recipes_report():
     name = "<script>alert(1)</script>"
     scores = Summary({"ap": None}, {"per_class": [{"class": name}]})
-    page = render_report(name, scores, tmp_path / "curves.svg", [], {"params": name})
+    page = render_scores(Background(name, lineage={"params": name}), scores)
     assert "<script>" not in page
     assert page.count("&lt;script&gt;") == 4
     assert "not measurable" in page

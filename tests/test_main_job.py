@@ -1,11 +1,15 @@
 """`coach train` with the local runner, and what it leaves behind."""
 
+import csv
 import json
 import shutil
+from pathlib import Path
 
 import dagster as dg
 import onnx
 import pytest
+import supervision
+from PIL import Image, ImageChops
 
 from coach_pipeline import (
     CocoRoboflow,
@@ -20,6 +24,7 @@ from coach_pipeline import (
 from coach_pipeline.contract.events import drain
 from coach_pipeline.training.plan import make_plan
 from coach_pipeline.training.run import Run
+from tests import layouts
 from tests.support import ANNOTATIONS, coach, pycocotools_ap, read_json
 
 
@@ -147,3 +152,94 @@ def test_a_failed_parity_check_blocks_all_after_it_and_leaves_no_model(
     assert (run / "model.pt").exists()
     with pytest.raises(ModelError, match="did not finish"):
         OwlVit.load(run)
+
+
+def test_the_chosen_thresholds_are_stored_and_used(owlvit_run, scratches):
+    rows = owlvit_run.result["metrics"]["per_class"]
+    thresholds = {row["class"]: row["threshold"] for row in rows}
+    assert read_json(owlvit_run.folder / "model.json")["thresholds"] == thresholds
+    assert 0.3 not in thresholds.values()
+    model = OwlVit.load(owlvit_run.home / "models/scratches/current")
+    image = min(scratches.glob("valid/*.jpg"))
+    (everything,) = model.infer_batch([image], min_confidence=0)
+    floors = [thresholds[label] for label in everything.labels]
+    assert 0 < len(model.infer(image)) == (everything.scores >= floors).sum() < len(everything)
+
+
+def test_the_report_sets_it_beside_the_untuned_model(owlvit_run, monkeypatch):
+    monkeypatch.setenv("COACH_HOME", str(owlvit_run.home))
+    page = Path(json.loads(coach("report", "scratches", "--json").stdout)["report"]).read_text()
+    assert "too small to tell it from the untuned model" in page
+    assert "10 unrelated prompts" in page
+    assert CocoRoboflow.validate(owlvit_run.home / "datasets/scratches").fingerprint in page
+
+
+def test_any_dataset_can_be_scored_and_neither_side_changes(owlvit_run, scratches, tmp_path):
+    layouts.roboflow_yolo(layouts.Source(scratches), other := tmp_path / "other")
+    (other / "data.yaml").write_text("names: [pit, scratch, dent]\ntest: valid/images")
+    manifest, page = (owlvit_run.folder / "model.json").read_bytes(), tmp_path / "page.html"
+    done = coach("evaluate", owlvit_run.folder, other, "--json", "--out", page, "--set=ignore=dent")
+    result = json.loads(done.stdout)
+    assert result["split"] == "test"
+    assert result["metrics"]["ap"] == pytest.approx(owlvit_run.result["metrics"]["ap"], abs=1e-4)
+    assert "Likely label mistakes" in page.read_text()
+    assert (owlvit_run.folder / "model.json").read_bytes() == manifest
+    assert "not measurable" in coach("evaluate", owlvit_run.folder, other).stdout
+
+
+def test_predict_writes_csv_json_lines_and_pictures(owlvit_run, scratches, tmp_path):
+    (tmp_path / "in").mkdir()
+    shutil.copy(min(scratches.glob("train/*.jpg")), tmp_path / "in" / "=a.jpg")
+    command = ["predict", owlvit_run.folder, tmp_path / "in"]
+    coco = json.loads(coach(*command).stdout)["annotations"]
+    line = json.loads(coach(*command, "--format=jsonl", "--draw", tmp_path / "drawn").stdout)
+    coach(*command, "--out", tmp_path / "found.csv")
+    rows = list(csv.DictReader((tmp_path / "found.csv").read_text().splitlines()))
+    assert [a["bbox"] for a in coco] == [d["bbox"] for d in line["detections"]]
+    assert [(r["file_name"], float(r["score"])) for r in rows] == [
+        ("'=a.jpg", a["score"]) for a in coco
+    ]
+    drawn, plain = (Image.open(tmp_path / name / "=a.jpg") for name in ("drawn", "in"))
+    assert ImageChops.difference(drawn, plain).getextrema()[0][1] > 50
+    assert coach(*command, "--draw", tmp_path).exit_code == 1
+
+
+@pytest.fixture
+def unlabelled(owlvit_run, scratches, small_owlvit, home):
+    shutil.copytree(owlvit_run.home / "models", home / "models", symlinks=True)
+    params = f"{{checkpoint: {small_owlvit}, image_size: 64}}"
+    (home / "coach.yaml").write_text(f"runner: local\nparams: {params}")
+    folder = shutil.copytree(scratches / "train", home / "datasets/scratches/unlabeled")
+    (folder / ANNOTATIONS).unlink()
+    return folder
+
+
+def test_the_promoted_model_prelabels_the_least_sure_first(unlabelled, home):
+    from coach_pipeline.definitions import defs
+
+    before = sorted(unlabelled.parent.rglob("*"))
+    dg.materialize(
+        defs.assets,
+        selection="prelabels",
+        partition_key="scratches",
+        resources=defs.resources,
+        instance=dg.DagsterInstance.ephemeral(),
+    )
+    coco = read_json(path := home / "prelabels/scratches/prelabels.coco.json")
+    doubts = [image["uncertainty"] for image in coco["images"]]
+    assert doubts == sorted(doubts, reverse=True)
+    assert (len(doubts), doubts[0] > doubts[-1]) == (8, True)
+    assert coco["info"]["description"].startswith("Model-labelled")
+    assert sorted(unlabelled.parent.rglob("*")) == before
+    assert coach("prelabel", "scratches", "--out", unlabelled / "x.json").exit_code == 1
+    read_back = supervision.DetectionDataset.from_coco(str(unlabelled), str(path))
+    found = OwlVit.load(home / "models/scratches/current").infer_batch(unlabelled.iterdir())
+    assert sum(map(len, read_back.annotations.values())) == sum(map(len, found)) > 0
+
+
+def test_prompts_alone_prelabel_with_the_base_weights(unlabelled, tmp_path):
+    options = ["--prompt=a mark", "--prompt=a hole", "--min-confidence=0", "--json"]
+    done = json.loads(coach("prelabel", unlabelled, *options).stdout)
+    coco = read_json(Path(done["out"]))
+    assert [(c["id"], c["name"]) for c in coco["categories"]] == [(1, "a mark"), (2, "a hole")]
+    assert (done["images"], done["objects"]) == (8, 8 * 2 * 4)  # Every prompt, at every patch.

@@ -36,9 +36,8 @@ from tests.support import (
 @pytest.fixture(scope="module")
 def tuned(tmp_path_factory, scratches, small_sam3):
     home = tmp_path_factory.mktemp("home")
-    return train(
-        scratches, home, model="sam3", runner="podman", checkpoint=small_sam3, **SAM3_MEMORISES
-    )
+    settings = {"model": "sam3", "runner": "podman", "promote": False, "compare": False}
+    return train(scratches, home, checkpoint=small_sam3, **settings, **SAM3_MEMORISES)
 
 
 @pytest.fixture(scope="module")

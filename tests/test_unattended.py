@@ -14,7 +14,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from benchmarks.deployment import FINISHED, Deployment
 from coach_pipeline import OwlVit
-from tests.support import SHARED_DATA, edit_labels, read_json, run, wait_until
+from tests.support import ROOT, SHARED_DATA, edit_labels, read_json, run, wait_until
 
 pytestmark = pytest.mark.podman
 
@@ -81,12 +81,26 @@ def test_a_changed_label_gives_one_run_and_the_current_model_is_scored_again(ui)
     assert scores[0] != scores[1] if scores else verdict["version"] == 1
 
 
+def take_screenshots(ui, page, name):
+    page.get_by_text("Epoch 3/").wait_for(timeout=1_800_000)
+    page.get_by_text("Show Markdown").last.click()
+    page.wait_for_timeout(1000)
+    page.screenshot(path=ROOT / "docs/live.png")
+    finished(ui, name, 1, seconds=1800)
+    page.goto("/asset-groups")
+    page.wait_for_timeout(8000)
+    page.screenshot(path=ROOT / "docs/ui.png")
+    page.set_viewport_size({"width": 1200, "height": 1400})
+    page.goto((ui.home / "models" / name / "current/report.html").as_uri())
+    page.screenshot(path=ROOT / "docs/report.png")
+
+
 @pytest.mark.browser
 def test_a_run_from_the_ui_streams_its_loss_and_terminate_keeps_the_checkpoint(ui, scratches):
     name, source = ("bccd", SHARED_DATA / "bccd") if SCREENSHOTS else ("by-hand", scratches)
     folder = shutil.copytree(source, ui.home / "datasets" / f".{name}")
-    endless = "params: {num_epochs: 1000, early_stop_patience: 0}" * (not SCREENSHOTS)
-    (folder / "coach.yaml").write_text(f"auto_train: false\n{endless}")
+    params = f"{{num_epochs: {5 if SCREENSHOTS else 1000}, early_stop_patience: 0}}"
+    (folder / "coach.yaml").write_text(f"auto_train: false\nparams: {params}")
     folder.rename(folder.with_name(name))
     wait_for_a_tick(ui, "dataset_folders", name)
     with sync_playwright() as playwright:
@@ -98,6 +112,9 @@ def test_a_run_from_the_ui_streams_its_loss_and_terminate_keeps_the_checkpoint(u
         page.get_by_role("button", name=re.compile("Launch 1 run")).click()
         (launched,) = wait_until(lambda: ui.runs(name))
         page.goto(f"/runs/{launched['id']}")
+        if SCREENSHOTS:
+            take_screenshots(ui, page, name)
+            return
         page.get_by_text("Show Markdown").last.click()
         expect(page.get_by_role("img", name="curves")).to_be_visible()
         assert ui.runs(name)[0]["status"] == "STARTED"

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from itertools import groupby
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import click
@@ -20,18 +19,13 @@ _MOST_SHOWN = 20  # Of each kind.
 @json_option
 def check(folder: Path, model: str | None, assignments: Sequence[str], as_json: bool) -> None:
     """Read a dataset, decode every image and list what is wrong."""
-    from coach_pipeline.cli.overrides import parse_assignments
+    from coach_pipeline.cli.overrides import dataset_and_layers
     from coach_pipeline.cli.progress import display
-    from coach_pipeline.datasets.archives import is_archive, unpack
-    from coach_pipeline.home.layout import Home
-    from coach_pipeline.home.settings import Layer, how_to_read, merge_settings, read_layer
+    from coach_pipeline.home.settings import how_to_read, merge_settings
     from coach_pipeline.models.catalogue import find_recipe
     from coach_pipeline.models.extras import ChecksDatasets, ReadsImages
 
-    if is_archive(folder):
-        scratch = click.get_current_context().with_resource(TemporaryDirectory())
-        folder = unpack(folder, Path(scratch))
-    layers = [Home().layer(), read_layer(folder), Layer("--set", parse_assignments(assignments))]
+    folder, layers = dataset_and_layers(folder, assignments)
     recipe = find_recipe(model or merge_settings(layers).model)
     result: dict[str, Any]
     if isinstance(recipe, ReadsImages):

@@ -2,14 +2,20 @@
 
 import json
 import signal
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
 
 import click
 
-from coach_pipeline.contract.errors import CoachError
+from coach_pipeline.contract.errors import CoachError, InputError
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 model_option = click.option("--model", help="The recipe, in place of coach.yaml's.")
+device_option = click.option(
+    "--device", type=click.Choice(["auto", "cuda", "cpu"]), default="auto", show_default=True
+)
 set_option = click.option(
     "--set",
     "assignments",
@@ -37,6 +43,25 @@ def stop_on_signals() -> None:
     """Dagster treats SIGTERM as it finds SIGINT, which a shell's background job ignores."""
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
+
+
+def check_output(out: Path | None) -> None:
+    if out and (out.is_dir() or not out.parent.is_dir()):
+        raise InputError(f"Cannot write {out}. Give --out a file in a folder that exists.")
+
+
+@contextmanager
+def gpu_turn(device: str, purpose: str) -> Iterator[None]:
+    """A GPU's memory holds one job. A CPU can be shared, so there nobody waits."""
+    from coach_pipeline.cli.progress import watch
+    from coach_pipeline.machine import choose_device
+    from coach_pipeline.training.context import RunContext
+    from coach_pipeline.training.turns import take_turn
+
+    with ExitStack() as turn:
+        if choose_device(device).kind == "cuda":
+            watch(take_turn(turn, RunContext(".", gpus="0"), purpose))
+        yield
 
 
 def print_json(value: object) -> None:

@@ -1,13 +1,18 @@
 """`--set KEY=VALUE`."""
 
 from collections.abc import Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import click
 
+from coach_pipeline.datasets.archives import is_archive, unpack
 from coach_pipeline.home.layout import Home
 from coach_pipeline.home.project import Project
-from coach_pipeline.home.settings import Layer, Settings
+from coach_pipeline.home.settings import Layer, Settings, read_layer
+
+_LISTS = ("ignore", "unrelated_prompts")
 
 
 def parse_assignments(assignments: Sequence[str]) -> dict[str, Any]:
@@ -21,7 +26,7 @@ def parse_assignments(assignments: Sequence[str]) -> dict[str, Any]:
         value = None if text.lower() in ("null", "none") else text
         name, dot, entry = key.removeprefix("params.").partition(".")
         if key in Settings.model_fields and key not in ("params", "version"):
-            settings[key] = value.split(",") if key == "ignore" and value else value
+            settings[key] = value.split(",") if key in _LISTS and value else value
         elif dot:
             group = settings if name in Settings.model_fields else settings["params"]
             entries = group.get(name)
@@ -29,6 +34,18 @@ def parse_assignments(assignments: Sequence[str]) -> dict[str, Any]:
         else:
             settings["params"][name] = value
     return settings
+
+
+def dataset_and_layers(given: Path, assignments: Sequence[str]) -> tuple[Path, list[Layer]]:
+    """For a command that only reads. A zip file is unpacked for as long as the command lasts."""
+    if is_archive(given):
+        scratch = click.get_current_context().with_resource(TemporaryDirectory())
+        given = unpack(given, Path(scratch))
+    return given, [
+        Home().layer(),
+        read_layer(given),
+        Layer("--set", parse_assignments(assignments)),
+    ]
 
 
 def check_overrides(home: Home, name: str, given: dict[str, Any]) -> dict[str, Any]:

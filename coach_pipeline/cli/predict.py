@@ -2,15 +2,19 @@
 
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
-from typing import TextIO
+from typing import TYPE_CHECKING, TextIO
 
 import click
 
+from coach_pipeline.cli import common
 from coach_pipeline.cli.common import Command, json_option, print_json, say
 from coach_pipeline.contract.errors import InputError
 from coach_pipeline.contract.files import atomically
+
+if TYPE_CHECKING:
+    from coach_pipeline.inference.outputs import Found, Predictions
 
 
 @click.command(cls=Command)
@@ -21,11 +25,15 @@ from coach_pipeline.contract.files import atomically
 )
 @click.option("--min-confidence", type=float, help="From 0 to 1. Default: the model's thresholds.")
 @click.option("--max-detections", type=int, default=100, show_default=True, help="For each image.")
+@common.device_option
 @click.option(
-    "--device", type=click.Choice(["auto", "cuda", "cpu"]), default="auto", show_default=True
+    "--format",
+    "format_",
+    type=click.Choice(["coco", "csv", "jsonl"]),
+    help="Default: csv or jsonl for a file that ends so, and otherwise coco.",
 )
-@click.option("--format", type=click.Choice(["coco"]), default="coco", expose_value=False)
 @click.option("--out", type=Path, metavar="FILE", help="Where to write. Default: stdout.")
+@click.option("--draw", type=Path, metavar="DIR", help="Also save each image, with what was found.")
 @json_option
 def predict(
     model_dir: Path,
@@ -34,48 +42,52 @@ def predict(
     min_confidence: float | None,
     max_detections: int,
     device: str,
+    format_: str | None,
     out: Path | None,
+    draw: Path | None,
     as_json: bool,
 ) -> None:
-    """Find objects in IMAGES, which are files or folders, and write a COCO file.
+    """Find objects in IMAGES, which are files or folders.
 
     A trm model takes JSON Lines files instead, and writes JSON Lines.
     """
     from coach_pipeline.cli.progress import display
-    from coach_pipeline.inference.coco_file import find_images, write_coco_file
     from coach_pipeline.inference.model_folder import read_manifest
+    from coach_pipeline.inference.outputs import Predictions, find_images
     from coach_pipeline.inference.request import ImagePrompt
     from coach_pipeline.models.catalogue import find_recipe
     from coach_pipeline.models.extras import PredictsFiles
 
-    if out and (out.is_dir() or not out.parent.is_dir()):
-        raise InputError(f"Cannot write {out}. Give --out a file in a folder that exists.")
+    common.check_output(out)
     if out and out.resolve() in (path.resolve() for path in paths):
         raise InputError(f"{out} is one of the inputs. Give --out another file.")
     model_dir = model_dir.resolve()  # Once, since `current` may move on at any time.
     recipe = find_recipe(read_manifest(model_dir).recipe)
     errors: list[str] = []
     if isinstance(recipe, PredictsFiles):
-        if prompts or min_confidence is not None:
+        if prompts or draw or min_confidence is not None or format_ == "csv":
             raise InputError(
-                f"{recipe.name} takes no --prompt or --min-confidence. Leave them out."
+                f"{recipe.name} takes no --prompt, --min-confidence, --draw or csv. Leave them out."
             )
-        with _turn(device), _output(out) as file:
+        with common.gpu_turn(device, "coach predict"), _output(out) as file:
             counts = {"answers": recipe.predict_files(model_dir, paths, file, device)}
         news = f"Wrote {counts['answers']} answers."
     else:
+        images = find_images(paths)
+        if draw:
+            _check_drawing_folder(draw, paths, images)
         requests = [
             ImagePrompt(
                 path, prompts or None, min_confidence=min_confidence, max_detections=max_detections
             )
-            for path in find_images(paths)
+            for path in images
         ]
         model = recipe.load(model_dir, device=device)
-        with _turn(device), _output(out) as file, display() as show:
-            written = write_coco_file(file, model, requests, show)
-        counts = {"images": written.images, "detections": written.detections}
-        errors = written.errors
-        news = f"Found {written.detections} objects in {written.images} images."
+        with common.gpu_turn(device, "coach predict"), _output(out) as file, display() as show:
+            found = Predictions(model, requests, show)
+            _write(file, found, format_ or (out.suffix[1:].lower() if out else ""), draw)
+        counts, errors = {"images": found.images, "detections": found.detections}, found.errors
+        news = f"Found {found.detections} objects in {found.images} images."
     for error in errors:
         say(f"Error: {error}")
     say(news)
@@ -85,24 +97,45 @@ def predict(
         raise SystemExit(1)
 
 
-@contextmanager
-def _turn(device: str) -> Iterator[None]:
-    """A GPU's memory holds one job. A CPU can be shared, so there nobody waits."""
-    from coach_pipeline.cli.progress import watch
-    from coach_pipeline.machine import choose_device
-    from coach_pipeline.training.context import RunContext
-    from coach_pipeline.training.turns import take_turn
+def _write(file: TextIO, predictions: "Predictions", format_: str, draw: Path | None) -> None:
+    from coach_pipeline.inference import outputs
 
-    with ExitStack() as turn:
-        if choose_device(device).kind == "cuda":
-            watch(take_turn(turn, RunContext(".", gpus="0"), "coach predict"))
-        yield
+    found = _drawn(predictions, draw) if draw else predictions
+    if format_ == "csv":
+        outputs.write_table(file, found)
+    elif format_ == "jsonl":
+        outputs.write_lines(file, found)
+    else:
+        outputs.write_coco(file, found, predictions.categories)
+
+
+def _check_drawing_folder(folder: Path, paths: Sequence[Path], images: Sequence[Path]) -> None:
+    real, sources = folder.resolve(), {image.parent.resolve() for image in images}
+    among_inputs = any(real.is_relative_to(path.resolve()) for path in paths)
+    if among_inputs or any(source.is_relative_to(real) for source in sources):
+        raise InputError(f"{folder} holds the images, or lies among them. Give --draw another.")
+    folder.mkdir(parents=True, exist_ok=True)
+
+
+def _drawn(predictions: "Predictions", folder: Path) -> "Found":
+    from coach_pipeline.evaluation.previews import draw_found
+
+    for name, found in predictions:
+        picture = draw_found(predictions.root / name, found, list(predictions.categories.values()))
+        path = folder / (name if name.endswith(".jpg") else f"{name}.jpg")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with atomically(path) as partial:
+            picture.save(partial, "JPEG", quality=90)
+        yield name, found
 
 
 @contextmanager
 def _output(out: Path | None) -> Iterator[TextIO]:
     if out:
-        with atomically(out) as partial, partial.open("w") as file:
+        with (
+            atomically(out) as partial,
+            partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
+        ):
             yield file
     else:
         yield sys.stdout

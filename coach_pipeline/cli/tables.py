@@ -21,11 +21,12 @@ def table(rows: Sequence[Mapping[str, Any]], absent: str | None = None) -> str:
 
 
 def overall(metrics: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in metrics.items() if not isinstance(value, list)}
+    return {name: value for name, value in metrics.items() if not isinstance(value, list | str)}
 
 
 def scores_text(metrics: Mapping[str, Any]) -> str:
-    """The overall scores on a line, then each table."""
+    """The overall scores on a line, then each table, then any verdict."""
     line = ", ".join(f"{name} {show(value)}" for name, value in overall(metrics).items())
     tables = [table(rows) for rows in metrics.values() if isinstance(rows, list) and rows]
-    return "\n\n".join([line, *tables])
+    sentences = [value for value in metrics.values() if isinstance(value, str)]
+    return "\n\n".join([line, *tables, *sentences])

@@ -27,6 +27,11 @@ PREVIEWS = "previews"
 CURVES = "curves.svg"
 METRICS = "metrics.json"
 REPORT = "report.html"
+TEST_PREDICTIONS = "test_predictions.json"
+UNRELATED = "unrelated.json"
+SPEED = "speed.json"
+SUSPECTS = "suspects.csv"
+THRESHOLD_CURVES = "thresholds.svg"
 VERDICT = "gate.json"
 
 JobStep = Literal["train", "export"]

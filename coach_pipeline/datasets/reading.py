@@ -104,10 +104,10 @@ class Reader:
         for folder, images in unlisted.items():
             split = split_of_folder(folder)
             if split and split not in named and folder not in used:
-                message = f"The {split} split is missing its labels. Add them, or remove it."
+                message = f"No label file covers the {split} split. Add one, or remove this folder."
                 if split == "test":
                     self._tree.warn("unlabelled-test", folder, "It has no labels, so it is unused.")
-                elif were_parsed:
+                elif were_parsed and self._how.is_for_training:
                     self._tree.error("missing-split", folder, message)
             elif folder in used or (split and were_parsed and "segmentation" not in folded(folder)):
                 self._tree.warn(

@@ -7,10 +7,11 @@ from typing import Any
 import dagster as dg
 
 from coach_pipeline.contract import job as files
-from coach_pipeline.contract.files import file_sha256
+from coach_pipeline.contract.files import file_sha256, json_sha256
 from coach_pipeline.datasets.problems import Refused
 from coach_pipeline.defs import dataset_checks
 from coach_pipeline.defs.metadata import (
+    listening_result,
     model_metadata,
     present,
     promotion_metadata,
@@ -21,9 +22,10 @@ from coach_pipeline.defs.partitions import datasets
 from coach_pipeline.defs.resources import PodmanResource, Projects, attempt_id, tagged_run
 from coach_pipeline.defs.runs import RUN_TAG
 from coach_pipeline.home import attempts
+from coach_pipeline.home.prelabelling import prelabel_project, unlabelled_folder
 from coach_pipeline.home.project import Project
 from coach_pipeline.home.promotion import promote
-from coach_pipeline.registry.versions import identity
+from coach_pipeline.home.reporting import report_on_run
 from coach_pipeline.training.run import Run, work_key
 from coach_pipeline.training.sources import source_sha256
 from coach_pipeline.training.steps import ParityError
@@ -108,7 +110,7 @@ def onnx_model(
         yield dg.MaterializeResult(
             metadata=model_metadata(run, manifest),
             check_results=[dg.AssetCheckResult(passed=True, metadata=manifest.parity)],
-            data_version=dg.DataVersion(identity(manifest)),
+            data_version=dg.DataVersion(json_sha256(manifest.hashes)),
         )
 
 
@@ -125,13 +127,27 @@ def validation_predictions(
         )
 
 
-@asset(deps=[validation_predictions], kinds={"python"})
-def evaluation(context: dg.AssetExecutionContext, settings: Settings) -> Materialised:
-    """The ONNX model's scores on the validation split, overall and for each class."""
+@asset(
+    deps=[validation_predictions],
+    kinds={"python"},
+    check_specs=[
+        dg.AssetCheckSpec(
+            "listens_to_prompts",
+            asset="evaluation",
+            description="Prompts for things that are not there find nothing.",
+        )
+    ],
+)
+def evaluation(
+    context: dg.AssetExecutionContext, settings: Settings, podman: PodmanResource
+) -> Iterator[Materialised]:
+    """The verdict, scores and thresholds. `coach report NAME` opens the whole report."""
     with settings.open(context) as project:
         run = _trained_run(context, project)
-        metadata = present(context, project.evaluate(run))
-        return dg.MaterializeResult(
+        findings = podman.run(context, report_on_run(project, run))
+        metadata = present(context, findings.scores)
+        yield dg.MaterializeResult(
+            check_results=[listening_result(findings.listening)],
             metadata={**metadata, "report": run.folder / files.REPORT},
             data_version=_version_of(run, files.METRICS),
         )
@@ -187,4 +203,22 @@ def _not_promoted(
     return dg.AssetCheckResult(passed=False, severity=dg.AssetCheckSeverity.WARN, metadata=metadata)
 
 
-ASSETS = [dataset, training_run, onnx_model, validation_predictions, evaluation, promoted_model]
+@asset(deps=[promoted_model], kinds={"onnx"}, output_required=False)
+def prelabels(
+    context: dg.AssetExecutionContext, settings: Settings, podman: PodmanResource
+) -> Iterator[Materialised]:
+    """The images in the dataset's unlabeled/, model-labelled, to correct in a labelling tool."""
+    with settings.open(context) as project:
+        if not (images := unlabelled_folder(project.folder)) or not any(images.iterdir()):
+            context.log.info(f"{project.name} has nothing in an unlabeled/ folder.")
+            return
+        done = prelabel_project(project, images, podman.reporter(context))
+        for error in done.errors[:20]:
+            context.log.warning(error)
+        counts = {"images": done.images, "objects": done.objects, "unreadable": len(done.errors)}
+        yield dg.MaterializeResult(metadata={"coco_file": done.path, **counts})
+
+
+MODEL_ASSETS = [dataset, training_run, onnx_model, validation_predictions, evaluation]
+MODEL_ASSETS += [promoted_model]
+ASSETS = [*MODEL_ASSETS, prelabels]

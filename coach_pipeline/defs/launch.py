@@ -7,7 +7,7 @@ import dagster as dg
 
 from coach_pipeline.contract.errors import TrainingError
 from coach_pipeline.contract.events import Event
-from coach_pipeline.defs.assets import ASSETS, promoted_model
+from coach_pipeline.defs.assets import MODEL_ASSETS, promoted_model
 from coach_pipeline.defs.instance import open_instance
 from coach_pipeline.defs.metadata import version_metadata
 from coach_pipeline.defs.resources import PodmanResource, settings_resource
@@ -18,7 +18,7 @@ from coach_pipeline.home.layout import Home
 def materialise(
     home: Home, name: str, overrides: Mapping[str, Any], watch: Callable[[Event], None]
 ) -> str:
-    """Every asset, in this process. Returns the id of the run's folder."""
+    """Up to the promoted model, in this process. Returns the id of the run's folder."""
 
     class WatchedPodman(PodmanResource):
         def listeners(self, context: dg.AssetExecutionContext) -> list[Callable[[Event], None]]:
@@ -26,7 +26,7 @@ def materialise(
 
     with open_instance(home) as instance:
         result = dg.materialize(
-            ASSETS,
+            MODEL_ASSETS,
             partition_key=name,
             instance=instance,
             resources={"settings": settings_resource, "podman": WatchedPodman()},

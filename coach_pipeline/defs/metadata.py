@@ -1,6 +1,5 @@
 """Turns the library's results into what Dagster's UI shows."""
 
-import base64
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +8,8 @@ import dagster as dg
 from coach_pipeline.contract import job as files
 from coach_pipeline.contract.manifest import Manifest
 from coach_pipeline.contract.summary import Summary, Value, show
-from coach_pipeline.evaluation.report import data_uri
+from coach_pipeline.evaluation.listening import Listening
+from coach_pipeline.evaluation.report.page import as_data_uri, data_uri
 from coach_pipeline.home.promotion import Promotion
 from coach_pipeline.registry.versions import Registry
 from coach_pipeline.training.run import Run
@@ -19,6 +19,10 @@ def present(context: dg.AssetExecutionContext, summary: Summary) -> dict[str, An
     """Log the summary's warnings, and return the rest as metadata."""
     for warning in summary.warnings:
         context.log.warning(warning)
+    return _shown(summary)
+
+
+def _shown(summary: Summary) -> dict[str, Any]:
     pictures = {name: _picture(path) for name, path in summary.pictures.items()}
     values = {
         name: show(None) if value is None else value for name, value in summary.values.items()
@@ -60,6 +64,19 @@ def version_metadata(registry: Registry, number: int) -> dict[str, Any]:
     return {"version": number, **measured, "model_dir": registry.current}
 
 
+def listening_result(listening: Listening | None) -> dg.AssetCheckResult:
+    if listening is None:
+        return dg.AssetCheckResult(passed=True, description="This model takes no prompts.")
+    counts = listening.images_by_prompt.items()
+    summary = Summary(
+        {"finding": str(listening), "share_of_images": listening.share},
+        {"by_prompt": [{"prompt": prompt, "images": count} for prompt, count in counts]},
+    )
+    return dg.AssetCheckResult(
+        passed=listening.passed, severity=dg.AssetCheckSeverity.WARN, metadata=_shown(summary)
+    )
+
+
 def _artifacts(run: Run, hashes: dict[str, str]) -> dg.TableMetadataValue:
     return table(
         [
@@ -70,8 +87,7 @@ def _artifacts(run: Run, hashes: dict[str, str]) -> dg.TableMetadataValue:
 
 
 def svg_metadata(svg: str, title: str) -> dg.MarkdownMetadataValue:
-    encoded = base64.b64encode(svg.encode()).decode()
-    return dg.MetadataValue.md(f"![{title}](data:image/svg+xml;base64,{encoded})")
+    return dg.MetadataValue.md(f"![{title}]({as_data_uri(svg.encode(), 'image/svg+xml')})")
 
 
 def _picture(path: Path) -> dg.MarkdownMetadataValue:

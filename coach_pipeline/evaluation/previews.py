@@ -1,8 +1,12 @@
 """Pictures of predictions."""
 
+from collections.abc import Sequence
+from pathlib import Path
+
 from PIL import Image
 
 from coach_pipeline.contract.detections import Detections
+from coach_pipeline.contract.images import open_image
 from coach_pipeline.contract.labels import Sample
 from coach_pipeline.contract.masks import decode_mask
 from coach_pipeline.drawing import COLOURS, draw_box, shrunk
@@ -16,11 +20,20 @@ def draw_preview(sample: Sample, found: Detections, threshold_of: dict[str, floa
     for annotation in sample.annotations:
         left, top, width, height = (value * scale for value in annotation.box_xywh)
         draw_box(picture, (left, top, left + width, top + height), "white")
-    draw_detections(picture, found, threshold_of)
+    _draw_detections(picture, found, threshold_of)
     return picture
 
 
-def draw_detections(
+def draw_found(path: Path, found: Detections, classes: Sequence[str]) -> Image.Image:
+    """At the image's own size, unless its captions would then be lost in it."""
+    picture = open_image(path)
+    if max(picture.size) > 2 * _LONGEST_SIDE:
+        picture, _ = shrunk(picture, 2 * _LONGEST_SIDE)
+    _draw_detections(picture, found, dict.fromkeys(classes, 0.0))
+    return picture
+
+
+def _draw_detections(
     picture: Image.Image, found: Detections, threshold_of: dict[str, float]
 ) -> None:
     colour_of = {name: COLOURS[i % len(COLOURS)] for i, name in enumerate(threshold_of)}

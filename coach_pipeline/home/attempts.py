@@ -17,7 +17,7 @@ from coach_pipeline.training.image_build import image_tag
 from coach_pipeline.training.runners import LocalRunner, uses_podman
 
 _WORTH_A_RUN = {"model", "device", "processes", "memory", "promote", "class_margin", "score_floor"}
-_WORTH_A_RUN |= DatasetOptions.model_fields.keys()
+_WORTH_A_RUN |= {"goal", "goals", *DatasetOptions.model_fields}
 
 
 class Attempt(Stored):

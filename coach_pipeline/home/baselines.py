@@ -3,6 +3,8 @@
 import shutil
 from collections.abc import Generator, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from coach_pipeline.contract import job as files
@@ -23,7 +25,13 @@ UNTUNED_FOLDER, SCORES_FOLDER = "untuned", "scores"
 _SCORES = "scores.json"
 
 
-def score_untuned(run: Run, context: RunContext) -> Generator[Event, None, Scores]:
+@dataclass(frozen=True)
+class Scored:
+    scores: Scores
+    predictions: Path
+
+
+def score_untuned(run: Run, context: RunContext) -> Generator[Event, None, Scored]:
     """The run's own manifest, so the same classes and prompts, with the graph before training."""
     job, manifest = run.job(), read_manifest(run.folder)
     recipe = find_recipe(job.recipe)
@@ -32,20 +40,21 @@ def score_untuned(run: Run, context: RunContext) -> Generator[Event, None, Score
         shape = recipe.untuned_key(manifest)
         key = [job.recipe, job.base and job.base.sha256, job.image_digest, shape]
     place = Run(cache_folder(context) / UNTUNED_FOLDER / json_sha256(key)[:16])
-    hashes = yield from steps.export_untuned(recipe, run, place, context)
-    untuned = manifest.model_copy(update={"hashes": hashes})
+    copy_dataset = partial(shutil.copyfile, run.folder / files.DATASET)
+    exported = yield from steps.export_untuned(recipe, job, copy_dataset, place, context)
+    untuned = manifest.model_copy(update={"hashes": exported.artifacts})
     return (yield from _score("the untuned model", place.folder, untuned, run, context))
 
 
 def score_model(
     title: str, folder: Path, run: Run, context: RunContext
-) -> Generator[Event, None, Scores]:
+) -> Generator[Event, None, Scored]:
     return (yield from _score(title, folder, read_manifest(folder), run, context))
 
 
 def _score(
     title: str, folder: Path, manifest: Manifest, run: Run, context: RunContext
-) -> Generator[Event, None, Scores]:
+) -> Generator[Event, None, Scored]:
     job = run.job()
     ours, theirs = find_recipe(job.recipe), find_recipe(manifest.recipe)
     split = (
@@ -53,11 +62,12 @@ def _score(
         if isinstance(ours, KeysValidation)
         else job.dataset_fingerprint
     )
-    model = manifest.model_dump(exclude={"lineage", "parity"})
+    model = manifest.model_dump(exclude={"lineage", "parity", "thresholds"})
     key = json_sha256([model, split, choose_device(context.device).kind])
     kept = cache_folder(context) / SCORES_FOLDER / key[:16]
     with suppress(ModelError):
-        return Scores.read(kept / _SCORES)
+        if (kept / files.PREDICTIONS).exists():
+            return Scored(Scores.read(kept / _SCORES), kept / files.PREDICTIONS)
 
     yield Notice(message=f"Scoring {title} on this validation split.")
     stage = partial_path(kept)
@@ -69,10 +79,11 @@ def _score(
         theirs.predict_validation(stage, context.device)
         scores = Scores.of(theirs.evaluate(stage))
         kept.mkdir(exist_ok=True)
+        (stage / files.PREDICTIONS).replace(kept / files.PREDICTIONS)
         scores.write(kept / _SCORES)
     finally:
         shutil.rmtree(stage, ignore_errors=True)
-    return scores
+    return Scored(scores, kept / files.PREDICTIONS)
 
 
 def _copy(folder: Path, sources: Mapping[str, Path]) -> None:

@@ -159,6 +159,14 @@ class Home:
 
     def link(self, folder: Path) -> str:
         """Make a folder or zip file one of the home's datasets, and return its name there."""
+        name = self.name_for(folder)
+        if name not in self._names():
+            suffix = folder.suffix if is_archive(folder) else ""
+            (self.datasets / f"{name}{suffix}").symlink_to(folder.resolve())
+        return name
+
+    def name_for(self, folder: Path) -> str:
+        """The name that it has in the home, or would be given."""
         suffix = folder.suffix if is_archive(folder) else ""
         if not (suffix or folder.is_dir()):
             raise DatasetError(f"{folder} is not a folder. Give the dataset's folder.")
@@ -168,8 +176,7 @@ class Home:
         # Two folders with one name must not share a history.
         for candidate in (name, f"{name}-{hashlib.sha256(bytes(real)).hexdigest()[:6]}"):
             link = self.datasets / f"{candidate}{suffix}"
-            if not os.path.lexists(link) and candidate not in self._names():
-                link.symlink_to(real)
-            if link.resolve() == real == self.source(candidate).resolve():
+            is_free = not os.path.lexists(link) and candidate not in self._names()
+            if is_free or link.resolve() == real == self.source(candidate).resolve():
                 return candidate
         raise DatasetError(f"{link} is in the way of {folder}. Remove or rename it.")

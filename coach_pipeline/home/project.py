@@ -1,6 +1,5 @@
-"""One dataset of a home, with its settings and runs. Each asset is one method here."""
+"""One dataset of a home, with its settings and runs."""
 
-import json
 import uuid
 from collections.abc import Callable, Generator, Mapping
 from contextlib import ExitStack
@@ -12,13 +11,12 @@ from typing import Any
 from coach_pipeline.contract import job as files
 from coach_pipeline.contract.errors import ModelError, SettingsError
 from coach_pipeline.contract.events import Event, Notice
-from coach_pipeline.contract.files import write_text
+from coach_pipeline.contract.files import Stored, write_text
 from coach_pipeline.contract.job import Job
 from coach_pipeline.contract.manifest import Manifest
 from coach_pipeline.contract.params import Params
-from coach_pipeline.contract.summary import Summary, Value
+from coach_pipeline.contract.summary import Summary
 from coach_pipeline.evaluation.curves import Curves
-from coach_pipeline.evaluation.report import render_report
 from coach_pipeline.home.layout import LATEST, Home
 from coach_pipeline.home.settings import (
     Layer,
@@ -27,7 +25,6 @@ from coach_pipeline.home.settings import (
     merge_settings,
     read_layer,
 )
-from coach_pipeline.inference.model_folder import read_manifest
 from coach_pipeline.models.catalogue import Recipe, find_recipe
 from coach_pipeline.models.extras import ReadsImages
 from coach_pipeline.training import steps, turns
@@ -36,13 +33,20 @@ from coach_pipeline.training.plan import make_plan, warm_start
 from coach_pipeline.training.protocols import Dataset
 from coach_pipeline.training.run import Run, work_key
 
-METRICS_VERSION = 1
+
+class Speed(Stored):
+    """`speed.json`: how inference on the validation split went, for the report."""
+
+    values: dict[str, bool | int | float | str | None]
 
 
 class Project:
-    def __init__(self, home: Home, name: str, overrides: Mapping[str, Any]) -> None:
+    def __init__(
+        self, home: Home, name: str, overrides: Mapping[str, Any], folder: Path | None = None
+    ) -> None:
+        """`folder` is for a dataset that need not be in the home."""
         self.name, self.home, self.registry = name, home, home.registry(name)
-        self.folder = home.dataset(name)
+        self.folder = folder or home.dataset(name)
         self._runs = home.runs(name).resolve()
         self._layers = [
             home.layer(),
@@ -109,36 +113,10 @@ class Project:
         with ExitStack() as turn:
             yield from self.take_turn(turn, "inference")
             with run.locked():
-                return recipe.predict_validation(run.folder, self.settings.device)
-
-    def scores(self, run: Run) -> Summary:
-        if not run.has(files.PREDICTIONS):
-            raise ModelError(
-                f"{run.folder} has no predictions. Materialise validation_predictions first."
-            )
-        return find_recipe(run.job().recipe).evaluate(run.folder)
-
-    def evaluate(self, run: Run) -> Summary:
-        with run.locked():
-            scores, manifest = self.scores(run), read_manifest(run.folder)
-            metrics = {
-                "format_version": METRICS_VERSION,
-                "split": "valid",
-                **scores.values,
-                **scores.tables,
-            }
-            write_text(
-                run.folder / files.METRICS, json.dumps(metrics, indent=1, default=str) + "\n"
-            )
-            lineage: dict[str, Value] = {
-                name: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-                for name, value in manifest.lineage
-            }
-            previews = sorted((run.folder / files.PREVIEWS).glob("[0-9]*.jpg"))
-            title = f"{self.name}: {manifest.recipe}, run {run.folder.name}"
-            page = render_report(title, scores, run.folder / files.CURVES, previews, lineage)
-            write_text(run.folder / files.REPORT, page)
-        return scores
+                summary = recipe.predict_validation(run.folder, self.settings.device)
+                facts = {k: v for k, v in summary.values.items() if not isinstance(v, Path)}
+                Speed(values=facts).write(run.folder / files.SPEED)
+        return summary
 
     @property
     def context(self) -> RunContext:

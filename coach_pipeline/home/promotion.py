@@ -12,6 +12,7 @@ from coach_pipeline.home.layout import Home
 from coach_pipeline.home.project import Project
 from coach_pipeline.home.webhook import notify
 from coach_pipeline.inference.model_folder import read_manifest
+from coach_pipeline.models.catalogue import find_recipe
 from coach_pipeline.registry.gate import Rival, Scores, Verdict, find_faults
 from coach_pipeline.training.run import Run
 
@@ -50,10 +51,11 @@ class Promotion:
 
 def promote(project: Project, run: Run, force: bool = False) -> Generator[Event, None, Promotion]:
     registry, manifest = project.registry, read_manifest(run.folder)
-    candidate = Scores.of(project.scores(run))
+    run.require_predictions()
+    candidate = Scores.of(find_recipe(manifest.recipe).evaluate(run.folder))
     with ExitStack() as turn:
         yield from project.take_turn(turn, "the gate")
-        base = yield from baselines.score_untuned(run, project.context)
+        base = (yield from baselines.score_untuned(run, project.context)).scores
         while True:
             number, known = registry.current_number(), registry.find(manifest)
             if known and known == number:
@@ -79,7 +81,7 @@ def _score_current(project: Project, number: int, run: Run) -> Generator[Event, 
     title, folder = f"version {number}", project.registry.path(number)
     when_promoted, now = project.registry.version(number).verdict.candidate, None
     try:
-        now = yield from baselines.score_model(title, folder, run, project.context)
+        now = (yield from baselines.score_model(title, folder, run, project.context)).scores
     except (InputError, ModelError, SettingsError) as error:
         yield Warned(message=f"Version {number} cannot be scored on this dataset: {error}")
     return Rival(version=number, when_promoted=when_promoted, now=now)

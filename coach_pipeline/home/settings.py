@@ -17,6 +17,7 @@ from coach_pipeline.datasets.options import DatasetOptions
 from coach_pipeline.datasets.reading import Reading
 from coach_pipeline.datasets.tree import read_plain_file
 from coach_pipeline.datasets.yaml_text import parse_yaml
+from coach_pipeline.evaluation.options import AssessmentOptions
 from coach_pipeline.registry.gate import GateRules
 from coach_pipeline.training.context import Placement
 
@@ -27,7 +28,7 @@ _LARGEST_FILE = 1 << 20
 Checked = TypeVar("Checked", bound=Options)
 
 
-class Settings(GateRules, DatasetOptions, Placement):
+class Settings(GateRules, AssessmentOptions, DatasetOptions, Placement):
     version: int = Field(default=FORMAT_VERSION, description="The version of this file's format.")
     model: str = Field(default="owlvit", description="The recipe to train.")
     retrain: bool = Field(default=False, description="Train afresh even if the same work is done.")

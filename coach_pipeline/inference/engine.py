@@ -48,6 +48,8 @@ class _Loaded:
 
 
 class Engine:
+    precision = "fp32"
+
     def __init__(self, folder: Path, manifest: Manifest, device: str) -> None:
         choose_device(device)
         try:

@@ -3,17 +3,14 @@
 import json
 import os
 import time
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from coach_pipeline.contract import job as files
-from coach_pipeline.contract.detections import Detections
-from coach_pipeline.contract.errors import InputError, ModelError
 from coach_pipeline.contract.files import atomically
-from coach_pipeline.contract.graph import COCO_MAX_DETECTIONS
-from coach_pipeline.contract.labels import LabelledImages, Sample, Split
+from coach_pipeline.contract.labels import LabelledImages
 from coach_pipeline.contract.manifest import Manifest
 from coach_pipeline.contract.params import DetectorParams
 from coach_pipeline.contract.summary import Parity, Summary
@@ -23,11 +20,14 @@ from coach_pipeline.datasets.synthetic import write_synthetic_scratches
 from coach_pipeline.drawing import contact_sheet
 from coach_pipeline.evaluation import parity
 from coach_pipeline.evaluation.metrics import score_detections
+from coach_pipeline.evaluation.options import AssessmentOptions
 from coach_pipeline.evaluation.previews import draw_preview
 from coach_pipeline.inference.detector import DetectorModel
 from coach_pipeline.inference.engine import Engine
 from coach_pipeline.inference.json_stream import write_json_list
 from coach_pipeline.inference.model_folder import open_model, read_manifest
+from coach_pipeline.models.assessing import store_thresholds
+from coach_pipeline.models.scoring import detect, results_of
 from coach_pipeline.training.protocols import TrainerImage
 
 _PREVIEWS, _PREVIEWS_ON_SHEET = 12, 4
@@ -39,6 +39,9 @@ class DetectorRecipe:
     params_type: type[DetectorParams]
     image: TrainerImage
     base_model: str
+    # For pre-labelling with the base weights, untuned.
+    zero_shot_params: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    zero_shot_threshold: float = 0.5
     demo_name = "synthetic-scratches"
 
     def read_dataset(self, folder: Path) -> ImageDataset:
@@ -55,26 +58,29 @@ class DetectorRecipe:
 
     def load(self, model_dir: str | os.PathLike[str], *, device: str = "auto") -> DetectorModel:
         """Check the model's files. ONNX Runtime opens them at the first inference."""
-        return DetectorModel(Engine(*open_model(model_dir, self.name), device))
+        return DetectorModel(self.engine(model_dir, device))
+
+    def engine(self, model_dir: str | os.PathLike[str], device: str) -> Engine:
+        return Engine(*open_model(model_dir, self.name), device)
 
     def check_parity(self, run_dir: Path, manifest: dict[str, Any], device: str) -> Parity:
         reference = json.loads((run_dir / files.REFERENCE).read_bytes())
         dataset = LabelledImages.read(run_dir / files.DATASET)
         valid = dataset.splits["valid"]
         valid.samples = valid.samples[: reference["images"]]
-        found = _detect(Engine(run_dir, Manifest(**manifest), device), dataset.classes, valid)
-        results = [result for sample, one in found for result in one.to_coco(sample.id)]
+        engine = Engine(run_dir, Manifest(**manifest), device)
+        results = results_of(detect(engine, dataset.classes, valid))
         return parity.compare(valid, reference["results"], results)
 
     def predict_validation(self, run_dir: Path, device: str) -> Summary:
-        engine = Engine(*open_model(run_dir, self.name), device)
+        engine = self.engine(run_dir, device)
         dataset = LabelledImages.read(run_dir / files.DATASET)
         samples = dataset.splits["valid"].samples
         shown = {s.id for s in samples[:: max(len(samples) // _PREVIEWS, 1)][:_PREVIEWS]}
         to_draw = []
 
         def results() -> Iterator[dict[str, Any]]:
-            for sample, found in _detect(engine, dataset.classes, dataset.splits["valid"]):
+            for sample, found in detect(engine, dataset.classes, dataset.splits["valid"]):
                 if sample.id in shown:
                     to_draw.append((sample, found))
                 yield from found.to_coco(sample.id)
@@ -97,6 +103,7 @@ class DetectorRecipe:
             {
                 "provider": session.provider,
                 "provider_reason": session.reason,
+                "precision": engine.precision,
                 "images": len(samples),
                 "images_per_second": len(samples) / seconds,
                 "predictions": run_dir / files.PREDICTIONS,
@@ -112,24 +119,14 @@ class DetectorRecipe:
         with_masks = read_manifest(run_dir).model_dump()["masks"]
         return score_detections(dataset.classes, dataset.splits["valid"], results, with_masks)
 
+    def choose_thresholds(self, run_dir: Path, device: str) -> None:
+        if not (run_dir / files.PREDICTIONS).exists():
+            self.predict_validation(run_dir, device)
+        store_thresholds(run_dir, AssessmentOptions())
+
     def untuned_key(self, manifest: Manifest) -> object:
         return manifest.model_dump()["preprocessing"]
 
     def validation_key(self, run_dir: Path) -> object:
         dataset = LabelledImages.read(run_dir / files.DATASET)
         return dataset.splits["valid"].fingerprint(dataset.classes)
-
-
-def _detect(
-    engine: Engine, classes: Sequence[str], split: Split
-) -> Iterator[tuple[Sample, Detections]]:
-    """With no threshold, since AP measures the whole ranking, and in the split's own ids."""
-    ids = dict(zip(classes, split.category_ids, strict=True))
-    if not (shared := tuple(c.name for c in engine.description.classes if c.name in ids)):
-        raise ModelError("The model knows none of this dataset's classes. Check their names.")
-    question = engine.ask(shared, 0.0, COCO_MAX_DETECTIONS)
-    results = engine.detect((sample.open, question) for sample in split.samples)
-    for sample, found in zip(split.samples, results, strict=True):
-        if isinstance(found, InputError):
-            raise found
-        yield sample, replace(found, category_ids=tuple(ids[name] for name in found.labels))

@@ -9,4 +9,6 @@ OwlVit = DetectorRecipe(
     params_type=OwlVitParams,
     image=TrainerImage("coach_trainer.recipes.owlvit:recipe"),
     base_model="google/owlvit-base-patch32",
+    zero_shot_params={"image_size": 768},
+    zero_shot_threshold=0.1,
 )

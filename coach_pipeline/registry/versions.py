@@ -50,7 +50,8 @@ class History(Stored):
 
 
 def identity(manifest: Manifest) -> str:
-    return json_sha256(manifest.runtime_hashes)
+    """Equal for two models that give the same answers, thresholds included."""
+    return json_sha256([manifest.runtime_hashes, manifest.model_extra])
 
 
 @dataclass(frozen=True)

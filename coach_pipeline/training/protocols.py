@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from coach_pipeline.contract.params import Params
 from coach_pipeline.contract.summary import Parity, Summary
@@ -53,6 +53,12 @@ class Trainable(Protocol):
 
     def check_parity(self, run_dir: Path, manifest: dict[str, Any], device: str) -> Parity:
         """Run the fresh export. `manifest` becomes model.json only if this finds no fault."""
+
+
+@runtime_checkable
+class ChoosesThresholds(Protocol):
+    def choose_thresholds(self, run_dir: Path, device: str) -> None:
+        """Optional. Store in the manifest the ones that do best on the validation split."""
 
 
 class Inferable(Protocol):

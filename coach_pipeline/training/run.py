@@ -18,7 +18,10 @@ from coach_pipeline.locks import is_held, try_lock
 
 # The manifest comes first: without it, what is left does not look like a model.
 EXPORTED = (files.MANIFEST, files.ONNX, files.ONNX_DATA, files.TOKENIZER, files.REFERENCE)
-SCORED = (files.VERDICT, files.METRICS, files.REPORT, files.PREDICTIONS, files.PREVIEWS)
+SCORED = (
+    *(files.VERDICT, files.METRICS, files.REPORT, files.SUSPECTS, files.THRESHOLD_CURVES),
+    *(files.PREDICTIONS, files.TEST_PREDICTIONS, files.UNRELATED, files.SPEED, files.PREVIEWS),
+)
 _LOCK = ".lock"
 
 
@@ -74,6 +77,12 @@ class Run:
         if not self.has(files.TRAINING):
             raise ModelError(f"Training has not finished in {self.folder}. Train it first.")
         return TrainingRecord.read(self.folder / files.TRAINING)
+
+    def require_predictions(self) -> None:
+        if not self.has(files.PREDICTIONS):
+            raise ModelError(
+                f"{self.folder} has no predictions. Materialise validation_predictions first."
+            )
 
     def events(self) -> Iterator[Event]:
         with (self.folder / files.EVENTS).open(encoding="utf-8", errors="replace") as lines:

@@ -3,8 +3,10 @@
 import shutil
 import threading
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
+from pathlib import Path
+from typing import Any
 
 from coach_pipeline.contract import job as files
 from coach_pipeline.contract.errors import ModelError, SettingsError
@@ -110,7 +112,7 @@ def export(
                 recipe=recipe.name,
                 hashes=outcome.artifacts,
                 parity={},
-                lineage=_lineage(record),
+                lineage=lineage_of(record.job, record.results.get("changes", [])),
             )
             yield Notice(message="Checking the ONNX model against PyTorch.")
             parity = recipe.check_parity(run.folder, manifest.model_dump(), context.device)
@@ -126,25 +128,31 @@ def export(
         return manifest
 
 
-class _UntunedRecord(Stored):
+class UntunedExport(Stored):
     artifacts: dict[str, str]
+    results: dict[str, Any]
 
 
 def export_untuned(
-    recipe: Trainable, like: Run, place: Run, context: RunContext
-) -> Generator[Event, None, dict[str, str]]:
-    """Put the model as it was before training in `place`, once. Returns its files' hashes."""
+    recipe: Trainable,
+    like: Job,
+    write_dataset: Callable[[Path], object],
+    place: Run,
+    context: RunContext,
+) -> Generator[Event, None, UntunedExport]:
+    """Put the model as it is before training in `place`, once."""
     with place.locked():
         with suppress(ModelError):
-            kept = _UntunedRecord.read(place.folder / _UNTUNED).artifacts
-            if not altered_files(place.folder, kept):
+            kept = UntunedExport.read(place.folder / _UNTUNED)
+            if not altered_files(place.folder, kept.artifacts):
                 return kept
-        yield Notice(message="Exporting the untuned model, for this one to beat.")
-        job, runner = yield from _export_job(recipe, like.job(), context)
-        shutil.copyfile(like.folder / files.DATASET, place.folder / files.DATASET)
+        yield Notice(message="Exporting the untuned model.")
+        job, runner = yield from _export_job(recipe, like, context)
+        write_dataset(place.folder / files.DATASET)
         outcome = yield from execute(job.model_copy(update={"untuned": True}), place, runner)
-        _UntunedRecord(artifacts=outcome.artifacts).write(place.folder / _UNTUNED)
-        return outcome.artifacts
+        exported = UntunedExport(artifacts=outcome.artifacts, results=outcome.results or {})
+        exported.write(place.folder / _UNTUNED)
+        return exported
 
 
 def _export_job(
@@ -164,8 +172,7 @@ def _export_job(
     return trained.model_copy(update=changes), runner
 
 
-def _lineage(record: TrainingRecord) -> Lineage:
-    job = record.job
+def lineage_of(job: Job, changes: list[dict[str, Any]]) -> Lineage:
     weights = job.base.model_dump(exclude={"folder"}) if job.base else {}
     if job.initial_sha256:
         weights["initial_sha256"] = job.initial_sha256
@@ -178,5 +185,5 @@ def _lineage(record: TrainingRecord) -> Lineage:
         params=job.params,
         seed=job.params["seed"],
         processes=job.processes,
-        changes=record.results.get("changes", []),
+        changes=changes,
     )

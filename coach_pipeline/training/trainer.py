@@ -7,12 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
+from coach_pipeline.contract import job as files
 from coach_pipeline.contract.events import Event
 from coach_pipeline.contract.params import Params
 from coach_pipeline.training import steps
 from coach_pipeline.training.context import RunContext
 from coach_pipeline.training.plan import make_plan
-from coach_pipeline.training.protocols import Dataset, Trainable
+from coach_pipeline.training.protocols import ChoosesThresholds, Dataset, Trainable
 from coach_pipeline.training.run import Run
 from coach_pipeline.training.turns import take_turn
 
@@ -63,5 +64,8 @@ class Trainer:
                 yield from take_turn(turn, context, f"training in {run.folder}", stop)
                 yield from steps.train(plan, run, stop)
                 yield from steps.export(recipe, run, context, stop)
+                if isinstance(recipe, ChoosesThresholds) and not run.has(files.METRICS):
+                    with run.locked():
+                        recipe.choose_thresholds(run.folder, context.device)
 
         return Events(start)

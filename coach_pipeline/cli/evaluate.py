@@ -1,0 +1,80 @@
+"""`coach evaluate` and `coach report`."""
+
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import click
+
+from coach_pipeline.cli import common
+from coach_pipeline.cli.common import Command, json_option, print_result, set_option
+from coach_pipeline.contract.errors import InputError, ModelError
+
+
+@click.command(cls=Command)
+@click.argument("model_dir", type=Path)
+@click.argument("folder", metavar="DATASET", type=Path)
+@click.option(
+    "--split",
+    type=click.Choice(["train", "valid", "test"]),
+    help="Default: valid, or else test, or else all of a dataset that has no splits.",
+)
+@click.option("--out", type=Path, metavar="FILE", help="Write the HTML report there too.")
+@common.device_option
+@set_option
+@json_option
+def evaluate(
+    model_dir: Path,
+    folder: Path,
+    split: str | None,
+    out: Path | None,
+    device: str,
+    assignments: Sequence[str],
+    as_json: bool,
+) -> None:
+    """Score any model on any dataset, at the model's own thresholds. It changes neither."""
+    from coach_pipeline.cli.overrides import dataset_and_layers
+    from coach_pipeline.cli.progress import display
+    from coach_pipeline.cli.tables import scores_text
+    from coach_pipeline.contract.files import write_text
+    from coach_pipeline.contract.params import Params
+    from coach_pipeline.home.reporting import report_on_model
+    from coach_pipeline.home.settings import how_to_read, merge_settings
+
+    common.check_output(out)
+    if out and folder.resolve() in out.resolve().parents:
+        raise InputError(f"{out} is inside the dataset, which coach never changes. Choose another.")
+    folder, layers = dataset_and_layers(folder, assignments)
+    with common.gpu_turn(device, "coach evaluate"), display() as show:
+        how = replace(how_to_read(layers, Params, show), is_for_training=False)
+        split, findings = report_on_model(
+            model_dir.resolve(), folder, split, how, merge_settings(layers), device
+        )
+    if out:
+        write_text(out, findings.page)
+    metrics = {**findings.scores.values, **findings.scores.tables}
+    text = f"On {split}: {scores_text(metrics)}" + f"\n\nReport    {out}" * bool(out)
+    print_result({"ok": True, "split": split, "metrics": metrics, "report": out}, text, as_json)
+
+
+@click.command(cls=Command)
+@click.argument("run")
+@json_option
+def report(run: str, as_json: bool) -> None:
+    """Open a run's report in the browser. RUN is its folder or id, or its dataset's name."""
+    import webbrowser
+
+    from coach_pipeline.contract import job as files
+    from coach_pipeline.home.layout import Home
+
+    if not (path := Home().find_run(run).folder / files.REPORT).is_file():
+        raise ModelError(f"{path.parent} has no report yet. Materialise its evaluation.")
+    print_result({"report": path}, path, as_json)
+    # Without a screen, Python would start a text browser that waits for keys.
+    has_screen = sys.platform != "linux" or {"BROWSER", "DISPLAY", "WAYLAND_DISPLAY"} & {
+        *os.environ
+    }
+    if has_screen and not as_json:
+        webbrowser.open(path.as_uri())

@@ -1,0 +1,63 @@
+"""`coach prelabel`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import click
+
+from coach_pipeline.cli.common import Command, json_option, model_option, print_result, say
+from coach_pipeline.contract.errors import InputError
+
+
+@click.command(cls=Command)
+@click.argument("folder", metavar="DIR", type=Path)
+@click.option("--prompt", "prompts", multiple=True, help="Find this with the untuned model.")
+@click.option("--model-dir", type=Path, help="The model, in place of DIR's current one.")
+@model_option
+@click.option("--min-confidence", type=click.FloatRange(0, 1), help="Default: the model's own.")
+@click.option("--out", type=Path, metavar="FILE", help="Default: in the home's prelabels/.")
+@json_option
+def prelabel(
+    folder: Path,
+    prompts: Sequence[str],
+    model_dir: Path | None,
+    model: str | None,
+    min_confidence: float | None,
+    out: Path | None,
+    as_json: bool,
+) -> None:
+    """Label the images in DIR/unlabeled, as a COCO file to correct in CVAT or Label Studio.
+
+    With --prompt or --model-dir, DIR may also be a plain folder of images.
+    """
+    from coach_pipeline.cli.progress import display
+    from coach_pipeline.home.layout import Home
+    from coach_pipeline.home.prelabelling import prelabel_project, unlabelled_folder
+    from coach_pipeline.home.project import Project
+
+    home = Home()
+    say(home.create())
+    if not folder.exists() and str(folder) in home.dataset_names():
+        folder = home.source(str(folder))
+    overrides = {"model": model} if model else {}
+    project = Project(home, home.name_for(folder), overrides, None if folder.is_file() else folder)
+    images = unlabelled_folder(project.folder)
+    if not (images or prompts or model_dir):
+        raise InputError(f"{folder} has no unlabeled/ folder. Put the new images there.")
+    with display() as show:
+        done = prelabel_project(
+            project,
+            images or project.folder,
+            show,
+            prompts=prompts,
+            model_dir=model_dir,
+            min_confidence=min_confidence,
+            out=out,
+        )
+    for error in done.errors:
+        say(f"Error: {error}")
+    say(f"Model-labelled {done.objects} objects in {done.images} images, the least sure first.")
+    counts = {"images": done.images, "objects": done.objects, "errors": done.errors}
+    print_result({"ok": not done.errors, "out": done.path, **counts}, done.path, as_json)
+    if done.errors:
+        raise SystemExit(1)
