@@ -34,9 +34,9 @@ demo: setup
 .venv/reference: | .venv/ready
 	$(INSTALL) --no-deps --target $@ 'torchvision==0.28.*'
 
-# Small models gain little from a second thread, so two test files run at once instead.
+# Small models gain little from a second thread, and some tests mostly wait, so three run at once.
 test: setup .venv/reference
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadgroup --no-loadscope-reorder
 
 lint: setup
 	$(BIN)/ruff check

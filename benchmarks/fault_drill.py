@@ -4,7 +4,6 @@ Usage: python -m benchmarks.fault_drill [FAULTS] [SEED]. It needs root, to mount
 the home and fill it. It harms only the processes and containers of that home.
 """
 
-import json
 import random
 import subprocess
 import sys
@@ -138,12 +137,20 @@ class Drill:
                     return
 
     def cause(self, run_id: str) -> str:
-        fields = "... on RunFailureEvent { message } "
-        fields += "... on ExecutionStepFailureEvent { error { message } }"
+        """What the run's page says went wrong. That it "was marked as failed" is no cause."""
+        fields = "__typename ... on MessageEvent { message } "
+        fields += "... on ExecutionStepFailureEvent { error { message causes { message } } }"
         wanted = f"... on EventConnection {{ events {{ {fields} }} }}"
         query = f'{{ logsForRun(runId: "{run_id}") {{ {wanted} }} }}'
-        events = [event for event in self.ui.ask(query)["logsForRun"]["events"] if event]
-        return " ".join(json.dumps(events[:1]).split())[:230] if events else ""
+        for event in self.ui.ask(query)["logsForRun"]["events"]:
+            if error := event.get("error"):
+                return " ".join([error, *error["causes"]][-1]["message"].split())[:200]
+            text = event.get("message") or ""
+            if event["__typename"] == "EngineEvent" and text.startswith("Run execution process"):
+                return text[:200]
+            if event["__typename"] == "RunFailureEvent" and "marked as failed" not in text:
+                return text[:200]
+        return ""
 
 
 def run(ui: Deployment, count: int, seed: int) -> bool:

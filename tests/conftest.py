@@ -43,6 +43,20 @@ def lack(marker):
     }.get(marker)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A file stays in one process, as do those that share a trained model. Slow ones go first."""
+
+    def group(item):
+        name = item.path.stem.removeprefix("test_")
+        return "main_job" if name in ("inference", "promotion") else name
+
+    slow = ["sam3", "unattended", "main_job", "processes", "dagster", "extending", "podman"]
+    items.sort(key=lambda item: slow.index(group(item)) if group(item) in slow else len(slow))
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(group(item)))
+
+
 def pytest_runtest_setup(item):
     for marker in item.iter_markers():
         if reason := lack(marker.name):

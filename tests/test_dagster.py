@@ -184,13 +184,14 @@ def test_dagsters_own_command_tunes_real_weights_on_a_folder_never_seen(home):
     name = "blood 'cells': é"
     folder = home / "datasets" / name
     link_slice(SHARED_DATA / "bccd", folder, train=32, valid=8)
-    (folder / "coach.yaml").write_text("model: owlvit\nparams: {num_epochs: 5, views: 1}")
+    (folder / "coach.yaml").write_text(
+        "model: owlvit\ncompare: false\npromote: false\nparams: {num_epochs: 5, views: 1}"
+    )
     command = ["asset", "materialize", "-m", "coach_pipeline.definitions", "--select", "*"]
     done = run(BIN / "dagster", *command, "--partition", name)
     assert done.returncode == 0, done.stderr
     (run_dir,) = (home / "runs" / name).glob("*/")
     assert read_json(run_dir / "job.json")["runner"] == "podman"
     assert read_json(run_dir / "metrics.json")["ap50"] > 0.3  # Untuned, it is about 0.05.
-    verdict = read_json(home / "models" / name / "current/version.json")["verdict"]
-    assert 0 < verdict["base"]["overall"]["ap"] < 0.1
+    assert not (home / "models").exists()
     assert len(read_json(run_dir / "unrelated.json")["prompts"]) == 10

@@ -13,6 +13,7 @@ from coach_pipeline import CocoRoboflow, Epoch, OwlVit, OwlVitParams, RunContext
 from coach_pipeline.contract.events import drain
 from coach_pipeline.models import catalogue
 from coach_pipeline.training import images
+from coach_pipeline.training.image_build import build_folder
 from tests.support import (
     BIN,
     ROOT,
@@ -96,33 +97,40 @@ def registry(tmp_path, monkeypatch):
 
 
 @pytest.mark.podman
-@pytest.mark.registry
-def test_a_pinned_image_with_baked_weights_is_pulled_once(
-    registry, small_owlvit, dataset, tmp_path, monkeypatch
-):
-    address, server = registry
+def test_an_image_with_baked_weights_needs_no_others(small_owlvit, dataset, tmp_path, monkeypatch):
     base = shutil.copytree(small_owlvit, tmp_path / "base")
     recipe = dataclasses.replace(OwlVit, base_model=str(base))
     monkeypatch.setitem(catalogue.BUILT_IN, "owlvit", recipe)
     baked = coach("image", "build", "owlvit", "--bake").stdout.strip()
-    assert coach("image", "digest", "owlvit", "--bake").stdout.startswith("sha256:")
-    pinned = coach("image", "push", "owlvit", f"{address}/coach:v1", "--bake").stdout.strip()
-    assert pinned.startswith(f"{address}/coach@sha256:")
-    assert run("podman", "rmi", "--no-prune", baked).returncode == 0
-    shutil.rmtree(base)  # From here on, the weights are only in the registry.
-
-    def first_epoch(folder):
-        context = RunContext(tmp_path / folder, image=pinned)
-        events = Trainer().train(
-            recipe, CocoRoboflow.validate(dataset), context, OwlVitParams(image_size=64)
-        )
-        assert any(isinstance(event, Epoch) for event in events)
-        return read_json(tmp_path / folder / "job.json")["image_digest"]
-
+    digest = coach("image", "digest", "owlvit", "--bake").stdout.strip()
+    shutil.rmtree(base)
     try:
-        assert first_epoch("pulled") == pinned.partition("@")[2]
-        server.terminate()
-        server.wait()
-        assert drain(images.ensure(recipe, "cpu", pinned)).digest == pinned.partition("@")[2]
+        context, data = RunContext(tmp_path / "run", image=baked), CocoRoboflow.validate(dataset)
+        events = Trainer().train(recipe, data, context, OwlVitParams(image_size=64))
+        assert any(isinstance(event, Epoch) for event in events)
+        assert read_json(tmp_path / "run/job.json")["image_digest"] == digest
     finally:
-        run("podman", "rmi", "--no-prune", pinned)
+        run("podman", "rmi", "--no-prune", baked)
+
+
+@pytest.mark.podman
+@pytest.mark.registry
+def test_a_pushed_image_is_pinned_and_pulled_once(registry, tmp_path, monkeypatch):
+    """With a tiny image in the trainer's place, which takes minutes to compress."""
+    address, server = registry
+    (context := tmp_path / "tiny").mkdir()
+    (context / "Containerfile").write_text(f"FROM scratch\nCOPY Containerfile /{server.pid}")
+    list(build_folder(context, tag := f"localhost/coach-test-{server.pid}"))
+    monkeypatch.setattr(images, "image_tag", lambda *_: tag)
+    pinned = coach("image", "push", "owlvit", f"{address}/coach:v1").stdout.strip()
+    assert pinned.startswith(f"{address}/coach@sha256:")
+    assert run("podman", "rmi", tag).returncode == 0
+    try:
+        for pulls in (True, False):
+            events = []
+            image = drain(images.ensure(OwlVit, "cpu", pinned), events.append)
+            assert (image.digest, bool(events)) == (pinned.partition("@")[2], pulls)
+            server.terminate()
+            server.wait()
+    finally:
+        run("podman", "rmi", pinned)

@@ -14,6 +14,8 @@ from coach_pipeline import Epoch, OwlVit
 from coach_pipeline.contract.events import drain
 from coach_pipeline.home.layout import Home
 from coach_pipeline.home.project import Project
+from coach_pipeline.home.promotion import promote
+from coach_pipeline.home.reporting import report_on_run
 from coach_pipeline.home.webhook import notify
 from coach_pipeline.registry.gate import GateRules, Rival, Scores, find_faults
 from coach_pipeline.training.run import Run
@@ -119,6 +121,15 @@ def test_promotion_by_hand_needs_force_and_a_rollback_sticks(registry, shuffled,
     (registry.path(2) / "model.onnx").unlink()
     assert "missing or damaged" in coach("models", "promote", NAME, "2").stderr
     assert registry.current_number() == 1
+
+
+def test_a_new_goal_makes_a_new_version_without_training(registry, owlvit_run):
+    project = Project(Home(), NAME, {"goal": "precision >= 0.01", "compare": False})
+    run = project.find_run(owlvit_run.folder.name)
+    drain(report_on_run(project, run))
+    assert drain(promote(project, run)).verdict.version == 2
+    old, new = (read_json(registry.path(number) / "model.json") for number in (1, 2))
+    assert (old["hashes"] == new["hashes"], old["thresholds"] == new["thresholds"]) == (True, False)
 
 
 def test_a_reader_never_sees_a_mixed_model_through_100_switches(registry):

@@ -9,6 +9,7 @@ import shutil
 import time
 from pathlib import Path
 
+import dagster as dg
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
@@ -60,6 +61,20 @@ def test_a_slow_copy_gives_one_run_and_a_model_whatever_lies_beside_it(ui, scrat
     assert OwlVit.load(ui.home / "models" / NAME / "current").classes == ["scratch", "pit"]
     assert [run["status"] for run in ui.runs("broken")] == ["FAILURE"]
     assert len(ui.runs()) == 2
+
+
+def test_dagster_shows_what_is_out_of_date(ui):
+    def status():
+        asset = '{ assetNodeOrError(assetKey: {path: ["training_run"]}) { ... on AssetNode {'
+        return ui.ask(f'{asset} staleStatus(partition: "{NAME}") }} }} }}')["assetNodeOrError"]
+
+    assert status() == {"staleStatus": "FRESH"}
+    with dg.DagsterInstance.from_config(str(ui.home / "dagster")) as instance:
+        other = {"dagster/data_version": "other data"}
+        instance.report_runless_asset_event(
+            dg.AssetMaterialization("dataset", partition=NAME, tags=other)
+        )
+    assert status() == {"staleStatus": "STALE"}
 
 
 def test_touching_the_files_gives_no_run(ui):

@@ -40,10 +40,13 @@ def prelabel(
     if not folder.exists() and str(folder) in home.dataset_names():
         folder = home.source(str(folder))
     overrides = {"model": model} if model else {}
-    project = Project(home, home.name_for(folder), overrides, None if folder.is_file() else folder)
+    if folder.is_file():
+        project = Project(home, home.link(folder), overrides)
+    else:
+        project = Project(home, home.name_for(folder), overrides, folder)
     images = unlabelled_folder(project.folder)
     if not (images or prompts or model_dir):
-        raise InputError(f"{folder} has no unlabeled/ folder. Put the new images there.")
+        raise InputError(f"{folder} has no images in an unlabeled/ folder. Put new ones there.")
     with display() as show:
         done = prelabel_project(
             project,

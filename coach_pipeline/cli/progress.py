@@ -26,7 +26,7 @@ from coach_pipeline.contract.events import (
 from coach_pipeline.contract.summary import describe
 
 Result = TypeVar("Result")
-_LOG_SECONDS = 5  # Between lines of progress, where there are no bars.
+_LOG_SECONDS = 10  # Between lines of progress, where there are no bars.
 
 
 class Display:

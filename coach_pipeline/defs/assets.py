@@ -209,8 +209,8 @@ def prelabels(
 ) -> Iterator[Materialised]:
     """The images in the dataset's unlabeled/, model-labelled, to correct in a labelling tool."""
     with settings.open(context) as project:
-        if not (images := unlabelled_folder(project.folder)) or not any(images.iterdir()):
-            context.log.info(f"{project.name} has nothing in an unlabeled/ folder.")
+        if not (images := unlabelled_folder(project.folder)):
+            context.log.info(f"{project.name} has no images in an unlabeled/ folder.")
             return
         done = prelabel_project(project, images, podman.reporter(context))
         for error in done.errors[:20]:

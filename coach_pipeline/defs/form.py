@@ -46,6 +46,8 @@ def _config_type(annotation: Any) -> Any:
         return _config_type(arguments[0])
     if origin in (Union, types.UnionType) and arguments[1:] == (type(None),):
         return dg.Noneable(_config_type(arguments[0]))
+    if origin is list:
+        return [_config_type(arguments[0])]
     if origin is Literal or (isinstance(annotation, type) and issubclass(annotation, Enum)):
         choices = [str(choice) for choice in arguments or [member.value for member in annotation]]
         return dg.Enum("_or_".join(choices), [dg.EnumValue(choice) for choice in choices])

@@ -1,6 +1,9 @@
 """The run's settings, and the resource that runs the trainer."""
 
 import errno
+import shutil
+import sqlite3
+import time
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, TypeVar
@@ -22,6 +25,7 @@ from coach_pipeline.training import turns
 Result = TypeVar("Result")
 
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 2, 300
+_LEAST_FREE = 50 * 10**6
 _WOULD_REPEAT = (errors.DatasetError, errors.SettingsError, errors.TrainingError)
 
 
@@ -78,12 +82,24 @@ def _begin(context: dg.AssetExecutionContext, home: Home) -> None:
 def _explained(error: Exception, home: Home) -> Exception:
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         return errors.Interrupted(f"The disk of {home.folder} is full. Free some space.")
+    if isinstance(getattr(error, "orig", None), sqlite3.OperationalError):
+        return errors.Interrupted(
+            f"Dagster could not write its history ({error.__cause__}). Its disk may be full."
+        )
     return error
+
+
+def _wait_for_space(home: Home) -> None:
+    """On a full disk, Dagster cannot even record a retry."""
+    deadline = time.monotonic() + _LONGEST_RETRY_SECONDS
+    while shutil.disk_usage(home.folder).free < _LEAST_FREE and time.monotonic() < deadline:
+        time.sleep(2)
 
 
 def _retry(context: dg.AssetExecutionContext, error: Exception, retries: int) -> None:
     """Not a RetryPolicy, which would take Terminate for a fault and retry that too."""
     if (tries := context.retry_number) < retries:
+        _wait_for_space(Home())
         seconds = min(_FIRST_RETRY_SECONDS * 4**tries, _LONGEST_RETRY_SECONDS)
         context.log.warning(f"{error}\n\nRetry {tries + 1} of {retries} follows in {seconds} s.")
         raise dg.RetryRequested(retries, seconds) from error

@@ -36,6 +36,10 @@ def _claims(home: Home) -> Path:
     return home.folder / "state" / "running"
 
 
+def any_alive(home: Home) -> bool:
+    return any(map(is_held, _claims(home).glob("*")))
+
+
 @contextmanager
 def claimed(home: Home, run_id: str) -> Iterator[None]:
     """Within the block, a locked file says that the run's process is alive."""

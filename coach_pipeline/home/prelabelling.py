@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Generator, Iterable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -41,8 +41,12 @@ class Prelabelled:
 
 
 def unlabelled_folder(dataset: Path) -> Path | None:
-    folders = (*dataset.glob("*/"), *dataset.glob("*/*/"))
-    return next((path for path in folders if path.name.lower() in UNLABELLED_FOLDERS), None)
+    """If it has any images. It may lie below a folder that wraps the dataset."""
+    for folder in (*dataset.glob("*/"), *dataset.glob("*/*/")):
+        if folder.name.lower() in UNLABELLED_FOLDERS:
+            with suppress(InputError):
+                return folder if find_images([folder]) else None
+    return None
 
 
 class _NoExamples:

@@ -2,7 +2,9 @@
 
 import argparse
 import errno
+import gc
 import os
+import pkgutil
 import socket
 import sys
 import traceback
@@ -68,8 +70,12 @@ def main() -> int:
     lifeline.watch()
     try:
         # Only now, so that torch can neither print to the event stream nor outlive the host.
+        gc.disable()  # Importing makes a million objects that last, and no garbage to look for.
         from coach_trainer.steps import run_job
 
+        pkgutil.resolve_name(job.trainer)
+        gc.freeze()
+        gc.enable()
         run_job(job, reporter.emit, lifeline, **vars(arguments))
     except Exception as error:
         reporter.emit(explain(error))
