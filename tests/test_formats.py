@@ -72,10 +72,11 @@ def test_yolo_takes_an_empty_or_missing_file_as_background(dataset):
 
 def test_yolo_keeps_names_as_text_and_fills_its_polygons(dataset):
     root = written(layouts.roboflow_yolo, dataset)
-    (root / "data.yaml").write_text("train: train\nval: valid\nnames: {1: 010, 0: no}\n")
+    (root / "data.yaml").write_text("train: train\nnames: {1: 010, 0: no}\n")
     (root / f"train/labels/{FIRST}.txt").write_text("1.0 0 0 0,5 0 0,5 0,5 0 0,5 # half\n")
     labels = ImageDataset.validate(root)._labels
     assert (labels.classes, labels.splits["valid"].category_ids) == (["no", "010"], [0, 1])
+    assert all("valid" in sample.path for sample in labels.splits["valid"].samples)
     (only,) = labels.splits["train"].samples[0].annotations
     assert (only.label, only.box_xywh) == (1, (0, 0, 240, 180))
     assert decode_mask(only.mask).sum() == 240 * 180

@@ -1,6 +1,8 @@
+import gc
 import json
 import shutil
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -189,3 +191,15 @@ def test_predict_repeats_the_validation_predictions(owlvit_run, images):
     expected = read_json(owlvit_run.folder / "predictions.json")
     found = json.loads(result.stdout)["annotations"]
     assert [{key: a[key] for key in expected[0]} for a in found] == expected
+
+
+def test_a_model_frees_its_session_as_soon_as_it_is_dropped(owlvit_run, scratches):
+    gc.disable()
+    try:
+        model = OwlVit.load(owlvit_run.folder)
+        model.infer(min(scratches.glob("valid/*.jpg")))
+        session = weakref.ref(model._engine.session)
+        del model
+        assert session() is None
+    finally:
+        gc.enable()

@@ -22,6 +22,10 @@ from coach_pipeline import (
     Trainer,
 )
 from coach_pipeline.contract.events import drain
+from coach_pipeline.home.attempts import last_attempt
+from coach_pipeline.home.contents import list_dataset
+from coach_pipeline.home.layout import Home
+from coach_pipeline.home.watch import unseen
 from coach_pipeline.training.plan import make_plan
 from coach_pipeline.training.run import Run
 from tests import layouts
@@ -91,6 +95,12 @@ def test_dagster_has_the_run_with_its_metadata(owlvit_run):
     assert predictions["provider"].value.endswith("ExecutionProvider")
     assert 1000 < len(predictions["samples"].value) < 150_000
     assert sum("live_loss" in r.asset_observation.metadata for r in observations) == 48
+
+
+def test_the_sensor_and_the_schedule_know_of_a_run_from_the_command_line(owlvit_run):
+    home = Home(owlvit_run.home)
+    assert unseen(home, "scratches", list_dataset(home, "scratches").content()) is None
+    assert last_attempt(home, "scratches").inputs
 
 
 def test_the_same_work_is_not_done_twice(owlvit_run, monkeypatch):
@@ -177,6 +187,7 @@ def test_the_report_sets_it_beside_the_untuned_model(owlvit_run, monkeypatch):
 def test_any_dataset_can_be_scored_and_neither_side_changes(owlvit_run, scratches, tmp_path):
     layouts.roboflow_yolo(layouts.Source(scratches), other := tmp_path / "other")
     (other / "data.yaml").write_text("names: [pit, scratch, dent]\ntest: valid/images")
+    shutil.rmtree(other / "train")
     manifest, page = (owlvit_run.folder / "model.json").read_bytes(), tmp_path / "page.html"
     done = coach("evaluate", owlvit_run.folder, other, "--json", "--out", page, "--set=ignore=dent")
     result = json.loads(done.stdout)

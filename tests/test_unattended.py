@@ -102,10 +102,10 @@ def take_screenshots(ui, page, name):
     page.wait_for_timeout(1000)
     page.screenshot(path=ROOT / "docs/live.png")
     finished(ui, name, 1, seconds=1800)
-    page.goto("/asset-groups")
-    page.wait_for_timeout(8000)
+    page.goto("/assets/promoted_model")
+    page.wait_for_timeout(5000)
     page.screenshot(path=ROOT / "docs/ui.png")
-    page.set_viewport_size({"width": 1200, "height": 1400})
+    page.set_viewport_size({"width": 1200, "height": 1000})
     page.goto((ui.home / "models" / name / "current/report.html").as_uri())
     page.screenshot(path=ROOT / "docs/report.png")
 
@@ -117,19 +117,23 @@ def test_a_run_from_the_ui_streams_its_loss_and_terminate_keeps_the_checkpoint(u
     params = f"{{num_epochs: {5 if SCREENSHOTS else 1000}, early_stop_patience: 0}}"
     (folder / "coach.yaml").write_text(f"auto_train: false\nparams: {params}")
     folder.rename(folder.with_name(name))
-    wait_for_a_tick(ui, "dataset_folders", name)
+    wait_until(lambda: name in str(ui.ask("{ assetNodes { partitionKeys } }")))
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
         page = browser.new_page(base_url=ui.url, viewport={"width": 1400, "height": 850})
         page.set_default_timeout(90_000)
-        page.goto(f"/assets/training_run?view=partitions&partition={name}")
-        page.get_by_role("button", name="Materialize").first.click()
-        page.get_by_role("button", name=re.compile("Launch 1 run")).click()
+        page.goto("/asset-groups")
+        page.get_by_role("button", name="Materialize all").click()
+        page.get_by_text("Select a partition or create one").click()
+        page.get_by_role("menuitem", name=name).click()
+        page.get_by_text("Launch runs to materialize").click()
+        page.get_by_role("button", name="Launch 1 run").click()
         (launched,) = wait_until(lambda: ui.runs(name))
         page.goto(f"/runs/{launched['id']}")
         if SCREENSHOTS:
             take_screenshots(ui, page, name)
             return
+        page.get_by_text("live_curve").last.wait_for()
         page.get_by_text("Show Markdown").last.click()
         expect(page.get_by_role("img", name="curves")).to_be_visible()
         assert ui.runs(name)[0]["status"] == "STARTED"

@@ -1,6 +1,7 @@
 """The names that people give to each split, in lower case."""
 
 import re
+from functools import lru_cache
 from pathlib import PurePosixPath
 
 SPLIT_NAMES = {
@@ -20,6 +21,7 @@ def is_split_name(name: str) -> bool:
     return bool(_FOLDER.fullmatch(name.lower()))
 
 
+@lru_cache(maxsize=4096)
 def split_of_folder(folder: str) -> str | None:
     """From the innermost part that is a split's name, such as `Val` or `train2017`."""
     matches = (_FOLDER.fullmatch(part) for part in reversed(folder.lower().split("/")))

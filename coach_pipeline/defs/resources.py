@@ -74,8 +74,8 @@ def _begin(context: dg.AssetExecutionContext, home: Home) -> None:
     if reason := context.run.tags.get(runs.REASON_TAG):
         context.log.info(f"Started because {reason}.")
         Watcher(home).wait_until_settled(context.partition_key, context.log.info)
-    selection = context.run.asset_selection
-    if selection is None or dg.AssetKey("training_run") in selection:
+    selection = context.run.asset_selection  # None or empty for all.
+    if not selection or dg.AssetKey("training_run") in selection:
         attempts.begin(home, context.partition_key, attempt_id(context))
 
 

@@ -18,9 +18,13 @@ _MOST_RUNS_IN_A_TICK = 20
 _RUNNING = dg.DefaultSensorStatus.RUNNING
 
 
-@dg.sensor(job=train_and_promote, minimum_interval_seconds=5, default_status=_RUNNING)
+@dg.sensor(
+    job=train_and_promote,
+    minimum_interval_seconds=5,
+    default_status=_RUNNING,
+    description="Trains each new or changed folder or zip file in datasets/, once it has settled.",
+)
 def dataset_folders(context: dg.SensorEvaluationContext) -> dg.SensorResult:
-    """Trains each new or changed folder or zip file in datasets/, once its copy has finished."""
     home, instance = Home(), context.instance
     names, known = watched_names(home), set(instance.get_dynamic_partitions(PARTITIONS_NAME))
     new = [name for name in names if name not in known]
@@ -53,12 +57,13 @@ def dataset_folders(context: dg.SensorEvaluationContext) -> dg.SensorResult:
     return dg.SensorResult(skip_reason=reason, dynamic_partitions_requests=additions)
 
 
-@dg.sensor(minimum_interval_seconds=10, default_status=_RUNNING)
+@dg.sensor(
+    minimum_interval_seconds=10,
+    default_status=_RUNNING,
+    description="Ends runs whose process has died, and removes their containers. A tick fails "
+    "while the home's coach.yaml, or the name of a dataset, has a mistake.",
+)
 def housekeeping(context: dg.SensorEvaluationContext) -> dg.SkipReason:
-    """Ends runs whose process has died, and removes their containers.
-
-    A tick fails while the home's coach.yaml, or the name of a dataset, has a mistake.
-    """
     home = Home()
     news = runs.reap(context.instance, home)
     if count := remove_containers(home):

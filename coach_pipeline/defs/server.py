@@ -30,6 +30,7 @@ def serve(home: Home, host: str, port: int, say: Callable[[str], None]) -> None:
         began = time.monotonic()
         server = subprocess.Popen(
             command,
+            cwd=environment["DAGSTER_HOME"],  # Or it would warn of a clone's dagster.yaml.
             env=os.environ | environment,
             start_new_session=True,
             preexec_fn=_end_with_parent,

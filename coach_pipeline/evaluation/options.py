@@ -19,7 +19,7 @@ class Goal:
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        if (text := text.strip().lower()) == "f1":
+        if (text := " ".join(text.lower().split())) == "f1":
             return cls()
         match = _GOAL.fullmatch(text)
         least = float(match[2].replace(",", ".")) / (100 if match[3] else 1) if match else 0

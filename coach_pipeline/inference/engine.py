@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import count, groupby, islice
 from pathlib import Path
 from typing import Any
@@ -58,10 +58,11 @@ class Engine:
             raise ModelError(
                 f"{folder / files.MANIFEST} is not a detector's. Restore it or export again."
             ) from error
-        self._tokenizer = Tokenizer.from_file(str(folder / files.TOKENIZER))
+        tokenizer = Tokenizer.from_file(str(folder / files.TOKENIZER))
         self._folder = folder
         self._session = LazySession(folder / files.ONNX, device)
-        self.ask = lru_cache(maxsize=64)(self._ask)
+        # Not a method: that would make a cycle, and keep the session in memory after its last use.
+        self.ask = lru_cache(maxsize=64)(partial(_ask, self.description, tokenizer))
 
     @property
     def session(self) -> Session:
@@ -71,38 +72,6 @@ class Engine:
         texts = prompt_texts(request.prompt)
         question = self.ask(texts, request.min_confidence, request.max_detections)
         return lambda: open_image(request.image), question
-
-    def _ask(
-        self, prompts: tuple[str, ...] | None, min_confidence: float | None, limit: int
-    ) -> Question:
-        classes = self.description.classes if prompts is None else self._classes_for(prompts)
-        if min_confidence is None:
-            stored = self.description.thresholds
-            thresholds = [stored.get(c.name, graph.DEFAULT_THRESHOLD) for c in classes]
-        else:
-            thresholds = [min_confidence] * len(classes)
-        ids, mask = tokenize(self._tokenizer, [c.prompt for c in classes])
-        inputs: dict[str, NDArray[Any]] = {
-            "input_ids": ids,
-            "attention_mask": mask,
-            "min_confidence": np.array(min(thresholds), dtype=np.float32),
-            "max_detections": np.array(min(limit, 2**31), dtype=np.int64),
-        }
-        return Question(classes, thresholds, inputs)
-
-    def _classes_for(self, prompts: Sequence[str]) -> list[ModelClass]:
-        """A class's name or prompt means that class. Other text gets an id that no class has."""
-        trained = self.description.classes
-        known = {c.prompt.casefold(): c for c in trained} | {c.name.casefold(): c for c in trained}
-        known |= {c.name: c for c in trained}
-        new_ids = count(1 + max((int(c.id) for c in trained if str(c.id).isdecimal()), default=0))
-        chosen = [
-            known.get(text)
-            or known.get(text.casefold())
-            or ModelClass(id=next(new_ids), name=text, prompt=text)
-            for text in dict.fromkeys(prompts)
-        ]
-        return list({c.id: c for c in chosen}.values())
 
     def detect(self, requests: Iterable[Request]) -> Iterator[Detections | InputError]:
         """One result for each request, in order. An image that cannot be read yields its error."""
@@ -136,3 +105,40 @@ class Engine:
         for row, item in enumerate(batch):
             one = {name: values[row] for name, values in outputs.items()}
             yield graph.read_outputs(one, question.classes, item.size_wh, question.thresholds)
+
+
+def _ask(
+    description: DetectorDescription,
+    tokenizer: Tokenizer,
+    prompts: tuple[str, ...] | None,
+    min_confidence: float | None,
+    limit: int,
+) -> Question:
+    classes = description.classes if prompts is None else _classes_for(description.classes, prompts)
+    if min_confidence is None:
+        stored = description.thresholds
+        thresholds = [stored.get(c.name, graph.DEFAULT_THRESHOLD) for c in classes]
+    else:
+        thresholds = [min_confidence] * len(classes)
+    ids, mask = tokenize(tokenizer, [c.prompt for c in classes])
+    inputs: dict[str, NDArray[Any]] = {
+        "input_ids": ids,
+        "attention_mask": mask,
+        "min_confidence": np.array(min(thresholds), dtype=np.float32),
+        "max_detections": np.array(min(limit, 2**31), dtype=np.int64),
+    }
+    return Question(classes, thresholds, inputs)
+
+
+def _classes_for(trained: list[ModelClass], prompts: Sequence[str]) -> list[ModelClass]:
+    """A class's name or prompt means that class. Other text gets an id that no class has."""
+    known = {c.prompt.casefold(): c for c in trained} | {c.name.casefold(): c for c in trained}
+    known |= {c.name: c for c in trained}
+    new_ids = count(1 + max((int(c.id) for c in trained if str(c.id).isdecimal()), default=0))
+    chosen = [
+        known.get(text)
+        or known.get(text.casefold())
+        or ModelClass(id=next(new_ids), name=text, prompt=text)
+        for text in dict.fromkeys(prompts)
+    ]
+    return list({c.id: c for c in chosen}.values())

@@ -49,6 +49,11 @@ def read(tree: Tree, file: str) -> list[Part]:
         return []
     reader = _Labels(tree, categories, has_keypoints="kpt_shape" in data)
     splits = _named_splits(tree, file, data) or _splits_by_folder(tree, reader)
+    taken = {image for images in splits.values() for image in images}
+    for split, images in _in_folders(tree, reader).items():  # One that data.yaml does not name.
+        is_labelled = any(map(reader.file_for, images))
+        if split and split not in splits and is_labelled and taken.isdisjoint(images):
+            splits[split] = images
     found = [
         Part(split, file, categories, reader.entries(images), is_normalised=True)
         for split, images in splits.items()
@@ -130,13 +135,17 @@ def _splits_by_folder(tree: Tree, reader: "_Labels") -> dict[str | None, list[st
     for listing in (file for name in lists for file in tree.by_name.get(name, ())):
         if (split := split_of_file(listing)) and not reader.is_a_label(listing):
             splits[split] += _listed_images(tree, listing, split)
-    if not splits:
-        labelled = {folder_of(image) for image in tree.images if reader.file_for(image)}
-        for image in tree.images:
-            split = split_of_folder(folder := folder_of(image))
-            if split or folder in labelled:
-                splits[split].append(image)
-    return splits
+    return splits or _in_folders(tree, reader)
+
+
+def _in_folders(tree: Tree, reader: "_Labels") -> dict[str | None, list[str]]:
+    splits: dict[str | None, list[str]] = defaultdict(list)
+    labelled = {folder_of(image) for image in tree.images if reader.file_for(image)}
+    for image in tree.images:
+        split = split_of_folder(folder := folder_of(image))
+        if folder in labelled or split in ("train", "valid"):
+            splits[split].append(image)
+    return dict(splits)
 
 
 def _label_stems(image: str) -> Iterator[str]:
