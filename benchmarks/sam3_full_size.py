@@ -60,7 +60,8 @@ def main(scratch: Path) -> None:
     print(f"Training (loading, features of 3 images, one step, validation): {cost}")
     print(f"  the step alone, on 2 images: {results['step_seconds_mean']:.0f} s", flush=True)
     with measured() as cost:
-        list(events)
+        next(event for event in events if "Choosing thresholds" in getattr(event, "message", ""))
+    del events
     print(f"Export (PyTorch's reference, the graph, the parity check): {cost}")
     print(f"  model.onnx_data: {(run / 'model.onnx_data').stat().st_size / 1e9:.2f} GB", flush=True)
 

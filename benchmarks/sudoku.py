@@ -31,13 +31,14 @@ def main(scratch: Path) -> None:
     grids = {f.stem: set(map(tuple, read(f, "target_ids"))) for f in sorted(data.glob("*.jsonl"))}
     counts = {split: len(solutions) for split, solutions in grids.items()}
     print(f"Solution grids: {counts}, {len(set().union(*grids.values()))} different in all")
+    options = ["--set=runner=podman", "--set=promote=false"]
     with measured() as cost:
-        trained = coach("train", data, "--set=runner=podman")
+        trained = coach("train", data, *options)
     print(f"Trained: {cost}; valid: {trained['metrics']['exact_match']}")
     report(trained["run_dir"], data / "test.jsonl")
     for title, settings in (("One epoch", ["--set=num_epochs=1"]), ("Untrained", UNTUNED)):
         print(title)
-        shorter = coach("train", data, "--set=runner=podman", *settings)
+        shorter = coach("train", data, *options, *settings)
         report(shorter["run_dir"], data / "test.jsonl")
 
 

@@ -76,6 +76,12 @@ def label_studio(source, root):
     write(root / "result.json", coco_text(source, source.images, prefix), encoding="utf-8-sig")
 
 
+def one_file(source, root):
+    for split, images in source.splits.items():
+        link(images, root / split)
+    write(root / "labels_my-project.json", coco_text(source, source.images))
+
+
 def fiftyone(source, root):
     for split, images in source.splits.items():
         link(images, root / split / "data")
@@ -154,7 +160,7 @@ def roboflow_voc(source, root):
 
 
 LAYOUTS = {
-    **dict.fromkeys([classic, cvat, label_studio, fiftyone, unzipped], "coco"),
+    **dict.fromkeys([classic, cvat, label_studio, one_file, fiftyone, unzipped], "coco"),
     **dict.fromkeys([roboflow_yolo, ultralytics_polygons, darknet], "yolo"),
     **dict.fromkeys([voc, roboflow_voc], "voc"),
 }

@@ -11,7 +11,7 @@ from coach_pipeline.contract.labels import LabelledImages, Sample, Split
 from coach_pipeline.datasets import similarity
 from coach_pipeline.datasets.classes import Classes
 from coach_pipeline.datasets.formats.detect import LAYOUTS, read_parts
-from coach_pipeline.datasets.formats.parts import Part
+from coach_pipeline.datasets.formats.parts import Entry, Part
 from coach_pipeline.datasets.holdout import choose_valid
 from coach_pipeline.datasets.inspection import inspect_images
 from coach_pipeline.datasets.leaks import find_leaks
@@ -35,6 +35,16 @@ class Reading:
 
 def count_objects(split: Split) -> Counter[int]:
     return Counter(a.label for sample in split.samples for a in sample.annotations)
+
+
+def _by_folder(part: Part) -> list[Part]:
+    """One file for all splits, whose images lie in train/ and valid/, is divided as they are."""
+    entries: dict[str | None, list[Entry]] = {}
+    for entry in () if part.split else part.entries:
+        entries.setdefault(split_of_folder(folder_of(entry.file)), []).append(entry)
+    if "train" not in entries or None in entries:
+        return [part]
+    return [replace(part, split=split, entries=own) for split, own in entries.items()]
 
 
 class Reader:
@@ -63,7 +73,8 @@ class Reader:
     def _read(self) -> None:
         tree, how = self._tree, self._how
         how.report(Notice(message="Reading the labels."))
-        self.format, parts = read_parts(tree)
+        self.format, whole = read_parts(tree)
+        parts = [part for one in whole for part in _by_folder(one)]
         were_parsed = not self.problems.errors
         self._check_coverage(parts, were_parsed)
         parts = self._chosen(parts)

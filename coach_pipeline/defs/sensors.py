@@ -26,6 +26,7 @@ _RUNNING = dg.DefaultSensorStatus.RUNNING
 )
 def dataset_folders(context: dg.SensorEvaluationContext) -> dg.SensorResult:
     home, instance = Home(), context.instance
+    home.create()
     names, known = watched_names(home), set(instance.get_dynamic_partitions(PARTITIONS_NAME))
     new = [name for name in names if name not in known]
     additions = [datasets.build_add_request(new)] if new else []

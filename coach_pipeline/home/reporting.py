@@ -94,7 +94,8 @@ def report_on_model(
 ) -> tuple[str, Findings]:
     """The split that was scored, and what was found. Neither folder is written to."""
     manifest = read_manifest(model_dir)
-    recipe, title = find_recipe(manifest.recipe), f"{model_dir.name} on {folder.resolve().name}"
+    recipe = find_recipe(manifest.recipe)
+    title = f"{folder.resolve().name}: {manifest.recipe}, from {Path(*model_dir.parts[-3:])}"
     if isinstance(recipe, DetectorRecipe):
         engine = recipe.engine(model_dir, device)
         dataset = recipe.read_images(folder, how)._labels

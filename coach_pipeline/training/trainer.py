@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from coach_pipeline.contract import job as files
-from coach_pipeline.contract.events import Event
+from coach_pipeline.contract.events import Event, Notice
 from coach_pipeline.contract.params import Params
 from coach_pipeline.training import steps
 from coach_pipeline.training.context import RunContext
@@ -65,6 +65,7 @@ class Trainer:
                 yield from steps.train(plan, run, stop)
                 yield from steps.export(recipe, run, context, stop)
                 if isinstance(recipe, ChoosesThresholds) and not run.has(files.METRICS):
+                    yield Notice(message="Choosing thresholds.")
                     with run.locked():
                         recipe.choose_thresholds(run.folder, context.device)
 

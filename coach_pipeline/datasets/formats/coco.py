@@ -31,7 +31,9 @@ _FIX = "Mend it or export the dataset again."
 
 def find_files(tree: Tree, by_name: bool) -> list[str]:
     """Those with a name that tools use, or those with any name that look like COCO inside."""
-    files = [f for f in tree.ending_in(".json") if not name_of(f).startswith(_OTHER_TASKS)]
+    files = tree.ending_in(".json")
+    if any(name_of(file).startswith("instances") for file in files):
+        files = [file for file in files if not name_of(file).startswith(_OTHER_TASKS)]
     if not by_name:
         return [file for file in files[:_MOST_SNIFFED] if _looks_like_coco(tree, file)]
     usual = [file for file in files if _USUAL_NAME.fullmatch(name_of(file).lower())]
