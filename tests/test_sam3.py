@@ -139,7 +139,8 @@ class TestTuned:
                 for n in range(1, 9)
             ]
             assert not all(present)
-            assert [len(found) > 0 for found in model.infer_batch(images, prompt)] == present
+            answers = model.infer_batch(images, prompt, min_confidence=0.3)
+            assert [len(found) > 0 for found in answers] == present
         # From training's unrelated prompts: a random text encoder gives new words no meaning.
         unrelated = model.infer_batch(images, ["zebra", "piano", "volcano"])
         assert [found.masks.shape for found in unrelated] == [(0, 360, 480)] * 8
@@ -169,7 +170,7 @@ class TestTuned:
             "prompt_cache": np.empty((0, 32, 64), "f")
         }
         outputs = engine.session.run({"images": np.stack(pixels), **inputs})
-        singles = model.infer_batch(images[:3], ["scratch", "pit", "dog"])
+        singles = model.infer_batch(images[:3], ["scratch", "pit", "dog"], min_confidence=0.3)
         assert outputs["masks"].shape == (3, max(map(len, singles)), 64, 64)
         for scores, single in zip(outputs["scores"], singles, strict=True):
             np.testing.assert_allclose(scores[: len(single)], single.scores, atol=1e-4)

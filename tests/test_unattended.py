@@ -97,10 +97,20 @@ def test_a_changed_label_gives_one_run_and_the_current_model_is_scored_again(ui)
 
 
 def take_screenshots(ui, page, name):
-    page.get_by_text("Epoch 3/").wait_for(timeout=1_800_000)
+    def has_trained_a_while():
+        logs = ui.home.glob("runs/*/*/events.jsonl")
+        return any('"epoch":5' in path.read_text() for path in logs)
+
+    run_page = page.url
+    page.goto("about:blank")  # A live page, drawn without a GPU, takes a core from training.
+    wait_until(has_trained_a_while, 1800)
+    page.goto(run_page)
+    page.get_by_text("live_curve").last.wait_for()
+    page.wait_for_timeout(3000)
     page.get_by_text("Show Markdown").last.click()
     page.wait_for_timeout(1000)
     page.screenshot(path=ROOT / "docs/live.png")
+    page.goto("about:blank")
     finished(ui, name, 1, seconds=1800)
     page.goto("/assets/promoted_model")
     page.wait_for_timeout(5000)

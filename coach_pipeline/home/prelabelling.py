@@ -170,7 +170,9 @@ def prelabel_project(
 ) -> Prelabelled:
     """By the current model. Prompts go to the base, as coach.yaml's do if none is current."""
     out = out or project.home.folder / "prelabels" / project.name / FILE_NAME
-    if project.folder.resolve() in out.resolve().parents and project.home.folder not in out.parents:
+    dataset, home = project.folder.resolve(), project.home.folder.resolve()
+    # The nearer of the two that holds it, since either can lie within the other.
+    if next((path for path in out.resolve().parents if path in (dataset, home)), None) == dataset:
         raise InputError(f"{out} is inside the dataset, which coach never changes. Choose another.")
     asked, current = {prompt: prompt for prompt in prompts}, project.registry.current
     if not (model_dir or asked):
