@@ -114,7 +114,7 @@ def take_screenshots(ui, page, name):
     finished(ui, name, 1, seconds=1800)
     page.goto("/assets/promoted_model")
     page.wait_for_timeout(5000)
-    page.screenshot(path=ROOT / "docs/ui.png")
+    page.screenshot(path=ROOT / "docs/ui.png", clip={"x": 0, "y": 0, "width": 1400, "height": 742})
     page.set_viewport_size({"width": 1200, "height": 1000})
     page.goto((ui.home / "models" / name / "current/report.html").as_uri())
     page.screenshot(path=ROOT / "docs/report.png")
