@@ -43,9 +43,11 @@ def finished(ui, name, count, seconds=400):
     return ui.runs(name)
 
 
-def wait_for_a_tick(ui, name, words):
-    now = time.time()
-    wait_until(lambda: any(words in (t["skipReason"] or "") for t in ui.ticks(name, now)), 150)
+def tick_that_says(ui, name, words, since=0):
+    def ticks():
+        return [tick for tick in ui.ticks(name, since) if words in (tick["skipReason"] or "")]
+
+    return wait_until(ticks, 150)[0]
 
 
 def test_a_slow_copy_gives_one_run_and_a_model_whatever_lies_beside_it(ui, scratches):
@@ -78,10 +80,11 @@ def test_dagster_shows_what_is_out_of_date(ui):
 
 
 def test_touching_the_files_gives_no_run(ui):
+    tick = tick_that_says(ui, "dataset_folders", "Nothing new")
     for path in (ui.home / "datasets" / NAME).rglob("*"):
         path.touch()
-    wait_for_a_tick(ui, "dataset_folders", f"Waiting for {NAME}")
-    wait_for_a_tick(ui, "dataset_folders", "Nothing new")
+    for words in (f"Waiting for {NAME}", "Nothing new"):
+        tick = tick_that_says(ui, "dataset_folders", words, since=tick["timestamp"])
     assert len(ui.runs()) == 2
 
 
@@ -158,9 +161,7 @@ def test_a_run_from_the_ui_streams_its_loss_and_terminate_keeps_the_checkpoint(u
 
 def test_the_schedule_skips_and_says_why_until_a_setting_changes(ui):
     unchanged = f"Skipped {NAME}: the data, the settings, the base weights and the image are"
-    (tick, *_) = wait_until(
-        lambda: [t for t in ui.ticks("retraining") if unchanged in (t["skipReason"] or "")], 150
-    )
+    tick = tick_that_says(ui, "retraining", unchanged)
     assert "Skipped broken: " in tick["skipReason"]
     assert len(ui.runs(NAME)) == 2
     with (ui.home / "coach.yaml").open("a") as settings:

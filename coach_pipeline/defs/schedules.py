@@ -58,7 +58,8 @@ def _tick(context: dg.ScheduleEvaluationContext) -> Iterator[dg.RunRequest | dg.
     except CoachError as error:
         yield dg.SkipReason(str(error))
         return
-    for decision in decisions:
+    started_meanwhile = runs.busy_datasets(instance) - busy
+    for decision in (d for d in decisions if d.name not in started_meanwhile):
         if decision.runs:
             instance.add_dynamic_partitions(PARTITIONS_NAME, [decision.name])
             tags = {runs.REASON_TAG: decision.reason}
