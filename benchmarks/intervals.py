@@ -74,7 +74,13 @@ def time_one_pycocotools_pass(split: Split, results: Results) -> float:
     began = time.perf_counter()
     with contextlib.redirect_stdout(io.StringIO()):
         objects = [
-            {"image_id": s.id, "category_id": a.label, "bbox": a.box_xywh, "area": 1, "iscrowd": 0}
+            {
+                "image_id": s.id,
+                "category_id": a.label,
+                "bbox": list(a.box_xywh),
+                "area": 1,
+                "iscrowd": 0,
+            }
             for s in split.samples
             for a in s.annotations
         ]
@@ -91,10 +97,14 @@ def time_one_pycocotools_pass(split: Split, results: Results) -> float:
     return time.perf_counter() - began
 
 
-def main(trials: int = 400) -> None:
+def main(trials: int = 300) -> None:
     sizes = (30, 73, 300)
     for size, row in zip(sizes, coverage(sizes, trials, 1000, 30_000), strict=True):
         print("{} images: AP {:.1%}, AP50 {:.1%}, difference {:.1%}".format(size, *row), flush=True)
+    time_large_splits()
+
+
+def time_large_splits() -> None:
     for classes in (3, 80):
         split, (results, _) = simulate(0, 5000, classes, objects=7, guesses=93)
         began = time.perf_counter()
@@ -102,7 +112,9 @@ def main(trials: int = 400) -> None:
         ours = time.perf_counter() - began
         theirs = time_one_pycocotools_pass(split, results)
         print(f"5,000 images, {len(results):,} results, {classes} classes: matching and 1,000")
-        print(f"  resamples {ours:.1f} s; pycocotools, with no resamples, {theirs:.1f} s")
+        print(
+            f"  resamples {ours:.1f} s; pycocotools, with no resamples, {theirs:.1f} s", flush=True
+        )
 
 
 if __name__ == "__main__":
