@@ -146,7 +146,7 @@ class Drill:
             if error := event.get("error"):
                 return " ".join([error, *error["causes"]][-1]["message"].split())[:200]
             text = event.get("message") or ""
-            if event["__typename"] == "EngineEvent" and text.startswith("Run execution process"):
+            if event["__typename"] == "EngineEvent" and "Run execution process" in text:
                 return text[:200]
             if event["__typename"] == "RunFailureEvent" and "marked as failed" not in text:
                 return text[:200]
