@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 
 from coach_pipeline.contract.errors import DatasetError
 from coach_pipeline.contract.files import json_sha256, partial_path
-from coach_pipeline.datasets.splits import is_split_name
+from coach_pipeline.datasets.splits import split_of_folder
 
 MOST_ENTRIES, LARGEST_UNPACKED = 2_000_000, 10**12
 # Photographs barely compress and JSON shrinks about tenfold. Small files may do as they like.
@@ -76,7 +76,7 @@ def _places(
             places[entry] = path.parts
     # Zipping a folder, rather than its files, wraps them in it.
     tops = {parts[0] if len(parts) > 1 else "" for parts in places.values()}
-    if len(tops) == 1 and (top := tops.pop()) and not is_split_name(top):
+    if len(tops) == 1 and (top := tops.pop()) and not split_of_folder(top):
         return {entry: parts[1:] for entry, parts in places.items()}
     return places
 

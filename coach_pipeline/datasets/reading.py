@@ -1,6 +1,5 @@
 """From a folder to labelled images in their splits, with all that is wrong with them."""
 
-import os
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -188,7 +187,7 @@ class Reader:
         samples, leaks = train.samples, find_leaks(train.samples, held_out, self._looks_of)
 
         def file(sample: Sample) -> str:
-            return self._files.get(sample.path) or os.fspath(sample.path)
+            return self._files[sample.path]
 
         if leaks.same and self._how.options.drop_leaks:
             doomed = {samples[row].sha256 for row in leaks.same.values()}

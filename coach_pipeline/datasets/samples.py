@@ -114,8 +114,8 @@ class SampleReader:
             shapes["shares"] += not code and width <= 1 and max(box) <= 1.01
         shapes["all"] += len(annotations)
 
-    def _note(self, entry: Entry, *flaw: str) -> None:
-        key = (flaw[0], flaw[1], flaw[2])
+    def _note(self, entry: Entry, code: str, flaw: str, fix: str) -> None:
+        key = (code, flaw, fix)
         self._flaws[key] += 1
         self._firsts.setdefault(key, entry)
 

@@ -17,10 +17,6 @@ _FOLDER = re.compile(
 _IN_A_FILE_NAME = re.compile(rf"(?<![a-z]){_WORD}(?![a-z])")
 
 
-def is_split_name(name: str) -> bool:
-    return bool(_FOLDER.fullmatch(name.lower()))
-
-
 @lru_cache(maxsize=4096)
 def split_of_folder(folder: str) -> str | None:
     """From the innermost part that is a split's name, such as `Val` or `train2017`."""

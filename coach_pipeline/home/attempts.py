@@ -4,9 +4,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from coach_pipeline.contract.errors import CoachError, ModelError
+from coach_pipeline.contract.errors import CoachError
 from coach_pipeline.contract.files import Stored, json_sha256
 from coach_pipeline.contract.params import essential
+from coach_pipeline.datasets import cache
 from coach_pipeline.datasets.options import DatasetOptions
 from coach_pipeline.home.contents import list_dataset
 from coach_pipeline.home.layout import Home
@@ -33,9 +34,7 @@ def _path(home: Home, name: str) -> Path:
 
 
 def last_attempt(home: Home, name: str) -> Attempt | None:
-    with suppress(ModelError):
-        return Attempt.read(_path(home, name))
-    return None
+    return cache.load(Attempt, _path(home, name))
 
 
 def begin(home: Home, name: str, id_: str) -> None:

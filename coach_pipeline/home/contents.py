@@ -2,15 +2,14 @@
 
 import hashlib
 import time
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 from pydantic import Field
 
-from coach_pipeline.contract.errors import ModelError
 from coach_pipeline.contract.files import Stored, json_sha256, write_text
+from coach_pipeline.datasets import cache
 from coach_pipeline.datasets.listing import Stamp, list_files, signature, stamp_of
 from coach_pipeline.home.layout import Home
 
@@ -41,9 +40,7 @@ class Listing:
 
     def content(self, deadline: float = float("inf")) -> str | None:
         """Changes only with the files' bytes and names. Past the deadline, None: ask again."""
-        known: dict[str, tuple[Stamp, int, str]] = {}
-        with suppress(ModelError):
-            known = _Index.read(self.index).files
+        known = (cache.load(_Index, self.index) or _Index()).files
         found, is_whole = {}, True
         for name, stamp in self.stamps.items():
             if _is_litter(name):

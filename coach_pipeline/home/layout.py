@@ -18,7 +18,6 @@ from coach_pipeline.home.settings import (
     first_file,
     merge_settings,
     read_home,
-    read_layer,
 )
 from coach_pipeline.machine import home_folder
 from coach_pipeline.models.catalogue import Recipe, default_recipe, find_recipe
@@ -78,12 +77,9 @@ class Home:
     def settings(self) -> HomeSettings:
         return read_home(self.folder)[1]
 
-    def recipe(self, model: str | None, dataset: Path | None = None) -> Recipe:
+    def recipe(self, model: str | None) -> Recipe:
         """The one named, or else the one that coach.yaml chooses."""
-        if model:
-            return find_recipe(model)
-        layers = [self.layer(), *([read_layer(dataset)] if dataset else [])]
-        return find_recipe(merge_settings(layers).model)
+        return find_recipe(model or merge_settings([self.layer()]).model)
 
     def all_runs(self, name: str | None = None) -> list[Run]:
         """The oldest first."""

@@ -3,14 +3,14 @@
 import re
 import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from pydantic import BaseModel, Field
 
-from coach_pipeline.contract.errors import CoachError, DatasetError, ModelError
+from coach_pipeline.contract.errors import CoachError, DatasetError
 from coach_pipeline.contract.files import Stored, json_sha256, write_text
+from coach_pipeline.datasets import cache
 from coach_pipeline.home.attempts import last_attempt
 from coach_pipeline.home.contents import Listing, list_dataset
 from coach_pipeline.home.layout import Home
@@ -69,9 +69,7 @@ def trains_itself(home: Home, name: str) -> bool:
 class Watcher:
     def __init__(self, home: Home) -> None:
         self._home, self._settle_seconds = home, home.settings().settle_seconds
-        self._state = _State()
-        with suppress(ModelError):  # It can all be found again.
-            self._state = _State.read(self._path)
+        self._state = cache.load(_State, self._path) or _State()  # It can all be found again.
 
     @property
     def _path(self) -> Path:
