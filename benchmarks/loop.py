@@ -22,7 +22,7 @@ from coach_pipeline.models.catalogue import find_recipe
 from coach_pipeline.training.plan import make_plan
 from coach_trainer.lifeline import Lifeline
 from coach_trainer.loop import Loop, Task
-from coach_trainer.loop.optimiser import autocast
+from coach_trainer.loop.precision import autocast, low_precision
 from coach_trainer.reporter import Reporter
 from coach_trainer.session import Session
 
@@ -54,9 +54,10 @@ def bare_loop(task: Task, steps: int) -> Callable[[], object]:
     )
     order = np.random.default_rng([params.seed, 0]).permutation(len(task.example_names))
     batches = iter(torch.from_numpy(order).split(params.batch_size))
+    dtype = low_precision(params, task.model)
 
     def step() -> float:
-        with autocast(params, weights[0].device):
+        with autocast(weights[0].device, dtype):
             loss = torch.stack(list(task.losses(next(batches).tolist(), 0).values())).sum()
         loss.backward()
         torch.nn.utils.clip_grad_norm_(weights, 1.0)

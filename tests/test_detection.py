@@ -17,7 +17,7 @@ from coach_pipeline.training.weights import find_fetched
 from coach_trainer.detection.boxes import iou_and_giou
 from coach_trainer.detection.matching import match
 from coach_trainer.detection.prompts import unrelated_prompts
-from coach_trainer.detection.views import training_view, whole_view
+from coach_trainer.detection.views import View, training_view
 from coach_trainer.loop import Loop
 from coach_trainer.recipes import owlvit
 from coach_trainer.recipes.sam3 import model as sam3
@@ -67,10 +67,10 @@ def test_boxes_and_masks_follow_their_pixels_into_every_view(index):
     sample = Sample(
         1, "", "", "ab" * 32, 200, 100, (*objects, Annotation(1, (1, 1, 90, 90), crowd=True))
     )
-    view = training_view(sample, index, OwlVitParams())
+    view = training_view(sample, (0, 0, 200, 100), index, OwlVitParams())
     seen, target = (
         view.of_image(Image.fromarray(mask)),
-        view.target(sample, 50, torch.device("cpu")),
+        view.target(sample, 50),
     )
     assert target.labels.tolist() == [0]
     assert (target.boxes[0] * torch.tensor(seen.size * 2)).tolist() == pytest.approx(
@@ -78,7 +78,7 @@ def test_boxes_and_masks_follow_their_pixels_into_every_view(index):
     )
     cells = Image.fromarray(target.masks[0].numpy() > 0.5).getbbox()
     assert (target.boxes[0] * 50).tolist() == pytest.approx(cells, abs=1)
-    assert (view == whole_view(sample)) == (index == 0)
+    assert (view == View((0, 0, 200, 100))) == (index == 0)
 
 
 def test_a_class_is_never_its_own_negative():

@@ -146,8 +146,8 @@ def test_cuda_never_falls_back_in_silence(shipped, monkeypatch, caplog):
         OwlVit.load(shipped, device="cuda")
     monkeypatch.setattr(machine, "find_gpus", lambda: ["GPU 0"])  # A card without its libraries.
     with pytest.raises(SetupError, match="`cuda` extra"):
-        Session(shipped / "model.onnx", "cuda")
-    session = Session(shipped / "model.onnx", "auto")
+        Session(lambda _: shipped / "model.onnx", "cuda")
+    session = Session(lambda _: shipped / "model.onnx", "auto")
     assert (session.provider, session.fell_back) == ("CPUExecutionProvider", True)
     assert "Running on the CPU" in caplog.text
 

@@ -54,12 +54,12 @@ def check_output(out: Path | None) -> None:
 def gpu_turn(device: str, purpose: str) -> Iterator[None]:
     """A GPU's memory holds one job. A CPU can be shared, so there nobody waits."""
     from coach_pipeline.cli.progress import watch
-    from coach_pipeline.machine import choose_device
+    from coach_pipeline.inference.session import inference_device
     from coach_pipeline.training.context import RunContext
     from coach_pipeline.training.turns import take_turn
 
     with ExitStack() as turn:
-        if choose_device(device).kind == "cuda":
+        if inference_device(device).kind == "cuda":
             watch(take_turn(turn, RunContext(".", gpus="0"), purpose))
         yield
 

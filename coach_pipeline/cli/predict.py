@@ -11,7 +11,6 @@ import click
 from coach_pipeline.cli import common
 from coach_pipeline.cli.common import Command, json_option, print_json, say
 from coach_pipeline.contract.errors import InputError
-from coach_pipeline.contract.files import atomically
 
 if TYPE_CHECKING:
     from coach_pipeline.inference.outputs import Found, Predictions
@@ -25,7 +24,17 @@ if TYPE_CHECKING:
 )
 @click.option("--min-confidence", type=float, help="From 0 to 1. Default: the model's thresholds.")
 @click.option("--max-detections", type=int, default=100, show_default=True, help="For each image.")
-@common.device_option
+@click.option(
+    "--device",
+    type=click.Choice(["auto", "cuda", "cpu", "tensorrt"]),
+    default="auto",
+    show_default=True,
+)
+@click.option(
+    "--precision",
+    type=click.Choice(["fp32", "fp16", "int8"]),
+    help="Default: the one that was chosen for this device.",
+)
 @click.option(
     "--format",
     "format_",
@@ -42,6 +51,7 @@ def predict(
     min_confidence: float | None,
     max_detections: int,
     device: str,
+    precision: str | None,
     format_: str | None,
     out: Path | None,
     draw: Path | None,
@@ -56,6 +66,7 @@ def predict(
     from coach_pipeline.inference.outputs import Predictions, find_images
     from coach_pipeline.inference.request import ImagePrompt
     from coach_pipeline.models.catalogue import find_recipe
+    from coach_pipeline.models.detector import DetectorRecipe
     from coach_pipeline.models.extras import PredictsFiles
 
     common.check_output(out)
@@ -63,6 +74,8 @@ def predict(
         raise InputError(f"{out} is one of the inputs. Give --out another file.")
     model_dir = model_dir.resolve()  # Once, since `current` may move on at any time.
     recipe = find_recipe(read_manifest(model_dir).recipe)
+    if precision and not isinstance(recipe, DetectorRecipe):
+        raise InputError(f"{recipe.name} has one precision. Leave --precision out.")
     errors: list[str] = []
     if isinstance(recipe, PredictsFiles):
         if prompts or draw or min_confidence is not None or format_ == "csv":
@@ -82,7 +95,10 @@ def predict(
             )
             for path in images
         ]
-        model = recipe.load(model_dir, device=device)
+        if isinstance(recipe, DetectorRecipe):
+            model = recipe.load(model_dir, device=device, precision=precision or "auto")
+        else:
+            model = recipe.load(model_dir, device=device)
         with common.gpu_turn(device, "coach predict"), _output(out) as file, display() as show:
             found = Predictions(model, requests, show)
             _write(file, found, format_ or (out.suffix[1:].lower() if out else ""), draw)
@@ -118,6 +134,7 @@ def _check_drawing_folder(folder: Path, paths: Sequence[Path], images: Sequence[
 
 
 def _drawn(predictions: "Predictions", folder: Path) -> "Found":
+    from coach_pipeline.contract.files import atomically
     from coach_pipeline.evaluation.previews import draw_found
 
     for name, found in predictions:
@@ -131,6 +148,8 @@ def _drawn(predictions: "Predictions", folder: Path) -> "Found":
 
 @contextmanager
 def _output(out: Path | None) -> Iterator[TextIO]:
+    from coach_pipeline.contract.files import atomically
+
     if out:
         with (
             atomically(out) as partial,

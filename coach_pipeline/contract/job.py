@@ -18,6 +18,7 @@ SAFETENSORS = "model.safetensors"
 TRAINING = "training.json"
 ONNX = "model.onnx"
 ONNX_DATA = "model.onnx_data"
+VARIANTS = {"int8": "model.int8.onnx", "fp16": "model.fp16.onnx"}
 TOKENIZER = "tokenizer.json"
 BASE_LICENCE = "BASE_MODEL_LICENSE"
 REFERENCE = "reference.json"
@@ -33,6 +34,8 @@ SPEED = "speed.json"
 SUSPECTS = "suspects.csv"
 THRESHOLD_CURVES = "thresholds.svg"
 VERDICT = "gate.json"
+
+CACHE_GB = 20.0
 
 JobStep = Literal["train", "export"]
 
@@ -50,6 +53,7 @@ class Job(Stored):
     params: dict[str, Any]
     live: dict[str, tuple[float, float]] = Field(default_factory=dict)  # See Params.live.
     processes: int = 1
+    cache_gb: float = CACHE_GB
     device: Literal["cuda", "cpu"]
     device_reason: str
     runner: str

@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from coach_pipeline.contract.files import Stored
 from coach_pipeline.contract.images import Preprocessing
 from coach_pipeline.contract.job import BASE_LICENCE
+from coach_pipeline.contract.tiling import Tiling
 
 
 class Lineage(BaseModel):
@@ -26,6 +27,7 @@ class Manifest(Stored):
 
     model_config = ConfigDict(extra="allow")
 
+    format_version: int = 2  # Version 1 had neither tiling nor precisions.
     recipe: str
     hashes: dict[str, str]
     parity: dict[str, float]
@@ -33,7 +35,7 @@ class Manifest(Stored):
 
     @property
     def runtime_hashes(self) -> dict[str, str]:
-        """Of the files without which the model cannot run."""
+        """Of the files that the model runs from."""
         return {name: sha256 for name, sha256 in self.hashes.items() if name != BASE_LICENCE}
 
 
@@ -41,6 +43,11 @@ class ModelClass(BaseModel):
     id: int | str
     name: str
     prompt: str
+
+
+class PrecisionChoice(BaseModel):
+    chosen: str
+    scores: dict[str, dict[str, float | None]]  # Each precision's, on the validation split.
 
 
 class DetectorDescription(BaseModel):
@@ -51,3 +58,5 @@ class DetectorDescription(BaseModel):
     thresholds: dict[str, float]
     masks: bool
     batch_size: int  # Images per call on the CPU that keep memory modest.
+    tiling: Tiling | None = None
+    precisions: dict[str, PrecisionChoice] = Field(default_factory=dict)  # By provider.

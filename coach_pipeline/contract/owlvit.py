@@ -1,8 +1,8 @@
 """The parameters of the `owlvit` recipe."""
 
-from typing import ClassVar
+from typing import Any, ClassVar, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from coach_pipeline.contract.params import (
     DetectorParams,
@@ -13,10 +13,26 @@ from coach_pipeline.contract.params import (
     Views,
 )
 
+_SHARED = {"int8_features": True, "warm_epochs": 2}
+# Chosen on the validation splits of BCCD and a set of car damage; see docs/performance.md.
+PRESETS: dict[str, dict[str, Any]] = {
+    "fast": _SHARED
+    | {"image_size": 256, "lora_layers": 0, "views": 1, "num_epochs": 3, "refiner_crops": 64},
+    "balanced": _SHARED | {"lora_layers": 0, "views": 2, "num_epochs": 10, "refiner_crops": 32},
+    "best": _SHARED | {"lora_layers": 1, "views": 4, "num_epochs": 16, "refiner_crops": 32},
+}
+
 
 class OwlVitParams(DetectorParams):
-    structural: ClassVar[tuple[str, ...]] = ("lora_rank", "lora_alpha", "lora_layers")
+    """The defaults below are those of `preset: null`, and stored jobs rely on them."""
 
+    structural: ClassVar[tuple[str, ...]] = ("lora_rank", "lora_alpha", "lora_layers")
+    added: ClassVar[tuple[str, ...]] = (*DetectorParams.added, "preset", "refiner_crops")
+
+    preset: Literal["fast", "balanced", "best"] | None = Field(
+        default="balanced",
+        description="`fast`, `balanced` or `best`: the defaults of the parameters that cost time.",
+    )
     num_epochs: Epochs = 10
     learning_rate: LearningRate = 4e-4
     early_stop_patience: Patience = 5
@@ -32,3 +48,23 @@ class OwlVitParams(DetectorParams):
     lora_layers: int = Field(
         default=2, ge=0, description="Top vision layers that get adapters; the rest run only once."
     )
+    refiner_crops: int = Field(
+        default=0,
+        ge=0,
+        le=1024,
+        description="Crops of each image that the box refiner learns from in a step; 0 omits it.",
+    )
+
+    @model_validator(mode="after")
+    def _apply_the_preset(self) -> Self:
+        """Its values stay unset, so that those of a later layer of settings replace them."""
+        kept = set(self.model_fields_set)
+        if kept & {"num_epochs", "checkpoint"}:
+            kept.add("warm_epochs")
+        if self.preset:
+            self.__dict__.update({k: v for k, v in PRESETS[self.preset].items() if k not in kept})
+        return self
+
+    @classmethod
+    def of_job(cls, values: dict[str, Any]) -> Self:
+        return cls.model_validate({"preset": None, **values})

@@ -105,6 +105,8 @@ class Params(Options):
     _noun: ClassVar[str] = "parameter"
     # Tuned weights fit only a model built with the same values of these.
     structural: ClassVar[tuple[str, ...]] = ()
+    # The first release lacks these, and so do its stored jobs and pinned images.
+    added: ClassVar[tuple[str, ...]] = ()
     # These may be set while training runs, within their ranges.
     live: ClassVar[LiveRanges] = {
         "learning_rate": (1e-12, 10),
@@ -140,7 +142,7 @@ class Params(Options):
     moving_average: AverageDecay = None
     early_stop_patience: Patience = 0
     mixed_precision: bool = Field(
-        default=True, description="On a GPU, train in bf16 (fp16 on cards without it)."
+        default=True, description="Train in bf16 where the device has it (fp16 on older GPUs)."
     )
     capture: bool = Field(
         default=False, description="Compile the step with `torch.compile` (CUDA graphs on a GPU)."
@@ -156,9 +158,18 @@ class Params(Options):
     def _accept_a_path(cls, value: object) -> object:
         return str(value) if hasattr(value, "__fspath__") else value
 
+    @classmethod
+    def of_job(cls, values: dict[str, Any]) -> Self:
+        """Any of `added` that they lack gets the value at which it does nothing."""
+        return cls.model_validate(values)
+
 
 class DetectorParams(Params):
     """The parameters that text-prompted detectors share."""
+
+    added: ClassVar[tuple[str, ...]] = (
+        *("warm_epochs", "int8_features", "tile_size", "tile_overlap", "precisions"),
+    )
 
     lora_rank: int = Field(default=8, ge=1, le=1024, description="Rank of the LoRA adapters.")
     lora_alpha: float = Field(default=16, gt=0, description="Adapters are scaled by alpha / rank.")
@@ -174,6 +185,27 @@ class DetectorParams(Params):
     horizontal_flips: bool = Field(
         default=True, description="Let views be mirrored. Turn off where left and right matter."
     )
+    warm_epochs: Annotated[int, Field(ge=1)] | None = Field(
+        default=None, description="In place of `num_epochs`, when starting from a tuned model."
+    )
+    int8_features: bool = Field(
+        default=False, description="On a CPU, run the frozen layers in int8 for training."
+    )
+    tile_size: Annotated[int, Field(ge=64)] | None = Field(
+        default=None, description="Cut larger images into square tiles of this many pixels."
+    )
+    tile_overlap: float = Field(
+        default=0.2, ge=0.05, le=0.5, description="The least share by which tiles overlap."
+    )
+    precisions: list[Literal["int8", "fp16"]] | None = Field(
+        default=None,
+        description="Faster graphs to try. By default, `[int8]` on a CPU and `[fp16]` on a GPU.",
+    )
+
+    @field_validator("precisions", mode="before")
+    @classmethod
+    def _accept_commas(cls, value: object) -> object:
+        return [*filter(None, value.split(","))] if isinstance(value, str) else value
 
     @field_validator("prompts", mode="before")
     @classmethod

@@ -87,7 +87,13 @@ class _Checked(Stored):
 def check(folder: Path, how: Reading = Reading()) -> dict[str, Any]:  # noqa: B008 (it is frozen)
     """The result of `coach check`. While no file has been written, it is remembered whole."""
     stamps, path = list_files(folder), cache.folder_for(folder) / "check.json"
-    inputs = [str(folder), signature(stamps), how.options.model_dump(), how.input_size]
+    inputs = [
+        str(folder),
+        signature(stamps),
+        how.options.model_dump(),
+        how.input_size,
+        how.tile_size,
+    ]
     key = json_sha256([*inputs, cache.rules_version()])
     if (kept := cache.load(_Checked, path)) and kept.key == key:
         return kept.result

@@ -18,6 +18,7 @@ from coach_pipeline.datasets.listing import MOST_FILES, Stamp
 from coach_pipeline.datasets.options import DatasetOptions
 from coach_pipeline.datasets.problems import Problems
 from coach_pipeline.datasets.samples import SampleReader, refuse_crowded
+from coach_pipeline.datasets.sight import Sight
 from coach_pipeline.datasets.splits import SPLIT_NAMES, split_of_folder
 from coach_pipeline.datasets.tree import Tree, folded, folder_of, name_of
 
@@ -30,6 +31,7 @@ class Reading:
     input_size: int | None = None  # The side of the square that the model sees.
     report: Callable[[Event], None] = lambda event: None
     is_for_training: bool = True  # If not, any splits will do, and none is made.
+    tile_size: int | None = None  # The side of the tiles that the model is given, if it is.
 
 
 def count_objects(split: Split) -> Counter[int]:
@@ -84,7 +86,10 @@ class Reader:
         self._looks = {one.sha256: one.look for one in facts.values()}
 
         how.report(Notice(message="Checking the labels."))
-        reader, splits = SampleReader(tree, facts, how.input_size), self.labels.splits
+        reader, splits = (
+            SampleReader(tree, facts, Sight(how.input_size, how.tile_size)),
+            self.labels.splits,
+        )
         for part in parts:
             name = part.split or "train"
             self._origins.setdefault(name, part.origin)

@@ -4,14 +4,15 @@ import os
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
+from statistics import median_low
 
 from coach_pipeline.contract.labels import Annotation, Sample
 from coach_pipeline.datasets.formats.parts import MOST_OBJECTS, Box, Entry, Label, Part
 from coach_pipeline.datasets.inspection import Facts
 from coach_pipeline.datasets.segmentation import bounds, read_mask
+from coach_pipeline.datasets.sight import Sight
 from coach_pipeline.datasets.tree import Tree, folder_of, name_of
 
-_SMALLEST_AREA, _THINNEST = 64, 2  # In pixels of the model's input.
 _NEARLY_ALL = 0.9
 
 _CHECK = "Check their labels"
@@ -21,14 +22,15 @@ _FLAWS = {
     "doubled-box": ("repeat another exactly and are left out of training", "Remove them"),
     "small-objects": (
         "are too small or thin to be found at the model's input size",
-        "Raise `image_size`, or crop the images",
+        "Raise `image_size`",
     ),
 }
 
 
 class SampleReader:
-    def __init__(self, tree: Tree, facts: Mapping[str, Facts], input_size: int | None) -> None:
-        self._tree, self._facts, self._input_size = tree, facts, input_size
+    def __init__(self, tree: Tree, facts: Mapping[str, Facts], sight: Sight) -> None:
+        self._tree, self._facts, self._sight = tree, facts, sight
+        self._helpful_tiles: list[int] = []
         self._real_folder = lru_cache(None)(lambda folder: os.path.realpath(tree.root / folder))
         self._flaws: Counter[tuple[str, str, str]] = Counter()
         self._firsts: dict[tuple[str, str, str], Entry] = {}
@@ -91,7 +93,7 @@ class SampleReader:
         self, annotations: Sequence[Annotation], entry: Entry, facts: Facts, shapes: Counter[str]
     ) -> None:
         seen: set[tuple[int, Box]] = set()
-        across, down = ((self._input_size or 0) / side for side in (facts.width, facts.height))
+        size = (facts.width, facts.height)
         for annotation in annotations:
             left, top, width, height = box = annotation.box_xywh
             right, bottom, code = left + width, top + height, None
@@ -101,8 +103,9 @@ class SampleReader:
                 code = "doubled-box"
             elif min(left, top, facts.width - right, facts.height - bottom) < -1:
                 code = "box-outside-image"
-            elif across and _is_small(width * across, height * down):
+            elif self._sight.misses(annotation, size):
                 code = "small-objects"
+                self._helpful_tiles += filter(None, [self._sight.tile_for(annotation, size)])
             seen.add((annotation.label, box))
             if code:
                 self._note(entry, code, *_FLAWS[code])
@@ -129,20 +132,19 @@ class SampleReader:
             self._tree.warn("boxes-look-like-corners", part.origin, message)
         for (code, flaw, fix), count in self._flaws.items():
             first = self._firsts[code, flaw, fix]
+            if code == "small-objects" and 2 * len(self._helpful_tiles) >= count:
+                fix = f"Cut the images up, with `tile_size: {median_low(self._helpful_tiles)}`"
             where = f" of {part.split}" if part.split else ""
             message = f"{count} object(s){where} {flaw}. {fix}; the first is in {first.file_name}."
             self._tree.warn(code, first.origin, message)
         self._flaws.clear()
         self._firsts.clear()
+        self._helpful_tiles.clear()
 
 
 def _in_pixels(values: Sequence[float], facts: Facts) -> tuple[float, ...]:
     sides = (facts.width, facts.height)
     return tuple(round(value * sides[place % 2], 3) for place, value in enumerate(values))
-
-
-def _is_small(width: float, height: float) -> bool:
-    return width * height < _SMALLEST_AREA or min(width, height) < _THINNEST
 
 
 def refuse_crowded(tree: Tree, parts: Sequence[Part]) -> None:

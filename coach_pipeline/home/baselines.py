@@ -42,7 +42,7 @@ def score_untuned(run: Run, context: RunContext) -> Generator[Event, None, Score
     place = Run(cache_folder(context) / UNTUNED_FOLDER / json_sha256(key)[:16])
     copy_dataset = partial(shutil.copyfile, run.folder / files.DATASET)
     exported = yield from steps.export_untuned(recipe, job, copy_dataset, place, context)
-    untuned = manifest.model_copy(update={"hashes": exported.artifacts})
+    untuned = manifest.model_copy(update={"hashes": exported.artifacts, "precisions": {}})
     return (yield from _score("the untuned model", place.folder, untuned, run, context))
 
 

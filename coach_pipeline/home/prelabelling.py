@@ -110,7 +110,7 @@ def prelabel(
         raise InputError("Two of the prompts mean the same to the model. Leave one out.")
     floor = min(threshold_of.values()) / 2  # Near misses count towards an image's uncertainty.
     requests = [ImagePrompt(path, texts, min_confidence=floor) for path in find_images([images])]
-    predictions = Predictions(model, requests, report, root=images.absolute())
+    predictions = Predictions(model, requests, report, root=images)
     labelled = [_label(name, found, threshold_of) for name, found in predictions]
     coco = _as_coco(labelled, list(threshold_of), list(prompts or threshold_of))
     source = f"{manifest.recipe}, {manifest.hashes[files.ONNX_DATA][:12]}"

@@ -3,6 +3,7 @@
 import uuid
 from collections.abc import Callable, Generator, Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
@@ -78,7 +79,10 @@ class Project:
     ) -> Generator[Event, None, Run]:
         """`interrupted_id` names the run of an earlier try, which even `retrain` goes on with."""
         params = self.params()
-        plan = yield from make_plan(self.recipe, self.read_dataset(), self.context, params)
+        context = replace(
+            self.context, run_dir=self._resumed.folder if self._resumed else self._runs
+        )
+        plan = yield from make_plan(self.recipe, self.read_dataset(), context, params)
         with ExitStack() as turn:
             # First, since the run ahead may be doing this very work.
             yield from self.take_turn(turn, "training")

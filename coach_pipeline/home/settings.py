@@ -126,7 +126,8 @@ def how_to_read(
     params = kind()
     with suppress(SettingsError):  # They may be another model's, and training reports them.
         params = merge_params(layers, kind)
-    return Reading(DatasetOptions(**options), getattr(params, "image_size", None), report)
+    size, tile = (getattr(params, name, None) for name in ("image_size", "tile_size"))
+    return Reading(DatasetOptions(**options), size, report, tile_size=tile)
 
 
 def _overlay(merged: dict[str, Any], values: Mapping[str, Any]) -> None:

@@ -24,6 +24,11 @@ class DetectorModel:
         """The ONNX Runtime provider that really runs the model."""
         return self._engine.session.provider
 
+    @property
+    def precision(self) -> str:
+        """`fp32`, `fp16` or `int8`: the graph that really runs."""
+        return self._engine.precision
+
     def infer(self, request: ImagePrompt | ImageSource) -> Detections:
         """A bare image is asked for the trained classes, at the stored thresholds."""
         return self.infer_batch([request])[0]

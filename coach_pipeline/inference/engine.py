@@ -1,11 +1,11 @@
-"""Batches images through a detector's graph."""
+"""Batches images, or their tiles, through a detector's graph."""
 
+import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from itertools import count, groupby, islice
+from itertools import chain, groupby, islice
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,57 +16,74 @@ from tokenizers import Tokenizer
 from coach_pipeline.contract import graph
 from coach_pipeline.contract import job as files
 from coach_pipeline.contract.detections import Detections
-from coach_pipeline.contract.errors import InputError, ModelError
+from coach_pipeline.contract.errors import InputError, ModelError, SettingsError
 from coach_pipeline.contract.images import open_image
-from coach_pipeline.contract.manifest import DetectorDescription, Manifest, ModelClass
-from coach_pipeline.contract.prompts import tokenize
+from coach_pipeline.contract.manifest import DetectorDescription, Manifest
+from coach_pipeline.contract.params import unknown_name
+from coach_pipeline.contract.tiling import Tile, join_tiles, tiles_of
 from coach_pipeline.inference.prefetch import prefetched
+from coach_pipeline.inference.providers import CPU, TENSORRT
+from coach_pipeline.inference.questions import Question, ask
 from coach_pipeline.inference.request import ImagePrompt, prompt_texts
-from coach_pipeline.inference.session import LazySession, Session
-from coach_pipeline.machine import choose_device
+from coach_pipeline.inference.session import LazySession, Session, inference_device
 
-
-@dataclass(eq=False)
-class Question:
-    """Prompts and limits, ready for the graph. Images that share one are batched together."""
-
-    classes: list[ModelClass]
-    thresholds: list[float]
-    inputs: dict[str, NDArray[Any]]
-    prompt_features: NDArray[np.float32] | None = None  # Known after one call.
-
+GRAPHS = {"fp32": files.ONNX, **files.VARIANTS}
+_GPU_BATCHES = 4  # A GPU's batch, as a multiple of the CPU's. Masks take too much memory for more.
 
 # How to open an image, and what to ask of it.
 Request = tuple[Callable[[], Image.Image], Question]
 
 
 @dataclass(frozen=True)
-class _Loaded:
+class _Piece:
+    """One tile of one image."""
+
     question: Question
     pixels: NDArray[np.uint8]
+    tile: Tile
+    tiles: Sequence[Tile]
     size_wh: tuple[int, int]
 
 
 class Engine:
-    precision = "fp32"
-
-    def __init__(self, folder: Path, manifest: Manifest, device: str) -> None:
-        choose_device(device)
+    def __init__(
+        self, folder: Path, manifest: Manifest, device: str, precision: str = "auto"
+    ) -> None:
+        inference_device(device)
         try:
             self.description = DetectorDescription.model_validate(manifest.model_dump())
         except ValidationError as error:
             raise ModelError(
                 f"{folder / files.MANIFEST} is not a detector's. Restore it or export again."
             ) from error
+        held = [
+            p for p, name in GRAPHS.items() if name in manifest.hashes and (folder / name).exists()
+        ]
+        if precision not in ("auto", *held):
+            raise SettingsError(
+                f"{folder}: {unknown_name('precision', precision, ['auto', *held])}"
+            )
         tokenizer = Tokenizer.from_file(str(folder / files.TOKENIZER))
         self._folder = folder
-        self._session = LazySession(folder / files.ONNX, device)
-        # Not a method: that would make a cycle, and keep the session in memory after its last use.
-        self.ask = lru_cache(maxsize=64)(partial(_ask, self.description, tokenizer))
+        # Not methods: they would make a cycle, and keep the session in memory after its last use.
+        graph_for = partial(_graph_for, folder, self.description, precision, held)
+        self._session = LazySession(partial(Session, graph_for, device, manifest.hashes))
+        self.ask = lru_cache(maxsize=64)(partial(ask, self.description, tokenizer))
 
     @property
     def session(self) -> Session:
         return self._session.get()
+
+    @property
+    def precision(self) -> str:
+        return next(p for p, name in GRAPHS.items() if name == self.session.path.name)
+
+    @property
+    def batch_size(self) -> int:
+        if self.precision == "int8":
+            return 1  # Its scales span the batch, so an image's neighbours would change its scores.
+        is_roomy = self.session.provider != CPU and not self.description.masks
+        return self.description.batch_size * (_GPU_BATCHES if is_roomy else 1)
 
     def pose(self, request: ImagePrompt) -> Request:
         texts = prompt_texts(request.prompt)
@@ -75,70 +92,89 @@ class Engine:
 
     def detect(self, requests: Iterable[Request]) -> Iterator[Detections | InputError]:
         """One result for each request, in order. An image that cannot be read yields its error."""
+        ahead = 2 if self.description.tiling else 2 * self.batch_size
+        pieces = chain.from_iterable(prefetched(self._load, requests, ahead))
+        found: list[Detections] = []
+        for result in self._answers(pieces):
+            if isinstance(result, InputError):
+                yield result
+                continue
+            piece, in_tile = result
+            found.append(in_tile)
+            if len(found) == len(piece.tiles):
+                yield _joined(found, piece)
+                found = []
 
-        def load(request: Request) -> _Loaded | InputError:
-            try:
-                image = request[0]()
-            except InputError as error:
-                return error
-            return _Loaded(request[1], self.description.preprocessing.apply(image), image.size)
+    def _load(self, request: Request) -> Sequence[_Piece | InputError]:
+        try:
+            image = request[0]()
+        except InputError as error:
+            return [error]
+        tiles, shrink = (
+            tiles_of(image.size, self.description.tiling),
+            self.description.preprocessing.apply,
+        )
+        parts = map(image.crop, tiles) if len(tiles) > 1 else [image]
+        return [
+            _Piece(request[1], shrink(part), tile, tiles, image.size)
+            for part, tile in zip(parts, tiles, strict=True)
+        ]
 
-        size = self.description.batch_size
-        loaded = prefetched(load, requests, ahead=2 * size)
-        for question, group in groupby(loaded, lambda item: getattr(item, "question", None)):
+    def _answers(
+        self, pieces: Iterable[_Piece | InputError]
+    ) -> Iterator[tuple[_Piece, Detections] | InputError]:
+        # A GPU tunes itself anew for each shape, so a short last batch is padded to the others'.
+        size, provider = self.batch_size, self.session.provider
+        rows = size if provider == TENSORRT else 0
+        for question, group in groupby(pieces, lambda item: getattr(item, "question", None)):
             while batch := list(islice(group, size)):
                 yield from (item for item in batch if isinstance(item, InputError))
                 if question:
-                    yield from self._run(question, [i for i in batch if isinstance(i, _Loaded)])
+                    rows = len(batch) if provider == CPU else max(rows, len(batch))
+                    yield from self._run([i for i in batch if isinstance(i, _Piece)], rows)
 
-    def _run(self, question: Question, batch: Sequence[_Loaded]) -> Iterator[Detections]:
+    def _run(self, batch: Sequence[_Piece], rows: int) -> Iterator[tuple[_Piece, Detections]]:
+        question = batch[0].question
         cache = question.prompt_features
         if cache is None:
             cache = np.empty((0, *self.session.input_shape(graph.PROMPT_CACHE)[1:]), np.float32)
-        images = np.stack([item.pixels for item in batch])
-        outputs = self.session.run({"images": images, graph.PROMPT_CACHE: cache, **question.inputs})
-        question.prompt_features = outputs.pop(graph.PROMPT_FEATURES)
+        images = np.stack([batch[min(row, len(batch) - 1)].pixels for row in range(rows)])
+        inputs = {"images": images, graph.PROMPT_CACHE: cache, **question.inputs}
+        outputs = self.session.run(inputs, on_device=[graph.PROMPT_FEATURES])
+        encoded = outputs.pop(graph.PROMPT_FEATURES)
+        if question.prompt_features is None:
+            question.prompt_features = encoded
         if not np.isfinite(outputs["scores"]).all():
-            raise ModelError(
-                f"{self._folder} gives NaN on {self.session.provider}. Try device cpu."
+            raise NotFinite(
+                f"{self._folder} gives NaN in {self.precision} on {self.session.provider}. "
+                "Try precision fp32, or device cpu."
             )
-        for row, item in enumerate(batch):
+        for row, piece in enumerate(batch):
+            left, top, right, bottom = piece.tile
             one = {name: values[row] for name, values in outputs.items()}
-            yield graph.read_outputs(one, question.classes, item.size_wh, question.thresholds)
+            floors = question.floors if len(piece.tiles) > 1 else question.thresholds
+            size = (right - left, bottom - top)
+            yield piece, graph.read_outputs(one, question.classes, size, floors)
 
 
-def _ask(
-    description: DetectorDescription,
-    tokenizer: Tokenizer,
-    prompts: tuple[str, ...] | None,
-    min_confidence: float | None,
-    limit: int,
-) -> Question:
-    classes = description.classes if prompts is None else _classes_for(description.classes, prompts)
-    if min_confidence is None:
-        stored = description.thresholds
-        thresholds = [stored.get(c.name, graph.DEFAULT_THRESHOLD) for c in classes]
-    else:
-        thresholds = [min_confidence] * len(classes)
-    ids, mask = tokenize(tokenizer, [c.prompt for c in classes])
-    inputs: dict[str, NDArray[Any]] = {
-        "input_ids": ids,
-        "attention_mask": mask,
-        "min_confidence": np.array(min(thresholds), dtype=np.float32),
-        "max_detections": np.array(min(limit, 2**31), dtype=np.int64),
-    }
-    return Question(classes, thresholds, inputs)
+class NotFinite(ModelError):
+    pass
 
 
-def _classes_for(trained: list[ModelClass], prompts: Sequence[str]) -> list[ModelClass]:
-    """A class's name or prompt means that class. Other text gets an id that no class has."""
-    known = {c.prompt.casefold(): c for c in trained} | {c.name.casefold(): c for c in trained}
-    known |= {c.name: c for c in trained}
-    new_ids = count(1 + max((int(c.id) for c in trained if str(c.id).isdecimal()), default=0))
-    chosen = [
-        known.get(text)
-        or known.get(text.casefold())
-        or ModelClass(id=next(new_ids), name=text, prompt=text)
-        for text in dict.fromkeys(prompts)
-    ]
-    return list({c.id: c for c in chosen}.values())
+def _joined(found: Sequence[Detections], piece: _Piece) -> Detections:
+    question = piece.question
+    thresholds = {c.name: t for c, t in zip(question.classes, question.thresholds, strict=True)}
+    return join_tiles(found, piece.tiles, piece.size_wh, question.limit, thresholds)
+
+
+def _graph_for(
+    folder: Path, description: DetectorDescription, wanted: str, held: Sequence[str], provider: str
+) -> Path:
+    """`auto` is what was scored and chosen on this provider, and fp32 on any other."""
+    if wanted == "auto":
+        choice = description.precisions.get(provider)
+        if (wanted := choice.chosen if choice else "fp32") not in held:
+            missing = folder / GRAPHS[wanted]
+            logging.getLogger("coach").warning("Running in fp32, as %s is missing.", missing)
+            wanted = "fp32"
+    return folder / GRAPHS[wanted]

@@ -30,7 +30,10 @@ def open_model(model_dir: str | os.PathLike[str], recipe: str) -> tuple[Path, Ma
         raise ModelError(
             f"{folder} holds a model of {manifest.recipe}, not {recipe}. Load it with that recipe."
         )
-    if altered := altered_files(folder, manifest.runtime_hashes):
+    # Without a faster graph, the model runs in fp32 and says so.
+    absent = {name for name in files.VARIANTS.values() if not (folder / name).exists()}
+    hashes = {name: h for name, h in manifest.runtime_hashes.items() if name not in absent}
+    if altered := altered_files(folder, hashes):
         path = folder / altered[0]
         state = "is truncated or was changed" if path.exists() else "is missing"
         raise ModelError(f"{path} {state}. Copy the model's files again, or export it again.")

@@ -50,7 +50,8 @@ class Predictions:
     ) -> None:
         self._task, self.categories, self._results = _predict(model, requests)
         self._paths = [Path(os.path.abspath(str(r.image))) for r in requests]  # noqa: PTH100
-        self.root = root or Path(os.path.commonpath([path.parent for path in self._paths]))
+        parents = (path.parent for path in self._paths)
+        self.root = Path(os.path.abspath(root or os.path.commonpath(list(parents))))  # noqa: PTH100
         self._report = report
         self.images = self.detections = 0
         self.errors: list[str] = []  # An unreadable image is left out.

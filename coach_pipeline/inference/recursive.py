@@ -12,7 +12,7 @@ from coach_pipeline.contract import job as files
 from coach_pipeline.contract import trm
 from coach_pipeline.contract.errors import InputError
 from coach_pipeline.contract.manifest import Manifest
-from coach_pipeline.inference.session import LazySession
+from coach_pipeline.inference.session import LazySession, Session
 
 _TOKENS_IN_A_BATCH = 4096
 MOST_RECURSIONS = 1024
@@ -23,7 +23,7 @@ class RecursiveModel:
 
     def __init__(self, folder: Path, manifest: Manifest, device: str) -> None:
         self._description = trm.TrmDescription.model_validate(manifest.model_dump())
-        self._session = LazySession(folder / files.ONNX, device)
+        self._session = LazySession(lambda: Session(lambda _: folder / files.ONNX, device))
 
     @property
     def provider(self) -> str:

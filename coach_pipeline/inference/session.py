@@ -1,58 +1,61 @@
 """An ONNX Runtime session that never changes device in silence."""
 
 import logging
-import os
 import threading
-from collections.abc import Mapping
-from importlib import metadata
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from numpy.typing import NDArray
+import numpy as np
 
 from coach_pipeline.contract.errors import ModelError, SetupError
-from coach_pipeline.machine import choose_device, usable_cores
+from coach_pipeline.inference.providers import (
+    CPU,
+    CUDA,
+    TENSORRT,
+    open_graph,
+    open_on_gpu,
+    package_clash,
+    tensorrt_options,
+)
+from coach_pipeline.machine import Device, choose_device
 
-CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
 _NOT_LOADING = "ONNX Runtime does not load ({}). Install coach again."
-_CUDA_OPTIONS = {
-    "use_tf32": "0",  # TF32 moves scores in the third decimal, away from what was checked.
-    "cudnn_conv_algo_search": "HEURISTIC",
-}
 
 
-def package_clash() -> str | None:
-    """The two packages write to one folder, and the later one wins."""
-    try:
-        metadata.version("onnxruntime"), metadata.version("onnxruntime-gpu")
-    except metadata.PackageNotFoundError:
-        return None
-    return (
-        "onnxruntime and onnxruntime-gpu are both installed, which can hide CUDA. Uninstall both, "
-        "then install onnxruntime-gpu alone."
-    )
+def inference_device(choice: str) -> Device:
+    return choose_device("cuda" if choice == "tensorrt" else choice)
 
 
 class Session:
-    def __init__(self, path: Path, device: str) -> None:
-        chosen = choose_device(device)
+    def __init__(
+        self, graph_for: Callable[[str], Path], device: str, hashes: Mapping[str, str] | None = None
+    ) -> None:
+        """`graph_for` gives the file to run on a provider. TensorRT needs the model's hashes."""
+        chosen = inference_device(device)
         self.reason = chosen.reason
         self.fell_back = False
         if chosen.kind == "cuda":
+            self.path = graph_for(TENSORRT if device == "tensorrt" else CUDA)
+            model = {**(hashes or {}), "graph": self.path.name}
             try:
-                self._session = _open_on_cuda(path)
+                options = tensorrt_options(model) if device == "tensorrt" else None
+                self._session = open_on_gpu(self.path, options)
                 return
             except SetupError as error:
-                if device == "cuda":
+                if device != "auto":
                     raise
                 self.reason, self.fell_back = f"device is auto, and {error}", True
                 logging.getLogger("coach").warning("Running on the CPU: %s", self.reason)
+        self.path = graph_for(CPU)
         try:
-            self._session = _open(path, [CPU])
+            self._session = open_graph(self.path, [CPU])
         except ImportError as error:
             raise SetupError(_NOT_LOADING.format(error)) from error
         except Exception as error:  # ONNX Runtime's errors share no narrower base.
-            raise ModelError(f"Cannot load {path}: {error}. Copy or export it again.") from error
+            raise ModelError(
+                f"Cannot load {self.path}: {error}. Copy or export it again."
+            ) from error
 
     @property
     def provider(self) -> str:
@@ -61,14 +64,16 @@ class Session:
     def input_shape(self, name: str) -> list[Any]:
         return list(next(i.shape for i in self._session.get_inputs() if i.name == name))
 
-    def run(self, inputs: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
-        """Safe from threads: each call has a binding of its own."""
+    def run(self, inputs: Mapping[str, Any], on_device: Collection[str] = ()) -> dict[str, Any]:
+        """Safe from threads. Outputs named in `on_device` stay there, as inputs for later calls."""
         binding = self._session.io_binding()
         for name, value in inputs.items():
-            binding.bind_cpu_input(name, value)
+            is_array = isinstance(value, np.ndarray)
+            (binding.bind_cpu_input if is_array else binding.bind_ortvalue_input)(name, value)
         names = [output.name for output in self._session.get_outputs()]
         for name in names:
-            binding.bind_output(name, "cuda" if self.provider == CUDA else "cpu")
+            stays = name in on_device and self.provider != CPU
+            binding.bind_output(name, "cuda" if stays else "cpu")
         try:
             self._session.run_with_iobinding(binding)
         except RuntimeError as error:
@@ -77,20 +82,21 @@ class Session:
             raise SetupError(
                 f"{self.provider} ran out of memory. Ask fewer prompts at once, or change device."
             ) from error
-        return dict(zip(names, binding.copy_outputs_to_cpu(), strict=True))
+        outputs = zip(names, binding.get_outputs(), strict=True)
+        return {n: value if n in on_device else np.array(value.numpy()) for n, value in outputs}
 
 
 class LazySession:
     """Opens its session at first use, and only once however many threads ask."""
 
-    def __init__(self, path: Path, device: str) -> None:
-        self._path, self._device = path, device
+    def __init__(self, open_session: Callable[[], Session]) -> None:
+        self._open = open_session
         self._session: Session | None = None
         self._opening = threading.Lock()
 
     def get(self) -> Session:
         with self._opening:
-            self._session = self._session or Session(self._path, self._device)
+            self._session = self._session or self._open()
             return self._session
 
 
@@ -102,35 +108,5 @@ def probe_provider(device: str) -> str:
         import onnxruntime.datasets
     except ImportError as error:
         raise SetupError(_NOT_LOADING.format(error)) from error
-    session = Session(Path(onnxruntime.datasets.get_example("sigmoid.onnx")), device)
+    session = Session(lambda _: Path(onnxruntime.datasets.get_example("sigmoid.onnx")), device)
     return f"{onnxruntime.__version__} runs on {session.provider}."
-
-
-def _open(path: Path, providers: list[Any]) -> Any:
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 3
-    if usable_cores() < (os.cpu_count() or 1):  # Its default counts cores that we may not use.
-        options.intra_op_num_threads = usable_cores()
-    # Idle threads would otherwise spin on the cores that decode the next images.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    return onnxruntime.InferenceSession(path, options, providers, enable_fallback=False)
-
-
-def _open_on_cuda(path: Path) -> Any:
-    fix = (
-        package_clash()
-        or "Install coach's `cuda` extra and a driver for CUDA 13; see `coach doctor`."
-    )
-    try:
-        import onnxruntime
-
-        onnxruntime.preload_dlls()
-        session = _open(path, [(CUDA, _CUDA_OPTIONS), CPU])
-    except Exception as error:
-        raise SetupError(f"ONNX Runtime cannot use the GPU ({error!s:.300}). {fix}") from error
-    # A provider that fails to load is dropped with no more than a log line.
-    if session.get_providers()[0] != CUDA:
-        raise SetupError(f"ONNX Runtime could not load its CUDA provider. {fix}")
-    return session

@@ -3,12 +3,13 @@
 import json
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from coach_pipeline.contract import job as files
+from coach_pipeline.contract.events import Event
 from coach_pipeline.contract.files import atomically
 from coach_pipeline.contract.labels import LabelledImages
 from coach_pipeline.contract.manifest import Manifest
@@ -26,6 +27,7 @@ from coach_pipeline.inference.detector import DetectorModel
 from coach_pipeline.inference.engine import Engine
 from coach_pipeline.inference.json_stream import write_json_list
 from coach_pipeline.inference.model_folder import open_model, read_manifest
+from coach_pipeline.models import precisions
 from coach_pipeline.models.assessing import store_thresholds
 from coach_pipeline.models.scoring import detect, results_of
 from coach_pipeline.training.protocols import TrainerImage
@@ -56,12 +58,16 @@ class DetectorRecipe:
     def write_demo(self, folder: Path) -> None:
         write_synthetic_scratches(folder)
 
-    def load(self, model_dir: str | os.PathLike[str], *, device: str = "auto") -> DetectorModel:
+    def load(
+        self, model_dir: str | os.PathLike[str], *, device: str = "auto", precision: str = "auto"
+    ) -> DetectorModel:
         """Check the model's files. ONNX Runtime opens them at the first inference."""
-        return DetectorModel(self.engine(model_dir, device))
+        return DetectorModel(self.engine(model_dir, device, precision))
 
-    def engine(self, model_dir: str | os.PathLike[str], device: str) -> Engine:
-        return Engine(*open_model(model_dir, self.name), device)
+    def engine(
+        self, model_dir: str | os.PathLike[str], device: str, precision: str = "auto"
+    ) -> Engine:
+        return Engine(*open_model(model_dir, self.name), device, precision)
 
     def check_parity(self, run_dir: Path, manifest: dict[str, Any], device: str) -> Parity:
         reference = json.loads((run_dir / files.REFERENCE).read_bytes())
@@ -71,6 +77,11 @@ class DetectorRecipe:
         engine = Engine(run_dir, Manifest(**manifest), device)
         results = results_of(detect(engine, dataset.classes, valid))
         return parity.compare(valid, reference["results"], results)
+
+    def choose_precisions(
+        self, run_dir: Path, manifest: Manifest, device: str
+    ) -> Generator[Event, None, Manifest]:
+        return precisions.choose_precisions(run_dir, manifest, device)
 
     def predict_validation(self, run_dir: Path, device: str) -> Summary:
         engine = self.engine(run_dir, device)

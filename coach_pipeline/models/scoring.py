@@ -10,7 +10,8 @@ from coach_pipeline.contract.errors import InputError, ModelError
 from coach_pipeline.contract.graph import COCO_MAX_DETECTIONS
 from coach_pipeline.contract.labels import Id, Sample, Split
 from coach_pipeline.evaluation.listening import Answers
-from coach_pipeline.inference.engine import Engine, Question
+from coach_pipeline.inference.engine import Engine
+from coach_pipeline.inference.questions import Question
 
 _LISTENING_IMAGES = 200
 

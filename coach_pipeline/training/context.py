@@ -10,6 +10,7 @@ from pydantic import Field
 
 from coach_pipeline.contract.errors import SettingsError
 from coach_pipeline.contract.files import json_sha256
+from coach_pipeline.contract.job import CACHE_GB
 from coach_pipeline.contract.params import Options
 from coach_pipeline.machine import Device, DeviceChoice, choose_device, home_folder
 
@@ -38,6 +39,9 @@ class Placement(Options):
     image: Annotated[str, Field(pattern=r"^\w[\w./:@-]*$")] | None = Field(
         default=None, description="Pin the trainer image, as `NAME@sha256:DIGEST`."
     )
+    cache_gb: float = Field(
+        default=CACHE_GB, ge=0, description="The most disk that cached features take; 0 keeps none."
+    )
     silence_seconds: Annotated[float, Field(gt=0)] | None = Field(
         default=SILENCE_SECONDS,
         description="Stop a trainer that says nothing for this long, unless it is paused.",
@@ -59,6 +63,7 @@ class RunContext:
     image: str | None = None
     silence_seconds: float | None = SILENCE_SECONDS
     cache_dir: str | os.PathLike[str] | None = None
+    cache_gb: float = CACHE_GB
 
     def __post_init__(self) -> None:
         Placement.model_validate({name: getattr(self, name) for name in Placement.model_fields})

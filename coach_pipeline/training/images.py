@@ -17,6 +17,7 @@ from coach_pipeline.training.weights import base_files
 
 BAKED_FOLDER = "/opt/coach/base"
 _BASE_LABEL = "coach.base"
+_CONTRACT_LABEL = "coach.contract"
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Image:
     id: str  # The same wherever the image is copied to; a registry's digest is not.
     digest: str
     baked_base: BaseWeights | None
+    is_first_release: bool
 
 
 def inspect(reference: str) -> Image:
@@ -33,10 +35,9 @@ def inspect(reference: str) -> Image:
         raise SetupError(f"The image {reference} is not here. Run `coach image build`.")
     facts = json.loads(result.stdout)[0]
     digest = reference.partition("@")[2] or facts["Digest"]
-    baked = (facts.get("Labels") or {}).get(_BASE_LABEL)
-    return Image(
-        reference, facts["Id"], digest, BaseWeights.model_validate_json(baked) if baked else None
-    )
+    labels = facts.get("Labels") or {}
+    baked = BaseWeights.model_validate_json(labels[_BASE_LABEL]) if _BASE_LABEL in labels else None
+    return Image(reference, facts["Id"], digest, baked, _CONTRACT_LABEL not in labels)
 
 
 def ensure(

@@ -4,7 +4,7 @@ import os
 from collections.abc import Generator, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from coach_pipeline.contract import job as files
 from coach_pipeline.contract.errors import ModelError, SettingsError
@@ -46,6 +46,7 @@ def make_plan(
     device = training_device(context)
     base, initial = None, None
     if earlier := _earlier_run(params.checkpoint):
+        params = _shaped_like(earlier.job(), params)
         base = yield from find_again(_fitting_job(earlier, recipe.name, params).base)
         initial = earlier.folder / files.WEIGHTS
     elif source := params.checkpoint or (None if context.image else recipe.base_model):
@@ -57,7 +58,8 @@ def make_plan(
         recipe=recipe.name,
         trainer=recipe.image.entry_point,
         steps=["train"],
-        params=params.model_dump(mode="json"),
+        params=_stated(params, runner, Run(Path(context.run_dir))),
+        cache_gb=context.cache_gb,
         live=dict(params.live),
         processes=_processes(context, device, runner),
         device=device.kind,
@@ -84,6 +86,22 @@ def warm_start(plan: Plan, current: Run, params: Params) -> Generator[Event, Non
     yield Notice(message=f"Starting from the current model, version {current.folder.name}.")
     tuned = current.folder / files.WEIGHTS
     return plan.starting_from(tuned, file_sha256(tuned))
+
+
+def _stated(params: Params, runner: Runner, run: Run) -> dict[str, Any]:
+    """An image or a run of the first release gets the defaults and the names of that release."""
+    added = set(params.added)
+    is_early = runner.is_first_release or (run.has(files.JOB) and not added & set(run.job().params))
+    if is_early and added and not added & params.model_fields_set:
+        given = params.model_dump(exclude_unset=True)
+        return params.of_job(given).model_dump(mode="json", exclude=added)
+    return params.model_dump(mode="json")
+
+
+def _shaped_like(earlier: Job, params: Params) -> Params:
+    """What the user left open is as the weights to start from need it."""
+    theirs = {name: earlier.params[name] for name in params.structural if name in earlier.params}
+    return params.model_validate(theirs | params.model_dump(exclude_unset=True))
 
 
 def _processes(context: RunContext, device: Device, runner: Runner) -> int:

@@ -1,11 +1,13 @@
 """What coach needs from a recipe and its dataset. Everything else is written once, for all."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Generator, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
+from coach_pipeline.contract.events import Event
+from coach_pipeline.contract.manifest import Manifest
 from coach_pipeline.contract.params import Params
 from coach_pipeline.contract.summary import Parity, Summary
 
@@ -59,6 +61,14 @@ class Trainable(Protocol):
 class ChoosesThresholds(Protocol):
     def choose_thresholds(self, run_dir: Path, device: str) -> None:
         """Optional. Store in the manifest the ones that do best on the validation split."""
+
+
+@runtime_checkable
+class ChoosesPrecisions(Protocol):
+    def choose_precisions(
+        self, run_dir: Path, manifest: Manifest, device: str
+    ) -> Generator[Event, None, Manifest]:
+        """Optional. Score the export's faster graphs, and return the manifest with the choice."""
 
 
 class Inferable(Protocol):

@@ -17,7 +17,14 @@ from coach_pipeline.contract.params import essential
 from coach_pipeline.locks import is_held, try_lock
 
 # The manifest comes first: without it, what is left does not look like a model.
-EXPORTED = (files.MANIFEST, files.ONNX, files.ONNX_DATA, files.TOKENIZER, files.REFERENCE)
+EXPORTED = (
+    files.MANIFEST,
+    files.ONNX,
+    files.ONNX_DATA,
+    files.TOKENIZER,
+    files.REFERENCE,
+    *files.VARIANTS.values(),
+)
 SCORED = (
     *(files.VERDICT, files.METRICS, files.REPORT, files.SUSPECTS, files.THRESHOLD_CURVES),
     *(files.PREDICTIONS, files.TEST_PREDICTIONS, files.UNRELATED, files.SPEED, files.PREVIEWS),

@@ -28,6 +28,9 @@ _TRAINER_ENV = {
     "PYTHONUNBUFFERED": "1",
     "PYTHONFAULTHANDLER": "1",
     "TOKENIZERS_PARALLELISM": "false",
+    # Or glibc gives each freed tensor back to the kernel, and page faults take a fifth of the time.
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(512 << 20),
 }
 
 
@@ -35,6 +38,7 @@ class Runner(Protocol):
     name: str
     digest: str
     baked_base: BaseWeights | None
+    is_first_release: bool
     context: RunContext
 
     def prepare(self, run: Path) -> None: ...
@@ -54,6 +58,7 @@ class PodmanRunner:
         self._owner = uuid.uuid4().hex
         self.digest = image.digest
         self.baked_base = image.baked_base
+        self.is_first_release = image.is_first_release
 
     def prepare(self, run: Path) -> None:
         """A killed worker's container may still be on the device, or writing to this folder."""
@@ -110,6 +115,7 @@ def _mount(source: Path, target: str, writable: bool = False) -> str:
 class LocalRunner:
     name = "local"
     baked_base: BaseWeights | None = None
+    is_first_release = False
 
     def __init__(self, recipe: Trainable, context: RunContext) -> None:
         self._extension, self.context = recipe.image.context, context

@@ -19,7 +19,7 @@ from coach_pipeline.contract.summary import Parity
 from coach_pipeline.training.context import RunContext, training_device
 from coach_pipeline.training.execute import execute
 from coach_pipeline.training.plan import Plan, find_again
-from coach_pipeline.training.protocols import Trainable
+from coach_pipeline.training.protocols import ChoosesPrecisions, Trainable
 from coach_pipeline.training.run import (
     EXPORTED,
     SCORED,
@@ -119,6 +119,8 @@ def export(
             if parity.faults:
                 raise ParityError(parity)
             manifest.parity = parity.measured
+            if isinstance(recipe, ChoosesPrecisions):
+                manifest = yield from recipe.choose_precisions(run.folder, manifest, context.device)
             manifest.write(run.folder / files.MANIFEST)
         except BaseException:
             run.remove(*EXPORTED)
@@ -163,6 +165,7 @@ def _export_job(
     changes = {
         "steps": ["export"],
         "processes": 1,
+        "cache_gb": context.cache_gb,
         "runner": runner.name,
         "image_digest": runner.digest,
         "device": device.kind,

@@ -20,6 +20,8 @@ T = TypeVar("T")
 class Recipe(Task):
     """`Job.trainer` names a callable that builds one from a Session."""
 
+    optional_weights: tuple[str, ...] = ()  # Prefixes of parts that a run to start from may lack.
+
     @abstractmethod
     def export(self) -> dict[str, Any]:
         """Write and announce the model's files. Returns the recipe's own manifest fields."""

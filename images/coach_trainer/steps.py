@@ -58,7 +58,7 @@ def run_job(
 def _train(recipe: Recipe, session: Session) -> dict[str, Any]:
     job = session.job
     if job.initial_sha256:
-        load_weights(recipe.model, session.run / files.INITIAL_WEIGHTS)
+        load_weights(recipe.model, session.run / files.INITIAL_WEIGHTS, recipe.optional_weights)
     loop = Loop(
         recipe,
         session.run,

@@ -31,6 +31,15 @@ def iou_and_giou(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
     return iou, iou - (hull - union) / hull.clamp(min=_TINY)
 
 
+def pairwise_iou(boxes: Tensor) -> Tensor:
+    """From (..., n, 4) to (..., n, n). Edge by edge, as that broadcasts several times faster."""
+    left, top, right, bottom = (edge[..., None] for edge in boxes.unbind(dim=-1))
+    width = (torch.minimum(right, right.mT) - torch.maximum(left, left.mT)).relu()
+    height = (torch.minimum(bottom, bottom.mT) - torch.maximum(top, top.mT)).relu()
+    areas, overlap = (right - left) * (bottom - top), width * height
+    return overlap / (areas + areas.mT - overlap + _TINY)
+
+
 def l1_distance(first: Tensor, second: Tensor) -> Tensor:
     """Between centres and sizes, as DETR measures it."""
     return (xyxy_to_cxcywh(first) - xyxy_to_cxcywh(second)).abs().sum(dim=-1)

@@ -8,20 +8,23 @@ import torch
 from torch import Tensor
 
 from coach_pipeline.contract import graph
+from coach_pipeline.contract import job as files
 from coach_pipeline.contract.prompts import tokenize
-from coach_trainer.detection.attention import FUSED_ATTENTION
+from coach_trainer.detection.attention import FUSED_ATTENTION, unfuse_attention
 from coach_trainer.detection.model import Detector
-from coach_trainer.onnx_graph import save_graph, trace
+from coach_trainer.detection.precisions import REWRITES
+from coach_trainer.onnx_graph import save_graph, save_variant, trace
 
 
-def export_detector(model: Detector, run: Path) -> None:
+def export_detector(model: Detector, run: Path, precisions: Sequence[str]) -> list[str]:
+    """Returns the names of the files that it wrote."""
     # Sizes above 1 that differ, or torch would take them for constants or for each other.
     size = model.preprocessing.size
     images = torch.zeros(2, size, size, 3, dtype=torch.uint8)
     ids, mask = map(torch.from_numpy, tokenize(model.tokenizer, ["a", "b", "c"]))
 
     def detect(images: Tensor, *rest: Tensor) -> tuple[Tensor, ...]:
-        return model.detect(model.frozen_features(images), *rest)
+        return model.detect(images, model.frozen_features(images), *rest)
 
     text = trace(
         model,
@@ -40,10 +43,16 @@ def export_detector(model: Detector, run: Path) -> None:
             "max_detections": (torch.tensor(10), None),
         },
         [name for name in graph.OUTPUTS if model.mask_size or name != "masks"],
-        FUSED_ATTENTION if model.fuses_attention else None,
+        FUSED_ATTENTION,
     )
     _add_text_encoder(detector.graph, text.graph)
     save_graph(detector, run)
+    variants = {files.VARIANTS[precision]: REWRITES[precision] for precision in precisions}
+    for name, rewrite in variants.items():
+        save_variant(run, name, rewrite)
+    if not model.fuses_attention:
+        save_variant(run, files.ONNX, unfuse_attention)
+    return [files.ONNX, files.ONNX_DATA, *variants]
 
 
 def _add_text_encoder(detector: ir.Graph, text: ir.Graph) -> None:

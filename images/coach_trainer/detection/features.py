@@ -1,80 +1,116 @@
-"""The frozen layers' output, kept on disk by content so that it is computed only once."""
+"""What the model sees of each view, and its frozen layers' output, each computed only once."""
 
-import shutil
-from collections.abc import Sequence
-from dataclasses import astuple
-from pathlib import Path
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
+from dataclasses import astuple, dataclass
+from itertools import islice
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
+from PIL import Image
 from torch import Tensor
 
 from coach_pipeline.contract.events import Warned
-from coach_pipeline.contract.files import atomically, json_sha256
+from coach_pipeline.contract.files import json_sha256
 from coach_pipeline.contract.labels import Sample
-from coach_pipeline.contract.params import Params
+from coach_pipeline.contract.params import DetectorParams
+from coach_trainer.detection.int8 import Int8Linears
 from coach_trainer.detection.model import Detector
+from coach_trainer.detection.store import ArrayStore
 from coach_trainer.detection.views import View
-from coach_trainer.loop.optimiser import autocast
+from coach_trainer.loop.precision import autocast, low_precision
 from coach_trainer.session import Session
 
-FORMAT_VERSION = 1
-SPARE_DISK_BYTES = 5 * 10**9  # Left for checkpoints and the export.
+FORMAT_VERSION = 2
 
 
-def pixels(model: Detector, session: Session, sample: Sample, views: Sequence[View]) -> Tensor:
-    image = sample.open(session.host_root)
-    stack = np.stack([model.preprocessing.apply(view.of_image(image)) for view in views])
-    return torch.from_numpy(stack).to(session.device)
+@dataclass
+class Seen:
+    """One view of one image."""
+
+    key: str
+    pixels: NDArray[np.uint8]
+    features: NDArray[Any] | None
 
 
 class FeatureCache:
-    def __init__(self, model: Detector, params: Params, session: Session) -> None:
-        self._model, self._params, self._session = model, params, session
-        recipe = [
-            FORMAT_VERSION,
-            session.job.base and session.job.base.sha256,
-            model.preprocessing.model_dump(),
-            model.cut_point,
-            session.device.type == "cuda" and params.mixed_precision,
-        ]
-        self._folder = session.cache / "features" / json_sha256(recipe)[:16]
-        self._folder.mkdir(parents=True, exist_ok=True)
-        self._storing = model.cut_point is not None
+    def __init__(self, model: Detector, params: DetectorParams, session: Session) -> None:
+        self._model, self._device = model, session.device
+        self._host_root = session.host_root
+        self._last_opened: tuple[str, Image.Image] | None = None
+        self._store = ArrayStore(
+            session.cache / "features",
+            int(session.job.cache_gb * 1e9),
+            lambda message: session.emit(Warned(message=message)),
+        )
+        dtype = low_precision(params, model)
+        self._precision: AbstractContextManager[object] = autocast(self._device, dtype)
+        if params.int8_features and self._device.type == "cpu" and Int8Linears.work_here():
+            self._precision, self.precision = Int8Linears(), "int8"
+        else:
+            self.precision = str(dtype or torch.float32).removeprefix("torch.")
+        self._of_pixels = [FORMAT_VERSION, model.preprocessing.model_dump()]
+        self._of_features = [session.job.base and session.job.base.sha256, model.cut_point]
 
-    def fill(self, sample: Sample, views: Sequence[View]) -> None:
-        missing = [view for view in views if not self._path(sample, view).exists()]
-        if missing and self._storing:
-            self._compute(sample, missing)
+    def lacking(self, views: Iterable[tuple[Sample, View]]) -> list[tuple[Sample, View]]:
+        """Those not yet stored. The others are marked as in use, so nothing evicts them."""
+        if not self._model.cut_point:
+            return []
+        return [one for one in views if not all([*map(self._store.keep, self._keys(*one))])]
 
-    def get(self, sample: Sample, view: View) -> Tensor:
-        try:
-            features = torch.from_numpy(np.load(self._path(sample, view)))
-        except (OSError, ValueError, EOFError):  # Never stored, or damaged since.
-            features = self._compute(sample, [view])[0]
-        return features.to(self._session.device).float()
+    def fill(self, views: Iterable[tuple[Sample, View]]) -> None:
+        """One batch is decoded while the one before it is computed."""
+        batches = self._batches(iter(views))
+        with ThreadPoolExecutor(1) as pool:
+            coming = pool.submit(next, batches, list[Seen]())
+            while (batch := coming.result()) and not self._store.is_full:
+                coming = pool.submit(next, batches, list[Seen]())
+                self._compute(batch)
 
-    def _path(self, sample: Sample, view: View) -> Path:
-        return self._folder / f"{json_sha256([sample.sha256, astuple(view)])[:32]}.npy"
+    def look(self, sample: Sample, view: View) -> Seen:
+        """All but the model's own work. Safe from any thread."""
+        of_pixels, of_features = self._keys(sample, view)
+        if (pixels := self._store.get(of_pixels)) is None:
+            pixels = self._model.preprocessing.apply(view.of_image(self._open(sample)))
+            self._store.put(of_pixels, pixels)
+        return Seen(of_features, pixels, self._store.get(of_features))
+
+    def pixels(self, batch: Sequence[Seen]) -> Tensor:
+        return torch.from_numpy(np.stack([seen.pixels for seen in batch])).to(self._device)
+
+    def features(self, batch: Sequence[Seen]) -> Tensor:
+        if not self._model.cut_point:
+            return self.pixels(batch).float()
+        self._compute(batch)
+        stacked = np.stack([np.asarray(seen.features) for seen in batch])
+        return torch.from_numpy(stacked).to(self._device).float()
+
+    def _open(self, sample: Sample) -> Image.Image:
+        """Decoded once for all its tiles and views, which come together."""
+        last = self._last_opened
+        if not last or last[0] != sample.sha256:
+            last = self._last_opened = sample.sha256, sample.open(self._host_root)
+        return last[1]
+
+    def _batches(self, views: Iterator[tuple[Sample, View]]) -> Iterator[list[Seen]]:
+        while batch := list(islice(views, self._model.inference_batch_size)):
+            yield [self.look(*one) for one in batch]
+
+    def _keys(self, sample: Sample, view: View) -> tuple[str, str]:
+        of_pixels = json_sha256([self._of_pixels, sample.sha256, astuple(view)])
+        return of_pixels, json_sha256([of_pixels, self._of_features, self.precision])
 
     @torch.no_grad()
-    def _compute(self, sample: Sample, views: Sequence[View]) -> Tensor:
-        images = pixels(self._model, self._session, sample, views)
-        with autocast(self._params, self._session.device):
-            batches = images.split(self._model.inference_batch_size)
-            features = torch.cat([self._model.frozen_features(batch) for batch in batches])
-        # Halved whether stored or not, so that a result never depends on the cache's state.
-        if self._model.cut_point and (halved := features.half()).isfinite().all():
-            features = halved
-        for view, one in zip(views, features, strict=True):
-            self._store(self._path(sample, view), one)
-        return features
-
-    def _store(self, path: Path, features: Tensor) -> None:
-        if self._storing and shutil.disk_usage(self._folder).free < SPARE_DISK_BYTES:
-            self._storing = False
-            message = "The disk is nearly full, so features are now recomputed at each epoch."
-            self._session.emit(Warned(message=message))
-        if self._storing:
-            with atomically(path) as partial, partial.open("wb") as file:
-                np.save(file, features.cpu().numpy())
+    def _compute(self, batch: Sequence[Seen]) -> None:
+        lacking = iter([seen for seen in batch if seen.features is None])
+        while some := list(islice(lacking, self._model.inference_batch_size)):
+            with autocast(self._device, None), self._precision:
+                computed = self._model.frozen_features(self.pixels(some)).float()
+            for seen, features in zip(some, computed, strict=True):
+                # Halved whether stored or not, so that a result never depends on the cache.
+                halved = features.half()
+                seen.features = (halved if halved.isfinite().all() else features).cpu().numpy()
+                self._store.put(seen.key, seen.features)

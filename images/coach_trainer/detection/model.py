@@ -1,7 +1,7 @@
 """What a detector's architecture provides. Training, validation and export build on it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from tokenizers import Tokenizer
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from coach_pipeline.contract.images import Preprocessing
 from coach_trainer.detection.prompts import Prompts
+from coach_trainer.detection.refiner import Refiner
 from coach_trainer.detection.views import Target
 
 
@@ -17,7 +18,9 @@ class Detector(nn.Module, ABC):
     tokenizer: Tokenizer
     inference_batch_size: int
     mask_size: int | None = None  # The side of the masks, for a model that has them.
-    fuses_attention = False  # Saves memory with many tokens, but ties the graph to ONNX Runtime.
+    # In model.onnx too. That saves memory with many tokens, but ties it to ONNX Runtime.
+    fuses_attention = False
+    refiner: Refiner | None
     # Names where `frozen_features` ends, for the cache. None when that is not worth keeping.
     cut_point: str | None
 
@@ -31,12 +34,13 @@ class Detector(nn.Module, ABC):
 
     @abstractmethod
     def losses(
-        self, features: Tensor, prompts: Prompts, targets: Sequence[Target]
+        self, images: Tensor, features: Tensor, prompts: Prompts, targets: Sequence[Target]
     ) -> dict[str, Tensor]: ...
 
     @abstractmethod
     def detect(
         self,
+        images: Tensor,
         features: Tensor,
         prompt_features: Tensor,
         attention_mask: Tensor,
@@ -44,6 +48,10 @@ class Detector(nn.Module, ABC):
         max_detections: Tensor,
     ) -> tuple[Tensor, ...]:
         """Ask every image every prompt. Returns the graph's outputs, in the contract's order."""
+
+    def detect_at_each_trust(self, *inputs: Tensor) -> Iterator[tuple[Tensor, ...]]:
+        """What `detect` would give at each of the refiner's trust levels, if there is one."""
+        yield self.detect(*inputs)
 
 
 def normalise(images: Tensor, mean: Sequence[float], std: Sequence[float]) -> Tensor:

@@ -1,15 +1,18 @@
 """The trainer half of any text-prompted detector."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from coach_pipeline.contract import graph
 from coach_pipeline.contract import job as files
+from coach_pipeline.contract.detections import Detections
 from coach_pipeline.contract.errors import InputError, SettingsError, TrainingError
 from coach_pipeline.contract.events import Progress
 from coach_pipeline.contract.files import write_text
@@ -18,80 +21,115 @@ from coach_pipeline.contract.manifest import DetectorDescription, ModelClass
 from coach_pipeline.contract.params import DetectorParams, unknown_name
 from coach_pipeline.contract.prompts import tokenize
 from coach_pipeline.contract.scoring import average_precision
+from coach_pipeline.contract.tiling import Tile, Tiling, join_tiles, tiles_of
 from coach_trainer.detection.export import export_detector
-from coach_trainer.detection.features import FeatureCache, pixels
+from coach_trainer.detection.features import FeatureCache, Seen
 from coach_trainer.detection.model import Detector
 from coach_trainer.detection.prompts import Prompts, unrelated_prompts
-from coach_trainer.detection.views import training_view, whole_view
+from coach_trainer.detection.refiner import RATE_FACTOR, TRUST_LEVELS
+from coach_trainer.detection.tiles import examples_of
+from coach_trainer.detection.views import Target, View, training_view
 from coach_trainer.lora import merge_lora
 from coach_trainer.pretrained import pass_on_licence
 from coach_trainer.session import Recipe, Session
 
-PARITY_IMAGES = 100
+PARITY_VIEWS = 24  # Images, or tiles of them.
+_LOADING_THREADS = 2
+P = TypeVar("P", bound=DetectorParams)
+Results = list[dict[str, Any]]
+
+
+def params_of(kind: type[P], session: Session) -> P:
+    params = kind.of_job(session.job.params)
+    if session.job.initial_sha256 and params.warm_epochs:
+        return params.model_copy(update={"num_epochs": params.warm_epochs})
+    return params
 
 
 class DetectorRecipe(Recipe):
     model: Detector
     params: DetectorParams
     unit = "images"
+    optional_weights = ("refiner.",)
 
     def __init__(self, model: Detector, params: DetectorParams, session: Session) -> None:
         self.model, self.params, self._session = model.to(session.device), params, session
         dataset = LabelledImages.read(session.run / files.DATASET)
-        self._train, self._valid = dataset.splits["train"], dataset.splits["valid"]
-        self.example_names = [sample.file_name for sample in self._train.samples]
+        self._valid, self._tiling = dataset.splits["valid"], None
+        if params.tile_size:
+            self._tiling = Tiling(size=params.tile_size, overlap=params.tile_overlap)
+            self.unit = "tiles"
+        samples = dataset.splits["train"].samples
+        self._examples = [one for sample in samples for one in examples_of(sample, self._tiling)]
+        self.example_names = [example.sample.file_name for example in self._examples]
         self._classes = [
             ModelClass(id=id_, name=name, prompt=params.prompts.get(name, name))
             for id_, name in zip(self._valid.category_ids, dataset.classes, strict=True)
         ]
-        self._features = FeatureCache(model, params, session)
+        self._cache = FeatureCache(model, params, session)
+        self._loader = ThreadPoolExecutor(_LOADING_THREADS)
+        self._expected: dict[tuple[int, int], Future[tuple[Seen, Target]]] = {}
         self._check_class_prompts()
+        self._class_prompts = self._encode([c.prompt for c in self._classes])
+        if model.refiner:
+            texts = [c.prompt for c in self._classes]
+            model.refiner.learn_classes(texts, self._class_prompts.features)
+
+    def rate_factor(self, name: str) -> float:
+        return RATE_FACTOR if name.startswith(self.optional_weights) else 1
 
     def prepare(self) -> None:
         epochs = range(min(self.params.views, self.params.num_epochs))
-        work = [(s, [whole_view(s)]) for s in self._valid.samples]
-        for position, sample in enumerate(self._train.samples):
-            used = {self._view_index(position, epoch) for epoch in epochs}
-            work.append((sample, [training_view(sample, i, self.params) for i in sorted(used)]))
-        for sample, views in self._session.track("Computing frozen features", work):
-            self._features.fill(sample, views)
+        views = [(s, View(tile)) for s in self._valid.samples for tile in self._tiles(s)]
+        views += [self._view(n, epoch) for n in range(len(self._examples)) for epoch in epochs]
+        if lacking := self._cache.lacking(views):
+            task = f"Computing frozen features in {self._cache.precision}"
+            self._cache.fill(self._session.track(task, lacking))
+
+    def expect(self, examples: Sequence[int], epoch: int) -> None:
+        for position in examples:
+            self._expected[position, epoch] = self._loader.submit(self._load, position, epoch)
 
     def losses(self, examples: Sequence[int], epoch: int) -> dict[str, Tensor]:
-        features, targets = [], []
-        for position in examples:
-            sample = self._train.samples[position]
-            view = training_view(sample, self._view_index(position, epoch), self.params)
-            features.append(self._features.get(sample, view))
-            targets.append(view.target(sample, self.model.mask_size, self._session.device))
-        return self.model.losses(torch.stack(features), self._training_prompts, targets)
+        seen, targets = zip(*(self._take(position, epoch) for position in examples), strict=True)
+        images, features = self._cache.pixels(seen), self._cache.features(seen)
+        return self.model.losses(images, features, self._training_prompts, targets)
 
     def validate(self) -> dict[str, float]:
         with_masks = self.model.mask_size is not None and self._valid.has_masks
-        results = list(
-            self._predict(
-                self._valid.samples,
-                self._training_prompts,
-                lambda sample: self._features.get(sample, whole_view(sample))[None],
-                with_masks,
-            )
-        )
-        boxes, _ = average_precision(self._valid, results)
-        metrics = {"ap": boxes.ap, "ap50": boxes.ap50}
+
+        def detect(seen: Sequence[Seen], *rest: Tensor) -> Iterator[tuple[Tensor, ...]]:
+            inputs = self._cache.pixels(seen), self._cache.features(seen), *rest
+            return self.model.detect_at_each_trust(*inputs)
+
+        at_trust = defaultdict[int, Results](list)
+        for sample in self._valid.samples:
+            for level, found in enumerate(self._predict(sample, detect, with_masks)):
+                at_trust[level] += found.to_coco(sample.id)
+        scores = [average_precision(self._valid, results)[0] for results in at_trust.values()]
+        level = max(range(len(scores)), key=lambda level: scores[level].ap or 0.0)
+        if refiner := self.model.refiner:
+            refiner.trust.copy_(torch.tensor(TRUST_LEVELS[level]))
+        metrics = {"ap": scores[level].ap, "ap50": scores[level].ap50}
         if with_masks:
-            masks, _ = average_precision(self._valid, results, "segm")
+            masks, _ = average_precision(self._valid, at_trust[level], "segm")
             metrics |= {"mask_ap": masks.ap, "mask_ap50": masks.ap50}
         return {name: value or 0.0 for name, value in metrics.items()}
 
     @torch.no_grad()
     def export(self) -> dict[str, Any]:
-        session = self._session
-        if not session.job.untuned:
+        session, precisions = self._session, self.params.precisions
+        if precisions is None:
+            precisions = ["fp16" if session.device.type == "cuda" else "int8"]
+        if session.job.untuned:
+            precisions = []
+        else:
             self._write_reference()
         session.emit(Progress(task="Writing the ONNX graph", done=0, total=1))
         merge_lora(self.model)
-        export_detector(self.model.cpu(), session.run)
+        graphs = export_detector(self.model.cpu(), session.run, precisions)
         write_text(session.run / files.TOKENIZER, self.model.tokenizer.to_str())
-        for name in (files.ONNX, files.ONNX_DATA, files.TOKENIZER):
+        for name in (*graphs, files.TOKENIZER):
             session.announce(name)
         pass_on_licence(session)
         session.emit(Progress(task="Writing the ONNX graph", done=1, total=1))
@@ -101,52 +139,69 @@ class DetectorRecipe(Recipe):
             thresholds={c.name: graph.DEFAULT_THRESHOLD for c in self._classes},
             masks=self.model.mask_size is not None,
             batch_size=self.model.inference_batch_size,
+            tiling=self._tiling,
         ).model_dump()
 
     def _write_reference(self) -> None:
-        """PyTorch's predictions from the image files, before merging, for the host to compare."""
-        session, samples = self._session, self._valid.samples[:PARITY_IMAGES]
-        results = self._predict(
-            session.track("Predicting in PyTorch", samples),
-            self._encode([c.prompt for c in self._classes]),
-            lambda s: self.model.frozen_features(pixels(self.model, session, s, [whole_view(s)])),
-            with_masks=True,
-        )
-        reference = {"format_version": 1, "images": len(samples), "results": list(results)}
-        write_text(session.run / files.REFERENCE, json.dumps(reference))
+        """PyTorch's predictions, in fp32 and before merging, for the host to compare."""
+
+        def detect(seen: Sequence[Seen], *rest: Tensor) -> Iterator[tuple[Tensor, ...]]:
+            images = self._cache.pixels(seen)
+            yield self.model.detect(images, self.model.frozen_features(images), *rest)
+
+        first = self._valid.samples[0]
+        samples = self._valid.samples[: max(PARITY_VIEWS // len(self._tiles(first)), 1)]
+        results = [
+            result
+            for sample in self._session.track("Predicting in PyTorch", samples)
+            for result in self._predict(sample, detect, with_masks=True)[0].to_coco(sample.id)
+        ]
+        reference = {"format_version": 1, "images": len(samples), "results": results}
+        write_text(self._session.run / files.REFERENCE, json.dumps(reference))
 
     def _predict(
-        self,
-        samples: Iterable[Sample],
-        prompts: Prompts,
-        features_of: Callable[[Sample], Tensor],
-        with_masks: bool,
-    ) -> Iterator[dict[str, Any]]:
-        classes = slice(prompts.class_count)
-        limits = (
-            torch.tensor(0.0, device=self._session.device),
-            torch.tensor(graph.COCO_MAX_DETECTIONS, device=self._session.device),
-        )
+        self, sample: Sample, detect: Callable[..., Iterator[tuple[Tensor, ...]]], with_masks: bool
+    ) -> list[Detections]:
+        """One for each set of outputs that `detect` yields for a tile."""
+        prompts, most, tiles = self._class_prompts, graph.COCO_MAX_DETECTIONS, self._tiles(sample)
+        limits = [torch.tensor(limit, device=self._session.device) for limit in (0.0, most)]
         names = [name for name in graph.OUTPUTS if with_masks or name != "masks"]
-        for sample in samples:
+        found = defaultdict[int, list[Detections]](list)
+        for tile in tiles:
             self._session.lifeline.check()
-            values = self.model.detect(
-                features_of(sample),
-                prompts.features[classes],
-                prompts.attention_mask[classes],
-                *limits,
+            seen, size = (
+                self._cache.look(sample, View(tile)),
+                (tile[2] - tile[0], tile[3] - tile[1]),
             )
-            if not all(value.isfinite().all() for value in values):
-                raise TrainingError(
-                    f"The model's output for {sample.file_name} became NaN or infinite. "
-                    f"Lower learning_rate (now {self.params.learning_rate:g})."
-                )
-            outputs = {n: value[0].cpu().numpy() for n, value in zip(names, values, strict=False)}
-            size = (sample.width, sample.height)
-            yield from graph.read_outputs(outputs, self._classes, size).to_coco(sample.id)
+            for n, values in enumerate(
+                detect([seen], prompts.features, prompts.attention_mask, *limits)
+            ):
+                if not all(value.isfinite().all() for value in values):
+                    raise TrainingError(
+                        f"The model's output for {sample.file_name} became NaN or infinite. "
+                        f"Lower learning_rate (now {self.params.learning_rate:g})."
+                    )
+                outputs = {k: v[0].cpu().numpy() for k, v in zip(names, values, strict=False)}
+                found[n].append(graph.read_outputs(outputs, self._classes, size))
+        return [
+            join_tiles(one, tiles, (sample.width, sample.height), most) for one in found.values()
+        ]
 
-    def _view_index(self, position: int, epoch: int) -> int:
-        return (position + epoch) % self.params.views
+    def _tiles(self, sample: Sample) -> list[Tile]:
+        return tiles_of((sample.width, sample.height), self._tiling)
+
+    def _view(self, position: int, epoch: int) -> tuple[Sample, View]:
+        example, index = self._examples[position], (position + epoch) % self.params.views
+        return example.sample, training_view(example.sample, example.tile, index, self.params)
+
+    def _load(self, position: int, epoch: int) -> tuple[Seen, Target]:
+        sample, view = self._view(position, epoch)
+        return self._cache.look(sample, view), view.target(sample, self.model.mask_size)
+
+    def _take(self, position: int, epoch: int) -> tuple[Seen, Target]:
+        coming = self._expected.pop((position, epoch), None)
+        seen, target = coming.result() if coming else self._load(position, epoch)
+        return seen, target.to(self._session.device)
 
     @cached_property
     def _training_prompts(self) -> Prompts:

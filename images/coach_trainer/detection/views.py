@@ -11,6 +11,7 @@ from torch.nn import functional
 from coach_pipeline.contract.labels import Sample
 from coach_pipeline.contract.masks import decode_mask
 from coach_pipeline.contract.params import DetectorParams
+from coach_pipeline.contract.tiling import Tile
 from coach_trainer.detection.boxes import area
 
 SMALLEST_CROP = 0.8  # Of each side.
@@ -25,10 +26,14 @@ class Target:
     boxes: Tensor  # (n, 4)
     masks: list[Tensor | None]  # Each (size, size): the share of each cell that the object covers.
 
+    def to(self, device: torch.device) -> "Target":
+        masks = [None if mask is None else mask.to(device) for mask in self.masks]
+        return Target(self.labels.to(device), self.boxes.to(device), masks)
+
 
 @dataclass(frozen=True)
 class View:
-    crop_xyxy: tuple[int, int, int, int]
+    crop_xyxy: Tile
     mirrored: bool = False
     upside_down: bool = False
 
@@ -40,7 +45,7 @@ class View:
             image = image.transpose(Image.Transpose.FLIP_TOP_BOTTOM)
         return image
 
-    def target(self, sample: Sample, mask_size: int | None, device: torch.device) -> Target:
+    def target(self, sample: Sample, mask_size: int | None) -> Target:
         # By class and box, so that one labelled twice is asked for once.
         objects = list(
             {(a.label, a.box_xywh): a for a in sample.annotations if not a.crowd}.values()
@@ -59,10 +64,10 @@ class View:
             boxes[:, [1, 3]] = 1 - boxes[:, [3, 1]]
         kept = [o for o, keep in zip(objects, visible.tolist(), strict=True) if keep]
         return Target(
-            labels=torch.tensor([o.label for o in kept], dtype=torch.long, device=device),
-            boxes=boxes[visible].to(device),
+            labels=torch.tensor([o.label for o in kept], dtype=torch.long),
+            boxes=boxes[visible],
             masks=[
-                self._of_mask(Image.fromarray(decode_mask(o.mask)), mask_size).to(device)
+                self._of_mask(Image.fromarray(decode_mask(o.mask)), mask_size)
                 if mask_size and o.mask
                 else None
                 for o in kept
@@ -76,18 +81,14 @@ class View:
         )[0, 0]
 
 
-def whole_view(sample: Sample) -> View:
-    return View((0, 0, sample.width, sample.height))
-
-
-def training_view(sample: Sample, index: int, params: DetectorParams) -> View:
-    """View 0 is the image itself. The rest follow from its content, so caches outlive a run."""
+def training_view(sample: Sample, tile: Tile, index: int, params: DetectorParams) -> View:
+    """View 0 is the tile itself. The rest follow from the content, so caches outlive a run."""
     if index == 0:
-        return whole_view(sample)
-    random = np.random.default_rng([int(sample.sha256[:16], 16), index])
-    full = np.array([sample.width, sample.height])
+        return View(tile)
+    random = np.random.default_rng([int(sample.sha256[:16], 16), index, *filter(None, tile[:2])])
+    full = np.subtract(tile[2:], tile[:2])
     size = np.ceil(full * random.uniform(SMALLEST_CROP, 1, size=2)).astype(int)
-    left, top = random.integers(0, full - size, endpoint=True).tolist()
+    left, top = (tile[:2] + random.integers(0, full - size, endpoint=True)).tolist()
     return View(
         (left, top, left + int(size[0]), top + int(size[1])),
         mirrored=params.horizontal_flips and bool(index & 1),

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from coach_trainer.loop import replicas
-from coach_trainer.loop.optimiser import autocast
+from coach_trainer.loop.precision import autocast, low_precision
 from coach_trainer.loop.task import Task
 
 
@@ -43,16 +43,24 @@ class _Losses(nn.Module):
 class Gradients:
     def __init__(self, task: Task, device: torch.device, scaler: torch.GradScaler) -> None:
         self._task, self._device, self._scaler = task, device, scaler
+        self._dtype = low_precision(task.params, task.model)
         self._shared = None
         if replicas.count() > 1:
             # A batch need not use every weight: one without masks skips the mask decoder.
             self._shared = DistributedDataParallel(_Losses(task), find_unused_parameters=True)
 
+    def expect(self, examples: Sequence[int], epoch: int) -> None:
+        batches = self._batches(examples)[replicas.rank() :: replicas.count()]
+        self._task.expect([example for batch in batches for example in batch], epoch)
+
+    def _batches(self, examples: Sequence[int]) -> list[Sequence[int]]:
+        size = self._task.params.batch_size
+        return [examples[start : start + size] for start in range(0, len(examples), size)]
+
     def accumulate(self, examples: Sequence[int], epoch: int, step: int) -> dict[str, float]:
         """Returns the loss's terms. No result depends on which process takes which batch."""
         params, shared, processes = self._task.params, self._shared, replicas.count()
-        size = params.batch_size
-        batches = [examples[start : start + size] for start in range(0, len(examples), size)]
+        batches = self._batches(examples)
         mine = range(replicas.rank(), len(batches), processes)
         results = []
         # An epoch's last step can leave a process no batch, and it must still take part.
@@ -61,7 +69,7 @@ class Gradients:
             share = len(batch) / len(examples) if mine else 0.0
             seed_everything(self._device, params.seed, step, number)
             with shared.no_sync() if shared and number in mine[:-1] else nullcontext():
-                with autocast(params, self._device):
+                with autocast(self._device, self._dtype):
                     losses = (shared or self._task.losses)(batch, epoch)
                 values = torch.stack(list(losses.values())) * share
                 self._scaler.scale(values.sum() * processes).backward()  # They are averaged.

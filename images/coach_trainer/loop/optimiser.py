@@ -1,7 +1,7 @@
-"""Optimisers, schedules and mixed precision."""
+"""Optimisers and schedules."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -13,11 +13,17 @@ from coach_pipeline.contract.params import Params
 class Optimiser:
     """Clips the gradients and updates the weights."""
 
-    def __init__(self, weights: Sequence[Tensor], params: Params) -> None:
-        self._weights, device = weights, weights[0].device
-        self.scaler = torch.GradScaler(device.type, enabled=_needs_loss_scaling(params, device))
+    def __init__(self, factors: Mapping[Tensor, float], params: Params, scales_loss: bool) -> None:
+        """`factors` gives each weight's multiple of the learning rate."""
+        self._weights = list(factors)
+        self.scaler = torch.GradScaler(self._weights[0].device.type, enabled=scales_loss)
         groups = [
-            {"params": [w for w in weights if (w.ndim > 1) == decays], "decays": decays}
+            {
+                "params": [w for w in factors if (factors[w], w.ndim > 1) == (factor, decays)],
+                "decays": decays,
+                "factor": factor,
+            }
+            for factor in dict.fromkeys(factors.values())
             for decays in (True, False)
         ]
         self._torch: torch.optim.Optimizer
@@ -33,7 +39,7 @@ class Optimiser:
     def step(self, params: Params, rate: float) -> bool:
         """False, with no weight changed, if a gradient is NaN or infinite."""
         for group in self._torch.param_groups:
-            group["lr"] = rate
+            group["lr"] = rate * group.get("factor", 1)
             group["weight_decay"] = params.weight_decay if group["decays"] else 0.0
         self.scaler.unscale_(self._torch)
         norm = torch.nn.utils.clip_grad_norm_(self._weights, params.max_grad_norm or math.inf)
@@ -62,17 +68,3 @@ def learning_rate(params: Params, steps_done: int, total_steps: int, set_at: int
     done = (steps_done - peak_at) / (total_steps - peak_at)
     shapes = {"cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done, "constant": 1}
     return params.learning_rate * shapes[params.schedule]
-
-
-def autocast(params: Params, device: torch.device) -> torch.autocast:
-    enabled = params.mixed_precision and device.type == "cuda"
-    dtype = torch.float16 if _needs_loss_scaling(params, device) else torch.bfloat16
-    return torch.autocast(device.type, dtype=dtype, enabled=enabled)
-
-
-def _needs_loss_scaling(params: Params, device: torch.device) -> bool:
-    return (
-        params.mixed_precision
-        and device.type == "cuda"
-        and not torch.cuda.is_bf16_supported(including_emulation=False)
-    )

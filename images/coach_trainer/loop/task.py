@@ -18,6 +18,13 @@ class Task(ABC):
     def prepare(self) -> None:  # noqa: B027
         """Do the work that comes once, before the first step."""
 
+    def rate_factor(self, name: str) -> float:
+        """The multiple of the learning rate at which the weight of that name learns."""
+        return 1
+
+    def expect(self, examples: Sequence[int], epoch: int) -> None:  # noqa: B027
+        """These come at the next step, so they may be loaded while this one runs."""
+
     @abstractmethod
     def losses(self, examples: Sequence[int], epoch: int) -> dict[str, Tensor]:
         """The weighted terms of one batch's mean loss, which the loop adds up."""

@@ -24,6 +24,7 @@ from coach_trainer.loop.checkpoints import Checkpoints
 from coach_trainer.loop.clock import Clock
 from coach_trainer.loop.gradients import Gradients, NotFinite, seed_everything
 from coach_trainer.loop.optimiser import Optimiser, learning_rate
+from coach_trainer.loop.precision import low_precision
 from coach_trainer.loop.records import EpochRecord, History, Position, Snapshot, StepRecord
 from coach_trainer.loop.steering import Steering
 from coach_trainer.loop.task import Task
@@ -56,13 +57,16 @@ class Loop:
             "the number of processes": replicas.count(),
         }
 
-        weights = [weight for weight in task.model.parameters() if weight.requires_grad]
+        named = task.model.named_parameters()
+        factors: dict[torch.Tensor, float] = {w: task.rate_factor(name) for name, w in named if w.requires_grad}
+        weights = list(factors)
         if not (weights and examples):
             raise TrainingError("There is nothing to train. Give the task examples and weights.")
         self._device = weights[0].device
         self.position, self.clock = Position(), Clock(self._device)
         self.average = MovingAverage(weights, params.moving_average)
-        self._optimiser = Optimiser(weights, params)
+        scales_loss = low_precision(params, task.model) == torch.float16
+        self._optimiser = Optimiser(factors, params, scales_loss)
         # A CUDA graph overwrites its outputs, so gradients could not accumulate in one.
         cuda_graphs = self._device.type == "cuda" and params.gradient_accumulation == 1
         self._capture = Capture(task.model, cuda_graphs, self.emit)
@@ -124,7 +128,8 @@ class Loop:
             self._end_epoch()
         if position.finished or position.epochs >= self.params.num_epochs:
             raise TrainingError("This run is finished. Start another in a new folder.")
-        examples = self._next_examples()
+        examples = self._examples_at(position.steps_in_epoch)
+        self._gradients.expect(self._examples_at(position.steps_in_epoch + 1), position.epochs)
         rate = learning_rate(self.params, position.steps, self.total_steps, position.rate_set_at)
         with self.clock.step(len(examples) * self.task.units_per_example):
             try:
@@ -235,11 +240,11 @@ class Loop:
         if self.params.capture:
             self._capture.start()
 
-    def _next_examples(self) -> list[int]:
+    def _examples_at(self, step_in_epoch: int) -> list[int]:
         if not self._order:
             shuffler = np.random.default_rng([self.params.seed, self.position.epochs])
             self._order = shuffler.permutation(len(self.task.example_names)).tolist()
-        start = self.position.steps_in_epoch * self._step_size
+        start = step_in_epoch * self._step_size
         return self._order[start : start + self._step_size]
 
     def _end_epoch(self) -> EpochRecord:

@@ -72,5 +72,10 @@ def apply_weights(model: nn.Module, weights: dict[str, Tensor], origin: str) -> 
     model.load_state_dict(weights, strict=False)
 
 
-def load_weights(model: nn.Module, path: Path) -> None:
-    apply_weights(model, read_saved(path)["weights"], path.name)
+def load_weights(model: nn.Module, path: Path, optional: tuple[str, ...] = ()) -> None:
+    """Either the model or the file may lack the weights whose names start with `optional`."""
+    saved = read_saved(path)["weights"]
+    weights = {name: value for name, value in saved.items() if not name.startswith(optional)}
+    own = _changing(model)
+    weights |= {name: saved.get(name, own[name]) for name in own if name.startswith(optional)}
+    apply_weights(model, weights, path.name)

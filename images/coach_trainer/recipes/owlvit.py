@@ -1,6 +1,6 @@
 """OWL-ViT (arXiv 2205.06230): each image patch predicts one box, scored against each prompt."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -11,22 +11,25 @@ from transformers.utils.constants import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 from coach_pipeline.contract.errors import SettingsError
 from coach_pipeline.contract.images import Preprocessing
 from coach_pipeline.contract.owlvit import OwlVitParams
-from coach_trainer.detection.boxes import cxcywh_to_xyxy
+from coach_trainer.detection.boxes import cxcywh_to_xyxy, pairwise_iou
 from coach_trainer.detection.losses import box_losses, focal_loss
 from coach_trainer.detection.matching import match
 from coach_trainer.detection.model import Detector, most_confident, normalise, take_rows
 from coach_trainer.detection.prompts import Prompts
-from coach_trainer.detection.recipe import DetectorRecipe
+from coach_trainer.detection.recipe import DetectorRecipe, params_of
+from coach_trainer.detection.refiner import TRUST_LEVELS, Refiner, blend
 from coach_trainer.detection.views import Target
 from coach_trainer.lora import add_lora
 from coach_trainer.pretrained import load_pretrained, load_tokenizer
 from coach_trainer.session import Session
 
 CLASS_WEIGHT = 2.0
+DOUBLE_IOU, DOUBLE_PENALTY = 0.55, 0.9
+MOST_PER_PROMPT = 300  # With a refiner. Finding doubles takes the square of this.
 
 
 def recipe(session: Session) -> DetectorRecipe:
-    params = OwlVitParams.model_validate(session.job.params)
+    params = params_of(OwlVitParams, session)
     return DetectorRecipe(OwlVitDetector(params, session), params, session)
 
 
@@ -58,6 +61,8 @@ class OwlVitDetector(Detector):
         add_lora(self.net, targets, params.lora_rank, params.lora_alpha)
         for head in (self.net.layer_norm, self.net.class_head, self.net.box_head):
             head.requires_grad_(True)
+        refines = params.refiner_crops and not session.job.untuned
+        self.refiner = Refiner(params, params.refiner_crops) if refines else None
 
     def _fit_to_size(self, size: int) -> None:
         """Resample the position embeddings and box priors once, rather than at every call."""
@@ -96,25 +101,19 @@ class OwlVitDetector(Detector):
             return logits, cxcywh_to_xyxy((self.net.box_head(patches) + self.box_bias).sigmoid())
 
     def losses(
-        self, features: Tensor, prompts: Prompts, targets: Sequence[Target]
+        self, images: Tensor, features: Tensor, prompts: Prompts, targets: Sequence[Target]
     ) -> dict[str, Tensor]:
         asked = [*range(prompts.class_count), *prompts.draw_unrelated(self.negative_prompts)]
         logits, boxes = self(features, prompts.features[asked])
-        places, true_boxes = [], []
-        for image, target in enumerate(targets):
-            patches, objects = match(logits[image][:, target.labels], boxes[image], target.boxes)
-            images = torch.full_like(patches, image)
-            places.append(torch.stack([images, patches, target.labels[objects]]))
-            true_boxes.append(target.boxes[objects])
-        images, patches, labels = torch.cat(places, dim=1)
-        terms, iou = box_losses(boxes[images, patches], torch.cat(true_boxes))
-        # A match is taught its IoU rather than 1, so that tight boxes outrank loose ones.
-        wanted = torch.zeros_like(logits).index_put((images, patches, labels), iou)
-        terms["class"] = CLASS_WEIGHT * focal_loss(logits, wanted).sum()
-        return {name: term / max(len(iou), 1) for name, term in terms.items()}
+        terms = matched_losses(logits, boxes, targets)
+        if self.refiner:
+            confidence = logits.detach()[..., : prompts.class_count].amax(dim=-1).sigmoid()
+            terms |= self.refiner.losses(images, boxes.detach(), confidence, targets)
+        return terms
 
     def detect(
         self,
+        images: Tensor,
         features: Tensor,
         prompt_features: Tensor,
         attention_mask: Tensor,
@@ -122,8 +121,62 @@ class OwlVitDetector(Detector):
         max_detections: Tensor,
     ) -> tuple[Tensor, ...]:
         logits, boxes = self(features, prompt_features)
-        patch_count = boxes.shape[1]
-        scores, places = most_confident(
-            logits.sigmoid().transpose(1, 2).flatten(1), min_confidence, max_detections
-        )
-        return scores, places // patch_count, take_rows(boxes, places % patch_count)
+        limits = min_confidence, max_detections
+        return conclude(self.refiner, images, logits, boxes, prompt_features, *limits)
+
+    def detect_at_each_trust(self, *inputs: Tensor) -> Iterator[tuple[Tensor, ...]]:
+        if not self.refiner:
+            yield self.detect(*inputs)
+            return
+        images, features, prompt_features, _, *limits = inputs
+        logits, boxes = self(features, prompt_features)
+        found = boxes, logits.sigmoid()
+        opinion = self.refiner.opinion(images, *found, prompt_features)
+        for trust in boxes.new_tensor(TRUST_LEVELS):
+            yield _best_of_doubles(*blend(trust, found, opinion), *limits)
+
+
+def matched_losses(logits: Tensor, boxes: Tensor, targets: Sequence[Target]) -> dict[str, Tensor]:
+    places, true_boxes = [], []
+    for image, target in enumerate(targets):
+        patches, objects = match(logits[image][:, target.labels], boxes[image], target.boxes)
+        owners = torch.full_like(patches, image)
+        places.append(torch.stack([owners, patches, target.labels[objects]]))
+        true_boxes.append(target.boxes[objects])
+    owners, patches, labels = torch.cat(places, dim=1)
+    terms, iou = box_losses(boxes[owners, patches], torch.cat(true_boxes))
+    # A match is taught its IoU rather than 1, so that tight boxes outrank loose ones.
+    wanted = torch.zeros_like(logits).index_put((owners, patches, labels), iou)
+    terms["class"] = CLASS_WEIGHT * focal_loss(logits, wanted).sum()
+    return {name: term / max(len(iou), 1) for name, term in terms.items()}
+
+
+def conclude(
+    refiner: Refiner | None,
+    images: Tensor,
+    logits: Tensor,
+    boxes: Tensor,
+    prompt_features: Tensor,
+    *limits: Tensor,
+) -> tuple[Tensor, ...]:
+    """From each patch's logits and box to the graph's outputs."""
+    found = boxes, logits.sigmoid()
+    if refiner:
+        opinion = refiner.opinion(images, *found, prompt_features)
+        return _best_of_doubles(*blend(refiner.trust, found, opinion), *limits)
+    best, places = most_confident(found[1].mT.flatten(1), *limits)
+    return best, places // boxes.shape[1], take_rows(boxes, places % boxes.shape[1])
+
+
+def _best_of_doubles(boxes: Tensor, scores: Tensor, *limits: Tensor) -> tuple[Tensor, ...]:
+    """The refiner moves neighbouring patches' boxes onto one object, so all but one are lowered."""
+    count = min(boxes.shape[1], MOST_PER_PROMPT)
+    ranked, patches = scores.mT.topk(count)
+    ranked_boxes = take_rows(boxes, patches.flatten(1))
+    each = ranked_boxes.unflatten(1, (-1, count))
+    is_surer = torch.ones(count, count, device=boxes.device).tril(-1)
+    # By degrees, so that a rounding error cannot change a score by much.
+    overlap = (pairwise_iou(each) * is_surer).amax(dim=-1)
+    lowered = ranked * (1 - DOUBLE_PENALTY * ((overlap - DOUBLE_IOU) * 5 + 0.5).clamp(0, 1))
+    best, places = most_confident(lowered.flatten(1), *limits)
+    return best, places // count, take_rows(ranked_boxes, places)

@@ -19,7 +19,7 @@ from coach_pipeline.contract.sam3 import Sam3Params
 from coach_trainer.detection.boxes import cxcywh_to_xyxy
 from coach_trainer.detection.model import Detector, most_confident, normalise, take_rows
 from coach_trainer.detection.prompts import Prompts
-from coach_trainer.detection.recipe import DetectorRecipe
+from coach_trainer.detection.recipe import DetectorRecipe, params_of
 from coach_trainer.detection.views import Target
 from coach_trainer.lora import add_lora
 from coach_trainer.pretrained import load_pretrained, load_tokenizer
@@ -32,7 +32,7 @@ MEAN = STD = (0.5, 0.5, 0.5)
 
 
 def recipe(session: Session) -> DetectorRecipe:
-    params = Sam3Params.model_validate(session.job.params)
+    params = params_of(Sam3Params, session)
     return DetectorRecipe(Sam3Detector(params, session), params, session)
 
 
@@ -50,6 +50,7 @@ class Decoded:
 class Sam3Detector(Detector):
     inference_batch_size = 1
     fuses_attention = True
+    refiner = None
 
     def __init__(self, params: Sam3Params, session: Session) -> None:
         super().__init__()
@@ -84,14 +85,14 @@ class Sam3Detector(Detector):
         return features
 
     def losses(
-        self, features: Tensor, prompts: Prompts, targets: Sequence[Target]
+        self, images: Tensor, features: Tensor, prompts: Prompts, targets: Sequence[Target]
     ) -> dict[str, Tensor]:
         pairs = choose_pairs(targets, prompts, self.negative_prompts)
-        images = torch.tensor([pair.image for pair in pairs], device=features.device)
+        owners = torch.tensor([pair.image for pair in pairs], device=features.device)
         asked = [pair.prompt for pair in pairs]
         text, text_mask = prompts.features[asked], prompts.attention_mask[asked]
         patches = self._patches(features)
-        decoded = self(patches, images, text, text_mask)
+        decoded = self(patches, owners, text, text_mask)
 
         terms: dict[str, Tensor] = {}
         for layer in zip(decoded.logits, decoded.boxes, decoded.presence, strict=True):
@@ -102,7 +103,7 @@ class Sam3Detector(Detector):
         if outlined := _outlined(pairs, matches):
             rows = list(outlined)
             pixels = self._pixels(
-                patches, images[rows], decoded.memory[rows], text[rows], text_mask[rows]
+                patches, owners[rows], decoded.memory[rows], text[rows], text_mask[rows]
             )
             embed = self.net.mask_decoder.mask_embedder
             logits = [
@@ -115,6 +116,7 @@ class Sam3Detector(Detector):
 
     def detect(
         self,
+        images: Tensor,
         features: Tensor,
         prompt_features: Tensor,
         attention_mask: Tensor,
@@ -123,11 +125,11 @@ class Sam3Detector(Detector):
     ) -> tuple[Tensor, ...]:
         batch, prompts = features.shape[0], prompt_features.shape[0]
         every_prompt = torch.arange(prompts, device=features.device)
-        images = torch.arange(batch, device=features.device)[:, None].expand(-1, prompts).flatten()
+        owners = torch.arange(batch, device=features.device)[:, None].expand(-1, prompts).flatten()
         asked = every_prompt[None].expand(batch, -1).flatten()
         text, text_mask = prompt_features[asked], attention_mask[asked]
         patches = self._patches(features)
-        decoded = self(patches, images, text, text_mask)
+        decoded = self(patches, owners, text, text_mask)
 
         query_count, width = decoded.queries.shape[1:]
         scores = decoded.logits[-1].sigmoid() * decoded.presence[-1].sigmoid()[:, None]
@@ -139,7 +141,7 @@ class Sam3Detector(Detector):
         kept = self.net.mask_decoder.mask_embedder(decoded.queries).reshape(batch, -1, width)
         own_prompt = prompt_indices[..., None] == every_prompt.repeat_interleave(width)
         selectors = take_rows(kept, places).repeat(1, 1, prompts) * own_prompt
-        pixels = self._pixels(patches, images, decoded.memory, text, text_mask)
+        pixels = self._pixels(patches, owners, decoded.memory, text, text_mask)
         masks = (selectors @ pixels.reshape(batch, prompts * width, -1)).sigmoid()
         return scores, prompt_indices, boxes, masks.unflatten(2, (self.mask_size, self.mask_size))
 
@@ -153,14 +155,14 @@ class Sam3Detector(Detector):
         hidden = features if self.cut_point else self._backbone(features)
         return hidden.transpose(1, 2).reshape(-1, hidden.shape[2], self.grid, self.grid)
 
-    def forward(self, patches: Tensor, images: Tensor, text: Tensor, text_mask: Tensor) -> Decoded:
-        """`images` gives each pair's image, and `text` and `text_mask` its prompt."""
+    def forward(self, patches: Tensor, owners: Tensor, text: Tensor, text_mask: Tensor) -> Decoded:
+        """`owners` gives each pair's image, and `text` and `text_mask` its prompt."""
         net, text_mask = self.net, text_mask.bool()
         neck = net.vision_encoder.neck
         level = neck.fpn_layers[-2](patches)  # The detector never uses the last, coarsest level.
         positions = neck.position_encoding((1, *level.shape[1:]), level.device, torch.float32)
         encoded = net.detr_encoder(
-            vision_features=[level[images]],
+            vision_features=[level[owners]],
             text_features=text,
             vision_pos_embeds=[positions],
             text_mask=text_mask,
@@ -184,7 +186,7 @@ class Sam3Detector(Detector):
         )
 
     def _pixels(
-        self, patches: Tensor, images: Tensor, memory: Tensor, text: Tensor, text_mask: Tensor
+        self, patches: Tensor, owners: Tensor, memory: Tensor, text: Tensor, text_mask: Tensor
     ) -> Tensor:
         """(pairs, width, cells). A mask is its query's dot product with these."""
         decoder = self.net.mask_decoder
@@ -193,7 +195,7 @@ class Sam3Detector(Detector):
             decoder.prompt_cross_attn_norm(memory), text, text, attention_mask=padding
         )
         memory = memory + decoder.prompt_cross_attn_dropout(attended)
-        finer = [layer(patches)[images] for layer in self.net.vision_encoder.neck.fpn_layers[:-2]]
+        finer = [layer(patches)[owners] for layer in self.net.vision_encoder.neck.fpn_layers[:-2]]
         coarse = memory.transpose(1, 2).reshape(-1, memory.shape[2], self.grid, self.grid)
         pixels: Tensor = decoder.instance_projection(decoder.pixel_decoder([*finer, coarse]))
         return pixels.flatten(2)

@@ -1,0 +1,1 @@
+"""What coach is measured against, as a competent user would write it."""

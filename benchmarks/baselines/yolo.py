@@ -1,0 +1,33 @@
+"""Trains YOLO11n for a given time. It runs in an environment of its own, with Ultralytics.
+
+Usage: python yolo.py FOLDER WEIGHTS SECONDS IMAGE_SIZE. FOLDER holds data.yaml, and gets found.json.
+"""
+
+import json
+import sys
+from pathlib import Path
+
+from ultralytics import YOLO
+
+
+def main(folder: Path, weights: str, seconds: float, size: int) -> None:
+    model = YOLO(weights)
+    # By default it steps once in 64 images and warms up for three epochs: too slow for minutes.
+    short_run = {"batch": 8, "nbs": 8, "warmup_epochs": 1}
+    model.train(
+        data=folder / "data.yaml",
+        time=seconds / 3600,
+        imgsz=size,
+        cache="ram",
+        plots=False,
+        project=folder,
+        **short_run,
+    )
+    found = {}
+    for result in model.predict(folder / "test/images", conf=0.001, imgsz=size, max_det=100):
+        found[Path(result.path).stem] = result.boxes.data.tolist()
+    (folder / "found.json").write_text(json.dumps(found))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), sys.argv[2], float(sys.argv[3]), int(sys.argv[4]))

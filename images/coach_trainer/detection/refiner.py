@@ -1,0 +1,145 @@
+"""A small network that looks again at the pixels around each box, to move its edges and rescore it.
+
+A ViT has one token for each 32 pixels, which places a box only roughly. This learns from random
+crops, so it needs no frozen features and sees new ones at every step.
+"""
+
+import zlib
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from coach_pipeline.contract.params import DetectorParams
+from coach_trainer.detection.boxes import cxcywh_to_xyxy, iou_and_giou, xyxy_to_cxcywh
+from coach_trainer.detection.losses import focal_loss
+from coach_trainer.detection.matching import GIOU_WEIGHT
+from coach_trainer.detection.views import Target
+
+# How far to believe it: the share of its move that a box makes, and its weight in the score.
+# Validation picks one, so on data where it learns nothing it does no harm.
+TRUST_LEVELS = ((0.0, 0.0), (0.0, 0.4), (1.0, 0.4), (1.0, 0.75))
+RATE_FACTOR = 6  # It starts from nothing, unlike the rest.
+
+_CROP, _CONTEXT = 32, 1.5  # A crop's side in pixels, and as a multiple of its box's.
+_WIDTH, _HIDDEN = 16, 128
+_STEP = 0.2  # An output of 1 moves a box by this share of its size.
+_JITTER, _MOST_JITTER = 0.15, 0.4
+_FINDS_IT = 0.35  # A box with this IoU is moved onto the object; one with less is background.
+_SMALLEST = 1e-3
+
+
+def _convolution(inputs: int, outputs: int, stride: int) -> list[nn.Module]:
+    return [
+        nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False),
+        nn.BatchNorm2d(outputs),
+        nn.ReLU(),
+    ]
+
+
+class Refiner(nn.Module):
+    trust: Tensor
+    codes: Tensor
+    known: Tensor
+
+    def __init__(self, params: DetectorParams, crops: int) -> None:
+        super().__init__()
+        self._crops, self._flips = crops, (params.horizontal_flips, params.vertical_flips)
+        self.body = nn.Sequential(
+            *_convolution(3, _WIDTH, 2),
+            *_convolution(_WIDTH, 2 * _WIDTH, 2),
+            *_convolution(2 * _WIDTH, 2 * _WIDTH, 1),
+            *_convolution(2 * _WIDTH, 4 * _WIDTH, 2),
+            nn.Flatten(),
+            nn.Linear(4 * _WIDTH * (_CROP // 8) ** 2, _HIDDEN),
+        )
+        self.size = nn.Linear(2, _HIDDEN)
+        self.move, self.describe = nn.Linear(_HIDDEN, 4), nn.Linear(_HIDDEN, _HIDDEN)
+        for weight in (*self.move.parameters(), *self.describe.parameters()):
+            nn.init.zeros_(weight)
+        self.register_buffer("trust", torch.tensor(TRUST_LEVELS[0]))
+
+    def learn_classes(self, prompts: Sequence[str], features: Tensor) -> None:
+        """A class is a fixed random direction, so the weights fit any other set of classes."""
+        seeds = (torch.Generator().manual_seed(zlib.crc32(p.encode())) for p in prompts)
+        codes = torch.stack([torch.randn(_HIDDEN, generator=seed).sign() for seed in seeds])
+        self.register_buffer("codes", codes.to(features.device) / _HIDDEN, persistent=False)
+        self.register_buffer("known", features, persistent=False)
+
+    def forward(
+        self, images: Tensor, boxes: Tensor, signs: Tensor | float = 1.0
+    ) -> tuple[Tensor, Tensor]:
+        """Moved boxes, and a logit for each class. A sign of -1 flips a crop along that axis."""
+        centres, sizes = xyxy_to_cxcywh(boxes).split(2, dim=-1)
+        sizes = sizes.clamp(min=_SMALLEST)
+        hidden = self.body(_crops(images, centres, _CONTEXT * sizes * signs))
+        hidden = (hidden.unflatten(0, (-1, boxes.shape[1])) + self.size(sizes.log() + 2)).relu()
+        with torch.autocast(boxes.device.type, enabled=False):
+            shift, growth = (_STEP * self.move(hidden.float())).clamp(-1, 1).split(2, dim=-1)
+            moved = torch.cat([centres + shift * sizes * signs, sizes * growth.exp()], dim=-1)
+            return cxcywh_to_xyxy(moved), self.describe(hidden.float()) @ self.codes.T - 1
+
+    def opinion(
+        self, images: Tensor, boxes: Tensor, scores: Tensor, prompt_features: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Its own boxes and scores. A prompt that is none of its classes keeps its score."""
+        moved, logits = self(images, boxes)
+        likeness, nearest = (prompt_features @ self.known.T).max(dim=1)
+        return moved, torch.where(likeness > 0.9999, logits.sigmoid()[..., nearest], scores)
+
+    def losses(
+        self, images: Tensor, found: Tensor, confidence: Tensor, targets: Sequence[Target]
+    ) -> dict[str, Tensor]:
+        """`found` holds the detector's boxes, whose surest teach it the detector's mistakes."""
+        boxes = torch.stack(list(map(self._draw_boxes, found, confidence, targets)))
+        flips = torch.rand_like(boxes[..., :2]) < boxes.new_tensor(self._flips) / 2
+        moved, logits = self(images, boxes, 1 - 2 * flips.float())
+        wanted, misses = torch.zeros_like(logits), [moved.new_zeros(0)]
+        for image, target in enumerate(targets):
+            if len(target.boxes):
+                overlap, nearest = iou_and_giou(boxes[image, :, None], target.boxes)[0].max(dim=1)
+                (rows,) = (overlap > _FINDS_IT).nonzero(as_tuple=True)
+                iou, giou = iou_and_giou(moved[image, rows], target.boxes[nearest[rows]])
+                wanted[image, rows, target.labels[nearest[rows]]] = iou.detach()
+                misses.append(1 - giou)
+        missed = torch.cat(misses)
+        count = max(len(missed), self._crops)
+        return {
+            "refined_box": GIOU_WEIGHT * missed.sum() / count,
+            "refined_class": focal_loss(logits, wanted).sum() / count,
+        }
+
+    def _draw_boxes(self, found: Tensor, confidence: Tensor, target: Target) -> Tensor:
+        """Mostly shaken labels, with rare classes favoured, and then the detector's own boxes."""
+        count = self._crops * 5 // 8 if len(target.boxes) else 0
+        own = torch.multinomial(confidence.nan_to_num(0) + 0.01, self._crops - count, True)
+        if not count:
+            return found[own]
+        rarity = target.labels.bincount()[target.labels] ** -0.5
+        labelled = target.boxes[torch.multinomial(rarity, count, True)]
+        reach = _JITTER * torch.rand_like(labelled[:, :1]).sqrt()
+        shake = (torch.randn_like(labelled) * reach).clamp(-_MOST_JITTER, _MOST_JITTER)
+        sizes = (labelled[:, 2:] - labelled[:, :2]).repeat(1, 2)
+        return torch.cat([labelled + shake * sizes, found[own]])
+
+
+def _crops(images: Tensor, centres: Tensor, extents: Tensor) -> Tensor:
+    """From uint8 (batch, size, size, 3), to (batch x boxes, 3, crop, crop)."""
+    steps = (torch.arange(_CROP, device=images.device) + 0.5) / _CROP - 0.5
+    lattice = torch.stack(torch.meshgrid(steps, steps, indexing="xy"), dim=-1).reshape(-1, 2)
+    grid = (2 * centres - 1)[:, :, None] + (2 * extents)[:, :, None] * lattice
+    pixels = images.permute(0, 3, 1, 2).float() / 64 - 2
+    crops = functional.grid_sample(pixels, grid, align_corners=False).transpose(1, 2)
+    crops = crops.reshape(-1, 3, _CROP, _CROP)
+    # oneDNN's convolutions are faster this way round, and ONNX has no such notion.
+    is_traced = torch.compiler.is_exporting()
+    return crops if is_traced else crops.contiguous(memory_format=torch.channels_last)
+
+
+def blend(
+    trust: Tensor, first: tuple[Tensor, Tensor], second: tuple[Tensor, Tensor]
+) -> tuple[Tensor, Tensor]:
+    """Each holds boxes and scores: the detector's, and the refiner's opinion."""
+    boxes = first[0] + trust[0] * (second[0] - first[0])
+    return boxes, first[1] ** (1 - trust[1]) * second[1] ** trust[1]
