@@ -4,9 +4,10 @@ INSTALL := $(BIN)/uv pip install --python .venv --compile-bytecode \
 	--constraints images/requirements/cpu.txt \
 	$(addprefix --find-links ,$(PIP_FIND_LINKS)) $(addprefix --default-index ,$(PIP_INDEX_URL))
 HAS_GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
+BENCH_DIR ?= bench
 export DATASET
 
-.PHONY: setup demo test lint docs screenshots pins
+.PHONY: setup demo test bench lint docs screenshots pins
 
 setup: .venv/ready
 
@@ -37,6 +38,15 @@ demo: setup
 # Small models gain little from a second thread, and some tests mostly wait, so three run at once.
 test: setup .venv/reference
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadgroup --no-loadscope-reorder
+
+# PyPI's torchvision needs PyPI's PyTorch, so Ultralytics gets an environment of its own.
+.venv/yolo:
+	$(PYTHON) -m venv $@
+	$@/bin/pip install --quiet torch==2.14.1 torchvision==0.29.1 ultralytics || { rm -r $@; false; }
+
+bench: setup .venv/yolo
+	YOLO_PYTHON=$(abspath .venv/yolo/bin/python) $(BIN)/python -m benchmarks.bench \
+		"$${DATASET:-../shared/data/bccd}" $(BENCH_DIR) $(PARTS)
 
 lint: setup
 	$(BIN)/ruff check

@@ -48,7 +48,7 @@ def main(scratch: Path) -> None:
     builder.join()
     write_synthetic_scratches(scratch / "data", train=2, valid=1)
     dataset, run = CocoRoboflow.validate(scratch / "data"), scratch / "run"
-    params = Sam3Params(checkpoint=str(scratch / "base"), num_epochs=1)
+    params = Sam3Params(checkpoint=str(scratch / "base"), num_epochs=1, precisions=[])
     events = iter(
         Trainer().train(Sam3, dataset, RunContext(run, cache_dir=scratch / "cache"), params)
     )

@@ -49,7 +49,7 @@ def pytest_collection_modifyitems(items):
 
     def group(item):
         name = item.path.stem.removeprefix("test_")
-        return "main_job" if name in ("inference", "promotion") else name
+        return "main_job" if name in ("inference", "promotion", "precisions", "tiling") else name
 
     slow = ["sam3", "unattended", "main_job", "processes", "dagster", "extending", "podman"]
     items.sort(key=lambda item: slow.index(group(item)) if group(item) in slow else len(slow))
@@ -139,6 +139,7 @@ def owlvit_run(tmp_path_factory, scratches, small_owlvit):
     settings = {
         "checkpoint": small_owlvit,
         "image_size": 192,
+        "lora_layers": 2,
         "num_epochs": 12,
         "learning_rate": 3e-3,
     }

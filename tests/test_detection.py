@@ -98,8 +98,9 @@ def test_frozen_layers_run_once_per_view_across_epochs_and_runs(build, tmp_path)
     count, loss = images_seen()
     assert count == 3 * 2 + 2
     assert images_seen() == (0, loss)
-    next((tmp_path / "cache").rglob("*.npy")).write_bytes(b"torn")
-    assert images_seen() == (1, pytest.approx(loss, rel=1e-3))
+    for path in (tmp_path / "cache").rglob("*.npy"):
+        path.write_bytes(path.read_bytes()[:-9])
+    assert images_seen() == (count, pytest.approx(loss, rel=1e-3))
 
 
 @pytest.mark.parametrize("negative_prompts", [0, 3])

@@ -20,7 +20,7 @@ without_gpu = pytest.mark.skipif(bool(machine.find_gpus()), reason="this machine
 
 @pytest.fixture(scope="module")
 def model(owlvit_run):
-    return OwlVit.load(owlvit_run.folder, device="cpu")
+    return OwlVit.load(owlvit_run.folder, device="cpu", precision="fp32")
 
 
 @pytest.fixture(scope="module")
@@ -68,13 +68,14 @@ def test_batches_and_threads_give_what_single_calls_give(model, images):
 def test_prompts_are_encoded_once(owlvit_run, images, monkeypatch):
     cached, original = [], Session.run
 
-    def spy(self, inputs):
+    def spy(self, inputs, on_device):
         cached.append(len(inputs["prompt_cache"]))
         # With a cache, the graph must not so much as look at the tokens.
         return original(self, {**inputs, "input_ids": inputs["input_ids"] + 10**6 * cached[-1]})
 
     monkeypatch.setattr(Session, "run", spy)
-    assert len(OwlVit.load(owlvit_run.folder, device="cpu").infer_batch(images * 2)) == 16
+    model = OwlVit.load(owlvit_run.folder, device="cpu", precision="fp32")
+    assert len(model.infer_batch(images * 2)) == 16
     assert cached == [0, 2, 2, 2]
 
 
@@ -124,7 +125,7 @@ def test_a_bad_request_names_its_cause(model, images, options, cause):
         ("model.onnx", b"\x08", "model.onnx is truncated"),
         ("model.json", None, "has no model.json"),
         ("model.json", b"{", "model.json is damaged"),
-        ("model.json", b'{"format_version": 2}', "Upgrade coach"),
+        ("model.json", b'{"format_version": 3}', "Upgrade coach"),
     ],
 )
 def test_a_damaged_model_is_refused(shipped, name, content, cause):

@@ -84,7 +84,7 @@ class Model(nn.Module):
     @torch.no_grad()
     def predict(self, samples: Sequence[Sample], split: Split) -> list[dict[str, Any]]:
         """From image files to COCO results, by the call that transformers documents."""
-        results = []
+        results: list[dict[str, Any]] = []
         for batch, images in _batches(samples):
             text = [self.prompts] * len(images)
             inputs = self.processor(text=text, images=images, return_tensors="pt").to(DEVICE)
@@ -96,7 +96,7 @@ class Model(nn.Module):
     @torch.no_grad()
     def validate(self, split: Split) -> float:
         """The AP at the best of the refiner's trust levels."""
-        outputs, scores = [], []
+        outputs, scores = list[Any](), []
         for batch, images in _batches(split.samples):
             values = self.processor(images=images, return_tensors="pt").pixel_values.to(DEVICE)
             outputs.append((batch, split, self.as_bytes(values), *self(values, self.refiner.known)))

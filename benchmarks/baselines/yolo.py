@@ -1,6 +1,6 @@
 """Trains YOLO11n for a given time. It runs in an environment of its own, with Ultralytics.
 
-Usage: python yolo.py FOLDER WEIGHTS SECONDS IMAGE_SIZE. FOLDER holds data.yaml, and gets found.json.
+Usage: python yolo.py FOLDER WEIGHTS SECONDS IMAGE_SIZE. FOLDER has data.yaml and gets found.json.
 """
 
 import json

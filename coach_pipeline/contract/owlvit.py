@@ -13,13 +13,12 @@ from coach_pipeline.contract.params import (
     Views,
 )
 
-_SHARED = {"int8_features": True, "warm_epochs": 2}
-# Chosen on the validation splits of BCCD and a set of car damage; see docs/performance.md.
+# Chosen on the validation splits of two datasets, where adapters never repaid their time.
+_SHARED = {"lora_layers": 0, "int8_features": True, "warm_epochs": 2}
 PRESETS: dict[str, dict[str, Any]] = {
-    "fast": _SHARED
-    | {"image_size": 256, "lora_layers": 0, "views": 1, "num_epochs": 3, "refiner_crops": 64},
-    "balanced": _SHARED | {"lora_layers": 0, "views": 2, "num_epochs": 10, "refiner_crops": 32},
-    "best": _SHARED | {"lora_layers": 1, "views": 4, "num_epochs": 16, "refiner_crops": 32},
+    "fast": _SHARED | {"image_size": 256, "views": 1, "num_epochs": 3, "refiner_crops": 64},
+    "balanced": _SHARED | {"image_size": 384, "views": 2, "num_epochs": 10, "refiner_crops": 32},
+    "best": _SHARED | {"image_size": 576, "views": 2, "num_epochs": 10, "refiner_crops": 64},
 }
 
 

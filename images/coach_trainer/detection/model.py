@@ -57,7 +57,7 @@ class Detector(nn.Module, ABC):
 def normalise(images: Tensor, mean: Sequence[float], std: Sequence[float]) -> Tensor:
     """From uint8 (batch, size, size, 3) to a network's float (batch, 3, size, size)."""
     shift, scale = (255 * torch.tensor(values, device=images.device) for values in (mean, std))
-    return ((images.float() - shift) / scale).permute(0, 3, 1, 2)
+    return (images.permute(0, 3, 1, 2).float() - shift[:, None, None]) / scale[:, None, None]
 
 
 def most_confident(

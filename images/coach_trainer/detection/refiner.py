@@ -20,7 +20,7 @@ from coach_trainer.detection.views import Target
 # How far to believe it: the share of its move that a box makes, and its weight in the score.
 # Validation picks one, so on data where it learns nothing it does no harm.
 TRUST_LEVELS = ((0.0, 0.0), (0.0, 0.4), (1.0, 0.4), (1.0, 0.75))
-RATE_FACTOR = 6  # It starts from nothing, unlike the rest.
+RATE_FACTOR = 7  # It starts from nothing, unlike the rest.
 
 _CROP, _CONTEXT = 32, 1.5  # A crop's side in pixels, and as a multiple of its box's.
 _WIDTH, _HIDDEN = 16, 128
@@ -127,8 +127,12 @@ class Refiner(nn.Module):
 def _crops(images: Tensor, centres: Tensor, extents: Tensor) -> Tensor:
     """From uint8 (batch, size, size, 3), to (batch x boxes, 3, crop, crop)."""
     steps = (torch.arange(_CROP, device=images.device) + 0.5) / _CROP - 0.5
-    lattice = torch.stack(torch.meshgrid(steps, steps, indexing="xy"), dim=-1).reshape(-1, 2)
-    grid = (2 * centres - 1)[:, :, None] + (2 * extents)[:, :, None] * lattice
+    across, down = torch.meshgrid(steps, steps, indexing="xy")
+    ones, axes = torch.ones_like(across), torch.eye(2, device=images.device).repeat(2, 1)
+    lattice = (torch.stack([ones, ones, across, down])[..., None] * axes[:, None, None]).flatten(1)
+    # As one product, since ONNX Runtime broadcasts slowly over a last axis of two.
+    with torch.autocast(images.device.type, enabled=False):
+        grid = (torch.cat([2 * centres - 1, 2 * extents], dim=-1) @ lattice).unflatten(2, (-1, 2))
     pixels = images.permute(0, 3, 1, 2).float() / 64 - 2
     crops = functional.grid_sample(pixels, grid, align_corners=False).transpose(1, 2)
     crops = crops.reshape(-1, 3, _CROP, _CROP)

@@ -58,7 +58,9 @@ class Loop:
         }
 
         named = task.model.named_parameters()
-        factors: dict[torch.Tensor, float] = {w: task.rate_factor(name) for name, w in named if w.requires_grad}
+        factors: dict[torch.Tensor, float] = {
+            w: task.rate_factor(name) for name, w in named if w.requires_grad
+        }
         weights = list(factors)
         if not (weights and examples):
             raise TrainingError("There is nothing to train. Give the task examples and weights.")

@@ -1,0 +1,47 @@
+"""Times coach beside its baselines: `make bench`.
+
+Usage: python -m benchmarks.bench DATASET FOLDER [PART]... Runs and figures stay in FOLDER, and a
+part that has finished there is not run again.
+"""
+
+import json
+import os
+import sys
+from collections.abc import Callable, Iterable
+from dataclasses import asdict
+from pathlib import Path
+
+from benchmarks import inference, presets, sam3_prompts, startup, tiling, training
+from benchmarks.figures import Row, Workplace
+from benchmarks.measure import coach
+
+PARTS: dict[str, Callable[[Workplace], Iterable[Row]]] = {
+    "presets": presets.measure,
+    "retraining": training.measure_retraining,
+    "inference": inference.measure,
+    "scaling": inference.measure_scaling,
+    "tiling": tiling.measure,
+    "training": training.measure,
+    "yolo": presets.measure_yolo,
+    "sam3": sam3_prompts.measure,
+    "startup": startup.measure,
+}
+
+
+def main(place: Workplace, wanted: list[str]) -> None:
+    if unknown := set(wanted) - PARTS.keys():
+        sys.exit(f"There is no part {min(unknown)}. Choose from: {', '.join(PARTS)}.")
+    place.folder.mkdir(parents=True, exist_ok=True)
+    os.environ["COACH_HOME"] = str(place.folder / "home")
+    coach("fetch-base", "owlvit")
+    coach("image", "build", "owlvit")
+    print("| Work | coach | Baseline | Ratio | Target |\n|---|---|---|---|---|", flush=True)
+    for name in wanted or PARTS:
+        if not (kept := place.folder / f"{name}.json").exists():
+            kept.write_text(json.dumps([asdict(row) for row in PARTS[name](place)]))
+        for row in json.loads(kept.read_bytes()):
+            print(f"| {' | '.join(row.values())} |", flush=True)
+
+
+if __name__ == "__main__":
+    main(Workplace(Path(sys.argv[1]).resolve(), Path(sys.argv[2]).resolve()), sys.argv[3:])

@@ -1,0 +1,161 @@
+"""Accuracy for the time: each preset from a cold cache, and YOLO11n beside it."""
+
+import os
+import subprocess
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import yaml
+from huggingface_hub import hf_hub_download
+
+from benchmarks.figures import Row, Workplace, read_json, results_on, scores, timed
+from benchmarks.measure import coach, measured
+from coach_pipeline import ImageDataset, OwlVit, OwlVitParams, RunContext, Trainer
+
+MINUTES = {"fast": 2, "balanced": 5, "best": 15}
+
+
+def train(dataset: Path, run: Path, cache: Path, params: OwlVitParams) -> float:
+    """Seconds from the folder to a checked ONNX model with thresholds."""
+    context = RunContext(run, cache_dir=cache)
+    return timed(
+        lambda: list(Trainer().train(OwlVit, ImageDataset.validate(dataset), context, params))
+    )
+
+
+def preset_run(place: Workplace, preset: str) -> Path:
+    run = place.folder / "runs" / preset
+    if not (seconds := run / "seconds").exists():
+        params = OwlVitParams.model_validate({"preset": preset})
+        seconds.write_text(str(train(place.dataset, run, place.folder / "caches" / preset, params)))
+    return run
+
+
+def measure(place: Workplace) -> Iterator[Row]:
+    for preset in ("fast", "balanced"):
+        run = preset_run(place, preset)
+        yield _row(place, f"`{preset}`, by the library", run, float((run / "seconds").read_text()))
+
+    watch = TrainerWatch()
+    with measured() as cost:
+        watch.start()
+        settings = ("--model=owlvit", "--set=runner=podman", "--set=preset=best")
+        run = Path(coach("train", place.dataset, *settings)["run_dir"])
+    yield _row(
+        place, f"`best`, to the promoted model, peak {cost.peak_gb:.1f} GB", run, cost.seconds
+    )
+    (place.folder / "runs" / "best").symlink_to(run)
+    (run / "seconds").write_text(str(cost.seconds))
+    whole = (run / "training.json").stat().st_mtime - watch.launched + watch.host_seconds
+    overhead = f"+{whole / watch.trainer_seconds - 1:.1%}"
+    yield Row(
+        "Dagster and podman", f"{whole:.0f} s", f"{watch.trainer_seconds:.0f} s", overhead, "5%"
+    )
+
+
+def _row(place: Workplace, work: str, run: Path, seconds: float) -> Row:
+    model, test = OwlVit.load(run), place.split("test")
+    on_valid = scores(place.split("valid"), read_json(run / "predictions.json"))
+    on_test = scores(test, results_on(model, test))
+    return Row(work, f"{seconds:.0f} s, {model.precision}; valid {on_valid}; test {on_test}")
+
+
+class TrainerWatch(threading.Thread):
+    """Times the first trainer process, and the CPU that coach and podman use while it lives.
+
+    Two whole runs would differ by more than the overhead. Within one, all time before and after
+    the trainer counts, and all CPU beside it counts as if the trainer had stood still meanwhile.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(daemon=True)
+        self.launched, self.trainer_seconds, self.host_seconds = time.time(), 0.0, 0.0
+
+    def run(self) -> None:
+        while not (trainers := _processes("coach_trainer", program="python")):
+            time.sleep(0.1)
+        began = time.monotonic()
+        others = psutil.Process().children(recursive=True) + _processes("", program="conmon")
+        first, last = _cpu(others), dict[int, float]()
+        while trainers[0].is_running():
+            last |= _cpu(others)
+            time.sleep(0.2)
+        self.trainer_seconds = time.monotonic() - began
+        self.host_seconds = sum(last[pid] - first[pid] for pid in last)
+
+
+def _processes(argument: str, program: str) -> list[psutil.Process]:
+    lines = {p: p.info["cmdline"] or [""] for p in psutil.process_iter(["cmdline"])}
+    return [p for p, line in lines.items() if line[0].endswith(program) and argument in ("", *line)]
+
+
+def _cpu(processes: list[psutil.Process]) -> dict[int, float]:
+    seconds = {}
+    for process in processes:
+        with suppress(psutil.Error):
+            seconds[process.pid] = sum(process.cpu_times()[:2])
+    return seconds
+
+
+def measure_yolo(place: Workplace) -> Iterator[Row]:
+    """All its minutes go to training, while coach's also cover the export and its checks."""
+    try:
+        weights, origin = hf_hub_download("Ultralytics/YOLO11", "yolo11n.pt"), "pretrained"
+    except OSError:
+        weights, origin = "yolo11n.yaml", "from scratch"
+    folder, test = _as_yolo(place), place.split("test")
+    script = Path(__file__).parent / "baselines" / "yolo.py"
+    environment = os.environ | {"YOLO_OFFLINE": "true", "YOLO_CONFIG_DIR": str(folder)}
+    for preset, minutes in MINUTES.items():
+        ours = float((place.folder / "runs" / preset / "seconds").read_text())
+        seconds = max(60 * minutes, ours)
+        if not (kept := folder / f"{preset}.json").exists():
+            size = OwlVitParams.model_validate({"preset": preset}).image_size
+            command = [os.environ["YOLO_PYTHON"], script, folder, weights, seconds, size]
+            with (folder / f"{preset}.log").open("w") as log:
+                subprocess.run(
+                    list(map(str, command)), env=environment, stdout=log, stderr=log, check=True
+                )
+            (folder / "found.json").rename(kept)
+        results = [
+            {
+                "image_id": test.samples[int(number)].id,
+                "category_id": test.category_ids[int(label)],
+                "bbox": [left, top, right - left, bottom - top],
+                "score": score,
+            }
+            for number, rows in read_json(kept).items()
+            for left, top, right, bottom, score, label in rows
+        ]
+        yield Row(
+            f"YOLO11n, {origin}, {seconds:.0f} s",
+            f"See `{preset}`",
+            f"test {scores(test, results)}",
+        )
+
+
+def _as_yolo(place: Workplace) -> Path:
+    folder, labels = place.folder / "yolo", ImageDataset.validate(place.dataset)._labels
+    if (folder / "data.yaml").exists():
+        return folder
+    for name, split in labels.splits.items():
+        for kind in ("images", "labels"):
+            (folder / name / kind).mkdir(parents=True, exist_ok=True)
+        for number, sample in enumerate(split.samples):
+            sample.open().save(folder / name / "images" / f"{number}.png", compress_level=1)
+            lines = []
+            for one in sample.annotations:
+                left, top, width, height = one.box_xywh
+                x, y = (left + width / 2) / sample.width, (top + height / 2) / sample.height
+                if width and height:
+                    lines.append(
+                        f"{one.label} {x} {y} {width / sample.width} {height / sample.height}"
+                    )
+            (folder / name / "labels" / f"{number}.txt").write_text("\n".join(lines))
+    data = {"path": str(folder), "train": "train", "val": "valid", "names": labels.classes}
+    (folder / "data.yaml").write_text(yaml.safe_dump(data))
+    return folder
