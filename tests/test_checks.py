@@ -33,6 +33,13 @@ def test_the_same_picture_in_train_and_valid_is_an_error_unless_it_is_dropped(da
     assert {dataset / TRAIN, dataset / VALID} & set(kept) == {dataset / VALID}
 
 
+def test_every_copy_of_a_leaked_picture_is_dropped(dataset):
+    copies = [dataset / TRAIN, dataset / "train/synthetic_train_002.jpg"]
+    for path, kind in zip(copies, ("PNG", "BMP"), strict=True):
+        Image.open(dataset / VALID).save(path, kind)
+    assert not set(copies) & set(ImageDataset.validate(dataset, drop_leaks=True).files())
+
+
 def test_roboflows_twins_are_known_by_name(dataset):
     for split, file, digit in (("train", TRAIN, "a"), ("valid", VALID, "b")):
         (dataset / file).rename(dataset / split / (name := f"part_jpg.rf.{digit * 32}.jpg"))

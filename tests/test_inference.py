@@ -174,7 +174,7 @@ def test_the_library_loads_nothing_heavy_before_it_must(shipped, images):
 
 
 def test_predict_writes_a_whole_coco_file_around_a_bad_image(shipped, dataset, tmp_path):
-    (dataset / "valid" / "torn.jpg").write_bytes(b"\xff\xd8")
+    (dataset / "train" / "torn.jpg").write_bytes(b"\xff\xd8")
     out = tmp_path / "found.json"
     options = ["--prompt", "pit", "--prompt", "dent", "--min-confidence", "0", "--format", "coco"]
     result = coach("predict", shipped, dataset, *options, "--out", out, "--json")
@@ -184,6 +184,7 @@ def test_predict_writes_a_whole_coco_file_around_a_bad_image(shipped, dataset, t
     coco = COCO(out)
     assert coco.dataset["categories"] == [{"id": 2, "name": "pit"}, {"id": 3, "name": "dent"}]
     assert coco.imgs[1]["file_name"] == "train/synthetic_train_001.jpg"
+    assert list(coco.imgs) == [1, 2, 3, 5, 6]
     assert len(coco.anns) == 5 * 72
 
 

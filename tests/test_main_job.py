@@ -248,9 +248,10 @@ def test_the_promoted_model_prelabels_the_least_sure_first(unlabelled, home):
     assert sum(map(len, read_back.annotations.values())) == sum(map(len, found)) > 0
 
 
-def test_prompts_alone_prelabel_with_the_base_weights(unlabelled, tmp_path):
+def test_prompts_alone_prelabel_with_the_base_weights(unlabelled, home, monkeypatch):
+    monkeypatch.chdir(home / "models")
     options = ["--prompt=a mark", "--prompt=a hole", "--min-confidence=0", "--json"]
-    done = json.loads(coach("prelabel", unlabelled, *options).stdout)
+    done = json.loads(coach("prelabel", "../datasets/scratches/unlabeled", *options).stdout)
     coco = read_json(Path(done["out"]))
     assert [(c["id"], c["name"]) for c in coco["categories"]] == [(1, "a mark"), (2, "a hole")]
     assert (done["images"], done["objects"]) == (8, 8 * 2 * 4)  # Every prompt, at every patch.

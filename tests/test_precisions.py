@@ -59,6 +59,12 @@ def test_a_faster_graph_gives_nearly_the_same_whatever_else_is_asked(
     assert scores[:1] == pytest.approx(best_scores(fast, images[:1]), abs=1e-5)
 
 
+def test_int8_takes_every_layers_products_and_nothing_else(folder):
+    nodes = onnx.load(folder / "model.int8.onnx").graph.node
+    assert sum("Quantize" in node.op_type for node in nodes) == 3 * 6
+    assert {node.domain for node in onnx.load(folder / "model.onnx").graph.node} == {""}
+
+
 @pytest.mark.parametrize("factor", [-3, np.nan])
 def test_a_graph_that_loses_accuracy_is_recorded_and_removed(folder, factor):
     graph = onnx.load(path := folder / "model.int8.onnx")

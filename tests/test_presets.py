@@ -22,6 +22,10 @@ def test_a_preset_holds_valid_values_and_yields_to_any_that_are_given(preset):
         assert merge_params(ordered, OwlVitParams).model_dump() == expected | {"preset": preset}
 
 
+def test_a_rank_is_never_set_in_vain():
+    assert (OwlVitParams().lora_layers, OwlVitParams(lora_rank=4).lora_layers) == (0, 2)
+
+
 @pytest.mark.parametrize(
     ("given", "initial", "epochs"),
     [

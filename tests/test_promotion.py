@@ -74,7 +74,10 @@ def shuffled(tmp_path_factory, owlvit_run, scratches):
     return train(
         folder,
         home,
-        **{k: params[k] for k in ("checkpoint", "image_size", "num_epochs", "learning_rate")},
+        **{
+            k: params[k]
+            for k in ("checkpoint", "image_size", "lora_layers", "num_epochs", "learning_rate")
+        },
     )
 
 

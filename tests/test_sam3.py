@@ -42,7 +42,7 @@ def tuned(tmp_path_factory, scratches, small_sam3):
 
 @pytest.fixture(scope="module")
 def model(tuned):
-    return Sam3.load(tuned.folder)
+    return Sam3.load(tuned.folder, precision="fp32")
 
 
 @pytest.fixture

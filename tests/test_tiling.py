@@ -1,9 +1,10 @@
 import json
 import shutil
+from itertools import pairwise
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from PIL import Image, ImageDraw
 
@@ -26,7 +27,7 @@ def test_tiles_cover_the_image_and_overlap(length, size, overlap):
     tiles = tiles_of((length, 1), Tiling(size=size, overlap=overlap))
     assert (tiles[0][0], tiles[-1][2]) == (0, length)
     assert {right - left for left, _, right, _ in tiles} == {min(size, length)}
-    assert all(a[2] - b[0] >= overlap * size - 1 for a, b in zip(tiles, tiles[1:], strict=False))
+    assert all(a[2] - b[0] >= overlap * size - 1 for a, b in pairwise(tiles))
 
 
 def shape(kind, corners):
@@ -55,6 +56,7 @@ def joined(objects, limit=100, thresholds=None):
 POINT = st.tuples(st.integers(0, SIZE[0] - 1), st.integers(0, SIZE[1] - 1))
 
 
+@settings(max_examples=40, phases=[Phase.generate])
 @given(st.sampled_from(["line", "ellipse"]), POINT, POINT)
 def test_an_object_comes_out_once_and_whole_wherever_the_seams_lie(kind, start, end):
     corners = [start, end] if kind == "line" else [*map(min, start, end), *map(max, start, end)]

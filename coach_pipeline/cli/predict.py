@@ -62,6 +62,7 @@ def predict(
     A trm model takes JSON Lines files instead, and writes JSON Lines.
     """
     from coach_pipeline.cli.progress import display
+    from coach_pipeline.inference.detector import DetectorModel
     from coach_pipeline.inference.model_folder import read_manifest
     from coach_pipeline.inference.outputs import Predictions, find_images
     from coach_pipeline.inference.request import ImagePrompt
@@ -96,7 +97,7 @@ def predict(
             for path in images
         ]
         if isinstance(recipe, DetectorRecipe):
-            model = recipe.load(model_dir, device=device, precision=precision or "auto")
+            model = DetectorModel(recipe.engine(model_dir, device, precision or "auto"))
         else:
             model = recipe.load(model_dir, device=device)
         with common.gpu_turn(device, "coach predict"), _output(out) as file, display() as show:
@@ -122,7 +123,7 @@ def _write(file: TextIO, predictions: "Predictions", format_: str, draw: Path | 
     elif format_ == "jsonl":
         outputs.write_lines(file, found)
     else:
-        outputs.write_coco(file, found, predictions.categories)
+        outputs.write_coco(file, found, predictions)
 
 
 def _check_drawing_folder(folder: Path, paths: Sequence[Path], images: Sequence[Path]) -> None:

@@ -60,6 +60,8 @@ class OwlVitParams(DetectorParams):
         kept = set(self.model_fields_set)
         if kept & {"num_epochs", "checkpoint"}:
             kept.add("warm_epochs")
+        if kept & {"lora_rank", "lora_alpha"}:  # Whoever sets them wants adapters.
+            kept.add("lora_layers")
         if self.preset:
             self.__dict__.update({k: v for k, v in PRESETS[self.preset].items() if k not in kept})
         return self

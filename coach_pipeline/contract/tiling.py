@@ -17,7 +17,7 @@ Tile = tuple[int, int, int, int]  # Left, top, right and bottom, in the image's 
 # A piece joins an object, and may enlarge it, only with this share of the object's confidence.
 LEAST_SHARE = 0.5
 _EDGE = 0.03  # A box within this share of a tile's side from a seam may have been cut by it.
-_SAME_OBJECT, _SAME_PIECE, _WITHIN = 0.5, 0.3, 0.7
+_SAME_OBJECT, _WITHIN, _TINY = 0.5, 0.7, 1e-6
 
 
 class Tiling(BaseModel):
@@ -104,8 +104,9 @@ class _Pieces:
         free[first], rows, tiles = False, [first], {self._owners[first]}
         for row in rows:  # It grows, since a long scratch crosses several seams.
             alike = np.flatnonzero(free & (self._labels == self._labels[first]))
-            twins = alike[self._are_twins(row, alike)]
-            for twin in twins[np.argsort(-self._scores[twins], kind="stable")].tolist():
+            agreement = self._agreement(row, alike)
+            order = np.argsort(-agreement * self._scores[alike], kind="stable")
+            for twin in alike[order[agreement[order] > 0]].tolist():
                 if self._owners[twin] in tiles:
                     continue  # Within a tile, the model itself tells objects apart.
                 box, other = self._boxes[row], self._boxes[twin]
@@ -119,16 +120,17 @@ class _Pieces:
                     rows.append(twin)
         return rows
 
-    def _are_twins(self, row: int, others: NDArray[np.intp]) -> NDArray[np.bool_]:
-        """Whole boxes must coincide. A cut one must agree where both tiles can see."""
-        box, boxes = self._boxes[row], self._boxes[others]
-        shared, both = _common(self._frames[row], self._frames[others]), _area(_common(box, boxes))
+    def _agreement(self, row: int, others: NDArray[np.intp]) -> NDArray[np.float32]:
+        """0 for another object. Whole boxes must coincide, and cut ones where both tiles see."""
+        box, boxes, frame = self._boxes[row], self._boxes[others], self._frames[row]
+        shared, both = _common(frame, self._frames[others]), _area(_common(box, boxes))
         smaller = np.minimum(_area(_common(box, shared)), _area(_common(boxes, shared)))
-        return np.where(
-            self._is_cut[row] | self._is_cut[others],
-            both > _SAME_PIECE * smaller,
-            both > _SAME_OBJECT * (_area(box) + _area(boxes) - both),
-        )
+        is_cut = self._is_cut[row] | self._is_cut[others]
+        whole = np.where(is_cut, smaller, _area(box) + _area(boxes) - both)
+        # The pieces of a slanting line agree only as much as their tiles overlap.
+        least = _SAME_OBJECT * np.where(is_cut, _area(shared) / _area(frame), 1)
+        agreement = both / np.maximum(whole, _TINY)
+        return np.where(agreement > least, agreement, 0)
 
 
 def _common(first: NDArray[np.float32], second: NDArray[np.float32]) -> NDArray[np.float32]:

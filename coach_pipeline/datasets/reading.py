@@ -195,8 +195,11 @@ class Reader:
             return self._files[sample.path]
 
         if leaks.same and self._how.options.drop_leaks:
-            doomed = {samples[row].sha256 for row in leaks.same.values()}
-            train.samples = [sample for sample in samples if sample.sha256 not in doomed]
+            copies = leaks.same
+            while copies:  # Each search finds one of a picture's copies.
+                doomed = {train.samples[row].sha256 for row in copies.values()}
+                train.samples = [sample for sample in train.samples if sample.sha256 not in doomed]
+                copies = find_leaks(train.samples, held_out, self._looks_of).same
             count, first = len(samples) - len(train.samples), samples[min(leaks.same.values())]
             message = (
                 f"{count} image(s) such as this are also in {name}, and are left out of train."

@@ -49,7 +49,11 @@ def _worth_keeping(home: Home, name: str, keep: int) -> Iterator[Path]:
 
 def _starting_points(home: Home) -> Iterator[Path]:
     """The runs that a coach.yaml names as its `checkpoint`."""
-    for folder in (home.folder, *map(home.source, home.dataset_names())):
+    for folder in (
+        home.folder,
+        *map(home.source, home.dataset_names()),
+        *home.unpacked.glob("*/*"),
+    ):
         with suppress(CoachError, AttributeError, TypeError):  # Then it starts no run, either.
             path = Path(read_layer(folder).values["params"].get("checkpoint")).expanduser()
             yield from (path.resolve(), path.resolve().parent)

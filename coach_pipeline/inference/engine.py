@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import lru_cache, partial
 from itertools import chain, groupby, islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,8 +27,10 @@ from coach_pipeline.inference.providers import CPU, TENSORRT
 from coach_pipeline.inference.questions import Question, ask
 from coach_pipeline.inference.request import ImagePrompt, prompt_texts
 from coach_pipeline.inference.session import LazySession, Session, inference_device
+from coach_pipeline.machine import usable_cores
 
 GRAPHS = {"fp32": files.ONNX, **files.VARIANTS}
+_MOST_CALLS = 4
 _GPU_BATCHES = 4  # A GPU's batch, as a multiple of the CPU's. Masks take too much memory for more.
 
 # How to open an image, and what to ask of it.
@@ -45,11 +48,21 @@ class _Piece:
     size_wh: tuple[int, int]
 
 
+_Answer = tuple[_Piece, Detections] | InputError
+
+
 class Engine:
     def __init__(
-        self, folder: Path, manifest: Manifest, device: str, precision: str = "auto"
+        self,
+        folder: Path,
+        manifest: Manifest,
+        device: str,
+        precision: str = "auto",
+        *,
+        for_batches: bool = True,
     ) -> None:
-        inference_device(device)
+        """`for_batches` says which of two sessions to open until the work shows which it needs."""
+        is_cpu = inference_device(device).kind == "cpu"
         try:
             self.description = DetectorDescription.model_validate(manifest.model_dump())
         except ValidationError as error:
@@ -67,12 +80,20 @@ class Engine:
         self._folder = folder
         # Not methods: they would make a cycle, and keep the session in memory after its last use.
         graph_for = partial(_graph_for, folder, self.description, precision, held)
-        self._session = LazySession(partial(Session, graph_for, device, manifest.hashes))
+        # Calls side by side waste less than threads that wait for each other at every operator.
+        self._most_calls = (
+            min(usable_cores(), _MOST_CALLS) if is_cpu and not self.description.masks else 1
+        )
+        self._sessions = {
+            calls: LazySession(partial(Session, graph_for, device, manifest.hashes, calls))
+            for calls in (1, self._most_calls)
+        }
+        self._calls = self._most_calls if for_batches else 1
         self.ask = lru_cache(maxsize=64)(partial(ask, self.description, tokenizer))
 
     @property
     def session(self) -> Session:
-        return self._session.get()
+        return self._sessions[self._calls].get()
 
     @property
     def precision(self) -> str:
@@ -92,7 +113,7 @@ class Engine:
 
     def detect(self, requests: Iterable[Request]) -> Iterator[Detections | InputError]:
         """One result for each request, in order. An image that cannot be read yields its error."""
-        ahead = 2 if self.description.tiling else 2 * self.batch_size
+        ahead = 2 if self.description.tiling else 2 * self.description.batch_size
         pieces = chain.from_iterable(prefetched(self._load, requests, ahead))
         found: list[Detections] = []
         for result in self._answers(pieces):
@@ -120,10 +141,21 @@ class Engine:
             for part, tile in zip(parts, tiles, strict=True)
         ]
 
-    def _answers(
+    def _answers(self, pieces: Iterator[_Piece | InputError]) -> Iterator[_Answer]:
+        first = list(islice(pieces, enough := self._most_calls * self.description.batch_size))
+        calls = self._calls = self._most_calls if len(first) == enough else 1
+        run, batches = (
+            partial(self._run, self._sessions[calls].get()),
+            self._batches(chain(first, pieces)),
+        )
+        return chain.from_iterable(
+            prefetched(run, batches, calls) if calls > 1 else map(run, batches)
+        )
+
+    def _batches(
         self, pieces: Iterable[_Piece | InputError]
-    ) -> Iterator[tuple[_Piece, Detections] | InputError]:
-        # A GPU tunes itself anew for each shape, so a short last batch is padded to the others'.
+    ) -> Iterator[tuple[list[_Piece], int] | InputError]:
+        """With the rows to run. A GPU tunes itself for each shape, so a short one is padded."""
         size, provider = self.batch_size, self.session.provider
         rows = size if provider == TENSORRT else 0
         for question, group in groupby(pieces, lambda item: getattr(item, "question", None)):
@@ -131,22 +163,18 @@ class Engine:
                 yield from (item for item in batch if isinstance(item, InputError))
                 if question:
                     rows = len(batch) if provider == CPU else max(rows, len(batch))
-                    yield from self._run([i for i in batch if isinstance(i, _Piece)], rows)
+                    yield [item for item in batch if isinstance(item, _Piece)], rows
 
-    def _run(self, batch: Sequence[_Piece], rows: int) -> Iterator[tuple[_Piece, Detections]]:
+    def _run(self, session: Session, work: tuple[list[_Piece], int] | InputError) -> list[_Answer]:
+        if isinstance(work, InputError):
+            return [work]
+        (batch, rows), answers = work, list[_Answer]()
         question = batch[0].question
-        cache = question.prompt_features
-        if cache is None:
-            cache = np.empty((0, *self.session.input_shape(graph.PROMPT_CACHE)[1:]), np.float32)
         images = np.stack([batch[min(row, len(batch) - 1)].pixels for row in range(rows)])
-        inputs = {"images": images, graph.PROMPT_CACHE: cache, **question.inputs}
-        outputs = self.session.run(inputs, on_device=[graph.PROMPT_FEATURES])
-        encoded = outputs.pop(graph.PROMPT_FEATURES)
-        if question.prompt_features is None:
-            question.prompt_features = encoded
+        outputs = _call(session, question, images)
         if not np.isfinite(outputs["scores"]).all():
             raise NotFinite(
-                f"{self._folder} gives NaN in {self.precision} on {self.session.provider}. "
+                f"{self._folder} gives NaN in {self.precision} on {session.provider}. "
                 "Try precision fp32, or device cpu."
             )
         for row, piece in enumerate(batch):
@@ -154,11 +182,26 @@ class Engine:
             one = {name: values[row] for name, values in outputs.items()}
             floors = question.floors if len(piece.tiles) > 1 else question.thresholds
             size = (right - left, bottom - top)
-            yield piece, graph.read_outputs(one, question.classes, size, floors)
+            answers.append((piece, graph.read_outputs(one, question.classes, size, floors)))
+        return answers
 
 
 class NotFinite(ModelError):
     pass
+
+
+def _call(session: Session, question: Question, images: NDArray[np.uint8]) -> dict[str, Any]:
+    """The first call encodes the prompts, and any others wait for that."""
+    inputs, kept = {"images": images, **question.inputs}, [graph.PROMPT_FEATURES]
+    with question.encoding:
+        if question.prompt_features is None:
+            nothing = np.empty((0, *session.input_shape(graph.PROMPT_CACHE)[1:]), np.float32)
+            outputs = session.run({**inputs, graph.PROMPT_CACHE: nothing}, on_device=kept)
+            question.prompt_features = outputs.pop(graph.PROMPT_FEATURES)
+            return outputs
+    outputs = session.run({**inputs, graph.PROMPT_CACHE: question.prompt_features}, on_device=kept)
+    del outputs[graph.PROMPT_FEATURES]
+    return outputs
 
 
 def _joined(found: Sequence[Detections], piece: _Piece) -> Detections:

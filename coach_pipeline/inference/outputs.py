@@ -88,12 +88,13 @@ def _predict(
     return "Predicting", {}, map(infer, requests)
 
 
-def write_coco(file: TextIO, predictions: Found, categories: dict[Id, str]) -> None:
-    """`categories` is read last, as it may grow meanwhile."""
+def write_coco(file: TextIO, predictions: Found, source: Predictions) -> None:
+    """An image's id is its place among the inputs, so an unreadable one leaves a gap."""
     images: list[dict[str, Any]] = []
 
     def annotations() -> Iterator[dict[str, Any]]:
-        for id_, (name, found) in enumerate(predictions, start=1):
+        for name, found in predictions:
+            id_ = source.images + len(source.errors)
             width, height = found.image_size_wh
             images.append({"id": id_, "file_name": name, "width": width, "height": height})
             yield from ({**a, "area": _area(a), "iscrowd": 0} for a in found.to_coco(id_))
@@ -102,7 +103,7 @@ def write_coco(file: TextIO, predictions: Found, categories: dict[Id, str]) -> N
     write_json_list(file, ({"id": n, **a} for n, a in enumerate(annotations(), start=1)))
     rest = {
         "images": images,
-        "categories": [{"id": id_, "name": name} for id_, name in categories.items()],
+        "categories": [{"id": id_, "name": name} for id_, name in source.categories.items()],
         "info": {"description": MODEL_LABELLED},
     }
     file.write(f",\n{json.dumps(rest)[1:]}\n")

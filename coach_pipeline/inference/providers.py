@@ -29,13 +29,14 @@ def package_clash() -> str | None:
     )
 
 
-def open_graph(path: Path, providers: list[Any]) -> Any:
+def open_graph(path: Path, providers: list[Any], calls: int = 1) -> Any:
+    """`calls` is how many will run at once. Each brings a thread of its own."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3
-    if usable_cores() < (os.cpu_count() or 1):  # Its default counts cores that we may not use.
-        options.intra_op_num_threads = usable_cores()
+    if calls > 1 or usable_cores() < (os.cpu_count() or 1):  # Its default counts every core.
+        options.intra_op_num_threads = usable_cores() - calls + 1
     # Idle threads would otherwise spin on the cores that decode the next images.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     return onnxruntime.InferenceSession(path, options, providers, enable_fallback=False)

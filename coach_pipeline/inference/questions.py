@@ -1,7 +1,8 @@
 """Turns prompts and limits into a graph's inputs."""
 
+import threading
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
 
@@ -25,6 +26,7 @@ class Question:
     limit: int
     inputs: dict[str, NDArray[Any]]
     prompt_features: Any = None  # Known after one call, and kept on the session's device.
+    encoding: threading.Lock = field(default_factory=threading.Lock)
 
 
 def ask(

@@ -29,7 +29,11 @@ def inference_device(choice: str) -> Device:
 
 class Session:
     def __init__(
-        self, graph_for: Callable[[str], Path], device: str, hashes: Mapping[str, str] | None = None
+        self,
+        graph_for: Callable[[str], Path],
+        device: str,
+        hashes: Mapping[str, str] | None = None,
+        calls: int = 1,
     ) -> None:
         """`graph_for` gives the file to run on a provider. TensorRT needs the model's hashes."""
         chosen = inference_device(device)
@@ -49,7 +53,7 @@ class Session:
                 logging.getLogger("coach").warning("Running on the CPU: %s", self.reason)
         self.path = graph_for(CPU)
         try:
-            self._session = open_graph(self.path, [CPU])
+            self._session = open_graph(self.path, [CPU], calls)
         except ImportError as error:
             raise SetupError(_NOT_LOADING.format(error)) from error
         except Exception as error:  # ONNX Runtime's errors share no narrower base.

@@ -62,7 +62,9 @@ class DetectorRecipe:
         self, model_dir: str | os.PathLike[str], *, device: str = "auto", precision: str = "auto"
     ) -> DetectorModel:
         """Check the model's files. ONNX Runtime opens them at the first inference."""
-        return DetectorModel(self.engine(model_dir, device, precision))
+        return DetectorModel(
+            Engine(*open_model(model_dir, self.name), device, precision, for_batches=False)
+        )
 
     def engine(
         self, model_dir: str | os.PathLike[str], device: str, precision: str = "auto"

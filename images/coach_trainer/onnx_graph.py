@@ -53,7 +53,7 @@ def trace(
     for node in program.model.graph.all_nodes():
         scopes = ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]"))
         node.metadata_props.clear()  # Stack traces, with this machine's paths in them.
-        if len(scopes) > 1 and node.op_type in ("MatMul", "Gemm"):
+        if len(scopes) > 1 and node.op_type == "MatMul":
             node.metadata_props["module"] = scopes[-2]
     return program.model
 

@@ -10,16 +10,13 @@ from coach_trainer.detection.attention import DOMAIN, FUSED_OPERATOR
 from coach_trainer.detection.int8 import round_weight
 from coach_trainer.onnx_graph import Replacement, weight_of
 
-_NARROWEST = 32  # The last layers, which give coordinates and scores, are narrower and stay exact.
-
 
 def to_int8(graph: ir.Graph) -> None:
     """For CPUs. ONNX Runtime scales each input as it comes, so nothing needs calibrating."""
     for node in list(graph):
-        if node.op_type != "MatMul" or (weight := weight_of(node.inputs[1])) is None:
+        if not _is_layer_product(node):
             continue
-        if weight.ndim != 2 or min(weight.shape) < _NARROWEST or not _is_heavy(node):
-            continue
+        weight = np.asarray(weight_of(node.inputs[1]))
         integers, scales = round_weight(torch.tensor(weight).T)
         replaced, new = [node], Replacement(graph, node)
         inputs = [node.inputs[0], new.weight(integers.T.numpy()), new.weight(scales.numpy())]
@@ -33,12 +30,9 @@ def to_int8(graph: ir.Graph) -> None:
 def to_fp16(graph: ir.Graph) -> None:
     """For GPUs, as PyTorch's autocast does it."""
     for node in list(graph):
-        weighted = node.op_type in ("MatMul", "Gemm", "Conv", "ConvTranspose")
-        weight = weight_of(node.inputs[1]) if weighted else None
-        if weight is None or not _is_heavy(node):
-            if node.op_type != FUSED_OPERATOR:
-                continue
-        elif weight.ndim == 2 and min(weight.shape) < _NARROWEST:
+        if not (
+            _is_layer_product(node) or node.op_type in (FUSED_OPERATOR, "Conv", "ConvTranspose")
+        ):
             continue
         new = Replacement(graph, node)
         halved = [
@@ -51,9 +45,10 @@ def to_fp16(graph: ir.Graph) -> None:
         new.replace([node], new.op("Cast", product, to=ir.DataType.FLOAT.value))
 
 
-def _is_heavy(node: ir.Node) -> bool:
-    """Heads cost little, and an error in them moves a box directly."""
-    return "head" not in node.metadata_props.get("module", "")
+def _is_layer_product(node: ir.Node) -> bool:
+    """In a transformer's layer. Heads cost little, and an error there moves a box directly."""
+    in_layer = node.op_type == "MatMul" and ".layers." in node.metadata_props.get("module", "")
+    return in_layer and (weight := weight_of(node.inputs[1])) is not None and weight.ndim == 2
 
 
 def _is_bias(value: ir.Value | None, width: int) -> bool:
