@@ -18,7 +18,7 @@ _SHARED = {"lora_layers": 0, "int8_features": True, "warm_epochs": 2}
 PRESETS: dict[str, dict[str, Any]] = {
     "fast": _SHARED | {"image_size": 256, "views": 1, "num_epochs": 3, "refiner_crops": 64},
     "balanced": _SHARED | {"image_size": 384, "views": 2, "num_epochs": 10, "refiner_crops": 32},
-    "best": _SHARED | {"image_size": 576, "views": 2, "num_epochs": 10, "refiner_crops": 64},
+    "best": _SHARED | {"image_size": 576, "views": 1, "num_epochs": 8, "refiner_crops": 64},
 }
 
 
