@@ -83,7 +83,7 @@ def measure_scaling(place: Workplace) -> Iterator[Row]:
 
 
 def _cost(command: list[Any]) -> tuple[float, float]:
-    """Seconds and peak gigabytes. The kernel's own record: a parent's memory would hide it."""
+    """Seconds and peak gigabytes. Not from getrusage, whose peak starts at this process's."""
     began, peak = time.perf_counter(), 0
     with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
         while process.poll() is None:

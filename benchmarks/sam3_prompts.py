@@ -19,16 +19,20 @@ from coach_pipeline.home.project import Project
 TIMED_CALLS = 2  # Every prompt is padded to one length, so each call costs the same.
 
 
+def export(folder: Path) -> Path:
+    if not (base := folder / "base").joinpath("tokenizer.json").exists():
+        save_random_base(base)
+    settings = {"model": "sam3", "runner": "local", "params": {"checkpoint": str(base)}}
+    return drain(zero_shot_model(Project(Home(folder / "home"), "none", settings, folder)))
+
+
 def measure(place: Workplace) -> Iterator[Row]:
     folder, image = place.folder / "sam3", place.split("valid").samples[0].path
-    save_random_base(base := folder / "base")
-    settings = {"model": "sam3", "runner": "local", "params": {"checkpoint": str(base)}}
-    exported = drain(zero_shot_model(Project(Home(folder / "home"), "none", settings, folder)))
-    model = Sam3.load(exported)
+    model = Sam3.load(export(folder))
     provider = model.provider  # Opens the graph before the clock starts.
     ours = timed(partial(model.infer, ImagePrompt(image, PROMPTS, min_confidence=0)))
     del model
-    calls, reusing = _transformers(base, image, "cpu" if provider.startswith("CPU") else "cuda")
+    calls, reusing = _transformers(folder / "base", image, "cpu" if "CPU" in provider else "cuda")
     five = [len(PROMPTS) * call for call in calls]
     ratio = spread(five, [ours] * len(five))
     yield Row(

@@ -1,6 +1,5 @@
 """Batches images, or their tiles, through a detector's graph."""
 
-import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
@@ -17,11 +16,11 @@ from tokenizers import Tokenizer
 from coach_pipeline.contract import graph
 from coach_pipeline.contract import job as files
 from coach_pipeline.contract.detections import Detections
-from coach_pipeline.contract.errors import InputError, ModelError, SettingsError
+from coach_pipeline.contract.errors import InputError, ModelError
 from coach_pipeline.contract.images import open_image
 from coach_pipeline.contract.manifest import DetectorDescription, Manifest
-from coach_pipeline.contract.params import unknown_name
 from coach_pipeline.contract.tiling import Tile, join_tiles, tiles_of
+from coach_pipeline.inference.precision import Graphs, precision_of
 from coach_pipeline.inference.prefetch import prefetched
 from coach_pipeline.inference.providers import CPU, TENSORRT
 from coach_pipeline.inference.questions import Question, ask
@@ -29,7 +28,6 @@ from coach_pipeline.inference.request import ImagePrompt, prompt_texts
 from coach_pipeline.inference.session import LazySession, Session, inference_device
 from coach_pipeline.machine import usable_cores
 
-GRAPHS = {"fp32": files.ONNX, **files.VARIANTS}
 _MOST_CALLS = 4
 _GPU_BATCHES = 4  # A GPU's batch, as a multiple of the CPU's. Masks take too much memory for more.
 
@@ -69,26 +67,16 @@ class Engine:
             raise ModelError(
                 f"{folder / files.MANIFEST} is not a detector's. Restore it or export again."
             ) from error
-        held = [
-            p for p, name in GRAPHS.items() if name in manifest.hashes and (folder / name).exists()
-        ]
-        if precision not in ("auto", *held):
-            raise SettingsError(
-                f"{folder}: {unknown_name('precision', precision, ['auto', *held])}"
-            )
+        graphs = Graphs(folder, manifest, self.description.precisions, precision)
         tokenizer = Tokenizer.from_file(str(folder / files.TOKENIZER))
         self._folder = folder
-        # Not methods: they would make a cycle, and keep the session in memory after its last use.
-        graph_for = partial(_graph_for, folder, self.description, precision, held)
         # Calls side by side waste less than threads that wait for each other at every operator.
-        self._most_calls = (
-            min(usable_cores(), _MOST_CALLS) if is_cpu and not self.description.masks else 1
-        )
-        self._sessions = {
-            calls: LazySession(partial(Session, graph_for, device, manifest.hashes, calls))
-            for calls in (1, self._most_calls)
-        }
+        is_light = is_cpu and not self.description.masks
+        self._most_calls = min(usable_cores(), _MOST_CALLS) if is_light else 1
+        opener = partial(Session, graphs.for_provider, device, manifest.hashes)
+        self._sessions = {n: LazySession(partial(opener, n)) for n in (1, self._most_calls)}
         self._calls = self._most_calls if for_batches else 1
+        # Not a method: that would make a cycle, and keep sessions in memory after their last use.
         self.ask = lru_cache(maxsize=64)(partial(ask, self.description, tokenizer))
 
     @property
@@ -97,7 +85,7 @@ class Engine:
 
     @property
     def precision(self) -> str:
-        return next(p for p, name in GRAPHS.items() if name == self.session.path.name)
+        return precision_of(self.session.path)
 
     @property
     def batch_size(self) -> int:
@@ -131,26 +119,20 @@ class Engine:
             image = request[0]()
         except InputError as error:
             return [error]
-        tiles, shrink = (
-            tiles_of(image.size, self.description.tiling),
-            self.description.preprocessing.apply,
-        )
+        tiles = tiles_of(image.size, self.description.tiling)
         parts = map(image.crop, tiles) if len(tiles) > 1 else [image]
         return [
-            _Piece(request[1], shrink(part), tile, tiles, image.size)
+            _Piece(request[1], self.description.preprocessing.apply(part), tile, tiles, image.size)
             for part, tile in zip(parts, tiles, strict=True)
         ]
 
     def _answers(self, pieces: Iterator[_Piece | InputError]) -> Iterator[_Answer]:
         first = list(islice(pieces, enough := self._most_calls * self.description.batch_size))
         calls = self._calls = self._most_calls if len(first) == enough else 1
-        run, batches = (
-            partial(self._run, self._sessions[calls].get()),
-            self._batches(chain(first, pieces)),
-        )
-        return chain.from_iterable(
-            prefetched(run, batches, calls) if calls > 1 else map(run, batches)
-        )
+        run = partial(self._run, self._sessions[calls].get())
+        batches = self._batches(chain(first, pieces))
+        answers = prefetched(run, batches, calls) if calls > 1 else map(run, batches)
+        return chain.from_iterable(answers)
 
     def _batches(
         self, pieces: Iterable[_Piece | InputError]
@@ -208,16 +190,3 @@ def _joined(found: Sequence[Detections], piece: _Piece) -> Detections:
     question = piece.question
     thresholds = {c.name: t for c, t in zip(question.classes, question.thresholds, strict=True)}
     return join_tiles(found, piece.tiles, piece.size_wh, question.limit, thresholds)
-
-
-def _graph_for(
-    folder: Path, description: DetectorDescription, wanted: str, held: Sequence[str], provider: str
-) -> Path:
-    """`auto` is what was scored and chosen on this provider, and fp32 on any other."""
-    if wanted == "auto":
-        choice = description.precisions.get(provider)
-        if (wanted := choice.chosen if choice else "fp32") not in held:
-            missing = folder / GRAPHS[wanted]
-            logging.getLogger("coach").warning("Running in fp32, as %s is missing.", missing)
-            wanted = "fp32"
-    return folder / GRAPHS[wanted]
