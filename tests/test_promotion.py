@@ -186,7 +186,8 @@ def test_a_retrain_starts_from_the_current_model_but_only_once(registry, owlvit_
     project, events = Project(Home(), NAME, {"start_from": "current", "params": params}), []
     run = drain(project.train(None, lambda run: None), events.append)
     (epoch,) = (event for event in events if isinstance(event, Epoch))
-    assert epoch.metrics["ap"] == pytest.approx(owlvit_run.result["metrics"]["ap"], abs=0.005)
+    # Not exactly: batch norm's statistics move at any rate. From the base, it would be about 0.
+    assert epoch.metrics["ap"] == pytest.approx(owlvit_run.result["metrics"]["ap"], abs=0.05)
     listed("models", "promote", NAME, shuffled.folder.name, "--force")
     assert drain(project.train(None, lambda run: None)) == run
 
