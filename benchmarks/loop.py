@@ -31,7 +31,7 @@ WARM_UP_STEPS, MOST_STEPS = 10, 120
 
 def open_session(model: str, dataset: Path, scratch: Path) -> Session:
     recipe, context = find_recipe(model), RunContext(scratch, runner="local", cache_dir=scratch)
-    params = recipe.params_type(num_epochs=1, moving_average=None)
+    params = recipe.params_type.of_job({"num_epochs": 1, "moving_average": None})
     plan = drain(make_plan(recipe, recipe.read_dataset(dataset), context, params))
     plan.dataset.write(scratch / files.DATASET)
     job, emit = plan.job, Reporter((scratch / files.EVENTS).open("w")).emit

@@ -4,10 +4,9 @@ import shutil
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from statistics import median
 from typing import Any
 
-from benchmarks.figures import Row, Workplace, spread, timed
+from benchmarks.figures import Row, Workplace, timed
 from benchmarks.sam3_full_size import PROMPTS, save_random_base
 from coach_pipeline import ImagePrompt, Sam3
 from coach_pipeline.contract.events import drain
@@ -15,8 +14,6 @@ from coach_pipeline.contract.images import Preprocessing, open_image
 from coach_pipeline.home.layout import Home
 from coach_pipeline.home.prelabelling import zero_shot_model
 from coach_pipeline.home.project import Project
-
-TIMED_CALLS = 2  # Every prompt is padded to one length, so each call costs the same.
 
 
 def export(folder: Path) -> Path:
@@ -32,19 +29,14 @@ def measure(place: Workplace) -> Iterator[Row]:
     provider = model.provider  # Opens the graph before the clock starts.
     ours = timed(partial(model.infer, ImagePrompt(image, PROMPTS, min_confidence=0)))
     del model
-    calls, reusing = _transformers(folder / "base", image, "cpu" if "CPU" in provider else "cuda")
-    five = [len(PROMPTS) * call for call in calls]
-    ratio = spread(five, [ours] * len(five))
-    yield Row(
-        "SAM 3, five prompts", f"{ours:.3g} s", f"{median(five):.3g} s, a call each", ratio, "3x"
-    )
-    yield Row(
-        "The same", f"{ours:.3g} s", f"{reusing:.3g} s, reusing features", f"{reusing / ours:.2f}x"
-    )
+    call, reusing = _transformers(folder / "base", image, "cpu" if "CPU" in provider else "cuda")
+    five, shown = len(PROMPTS) * call, f"{ours:.3g} s"  # Padded prompts all cost the same.
+    yield Row("SAM 3, five prompts", shown, f"5 calls of {call:.3g} s", f"{five / ours:.2f}x", "3x")
+    yield Row("The same", shown, f"{reusing:.3g} s, reusing features", f"{reusing / ours:.2f}x")
     shutil.rmtree(folder)
 
 
-def _transformers(base: Path, image: str, device: str) -> tuple[list[float], float]:
+def _transformers(base: Path, image: str, device: str) -> tuple[float, float]:
     import torch
     from transformers import AutoTokenizer
     from transformers.models.sam3.modeling_sam3 import Sam3Model
@@ -67,4 +59,4 @@ def _transformers(base: Path, image: str, device: str) -> tuple[list[float], flo
 
     with torch.inference_mode():
         reusing = timed(ask_all)
-        return [timed(partial(ask, prompt)) for prompt in PROMPTS[:TIMED_CALLS]], reusing
+        return timed(partial(ask, PROMPTS[0])), reusing

@@ -4,14 +4,19 @@ Usage: python yolo.py FOLDER WEIGHTS SECONDS IMAGE_SIZE. FOLDER has data.yaml an
 """
 
 import json
+import os
 import sys
 from pathlib import Path
 
+import torch
 from ultralytics import YOLO
 
 
 def main(folder: Path, weights: str, seconds: float, size: int) -> None:
     model = YOLO(weights)
+    # By default it leaves a core idle, which is half of two.
+    cores = len(os.sched_getaffinity(0))
+    model.add_callback("on_train_start", lambda _: torch.set_num_threads(cores))
     # By default it steps once in 64 images and warms up for three epochs: too slow for minutes.
     short_run = {"batch": 8, "nbs": 8, "warmup_epochs": 1}
     model.train(
