@@ -140,6 +140,7 @@ def owlvit_run(tmp_path_factory, scratches, small_owlvit):
         "checkpoint": small_owlvit,
         "image_size": 192,
         "lora_layers": 2,
+        "int8_features": False,
         "num_epochs": 12,
         "learning_rate": 3e-3,
     }

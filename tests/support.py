@@ -45,6 +45,11 @@ class Trained:
     progress: str
     arguments: list
 
+    @property
+    def fp32_ap(self):
+        (choice,) = read_json(self.folder / "model.json")["precisions"].values()
+        return choice["scores"]["fp32"]["ap"]
+
 
 def train(dataset, home, environment=None, **settings):
     arguments = ["train", dataset, "--json", *(f"--set={k}={v}" for k, v in settings.items())]

@@ -51,7 +51,7 @@ def test_the_loss_falls_and_every_score_agrees(owlvit_run, scratches):
     expected = pycocotools_ap(truth, read_json(owlvit_run.folder / "predictions.json"))
     assert (metrics["ap"], metrics["ap50"]) == pytest.approx(expected, abs=1e-9)
     assert owlvit_run.result["metrics"]["ap"] == metrics["ap"] > 0
-    assert metrics["ap"] == pytest.approx(max(e.metrics["ap"] for e in epochs), abs=0.03)  # int8.
+    assert owlvit_run.fp32_ap == pytest.approx(max(e.metrics["ap"] for e in epochs), abs=0.005)
 
 
 def test_the_manifest_holds_the_lineage(owlvit_run, scratches):
@@ -123,10 +123,12 @@ def test_a_finished_run_is_never_overwritten(owlvit_run, dataset, small_owlvit):
 
 
 def test_training_starts_from_an_earlier_run(owlvit_run, scratches, tmp_path):
-    params = OwlVitParams(checkpoint=owlvit_run.folder, image_size=192, learning_rate=1e-9)
+    params = OwlVitParams(
+        checkpoint=owlvit_run.folder, image_size=192, learning_rate=1e-9, int8_features=False
+    )
     data, context = CocoRoboflow.validate(scratches), RunContext(tmp_path / "run", runner="local")
     first = next(e for e in Trainer().train(OwlVit, data, context, params) if isinstance(e, Epoch))
-    assert first.metrics["ap"] == pytest.approx(owlvit_run.result["metrics"]["ap"], abs=0.05)
+    assert first.metrics["ap"] == pytest.approx(owlvit_run.fp32_ap, abs=0.005)
     with pytest.raises(SettingsError, match="set its own lora_rank=8"):
         drain(
             make_plan(

@@ -76,7 +76,14 @@ def shuffled(tmp_path_factory, owlvit_run, scratches):
         home,
         **{
             k: params[k]
-            for k in ("checkpoint", "image_size", "lora_layers", "num_epochs", "learning_rate")
+            for k in (
+                "checkpoint",
+                "image_size",
+                "lora_layers",
+                "int8_features",
+                "num_epochs",
+                "learning_rate",
+            )
         },
     )
 
@@ -188,6 +195,7 @@ def test_a_retrain_starts_from_the_current_model_but_only_once(registry, owlvit_
     (epoch,) = (event for event in events if isinstance(event, Epoch))
     # Not exactly: batch norm's statistics move at any rate. From the base, it would be about 0.
     assert epoch.metrics["ap"] == pytest.approx(owlvit_run.result["metrics"]["ap"], abs=0.05)
+    assert (run.folder / "initial.pt").read_bytes() == (registry.current / "model.pt").read_bytes()
     listed("models", "promote", NAME, shuffled.folder.name, "--force")
     assert drain(project.train(None, lambda run: None)) == run
 
