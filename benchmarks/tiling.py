@@ -24,12 +24,12 @@ def measure(place: Workplace) -> Iterator[Row]:
     folder = place.folder / "tiling"
     if not (data := folder / "synthetic").exists():
         _write(data)
-    (tile_size,) = set(re.findall(r"tile_size: (\d+)", json.dumps(coach("check", data)))[:1])
+    tile_size = re.findall(r"tile_size: (\d+)", json.dumps(coach("check", data)))[0]
     test, shown, ap50 = Workplace(data, folder).split("test"), [], []
     for name, size in (("tiled", int(tile_size)), ("whole", None)):
         # Untiled, an epoch has a twelfth of the steps, so it gets more of them.
-        params = OwlVitParams(tile_size=size, views=1 if size else 4, num_epochs=6 if size else 60)
-        params = params.model_copy(update={"early_stop_patience": 0})
+        views, epochs = (1, 6) if size else (4, 60)
+        params = OwlVitParams(tile_size=size, views=views, num_epochs=epochs, early_stop_patience=0)
         seconds = train(data, folder / name, folder / "cache", params)
         figures = scores(test, results_on(OwlVit.load(folder / name), test))
         shown.append(f"{seconds:.0f} s; test {figures}")

@@ -168,7 +168,11 @@ class DetectorParams(Params):
     """The parameters that text-prompted detectors share."""
 
     added: ClassVar[tuple[str, ...]] = (
-        *("warm_epochs", "int8_features", "tile_size", "tile_overlap", "precisions"),
+        "warm_epochs",
+        "int8_features",
+        "tile_size",
+        "tile_overlap",
+        "precisions",
     )
 
     lora_rank: int = Field(default=8, ge=1, le=1024, description="Rank of the LoRA adapters.")

@@ -10,7 +10,7 @@ from coach_pipeline.contract.labels import Annotation, Sample
 from coach_pipeline.datasets.formats.parts import MOST_OBJECTS, Box, Entry, Label, Part
 from coach_pipeline.datasets.inspection import Facts
 from coach_pipeline.datasets.segmentation import bounds, read_mask
-from coach_pipeline.datasets.sight import Sight
+from coach_pipeline.datasets.sight import Sight, is_too_small
 from coach_pipeline.datasets.tree import Tree, folder_of, name_of
 
 _NEARLY_ALL = 0.9
@@ -94,6 +94,7 @@ class SampleReader:
     ) -> None:
         seen: set[tuple[int, Box]] = set()
         size = (facts.width, facts.height)
+        across, down = self._sight.scales(size)
         for annotation in annotations:
             left, top, width, height = box = annotation.box_xywh
             right, bottom, code = left + width, top + height, None
@@ -103,7 +104,7 @@ class SampleReader:
                 code = "doubled-box"
             elif min(left, top, facts.width - right, facts.height - bottom) < -1:
                 code = "box-outside-image"
-            elif self._sight.misses(annotation, size):
+            elif across and is_too_small(annotation, across, down):
                 code = "small-objects"
                 self._helpful_tiles += filter(None, [self._sight.tile_for(annotation, size)])
             seen.add((annotation.label, box))

@@ -18,16 +18,10 @@ class Sight:
     input_size: int | None
     tile_size: int | None = None
 
-    def misses(self, annotation: Annotation, size_wh: tuple[int, int]) -> bool:
-        if not self.input_size:
-            return False
-        seen = [min(side, self.tile_size or side) for side in size_wh]
-        across, down = (self.input_size / side for side in seen)
-        width, height = annotation.box_xywh[2] * across, annotation.box_xywh[3] * down
-        if width * height < _SMALLEST_AREA or min(width, height) < _THINNEST:
-            return True
-        scale = min(across, down)
-        return scale < _THINNEST_MASK and _thickness(annotation) * scale < _THINNEST_MASK
+    def scales(self, size_wh: tuple[int, int]) -> tuple[float, float]:
+        """Across and down, from an image's pixels to the model's. 0 if the model is unknown."""
+        width, height = (min(side, self.tile_size or side) for side in size_wh)
+        return (self.input_size or 0) / width, (self.input_size or 0) / height
 
     def tile_for(self, annotation: Annotation, size_wh: tuple[int, int]) -> int | None:
         """A tile size at which it would show well, if the image is large enough to cut."""
@@ -41,6 +35,14 @@ class Sight:
         tile = max(int(side / scale) // _ROUND_TO * _ROUND_TO, side)
         is_smaller = tile < (self.tile_size or math.inf)
         return tile if is_smaller and tile * _FEWEST_TILES <= max(size_wh) else None
+
+
+def is_too_small(annotation: Annotation, across: float, down: float) -> bool:
+    width, height = annotation.box_xywh[2] * across, annotation.box_xywh[3] * down
+    if width * height < _SMALLEST_AREA or min(width, height) < _THINNEST:
+        return True
+    scale = min(across, down)
+    return scale < _THINNEST_MASK and _thickness(annotation) * scale < _THINNEST_MASK
 
 
 def _thickness(annotation: Annotation) -> float:

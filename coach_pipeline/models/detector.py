@@ -76,7 +76,7 @@ class DetectorRecipe:
         dataset = LabelledImages.read(run_dir / files.DATASET)
         valid = dataset.splits["valid"]
         valid.samples = valid.samples[: reference["images"]]
-        engine = Engine(run_dir, Manifest(**manifest), device)
+        engine = Engine(run_dir, Manifest(**manifest), device, "fp32")
         results = results_of(detect(engine, dataset.classes, valid))
         return parity.compare(valid, reference["results"], results)
 

@@ -72,9 +72,9 @@ def save_variant(run: Path, name: str, rewrite: Callable[[ir.Graph], None]) -> N
     rewrite(model.graph)
     RemoveUnusedNodesPass()(model)
     used = {node.domain for node in model.graph.all_nodes()}
-    for domain in used ^ model.opset_imports.keys():
-        if model.opset_imports.pop(domain, None) is None:
-            model.opset_imports[domain] = 1
+    versions = {domain: model.opset_imports.get(domain, 1) for domain in sorted(used)}
+    model.opset_imports.clear()
+    model.opset_imports.update(versions)
     with atomically(run / name) as partial:
         ir.save(model, partial, format="protobuf")
 

@@ -32,7 +32,7 @@ def iou_and_giou(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def pairwise_iou(boxes: Tensor) -> Tensor:
-    """From (..., n, 4) to (..., n, n). Edge by edge, as that broadcasts several times faster."""
+    """From (..., n, 4) to (..., n, n). Edge by edge, so that no axis of four is broadcast."""
     left, top, right, bottom = (edge[..., None] for edge in boxes.unbind(dim=-1))
     width = (torch.minimum(right, right.mT) - torch.maximum(left, left.mT)).relu()
     height = (torch.minimum(bottom, bottom.mT) - torch.maximum(top, top.mT)).relu()

@@ -35,6 +35,7 @@ from coach_trainer.session import Recipe, Session
 
 PARITY_VIEWS = 24  # Images, or tiles of them.
 _LOADING_THREADS = 2
+_REFINER = "refiner."  # How its weights' names begin.
 P = TypeVar("P", bound=DetectorParams)
 Results = list[dict[str, Any]]
 
@@ -50,7 +51,7 @@ class DetectorRecipe(Recipe):
     model: Detector
     params: DetectorParams
     unit = "images"
-    optional_weights = ("refiner.",)
+    optional_weights = (_REFINER,)
 
     def __init__(self, model: Detector, params: DetectorParams, session: Session) -> None:
         self.model, self.params, self._session = model.to(session.device), params, session
@@ -70,13 +71,13 @@ class DetectorRecipe(Recipe):
         self._loader = ThreadPoolExecutor(_LOADING_THREADS)
         self._expected: dict[tuple[int, int], Future[tuple[Seen, Target]]] = {}
         self._check_class_prompts()
-        self._class_prompts = self._encode([c.prompt for c in self._classes])
+        texts = [c.prompt for c in self._classes]
+        self._class_prompts = self._encode(texts)
         if model.refiner:
-            texts = [c.prompt for c in self._classes]
             model.refiner.learn_classes(texts, self._class_prompts.features)
 
     def rate_factor(self, name: str) -> float:
-        return RATE_FACTOR if name.startswith(self.optional_weights) else 1
+        return RATE_FACTOR if name.startswith(_REFINER) else 1
 
     def prepare(self) -> None:
         epochs = range(min(self.params.views, self.params.num_epochs))
