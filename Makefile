@@ -7,7 +7,7 @@ HAS_GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
 BENCH_DIR ?= bench
 export DATASET
 
-.PHONY: setup demo test bench lint docs screenshots pins
+.PHONY: setup demo fleet test bench lint docs screenshots pins
 
 setup: .venv/ready
 
@@ -18,17 +18,20 @@ setup: .venv/ready
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet uv
 ifeq ($(HAS_GPU),yes)
-	@$(INSTALL) torch==2.13.0 --editable '.[train,dev,cuda]'
+	@$(INSTALL) torch==2.13.0 --editable '.[train,dev,fleet,cuda]'
 else
 	@$(INSTALL) --no-deps --no-index torch==2.13.0+cpu 2>/dev/null || \
 		$(INSTALL) --no-deps --torch-backend cpu torch==2.13.0 || \
 		echo "PyTorch's CPU build is out of reach, so this takes the larger one from PyPI."
-	@$(INSTALL) torch==2.13.0 --editable '.[train,dev]'
+	@$(INSTALL) torch==2.13.0 --editable '.[train,dev,fleet]'
 endif
 	@touch $@
 
 demo: setup
 	@$(BIN)/coach demo $(if $(DATASET),-- "$$DATASET")
+
+fleet: setup
+	@exec $(BIN)/coach fleet $(if $(PORT),--port $(PORT))
 
 # transformers' SAM 3 processor, which a test compares with, needs torchvision. That would break
 # transformers beside PyTorch's CPU build, so it gets a folder of its own.

@@ -1,8 +1,7 @@
-"""A real `coach ui` on loopback, driven as its own pages drive it."""
+"""A real `coach ui` or `coach fleet` on loopback, driven as its own pages drive it."""
 
 import json
 import os
-import socket
 import subprocess
 import sys
 import time
@@ -11,6 +10,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self, TypeVar
+
+from coach_pipeline.machine import free_port
 
 T = TypeVar("T")
 
@@ -27,20 +28,20 @@ def wait_until(condition: Callable[[], T | None], seconds: float = 60) -> T:
     return result
 
 
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return int(server.getsockname()[1])
-
-
 class Deployment:
-    def __init__(self, home: Path, log: Path) -> None:
+    def __init__(self, home: Path, log: Path, *arguments: str) -> None:
+        self._arguments = arguments or ["ui"]
         self.home, self._log, self._port = home, log, free_port()
         self.url = f"http://127.0.0.1:{self._port}"
 
     def __enter__(self) -> Self:
         # With SIGINT ignored, as in a shell's background job.
-        command = ["sh", "-c", 'trap "" INT; exec "$0" ui "$1"']
-        command += [str(Path(sys.executable).with_name("coach")), f"--port={self._port}"]
+        command = ["sh", "-c", 'trap "" INT; exec "$0" "$@"']
+        command += [
+            str(Path(sys.executable).with_name("coach")),
+            *self._arguments,
+            f"--port={self._port}",
+        ]
         environment = os.environ | {"COACH_HOME": str(self.home), "DAGSTER_HOME": ""}
         with self._log.open("a") as log:
             self.process = subprocess.Popen(command, env=environment, stdout=log, stderr=log)

@@ -15,11 +15,12 @@ from dagster._core.definitions.partitions.context import partition_loading_conte
 
 from coach_pipeline.definitions import defs
 from coach_pipeline.defs.instance import open_instance
-from coach_pipeline.defs.partitions import PARTITIONS_NAME
-from coach_pipeline.defs.sensors import dataset_folders
+from coach_pipeline.defs.names import PLAIN
 from coach_pipeline.home import attempts
 from coach_pipeline.home.layout import Home
 from coach_pipeline.home.settings import HomeSettings
+
+dataset_folders = defs.resolve_sensor_def("dataset_folders")
 
 
 def write_datasets(home: Home, count: int, files: int) -> None:
@@ -36,7 +37,7 @@ def tick(home: Home, instance: dg.DagsterInstance) -> tuple[float, list[str]]:
         result = dataset_folders.evaluate_tick(dg.build_sensor_context(instance, definitions=defs))
     seconds = time.perf_counter() - began
     for addition in result.dynamic_partitions_requests or ():
-        instance.add_dynamic_partitions(PARTITIONS_NAME, addition.partition_keys)
+        instance.add_dynamic_partitions(PLAIN.partitions_name, addition.partition_keys)
     names = [str(request.partition_key) for request in result.run_requests or ()]
     for name in names:
         attempts.begin(home, name, str(began))

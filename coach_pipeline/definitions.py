@@ -1,19 +1,17 @@
-"""coach's Dagster code location."""
+"""coach's Dagster code location, and the same definitions for another project to merge."""
+
+from collections.abc import Sequence
 
 import dagster as dg
 
-from coach_pipeline.defs.assets import ASSETS
-from coach_pipeline.defs.jobs import control_training, train_and_promote
-from coach_pipeline.defs.resources import PodmanResource, settings_resource
-from coach_pipeline.defs.schedules import retraining_schedule
-from coach_pipeline.defs.sensors import dataset_folders, housekeeping
+from coach_pipeline.defs.assemble import assemble
+from coach_pipeline.defs.names import PLAIN, Names
 
-defs = dg.Definitions(
-    assets=ASSETS,
-    jobs=[train_and_promote, control_training],
-    schedules=[retraining_schedule()],
-    sensors=[dataset_folders, housekeeping],
-    resources={"settings": settings_resource, "podman": PodmanResource()},
-    # The container already isolates training, and a process per step costs seconds each.
-    executor=dg.in_process_executor,
-)
+__all__ = ["defs", "with_prefix"]
+
+defs = assemble(PLAIN)
+
+
+def with_prefix(key_prefix: str | Sequence[str]) -> dg.Definitions:
+    """For `dg.Definitions.merge`. Jobs, sensors, resources and partitions get the prefix too."""
+    return assemble(Names((key_prefix,) if isinstance(key_prefix, str) else tuple(key_prefix)))

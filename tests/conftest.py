@@ -12,6 +12,7 @@ from coach_pipeline import SetupError
 from coach_pipeline.datasets import cache
 from coach_pipeline.datasets.sudoku import write_sudoku
 from coach_pipeline.datasets.synthetic import write_synthetic_scratches
+from coach_pipeline.fleet import servers, services
 from coach_pipeline.machine import find_gpus
 from coach_pipeline.training import podman, weights
 from tests.support import SHARED_DATA, train
@@ -31,6 +32,10 @@ def lack(marker):
     try:
         if marker == "podman":
             podman.require_working()
+        if marker == "fleet":
+            services.require_extra()
+            for program in ("initdb", "redis-server"):
+                servers.find_program(program)
         if marker == "weights" and not weights.find_fetched("google/owlvit-base-patch32"):
             weights.fetch("google/owlvit-base-patch32")
     except SetupError as error:
@@ -70,8 +75,12 @@ def home(tmp_path, monkeypatch):
     monkeypatch.setenv("COACH_HOME", str(tmp_path / "home"))
     monkeypatch.delenv("DAGSTER_HOME", raising=False)
     monkeypatch.setattr(cache, "USER_CACHE", tmp_path / "cache")
-    monkeypatch.delenv("COACH_WEBHOOK", raising=False)
-    return tmp_path / "home"
+    variables = ("COACH_WEBHOOK", services.POSTGRES, services.REDIS)
+    for name in variables:
+        monkeypatch.delenv(name, raising=False)
+    yield tmp_path / "home"
+    for name in variables:  # A command takes on those of a fleet that it finds.
+        os.environ.pop(name, None)
 
 
 @pytest.fixture

@@ -15,8 +15,9 @@ from click.testing import CliRunner
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from benchmarks.deployment import free_port, wait_until  # noqa: F401
+from benchmarks.deployment import wait_until  # noqa: F401
 from coach_pipeline.cli import main
+from coach_pipeline.machine import free_port  # noqa: F401
 
 ROOT = Path(__file__).resolve().parents[1]
 SHARED_DATA = ROOT.parent / "shared" / "data"

@@ -22,7 +22,7 @@ from coach_pipeline import (
     TrmParams,
 )
 from coach_pipeline.contract.control import check_live
-from coach_pipeline.defs.jobs import control_training
+from coach_pipeline.definitions import defs
 from coach_pipeline.training.run import Run
 from tests.support import BIN, TINY_TRM, coach, read_json, wait_until
 from tests.tasks import Line, fit, of_type
@@ -86,7 +86,9 @@ def test_a_run_in_a_container_is_steered_and_then_exported_and_scored(sudoku, ho
             time.sleep(0.5)
             assert steps()[-1].step == paused_at
             form = {"run": "sudoku", "action": "resume"}
-            control_training.execute_in_process({"ops": {"command": {"config": form}}})
+            defs.resolve_job_def("control_training").execute_in_process(
+                {"ops": {"command": {"config": form}}}
+            )
             assert wait_until(lambda: steps()[paused_at:])[0].learning_rate == 3e-5
 
             set_at = Control(run.folder).set(learning_rate=0.001, halt_weight=0).step

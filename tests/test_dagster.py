@@ -11,9 +11,10 @@ from PIL import Image
 from coach_pipeline import CocoRoboflow
 from coach_pipeline.definitions import defs
 from coach_pipeline.defs import runs
+from coach_pipeline.defs.assemble import assemble
 from coach_pipeline.defs.instance import open_instance
-from coach_pipeline.defs.schedules import retraining_schedule
-from coach_pipeline.defs.sensors import housekeeping
+from coach_pipeline.defs.names import PLAIN
+from coach_pipeline.home import claims
 from coach_pipeline.home.layout import Home
 from coach_pipeline.machine import find_gpus
 from tests.support import BIN, SHARED_DATA, TINY_TRM, link_slice, read_json, run, wait_until
@@ -149,13 +150,13 @@ def test_data_that_changes_under_a_run_gives_no_model(
 def test_a_mistake_in_the_homes_settings_leaves_the_code_location_up(home):
     home.mkdir()
     (home / "coach.yaml").write_text("cron: 61 * * * *")
-    schedule = retraining_schedule()
+    schedule = assemble(PLAIN).resolve_schedule_def("retraining")
     assert schedule.default_status == dg.DefaultScheduleStatus.STOPPED
     assert f"{home / 'coach.yaml'}: Bad setting cron=" in schedule.description
     with dg.DagsterInstance.ephemeral() as instance, pytest.raises(dg.Failure, match="cron="):
-        housekeeping(dg.build_sensor_context(instance))
+        defs.resolve_sensor_def("housekeeping")(dg.build_sensor_context(instance))
     (home / "coach.yaml").write_text("cron: 30 3 * * 1\ntimezone: Europe/Berlin")
-    schedule = retraining_schedule()
+    schedule = assemble(PLAIN).resolve_schedule_def("retraining")
     assert (schedule.cron_schedule, schedule.execution_timezone) == ("30 3 * * 1", "Europe/Berlin")
     assert schedule.default_status == dg.DefaultScheduleStatus.RUNNING
 
@@ -168,7 +169,7 @@ def test_a_run_whose_process_died_is_ended_and_a_living_one_is_not(home, webhook
             ).run_id
             for _ in range(2)
         )
-        with runs.claimed(Home(), alive):
+        with claims.claimed(claims.of_runs(Home()) / alive):
             (home / "state/running" / dead).touch()  # As a reboot leaves it.
             runs.reap(instance, Home())
         assert instance.get_run_by_id(dead).is_failure

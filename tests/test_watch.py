@@ -15,7 +15,6 @@ from hypothesis import strategies as st
 from coach_pipeline import CocoRoboflow, DatasetError
 from coach_pipeline.datasets.archives import unpack
 from coach_pipeline.definitions import defs
-from coach_pipeline.defs.sensors import dataset_folders
 from coach_pipeline.home import attempts, contents, watch
 from coach_pipeline.home.layout import Home
 from coach_pipeline.home.project import Project
@@ -37,7 +36,7 @@ def tick(parts):
     def tick(begin=True):
         context = dg.build_sensor_context(instance, definitions=defs)
         with partition_loading_context(dynamic_partitions_store=instance):
-            tick.result = dataset_folders.evaluate_tick(context)
+            tick.result = defs.resolve_sensor_def("dataset_folders").evaluate_tick(context)
         for request in tick.result.dynamic_partitions_requests or []:
             instance.add_dynamic_partitions("datasets", request.partition_keys)
         for request in tick.result.run_requests:

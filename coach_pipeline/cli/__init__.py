@@ -7,12 +7,15 @@ from coach_pipeline.cli import (
     control,
     doctor,
     evaluate,
+    fleet,
     image,
+    init,
     models,
     predict,
     prelabel,
     runs,
     sudoku,
+    sweep,
     train,
     ui,
 )
@@ -25,9 +28,11 @@ def main() -> None:
 
 
 for _command in (
+    init.init,
     check.check,
     train.train,
     train.demo,
+    sweep.sweep,
     control.control,
     predict.predict,
     evaluate.evaluate,
@@ -38,6 +43,8 @@ for _command in (
     runs.clean,
     sudoku.sudoku,
     ui.ui,
+    fleet.fleet,
+    fleet.worker,
     doctor.doctor,
     image.fetch_base,
     image.image,

@@ -1,11 +1,12 @@
 """`coach models`."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
 from coach_pipeline.cli.common import Command, json_option, print_result, say
-from coach_pipeline.contract.errors import SettingsError
+from coach_pipeline.contract.errors import SettingsError, SetupError
 
 if TYPE_CHECKING:
     from coach_pipeline.home.layout import Home
@@ -84,6 +85,25 @@ def rollback(name: str, to: int | None, as_json: bool) -> None:
     _switched(home, name, home.registry(name).roll_back(to), as_json)
 
 
+@models.command(cls=Command)
+@click.argument("name")
+@click.option("--version", "number", type=int, help="Default: the current one.")
+@click.option("--out", type=Path, metavar="DIR", help="Default: NAME-vVERSION, here.")
+@json_option
+def export(name: str, number: int | None, out: Path | None, as_json: bool) -> None:
+    """Write one folder with all that the production line needs to run NAME's model."""
+    from coach_pipeline.home.layout import Home
+    from coach_pipeline.registry.shipping import ship
+
+    registry = Home().registry(name)
+    if number is None and (number := registry.current_number()) is None:
+        raise SettingsError(f"Nothing has been promoted to {registry.folder}. Check the name.")
+    out = (out or Path(f"{name}-v{number}")).absolute()
+    names = ship(registry, number, out)
+    say(f"Version {number} of {name}: {', '.join(names)}.")
+    print_result({"ok": True, "version": number, "folder": out, "files": names}, out, as_json)
+
+
 def _switched(home: "Home", name: str, version: int, as_json: bool) -> None:
     from coach_pipeline.home.webhook import notify
 
@@ -96,4 +116,7 @@ def _switched(home: "Home", name: str, version: int, as_json: bool) -> None:
 def _show_in_ui(home: "Home", name: str, version: int, message: str) -> None:
     from coach_pipeline.defs.launch import report_switch
 
-    report_switch(home, name, version, message)
+    try:
+        report_switch(home, name, version, message)
+    except SetupError as error:  # The switch itself needs no service, as it may be an emergency.
+        say(f"Warning: the UI will not show this. {error}")

@@ -4,6 +4,7 @@ import shlex
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -17,6 +18,11 @@ from coach_pipeline.cli.common import (
     stop_on_signals,
 )
 from coach_pipeline.contract.errors import SettingsError
+
+if TYPE_CHECKING:
+    from coach_pipeline.fleet.services import Services
+    from coach_pipeline.home.project import Project
+    from coach_pipeline.training.run import Run
 
 
 @click.command(cls=Command)
@@ -58,27 +64,41 @@ def demo(folder: Path | None, model: str | None, assignments: Sequence[str], as_
 
 def _train(folder: Path, model: str | None, assignments: Sequence[str], as_json: bool) -> None:
     began = time.monotonic()
-    from coach_pipeline.cli.overrides import check_overrides, parse_assignments
+    project, overrides, _ = prepare(folder, model, assignments)
+
     from coach_pipeline.cli.progress import display
-    from coach_pipeline.cli.tables import scores_text
-    from coach_pipeline.contract import job as files
-    from coach_pipeline.home.history import read_metrics, run_status
+    from coach_pipeline.defs.instance import open_instance
+    from coach_pipeline.defs.launch import Launch
+
+    stop_on_signals()
+    with open_instance(project.home) as instance, display() as show:
+        run = Launch(project.home, instance, project.name, overrides).run(show)
+    print_result(*describe_result(project, run, began), as_json)
+
+
+def prepare(
+    folder: Path, model: str | None, assignments: Sequence[str]
+) -> tuple["Project", dict[str, Any], "Services | None"]:
+    """Finds the quick mistakes, before Dagster is loaded."""
+    from coach_pipeline.cli.overrides import check_overrides, parse_assignments
+    from coach_pipeline.fleet.services import reach_services
     from coach_pipeline.home.layout import Home
     from coach_pipeline.home.project import Project
 
     given = parse_assignments([*assignments, *([f"model={model}"] if model else [])])
     home = Home()
+    services = reach_services(home)
     say(home.create())
     name = home.link(folder)
     overrides = check_overrides(home, name, given)
+    return Project(home, name, overrides), overrides, services
 
-    from coach_pipeline.defs.launch import materialise
 
-    stop_on_signals()
-    with display() as show:
-        run_id = materialise(home, name, overrides, show)
-    project = Project(home, name, overrides)
-    run = project.find_run(run_id)
+def describe_result(project: "Project", run: "Run", began: float) -> tuple[dict[str, Any], str]:
+    from coach_pipeline.cli.tables import scores_text
+    from coach_pipeline.contract import job as files
+    from coach_pipeline.home.history import read_metrics, run_status
+
     metrics, seconds = read_metrics(run), round(time.monotonic() - began, 1)
     status, reason = run_status(run) if project.settings.promote else (None, None)
     result = {"run_dir": run.folder, "runner": run.job().runner, "seconds": seconds}
@@ -91,4 +111,4 @@ def _train(folder: Path, model: str | None, assignments: Sequence[str], as_json:
     ]
     model_dir = project.registry.current if status == "promoted" else run.folder
     lines.append(f"Next      coach ui, or coach predict {shlex.quote(str(model_dir))} FILE...")
-    print_result(result, "\n".join(lines), as_json)
+    return result, "\n".join(lines)

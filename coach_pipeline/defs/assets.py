@@ -1,6 +1,5 @@
 """From a dataset's folder to a promoted model."""
 
-from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -18,9 +17,10 @@ from coach_pipeline.defs.metadata import (
     training_metadata,
     version_metadata,
 )
-from coach_pipeline.defs.partitions import datasets
 from coach_pipeline.defs.resources import PodmanResource, Projects, attempt_id, tagged_run
 from coach_pipeline.defs.runs import RUN_TAG
+from coach_pipeline.defs.stage import Check, Results, stage
+from coach_pipeline.fleet.queues import ON_CPU, ON_GPU, ON_GPU_LAST
 from coach_pipeline.home import attempts
 from coach_pipeline.home.prelabelling import prelabel_project, unlabelled_folder
 from coach_pipeline.home.project import Project
@@ -29,13 +29,6 @@ from coach_pipeline.home.reporting import report_on_run
 from coach_pipeline.training.run import Run, work_key
 from coach_pipeline.training.sources import source_sha256
 from coach_pipeline.training.steps import ParityError
-
-PARITY_CHECK = "matches_pytorch"
-GATE_CHECK = "passes_gate"
-
-asset = partial(dg.asset, partitions_def=datasets, group_name="coach")
-Settings = dg.ResourceParam[Projects]
-Materialised = dg.MaterializeResult[None]
 
 
 def _tag(context: dg.AssetExecutionContext, run: Run) -> None:
@@ -50,10 +43,10 @@ def _version_of(run: Run, name: str) -> dg.DataVersion:
     return dg.DataVersion(f"{run.folder.name}-{file_sha256(run.folder / name)[:12]}")
 
 
-@asset(kinds={"python"}, check_specs=dataset_checks.SPECS)
+@stage(*dataset_checks.CHECKS, kinds={"python"}, op_tags=ON_CPU)
 def dataset(
-    context: dg.AssetExecutionContext, settings: Settings, podman: PodmanResource
-) -> Iterator[Materialised | dg.AssetCheckResult]:
+    context: dg.AssetExecutionContext, settings: Projects, podman: PodmanResource
+) -> Results:
     """A folder or zip file in datasets/, with every example read and every label checked."""
     with settings.open(context, first=True) as project:
         try:
@@ -69,34 +62,31 @@ def dataset(
         )
 
 
-@asset(deps=[dataset], kinds={"pytorch", "podman"}, code_version=source_sha256()[:12])
+@stage(kinds={"pytorch", "podman"}, op_tags=ON_GPU_LAST, code_version=source_sha256()[:12])
 def training_run(
-    context: dg.AssetExecutionContext, settings: Settings, podman: PodmanResource
-) -> Materialised:
+    context: dg.AssetExecutionContext, settings: Projects, podman: PodmanResource
+) -> Results:
     """The model, tuned in a container. To watch its loss fall, open the run."""
     with settings.open(context) as project:
         run = podman.run(context, project.train(tagged_run(context), partial(_tag, context)))
-        return dg.MaterializeResult(
+        yield dg.MaterializeResult(
             metadata=training_metadata(run),
             data_version=dg.DataVersion(f"{run.folder.name}-{work_key(run.job())[:12]}"),
         )
 
 
-@asset(
-    deps=[training_run],
+@stage(
+    Check(
+        "matches_pytorch",
+        "From the same image files, ONNX Runtime finds what PyTorch finds.",
+        blocking=True,
+    ),
     kinds={"onnx", "podman"},
-    check_specs=[
-        dg.AssetCheckSpec(
-            PARITY_CHECK,
-            asset="onnx_model",
-            blocking=True,
-            description="From the same image files, ONNX Runtime finds what PyTorch finds.",
-        )
-    ],
+    op_tags=ON_GPU,
 )
 def onnx_model(
-    context: dg.AssetExecutionContext, settings: Settings, podman: PodmanResource
-) -> Iterator[Materialised | dg.AssetCheckResult]:
+    context: dg.AssetExecutionContext, settings: Projects, podman: PodmanResource
+) -> Results:
     """The best epoch as an ONNX graph, with the manifest and all else that inference needs."""
     with settings.open(context) as project:
         run = _trained_run(context, project)
@@ -114,33 +104,27 @@ def onnx_model(
         )
 
 
-@asset(deps=[onnx_model], kinds={"onnx"})
+@stage(kinds={"onnx"}, op_tags=ON_GPU)
 def validation_predictions(
-    context: dg.AssetExecutionContext, settings: Settings, podman: PodmanResource
-) -> Materialised:
+    context: dg.AssetExecutionContext, settings: Projects, podman: PodmanResource
+) -> Results:
     """The ONNX model's answers for the validation split. In pictures, labels are white."""
     with settings.open(context) as project:
         run = _trained_run(context, project)
         summary = podman.run(context, project.predict_validation(run))
-        return dg.MaterializeResult(
+        yield dg.MaterializeResult(
             metadata=present(context, summary), data_version=_version_of(run, files.PREDICTIONS)
         )
 
 
-@asset(
-    deps=[validation_predictions],
+@stage(
+    Check("listens_to_prompts", "Prompts for things that are not there find nothing."),
     kinds={"python"},
-    check_specs=[
-        dg.AssetCheckSpec(
-            "listens_to_prompts",
-            asset="evaluation",
-            description="Prompts for things that are not there find nothing.",
-        )
-    ],
+    op_tags=ON_GPU,  # It runs the model on `test`, and the untuned one beside it.
 )
 def evaluation(
-    context: dg.AssetExecutionContext, settings: Settings, podman: PodmanResource
-) -> Iterator[Materialised]:
+    context: dg.AssetExecutionContext, settings: Projects, podman: PodmanResource
+) -> Results:
     """The verdict, scores and thresholds. `coach report NAME` opens the whole report."""
     with settings.open(context) as project:
         run = _trained_run(context, project)
@@ -153,22 +137,19 @@ def evaluation(
         )
 
 
-@asset(
-    deps=[evaluation],
+@stage(
+    Check(
+        "passes_gate",
+        "On the same images, the new model beats the untuned one, is no worse than the current "
+        "one, and loses no class.",
+    ),
     kinds={"onnx"},
+    op_tags=ON_GPU,
     output_required=False,
-    check_specs=[
-        dg.AssetCheckSpec(
-            GATE_CHECK,
-            asset="promoted_model",
-            description="On the same images, the new model beats the untuned one, is no worse "
-            "than the current one, and loses no class.",
-        )
-    ],
 )
 def promoted_model(
-    context: dg.AssetExecutionContext, settings: Settings, podman: PodmanResource
-) -> Iterator[Materialised | dg.AssetCheckResult]:
+    context: dg.AssetExecutionContext, settings: Projects, podman: PodmanResource
+) -> Results:
     """The live model, in models/NAME/current. A new one replaces it only through the gate."""
     with settings.open(context) as project:
         if not project.settings.promote:
@@ -203,10 +184,10 @@ def _not_promoted(
     return dg.AssetCheckResult(passed=False, severity=dg.AssetCheckSeverity.WARN, metadata=metadata)
 
 
-@asset(deps=[promoted_model], kinds={"onnx"}, output_required=False)
+@stage(kinds={"onnx"}, op_tags=ON_GPU, output_required=False)
 def prelabels(
-    context: dg.AssetExecutionContext, settings: Settings, podman: PodmanResource
-) -> Iterator[Materialised]:
+    context: dg.AssetExecutionContext, settings: Projects, podman: PodmanResource
+) -> Results:
     """The images in the dataset's unlabeled/, model-labelled, to correct in a labelling tool."""
     with settings.open(context) as project:
         if not (images := unlabelled_folder(project.folder)):
@@ -219,6 +200,6 @@ def prelabels(
         yield dg.MaterializeResult(metadata={"coco_file": done.path, **counts})
 
 
-MODEL_ASSETS = [dataset, training_run, onnx_model, validation_predictions, evaluation]
-MODEL_ASSETS += [promoted_model]
-ASSETS = [*MODEL_ASSETS, prelabels]
+TO_TRAINING = [dataset, training_run]
+TO_PROMOTION = [*TO_TRAINING, onnx_model, validation_predictions, evaluation, promoted_model]
+STAGES = [*TO_PROMOTION, prelabels]

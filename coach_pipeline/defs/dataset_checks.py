@@ -7,6 +7,7 @@ import dagster as dg
 from coach_pipeline.contract.summary import Value
 from coach_pipeline.datasets.problems import Problems
 from coach_pipeline.defs.metadata import table
+from coach_pipeline.defs.stage import Check
 
 _MOST_ROWS = 100
 _REST = "labels_are_sound"
@@ -31,10 +32,7 @@ _CHECKS = {
 }
 _CHECK_OF = {code: name for name, (_, codes) in _CHECKS.items() for code in codes.split()}
 
-SPECS = [
-    dg.AssetCheckSpec(name, asset="dataset", description=description, blocking=True)
-    for name, (description, _) in _CHECKS.items()
-]
+CHECKS = [Check(name, description, blocking=True) for name, (description, _) in _CHECKS.items()]
 
 
 def results(problems: Problems | None) -> Iterator[dg.AssetCheckResult]:

@@ -1,20 +1,15 @@
 """The whole pipeline as one job, and live control from the UI."""
 
-from typing import get_args
+from collections.abc import Sequence
+from typing import Any, get_args
 
 import dagster as dg
 
 from coach_pipeline.contract.control import Action
 from coach_pipeline.contract.errors import CoachError
-from coach_pipeline.defs.assets import ASSETS
+from coach_pipeline.defs.names import Names
 from coach_pipeline.home.layout import Home
 from coach_pipeline.training.control import QUEUED, send
-
-train_and_promote = dg.define_asset_job(
-    "train_and_promote",
-    ASSETS,
-    description="Trains and scores a model on one dataset, and promotes it if it is good.",
-)
 
 _FORM = {
     "run": dg.Field(str, description="A dataset's name for its last run, or a run's id or folder."),
@@ -26,17 +21,31 @@ _FORM = {
 }
 
 
-@dg.op(config_schema=_FORM)
-def command(context: dg.OpExecutionContext) -> None:
-    form = context.op_config
-    try:
-        answer = send(Home().find_run(form["run"]), form["action"], form["values"], wait=60)
-    except CoachError as error:
-        raise dg.Failure(str(error)) from None
-    context.log.info(answer.message if answer else QUEUED)
+def main_job(
+    names: Names, assets: Sequence[dg.AssetsDefinition], executor: dg.ExecutorDefinition
+) -> Any:
+    return dg.define_asset_job(
+        names.of("train_and_promote"),
+        assets,
+        description="Trains and scores a model on one dataset, and promotes it if it is good.",
+        executor_def=executor,
+    )
 
 
-@dg.job
-def control_training() -> None:
-    """Pause, resume, stop, checkpoint or recapture a run while it trains, or set a parameter."""
-    command()
+def control_job(names: Names) -> dg.JobDefinition:
+    @dg.op(name=names.of("command"), config_schema=_FORM)
+    def command(context: dg.OpExecutionContext) -> None:
+        form = context.op_config
+        try:
+            answer = send(Home().find_run(form["run"]), form["action"], form["values"], wait=60)
+        except CoachError as error:
+            raise dg.Failure(str(error)) from None
+        context.log.info(answer.message if answer else QUEUED)
+
+    # Never on a worker, where it could wait behind the very training that it is to stop.
+    @dg.job(name=names.of("control_training"), executor_def=dg.in_process_executor)
+    def control_training() -> None:
+        """Pause, resume, stop, checkpoint or recapture a run as it trains, or set a parameter."""
+        command()
+
+    return control_training

@@ -15,7 +15,8 @@ from coach_pipeline.contract.events import Event, drain
 from coach_pipeline.defs import runs
 from coach_pipeline.defs.form import settings_form
 from coach_pipeline.defs.relay import Relay
-from coach_pipeline.home import attempts
+from coach_pipeline.fleet.queues import worker_name
+from coach_pipeline.home import attempts, claims
 from coach_pipeline.home.layout import Home
 from coach_pipeline.home.project import Project
 from coach_pipeline.home.watch import Watcher
@@ -75,7 +76,7 @@ def _begin(context: dg.AssetExecutionContext, home: Home) -> None:
         context.log.info(f"Started because {reason}.")
         Watcher(home).wait_until_settled(context.partition_key, context.log.info)
     selection = context.run.asset_selection  # None or empty for all.
-    if not selection or dg.AssetKey("training_run") in selection:
+    if not selection or any(key.path[-1] == "training_run" for key in selection):
         attempts.begin(home, context.partition_key, attempt_id(context))
 
 
@@ -120,9 +121,10 @@ def settings_resource(context: dg.InitResourceContext) -> Iterator[Projects]:
         if instance and run and not instance.is_ephemeral:
             if not run.remote_job_origin:  # Started from a command line, so no daemon can retry it.
                 instance.add_run_tags(run.run_id, {"dagster/max_retries": "0"})
-            with suppress(OSError):  # The first step says what is wrong with the home.
-                stack.enter_context(runs.claimed(home, run.run_id))
-                runs.reap(instance, home)
+            if not worker_name():  # In a fleet, the process that hands out the steps does this.
+                with suppress(OSError):  # The first step says what is wrong with the home.
+                    stack.enter_context(claims.claimed(claims.of_runs(home) / run.run_id))
+                    runs.reap(instance, home)
         yield Projects(context.resource_config or {})
 
 

@@ -2,15 +2,14 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import dagster as dg
 
-from coach_pipeline.contract.files import partial_path
+from coach_pipeline.home import claims
 from coach_pipeline.home.layout import Home
 from coach_pipeline.home.webhook import notify
-from coach_pipeline.locks import holding, is_held
+from coach_pipeline.locks import is_held
 
 RUN_TAG = "coach/run"  # Names the run folder, for this Dagster run and any re-execution of it.
 REASON_TAG = "coach/reason"  # Why the sensor or the schedule started it.
@@ -32,39 +31,23 @@ def was_requested(instance: dg.DagsterInstance, run_key: str) -> bool:
     return bool(instance.get_run_ids(dg.RunsFilter(tags={"dagster/run_key": run_key}), limit=1))
 
 
-def _claims(home: Home) -> Path:
-    return home.folder / "state" / "running"
-
-
-def any_alive(home: Home) -> bool:
-    return any(map(is_held, _claims(home).glob("*")))
-
-
-@contextmanager
-def claimed(home: Home, run_id: str) -> Iterator[None]:
-    """Within the block, a locked file says that the run's process is alive."""
-    path = _claims(home) / run_id
-    with holding(partial := partial_path(path)):
-        partial.replace(path)  # Locked before anyone can see it.
-        try:
-            yield
-        finally:
-            path.unlink(missing_ok=True)
-
-
 def reap(instance: dg.DagsterInstance, home: Home) -> list[str]:
     """End the runs whose process has died. Dagster alone would show them as running for ever."""
     news: list[str] = []
-    for path in _claims(home).glob("[!.]*"):
+    running = claims.of_runs(home)
+    for path in claims.abandoned(running):
         # A run of another instance is left for that one to find.
-        if not is_held(path) and path.exists() and (run := instance.get_run_by_id(path.name)):
+        if run := instance.get_run_by_id(path.name):
             news += _end(instance, home, run)
+            path.unlink(missing_ok=True)
+    for path in claims.abandoned(claims.of_steps(home)):
+        if not is_held(running / path.stem):  # A living run sends its own steps again.
             path.unlink(missing_ok=True)
     # A process can also die before its claim, or after. Only the home's own instance has no
     # other project's runs, which claim nothing.
-    if not instance.is_ephemeral and Path(instance.root_directory) == home.folder / "dagster":
+    if not instance.is_ephemeral and Path(instance.root_directory) in (home.dagster, home.fleet):
         for run in instance.get_runs(dg.RunsFilter(statuses=_EXECUTING)):
-            if not (_claims(home) / run.run_id).exists() and _is_silent(instance, run):
+            if not (running / run.run_id).exists() and _is_silent(instance, run):
                 news += _end(instance, home, run)
     return news
 

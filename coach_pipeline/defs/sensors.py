@@ -1,13 +1,13 @@
 """What keeps going with nobody watching."""
 
 from itertools import islice
+from typing import Any
 
 import dagster as dg
 
 from coach_pipeline.contract.errors import CoachError
 from coach_pipeline.defs import runs
-from coach_pipeline.defs.jobs import train_and_promote
-from coach_pipeline.defs.partitions import PARTITIONS_NAME, datasets
+from coach_pipeline.defs.names import Names
 from coach_pipeline.defs.schedules import check_schedule
 from coach_pipeline.home.cleaning import remove_containers
 from coach_pipeline.home.layout import Home
@@ -18,25 +18,44 @@ _MOST_RUNS_IN_A_TICK = 20
 _RUNNING = dg.DefaultSensorStatus.RUNNING
 
 
-@dg.sensor(
-    job=train_and_promote,
-    minimum_interval_seconds=5,
-    default_status=_RUNNING,
-    description="Trains each new or changed folder or zip file in datasets/, once it has settled.",
-)
-def dataset_folders(context: dg.SensorEvaluationContext) -> dg.SensorResult:
+def build_sensors(names: Names, job: Any) -> list[dg.SensorDefinition]:
+    return [
+        dg.SensorDefinition(
+            names.of("dataset_folders"),
+            evaluation_fn=lambda context: _request_runs(context, names),
+            job=job,
+            minimum_interval_seconds=5,
+            default_status=_RUNNING,
+            description="Trains each new or changed folder or zip file in datasets/, once it has "
+            "settled.",
+        ),
+        dg.SensorDefinition(
+            names.of("housekeeping"),
+            evaluation_fn=_keep_house,
+            minimum_interval_seconds=10,
+            default_status=_RUNNING,
+            description="Ends runs whose process has died, and removes their containers. A tick "
+            "fails while the home's coach.yaml, or the name of a dataset, has a mistake.",
+        ),
+    ]
+
+
+def _request_runs(context: dg.SensorEvaluationContext, names: Names) -> dg.SensorResult:
     home, instance = Home(), context.instance
     home.create()
-    names, known = watched_names(home), set(instance.get_dynamic_partitions(PARTITIONS_NAME))
-    new = [name for name in names if name not in known]
-    additions = [datasets.build_add_request(new)] if new else []
+    watched, known = (
+        watched_names(home),
+        set(instance.get_dynamic_partitions(names.partitions_name)),
+    )
+    new = [name for name in watched if name not in known]
+    additions = [names.partitions.build_add_request(new)] if new else []
     try:
         merge_settings([home.layer()])
     except CoachError as error:  # Every run would fail, and spend its dataset's one try.
         return dg.SensorResult(skip_reason=str(error), dynamic_partitions_requests=additions)
 
     watcher = Watcher(home)
-    watcher.look(names)
+    watcher.look(watched)
     busy = runs.busy_datasets(instance)
     requests = (
         dg.RunRequest(
@@ -58,13 +77,7 @@ def dataset_folders(context: dg.SensorEvaluationContext) -> dg.SensorResult:
     return dg.SensorResult(skip_reason=reason, dynamic_partitions_requests=additions)
 
 
-@dg.sensor(
-    minimum_interval_seconds=10,
-    default_status=_RUNNING,
-    description="Ends runs whose process has died, and removes their containers. A tick fails "
-    "while the home's coach.yaml, or the name of a dataset, has a mistake.",
-)
-def housekeeping(context: dg.SensorEvaluationContext) -> dg.SkipReason:
+def _keep_house(context: dg.SensorEvaluationContext) -> dg.SkipReason:
     home = Home()
     news = runs.reap(context.instance, home)
     if count := remove_containers(home):

@@ -1,21 +1,19 @@
 """Keeps Dagster's webserver and daemon running."""
 
-import ctypes
 import os
 import signal
 import subprocess
 import sys
 import time
 from collections.abc import Callable
-from contextlib import suppress
 
 from coach_pipeline.contract.errors import SetupError
 from coach_pipeline.defs.instance import dagster_home
-from coach_pipeline.defs.runs import any_alive
+from coach_pipeline.home.claims import any_alive
 from coach_pipeline.home.layout import Home
+from coach_pipeline.machine import end_with_parent
 
 _HEALTHY_SECONDS, _STOP_SECONDS = 10, 45
-_PR_SET_PDEATHSIG = 1
 
 
 def serve(home: Home, host: str, port: int, say: Callable[[str], None]) -> None:
@@ -33,7 +31,7 @@ def serve(home: Home, host: str, port: int, say: Callable[[str], None]) -> None:
             cwd=environment["DAGSTER_HOME"],  # Or it would warn of a clone's dagster.yaml.
             env=os.environ | environment,
             start_new_session=True,
-            preexec_fn=_end_with_parent,
+            preexec_fn=end_with_parent,
         )
         try:
             if _wait(server, earlier, home) < 0:  # Killed, so it has not stopped its parts.
@@ -47,11 +45,6 @@ def serve(home: Home, host: str, port: int, say: Callable[[str], None]) -> None:
         if server.returncode > 0 and not has_worked:
             raise SetupError(f"Dagster did not start. Check {dagster_home(home) / 'dagster.yaml'}.")
         say("Dagster stopped. Starting it again.")
-
-
-def _end_with_parent() -> None:
-    with suppress(AttributeError):  # Only Linux has this.
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
 
 
 def _signal(groups: set[int], number: int) -> None:

@@ -18,6 +18,7 @@ from coach_pipeline.home.settings import (
     first_file,
     merge_settings,
     read_home,
+    require_known_version,
 )
 from coach_pipeline.machine import home_folder
 from coach_pipeline.models.catalogue import Recipe, default_recipe, find_recipe
@@ -49,6 +50,17 @@ def _usable(name: str) -> str:
 @dataclass(frozen=True)
 class Home:
     folder: Path = field(default_factory=home_folder)
+
+    def __post_init__(self) -> None:
+        require_known_version(self.folder)
+
+    @property
+    def dagster(self) -> Path:
+        return self.folder / "dagster"
+
+    @property
+    def fleet(self) -> Path:
+        return self.folder / "fleet"
 
     @property
     def datasets(self) -> Path:
@@ -146,6 +158,11 @@ class Home:
             return folder
         for archive in filter(is_archive, self.datasets.glob(f"{glob.escape(name)}.???")):
             return archive
+        if folder.is_symlink():
+            raise DatasetError(
+                f"{folder} is a link to {folder.readlink()}, which this machine does not have. "
+                "Mount it here too, or put the dataset itself in the home."
+            )
         raise DatasetError(f"There is no folder {folder}. Put the dataset there.")
 
     def dataset(self, name: str) -> Path:

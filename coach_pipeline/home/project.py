@@ -26,13 +26,14 @@ from coach_pipeline.home.settings import (
     merge_settings,
     read_layer,
 )
+from coach_pipeline.machine import Slot
 from coach_pipeline.models.catalogue import Recipe, find_recipe
 from coach_pipeline.models.extras import ReadsImages
 from coach_pipeline.training import steps, turns
 from coach_pipeline.training.context import Placement, RunContext
 from coach_pipeline.training.plan import make_plan, warm_start
 from coach_pipeline.training.protocols import Dataset
-from coach_pipeline.training.run import Run, work_key
+from coach_pipeline.training.run import Run, describe_work, work_key
 
 
 class Speed(Stored):
@@ -125,6 +126,8 @@ class Project:
     @property
     def context(self) -> RunContext:
         placement = self.settings.model_dump(include=set(Placement.model_fields))
+        if (slot := Slot.current()) and slot.gpu is not None and placement["gpus"]:
+            placement["gpus"] = str(slot.gpu)
         return RunContext(self._runs, cache_dir=self.home.cache, **placement)
 
     def take_turn(self, until: ExitStack, work: str) -> Generator[Event, None, None]:
@@ -150,15 +153,16 @@ class Project:
         return run
 
     def _run_doing(self, job: Job, interrupted_id: str | None) -> Run | None:
-        key = work_key(job)
         # Or else each promotion would make the work new, and it would be trained for ever.
         ignored = {"initial_sha256": None} if self._starts_from_current(job) else {}
         for run in reversed(self.home.all_runs(self.name)):
             is_retried = run.folder.name == interrupted_id and not run.has(files.TRAINING)
             if self.settings.retrain and not is_retried:
                 continue
+            # Another worker may have built the image itself, or have another device.
+            key = describe_work if is_retried else work_key
             try:
-                if work_key(run.job().model_copy(update=ignored)) == key and not run.was_steered:
+                if key(run.job().model_copy(update=ignored)) == key(job) and not run.was_steered:
                     return run
             except ModelError:
                 continue  # A damaged run is no reason not to make a new one.

@@ -140,8 +140,7 @@ def read_layer(folder: Path) -> Layer:
     values = _read_yaml(path) or {}
     if not isinstance(values, dict):
         raise SettingsError(f"{path} must hold `key: value` lines, such as `model: owlvit`.")
-    if (version := str(values.get("version"))).isdecimal() and float(version) > FORMAT_VERSION:
-        raise SettingsError(f"{path} has the newer version {version}. Upgrade coach.")
+    _refuse_newer(path, values)
     params = values["params"] = values.get("params") or {}
     checkpoint = params.get("checkpoint") if isinstance(params, dict) else None
     # A relative path means the same wherever coach is started from.
@@ -150,6 +149,20 @@ def read_layer(folder: Path) -> Layer:
     ):
         params["checkpoint"] = str(folder / checkpoint)
     return Layer(str(path), values)
+
+
+def require_known_version(folder: Path) -> None:
+    """The version of a home's file is the whole home's. Other mistakes are found as it is read."""
+    values = None
+    with suppress(SettingsError):
+        values = _read_yaml(folder / FILE_NAME)
+    if isinstance(values, dict):
+        _refuse_newer(folder / FILE_NAME, values)
+
+
+def _refuse_newer(path: Path, values: Mapping[str, Any]) -> None:
+    if (version := str(values.get("version"))).isdecimal() and float(version) > FORMAT_VERSION:
+        raise SettingsError(f"{path} has the newer version {version}. Upgrade coach.")
 
 
 def read_home(folder: Path) -> tuple[Layer, HomeSettings]:
@@ -181,12 +194,25 @@ def _read_yaml(path: Path) -> Any:
 def first_file(model: str, reason: str) -> str:
     return f"""\
 # Settings for every dataset. A {FILE_NAME} in a dataset's folder overrides them.
+# Remove a # to use a line. docs/configuration.md lists them all.
 version: {FORMAT_VERSION}
 model: {model}  # chosen because {reason}
 runner: auto  # auto, podman or local
 device: auto  # auto, cuda or cpu
 # cron: "0 2 * * *"  # retrain at two each night, where something has changed
 # timezone: UTC
+# start_from: current  # retrain from the live model, which is quicker
+# goal: recall >= 0.98  # how thresholds are chosen; the default is f1
+# promote: false  # only `coach models promote` then changes the live model
 params:
   # num_epochs: 10
+"""
+
+
+WORKSPACE = """\
+# For Dagster's own commands, such as `dagster dev`, run in this folder. `coach ui` needs none.
+load_from:
+  - python_module:
+      module_name: coach_pipeline.definitions
+      location_name: coach
 """

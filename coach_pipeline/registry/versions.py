@@ -25,7 +25,7 @@ from coach_pipeline.locks import holding
 from coach_pipeline.registry.gate import Verdict
 
 Action = Literal["promote", "rollback"]
-_RECORD, _HISTORY = "version.json", "history.json"
+RECORD, _HISTORY = "version.json", "history.json"
 # Beside the model: its scores, and what a later run needs to start from it.
 _KEPT = (files.MANIFEST, files.METRICS, files.REPORT, files.WEIGHTS, files.JOB)
 
@@ -77,7 +77,7 @@ class Registry:
     def version(self, number: int) -> Version:
         if not self.path(number).is_dir():
             raise ModelError(f"{self.folder} has no version {number}. See `coach models list`.")
-        return Version.read(self.path(number) / _RECORD)
+        return Version.read(self.path(number) / RECORD)
 
     def current_number(self) -> int | None:
         if not os.path.lexists(self.current):
@@ -106,6 +106,7 @@ class Registry:
 
     def add(self, run_dir: Path, verdict: Verdict) -> int:
         """Copy a run's model in. The version appears whole or not at all."""
+        self.history()  # One of a newer version is refused before anything is written.
         manifest, number = read_manifest(run_dir), max(self.numbers(), default=0) + 1
         for abandoned in self.folder.glob(f"versions/.*{PARTIAL_SUFFIX}"):
             shutil.rmtree(abandoned)
@@ -122,7 +123,7 @@ class Registry:
                 identity=identity(manifest),
                 created=datetime.now(UTC),
                 verdict=verdict.model_copy(update={"version": number}),
-            ).write(partial / _RECORD)
+            ).write(partial / RECORD)
             for path in filter(Path.is_file, partial.rglob("*")):
                 path.chmod(0o444)
                 _flush(path)

@@ -150,7 +150,7 @@ def trainer_versions() -> dict[str, str]:
     except metadata.PackageNotFoundError as error:
         raise SetupError(
             f"The local runner needs {error.name}. Install podman, or coach's `train` extra: "
-            "`pip install '.[train]'` in a clone."
+            "install coach again with [train]."
         ) from error
 
 

@@ -16,6 +16,7 @@ from coach_pipeline.contract.job import Job
 from coach_pipeline.contract.manifest import Lineage, Manifest
 from coach_pipeline.contract.params import differences
 from coach_pipeline.contract.summary import Parity
+from coach_pipeline.locks import holding
 from coach_pipeline.training.context import RunContext, training_device
 from coach_pipeline.training.execute import execute
 from coach_pipeline.training.plan import Plan, find_again
@@ -143,7 +144,8 @@ def export_untuned(
     context: RunContext,
 ) -> Generator[Event, None, UntunedExport]:
     """Put the model as it is before training in `place`, once."""
-    with place.locked():
+    # Another machine may be exporting this very model.
+    with holding(place.folder / ".queue"), place.locked():
         with suppress(ModelError):
             kept = UntunedExport.read(place.folder / _UNTUNED)
             if not altered_files(place.folder, kept.artifacts):

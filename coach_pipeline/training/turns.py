@@ -17,6 +17,7 @@ from typing import IO
 from coach_pipeline.contract.errors import TrainingError
 from coach_pipeline.contract.events import Event, Notice
 from coach_pipeline.locks import is_held, try_lock
+from coach_pipeline.machine import Slot
 from coach_pipeline.training.context import RunContext, home_id, training_device
 
 QUEUE = Path("/tmp/coach-queue")  # Not in TMPDIR, since every user and home must find the same.
@@ -68,7 +69,9 @@ def take_turn(
 
 def _devices(context: RunContext) -> list[str]:
     if training_device(context).kind == "cpu":
-        return [f"cpu {home_id(context)}"]  # A CPU can be shared, so homes need not wait.
+        # A CPU can be shared, so neither homes nor a fleet's slots wait for each other.
+        slot = Slot.current()
+        return [f"cpu {home_id(context)} {slot.name}" if slot else f"cpu {home_id(context)}"]
     gpus = str(context.gpus).split(",")
     # A GPU's UUID does not say which index it has.
     return [f"gpu {gpu}" for gpu in gpus] if all(map(str.isdecimal, gpus)) else [_EVERY_GPU]

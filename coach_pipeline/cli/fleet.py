@@ -1,0 +1,68 @@
+"""`coach worker` and `coach fleet`."""
+
+import socket
+from collections.abc import Sequence
+
+import click
+
+from coach_pipeline.cli.common import Command, say, stop_on_signals
+from coach_pipeline.cli.ui import port_option, require_free
+
+
+@click.command(cls=Command)
+@click.option(
+    "--queue",
+    "wanted",
+    type=click.Choice(["gpu", "cpu"]),
+    multiple=True,
+    required=True,
+    help="gpu takes the steps that run a model, and cpu the rest. Give it twice for both.",
+)
+@click.option("--gpu", "gpus", type=click.IntRange(0), multiple=True, help="Default: every GPU.")
+@click.option(
+    "--slots",
+    type=click.IntRange(1, 256),
+    help="Steps at once. Default: one for each GPU, or one with none; two for the cpu queue.",
+)
+@click.option("--name", help="As the UI shows it. Default: the queue's.")
+def worker(wanted: Sequence[str], gpus: Sequence[int], slots: int | None, name: str | None) -> None:
+    """Take the fleet's steps on this machine. Each gets a GPU of its own."""
+    from coach_pipeline.fleet.joining import join
+    from coach_pipeline.home.layout import Home
+
+    name = f"{name or '-'.join(wanted)}@{socket.gethostname()}"
+    services, places = join(Home(), name, wanted, gpus, slots)
+
+    from coach_pipeline.definitions import defs
+    from coach_pipeline.fleet.worker import work
+
+    defs.get_repository_def()  # Once, here, and not in each step's process.
+    used = [str(place.gpu) for place in places if place.gpu is not None]
+    where = f"GPU {', '.join(used)}" if used else "the CPU"
+    ready = f"{name} takes {' and '.join(wanted)} steps, {len(places)} at a time, on {where}."
+    work(services, name, wanted, places, lambda: say(ready))
+
+
+@click.command(cls=Command)
+@port_option
+@click.option("--workers", type=click.IntRange(1, 64), default=2, show_default=True)
+def fleet(port: int, workers: int) -> None:
+    """Start PostgreSQL, Redis, the UI and workers on this machine, on loopback."""
+    from coach_pipeline.cli.progress import watch
+    from coach_pipeline.fleet.local import run_fleet
+    from coach_pipeline.fleet.services import require_extra
+    from coach_pipeline.home.layout import Home
+    from coach_pipeline.home.settings import merge_settings
+    from coach_pipeline.machine import choose_device, find_gpus
+    from coach_pipeline.training import images, runners
+
+    home = Home()
+    require_extra()
+    require_free(home, "127.0.0.1", port)
+    say(home.create())
+    settings = merge_settings([home.layer()])
+    device = choose_device(settings.device).kind
+    if runners.uses_podman(settings):
+        watch(images.ensure(home.recipe(None), device, settings.image))
+    stop_on_signals()
+    run_fleet(home, port, workers, len(find_gpus()) if device == "cuda" else 0, say)

@@ -1,0 +1,36 @@
+"""`coach init`."""
+
+import shlex
+from pathlib import Path
+
+import click
+
+from coach_pipeline.cli.common import Command, json_option, print_result, say
+
+
+@click.command(cls=Command)
+@click.argument("folder", metavar="[DIR]", type=Path, required=False)
+@json_option
+def init(folder: Path | None, as_json: bool) -> None:
+    """Make a home in DIR, or else at COACH_HOME or ./coach_home. Files that are there stay."""
+    from coach_pipeline.contract.files import write_text
+    from coach_pipeline.fleet.membership import announce, is_announced
+    from coach_pipeline.fleet.services import reach_services
+    from coach_pipeline.home.layout import Home
+    from coach_pipeline.home.settings import WORKSPACE
+    from coach_pipeline.machine import home_folder
+
+    home = Home(folder.expanduser().absolute()) if folder else Home()
+    services = reach_services(home)
+    say(home.create())
+    if not (workspace := home.folder / "workspace.yaml").exists():
+        write_text(workspace, WORKSPACE)
+    if services and not is_announced(services):
+        from coach_pipeline.defs.instance import open_instance
+
+        open_instance(home).dispose()
+        announce(home, services)
+    lines = [f"The home is {home.folder}. Next:", "  coach doctor", "  coach demo"]
+    if home.folder != home_folder():
+        lines.insert(1, f"  export COACH_HOME={shlex.quote(str(home.folder))}")
+    print_result({"ok": True, "home": home.folder}, "\n".join(lines), as_json)

@@ -1,0 +1,34 @@
+"""Puts the definitions together."""
+
+import dagster as dg
+
+from coach_pipeline.defs.assets import STAGES
+from coach_pipeline.defs.jobs import control_job, main_job
+from coach_pipeline.defs.names import Names
+from coach_pipeline.defs.resources import PodmanResource, settings_resource
+from coach_pipeline.defs.schedules import retraining_schedule
+from coach_pipeline.defs.sensors import build_sensors
+from coach_pipeline.defs.stage import chain
+from coach_pipeline.fleet.services import is_fleet
+
+
+def assemble(names: Names) -> dg.Definitions:
+    assets, executor = chain(STAGES, names), _executor()
+    job = main_job(names, assets, executor)
+    return dg.Definitions(
+        assets=assets,
+        jobs=[job, control_job(names)],
+        schedules=[retraining_schedule(names, job)],
+        sensors=build_sensors(names, job),
+        resources={names.of("settings"): settings_resource, names.of("podman"): PodmanResource()},
+        executor=None if names.prefix else executor,  # Another project has a default of its own.
+    )
+
+
+def _executor() -> dg.ExecutorDefinition:
+    if not is_fleet():
+        # The container already isolates training, and a process per step costs seconds each.
+        return dg.in_process_executor
+    from coach_pipeline.fleet.executor import fleet_executor
+
+    return fleet_executor

@@ -1,0 +1,15 @@
+# Each run waits for its steps in a process of its own. Allow about two for each GPU.
+concurrency:
+  runs:
+    max_concurrent_runs: 8
+    tag_concurrency_limits:
+      - {key: dagster/partition, limit: 1, value: {applyLimitPerUniqueValue: true}}
+
+storage:
+  postgres:
+    postgres_url: {env: COACH_POSTGRES_URL}
+
+# Steps report through events. Copying their output too would start four processes for each.
+compute_logs:
+  module: dagster._core.storage.noop_compute_log_manager
+  class: NoOpComputeLogManager

@@ -1,0 +1,66 @@
+"""Turns a chain of plain functions into assets, under whatever names they are to have."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import dagster as dg
+
+from coach_pipeline.defs.names import Names
+from coach_pipeline.defs.resources import PodmanResource, Projects
+
+Results = Iterator[dg.MaterializeResult[None] | dg.AssetCheckResult]
+Compute = Callable[[dg.AssetExecutionContext, Projects, PodmanResource], Results]
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    description: str
+    blocking: bool = False
+
+
+@dataclass(frozen=True)
+class Stage:
+    compute: Compute
+    checks: Sequence[Check]
+    options: Mapping[str, Any]  # For `dg.asset`.
+
+    @property
+    def name(self) -> str:
+        return self.compute.__name__
+
+
+def stage(*checks: Check, **options: Any) -> Callable[[Compute], Stage]:
+    return lambda compute: Stage(compute, checks, options)
+
+
+def chain(stages: Sequence[Stage], names: Names) -> list[dg.AssetsDefinition]:
+    """Each depends on the one before it."""
+    assets: list[dg.AssetsDefinition] = []
+    for one in stages:
+        assets.append(_asset(one, names, after=assets[-1:]))
+    return assets
+
+
+def _asset(stage: Stage, names: Names, after: list[dg.AssetsDefinition]) -> dg.AssetsDefinition:
+    key, settings, podman = names.key(stage.name), names.of("settings"), names.of("podman")
+
+    def compute(context: dg.AssetExecutionContext) -> Results:
+        resources = context.resources
+        yield from stage.compute(context, getattr(resources, settings), getattr(resources, podman))
+
+    asset: dg.AssetsDefinition = dg.asset(
+        key=key,
+        deps=after,
+        description=stage.compute.__doc__,
+        partitions_def=names.partitions,
+        group_name="coach",
+        required_resource_keys={settings, podman},
+        check_specs=[
+            dg.AssetCheckSpec(c.name, asset=key, description=c.description, blocking=c.blocking)
+            for c in stage.checks
+        ],
+        **stage.options,
+    )(compute)
+    return asset

@@ -1,0 +1,1 @@
+"""Searches for good parameters. Optuna chooses and prunes; the caller runs each trial."""
