@@ -16,6 +16,7 @@ from coach_pipeline.machine import free_port
 T = TypeVar("T")
 
 FINISHED = ("SUCCESS", "FAILURE", "CANCELED")
+_BIN = Path(sys.executable).parent
 _LOCATION = 'repositoryLocationName: "coach_pipeline.definitions" repositoryName: "__repository__"'
 
 
@@ -29,8 +30,8 @@ def wait_until(condition: Callable[[], T | None], seconds: float = 60) -> T:
 
 
 class Deployment:
-    def __init__(self, home: Path, log: Path, *arguments: str) -> None:
-        self._arguments = arguments or ["ui"]
+    def __init__(self, home: Path, log: Path, *arguments: str, bin: Path = _BIN) -> None:
+        self._command = [str(bin / "coach"), *(arguments or ["ui"])]
         self.home, self._log, self._port = home, log, free_port()
         self.url = f"http://127.0.0.1:{self._port}"
 
@@ -38,8 +39,7 @@ class Deployment:
         # With SIGINT ignored, as in a shell's background job.
         command = ["sh", "-c", 'trap "" INT; exec "$0" "$@"']
         command += [
-            str(Path(sys.executable).with_name("coach")),
-            *self._arguments,
+            *self._command,
             f"--port={self._port}",
         ]
         environment = os.environ | {"COACH_HOME": str(self.home), "DAGSTER_HOME": ""}
@@ -60,6 +60,8 @@ class Deployment:
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
         def answer() -> Any:
+            if self.process.poll() is not None:
+                raise RuntimeError(f"coach has stopped:\n{self._log.read_text()[-2000:]}")
             request = urllib.request.Request(f"{self.url}/graphql", body, kind)
             with suppress(OSError), direct.open(request, timeout=60) as response:
                 return json.load(response).get("data")

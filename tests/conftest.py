@@ -56,7 +56,17 @@ def pytest_collection_modifyitems(items):
         name = item.path.stem.removeprefix("test_")
         return "main_job" if name in ("inference", "promotion", "precisions", "tiling") else name
 
-    slow = ["sam3", "unattended", "main_job", "processes", "dagster", "extending", "podman"]
+    slow = [
+        "fleet",
+        "sam3",
+        "installed",
+        "unattended",
+        "main_job",
+        "processes",
+        "dagster",
+        "extending",
+        "podman",
+    ]
     items.sort(key=lambda item: slow.index(group(item)) if group(item) in slow else len(slow))
     for item in items:
         item.add_marker(pytest.mark.xdist_group(group(item)))

@@ -27,13 +27,14 @@ def save_tokenizer(folder):
     CLIPTokenizer(vocab=vocabulary, merges=[]).save_pretrained(folder)
 
 
-def save_small_owlvit(folder):
+def save_small_owlvit(folder, width=64):
     torch.manual_seed(0)
-    vision = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 3}
+    sizes = {"hidden_size": width, "intermediate_size": 2 * width}
+    vision = {**sizes, "num_hidden_layers": 3}
     config = OwlViTConfig(
-        text_config={**TEXT, "max_position_embeddings": 16},
+        text_config={**TEXT, **sizes, "max_position_embeddings": 16},
         vision_config={**vision, "num_attention_heads": 2, "image_size": 192, "patch_size": 32},
-        projection_dim=64,
+        projection_dim=width,
     )
     model = OwlViTForObjectDetection(config)
     for head in (model.class_head, model.box_head):

@@ -17,6 +17,8 @@ from coach_pipeline.defs.names import PLAIN
 from coach_pipeline.home import claims
 from coach_pipeline.home.layout import Home
 from coach_pipeline.machine import find_gpus
+from tests import manual
+from tests.stored import SAMPLES, unpack
 from tests.support import BIN, SHARED_DATA, TINY_TRM, link_slice, read_json, run, wait_until
 
 KEYS = {"dataset", "training_run", "onnx_model", "validation_predictions", "evaluation"}
@@ -196,3 +198,37 @@ def test_dagsters_own_command_tunes_real_weights_on_a_folder_never_seen(home):
     assert read_json(run_dir / "metrics.json")["ap50"] > 0.3  # Untuned, it is about 0.05.
     assert not (home / "models").exists()
     assert len(read_json(run_dir / "unrelated.json")["prompts"]) == 10
+
+
+def test_another_project_hangs_its_own_asset_on_a_prefixed_promotion(home):
+    unpack(SAMPLES[-1], home)
+    (example,) = (e for e in manual.runnable("operating") if e.language == "python")
+    exec(example.text, names := {})
+    own = dg.Definitions(
+        assets=[dg.AssetSpec("dataset")],
+        sensors=[dg.SensorDefinition("housekeeping", evaluation_fn=lambda: None)],
+        resources={"settings": "theirs"},
+        executor=dg.multiprocess_executor,
+    )
+    merged = dg.Definitions.merge(names["defs"], own)
+    dg.Definitions.validate_loadable(merged)
+    keys = {key.to_user_string() for key in merged.resolve_all_asset_keys()}
+    assert keys == {"dataset", "deployed", *(f"vision/{key}" for key in KEYS)}
+
+    instance, prefixed = dg.DagsterInstance.ephemeral(), names["promoted"].key
+    instance.add_dynamic_partitions("vision_datasets", ["parts"])
+    before = dg.evaluate_automation_conditions(merged, instance)
+    chosen = [dg.AssetKey(["vision", name]) for name in ("dataset", "validation_predictions")]
+    (run,) = Home().all_runs("parts")
+    labels = run.folder / "dataset.json"
+    labels.write_text(labels.read_text().replace("/tmp/coach-sample", str(home)))
+    result = merged.resolve_job_def("vision_train_and_promote").execute_in_process(
+        instance=instance, partition_key="parts", asset_selection=chosen
+    )
+    assert {event.asset_key for event in result.get_asset_materialization_events()} == {*chosen}
+    instance.report_runless_asset_event(dg.AssetMaterialization(prefixed, partition="parts"))
+    after = dg.evaluate_automation_conditions(merged, instance, cursor=before.cursor)
+    assert (before.total_requested, after.get_requested_partitions(dg.AssetKey("deployed"))) == (
+        0,
+        {"parts"},
+    )

@@ -41,12 +41,14 @@ def fleet_executor(context: dg.InitExecutorContext) -> dg.Executor:
 
 class FleetExecutor(CeleryExecutor):
     def __init__(self, services: Services, home: Home) -> None:
-        super().__init__(RetryMode.ENABLED, services.redis, services.redis, config_source=SETTINGS)
+        super().__init__(  # type: ignore[no-untyped-call]
+            RetryMode.ENABLED, services.redis, services.redis, config_source=SETTINGS
+        )
         self._services, self._home, self._losses = services, home, Counter[str]()
 
     def execute(self, plan_context: Any, execution_plan: Any) -> Iterator[dg.DagsterEvent]:
         instance, run, ended = plan_context.instance, plan_context.dagster_run, threading.Event()
-        events = super().execute(plan_context, execution_plan)
+        events = super().execute(plan_context, execution_plan)  # type: ignore[no-untyped-call]
         with claims.claimed(claims.of_runs(self._home) / run.run_id), closing(events):
             threading.Thread(target=self._watch, args=(instance, run, ended), daemon=True).start()
             try:

@@ -27,7 +27,7 @@ _LOOK_SECONDS = 1
 class ClaimedStep(Task):  # type: ignore[misc]
     def __call__(self, **kwargs: Any) -> Any:
         home, request = Home(), self.request
-        run_id, worker = kwargs["execute_step_args_packed"]["run_id"], request.hostname
+        run_id, worker = kwargs["execute_step_args_packed"]["pipeline_run_id"], request.hostname
         # All that it takes to send the step again, should this worker be lost.
         task = {"worker": worker, "task_id": request.id, "kwargs": kwargs, "priority": 0}
         task["queue"] = request.delivery_info["routing_key"].partition(".")[0]

@@ -1,0 +1,14 @@
+"""Tiny homes that coach made from synthetic data, one for each version of its formats."""
+
+import subprocess
+from pathlib import Path
+
+from coach_pipeline.home.layout import Home
+
+SAMPLES = sorted(Path(__file__).parent.glob("*.tar.xz"))
+
+
+def unpack(sample, home):
+    home.mkdir()
+    subprocess.run(["tar", "-xf", sample, "-C", home], check=True)
+    return Home(home)
