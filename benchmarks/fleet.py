@@ -22,23 +22,23 @@ from coach_pipeline.home.layout import Home
 
 WORKERS = 4
 _START_SECONDS = 10
+_SIGNS = {
+    "postgres": "PostgreSQL",
+    "redis-server": "Redis",
+    "worker": "Workers",
+    "--multiprocessing-fork": "Run processes",
+    "dagster._daemon": "Daemon",
+    "dagster_webserver": "Webserver",
+    "grpc": "Sensors",
+}
 _STATUSES = "select status, count(*) from runs group by status"
 
 
 def part_of(process: psutil.Process) -> str:
     """By its own command line, or else its nearest ancestor's."""
-    signs = {
-        "postgres": "PostgreSQL",
-        "redis-server": "Redis",
-        " worker ": "Workers",
-        "multiprocessing": "Run processes",
-        "dagster._daemon": "Daemon",
-        "dagster_webserver": "Webserver",
-        "grpc": "Sensors",
-    }
     for one in (process, *process.parents()):
-        line = " ".join(one.cmdline())
-        if part := next((part for sign, part in signs.items() if sign in line), None):
+        words = {one.name(), *one.cmdline()}
+        if part := next((part for sign, part in _SIGNS.items() if sign in words), None):
             return part
     return "Other"
 

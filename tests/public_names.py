@@ -23,6 +23,8 @@ def _arguments(name, function):
         p for p in inspect.signature(function).parameters.values() if p.name not in ("self", "cls")
     ]
     for place, one in enumerate(given):
+        if one.name.startswith("_") or one.kind == one.VAR_KEYWORD:
+            continue
         yield f"{name}({one.name}=)"
         if one.kind == one.POSITIONAL_OR_KEYWORD:
             yield f"{name}({place}: {one.name})"

@@ -174,10 +174,8 @@ def test_a_killed_workers_run_resumes_from_its_checkpoint_on_the_other(fleet):
 
 def test_the_fleet_listens_on_loopback_alone_and_leaves_nothing_running(fleet, variables):
     parts = psutil.Process(fleet.process.pid).children(recursive=True)
-    servers = [
-        p for p in parts if p.ppid() == fleet.process.pid or "dagster_webserver" in p.cmdline()
-    ]
-    listening = {c.laddr for p in servers for c in p.net_connections() if c.status == "LISTEN"}
+    pids, sockets = {part.pid for part in parts}, psutil.net_connections()
+    listening = {one.laddr for one in sockets if one.status == "LISTEN" and one.pid in pids}
     assert (len(listening), {address.ip for address in listening}) == (3, {"127.0.0.1"})
     assert local_variables(Home(fleet.home)).stat().st_mode & 0o077 == 0
     fleet.process.terminate()

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from coach_pipeline import OwlVit, Trm
-from coach_pipeline.contract.events import Log, Step, drain
+from coach_pipeline.contract.events import Epoch, Log, drain
 from coach_pipeline.contract.labels import LabelledImages
 from coach_pipeline.contract.manifest import Manifest
 from coach_pipeline.contract.trm import PairSplits, TrmReference
@@ -55,7 +55,7 @@ def test_every_file_of_a_stored_home_opens(stored):
         assert stored.registry(name).history()[0].version == 1
         assert last_attempt(stored, name).inputs
         assert Speed.read(run.folder / "speed.json").values
-        assert sum(isinstance(e, Step) for e in run.events()) == run.record().results["steps"]
+        assert sum(isinstance(e, Epoch) for e in run.events()) == run.record().results["epochs"]
         assert not [e for e in run.events() if isinstance(e, Log) and e.text.startswith("{")]
         weights, checkpoint = (read_saved(run.folder / n) for n in ("model.pt", "checkpoint.pt"))
         assert weights["weights"].keys() == checkpoint["weights"].keys()

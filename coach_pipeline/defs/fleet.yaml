@@ -4,10 +4,16 @@ concurrency:
     max_concurrent_runs: 8
     tag_concurrency_limits:
       - {key: dagster/partition, limit: 1, value: {applyLimitPerUniqueValue: true}}
+run_queue:  # A run's process takes seconds to start.
+  dequeue_use_threads: true
+  dequeue_num_workers: 4
 
 storage:
-  postgres:
-    postgres_url: {env: COACH_POSTGRES_URL}
+  custom:
+    module: coach_pipeline.fleet.storage
+    class: PooledStorage
+    config:
+      postgres_url: {env: COACH_POSTGRES_URL}
 
 # Steps report through events. Copying their output too would start four processes for each.
 compute_logs:

@@ -18,8 +18,6 @@ SETTINGS = {
     "broker_connection_max_retries": None,
     "result_backend_always_retry": True,
     "result_expires": 3600,
-    # A fresh process for each step gives all its GPU memory back.
-    "worker_max_tasks_per_child": 1,
     "worker_proc_alive_timeout": 60,
     "worker_hijack_root_logger": False,
     "worker_redirect_stdouts": False,

@@ -15,6 +15,7 @@ import dagster as dg
 from dagster._core.execution.retries import RetryMode
 from dagster_celery.config import TASK_EXECUTE_PLAN_NAME
 from dagster_celery.executor import CeleryExecutor
+from dagster_postgres import PostgresRunStorage
 
 from coach_pipeline.contract.errors import Interrupted, SetupError
 from coach_pipeline.fleet.broker import SETTINGS, celery_app
@@ -30,7 +31,7 @@ _LOOK_SECONDS = 2
 def fleet_executor(context: dg.InitExecutorContext) -> dg.Executor:
     """Sends each step to a `coach worker`."""
     services, home = Services.from_environment(), Home()
-    if not type(context.instance.run_storage).__module__.startswith("dagster_postgres"):
+    if not isinstance(context.instance.run_storage, PostgresRunStorage):
         raise SetupError(
             "Workers cannot reach this Dagster instance, as it is not on PostgreSQL. Set "
             f"DAGSTER_HOME to {home.fleet}."

@@ -1,5 +1,6 @@
 """A Celery worker that gives each step a slot, and stops it when its run no longer wants it."""
 
+import gc
 import json
 import os
 import signal
@@ -22,6 +23,7 @@ from coach_pipeline.locks import is_held
 from coach_pipeline.machine import Slot
 
 _LOOK_SECONDS = 1
+_STEPS_IN_A_PROCESS = 50
 
 
 class ClaimedStep(Task):  # type: ignore[misc]
@@ -90,11 +92,14 @@ def work(
 
     signals.worker_process_init.connect(enter_slot)
     signals.worker_ready.connect(be_ready)
+    gc.freeze()  # So that a step's process neither copies nor searches all that is imported.
     app.Worker(
         hostname=name,
         queues=[*wanted, *([queues.DEFAULT] if queues.CPU in wanted else [])],
         concurrency=len(slots),
         pool="prefork",
+        # Only a process's end gives all its GPU memory back, and that idles the slot for seconds.
+        max_tasks_per_child=1 if slots[0].gpu is not None else _STEPS_IN_A_PROCESS,
         loglevel="WARNING",
         quiet=True,
         without_gossip=True,

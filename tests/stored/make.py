@@ -18,7 +18,7 @@ from tests.small_models import save_small_owlvit
 from tests.support import ROOT, TINY_TRM
 
 HOME = Path("/tmp/coach-sample")  # The files record it.
-DETECTOR = {"image_size": 96, "num_epochs": 30, "learning_rate": 0.003, "lora_layers": 1}
+DETECTOR = {"image_size": 96, "num_epochs": 8, "learning_rate": 0.003, "lora_layers": 1}
 
 
 def make(checkout):
@@ -47,7 +47,7 @@ def make(checkout):
 
 
 def anonymous(entry):
-    return entry.replace(uid=0, gid=0, uname="", gname="")
+    return entry.replace(uid=0, gid=0, uname="", gname="", deep=False)
 
 
 if __name__ == "__main__":
