@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import asdict
 from pathlib import Path
 
-from benchmarks import inference, presets, sam3_prompts, startup, tiling, training
+from benchmarks import inference, presets, sam3_prompts, startup, sweep, tiling, training
 from benchmarks.figures import Row, Workplace
 from benchmarks.measure import coach
 
@@ -22,6 +22,7 @@ PARTS: dict[str, Callable[[Workplace], Iterable[Row]]] = {
     "scaling": inference.measure_scaling,
     "tiling": tiling.measure,
     "training": training.measure,
+    "sweep": sweep.measure,
     "yolo": presets.measure_yolo,
     "sam3": sam3_prompts.measure,
     "startup": startup.measure,

@@ -1,12 +1,19 @@
 """Prompts as token ids, the same in training and inference."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
 from coach_pipeline.contract.errors import InputError
+
+
+def read_tokenizer(path: Path) -> Tokenizer:
+    tokenizer = Tokenizer.from_file(str(path))
+    # From tokenizers 1.0, only a compiled one encodes.
+    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
 
 
 def tokenize(
@@ -16,7 +23,7 @@ def tokenize(
 
     A long prompt is refused rather than cut, since a cut one asks for something else.
     """
-    limit = (tokenizer.padding or {})["length"]
+    limit = len(tokenizer.encode("").ids)  # All padding.
     encodings = []
     for prompt in prompts:
         if not isinstance(prompt, str) or not prompt.strip():

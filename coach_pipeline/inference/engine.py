@@ -11,7 +11,6 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 from pydantic import ValidationError
-from tokenizers import Tokenizer
 
 from coach_pipeline.contract import graph
 from coach_pipeline.contract import job as files
@@ -19,6 +18,7 @@ from coach_pipeline.contract.detections import Detections
 from coach_pipeline.contract.errors import InputError, ModelError
 from coach_pipeline.contract.images import open_image
 from coach_pipeline.contract.manifest import DetectorDescription, Manifest
+from coach_pipeline.contract.prompts import read_tokenizer
 from coach_pipeline.contract.tiling import Tile, join_tiles, tiles_of
 from coach_pipeline.inference.precision import Graphs, precision_of
 from coach_pipeline.inference.prefetch import prefetched
@@ -68,7 +68,7 @@ class Engine:
                 f"{folder / files.MANIFEST} is not a detector's. Restore it or export again."
             ) from error
         graphs = Graphs(folder, manifest, self.description.precisions, precision)
-        tokenizer = Tokenizer.from_file(str(folder / files.TOKENIZER))
+        tokenizer = read_tokenizer(folder / files.TOKENIZER)
         self._folder = folder
         # Calls side by side waste less than threads that wait for each other at every operator.
         is_light = is_cpu and not self.description.masks

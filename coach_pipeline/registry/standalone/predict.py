@@ -31,6 +31,8 @@ class Detector:
         self.names = [class_["name"] for class_ in manifest["classes"]]
         self.thresholds = np.array([manifest["thresholds"][n] for n in self.names], np.float32)
         tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        if hasattr(tokenizer, "compile"):  # From tokenizers 1.0.
+            tokenizer = tokenizer.compile()
         prompts = [tokenizer.encode(class_["prompt"]) for class_ in manifest["classes"]]
         (cache,) = (one for one in self.session.get_inputs() if one.name == "prompt_cache")
         self.inputs = {
