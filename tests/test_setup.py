@@ -13,6 +13,7 @@ from coach_pipeline import SetupError
 from coach_pipeline.fleet import membership, services
 from coach_pipeline.fleet.joining import gpu_slots
 from coach_pipeline.health import containers, examination
+from coach_pipeline.home.attempts import Inputs
 from coach_pipeline.home.layout import Home
 from coach_pipeline.home.project import Project
 from coach_pipeline.home.settings import merge_params, merge_settings
@@ -147,3 +148,13 @@ def test_a_command_without_the_services_does_not_run_beside_a_fleet(dataset, hom
     with services.serving(Home()):
         assert "A fleet is at work" in coach("train", dataset).stderr
     assert not (home / "dagster").exists()
+
+
+def test_a_fleets_schedule_sees_the_inputs_that_its_workers_saw(dataset, monkeypatch):
+    Home().fleet.mkdir(parents=True)
+    project = Project(Home(), "parts", {"runner": "podman"}, dataset)
+    on_a_worker = Inputs().of(project)
+    monkeypatch.setattr("coach_pipeline.machine.find_gpus", lambda: ["GPU 0"])
+    monkeypatch.setattr("coach_pipeline.training.weights.find_fetched", lambda _: None)
+    assert Inputs().of(project) == on_a_worker
+    assert Inputs().of(Project(Home(), "parts", {"image": "other"}, dataset)) != on_a_worker

@@ -16,6 +16,7 @@ from coach_pipeline.machine import choose_device
 from coach_pipeline.training import images, weights
 from coach_pipeline.training.image_build import image_tag
 from coach_pipeline.training.runners import LocalRunner, uses_podman
+from coach_pipeline.training.sources import source_sha256
 
 _WORTH_A_RUN = {"model", "device", "processes", "memory", "promote", "class_margin", "score_floor"}
 _WORTH_A_RUN |= {"goal", "goals", *DatasetOptions.model_fields}
@@ -63,18 +64,22 @@ class Inputs:
             settings.model_dump(include=_WORTH_A_RUN),
             essential(params.model_dump(mode="json")),
         ]
+        # In a fleet, the schedule's machine has other images and downloads than the workers.
+        by_name = project.home.fleet.is_dir()
         which = (settings.model, uses_podman(settings), settings.image, settings.device)
         if which not in self._images:
-            self._images[which] = _image(project)
+            self._images[which] = _image(project, by_name)
         return {
             "the settings": json_sha256(chosen),
-            "the base weights": _weights(params.checkpoint or project.recipe.base_model),
+            "the base weights": _weights(params.checkpoint or project.recipe.base_model, by_name),
             "the image": self._images[which],
         }
 
 
-def _image(project: Project) -> str:
+def _image(project: Project, by_name: bool) -> str:
     settings = project.settings
+    if by_name:
+        return settings.image or source_sha256(project.recipe.image.context)
     if not uses_podman(settings):
         return LocalRunner(project.recipe, project.context).digest
     reference = settings.image or image_tag(project.recipe, choose_device(settings.device).kind)
@@ -83,9 +88,9 @@ def _image(project: Project) -> str:
     return reference
 
 
-def _weights(source: str | None) -> str:
+def _weights(source: str | None, by_name: bool) -> str:
     folder: Path | None = Path(source).expanduser() if source else None
-    if source and folder and not folder.exists():
+    if source and folder and not (by_name or folder.exists()):
         with suppress(ValueError):  # Neither a path nor a hub id.
             folder = weights.find_fetched(source)
     if not (folder and folder.is_dir()):
