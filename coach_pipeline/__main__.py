@@ -2,4 +2,5 @@
 
 from coach_pipeline.cli import main
 
-main(prog_name="coach")
+if __name__ == "__main__":
+    main(prog_name="coach")

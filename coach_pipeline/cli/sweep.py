@@ -78,10 +78,7 @@ def sweep(
         trials = Trials(project.home, instance, project.name, overrides)
         say(f"Sweep {trials.id}: up to {count} trials of {', '.join(ranges)}, {at_once} at a time.")
         search = Search(ranges, project.params(), seed, trials.train, _tell)
-        try:
-            winner = search.run(count, at_once)
-        finally:
-            trials.cancel()
+        winner = search.run(count, at_once)
         say(f"Trial {winner.number} is the best.")
         with display() as show:
             run = trials.send_to_the_gate(winner, show)

@@ -1,9 +1,12 @@
 """What the command line asks of Dagster."""
 
-import threading
+import multiprocessing
+import signal
 import uuid
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from multiprocessing.connection import Connection
 from typing import Any
 
 import dagster as dg
@@ -21,10 +24,14 @@ from coach_pipeline.defs.runs import PARTITION_TAG, RUN_TAG, busy_datasets, reap
 from coach_pipeline.defs.stage import Stage, chain
 from coach_pipeline.fleet.services import is_fleet
 from coach_pipeline.home.layout import Home
+from coach_pipeline.machine import end_with_parent
 from coach_pipeline.training.run import Run
 
 _LAUNCH_TAG = ".dagster/coach_launch"  # The UI hides tags that start so.
 _FOLLOW_SECONDS = 0.5
+_STOPPED = Interrupted("The run was stopped. The same command goes on from its last checkpoint.")
+
+Failure = TrainingError | None
 
 
 @dataclass(frozen=True)
@@ -41,7 +48,6 @@ class Launch:
 
     def run(self, watch: Callable[[Event], None]) -> Run:
         options = {
-            "instance": self.instance,
             "tags": {**self.tags, _LAUNCH_TAG: self._id, PARTITION_TAG: self.name},
             "run_config": {
                 "resources": {"settings": {"config": self.overrides}},
@@ -49,10 +55,10 @@ class Launch:
             },
             "raise_on_error": False,
         }
-        result = self._on_workers(watch, options) if is_fleet() else self._here(watch, options)
-        if result.success and (run := self.folder()):
+        failure = self._on_workers(watch, options) if is_fleet() else self._here(watch, options)
+        if not failure and (run := self.folder()):
             return run
-        raise _failure(result)
+        raise failure or _STOPPED
 
     def folder(self) -> Run | None:
         """Known once training has begun."""
@@ -61,31 +67,40 @@ class Launch:
                 return Run(self.home.runs(self.name).resolve() / stored.tags[RUN_TAG])
         return None
 
-    def _here(self, watch: Callable[[Event], None], options: dict[str, Any]) -> Any:
+    def _here(self, watch: Callable[[Event], None], options: dict[str, Any]) -> Failure:
         class WatchedPodman(PodmanResource):
             def listeners(self, context: dg.AssetExecutionContext) -> list[Callable[[Event], None]]:
                 return [*super().listeners(context), watch]
 
         resources = {"settings": settings_resource, "podman": WatchedPodman()}
         assets = chain(self.stages, PLAIN)
-        return dg.materialize(assets, partition_key=self.name, resources=resources, **options)
+        options |= {"partition_key": self.name, "instance": self.instance}
+        return _failure(dg.materialize(assets, resources=resources, **options))
 
-    def _on_workers(self, watch: Callable[[Event], None], options: dict[str, Any]) -> Any:
+    def _on_workers(self, watch: Callable[[Event], None], options: dict[str, Any]) -> Failure:
+        """From a process of its own: two runs in one process deadlock in Dagster's logging."""
         watch(Notice(message="Waiting for a worker."))
-        ended, keys = threading.Event(), [PLAIN.key(stage.name) for stage in self.stages]
-        follower = threading.Thread(target=self._follow, args=(watch, ended), daemon=True)
-        follower.start()
+        options["asset_selection"] = [PLAIN.key(stage.name) for stage in self.stages]
+        spawner = multiprocessing.get_context("spawn")
+        ours, theirs = spawner.Pipe()
+        arguments = (self.instance.get_ref(), options, theirs)
+        (process := spawner.Process(target=_execute, args=arguments, daemon=True)).start()
+        theirs.close()
         try:
-            return dg.execute_job(dg.reconstructable(main_job), asset_selection=keys, **options)
+            self._follow(watch, ours)
+            failure: Failure = ours.recv()
+        except EOFError:
+            return _STOPPED
         finally:
-            ended.set()
-            follower.join()
+            process.terminate()
+            process.join()
+        return failure
 
-    def _follow(self, watch: Callable[[Event], None], ended: threading.Event) -> None:
-        """The trainer's events, from the shared home."""
+    def _follow(self, watch: Callable[[Event], None], result: Connection) -> None:
+        """Shows the trainer's events, from the shared home, until the result is there."""
         run, position, is_last = None, 0, False
         while not is_last:
-            is_last = ended.wait(_FOLLOW_SECONDS if run else 4 * _FOLLOW_SECONDS)
+            is_last = result.poll(_FOLLOW_SECONDS)
             if (run := run or self.folder()) and run.has(files.EVENTS):
                 # Opened each time, since only then does NFS show what another machine wrote.
                 with (run.folder / files.EVENTS).open("rb") as log:
@@ -95,12 +110,27 @@ class Launch:
                         watch(parse_event(line.decode(errors="replace")))
 
 
+def _execute(reference: Any, options: dict[str, Any], result: Connection) -> None:
+    end_with_parent()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
+    with (
+        suppress(KeyboardInterrupt, BrokenPipeError),
+        dg.DagsterInstance.from_ref(reference) as instance,
+    ):
+        failure = _failure(dg.execute_job(dg.reconstructable(main_job), instance, **options))
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        result.send(failure)
+
+
 def main_job() -> dg.JobDefinition:
     """Workers find the job again by this function's name."""
     return assemble(PLAIN).resolve_job_def("train_and_promote")
 
 
-def _failure(result: Any) -> TrainingError:
+def _failure(result: Any) -> Failure:
+    if result.success:
+        return None
     for event in result.all_events:
         step = event.step_key or "The run"
         if event.is_step_failure and (data := event.step_failure_data.user_failure_data):
@@ -109,7 +139,7 @@ def _failure(result: Any) -> TrainingError:
             if error.cls_name == "DagsterExecutionInterruptedError":
                 break
             return TrainingError(f"{step} failed: {(error.cause or error).to_string()}")
-    return Interrupted("The run was stopped. The same command goes on from its last checkpoint.")
+    return _STOPPED
 
 
 def report_switch(home: Home, name: str, version: int, message: str) -> None:

@@ -1,6 +1,7 @@
 """Retraining by the clock."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -51,13 +52,14 @@ def retraining_schedule(names: Names, job: Any) -> dg.ScheduleDefinition:
 
 def _tick(
     context: dg.ScheduleEvaluationContext, names: Names
-) -> list[dg.RunRequest] | dg.SkipReason:
+) -> Iterator[dg.RunRequest | dg.SkipReason]:
     instance, requests, skipped = context.instance, [], defaultdict(list)
     busy, was_requested = runs.busy_datasets(instance), partial(runs.was_requested, instance)
     try:
         decisions = list(decide_all(Home(), busy, was_requested))
     except CoachError as error:
-        return dg.SkipReason(str(error))
+        yield dg.SkipReason(str(error))
+        return
     started_meanwhile = runs.busy_datasets(instance) - busy
     for decision in (d for d in decisions if d.name not in started_meanwhile):
         if decision.runs:
@@ -69,4 +71,4 @@ def _tick(
     reasons = " ".join(f"Skipped {', '.join(some)}: {why}." for why, some in skipped.items())
     if requests and reasons:
         context.log.info(reasons)
-    return requests or dg.SkipReason(reasons or "There are no datasets.")
+    yield from requests or [dg.SkipReason(reasons or "There are no datasets.")]

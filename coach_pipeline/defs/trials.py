@@ -42,12 +42,6 @@ class Trials:
         """Its training is found done, so this exports, scores and promotes it."""
         return self._launch(winner, {"retrain": False}, "winner").run(watch)
 
-    def cancel(self) -> None:
-        """Those that other threads wait for. Their steps stop when this process does."""
-        for run in self._instance.get_runs(dg.RunsFilter(tags={SWEEP_TAG: self.id})):
-            if not run.is_finished:
-                self._instance.report_run_canceled(run, "The sweep was stopped.")
-
     def _launch(self, trial: Trial, settings: dict[str, Any], title: str, **options: Any) -> Launch:
         params = {**self._overrides["params"], **trial.params}
         overrides = {**self._overrides, **settings, "resume": False, "params": params}

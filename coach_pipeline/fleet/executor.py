@@ -6,6 +6,7 @@ A run holds a claim for as long as it wants its steps, and each step holds one w
 import json
 import logging
 import threading
+import warnings
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing
@@ -25,6 +26,9 @@ from coach_pipeline.home.layout import Home
 
 MOST_LOSSES = 3  # Of one step.
 _LOOK_SECONDS = 2
+
+# dagster-celery declares its task again for every step.
+warnings.filterwarnings("ignore", "Task name 'execute_plan' is already registered")
 
 
 @dg.executor(name="fleet", requirements=dg.multiple_process_executor_requirements())
