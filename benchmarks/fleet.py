@@ -31,6 +31,7 @@ _SIGNS = {
     "dagster_webserver": "Webserver",
     "grpc": "Sensors",
 }
+_CONNECTIONS = "select count(*) - 1 from pg_stat_activity where backend_type = 'client backend'"
 _STATUSES = "select status, count(*) from runs group by status"
 
 
@@ -88,7 +89,7 @@ def main(count: int, folder: Path) -> None:
 
         time.sleep(_START_SECONDS)
         size, before, machine = database_bytes(), usage.seconds(), psutil.cpu_times()
-        began, statuses = time.monotonic(), dict[str, int]()
+        began, statuses, connections = time.monotonic(), dict[str, int](), 0
         for number in range(count):
             (home.datasets / f"set-{number}").mkdir()
             (home.datasets / f"set-{number}" / recipe.DATA).write_text(str(number))
@@ -96,6 +97,7 @@ def main(count: int, folder: Path) -> None:
             time.sleep(5)
             usage.note_memory()
             statuses = dict(ask(_STATUSES))
+            connections = max(connections, ask(_CONNECTIONS)[0][0])
             print(f"{time.monotonic() - began:.0f} s: {statuses}", file=sys.stderr, flush=True)
         seconds, used, after = time.monotonic() - began, usage.seconds(), psutil.cpu_times()
         used.subtract(before)
@@ -106,6 +108,7 @@ def main(count: int, folder: Path) -> None:
         print(f"{seconds:.0f} s, {count / seconds * 60:.1f} runs a minute.")
         print(f"The {os.cpu_count()} cores were {1 - idle:.0%} busy.")
         print(f"Database: {growth / 1e3:.0f} KB and {events / count:.0f} events a run.")
+        print(f"At most {connections} connections to it.")
         print(f"A run's process peaks at {usage.peak_run_mb:.0f} MB. CPU seconds a run:")
         for part, spent in used.most_common():
             print(f"  {part}: {spent / count:.2f}")

@@ -153,6 +153,21 @@ def test_a_service_that_refuses_is_named_and_its_password_is_not(
     assert not home.exists()
 
 
+def test_a_dagster_home_on_sqlite_is_refused_and_the_fleets_keeps_its_connection(
+    fleet, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("COACH_HOME", str(fleet.home))
+    with open_instance(Home()) as instance:
+        sessions = set()
+        for connect in (instance.run_storage.connect, instance.event_log_storage.index_connection):
+            with connect() as connection:
+                sessions.add(connection.exec_driver_sql("select pg_backend_pid()").scalar())
+    assert len(sessions) == 1
+    (tmp_path / "dagster.yaml").touch()
+    monkeypatch.setenv("DAGSTER_HOME", str(tmp_path))
+    assert "not on PostgreSQL" in coach("train", fleet.home / "datasets/set-2").stderr
+
+
 def test_a_killed_workers_run_resumes_from_its_checkpoint_on_the_other(fleet):
     run_id, folder = start_a_long_run(fleet, "long")
     (first,) = workers_of(fleet, run_id, "training_run")

@@ -17,6 +17,7 @@ from tests.support import BIN, ROOT, TINY_TRM, read_json, run, wait_until
 pytestmark = pytest.mark.podman
 # Only how much work is done.
 SMALLER = {"sudoku puzzles": "sudoku puzzles --train 300 --held-out 20", "trials 12": "trials 2"}
+SMALLER["num_epochs=30"] = "num_epochs=8"
 
 
 def succeed(*command):
@@ -87,7 +88,7 @@ def wheel(tmp_path_factory, repository, scratches, small_owlvit):
         (place.work / name).parent.mkdir(exist_ok=True)
         shutil.copy(picture, place.work / name)
     place.start_home(
-        {"checkpoint": small_owlvit, "image_size": 192, "learning_rate": 0.003, "num_epochs": 30}
+        {"checkpoint": small_owlvit, "image_size": 192, "learning_rate": 0.003, "num_epochs": 8}
     )
     return place
 

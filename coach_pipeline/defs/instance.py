@@ -36,7 +36,11 @@ def _fleet_settings() -> str:
 
 def open_instance(home: Home) -> dg.DagsterInstance:
     """With a partition for every dataset that is there now."""
-    reach_services(home)
+    services = reach_services(home)
     instance = dg.DagsterInstance.from_config(str(dagster_home(home)))
+    if services:
+        from coach_pipeline.fleet.storage import require_postgres
+
+        require_postgres(instance, home)
     instance.add_dynamic_partitions(PLAIN.partitions_name, home.dataset_names())
     return instance

@@ -29,7 +29,7 @@ from coach_pipeline.training.run import Run
 
 _LAUNCH_TAG = ".dagster/coach_launch"  # The UI hides tags that start so.
 _FOLLOW_SECONDS = 0.5
-_STOPPED = Interrupted("The run was stopped. The same command goes on from its last checkpoint.")
+_STOPPED = "The run was stopped. The same command goes on from its last checkpoint."
 
 Failure = TrainingError | None
 
@@ -58,7 +58,7 @@ class Launch:
         failure = self._on_workers(watch, options) if is_fleet() else self._here(watch, options)
         if not failure and (run := self.folder()):
             return run
-        raise failure or _STOPPED
+        raise failure or Interrupted(_STOPPED)
 
     def folder(self) -> Run | None:
         """Known once training has begun."""
@@ -90,7 +90,7 @@ class Launch:
             self._follow(watch, ours)
             failure: Failure = ours.recv()
         except EOFError:
-            return _STOPPED
+            return Interrupted(_STOPPED)
         finally:
             process.terminate()
             process.join()
@@ -139,7 +139,7 @@ def _failure(result: Any) -> Failure:
             if error.cls_name == "DagsterExecutionInterruptedError":
                 break
             return TrainingError(f"{step} failed: {(error.cause or error).to_string()}")
-    return _STOPPED
+    return Interrupted(_STOPPED)
 
 
 def report_switch(home: Home, name: str, version: int, message: str) -> None:

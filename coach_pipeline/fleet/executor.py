@@ -10,21 +10,22 @@ import warnings
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing
+from pathlib import Path
 from typing import Any
 
 import dagster as dg
 from dagster._core.execution.retries import RetryMode
 from dagster_celery.config import TASK_EXECUTE_PLAN_NAME
 from dagster_celery.executor import CeleryExecutor
-from dagster_postgres import PostgresRunStorage
 
-from coach_pipeline.contract.errors import Interrupted, SetupError
+from coach_pipeline.contract.errors import Interrupted
 from coach_pipeline.fleet.broker import SETTINGS, celery_app
 from coach_pipeline.fleet.services import Services
+from coach_pipeline.fleet.storage import require_postgres
 from coach_pipeline.home import claims
 from coach_pipeline.home.layout import Home
 
-MOST_LOSSES = 3  # Of one step.
+_MOST_LOSSES = 3  # Of one step.
 _LOOK_SECONDS = 2
 
 # dagster-celery declares its task again for every step.
@@ -35,11 +36,7 @@ warnings.filterwarnings("ignore", "Task name 'execute_plan' is already registere
 def fleet_executor(context: dg.InitExecutorContext) -> dg.Executor:
     """Sends each step to a `coach worker`."""
     services, home = Services.from_environment(), Home()
-    if not isinstance(context.instance.run_storage, PostgresRunStorage):
-        raise SetupError(
-            "Workers cannot reach this Dagster instance, as it is not on PostgreSQL. Set "
-            f"DAGSTER_HOME to {home.fleet}."
-        )
+    require_postgres(context.instance, home)
     services.check_redis()
     return FleetExecutor(services, home)
 
@@ -71,21 +68,28 @@ class FleetExecutor(CeleryExecutor):
         while not ended.wait(_LOOK_SECONDS):
             try:
                 for claim in claims.abandoned(claims.of_steps(self._home), f"{run.run_id}.*"):
-                    task = json.loads(claim.read_bytes())
-                    claim.unlink()
-                    instance.report_engine_event(self._recover(**task), run)
+                    instance.report_engine_event(self._recover(claim), run)
             except Exception:  # A service may be back at the next look.
                 logging.getLogger("coach").exception("Could not look for lost steps.")
 
-    def _recover(self, worker: str, task_id: str, **task: Any) -> str:
-        self._losses[task_id] += 1
+    def _recover(self, claim: Path) -> str:
+        content = claim.read_bytes()
+        claim.unlink()  # First, since the next worker's claim will have the same name.
+        try:
+            return self._send_again(**json.loads(content))
+        except Exception:
+            claim.write_bytes(content)
+            raise
+
+    def _send_again(self, worker: str, task_id: str, **task: Any) -> str:
         lost = f"The worker {worker} was lost during a step"
         with celery_app(self._services) as app:
-            if self._losses[task_id] > MOST_LOSSES:
-                message = f"{lost}, as were {MOST_LOSSES} before it. Check their logs."
+            if self._losses[task_id] == _MOST_LOSSES:
+                message = f"{lost}, as were {_MOST_LOSSES} before it. Check their logs."
                 app.backend.mark_as_failure(task_id, Interrupted(message))
                 return message
             app.send_task(TASK_EXECUTE_PLAN_NAME, task_id=task_id, **task)
+        self._losses[task_id] += 1
         return f"{lost}. Another takes it up, from its checkpoint."
 
 

@@ -6,9 +6,13 @@ Dagster's own connects anew for every query, which was half of all that a run co
 from functools import cache
 from typing import Any
 
+import dagster as dg
 import sqlalchemy
-from dagster_postgres import DagsterPostgresStorage
+from dagster_postgres import DagsterPostgresStorage, PostgresRunStorage
 from dagster_postgres.utils import pg_url_from_config
+
+from coach_pipeline.contract.errors import SetupError
+from coach_pipeline.home.layout import Home
 
 
 @cache
@@ -28,3 +32,11 @@ class PooledStorage(DagsterPostgresStorage):
         for part in (storage._run_storage, storage._event_log_storage, storage._schedule_storage):
             part._engine = engine
         return storage
+
+
+def require_postgres(instance: dg.DagsterInstance, home: Home) -> None:
+    if not isinstance(instance.run_storage, PostgresRunStorage):
+        raise SetupError(
+            "Workers cannot reach this Dagster instance, as it is not on PostgreSQL. Set "
+            f"DAGSTER_HOME to {home.fleet}."
+        )
