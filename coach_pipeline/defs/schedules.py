@@ -69,6 +69,8 @@ def _tick(
         else:
             skipped[decision.reason].append(decision.name)
     reasons = " ".join(f"Skipped {', '.join(some)}: {why}." for why, some in skipped.items())
-    if requests and reasons:
+    if not requests:
+        yield dg.SkipReason(reasons or "There are no datasets.")
+    elif reasons:
         context.log.info(reasons)
-    yield from requests or [dg.SkipReason(reasons or "There are no datasets.")]
+    yield from requests
