@@ -11,6 +11,7 @@ from pathlib import Path
 # The processor needs only torchvision's transforms, not its operators, which a CPU torch lacks.
 sys.modules["torchvision._meta_registrations"] = types.ModuleType("unused")
 
+import numpy as np  # noqa: E402
 import torch  # noqa: E402
 from PIL import Image  # noqa: E402
 from transformers import AutoTokenizer, Sam3ImageProcessor, Sam3Model, Sam3Processor  # noqa: E402
@@ -34,6 +35,12 @@ results = []
 for path in paths:
     inputs = processor(images=Image.open(path), text=prompt, return_tensors="pt")
     sizes = inputs["original_sizes"].tolist()
+    # torchvision and Pillow round differently, so that is compared by itself, and not passed on.
+    resized = np.array(Image.open(path).resize((side, side), Image.Resampling.BILINEAR))
+    pixels = processor.image_processor(resized, do_resize=False, return_tensors="pt").pixel_values
+    grey_levels = (inputs.pixel_values - pixels).abs() * 127.5
+    assert grey_levels.max() < 2.01, path
+    inputs["pixel_values"] = pixels
     results += processor.post_process_instance_segmentation(
         model(**inputs), threshold=0.3, target_sizes=sizes
     )

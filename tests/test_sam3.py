@@ -188,7 +188,7 @@ class TestTuned:
         for found, expected in zip(ours, torch.load(out), strict=True):
             rows, order = found.labels == "scratch", expected["scores"].argsort(descending=True)
             boxes = expected["boxes"][order].numpy().clip(0, found.image_size_wh * 2)
-            np.testing.assert_allclose(found.scores[rows], expected["scores"][order], atol=1e-3)
+            np.testing.assert_allclose(found.scores[rows], expected["scores"][order], atol=1e-4)
             np.testing.assert_allclose(found.boxes[rows], boxes, atol=0.5)
             for mask, twin in zip(
                 found.masks[rows], expected["masks"][order].bool().numpy(), strict=True
