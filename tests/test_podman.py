@@ -62,10 +62,13 @@ def start(tmp_path, dataset, small_owlvit, name):
         ("unfinished", "without a `finished` event"),
     ],
 )
-def test_a_fault_gives_its_cause_and_the_end_of_the_log(start, tmp_path, fault, cause):
+def test_a_fault_gives_its_cause_and_the_end_of_the_log(start, tmp_path, fault, cause, monkeypatch):
+    (here := tmp_path / "here").mkdir()
+    monkeypatch.chdir(here)
     with pytest.raises(TrainingError, match=f"(?s){cause}.*the last thing that it said"):
         list(start(fault, memory="200m"))
     assert not Run(tmp_path / "run").is_trained
+    assert not list(here.iterdir())
 
 
 def test_the_container_is_confined_whatever_the_folders_name(start, dataset, tmp_path, monkeypatch):

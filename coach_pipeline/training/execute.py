@@ -50,6 +50,8 @@ def execute(
                 runner.command(job, run.folder),
                 observe=observe,
                 env=runner.environment(),
+                # When memory runs out, podman's monitor leaves a file named `oom` there.
+                cwd=run.folder if runner.name == "podman" else None,
                 stop=stop,
                 has_lifeline=True,
                 silence_seconds=runner.context.silence_seconds,

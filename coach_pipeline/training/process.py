@@ -9,6 +9,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Mapping, Sequence
+from pathlib import Path
 from typing import IO
 
 from coach_pipeline.contract.errors import Interrupted, TrainingError
@@ -58,6 +59,7 @@ def stream(
     *,
     observe: Callable[[Event], None],
     env: Mapping[str, str] | None = None,
+    cwd: Path | None = None,
     stop: threading.Event | None = None,
     has_lifeline: bool = False,
     silence_seconds: float | None = None,
@@ -75,6 +77,7 @@ def stream(
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         env=env,
+        cwd=cwd,
         pass_fds=pass_fds,
         encoding="utf-8",
         errors="replace",
