@@ -62,7 +62,7 @@ docs: setup
 	$(BIN)/python -m tests.public_names
 
 screenshots: setup
-	SCREENSHOTS=1 $(BIN)/pytest tests/test_unattended.py -k from_the_ui
+	SCREENSHOTS=1 $(BIN)/pytest tests/defs/test_unattended.py -k from_the_ui
 
 # cpu.txt is cuda.txt less PyTorch, which install.sh adds, and the packages that only CUDA needs.
 pins: setup

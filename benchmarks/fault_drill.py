@@ -20,9 +20,9 @@ import psutil
 from benchmarks.deployment import FINISHED, Deployment, wait_until
 from benchmarks.measure import coach
 from coach_pipeline import ModelError, RunContext, Trm
-from coach_pipeline.datasets.sudoku import write_sudoku
-from coach_pipeline.training.context import home_id
-from coach_pipeline.training.podman import podman
+from coach_pipeline.execution.context import home_id
+from coach_pipeline.execution.podman import podman
+from coach_pipeline.tasks.sequences.sudoku import write_sudoku
 
 NAME = "sudoku"
 SETTINGS = "model: trm\nrunner: podman\nsettle_seconds: 1\nstart_from: current\n"

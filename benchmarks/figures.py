@@ -9,8 +9,8 @@ from statistics import median
 from typing import Any
 
 from coach_pipeline import ImageDataset
-from coach_pipeline.contract.labels import Split
-from coach_pipeline.contract.scoring import average_precision
+from coach_pipeline.vision.average_precision import average_precision
+from coach_pipeline.vision.labels import Split
 
 
 @dataclass(frozen=True)

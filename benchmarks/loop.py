@@ -16,17 +16,17 @@ import numpy as np
 import torch
 
 from coach_pipeline import RunContext
-from coach_pipeline.contract import job as files
+from coach_pipeline.contract import files
 from coach_pipeline.contract.events import drain
-from coach_pipeline.models.catalogue import find_recipe
-from coach_pipeline.training.plan import make_plan
-from coach_trainer.lifeline import Lifeline
-from coach_trainer.loop import Loop, Task
+from coach_pipeline.pipeline.plan import make_plan
+from coach_pipeline.recipes.catalogue import find_recipe
+from coach_trainer.host.lifeline import Lifeline
+from coach_trainer.host.reporter import Reporter
+from coach_trainer.job.session import Session
+from coach_trainer.loop import Loop, TrainingTask
 from coach_trainer.loop.precision import autocast, low_precision
-from coach_trainer.reporter import Reporter
-from coach_trainer.session import Session
 
-WARM_UP_STEPS, MOST_STEPS = 10, 120
+WARM_UP_STEPS, MAX_STEPS = 10, 120
 
 
 def open_session(model: str, dataset: Path, scratch: Path) -> Session:
@@ -40,13 +40,13 @@ def open_session(model: str, dataset: Path, scratch: Path) -> Session:
     return Session(job, scratch, scratch, base, Path("/"), device, emit, Lifeline())
 
 
-def build(session: Session) -> Task:
+def build(session: Session) -> TrainingTask:
     torch.manual_seed(0)
-    task: Task = resolve_name(session.job.trainer)(session)
+    task: TrainingTask = resolve_name(session.job.trainer)(session)
     return task
 
 
-def bare_loop(task: Task, steps: int) -> Callable[[], object]:
+def bare_loop(task: TrainingTask, steps: int) -> Callable[[], object]:
     params, weights = task.params, [p for p in task.model.train().parameters() if p.requires_grad]
     optimiser = torch.optim.AdamW(weights, params.learning_rate, fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(
@@ -87,7 +87,7 @@ def main(model: str, dataset: Path, scratch: Path) -> None:
     }
     times: dict[str, list[float]] = {name: [] for name in loops}
     chance = np.random.default_rng(0)
-    for _ in range(min(eager.total_steps, MOST_STEPS)):
+    for _ in range(min(eager.total_steps, MAX_STEPS)):
         for name in chance.permutation(list(loops)):
             times[name].append(seconds(loops[name]))
 

@@ -19,8 +19,8 @@ from coach_pipeline import (
     Trainer,
 )
 from coach_pipeline.contract.events import Started, drain
-from coach_pipeline.datasets.synthetic import write_synthetic_scratches
-from coach_pipeline.training import weights
+from coach_pipeline.execution import base_weights
+from coach_pipeline.tasks.detection.synthetic import write_synthetic_scratches
 
 PROMPTS = ["scratch", "pit", "dent", "crack", "rust"]
 
@@ -35,7 +35,7 @@ def save_random_base(folder: Path) -> None:
     print(f"Parameters: {model.num_parameters():,}", flush=True)
     model.save_pretrained(folder)
     # OWL-ViT's is the same CLIP vocabulary, and is not gated.
-    clip = drain(weights.resolve(OwlVit.base_model)).folder
+    clip = drain(base_weights.resolve(OwlVit.base_model)).folder
     AutoTokenizer.from_pretrained(str(clip)).save_pretrained(folder)
 
 

@@ -1,7 +1,7 @@
 """How many planted label mistakes the report lists first.
 
 Usage: python -m benchmarks.suspects RUN_FOLDER CLASS CLASS... Of those classes' validation labels,
-5% are spoilt: each is deleted, or given another of the classes, at random.
+5% are corrupted: each is deleted, or given another of the classes, at random.
 """
 
 import json
@@ -13,16 +13,16 @@ from pathlib import Path
 
 import numpy as np
 
-from coach_pipeline.contract.labels import LabelledImages, Split
-from coach_pipeline.contract.scoring import Matches, box_iou
-from coach_pipeline.evaluation.mistakes import Judged
-from coach_pipeline.evaluation.suspects import find_suspects
+from coach_pipeline.tasks.detection.mistakes import ErrorAnalysis
+from coach_pipeline.tasks.detection.suspects import find_suspects
+from coach_pipeline.vision.average_precision import Matches, box_iou
+from coach_pipeline.vision.labels import LabelledImages, Split
 
 SHARE, SEEDS, LIST_FACTOR = 0.05, 50, 3
 Planted = tuple[str, int, tuple[float, ...]]
 
 
-def spoil(split: Split, labels: Sequence[int], seed: int) -> tuple[Split, list[Planted]]:
+def corrupt(split: Split, labels: Sequence[int], seed: int) -> tuple[Split, list[Planted]]:
     random, samples = np.random.default_rng(seed), list(split.samples)
     pool = [(n, a) for n, s in enumerate(samples) for a in s.annotations if a.label in labels]
     planted: list[Planted] = []
@@ -42,8 +42,12 @@ def main(run: Path, names: Sequence[str]) -> None:
     results = json.loads((run / "predictions.json").read_bytes())
     total, found = Counter[str](), Counter[str]()
     for seed in range(SEEDS):
-        split, planted = spoil(dataset.splits["valid"], [*map(dataset.classes.index, names)], seed)
-        top = find_suspects(Judged(split, Matches(split, results)))[: LIST_FACTOR * len(planted)]
+        split, planted = corrupt(
+            dataset.splits["valid"], [*map(dataset.classes.index, names)], seed
+        )
+        top = find_suspects(ErrorAnalysis(split, Matches(split, results)))[
+            : LIST_FACTOR * len(planted)
+        ]
         for kind, image, box in planted:
             total[kind] += 1
             overlaps = box_iou([box], [s.box_xywh for s in top if s.image == image])

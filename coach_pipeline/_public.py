@@ -1,6 +1,5 @@
 """The whole public library. Import these names from `coach_pipeline`."""
 
-from coach_pipeline.contract.detections import Detections
 from coach_pipeline.contract.errors import (
     CoachError,
     DatasetError,
@@ -11,21 +10,22 @@ from coach_pipeline.contract.errors import (
     TrainingError,
 )
 from coach_pipeline.contract.events import Controlled, Epoch, Event, Finished, Step
-from coach_pipeline.contract.owlvit import OwlVitParams
 from coach_pipeline.contract.params import Params
-from coach_pipeline.contract.sam3 import LoraPreset, Sam3Params
-from coach_pipeline.contract.summary import Parity, Summary
-from coach_pipeline.contract.trm import TrmParams
-from coach_pipeline.datasets.image_dataset import ImageDataset
-from coach_pipeline.datasets.token_pairs import TokenPairs
-from coach_pipeline.inference.request import ImagePrompt
-from coach_pipeline.models.owlvit import OwlVit
-from coach_pipeline.models.sam3 import Sam3
-from coach_pipeline.models.trm import Trm
-from coach_pipeline.training.context import RunContext
-from coach_pipeline.training.control import Control
-from coach_pipeline.training.protocols import Dataset, Inferable, Trainable, TrainerImage
-from coach_pipeline.training.trainer import Trainer
+from coach_pipeline.contract.recipes.owlvit import OwlVitParams
+from coach_pipeline.contract.recipes.sam3 import LoraPreset, Sam3Params
+from coach_pipeline.contract.recipes.trm import TrmParams
+from coach_pipeline.execution.context import RunContext
+from coach_pipeline.execution.control import Control
+from coach_pipeline.execution.protocols import Dataset, Inferable, Trainable, TrainerImage
+from coach_pipeline.pipeline.trainer import Trainer
+from coach_pipeline.recipes.owlvit import OwlVit
+from coach_pipeline.recipes.sam3 import Sam3
+from coach_pipeline.recipes.trm import Trm
+from coach_pipeline.reporting.summary import Parity, Summary
+from coach_pipeline.runtime.request import ImagePrompt
+from coach_pipeline.tasks.detection.dataset import ImageDataset
+from coach_pipeline.tasks.sequences.dataset import TokenPairs
+from coach_pipeline.vision.detections import Detections
 
 CocoRoboflow = ImageDataset  # It reads every format under either name.
 

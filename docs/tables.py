@@ -7,7 +7,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from coach_pipeline.home.settings import HomeSettings, Settings
-from coach_pipeline.models.catalogue import BUILT_IN
+from coach_pipeline.recipes.catalogue import BUILT_IN
 
 PAGE = Path(__file__).with_name("configuration.md")
 MARKER = "<!-- `make docs` writes the rest of this page. -->\n"

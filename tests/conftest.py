@@ -9,13 +9,13 @@ from hypothesis import HealthCheck, settings
 from PIL import Image
 
 from coach_pipeline import SetupError
-from coach_pipeline.datasets import cache
-from coach_pipeline.datasets.sudoku import write_sudoku
-from coach_pipeline.datasets.synthetic import write_synthetic_scratches
-from coach_pipeline.fleet import servers, services
-from coach_pipeline.machine import find_gpus
-from coach_pipeline.training import podman, weights
-from tests.support import SHARED_DATA, train
+from coach_pipeline.datasets.index import cache
+from coach_pipeline.deployment.fleet import servers, services
+from coach_pipeline.execution import base_weights, podman
+from coach_pipeline.runtime.devices import find_gpus
+from coach_pipeline.tasks.detection.synthetic import write_synthetic_scratches
+from coach_pipeline.tasks.sequences.sudoku import write_sudoku
+from tests.support.helpers import SHARED_DATA, train
 
 settings.register_profile(
     "seeded",
@@ -36,8 +36,8 @@ def lack(marker):
             services.require_extra()
             for program in ("initdb", "redis-server"):
                 servers.find_program(program)
-        if marker == "weights" and not weights.find_fetched("google/owlvit-base-patch32"):
-            weights.fetch("google/owlvit-base-patch32")
+        if marker == "weights" and not base_weights.find_fetched("google/owlvit-base-patch32"):
+            base_weights.fetch("google/owlvit-base-patch32")
     except SetupError as error:
         return str(error)
     return {
@@ -54,7 +54,7 @@ def pytest_collection_modifyitems(items):
 
     def group(item):
         name = item.path.stem.removeprefix("test_")
-        return "main_job" if name in ("inference", "promotion", "precisions", "tiling") else name
+        return "main_job" if name in ("detector", "promotion", "precisions", "tiling") else name
 
     slow = [
         "fleet",
@@ -63,7 +63,7 @@ def pytest_collection_modifyitems(items):
         "unattended",
         "main_job",
         "processes",
-        "dagster",
+        "assets",
         "extending",
         "podman",
     ]
@@ -140,14 +140,14 @@ def sudoku(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def small_owlvit(tmp_path_factory):
-    from tests.small_models import save_small_owlvit
+    from tests.support.small_models import save_small_owlvit
 
     return save_small_owlvit(tmp_path_factory.mktemp("owlvit"))
 
 
 @pytest.fixture(scope="session")
 def small_sam3(tmp_path_factory):
-    from tests.small_models import save_small_sam3
+    from tests.support.small_models import save_small_sam3
 
     return save_small_sam3(tmp_path_factory.mktemp("sam3"))
 

@@ -11,8 +11,8 @@ import coach_pipeline
 from coach_pipeline import definitions
 from coach_pipeline.cli import main
 from coach_pipeline.home.settings import HomeSettings, Settings
-from coach_pipeline.inference.detector import DetectorModel
-from coach_pipeline.inference.recursive import RecursiveModel
+from coach_pipeline.runtime.detector import DetectorModel
+from coach_pipeline.runtime.recursive import RecursiveModel
 
 LIST = Path(__file__).with_suffix(".txt")
 

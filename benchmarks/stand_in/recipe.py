@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from coach_pipeline import Params, Parity, Summary, TrainerImage
-from coach_pipeline.contract.files import file_sha256
+from coach_pipeline.contract.hashes import file_sha256
 
 DATA = "data.json"
 

@@ -9,7 +9,7 @@ import click
 
 from coach_pipeline.cli.common import Command, json_option, model_option, print_json, set_option
 
-_MOST_SHOWN = 20  # Of each kind.
+_MAX_SHOWN = 20  # Of each kind.
 
 
 @click.command(cls=Command)
@@ -22,8 +22,8 @@ def check(folder: Path, model: str | None, assignments: Sequence[str], as_json: 
     from coach_pipeline.cli.overrides import dataset_and_layers
     from coach_pipeline.cli.progress import display
     from coach_pipeline.home.settings import how_to_read, merge_settings
-    from coach_pipeline.models.catalogue import find_recipe
-    from coach_pipeline.models.extras import ChecksDatasets, ReadsImages
+    from coach_pipeline.recipes.catalogue import find_recipe
+    from coach_pipeline.recipes.extras import ChecksDatasets, ReadsImages
 
     folder, layers = dataset_and_layers(folder, assignments)
     recipe = find_recipe(model or merge_settings(layers).model)
@@ -45,7 +45,7 @@ def check(folder: Path, model: str | None, assignments: Sequence[str], as_json: 
 
 
 def _print_result(result: dict[str, Any]) -> None:
-    from coach_pipeline.datasets.problems import MOST_OF_A_KIND, Problem
+    from coach_pipeline.datasets.checks.problems import MAX_PER_CODE, Problem
 
     if result["format"]:
         click.echo(f"Format: {result['format']}")
@@ -57,8 +57,8 @@ def _print_result(result: dict[str, Any]) -> None:
     for (severity, code), group in groupby(problems, lambda p: (p.severity, p.code)):
         kind = list(group)
         click.secho(f"\n{severity}: {code}", fg="red" if severity == "error" else "yellow")
-        for problem in kind[:_MOST_SHOWN]:
+        for problem in kind[:_MAX_SHOWN]:
             click.echo(f"  {problem}")
-        if more := len(kind[_MOST_SHOWN:]):
-            click.echo(f"  and {'over ' * (len(kind) == MOST_OF_A_KIND)}{more} more: see --json.")
+        if more := len(kind[_MAX_SHOWN:]):
+            click.echo(f"  and {'over ' * (len(kind) == MAX_PER_CODE)}{more} more: see --json.")
     click.echo("\nReady to train." if result["ok"] else "\nMend the errors before training.")

@@ -51,16 +51,16 @@ def check_output(out: Path | None) -> None:
 
 
 @contextmanager
-def gpu_turn(device: str, purpose: str) -> Iterator[None]:
+def gpu_reserved(device: str, purpose: str) -> Iterator[None]:
     """A GPU's memory holds one job. A CPU can be shared, so there nobody waits."""
     from coach_pipeline.cli.progress import watch
-    from coach_pipeline.inference.session import inference_device
-    from coach_pipeline.training.context import RunContext
-    from coach_pipeline.training.turns import take_turn
+    from coach_pipeline.execution.context import RunContext
+    from coach_pipeline.execution.device_queue import acquire_device
+    from coach_pipeline.runtime.session import inference_device
 
     with ExitStack() as turn:
         if inference_device(device).kind == "cuda":
-            watch(take_turn(turn, RunContext(".", gpus="0"), purpose))
+            watch(acquire_device(turn, RunContext(".", gpus="0"), purpose))
         yield
 
 

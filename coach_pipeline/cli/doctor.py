@@ -13,7 +13,7 @@ _COLOURS = {"ok": "green", "note": "yellow", "error": "red"}
 @json_option
 def doctor(as_json: bool) -> None:
     """Say what works on this machine, and how to fix the rest."""
-    from coach_pipeline.health.examination import examine
+    from coach_pipeline.deployment.doctor.checks import examine
     from coach_pipeline.home.layout import Home
 
     findings = list(examine(Home()))

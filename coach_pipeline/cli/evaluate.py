@@ -38,16 +38,16 @@ def evaluate(
     from coach_pipeline.cli.overrides import dataset_and_layers
     from coach_pipeline.cli.progress import display
     from coach_pipeline.cli.tables import scores_text
-    from coach_pipeline.contract.files import write_text
+    from coach_pipeline.contract.atomic import write_text
     from coach_pipeline.contract.params import Params
-    from coach_pipeline.home.reporting import report_on_model
     from coach_pipeline.home.settings import how_to_read, merge_settings
+    from coach_pipeline.pipeline.evaluation import report_on_model
 
     common.check_output(out)
     if out and folder.resolve() in out.resolve().parents:
         raise InputError(f"{out} is inside the dataset, which coach never changes. Choose another.")
     folder, layers = dataset_and_layers(folder, assignments)
-    with common.gpu_turn(device, "coach evaluate"), display() as show:
+    with common.gpu_reserved(device, "coach evaluate"), display() as show:
         how = replace(how_to_read(layers, Params, show), is_for_training=False)
         split, findings = report_on_model(
             model_dir.resolve(), folder, split, how, merge_settings(layers), device
@@ -66,7 +66,7 @@ def report(run: str, as_json: bool) -> None:
     """Open a run's report in the browser. RUN is its folder or id, or its dataset's name."""
     import webbrowser
 
-    from coach_pipeline.contract import job as files
+    from coach_pipeline.contract import files
     from coach_pipeline.home.layout import Home
 
     if not (path := Home().find_run(run).folder / files.REPORT).is_file():

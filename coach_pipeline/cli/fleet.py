@@ -27,14 +27,14 @@ from coach_pipeline.cli.ui import port_option, require_free
 @click.option("--name", help="As the UI shows it. Default: the queue's.")
 def worker(wanted: Sequence[str], gpus: Sequence[int], slots: int | None, name: str | None) -> None:
     """Take the fleet's steps on this machine. Each gets a GPU of its own."""
-    from coach_pipeline.fleet.joining import join
+    from coach_pipeline.deployment.fleet.joining import join
     from coach_pipeline.home.layout import Home
 
     name = f"{name or '-'.join(wanted)}@{socket.gethostname()}"
     services, places = join(Home(), name, wanted, gpus, slots)
 
     from coach_pipeline.definitions import defs
-    from coach_pipeline.fleet.worker import work
+    from coach_pipeline.deployment.fleet.worker import work
 
     defs.get_repository_def()  # Once, here, and not in each step's process.
     used = [str(place.gpu) for place in places if place.gpu is not None]
@@ -49,12 +49,12 @@ def worker(wanted: Sequence[str], gpus: Sequence[int], slots: int | None, name: 
 def fleet(port: int, workers: int) -> None:
     """Start PostgreSQL, Redis, the UI and workers on this machine, on loopback."""
     from coach_pipeline.cli.progress import watch
-    from coach_pipeline.fleet.local import run_fleet
-    from coach_pipeline.fleet.services import require_extra
+    from coach_pipeline.deployment.fleet.local import run_fleet
+    from coach_pipeline.deployment.fleet.services import require_extra
+    from coach_pipeline.execution import images, runners
     from coach_pipeline.home.layout import Home
     from coach_pipeline.home.settings import merge_settings
-    from coach_pipeline.machine import choose_device, find_gpus
-    from coach_pipeline.training import images, runners
+    from coach_pipeline.runtime.devices import choose_device, find_gpus
 
     home = Home()
     require_extra()

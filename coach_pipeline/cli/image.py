@@ -8,8 +8,8 @@ from coach_pipeline.cli.common import Command, json_option, print_result
 from coach_pipeline.contract.errors import SettingsError
 
 if TYPE_CHECKING:
-    from coach_pipeline.training.images import Image
-    from coach_pipeline.training.protocols import Trainable
+    from coach_pipeline.execution.images import Image
+    from coach_pipeline.execution.protocols import Trainable
 
 model_argument = click.argument("model", required=False)
 variant_option = click.option(
@@ -32,11 +32,11 @@ def _base_model(recipe: "Trainable") -> str:
 
 def _current_image(model: str | None, variant: str | None, bake: bool) -> "Image":
     from coach_pipeline.cli.progress import watch
-    from coach_pipeline.machine import choose_device
-    from coach_pipeline.training import images, weights
+    from coach_pipeline.execution import base_weights, images
+    from coach_pipeline.runtime.devices import choose_device
 
     recipe = _recipe(model)
-    base = watch(weights.resolve(_base_model(recipe))) if bake else None
+    base = watch(base_weights.resolve(_base_model(recipe))) if bake else None
     built = watch(images.ensure(recipe, variant or choose_device("auto").kind))
     return watch(images.bake(built, base)) if base else built
 
@@ -46,7 +46,7 @@ def _current_image(model: str | None, variant: str | None, bake: bool) -> "Image
 @json_option
 def fetch_base(model: str | None, as_json: bool) -> None:
     """Download a model's base weights, with your Hugging Face token if you have one."""
-    from coach_pipeline.training.weights import fetch
+    from coach_pipeline.execution.base_weights import fetch
 
     folder = fetch(_base_model(_recipe(model)))
     print_result({"folder": folder}, folder, as_json)
@@ -88,7 +88,7 @@ def digest(model: str | None, variant: str | None, bake: bool, as_json: bool) ->
 def push(model: str, destination: str, variant: str | None, bake: bool, as_json: bool) -> None:
     """Push the image, and print the value for `image:` in coach.yaml that pins it."""
     from coach_pipeline.cli.progress import watch
-    from coach_pipeline.training import images
+    from coach_pipeline.execution import images
 
     pinned = watch(images.push(_current_image(model, variant, bake), destination))
     print_result({"image": pinned, "digest": pinned.partition("@")[2]}, pinned, as_json)

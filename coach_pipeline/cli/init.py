@@ -13,12 +13,12 @@ from coach_pipeline.cli.common import Command, json_option, print_result, say
 @json_option
 def init(folder: Path | None, as_json: bool) -> None:
     """Make a home in DIR, or else at COACH_HOME or ./coach_home. Files that are there stay."""
-    from coach_pipeline.contract.files import write_text
-    from coach_pipeline.fleet.membership import announce, is_announced
-    from coach_pipeline.fleet.services import reach_services
+    from coach_pipeline.contract.atomic import write_text
+    from coach_pipeline.deployment.fleet.membership import announce, is_announced
+    from coach_pipeline.deployment.fleet.services import reach_services
     from coach_pipeline.home.layout import Home
     from coach_pipeline.home.settings import WORKSPACE
-    from coach_pipeline.machine import home_folder
+    from coach_pipeline.storage.locations import home_folder
 
     home = Home(folder.expanduser().absolute()) if folder else Home()
     services = reach_services(home)

@@ -23,8 +23,8 @@ def models() -> None:
 def list_versions(name: str | None, as_json: bool) -> None:
     """List the promoted versions, of every dataset or of NAME."""
     from coach_pipeline.cli.tables import table
-    from coach_pipeline.home.history import describe_versions
     from coach_pipeline.home.layout import Home
+    from coach_pipeline.pipeline.history import describe_versions
 
     home = Home()
     names = [name] if name else sorted(path.name for path in home.folder.glob("models/[!.]*/"))
@@ -48,9 +48,9 @@ def promote(name: str, which: str | None, force: bool, as_json: bool) -> None:
     """Take a run of NAME (by default the last) before the gate, or make a version current."""
     from coach_pipeline.cli.progress import watch
     from coach_pipeline.cli.tables import table
-    from coach_pipeline.home import promotion
     from coach_pipeline.home.layout import Home
-    from coach_pipeline.home.project import Project
+    from coach_pipeline.pipeline import promotion
+    from coach_pipeline.pipeline.project import Project
 
     home = Home()
     if which and (digits := which.removeprefix("v")).isdecimal() and len(digits) < 10:
@@ -93,7 +93,7 @@ def rollback(name: str, to: int | None, as_json: bool) -> None:
 def export(name: str, number: int | None, out: Path | None, as_json: bool) -> None:
     """Write one folder with all that the production line needs to run NAME's model."""
     from coach_pipeline.home.layout import Home
-    from coach_pipeline.registry.shipping import ship
+    from coach_pipeline.registry.export import ship
 
     registry = Home().registry(name)
     if number is None and (number := registry.current_number()) is None:
@@ -105,7 +105,7 @@ def export(name: str, number: int | None, out: Path | None, as_json: bool) -> No
 
 
 def _switched(home: "Home", name: str, version: int, as_json: bool) -> None:
-    from coach_pipeline.home.webhook import notify
+    from coach_pipeline.automation.webhook import notify
 
     message = f"Version {version} of {name} is now current."
     print_result({"ok": True, "version": version, "message": message}, message, as_json)

@@ -7,10 +7,10 @@ from typing import Any
 
 import click
 
-from coach_pipeline.datasets.archives import is_archive, unpack
+from coach_pipeline.datasets.index.archives import is_archive, unpack
 from coach_pipeline.home.layout import Home
-from coach_pipeline.home.project import Project
 from coach_pipeline.home.settings import Layer, Settings, read_layer
+from coach_pipeline.pipeline.project import Project
 
 _LISTS = ("ignore", "unrelated_prompts")
 

@@ -13,7 +13,7 @@ from coach_pipeline.cli.common import Command, json_option, print_json, say
 from coach_pipeline.contract.errors import InputError
 
 if TYPE_CHECKING:
-    from coach_pipeline.inference.outputs import Found, Predictions
+    from coach_pipeline.tasks.detection.outputs import Found, Predictions
 
 
 @click.command(cls=Command)
@@ -62,13 +62,13 @@ def predict(
     A trm model takes JSON Lines files instead, and writes JSON Lines.
     """
     from coach_pipeline.cli.progress import display
-    from coach_pipeline.inference.detector import DetectorModel
-    from coach_pipeline.inference.model_folder import read_manifest
-    from coach_pipeline.inference.outputs import Predictions, find_images
-    from coach_pipeline.inference.request import ImagePrompt
-    from coach_pipeline.models.catalogue import find_recipe
-    from coach_pipeline.models.detector import DetectorRecipe
-    from coach_pipeline.models.extras import PredictsFiles
+    from coach_pipeline.recipes.catalogue import find_recipe
+    from coach_pipeline.recipes.detector import DetectorRecipe
+    from coach_pipeline.recipes.extras import PredictsFiles
+    from coach_pipeline.runtime.detector import DetectorModel
+    from coach_pipeline.runtime.model_folder import read_manifest
+    from coach_pipeline.runtime.request import ImagePrompt
+    from coach_pipeline.tasks.detection.outputs import Predictions, find_images
 
     common.check_output(out)
     if out and out.resolve() in (path.resolve() for path in paths):
@@ -83,7 +83,7 @@ def predict(
             raise InputError(
                 f"{recipe.name} takes no --prompt, --min-confidence, --draw or csv. Leave them out."
             )
-        with common.gpu_turn(device, "coach predict"), _output(out) as file:
+        with common.gpu_reserved(device, "coach predict"), _output(out) as file:
             counts = {"answers": recipe.predict_files(model_dir, paths, file, device)}
         news = f"Wrote {counts['answers']} answers."
     else:
@@ -100,7 +100,7 @@ def predict(
             model = DetectorModel(recipe.engine(model_dir, device, precision or "auto"))
         else:
             model = recipe.load(model_dir, device=device)
-        with common.gpu_turn(device, "coach predict"), _output(out) as file, display() as show:
+        with common.gpu_reserved(device, "coach predict"), _output(out) as file, display() as show:
             found = Predictions(model, requests, show)
             _write(file, found, format_ or (out.suffix[1:].lower() if out else ""), draw)
         counts, errors = {"images": found.images, "detections": found.detections}, found.errors
@@ -115,7 +115,7 @@ def predict(
 
 
 def _write(file: TextIO, predictions: "Predictions", format_: str, draw: Path | None) -> None:
-    from coach_pipeline.inference import outputs
+    from coach_pipeline.tasks.detection import outputs
 
     found = _drawn(predictions, draw) if draw else predictions
     if format_ == "csv":
@@ -135,8 +135,8 @@ def _check_drawing_folder(folder: Path, paths: Sequence[Path], images: Sequence[
 
 
 def _drawn(predictions: "Predictions", folder: Path) -> "Found":
-    from coach_pipeline.contract.files import atomically
-    from coach_pipeline.evaluation.previews import draw_found
+    from coach_pipeline.contract.atomic import atomically
+    from coach_pipeline.tasks.detection.previews import draw_found
 
     for name, found in predictions:
         picture = draw_found(predictions.root / name, found, list(predictions.categories.values()))
@@ -149,7 +149,7 @@ def _drawn(predictions: "Predictions", folder: Path) -> "Found":
 
 @contextmanager
 def _output(out: Path | None) -> Iterator[TextIO]:
-    from coach_pipeline.contract.files import atomically
+    from coach_pipeline.contract.atomic import atomically
 
     if out:
         with (

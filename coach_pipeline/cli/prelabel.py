@@ -32,8 +32,8 @@ def prelabel(
     """
     from coach_pipeline.cli.progress import display
     from coach_pipeline.home.layout import Home
-    from coach_pipeline.home.prelabelling import prelabel_project, unlabelled_folder
-    from coach_pipeline.home.project import Project
+    from coach_pipeline.pipeline.prelabelling import prelabel_project, unlabelled_folder
+    from coach_pipeline.pipeline.project import Project
 
     home = Home()
     say(home.create())

@@ -23,7 +23,7 @@ from coach_pipeline.contract.events import (
     Warned,
     drain,
 )
-from coach_pipeline.contract.summary import describe
+from coach_pipeline.reporting.summary import describe
 
 Result = TypeVar("Result")
 _LOG_SECONDS = 10  # Between lines of progress, where there are no bars.

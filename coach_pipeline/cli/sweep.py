@@ -20,8 +20,8 @@ from coach_pipeline.cli.common import (
 from coach_pipeline.contract.errors import SettingsError
 
 if TYPE_CHECKING:
-    from coach_pipeline.fleet.services import Services
-    from coach_pipeline.sweeps.search import Trial
+    from coach_pipeline.automation.sweeps.search import Trial
+    from coach_pipeline.deployment.fleet.services import Services
 
 
 @click.command(cls=Command)
@@ -57,12 +57,12 @@ def sweep(
     DATASET is a folder, or the name of one in the home.
     """
     began = time.monotonic()
+    from coach_pipeline.automation.sweeps.ranges import default_ranges, parse_ranges
+    from coach_pipeline.automation.sweeps.search import Search
     from coach_pipeline.cli.progress import display
     from coach_pipeline.cli.tables import table
     from coach_pipeline.cli.train import describe_result, prepare
     from coach_pipeline.home.layout import Home
-    from coach_pipeline.sweeps.ranges import default_ranges, parse_ranges
-    from coach_pipeline.sweeps.search import Search
 
     if not folder.exists() and str(folder) in Home().dataset_names():
         folder = Home().source(str(folder))
@@ -100,8 +100,8 @@ def _at_once(services: "Services | None", jobs: int | None) -> int:
         if jobs not in (None, 1):
             raise SettingsError("--jobs needs a fleet. Leave it out, or start `coach fleet`.")
         return 1
-    from coach_pipeline.fleet.broker import count_slots
-    from coach_pipeline.fleet.queues import GPU
+    from coach_pipeline.deployment.fleet.broker import count_slots
+    from coach_pipeline.deployment.fleet.queues import GPU
 
     return jobs or count_slots(services)[GPU] or 1
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from coach_pipeline.contract.summary import show
+from coach_pipeline.reporting.summary import show
 
 
 def table(rows: Sequence[Mapping[str, Any]], absent: str | None = None) -> str:

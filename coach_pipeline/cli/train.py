@@ -20,9 +20,9 @@ from coach_pipeline.cli.common import (
 from coach_pipeline.contract.errors import SettingsError
 
 if TYPE_CHECKING:
-    from coach_pipeline.fleet.services import Services
-    from coach_pipeline.home.project import Project
-    from coach_pipeline.training.run import Run
+    from coach_pipeline.deployment.fleet.services import Services
+    from coach_pipeline.execution.run_folder import Run
+    from coach_pipeline.pipeline.project import Project
 
 
 @click.command(cls=Command)
@@ -47,7 +47,7 @@ def demo(folder: Path | None, model: str | None, assignments: Sequence[str], as_
     """Train on DIR, or without it on a small synthetic dataset."""
     from coach_pipeline.cli.overrides import parse_assignments
     from coach_pipeline.home.layout import Home
-    from coach_pipeline.models.extras import HasDemo
+    from coach_pipeline.recipes.extras import HasDemo
 
     if folder is None:
         home = Home()
@@ -81,9 +81,9 @@ def prepare(
 ) -> tuple["Project", dict[str, Any], "Services | None"]:
     """Finds the quick mistakes, before Dagster is loaded."""
     from coach_pipeline.cli.overrides import check_overrides, parse_assignments
-    from coach_pipeline.fleet.services import reach_services
+    from coach_pipeline.deployment.fleet.services import reach_services
     from coach_pipeline.home.layout import Home
-    from coach_pipeline.home.project import Project
+    from coach_pipeline.pipeline.project import Project
 
     given = parse_assignments([*assignments, *([f"model={model}"] if model else [])])
     home = Home()
@@ -96,8 +96,8 @@ def prepare(
 
 def describe_result(project: "Project", run: "Run", began: float) -> tuple[dict[str, Any], str]:
     from coach_pipeline.cli.tables import scores_text
-    from coach_pipeline.contract import job as files
-    from coach_pipeline.home.history import read_metrics, run_status
+    from coach_pipeline.contract import files
+    from coach_pipeline.pipeline.history import read_metrics, run_status
 
     metrics, seconds = read_metrics(run), round(time.monotonic() - began, 1)
     status, reason = run_status(run) if project.settings.promote else (None, None)

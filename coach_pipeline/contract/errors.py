@@ -1,4 +1,4 @@
-"""The errors that a user can mend. Each message names the cause and the fix."""
+"""The errors that a user can fix. Each message names the cause and the fix."""
 
 
 class CoachError(Exception):

@@ -1,39 +1,10 @@
-"""The trainer's orders, and the names of the files in a run folder."""
+"""The trainer's orders."""
 
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field, model_validator
 
-from coach_pipeline.contract.files import Stored
-
-JOB = "job.json"
-DATASET = "dataset.json"
-EVENTS = "events.jsonl"
-INITIAL_WEIGHTS = "initial.pt"
-CHECKPOINT = "checkpoint.pt"
-PREVIOUS_CHECKPOINT = "checkpoint.previous.pt"
-CONTROL = "control.jsonl"
-WEIGHTS = "model.pt"
-SAFETENSORS = "model.safetensors"
-TRAINING = "training.json"
-ONNX = "model.onnx"
-ONNX_DATA = "model.onnx_data"
-VARIANTS = {"int8": "model.int8.onnx", "fp16": "model.fp16.onnx"}
-TOKENIZER = "tokenizer.json"
-BASE_LICENCE = "BASE_MODEL_LICENSE"
-REFERENCE = "reference.json"
-MANIFEST = "model.json"
-PREDICTIONS = "predictions.json"
-PREVIEWS = "previews"
-CURVES = "curves.svg"
-METRICS = "metrics.json"
-REPORT = "report.html"
-TEST_PREDICTIONS = "test_predictions.json"
-UNRELATED = "unrelated.json"
-SPEED = "speed.json"
-SUSPECTS = "suspects.csv"
-THRESHOLD_CURVES = "thresholds.svg"
-VERDICT = "gate.json"
+from coach_pipeline.contract.stored import Stored
 
 CACHE_GB = 20.0
 

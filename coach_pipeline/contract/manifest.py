@@ -4,10 +4,10 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from coach_pipeline.contract.files import Stored
-from coach_pipeline.contract.images import Preprocessing
-from coach_pipeline.contract.job import BASE_LICENCE
-from coach_pipeline.contract.tiling import Tiling
+from coach_pipeline.contract.files import BASE_LICENCE
+from coach_pipeline.contract.stored import Stored
+from coach_pipeline.vision.images import Preprocessing
+from coach_pipeline.vision.tiling import Tiling
 
 
 class Lineage(BaseModel):

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from itertools import count
 
-from coach_pipeline.contract.labels import Id
 from coach_pipeline.datasets.formats.parts import Category, Part
+from coach_pipeline.datasets.index.tree import Tree
 from coach_pipeline.datasets.options import DatasetOptions
-from coach_pipeline.datasets.tree import Tree
+from coach_pipeline.vision.labels import Id
 
 
 def _used(part: Part) -> list[Category]:

@@ -6,23 +6,23 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from coach_pipeline.contract.events import Event, Notice
-from coach_pipeline.contract.labels import LabelledImages, Sample, Split
-from coach_pipeline.datasets import similarity
+from coach_pipeline.datasets.checks import similarity
+from coach_pipeline.datasets.checks.leaks import find_leaks
+from coach_pipeline.datasets.checks.object_size import InputScale
+from coach_pipeline.datasets.checks.problems import Problems
 from coach_pipeline.datasets.classes import Classes
 from coach_pipeline.datasets.formats.detect import LAYOUTS, read_parts
 from coach_pipeline.datasets.formats.parts import Entry, Part
 from coach_pipeline.datasets.holdout import choose_valid
-from coach_pipeline.datasets.inspection import inspect_images
-from coach_pipeline.datasets.leaks import find_leaks
-from coach_pipeline.datasets.listing import MOST_FILES, Stamp
+from coach_pipeline.datasets.index.image_facts import inspect_images
+from coach_pipeline.datasets.index.listing import MAX_FILES, Stamp
+from coach_pipeline.datasets.index.split_names import SPLIT_NAMES, split_of_folder
+from coach_pipeline.datasets.index.tree import Tree, folded, folder_of, name_of
 from coach_pipeline.datasets.options import DatasetOptions
-from coach_pipeline.datasets.problems import Problems
 from coach_pipeline.datasets.samples import SampleReader, refuse_crowded
-from coach_pipeline.datasets.sight import Sight
-from coach_pipeline.datasets.splits import SPLIT_NAMES, split_of_folder
-from coach_pipeline.datasets.tree import Tree, folded, folder_of, name_of
+from coach_pipeline.vision.labels import LabelledImages, Sample, Split
 
-FEWEST_OBJECTS = {"train": 10, "valid": 5}
+MIN_OBJECTS = {"train": 10, "valid": 5}
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Reader:
         self._tree = Tree(folder, stamps, self.problems)
         self._origins: dict[str, str] = {}
         self._files: dict[str, str] = {}  # In the tree, by real path.
-        self._looks: dict[str, bytes] = {}
+        self._hashes: dict[str, bytes] = {}
         if self._is_listed(stamps):
             self._read()
         self.problems.group()
@@ -65,8 +65,8 @@ class Reader:
         tree = self._tree
         if "/" in stamps:
             tree.error("missing-dataset", "", f"This is not a folder that can be read. {LAYOUTS}")
-        elif len(stamps) > MOST_FILES:
-            tree.error("too-large", "", f"It has over {MOST_FILES:,} files. Check its links.")
+        elif len(stamps) > MAX_FILES:
+            tree.error("too-large", "", f"It has over {MAX_FILES:,} files. Check its links.")
         for folder in (file for file in stamps if file[:-1] and file.endswith("/")):
             tree.warn("unreadable-folder", folder, "It cannot be listed. Check its permissions.")
         return not self.problems.errors
@@ -83,11 +83,11 @@ class Reader:
         classes = Classes(tree, parts, how.options)
         self.labels.classes = classes.names
         facts = inspect_images(tree, [e.file for part in parts for e in part.entries], how.report)
-        self._looks = {one.sha256: one.look for one in facts.values()}
+        self._hashes = {one.sha256: one.look for one in facts.values()}
 
         how.report(Notice(message="Checking the labels."))
         reader, splits = (
-            SampleReader(tree, facts, Sight(how.input_size, how.tile_size)),
+            SampleReader(tree, facts, InputScale(how.input_size, how.tile_size)),
             self.labels.splits,
         )
         for part in parts:
@@ -151,8 +151,8 @@ class Reader:
             # Two files of one split can both count from 1.
             split.samples.append(replace(sample, id=file) if str(sample.id) in ids else sample)
 
-    def _looks_of(self, samples: Sequence[Sample]) -> similarity.Looks:
-        return similarity.stack([self._looks[sample.sha256] for sample in samples])
+    def _hashes_of(self, samples: Sequence[Sample]) -> similarity.PerceptualHashes:
+        return similarity.stack([self._hashes[sample.sha256] for sample in samples])
 
     def _check_splits(self, were_parsed: bool) -> None:
         splits, tree = self.labels.splits, self._tree
@@ -167,14 +167,14 @@ class Reader:
             return
         if "valid" not in splits and splits["train"].samples:
             self._hold_out()
-        for name, fewest in FEWEST_OBJECTS.items():
+        for name, fewest in MIN_OBJECTS.items():
             if name in splits:
                 self._check_counts(name, fewest)
 
     def _hold_out(self) -> None:
         train, options = self.labels.splits["train"], self._how.options
         everything = train.samples
-        rows, kept_together = choose_valid(everything, self._looks_of(everything), options)
+        rows, kept_together = choose_valid(everything, self._hashes_of(everything), options)
         train.samples = [sample for row, sample in enumerate(everything) if row not in rows]
         held_out = [everything[row] for row in sorted(rows)]
         self.labels.splits["valid"] = Split(category_ids=train.category_ids, samples=held_out)
@@ -189,7 +189,7 @@ class Reader:
 
     def _check_leaks(self, name: str) -> None:
         train, held_out = self.labels.splits["train"], self.labels.splits[name].samples
-        samples, leaks = train.samples, find_leaks(train.samples, held_out, self._looks_of)
+        samples, leaks = train.samples, find_leaks(train.samples, held_out, self._hashes_of)
 
         def file(sample: Sample) -> str:
             return self._files[sample.path]
@@ -199,7 +199,7 @@ class Reader:
             while copies:  # Each search finds one of a picture's copies.
                 doomed = {train.samples[row].sha256 for row in copies.values()}
                 train.samples = [sample for sample in train.samples if sample.sha256 not in doomed]
-                copies = find_leaks(train.samples, held_out, self._looks_of).same
+                copies = find_leaks(train.samples, held_out, self._hashes_of).same
             count, first = len(samples) - len(train.samples), samples[min(leaks.same.values())]
             message = (
                 f"{count} image(s) such as this are also in {name}, and are left out of train."

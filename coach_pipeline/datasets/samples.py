@@ -6,12 +6,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 from statistics import median_low
 
-from coach_pipeline.contract.labels import Annotation, Sample
-from coach_pipeline.datasets.formats.parts import MOST_OBJECTS, Box, Entry, Label, Part
-from coach_pipeline.datasets.inspection import Facts
-from coach_pipeline.datasets.segmentation import bounds, read_mask
-from coach_pipeline.datasets.sight import Sight, is_too_small
-from coach_pipeline.datasets.tree import Tree, folder_of, name_of
+from coach_pipeline.datasets.checks.object_size import InputScale, is_too_small
+from coach_pipeline.datasets.formats.parts import MAX_OBJECTS, Box, Entry, Label, Part
+from coach_pipeline.datasets.formats.segmentation import bounds, read_mask
+from coach_pipeline.datasets.index.image_facts import ImageFacts
+from coach_pipeline.datasets.index.tree import Tree, folder_of, name_of
+from coach_pipeline.vision.labels import Annotation, Sample
 
 _NEARLY_ALL = 0.9
 
@@ -28,8 +28,10 @@ _FLAWS = {
 
 
 class SampleReader:
-    def __init__(self, tree: Tree, facts: Mapping[str, Facts], sight: Sight) -> None:
-        self._tree, self._facts, self._sight = tree, facts, sight
+    def __init__(
+        self, tree: Tree, facts: Mapping[str, ImageFacts], input_scale: InputScale
+    ) -> None:
+        self._tree, self._facts, self._input_scale = tree, facts, input_scale
         self._helpful_tiles: list[int] = []
         self._real_folder = lru_cache(None)(lambda folder: os.path.realpath(tree.root / folder))
         self._flaws: Counter[tuple[str, str, str]] = Counter()
@@ -58,7 +60,7 @@ class SampleReader:
         path = f"{self._real_folder(folder_of(file))}/{name_of(file)}"
         return os.path.realpath(path) if os.path.islink(path) else path  # noqa: PTH114
 
-    def _fits(self, entry: Entry, facts: Facts) -> bool:
+    def _fits(self, entry: Entry, facts: ImageFacts) -> bool:
         width, height = entry.size_wh
         if (width or facts.width, height or facts.height) == (facts.width, facts.height):
             return True
@@ -72,7 +74,7 @@ class SampleReader:
         return False
 
     def _annotation(
-        self, label: Label, class_: int, entry: Entry, facts: Facts, is_normalised: bool
+        self, label: Label, class_: int, entry: Entry, facts: ImageFacts, is_normalised: bool
     ) -> Annotation:
         box: Sequence[float] | None = label.box_xywh
         outline, mask = label.outline, None
@@ -90,11 +92,15 @@ class SampleReader:
         return Annotation(class_, (left, top, width, height), label.crowd, mask)
 
     def _note_flaws(
-        self, annotations: Sequence[Annotation], entry: Entry, facts: Facts, shapes: Counter[str]
+        self,
+        annotations: Sequence[Annotation],
+        entry: Entry,
+        facts: ImageFacts,
+        shapes: Counter[str],
     ) -> None:
         seen: set[tuple[int, Box]] = set()
         size = (facts.width, facts.height)
-        across, down = self._sight.scales(size)
+        across, down = self._input_scale.scales(size)
         for annotation in annotations:
             left, top, width, height = box = annotation.box_xywh
             right, bottom, code = left + width, top + height, None
@@ -106,7 +112,7 @@ class SampleReader:
                 code = "box-outside-image"
             elif across and is_too_small(annotation, across, down):
                 code = "small-objects"
-                self._helpful_tiles += filter(None, [self._sight.tile_for(annotation, size)])
+                self._helpful_tiles += filter(None, [self._input_scale.tile_for(annotation, size)])
             seen.add((annotation.label, box))
             if code:
                 self._note(entry, code, *_FLAWS[code])
@@ -143,14 +149,14 @@ class SampleReader:
         self._helpful_tiles.clear()
 
 
-def _in_pixels(values: Sequence[float], facts: Facts) -> tuple[float, ...]:
+def _in_pixels(values: Sequence[float], facts: ImageFacts) -> tuple[float, ...]:
     sides = (facts.width, facts.height)
     return tuple(round(value * sides[place % 2], 3) for place, value in enumerate(values))
 
 
 def refuse_crowded(tree: Tree, parts: Sequence[Part]) -> None:
     for entry in (entry for part in parts for entry in part.entries):
-        if len(entry.labels) > MOST_OBJECTS:
-            message = f"{entry.file_name} has over {MOST_OBJECTS:,} objects. Cut the image up."
+        if len(entry.labels) > MAX_OBJECTS:
+            message = f"{entry.file_name} has over {MAX_OBJECTS:,} objects. Cut the image up."
             tree.error("too-large", entry.origin, message)
             entry.labels = []

@@ -9,7 +9,7 @@ from coach_pipeline.defs.resources import PodmanResource, settings_resource
 from coach_pipeline.defs.schedules import retraining_schedule
 from coach_pipeline.defs.sensors import build_sensors
 from coach_pipeline.defs.stage import chain
-from coach_pipeline.fleet.services import is_fleet
+from coach_pipeline.deployment.fleet.services import is_fleet
 
 
 def assemble(names: Names) -> dg.Definitions:
@@ -29,6 +29,6 @@ def _executor() -> dg.ExecutorDefinition:
     if not is_fleet():
         # The container already isolates training, and a process per step costs seconds each.
         return dg.in_process_executor
-    from coach_pipeline.fleet.executor import fleet_executor
+    from coach_pipeline.deployment.fleet.executor import fleet_executor
 
     return fleet_executor

@@ -5,9 +5,10 @@ from typing import Any
 
 import dagster as dg
 
-from coach_pipeline.contract import job as files
-from coach_pipeline.contract.files import file_sha256, json_sha256
-from coach_pipeline.datasets.problems import Refused
+from coach_pipeline.automation import attempts
+from coach_pipeline.contract import files
+from coach_pipeline.contract.hashes import file_sha256, json_sha256
+from coach_pipeline.datasets.checks.problems import DatasetRefused
 from coach_pipeline.defs import dataset_checks
 from coach_pipeline.defs.metadata import (
     listening_result,
@@ -20,15 +21,14 @@ from coach_pipeline.defs.metadata import (
 from coach_pipeline.defs.resources import PodmanResource, Projects, attempt_id, tagged_run
 from coach_pipeline.defs.runs import RUN_TAG
 from coach_pipeline.defs.stage import Check, Results, stage
-from coach_pipeline.fleet.queues import ON_CPU, ON_GPU, ON_GPU_LAST
-from coach_pipeline.home import attempts
-from coach_pipeline.home.prelabelling import prelabel_project, unlabelled_folder
-from coach_pipeline.home.project import Project
-from coach_pipeline.home.promotion import promote
-from coach_pipeline.home.reporting import report_on_run
-from coach_pipeline.training.run import Run, work_key
-from coach_pipeline.training.sources import source_sha256
-from coach_pipeline.training.steps import ParityError
+from coach_pipeline.deployment.fleet.queues import ON_CPU, ON_GPU, ON_GPU_LAST
+from coach_pipeline.execution.run_folder import Run, work_key
+from coach_pipeline.execution.sources import source_sha256
+from coach_pipeline.pipeline.evaluation import report_on_run
+from coach_pipeline.pipeline.prelabelling import prelabel_project, unlabelled_folder
+from coach_pipeline.pipeline.project import Project
+from coach_pipeline.pipeline.promotion import promote
+from coach_pipeline.pipeline.steps import ParityError
 
 
 def _tag(context: dg.AssetExecutionContext, run: Run) -> None:
@@ -51,7 +51,7 @@ def dataset(
     with settings.open(context, first=True) as project:
         try:
             data = project.read_dataset(podman.reporter(context))
-        except Refused as error:
+        except DatasetRefused as error:
             yield from dataset_checks.results(error.problems)
             raise
         metadata = present(context, data.summary())

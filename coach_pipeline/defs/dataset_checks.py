@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 import dagster as dg
 
-from coach_pipeline.contract.summary import Value
-from coach_pipeline.datasets.problems import Problems
+from coach_pipeline.datasets.checks.problems import Problems
 from coach_pipeline.defs.metadata import table
 from coach_pipeline.defs.stage import Check
+from coach_pipeline.reporting.summary import Value
 
-_MOST_ROWS = 100
+_MAX_ROWS = 100
 _REST = "labels_are_sound"
 # Each check's description, and the codes that fail it.
 _CHECKS = {
@@ -42,7 +42,7 @@ def results(problems: Problems | None) -> Iterator[dg.AssetCheckResult]:
         if found:
             rows: list[dict[str, Value]] = [
                 {"severity": p.severity, "problem": p.message, "file": p.file}
-                for p in found[:_MOST_ROWS]
+                for p in found[:_MAX_ROWS]
             ]
             yield dg.AssetCheckResult(
                 check_name=name,

@@ -9,7 +9,7 @@ import dagster as dg
 from pydantic.fields import FieldInfo
 
 from coach_pipeline.home.settings import Settings
-from coach_pipeline.models.catalogue import all_recipes
+from coach_pipeline.recipes.catalogue import all_recipes
 
 
 def settings_form() -> dict[str, dg.Field]:

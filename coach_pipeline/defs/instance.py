@@ -5,9 +5,9 @@ from pathlib import Path
 
 import dagster as dg
 
-from coach_pipeline.contract.files import write_text
+from coach_pipeline.contract.atomic import write_text
 from coach_pipeline.defs.names import PLAIN
-from coach_pipeline.fleet.services import is_fleet, reach_services
+from coach_pipeline.deployment.fleet.services import is_fleet, reach_services
 from coach_pipeline.home.layout import Home
 
 _SETTINGS = Path(__file__).with_name("dagster.yaml")
@@ -39,7 +39,7 @@ def open_instance(home: Home) -> dg.DagsterInstance:
     services = reach_services(home)
     instance = dg.DagsterInstance.from_config(str(dagster_home(home)))
     if services:
-        from coach_pipeline.fleet.storage import require_postgres
+        from coach_pipeline.deployment.fleet.storage import require_postgres
 
         require_postgres(instance, home)
     instance.add_dynamic_partitions(PLAIN.partitions_name, home.dataset_names())

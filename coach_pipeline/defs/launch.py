@@ -11,7 +11,7 @@ from typing import Any
 
 import dagster as dg
 
-from coach_pipeline.contract import job as files
+from coach_pipeline.contract import files
 from coach_pipeline.contract.errors import Interrupted, TrainingError
 from coach_pipeline.contract.events import Event, Notice, parse_event
 from coach_pipeline.defs.assemble import assemble
@@ -22,10 +22,10 @@ from coach_pipeline.defs.names import PLAIN
 from coach_pipeline.defs.resources import PodmanResource, settings_resource
 from coach_pipeline.defs.runs import PARTITION_TAG, RUN_TAG, busy_datasets, reap
 from coach_pipeline.defs.stage import Stage, chain
-from coach_pipeline.fleet.services import is_fleet
+from coach_pipeline.deployment.fleet.services import is_fleet
+from coach_pipeline.deployment.processes import end_with_parent
+from coach_pipeline.execution.run_folder import Run
 from coach_pipeline.home.layout import Home
-from coach_pipeline.machine import end_with_parent
-from coach_pipeline.training.run import Run
 
 _LAUNCH_TAG = ".dagster/coach_launch"  # The UI hides tags that start so.
 _FOLLOW_SECONDS = 0.5

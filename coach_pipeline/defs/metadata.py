@@ -5,14 +5,14 @@ from typing import Any
 
 import dagster as dg
 
-from coach_pipeline.contract import job as files
+from coach_pipeline.contract import files
 from coach_pipeline.contract.manifest import Manifest
-from coach_pipeline.contract.summary import Summary, Value, show
-from coach_pipeline.evaluation.listening import Listening
-from coach_pipeline.evaluation.report.page import as_data_uri, data_uri
-from coach_pipeline.home.promotion import Promotion
+from coach_pipeline.execution.run_folder import Run
+from coach_pipeline.pipeline.promotion import Promotion
 from coach_pipeline.registry.versions import Registry
-from coach_pipeline.training.run import Run
+from coach_pipeline.reporting.page import as_data_uri, data_uri
+from coach_pipeline.reporting.summary import Summary, Value, show
+from coach_pipeline.tasks.detection.unrelated_prompts import Listening
 
 
 def present(context: dg.AssetExecutionContext, summary: Summary) -> dict[str, Any]:

@@ -16,13 +16,13 @@ from coach_pipeline.contract.events import (
     Step,
     Warned,
 )
-from coach_pipeline.contract.summary import describe, show
 from coach_pipeline.defs.metadata import svg_metadata
-from coach_pipeline.evaluation.curves import Curves
+from coach_pipeline.reporting.curves import Curves
+from coach_pipeline.reporting.summary import describe, show
 
 # The UI plots an asset's last 100 events, and each costs about 10 ms to store.
 STEP_OBSERVATIONS, EPOCH_OBSERVATIONS = 50, 25
-MOST_LINES = 200  # Of each kind of text.
+MAX_LINES = 200  # Of each kind of text.
 
 
 def _crosses(before: int, done: int, total: int, marks: int) -> bool:
@@ -88,7 +88,7 @@ class Relay:
 
     def _line(self, level: str, event: Event, text: str) -> None:
         self._lines[event.type] += 1
-        if self._lines[event.type] <= MOST_LINES:
+        if self._lines[event.type] <= MAX_LINES:
             getattr(self._context.log, level)(text)
-        elif self._lines[event.type] == MOST_LINES + 1:
+        elif self._lines[event.type] == MAX_LINES + 1:
             self._context.log.info(f"Further {event.type} lines are not shown; see events.jsonl.")

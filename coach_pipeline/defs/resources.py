@@ -10,23 +10,23 @@ from typing import Any, TypeVar
 
 import dagster as dg
 
+from coach_pipeline.automation import attempts, claims
+from coach_pipeline.automation.watch import Watcher
+from coach_pipeline.automation.webhook import notify
 from coach_pipeline.contract import errors
 from coach_pipeline.contract.events import Event, drain
 from coach_pipeline.defs import runs
 from coach_pipeline.defs.form import settings_form
 from coach_pipeline.defs.relay import Relay
-from coach_pipeline.fleet.queues import worker_name
-from coach_pipeline.home import attempts, claims
+from coach_pipeline.deployment.fleet.queues import worker_name
+from coach_pipeline.execution import device_queue
 from coach_pipeline.home.layout import Home
-from coach_pipeline.home.project import Project
-from coach_pipeline.home.watch import Watcher
-from coach_pipeline.home.webhook import notify
-from coach_pipeline.training import turns
+from coach_pipeline.pipeline.project import Project
 
 Result = TypeVar("Result")
 
-_FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 2, 300
-_LEAST_FREE = 50 * 10**6
+_FIRST_RETRY_SECONDS, _MAX_RETRY_SECONDS = 2, 300
+_MIN_FREE = 50 * 10**6
 _WOULD_REPEAT = (errors.DatasetError, errors.SettingsError, errors.TrainingError)
 
 
@@ -49,7 +49,7 @@ class Projects:
     def open(self, context: dg.AssetExecutionContext, first: bool = False) -> Iterator[Project]:
         """Within the block, a user's mistake fails the asset with its message and nothing more.
 
-        A fault that another try may mend has the step retried. `first` is for a run's first step.
+        A fault that another try may fix has the step retried. `first` is for a run's first step.
         """
         home, project = Home(), None
         try:
@@ -92,8 +92,8 @@ def _explained(error: Exception, home: Home) -> Exception:
 
 def _wait_for_space(home: Home) -> None:
     """On a full disk, Dagster cannot even record a retry."""
-    deadline = time.monotonic() + _LONGEST_RETRY_SECONDS
-    while shutil.disk_usage(home.folder).free < _LEAST_FREE and time.monotonic() < deadline:
+    deadline = time.monotonic() + _MAX_RETRY_SECONDS
+    while shutil.disk_usage(home.folder).free < _MIN_FREE and time.monotonic() < deadline:
         time.sleep(2)
 
 
@@ -101,7 +101,7 @@ def _retry(context: dg.AssetExecutionContext, error: Exception, retries: int) ->
     """Not a RetryPolicy, which would take Terminate for a fault and retry that too."""
     if (tries := context.retry_number) < retries:
         _wait_for_space(Home())
-        seconds = min(_FIRST_RETRY_SECONDS * 4**tries, _LONGEST_RETRY_SECONDS)
+        seconds = min(_FIRST_RETRY_SECONDS * 4**tries, _MAX_RETRY_SECONDS)
         context.log.warning(f"{error}\n\nRetry {tries + 1} of {retries} follows in {seconds} s.")
         raise dg.RetryRequested(retries, seconds) from error
 
@@ -117,7 +117,7 @@ def _tell_of_failure(context: dg.AssetExecutionContext, home: Home, error: Excep
 def settings_resource(context: dg.InitResourceContext) -> Iterator[Projects]:
     home, instance, run = Home(), context.instance, context.run
     with ExitStack() as stack:
-        stack.enter_context(turns.kept_to_the_end())
+        stack.enter_context(device_queue.held_to_the_end())
         if instance and run and not instance.is_ephemeral:
             if not run.remote_job_origin:  # Started from a command line, so no daemon can retry it.
                 instance.add_run_tags(run.run_id, {"dagster/max_retries": "0"})

@@ -5,16 +5,16 @@ from typing import Any
 
 import dagster as dg
 
+from coach_pipeline.automation.cleaning import remove_containers
+from coach_pipeline.automation.watch import Watcher, trains_itself, watched_names
 from coach_pipeline.contract.errors import CoachError
 from coach_pipeline.defs import runs
 from coach_pipeline.defs.names import Names
 from coach_pipeline.defs.schedules import check_schedule
-from coach_pipeline.home.cleaning import remove_containers
 from coach_pipeline.home.layout import Home
 from coach_pipeline.home.settings import merge_settings
-from coach_pipeline.home.watch import Watcher, trains_itself, watched_names
 
-_MOST_RUNS_IN_A_TICK = 20
+_MAX_RUNS_IN_A_TICK = 20
 _RUNNING = dg.DefaultSensorStatus.RUNNING
 
 
@@ -68,7 +68,7 @@ def _request_runs(context: dg.SensorEvaluationContext, names: Names) -> dg.Senso
         and not runs.was_requested(instance, change.key)
         and trains_itself(home, change.name)
     )
-    if chosen := list(islice(requests, _MOST_RUNS_IN_A_TICK)):
+    if chosen := list(islice(requests, _MAX_RUNS_IN_A_TICK)):
         return dg.SensorResult(chosen, dynamic_partitions_requests=additions)
     waiting = watcher.unsettled()
     more = f" and {len(waiting) - 5} more" if waiting[5:] else ""

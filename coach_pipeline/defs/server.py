@@ -7,11 +7,11 @@ import sys
 import time
 from collections.abc import Callable
 
+from coach_pipeline.automation.claims import any_alive
 from coach_pipeline.contract.errors import SetupError
 from coach_pipeline.defs.instance import dagster_home
-from coach_pipeline.home.claims import any_alive
+from coach_pipeline.deployment.processes import end_with_parent
 from coach_pipeline.home.layout import Home
-from coach_pipeline.machine import end_with_parent
 
 _HEALTHY_SECONDS, _STOP_SECONDS = 10, 45
 

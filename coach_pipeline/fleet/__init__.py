@@ -1,1 +1,1 @@
-"""Several machines on one home: PostgreSQL holds Dagster's history, and Celery runs its steps."""
+"""Only for the `dagster.yaml` of fleets that name `coach_pipeline.fleet.storage`."""

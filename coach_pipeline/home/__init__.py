@@ -1,1 +1,1 @@
-"""COACH_HOME: its settings, its datasets and their runs."""
+"""COACH_HOME: its layout and settings."""

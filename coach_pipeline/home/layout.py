@@ -7,10 +7,11 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from coach_pipeline.contract import job as files
+from coach_pipeline.contract import files
+from coach_pipeline.contract.atomic import write_text
 from coach_pipeline.contract.errors import DatasetError, SettingsError, SetupError
-from coach_pipeline.contract.files import write_text
-from coach_pipeline.datasets.archives import is_archive, unpack
+from coach_pipeline.datasets.index.archives import is_archive, unpack
+from coach_pipeline.execution.run_folder import Run
 from coach_pipeline.home.settings import (
     FILE_NAME,
     HomeSettings,
@@ -20,10 +21,9 @@ from coach_pipeline.home.settings import (
     read_home,
     require_known_version,
 )
-from coach_pipeline.machine import home_folder
-from coach_pipeline.models.catalogue import Recipe, default_recipe, find_recipe
+from coach_pipeline.recipes.catalogue import Recipe, default_recipe, find_recipe
 from coach_pipeline.registry.versions import Registry
-from coach_pipeline.training.run import Run
+from coach_pipeline.storage.locations import home_folder
 
 LATEST = "latest"
 # A name is a folder and a partition key. Dagster gives the last five a meaning of its own.

@@ -13,17 +13,17 @@ from pydantic import Field, field_validator
 from coach_pipeline.contract.errors import SettingsError
 from coach_pipeline.contract.events import Event
 from coach_pipeline.contract.params import Options, Params, unknown_name
+from coach_pipeline.datasets.formats.yaml_text import parse_yaml
+from coach_pipeline.datasets.index.tree import read_plain_file
 from coach_pipeline.datasets.options import DatasetOptions
 from coach_pipeline.datasets.reading import Reading
-from coach_pipeline.datasets.tree import read_plain_file
-from coach_pipeline.datasets.yaml_text import parse_yaml
-from coach_pipeline.evaluation.options import AssessmentOptions
+from coach_pipeline.execution.context import Placement
 from coach_pipeline.registry.gate import GateRules
-from coach_pipeline.training.context import Placement
+from coach_pipeline.tasks.options import AssessmentOptions
 
 FILE_NAME = "coach.yaml"
 FORMAT_VERSION = 1
-_LARGEST_FILE = 1 << 20
+_MAX_FILE = 1 << 20
 
 Checked = TypeVar("Checked", bound=Options)
 
@@ -180,7 +180,7 @@ def read_home(folder: Path) -> tuple[Layer, HomeSettings]:
 
 def _read_yaml(path: Path) -> Any:
     try:
-        if path.stat().st_size > _LARGEST_FILE:
+        if path.stat().st_size > _MAX_FILE:
             raise SettingsError(f"{path} is over 1 MB, so it cannot be settings. Remove it.")
         return parse_yaml(read_plain_file(path))
     except (FileNotFoundError, NotADirectoryError):

@@ -5,9 +5,9 @@ from typing import Self
 
 from pydantic import BaseModel, Field
 
-from coach_pipeline.contract.files import Stored
 from coach_pipeline.contract.params import Options
-from coach_pipeline.contract.summary import Summary, Value
+from coach_pipeline.contract.stored import Stored
+from coach_pipeline.reporting.summary import Summary, Value
 
 _ALSO_COMPARED = "mask_ap"
 _ROUNDING = 1e-9
@@ -57,7 +57,7 @@ def _number(value: Value) -> float | None:
     return float(value) if isinstance(value, int | float) and value == value else None
 
 
-class Rival(BaseModel):
+class CurrentModel(BaseModel):
     """The current model."""
 
     version: int
@@ -70,7 +70,7 @@ class Verdict(Stored):
 
     candidate: Scores
     base: Scores | None = None
-    current: Rival | None = None
+    current: CurrentModel | None = None
     faults: list[str] = Field(default_factory=list)
     version: int | None = None  # What the model now is in the registry, unless it was refused.
 
@@ -89,7 +89,7 @@ class Verdict(Stored):
 
 
 def find_faults(
-    candidate: Scores, base: Scores, current: Rival | None, rules: GateRules
+    candidate: Scores, base: Scores, current: CurrentModel | None, rules: GateRules
 ) -> Iterator[str]:
     """The reasons to refuse the candidate. What cannot be measured never counts in its favour."""
     metric, score = candidate.metric, candidate.score
@@ -115,7 +115,7 @@ def find_faults(
         if ours is not None and theirs and theirs - ours > rules.class_margin + _ROUNDING:
             margin = f"is more than {rules.class_margin:g} below {rival}"
             yield f"Its {metric} on {name}, {_pair(ours, margin, theirs)}."
-    # Spoilt validation labels drag both models down, and can favour the one trained on their like.
+    # Bad validation labels drag both models down, and can favour the one trained on their like.
     if (before := current.when_promoted.score) and score < rules.score_floor * before:
         yield (
             f"Its {metric}, {score:.3f}, is under {rules.score_floor:.0%} of the {before:.3f} that "

@@ -10,19 +10,15 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from coach_pipeline.contract import job as files
+from coach_pipeline.contract import files
+from coach_pipeline.contract.atomic import PARTIAL_SUFFIX, partial_path
 from coach_pipeline.contract.errors import ModelError
-from coach_pipeline.contract.files import (
-    PARTIAL_SUFFIX,
-    Stored,
-    altered_files,
-    json_sha256,
-    partial_path,
-)
+from coach_pipeline.contract.hashes import altered_files, json_sha256
 from coach_pipeline.contract.manifest import Manifest
-from coach_pipeline.inference.model_folder import read_manifest
-from coach_pipeline.locks import holding
+from coach_pipeline.contract.stored import Stored
 from coach_pipeline.registry.gate import Verdict
+from coach_pipeline.runtime.model_folder import read_manifest
+from coach_pipeline.storage.locks import holding
 
 Action = Literal["promote", "rollback"]
 RECORD, _HISTORY = "version.json", "history.json"
@@ -45,7 +41,7 @@ class Switch(BaseModel):
     time: datetime
 
 
-class History(Stored):
+class SwitchLog(Stored):
     switches: list[Switch] = Field(default_factory=list)
 
 
@@ -96,7 +92,7 @@ class Registry:
 
     def history(self) -> list[Switch]:
         path = self.folder / _HISTORY
-        return History.read(path).switches if path.exists() else []
+        return SwitchLog.read(path).switches if path.exists() else []
 
     def was_rolled_back(self, number: int) -> bool:
         for switch in reversed(self.history()):
@@ -141,7 +137,7 @@ class Registry:
             return
         switch = Switch(action=action, version=number, previous=previous, time=datetime.now(UTC))
         # The record first: if it cannot be written, nothing has changed.
-        History(switches=[*self.history(), switch]).write(self.folder / _HISTORY)
+        SwitchLog(switches=[*self.history(), switch]).write(self.folder / _HISTORY)
         link = partial_path(self.current)
         link.symlink_to(self.path(number).relative_to(self.folder))
         link.replace(self.current)

@@ -10,12 +10,12 @@ import sys
 import traceback
 from pathlib import Path
 
-from coach_pipeline.contract import job as files
+from coach_pipeline.contract import files
 from coach_pipeline.contract.errors import CoachError
 from coach_pipeline.contract.events import Failed
 from coach_pipeline.contract.job import Job
-from coach_trainer.lifeline import Lifeline, Stopped
-from coach_trainer.reporter import Reporter
+from coach_trainer.host.lifeline import Lifeline, Stopped
+from coach_trainer.host.reporter import Reporter
 
 
 def explain(error: Exception) -> Failed:
@@ -71,7 +71,7 @@ def main() -> int:
     try:
         # Only now, so that torch can neither print to the event stream nor outlive the host.
         gc.disable()  # Importing makes a million objects that last, and no garbage to look for.
-        from coach_trainer.steps import run_job
+        from coach_trainer.job.steps import run_job
 
         pkgutil.resolve_name(job.trainer)
         gc.freeze()

@@ -1,52 +1,6 @@
-"""A recipe's trainer half, and all that it is given to do a job."""
+"""The names under which recipes in other packages may import `coach_trainer.job`."""
 
-from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, TypeVar
+from coach_trainer.job.session import RecipeTrainer as Recipe
+from coach_trainer.job.session import Session
 
-import torch
-
-from coach_pipeline.contract.events import Artifact, Event, Progress
-from coach_pipeline.contract.files import file_sha256
-from coach_pipeline.contract.job import Job
-from coach_trainer.lifeline import Lifeline
-from coach_trainer.loop import Task
-
-T = TypeVar("T")
-
-
-class Recipe(Task):
-    """`Job.trainer` names a callable that builds one from a Session."""
-
-    optional_weights: tuple[str, ...] = ()  # Prefixes of parts that a run to start from may lack.
-
-    @abstractmethod
-    def export(self) -> dict[str, Any]:
-        """Write and announce the model's files. Returns the recipe's own manifest fields."""
-
-
-@dataclass(frozen=True)
-class Session:
-    job: Job
-    run: Path
-    cache: Path
-    base: Path | None
-    host_root: Path  # The dataset's host paths are readable below this folder.
-    device: torch.device
-    emit: Callable[[Event], None]
-    lifeline: Lifeline
-
-    def announce(self, name: str) -> None:
-        """Report a finished file in the run folder. The host checks it against this hash."""
-        self.emit(Artifact(name=name, sha256=file_sha256(self.run / name)))
-
-    def track(self, task: str, items: Sequence[T]) -> Iterator[T]:
-        """Yield the items and report progress, at most a hundred times."""
-        total = len(items)
-        self.emit(Progress(task=task, done=0, total=total))
-        for done, item in enumerate(items, start=1):
-            yield item
-            if done * 100 // total > (done - 1) * 100 // total:
-                self.emit(Progress(task=task, done=done, total=total))
+__all__ = ["Recipe", "Session"]

@@ -9,24 +9,24 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from coach_pipeline.contract.labels import Id
 from coach_pipeline.datasets.formats import parts
+from coach_pipeline.datasets.formats.locate import Locator, NotFound
 from coach_pipeline.datasets.formats.parts import Category, Entry, Label, Part
-from coach_pipeline.datasets.locate import Locator, NotFound
-from coach_pipeline.datasets.splits import split_of_file
-from coach_pipeline.datasets.tree import Tree, folder_of, name_of, read_plain_file
+from coach_pipeline.datasets.index.split_names import split_of_file
+from coach_pipeline.datasets.index.tree import Tree, folder_of, name_of, read_plain_file
+from coach_pipeline.vision.labels import Id
 
 T = TypeVar("T")
 
 ROBOFLOW_FILE = "_annotations.coco.json"
-MOST_MEGABYTES, MOST_CONTAINERS = 1000, 20_000_000
+MAX_MEGABYTES, MAX_CONTAINERS = 1000, 20_000_000
 
 _USUAL_NAME = re.compile(
     r"(instances.*|.*annotations?\b.*|.*coco.*|result|labels|train\w*|val\w*|test\w*)\.json"
 )
 _OTHER_TASKS = ("captions_", "person_keypoints_", "stuff_", "panoptic_", "image_info", "labels_")
-_MOST_SNIFFED, _MOST_FAULTS = 200, 20
-_FIX = "Mend it or export the dataset again."
+_MAX_SNIFFED, _MAX_FAULTS = 200, 20
+_FIX = "Fix it or export the dataset again."
 
 
 def find_files(tree: Tree, by_name: bool) -> list[str]:
@@ -35,10 +35,10 @@ def find_files(tree: Tree, by_name: bool) -> list[str]:
     if any(name_of(file).startswith("instances") for file in files):
         files = [file for file in files if not name_of(file).startswith(_OTHER_TASKS)]
     if not by_name:
-        return [file for file in files[:_MOST_SNIFFED] if _looks_like_coco(tree, file)]
+        return [file for file in files[:_MAX_SNIFFED] if _looks_like_coco(tree, file)]
     usual = [file for file in files if _USUAL_NAME.fullmatch(name_of(file).lower())]
     sure = [f for f in usual if name_of(f).lower().startswith(("instances", ROBOFLOW_FILE))]
-    return sure or [file for file in usual[:_MOST_SNIFFED] if _looks_like_coco(tree, file)]
+    return sure or [file for file in usual[:_MAX_SNIFFED] if _looks_like_coco(tree, file)]
 
 
 def _looks_like_coco(tree: Tree, file: str) -> bool:
@@ -156,12 +156,10 @@ class _File:
         self._tree.error(code, self._file, message)
 
     def _parse(self) -> dict[str, Any] | None:
-        if (text := self._tree.read_text(self._file, MOST_MEGABYTES)) is None:
+        if (text := self._tree.read_text(self._file, MAX_MEGABYTES)) is None:
             return None
-        if text.count("[") + text.count("{") > MOST_CONTAINERS:
-            self._error(
-                "too-large", f"It has over {MOST_CONTAINERS:,} lists and objects. Split it."
-            )
+        if text.count("[") + text.count("{") > MAX_CONTAINERS:
+            self._error("too-large", f"It has over {MAX_CONTAINERS:,} lists and objects. Split it.")
             return None
         try:
             coco = json.loads(text, object_hook=_shrink)
@@ -189,7 +187,7 @@ class _File:
 
     def _fault(self, where: str, cause: object) -> None:
         self._faults += 1
-        if self._faults <= _MOST_FAULTS:
+        if self._faults <= _MAX_FAULTS:
             self._error("not-coco", f"This is not COCO at {where}: {cause}. {_FIX}")
 
     def _entry(self, item: Any) -> Entry:

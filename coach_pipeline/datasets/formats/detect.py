@@ -2,7 +2,7 @@
 
 from coach_pipeline.datasets.formats import coco, voc, yolo
 from coach_pipeline.datasets.formats.parts import Part
-from coach_pipeline.datasets.tree import Tree
+from coach_pipeline.datasets.index.tree import Tree
 
 LAYOUTS = "coach reads COCO's JSON, YOLO with its data.yaml, and Pascal VOC's XML."
 

@@ -5,11 +5,11 @@ import unicodedata
 from dataclasses import dataclass, field
 from typing import Any
 
-from coach_pipeline.contract.labels import Id
+from coach_pipeline.vision.labels import Id
 
 Box = tuple[float, float, float, float]
 
-MOST_OBJECTS = 20_000  # In one image.
+MAX_OBJECTS = 20_000  # In one image.
 _FARTHEST = 1e9  # No image is this large, and training's float32 must not overflow.
 
 

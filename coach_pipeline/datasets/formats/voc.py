@@ -8,10 +8,10 @@ from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
 from coach_pipeline.datasets.formats import parts
+from coach_pipeline.datasets.formats.locate import Locator, NotFound
 from coach_pipeline.datasets.formats.parts import Category, Entry, Label, Part
-from coach_pipeline.datasets.locate import Locator, NotFound
-from coach_pipeline.datasets.splits import split_of_folder
-from coach_pipeline.datasets.tree import (
+from coach_pipeline.datasets.index.split_names import split_of_folder
+from coach_pipeline.datasets.index.tree import (
     Tree,
     folded,
     folder_of,
@@ -21,7 +21,7 @@ from coach_pipeline.datasets.tree import (
     without_suffix,
 )
 
-MOST_MEGABYTES = 20
+MAX_MEGABYTES = 20
 _DECLARED_ENCODING = re.compile(rb"""\s*<\?xml[^>]*encoding\s*=\s*["']([\w.-]+)""")
 
 
@@ -118,7 +118,7 @@ class _Reader:
                 self._names[folded(without_suffix(name_of(image)))].add(name_of(image))
 
     def entry(self, file: str, split: str | None) -> Entry | None:
-        if (content := self._tree.read_bytes(file, MOST_MEGABYTES)) is None:
+        if (content := self._tree.read_bytes(file, MAX_MEGABYTES)) is None:
             return None
         try:
             root = _parse(content)
@@ -130,7 +130,7 @@ class _Reader:
             first = int(_text(root, "source/database").startswith("roboflow"))
             labels = [self._label(object_, first) for object_ in root.iterfind("{*}object")]
         except (ValueError, LookupError, ElementTree.ParseError) as error:
-            self._tree.error("not-voc", file, f"This is not Pascal VOC: {error}. Mend it.")
+            self._tree.error("not-voc", file, f"This is not Pascal VOC: {error}. Fix it.")
             return None
         image = self.image(file, without_suffix(file), _text(root, "filename"), split)
         return Entry("", name_of(image), image, file, size, labels) if image else None

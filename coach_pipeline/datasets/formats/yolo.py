@@ -7,17 +7,24 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from coach_pipeline.datasets.formats import parts
+from coach_pipeline.datasets.formats.locate import Locator, NotFound
 from coach_pipeline.datasets.formats.parts import Category, Entry, Label, Part
-from coach_pipeline.datasets.locate import Locator, NotFound
-from coach_pipeline.datasets.splits import SPLIT_NAMES, split_of_file, split_of_folder
-from coach_pipeline.datasets.tree import Tree, folded, folder_of, name_of, suffix_of, without_suffix
-from coach_pipeline.datasets.yaml_text import parse_yaml
+from coach_pipeline.datasets.formats.yaml_text import parse_yaml
+from coach_pipeline.datasets.index.split_names import SPLIT_NAMES, split_of_file, split_of_folder
+from coach_pipeline.datasets.index.tree import (
+    Tree,
+    folded,
+    folder_of,
+    name_of,
+    suffix_of,
+    without_suffix,
+)
 
-MOST_YAML_MEGABYTES, MOST_LABEL_MEGABYTES = 1, 50
+MAX_YAML_MEGABYTES, MAX_LABEL_MEGABYTES = 1, 50
 _USUAL_YAML = ("data.yaml", "data.yml", "dataset.yaml", "dataset.yml")
 _NAME_LISTS = ("classes.txt", "obj.names", "_darknet.labels", "classes.names")
 _NOT_LABELS = re.compile(r"classes|readme.*|licen[sc]e.*|notes?|labels|labelmap")
-_MOST_FAULTS = 3  # In one file.
+_MAX_FAULTS = 3  # In one file.
 
 
 def find_file(tree: Tree) -> str | None:
@@ -31,14 +38,14 @@ def find_file(tree: Tree) -> str | None:
 
 
 def _has_names(tree: Tree, file: str) -> bool:
-    if not 0 < tree.stamps[file][0] <= MOST_YAML_MEGABYTES * 10**6:
+    if not 0 < tree.stamps[file][0] <= MAX_YAML_MEGABYTES * 10**6:
         return False
-    content = (tree.read_bytes(file, MOST_YAML_MEGABYTES) or b"").replace(b"\0", b"")
+    content = (tree.read_bytes(file, MAX_YAML_MEGABYTES) or b"").replace(b"\0", b"")
     return bool(re.search(rb"(^|\W)names\W*:", content))
 
 
 def read(tree: Tree, file: str) -> list[Part]:
-    if (text := tree.read_text(file, MOST_YAML_MEGABYTES)) is None:
+    if (text := tree.read_text(file, MAX_YAML_MEGABYTES)) is None:
         return []
     try:
         is_yaml = suffix_of(file) in (".yaml", ".yml")
@@ -88,7 +95,7 @@ def _named_splits(tree: Tree, file: str, data: dict[Any, Any]) -> dict[str | Non
             message = f"It puts {split} at {place!r:.200}, where the dataset has no images."
             # Roboflow names all three splits, whether or not they exist.
             if split == "train" or split in map(split_of_folder, set(map(folder_of, tree.images))):
-                tree.error("missing-split", file, f"{message} Mend the path.")
+                tree.error("missing-split", file, f"{message} Fix the path.")
             elif split == "valid":
                 tree.warn("missing-split", file, f"{message} Remove the line, or add them.")
     if "valid" in splits and set(splits["valid"]) == set(splits.get("train", ())):
@@ -117,7 +124,7 @@ def _images_at(tree: Tree, file: str, base: str, place: str, split: str) -> list
 
 def _listed_images(tree: Tree, listing: str, split: str) -> list[str]:
     locator, images = Locator(tree, folder_of(listing), split), []
-    lines = (tree.read_text(listing, MOST_LABEL_MEGABYTES) or "").splitlines()
+    lines = (tree.read_text(listing, MAX_LABEL_MEGABYTES) or "").splitlines()
     for line in filter(None, map(str.strip, lines)):
         try:
             images.append(locator.find(line, listing))
@@ -195,16 +202,16 @@ class _Labels:
 
     def _read(self, file: str) -> list[Label]:
         labels, faults = list[Label](), 0
-        lines = (self._tree.read_text(file, MOST_LABEL_MEGABYTES) or "").splitlines()
+        lines = (self._tree.read_text(file, MAX_LABEL_MEGABYTES) or "").splitlines()
         for count, line in enumerate(lines, start=1):
-            if faults == _MOST_FAULTS or len(labels) > parts.MOST_OBJECTS:
+            if faults == _MAX_FAULTS or len(labels) > parts.MAX_OBJECTS:
                 break
             if words := line.partition("#")[0].strip("\ufeff\x1a").split():
                 try:
                     labels.append(self._label(words))
                 except ValueError as error:
                     faults += 1
-                    self._tree.error("bad-line", file, f"Line {count}: {error}. Mend or remove it.")
+                    self._tree.error("bad-line", file, f"Line {count}: {error}. Fix or remove it.")
         return labels
 
     def _label(self, words: Sequence[str]) -> Label:

@@ -7,13 +7,13 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from coach_pipeline.contract import graph
-from coach_pipeline.contract import job as files
+from coach_pipeline.contract import files
 from coach_pipeline.contract.prompts import tokenize
-from coach_trainer.detection.attention import FUSED_ATTENTION, unfuse_attention
+from coach_pipeline.vision import detector_graph
 from coach_trainer.detection.model import Detector
-from coach_trainer.detection.precisions import REWRITES
-from coach_trainer.onnx_graph import save_graph, save_variant, trace
+from coach_trainer.export.attention import FUSED_ATTENTION, unfuse_attention
+from coach_trainer.export.onnx_graph import save_graph, save_variant, trace
+from coach_trainer.export.precisions import REWRITES
 
 
 def export_detector(model: Detector, run: Path, precisions: Sequence[str]) -> list[str]:
@@ -37,12 +37,12 @@ def export_detector(model: Detector, run: Path, precisions: Sequence[str]) -> li
         detect,
         {
             "images": (images, "batch"),
-            graph.PROMPT_FEATURES: (model.encode_prompts(ids, mask), "prompts"),
+            detector_graph.PROMPT_FEATURES: (model.encode_prompts(ids, mask), "prompts"),
             "attention_mask": (mask, "prompts"),
             "min_confidence": (torch.tensor(0.0), None),
             "max_detections": (torch.tensor(10), None),
         },
-        [name for name in graph.OUTPUTS if model.mask_size or name != "masks"],
+        [name for name in detector_graph.OUTPUTS if model.mask_size or name != "masks"],
         FUSED_ATTENTION,
     )
     _add_text_encoder(detector.graph, text.graph)
@@ -58,10 +58,12 @@ def export_detector(model: Detector, run: Path, precisions: Sequence[str]) -> li
 def _add_text_encoder(detector: ir.Graph, text: ir.Graph) -> None:
     """Make `prompt_features` an output: `prompt_cache`, or the encoded prompts if that is empty."""
     inputs = {value.name: value for value in detector.inputs}
-    features = inputs[graph.PROMPT_FEATURES]
+    features = inputs[detector_graph.PROMPT_FEATURES]
     assert features.shape is not None
     cache = ir.Value(
-        name=graph.PROMPT_CACHE, type=features.type, shape=ir.Shape(["cached", *features.shape[1:]])
+        name=detector_graph.PROMPT_CACHE,
+        type=features.type,
+        shape=ir.Shape(["cached", *features.shape[1:]]),
     )
 
     # A branch has no inputs of its own, and its names must not shadow the outer graph's.

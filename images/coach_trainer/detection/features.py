@@ -14,21 +14,21 @@ from PIL import Image
 from torch import Tensor
 
 from coach_pipeline.contract.events import Warned
-from coach_pipeline.contract.files import json_sha256
-from coach_pipeline.contract.labels import Sample
+from coach_pipeline.contract.hashes import json_sha256
 from coach_pipeline.contract.params import DetectorParams
-from coach_trainer.detection.int8 import Int8Linears
+from coach_pipeline.vision.labels import Sample
 from coach_trainer.detection.model import Detector
 from coach_trainer.detection.store import ArrayStore
 from coach_trainer.detection.views import View
+from coach_trainer.job.session import Session
 from coach_trainer.loop.precision import autocast, low_precision
-from coach_trainer.session import Session
+from coach_trainer.pretrained.int8 import Int8Linears
 
 FORMAT_VERSION = 2
 
 
 @dataclass
-class Seen:
+class CachedView:
     """One view of one image."""
 
     key: str
@@ -65,23 +65,23 @@ class FeatureCache:
         """One batch is decoded while the one before it is computed."""
         batches = self._batches(iter(views))
         with ThreadPoolExecutor(1) as pool:
-            coming = pool.submit(next, batches, list[Seen]())
+            coming = pool.submit(next, batches, list[CachedView]())
             while (batch := coming.result()) and not self._store.is_full:
-                coming = pool.submit(next, batches, list[Seen]())
+                coming = pool.submit(next, batches, list[CachedView]())
                 self._compute(batch)
 
-    def look(self, sample: Sample, view: View) -> Seen:
+    def look(self, sample: Sample, view: View) -> CachedView:
         """All but the model's own work. Safe from any thread."""
         of_pixels, of_features = self._keys(sample, view)
         if (pixels := self._store.get(of_pixels)) is None:
             pixels = self._model.preprocessing.apply(view.of_image(self._open(sample)))
             self._store.put(of_pixels, pixels)
-        return Seen(of_features, pixels, self._store.get(of_features))
+        return CachedView(of_features, pixels, self._store.get(of_features))
 
-    def pixels(self, batch: Sequence[Seen]) -> Tensor:
+    def pixels(self, batch: Sequence[CachedView]) -> Tensor:
         return torch.from_numpy(np.stack([seen.pixels for seen in batch])).to(self._device)
 
-    def features(self, batch: Sequence[Seen]) -> Tensor:
+    def features(self, batch: Sequence[CachedView]) -> Tensor:
         if not self._model.cut_point:
             return self.pixels(batch).float()
         self._compute(batch)
@@ -95,7 +95,7 @@ class FeatureCache:
             last = self._last_opened = sample.sha256, sample.open(self._host_root)
         return last[1]
 
-    def _batches(self, views: Iterator[tuple[Sample, View]]) -> Iterator[list[Seen]]:
+    def _batches(self, views: Iterator[tuple[Sample, View]]) -> Iterator[list[CachedView]]:
         while batch := list(islice(views, self._model.inference_batch_size)):
             yield [self.look(*one) for one in batch]
 
@@ -104,7 +104,7 @@ class FeatureCache:
         return of_pixels, json_sha256([of_pixels, self._of_features, self.precision])
 
     @torch.no_grad()
-    def _compute(self, batch: Sequence[Seen]) -> None:
+    def _compute(self, batch: Sequence[CachedView]) -> None:
         lacking = iter([seen for seen in batch if seen.features is None])
         while some := list(islice(lacking, self._model.inference_batch_size)):
             with autocast(self._device, None), self._precision:

@@ -7,7 +7,7 @@ import torch
 from tokenizers import Tokenizer
 from torch import Tensor, nn
 
-from coach_pipeline.contract.images import Preprocessing
+from coach_pipeline.vision.images import Preprocessing
 from coach_trainer.detection.prompts import Prompts
 from coach_trainer.detection.refiner import Refiner
 from coach_trainer.detection.views import Target
@@ -60,7 +60,7 @@ def normalise(images: Tensor, mean: Sequence[float], std: Sequence[float]) -> Te
     return (images.permute(0, 3, 1, 2).float() - shift[:, None, None]) / scale[:, None, None]
 
 
-def most_confident(
+def max_confident(
     scores: Tensor, min_confidence: Tensor, max_detections: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Each row's best scores and their columns, as many as the fullest row needs."""

@@ -10,28 +10,28 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from coach_pipeline.contract import graph
-from coach_pipeline.contract import job as files
-from coach_pipeline.contract.detections import Detections
+from coach_pipeline.contract import files
+from coach_pipeline.contract.atomic import write_text
 from coach_pipeline.contract.errors import InputError, SettingsError, TrainingError
 from coach_pipeline.contract.events import Progress
-from coach_pipeline.contract.files import write_text
-from coach_pipeline.contract.labels import LabelledImages, Sample
 from coach_pipeline.contract.manifest import DetectorDescription, ModelClass
 from coach_pipeline.contract.params import DetectorParams, unknown_name
 from coach_pipeline.contract.prompts import tokenize
-from coach_pipeline.contract.scoring import average_precision
-from coach_pipeline.contract.tiling import Tile, Tiling, join_tiles, tiles_of
+from coach_pipeline.vision import detector_graph
+from coach_pipeline.vision.average_precision import average_precision
+from coach_pipeline.vision.detections import Detections
+from coach_pipeline.vision.labels import LabelledImages, Sample
+from coach_pipeline.vision.tiling import Tile, Tiling, join_tiles, tiles_of
 from coach_trainer.detection.export import export_detector
-from coach_trainer.detection.features import FeatureCache, Seen
+from coach_trainer.detection.features import CachedView, FeatureCache
 from coach_trainer.detection.model import Detector
 from coach_trainer.detection.prompts import Prompts, unrelated_prompts
 from coach_trainer.detection.refiner import RATE_FACTOR, TRUST_LEVELS
 from coach_trainer.detection.tiles import examples_of
 from coach_trainer.detection.views import Target, View, training_view
-from coach_trainer.lora import merge_lora
-from coach_trainer.pretrained import pass_on_licence
-from coach_trainer.session import Recipe, Session
+from coach_trainer.job.session import RecipeTrainer, Session
+from coach_trainer.pretrained.loading import pass_on_licence
+from coach_trainer.pretrained.lora import merge_lora
 
 PARITY_VIEWS = 24  # Images, or tiles of them.
 _LOADING_THREADS = 2
@@ -47,7 +47,7 @@ def params_of(kind: type[P], session: Session) -> P:
     return params
 
 
-class DetectorRecipe(Recipe):
+class DetectorTrainer(RecipeTrainer):
     model: Detector
     params: DetectorParams
     unit = "images"
@@ -69,7 +69,7 @@ class DetectorRecipe(Recipe):
         ]
         self._cache = FeatureCache(model, params, session)
         self._loader = ThreadPoolExecutor(_LOADING_THREADS)
-        self._expected: dict[tuple[int, int], Future[tuple[Seen, Target]]] = {}
+        self._expected: dict[tuple[int, int], Future[tuple[CachedView, Target]]] = {}
         self._check_class_prompts()
         texts = [c.prompt for c in self._classes]
         self._class_prompts = self._encode(texts)
@@ -99,7 +99,7 @@ class DetectorRecipe(Recipe):
     def validate(self) -> dict[str, float]:
         with_masks = self.model.mask_size is not None and self._valid.has_masks
 
-        def detect(seen: Sequence[Seen], *rest: Tensor) -> Iterator[tuple[Tensor, ...]]:
+        def detect(seen: Sequence[CachedView], *rest: Tensor) -> Iterator[tuple[Tensor, ...]]:
             inputs = self._cache.pixels(seen), self._cache.features(seen), *rest
             return self.model.detect_at_each_trust(*inputs)
 
@@ -137,7 +137,7 @@ class DetectorRecipe(Recipe):
         return DetectorDescription(
             classes=self._classes,
             preprocessing=self.model.preprocessing,
-            thresholds={c.name: graph.DEFAULT_THRESHOLD for c in self._classes},
+            thresholds={c.name: detector_graph.DEFAULT_THRESHOLD for c in self._classes},
             masks=self.model.mask_size is not None,
             batch_size=self.model.inference_batch_size,
             tiling=self._tiling,
@@ -146,7 +146,7 @@ class DetectorRecipe(Recipe):
     def _write_reference(self) -> None:
         """PyTorch's predictions, in fp32 and before merging, for the host to compare."""
 
-        def detect(seen: Sequence[Seen], *rest: Tensor) -> Iterator[tuple[Tensor, ...]]:
+        def detect(seen: Sequence[CachedView], *rest: Tensor) -> Iterator[tuple[Tensor, ...]]:
             images = self._cache.pixels(seen)
             yield self.model.detect(images, self.model.frozen_features(images), *rest)
 
@@ -164,9 +164,13 @@ class DetectorRecipe(Recipe):
         self, sample: Sample, detect: Callable[..., Iterator[tuple[Tensor, ...]]], with_masks: bool
     ) -> list[Detections]:
         """One for each set of outputs that `detect` yields for a tile."""
-        prompts, most, tiles = self._class_prompts, graph.COCO_MAX_DETECTIONS, self._tiles(sample)
+        prompts, most, tiles = (
+            self._class_prompts,
+            detector_graph.COCO_MAX_DETECTIONS,
+            self._tiles(sample),
+        )
         limits = [torch.tensor(limit, device=self._session.device) for limit in (0.0, most)]
-        names = [name for name in graph.OUTPUTS if with_masks or name != "masks"]
+        names = [name for name in detector_graph.OUTPUTS if with_masks or name != "masks"]
         found = defaultdict[int, list[Detections]](list)
         for tile in tiles:
             self._session.lifeline.check()
@@ -183,7 +187,7 @@ class DetectorRecipe(Recipe):
                         f"Lower learning_rate (now {self.params.learning_rate:g})."
                     )
                 outputs = {k: v[0].cpu().numpy() for k, v in zip(names, values, strict=False)}
-                found[n].append(graph.read_outputs(outputs, self._classes, size))
+                found[n].append(detector_graph.read_outputs(outputs, self._classes, size))
         return [
             join_tiles(one, tiles, (sample.width, sample.height), most) for one in found.values()
         ]
@@ -195,11 +199,11 @@ class DetectorRecipe(Recipe):
         example, index = self._examples[position], (position + epoch) % self.params.views
         return example.sample, training_view(example.sample, example.tile, index, self.params)
 
-    def _load(self, position: int, epoch: int) -> tuple[Seen, Target]:
+    def _load(self, position: int, epoch: int) -> tuple[CachedView, Target]:
         sample, view = self._view(position, epoch)
         return self._cache.look(sample, view), view.target(sample, self.model.mask_size)
 
-    def _take(self, position: int, epoch: int) -> tuple[Seen, Target]:
+    def _take(self, position: int, epoch: int) -> tuple[CachedView, Target]:
         coming = self._expected.pop((position, epoch), None)
         seen, target = coming.result() if coming else self._load(position, epoch)
         return seen, target.to(self._session.device)

@@ -25,9 +25,9 @@ RATE_FACTOR = 7  # It starts from nothing, unlike the rest.
 _CROP, _CONTEXT = 32, 1.5  # A crop's side in pixels, and as a multiple of its box's.
 _WIDTH, _HIDDEN = 16, 128
 _STEP = 0.2  # An output of 1 moves a box by this share of its size.
-_JITTER, _MOST_JITTER = 0.15, 0.4
+_JITTER, _MAX_JITTER = 0.15, 0.4
 _FINDS_IT = 0.35  # A box with this IoU is moved onto the object; one with less is background.
-_SMALLEST = 1e-3
+_MIN_SIZE = 1e-3
 
 
 def _convolution(inputs: int, outputs: int, stride: int) -> list[nn.Module]:
@@ -72,7 +72,7 @@ class Refiner(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         """Moved boxes, and a logit for each class. A sign of -1 flips a crop along that axis."""
         centres, sizes = xyxy_to_cxcywh(boxes).split(2, dim=-1)
-        sizes = sizes.clamp(min=_SMALLEST)
+        sizes = sizes.clamp(min=_MIN_SIZE)
         hidden = self.body(_crops(images, centres, _CONTEXT * sizes * signs))
         hidden = (hidden.unflatten(0, (-1, boxes.shape[1])) + self.size(sizes.log() + 2)).relu()
         with torch.autocast(boxes.device.type, enabled=False):
@@ -85,8 +85,8 @@ class Refiner(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         """Its own boxes and scores. A prompt that is none of its classes keeps its score."""
         moved, logits = self(images, boxes)
-        likeness, nearest = (prompt_features @ self.known.T).max(dim=1)
-        return moved, torch.where(likeness > 0.9999, logits.sigmoid()[..., nearest], scores)
+        similarity, nearest = (prompt_features @ self.known.T).max(dim=1)
+        return moved, torch.where(similarity > 0.9999, logits.sigmoid()[..., nearest], scores)
 
     def losses(
         self, images: Tensor, found: Tensor, confidence: Tensor, targets: Sequence[Target]
@@ -119,7 +119,7 @@ class Refiner(nn.Module):
         rarity = target.labels.bincount()[target.labels] ** -0.5
         labelled = target.boxes[torch.multinomial(rarity, count, True)]
         reach = _JITTER * torch.rand_like(labelled[:, :1]).sqrt()
-        shake = (torch.randn_like(labelled) * reach).clamp(-_MOST_JITTER, _MOST_JITTER)
+        shake = (torch.randn_like(labelled) * reach).clamp(-_MAX_JITTER, _MAX_JITTER)
         sizes = (labelled[:, 2:] - labelled[:, :2]).repeat(1, 2)
         return torch.cat([labelled + shake * sizes, found[own]])
 

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from coach_pipeline.contract.files import partial_path
+from coach_pipeline.contract.atomic import partial_path
 
 SPARE_DISK_BYTES = 5 * 10**9  # Left for checkpoints and the export.
 _CHECKSUM_BYTES = 4
@@ -27,12 +27,12 @@ _CLOCK_SLACK_SECONDS = 2  # File systems round times, and their clocks differ fr
 class ArrayStore:
     """Each file is a .npy file followed by a checksum. The least recently used go first."""
 
-    def __init__(self, folder: Path, most_bytes: int, warn: Callable[[str], None]) -> None:
-        self._folder, self._most_bytes, self._warn = folder, most_bytes, warn
+    def __init__(self, folder: Path, max_bytes: int, warn: Callable[[str], None]) -> None:
+        self._folder, self._max_bytes, self._warn = folder, max_bytes, warn
         self._opened = time.time() - _CLOCK_SLACK_SECONDS
         self._allowance = 0  # Bytes that may be written before the folder is counted again.
         self._counting = threading.Lock()
-        self.is_full = not most_bytes
+        self.is_full = not max_bytes
 
     def keep(self, key: str) -> bool:
         """Mark an entry as in use. False if there is none."""
@@ -79,7 +79,7 @@ class ArrayStore:
     def _make_room(self, size: int) -> bool:
         with self._counting:
             if size > self._allowance:
-                self._recount(max(self._most_bytes // _RECOUNTS, size), size)
+                self._recount(max(self._max_bytes // _RECOUNTS, size), size)
             self._allowance -= size
             return self._allowance >= 0
 
@@ -90,7 +90,7 @@ class ArrayStore:
             with suppress(OSError):
                 status = path.stat()
                 entries.append((status.st_mtime, status.st_size, path))
-        under_cap = self._most_bytes - sum(size for _, size, _ in entries)
+        under_cap = self._max_bytes - sum(size for _, size, _ in entries)
         on_disk = shutil.disk_usage(self._folder).free - SPARE_DISK_BYTES
         room = min(under_cap, on_disk)
         for used_at, size, path in sorted(entries):

@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 from pycocotools import mask as coco_mask
 
-from coach_pipeline.contract.labels import Annotation, Sample
-from coach_pipeline.contract.tiling import Tile, Tiling, tiles_of
+from coach_pipeline.vision.labels import Annotation, Sample
+from coach_pipeline.vision.tiling import Tile, Tiling, tiles_of
 
-_LEAST_SHARE = 0.3  # A piece is labelled if it is this much of its object,
-_LEAST_LENGTH = 0.1  # or this much of the tile's side.
+_MIN_FRACTION = 0.3  # A piece is labelled if it is this much of its object,
+_MIN_LENGTH = 0.1  # or this much of the tile's side.
 _EMPTY_PER_LABELLED = 0.5  # Most tiles show nothing, and would take most of the time.
 
 
@@ -44,6 +44,6 @@ def _piece(annotation: Annotation, tile: Tile, sample: Sample) -> Annotation | N
         (window,) = coco_mask.frPyObjects(np.array([box], float), sample.height, sample.width)
         visible = coco_mask.merge([annotation.mask, window], intersect=True)
         box = tuple(coco_mask.toBbox(visible).tolist())
-    is_long = max(box[2] / (tile[2] - tile[0]), box[3] / (tile[3] - tile[1])) >= _LEAST_LENGTH
-    is_labelled = is_long or box[2] * box[3] >= _LEAST_SHARE * width * height
+    is_long = max(box[2] / (tile[2] - tile[0]), box[3] / (tile[3] - tile[1])) >= _MIN_LENGTH
+    is_labelled = is_long or box[2] * box[3] >= _MIN_FRACTION * width * height
     return replace(annotation, box_xywh=box) if is_labelled else None

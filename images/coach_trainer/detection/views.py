@@ -8,14 +8,14 @@ from PIL import Image
 from torch import Tensor
 from torch.nn import functional
 
-from coach_pipeline.contract.labels import Sample
-from coach_pipeline.contract.masks import decode_mask
 from coach_pipeline.contract.params import DetectorParams
-from coach_pipeline.contract.tiling import Tile
+from coach_pipeline.vision.labels import Sample
+from coach_pipeline.vision.masks import decode_mask
+from coach_pipeline.vision.tiling import Tile
 from coach_trainer.detection.boxes import area
 
-SMALLEST_CROP = 0.8  # Of each side.
-LEAST_VISIBLE = 0.3  # An object with less of its box inside a crop is not asked for.
+MIN_CROP = 0.8  # Of each side.
+MIN_VISIBLE = 0.3  # An object with less of its box inside a crop is not asked for.
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class View:
         origin, size = torch.tensor([[left, top] * 2, [right - left, bottom - top] * 2])
         whole = (whole - origin) / size
         boxes = whole.clamp(0, 1)
-        visible = area(boxes) > LEAST_VISIBLE * area(whole)  # False for a box with no size, too.
+        visible = area(boxes) > MIN_VISIBLE * area(whole)  # False for a box with no size, too.
         if self.mirrored:
             boxes[:, [0, 2]] = 1 - boxes[:, [2, 0]]
         if self.upside_down:
@@ -87,7 +87,7 @@ def training_view(sample: Sample, tile: Tile, index: int, params: DetectorParams
         return View(tile)
     random = np.random.default_rng([int(sample.sha256[:16], 16), index, *filter(None, tile[:2])])
     full = np.subtract(tile[2:], tile[:2])
-    size = np.ceil(full * random.uniform(SMALLEST_CROP, 1, size=2)).astype(int)
+    size = np.ceil(full * random.uniform(MIN_CROP, 1, size=2)).astype(int)
     left, top = (tile[:2] + random.integers(0, full - size, endpoint=True)).tolist()
     return View(
         (left, top, left + int(size[0]), top + int(size[1])),

@@ -2,7 +2,18 @@
 
 from coach_trainer.loop.callbacks import Callback
 from coach_trainer.loop.records import EpochRecord, History, Snapshot, StepRecord
-from coach_trainer.loop.task import Task
+from coach_trainer.loop.task import TrainingTask
 from coach_trainer.loop.train import Loop
 
-__all__ = ["Callback", "EpochRecord", "History", "Loop", "Snapshot", "StepRecord", "Task"]
+Task = TrainingTask  # Its name in earlier releases.
+
+__all__ = [
+    "Callback",
+    "EpochRecord",
+    "History",
+    "Loop",
+    "Snapshot",
+    "StepRecord",
+    "Task",
+    "TrainingTask",
+]

@@ -3,27 +3,25 @@
 import math
 import time
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import safetensors.torch
 from torch import Tensor
 
-from coach_pipeline.contract import job as files
+from coach_pipeline.contract import files
 from coach_pipeline.contract.events import Epoch, Step
 from coach_trainer.loop import replicas
 from coach_trainer.loop.records import EpochRecord, History, StepRecord
+from coach_trainer.loop.state import LoopState
 from coach_trainer.loop.weights import FORMAT_VERSION, copy_weights, serialise, write_bytes
-
-if TYPE_CHECKING:
-    from coach_trainer.loop.train import Loop
 
 
 class Callback:
-    def on_step(self, loop: "Loop", step: StepRecord) -> None: ...
+    def on_step(self, loop: LoopState, step: StepRecord) -> None: ...
 
-    def on_epoch(self, loop: "Loop", epoch: EpochRecord) -> None: ...
+    def on_epoch(self, loop: LoopState, epoch: EpochRecord) -> None: ...
 
-    def on_finish(self, loop: "Loop", history: History) -> None: ...
+    def on_finish(self, loop: LoopState, history: History) -> None: ...
 
     def state_dict(self) -> dict[str, Any]:
         """What a checkpoint should keep: numbers, text, tensors, and lists and dicts of them."""
@@ -36,7 +34,7 @@ class LossHistory(Callback):
     def __init__(self) -> None:
         self.epochs: list[EpochRecord] = []
 
-    def on_epoch(self, loop: "Loop", epoch: EpochRecord) -> None:
+    def on_epoch(self, loop: LoopState, epoch: EpochRecord) -> None:
         self.epochs.append(epoch)
 
     def state_dict(self) -> dict[str, Any]:
@@ -51,7 +49,7 @@ class BestWeights(Callback):
         self.epoch, self._score = 0, -math.inf
         self._weights: dict[str, Tensor] = {}
 
-    def on_epoch(self, loop: "Loop", epoch: EpochRecord) -> None:
+    def on_epoch(self, loop: LoopState, epoch: EpochRecord) -> None:
         # Of equals, keep the one that has trained longer.
         if epoch.score >= self._score or not self.epoch:
             self.epoch, self._score = epoch.epoch, epoch.score
@@ -59,10 +57,10 @@ class BestWeights(Callback):
                 self._weights = copy_weights(loop.task.model)
             self._write(loop)
 
-    def on_finish(self, loop: "Loop", history: History) -> None:
+    def on_finish(self, loop: LoopState, history: History) -> None:
         self._write(loop)  # The files may be from an epoch that a crash undid.
 
-    def _write(self, loop: "Loop") -> None:
+    def _write(self, loop: LoopState) -> None:
         if replicas.is_leader():
             write_bytes(loop.folder / files.WEIGHTS, serialise(self._weights))
             content = safetensors.torch.save(self._weights, {"format_version": str(FORMAT_VERSION)})
@@ -79,7 +77,7 @@ class EarlyStopping(Callback):
     def __init__(self) -> None:
         self._score, self._waited = -math.inf, 0
 
-    def on_epoch(self, loop: "Loop", epoch: EpochRecord) -> None:
+    def on_epoch(self, loop: LoopState, epoch: EpochRecord) -> None:
         self._waited = 0 if epoch.score > self._score else self._waited + 1
         self._score = max(self._score, epoch.score)
         if 0 < loop.params.early_stop_patience <= self._waited and not loop.is_done:
@@ -98,7 +96,7 @@ class Reports(Callback):
     def __init__(self, best: BestWeights) -> None:
         self._best = best
 
-    def on_step(self, loop: "Loop", step: StepRecord) -> None:
+    def on_step(self, loop: LoopState, step: StepRecord) -> None:
         interval = loop.params.log_interval
         shows_new_rate = loop.position.rate_set_at == step.step - 1
         if interval and (step.step % interval == 0 or shows_new_rate):
@@ -112,7 +110,7 @@ class Reports(Callback):
                 )
             )
 
-    def on_epoch(self, loop: "Loop", epoch: EpochRecord) -> None:
+    def on_epoch(self, loop: LoopState, epoch: EpochRecord) -> None:
         loop.emit(
             Epoch(
                 epoch=epoch.epoch,
@@ -131,13 +129,13 @@ class RegularCheckpoints(Callback):
     def __init__(self) -> None:
         self._saved_at = time.monotonic()
 
-    def on_step(self, loop: "Loop", step: StepRecord) -> None:
+    def on_step(self, loop: LoopState, step: StepRecord) -> None:
         if time.monotonic() - self._saved_at >= loop.params.checkpoint_seconds:
             self._save(loop)
 
-    def on_epoch(self, loop: "Loop", epoch: EpochRecord) -> None:
+    def on_epoch(self, loop: LoopState, epoch: EpochRecord) -> None:
         self._save(loop)
 
-    def _save(self, loop: "Loop") -> None:
+    def _save(self, loop: LoopState) -> None:
         loop.save_checkpoint()
         self._saved_at = time.monotonic()

@@ -4,10 +4,10 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from coach_pipeline.contract import job as files
+from coach_pipeline.contract import files
+from coach_pipeline.contract.atomic import atomically
 from coach_pipeline.contract.errors import SettingsError
 from coach_pipeline.contract.events import Event, Warned
-from coach_pipeline.contract.files import atomically
 from coach_pipeline.contract.params import differences
 from coach_trainer.loop.weights import DamagedFile, read_saved
 

@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from coach_trainer.loop import replicas
 from coach_trainer.loop.precision import autocast, low_precision
-from coach_trainer.loop.task import Task
+from coach_trainer.loop.task import TrainingTask
 
 
 class NotFinite(Exception):
@@ -32,7 +32,7 @@ def seed_everything(device: torch.device, *keys: int) -> None:
 class _Losses(nn.Module):
     """DistributedDataParallel must see the whole loss as one module's forward pass."""
 
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: TrainingTask) -> None:
         super().__init__()
         self.model, self.losses = task.model, task.losses
 
@@ -41,7 +41,7 @@ class _Losses(nn.Module):
 
 
 class Gradients:
-    def __init__(self, task: Task, device: torch.device, scaler: torch.GradScaler) -> None:
+    def __init__(self, task: TrainingTask, device: torch.device, scaler: torch.GradScaler) -> None:
         self._task, self._device, self._scaler = task, device, scaler
         self._dtype = low_precision(task.params, task.model)
         self._shared = None

@@ -3,21 +3,19 @@
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pydantic import ValidationError
 
-from coach_pipeline.contract import job as files
-from coach_pipeline.contract.control import Command
+from coach_pipeline.contract import files
+from coach_pipeline.contract.commands import LiveCommand
 from coach_pipeline.contract.errors import SettingsError
 from coach_pipeline.contract.events import Controlled, Warned
-from coach_trainer.lifeline import Stopped
+from coach_trainer.host.lifeline import Stopped
 from coach_trainer.loop import replicas
 from coach_trainer.loop.callbacks import Callback
 from coach_trainer.loop.records import EpochRecord, StepRecord
-
-if TYPE_CHECKING:
-    from coach_trainer.loop.train import Loop
+from coach_trainer.loop.state import LoopState
 
 _PAUSE_POLL_SECONDS = 0.1
 
@@ -29,13 +27,13 @@ class Steering(Callback):
         self.paused = False  # Not kept: whoever starts a run again wants it to run.
         self.changes: list[dict[str, Any]] = []  # The commands that changed the result.
 
-    def on_step(self, loop: "Loop", step: StepRecord) -> None:
+    def on_step(self, loop: LoopState, step: StepRecord) -> None:
         self._obey_all(loop)
 
-    def on_epoch(self, loop: "Loop", epoch: EpochRecord) -> None:
+    def on_epoch(self, loop: LoopState, epoch: EpochRecord) -> None:
         self._obey_all(loop)
 
-    def _obey_all(self, loop: "Loop") -> None:
+    def _obey_all(self, loop: LoopState) -> None:
         while True:
             # The leader's view, so that every process acts at the same step.
             line, interrupted = replicas.leaders((self._next_line(loop), self._interrupted()))
@@ -49,16 +47,16 @@ class Steering(Callback):
             else:
                 return
 
-    def _next_line(self, loop: "Loop") -> bytes | None:
+    def _next_line(self, loop: LoopState) -> bytes | None:
         with suppress(FileNotFoundError), (loop.folder / files.CONTROL).open("rb") as file:
             file.seek(self._bytes_read)
             if (line := file.readline()).endswith(b"\n"):
                 return line
         return None
 
-    def _answer(self, loop: "Loop", line: bytes) -> None:
+    def _answer(self, loop: LoopState, line: bytes) -> None:
         try:
-            command = Command.model_validate_json(line)
+            command = LiveCommand.model_validate_json(line)
         except ValidationError:
             loop.emit(Warned(message=f"Skipped a line of {files.CONTROL} that is not a command."))
             return
@@ -74,7 +72,7 @@ class Steering(Callback):
         fields = command.model_dump(exclude={"version"})
         loop.emit(Controlled(**fields, accepted=accepted, message=message, step=step))
 
-    def _obey(self, loop: "Loop", command: Command) -> str:
+    def _obey(self, loop: LoopState, command: LiveCommand) -> str:
         where = f"step {loop.position.steps}"
         match command.action:
             case "pause":

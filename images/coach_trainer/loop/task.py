@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from coach_pipeline.contract.params import Params
 
 
-class Task(ABC):
+class TrainingTask(ABC):
     model: nn.Module  # On its device. Only parameters that require gradients are trained.
     params: Params  # Replaced when a live parameter is set, so read it at each use.
     example_names: Sequence[str]  # One for each training example, to name a batch that goes wrong.

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from coach_pipeline.contract.atomic import atomically
 from coach_pipeline.contract.errors import ModelError
-from coach_pipeline.contract.files import atomically
 
 FORMAT_VERSION = 1
 

@@ -9,28 +9,28 @@ from transformers import OwlViTForObjectDetection
 from transformers.utils.constants import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
 from coach_pipeline.contract.errors import SettingsError
-from coach_pipeline.contract.images import Preprocessing
-from coach_pipeline.contract.owlvit import OwlVitParams
+from coach_pipeline.contract.recipes.owlvit import OwlVitParams
+from coach_pipeline.vision.images import Preprocessing
 from coach_trainer.detection.boxes import cxcywh_to_xyxy, pairwise_iou
 from coach_trainer.detection.losses import box_losses, focal_loss
 from coach_trainer.detection.matching import match
-from coach_trainer.detection.model import Detector, most_confident, normalise, take_rows
+from coach_trainer.detection.model import Detector, max_confident, normalise, take_rows
 from coach_trainer.detection.prompts import Prompts
-from coach_trainer.detection.recipe import DetectorRecipe, params_of
+from coach_trainer.detection.recipe import DetectorTrainer, params_of
 from coach_trainer.detection.refiner import TRUST_LEVELS, Refiner, blend
 from coach_trainer.detection.views import Target
-from coach_trainer.lora import add_lora
-from coach_trainer.pretrained import load_pretrained, load_tokenizer
-from coach_trainer.session import Session
+from coach_trainer.job.session import Session
+from coach_trainer.pretrained.loading import load_pretrained, load_tokenizer
+from coach_trainer.pretrained.lora import add_lora
 
 CLASS_WEIGHT = 2.0
-DOUBLE_IOU, DOUBLE_PENALTY = 0.55, 0.9
-MOST_PER_PROMPT = 300  # With a refiner. Finding doubles takes the square of this.
+NMS_IOU, NMS_PENALTY = 0.55, 0.9
+MAX_PER_PROMPT = 300  # With a refiner. Finding doubles takes the square of this.
 
 
-def recipe(session: Session) -> DetectorRecipe:
+def recipe(session: Session) -> DetectorTrainer:
     params = params_of(OwlVitParams, session)
-    return DetectorRecipe(OwlVitDetector(params, session), params, session)
+    return DetectorTrainer(OwlVitDetector(params, session), params, session)
 
 
 class OwlVitDetector(Detector):
@@ -133,7 +133,7 @@ class OwlVitDetector(Detector):
         found = boxes, logits.sigmoid()
         opinion = self.refiner.opinion(images, *found, prompt_features)
         for trust in boxes.new_tensor(TRUST_LEVELS):
-            yield _best_of_doubles(*blend(trust, found, opinion), *limits)
+            yield non_max_suppression(*blend(trust, found, opinion), *limits)
 
 
 def matched_losses(logits: Tensor, boxes: Tensor, targets: Sequence[Target]) -> dict[str, Tensor]:
@@ -163,20 +163,20 @@ def conclude(
     found = boxes, logits.sigmoid()
     if refiner:
         opinion = refiner.opinion(images, *found, prompt_features)
-        return _best_of_doubles(*blend(refiner.trust, found, opinion), *limits)
-    best, places = most_confident(found[1].mT.flatten(1), *limits)
+        return non_max_suppression(*blend(refiner.trust, found, opinion), *limits)
+    best, places = max_confident(found[1].mT.flatten(1), *limits)
     return best, places // boxes.shape[1], take_rows(boxes, places % boxes.shape[1])
 
 
-def _best_of_doubles(boxes: Tensor, scores: Tensor, *limits: Tensor) -> tuple[Tensor, ...]:
+def non_max_suppression(boxes: Tensor, scores: Tensor, *limits: Tensor) -> tuple[Tensor, ...]:
     """The refiner moves neighbouring patches' boxes onto one object, so all but one are lowered."""
-    count = min(boxes.shape[1], MOST_PER_PROMPT)
+    count = min(boxes.shape[1], MAX_PER_PROMPT)
     ranked, patches = scores.mT.topk(count)
     ranked_boxes = take_rows(boxes, patches.flatten(1))
     each = ranked_boxes.unflatten(1, (-1, count))
     is_surer = torch.ones(count, count, device=boxes.device).tril(-1)
     # By degrees, so that a rounding error cannot change a score by much.
     overlap = (pairwise_iou(each) * is_surer).amax(dim=-1)
-    lowered = ranked * (1 - DOUBLE_PENALTY * ((overlap - DOUBLE_IOU) * 5 + 0.5).clamp(0, 1))
-    best, places = most_confident(lowered.flatten(1), *limits)
+    lowered = ranked * (1 - NMS_PENALTY * ((overlap - NMS_IOU) * 5 + 0.5).clamp(0, 1))
+    best, places = max_confident(lowered.flatten(1), *limits)
     return best, places // count, take_rows(ranked_boxes, places)

@@ -8,10 +8,10 @@ import torch
 from sorter_params import SorterParams
 from torch import Tensor, nn
 
-from coach_trainer.session import Recipe, Session
+from coach_trainer.job import RecipeTrainer, Session
 
 
-class SorterTrainer(Recipe):
+class SorterTrainer(RecipeTrainer):
     params: SorterParams
     unit = "images"
 

@@ -19,7 +19,7 @@ Matches = list[tuple[Tensor, Tensor]]  # For each pair, its queries and the obje
 
 
 @dataclass(frozen=True)
-class Pair:
+class ImagePromptPair:
     image: int
     prompt: int
     boxes: Tensor
@@ -27,7 +27,7 @@ class Pair:
 
 
 def layer_losses(
-    logits: Tensor, boxes: Tensor, presence: Tensor, pairs: Sequence[Pair]
+    logits: Tensor, boxes: Tensor, presence: Tensor, pairs: Sequence[ImagePromptPair]
 ) -> tuple[dict[str, Tensor], Matches]:
     """Of one layer: logits (pairs, queries), boxes (pairs, queries, 4), presence (pairs,)."""
     logits = logits.float()

@@ -14,26 +14,26 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers.models.sam3.modeling_sam3 import Sam3Model, inverse_sigmoid
 
-from coach_pipeline.contract.images import Preprocessing
-from coach_pipeline.contract.sam3 import Sam3Params
+from coach_pipeline.contract.recipes.sam3 import Sam3Params
+from coach_pipeline.vision.images import Preprocessing
 from coach_trainer.detection.boxes import cxcywh_to_xyxy
-from coach_trainer.detection.model import Detector, most_confident, normalise, take_rows
+from coach_trainer.detection.model import Detector, max_confident, normalise, take_rows
 from coach_trainer.detection.prompts import Prompts
-from coach_trainer.detection.recipe import DetectorRecipe, params_of
+from coach_trainer.detection.recipe import DetectorTrainer, params_of
 from coach_trainer.detection.views import Target
-from coach_trainer.lora import add_lora
-from coach_trainer.pretrained import load_pretrained, load_tokenizer
-from coach_trainer.recipes.sam3.losses import Matches, Pair, layer_losses, mask_losses
+from coach_trainer.job.session import Session
+from coach_trainer.pretrained.loading import load_pretrained, load_tokenizer
+from coach_trainer.pretrained.lora import add_lora
+from coach_trainer.recipes.sam3.losses import ImagePromptPair, Matches, layer_losses, mask_losses
 from coach_trainer.recipes.sam3.pairs import choose_pairs
 from coach_trainer.recipes.sam3.presets import adapts_vision, lora_targets
-from coach_trainer.session import Session
 
 MEAN = STD = (0.5, 0.5, 0.5)
 
 
-def recipe(session: Session) -> DetectorRecipe:
+def recipe(session: Session) -> DetectorTrainer:
     params = params_of(Sam3Params, session)
-    return DetectorRecipe(Sam3Detector(params, session), params, session)
+    return DetectorTrainer(Sam3Detector(params, session), params, session)
 
 
 @dataclass(frozen=True)
@@ -133,7 +133,7 @@ class Sam3Detector(Detector):
 
         query_count, width = decoded.queries.shape[1:]
         scores = decoded.logits[-1].sigmoid() * decoded.presence[-1].sigmoid()[:, None]
-        scores, places = most_confident(scores.reshape(batch, -1), min_confidence, max_detections)
+        scores, places = max_confident(scores.reshape(batch, -1), min_confidence, max_detections)
         boxes = take_rows(decoded.boxes[-1].reshape(batch, -1, 4), places)
         prompt_indices = places // query_count
 
@@ -201,7 +201,7 @@ class Sam3Detector(Detector):
         return pixels.flatten(2)
 
 
-def _outlined(pairs: Sequence[Pair], matches: Matches) -> dict[int, dict[int, Tensor]]:
+def _outlined(pairs: Sequence[ImagePromptPair], matches: Matches) -> dict[int, dict[int, Tensor]]:
     """The true mask of each matched query whose object has one, by pair and query."""
     outlined: dict[int, dict[int, Tensor]] = {}
     for row, (queries, objects) in enumerate(matches):

@@ -6,10 +6,12 @@ import torch
 
 from coach_trainer.detection.prompts import Prompts
 from coach_trainer.detection.views import Target
-from coach_trainer.recipes.sam3.losses import Pair
+from coach_trainer.recipes.sam3.losses import ImagePromptPair
 
 
-def choose_pairs(targets: Sequence[Target], prompts: Prompts, negatives: int) -> list[Pair]:
+def choose_pairs(
+    targets: Sequence[Target], prompts: Prompts, negatives: int
+) -> list[ImagePromptPair]:
     pairs = []
     for image, target in enumerate(targets):
         labels = target.labels.tolist()
@@ -23,5 +25,7 @@ def choose_pairs(targets: Sequence[Target], prompts: Prompts, negatives: int) ->
             masks = [
                 mask for mask, label in zip(target.masks, labels, strict=True) if label == prompt
             ]
-            pairs.append(Pair(image, prompt, target.boxes[target.labels == prompt], masks))
+            pairs.append(
+                ImagePromptPair(image, prompt, target.boxes[target.labels == prompt], masks)
+            )
     return pairs

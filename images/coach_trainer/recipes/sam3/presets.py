@@ -2,7 +2,7 @@
 
 from transformers import Sam3Config
 
-from coach_pipeline.contract.sam3 import LoraPreset
+from coach_pipeline.contract.recipes.sam3 import LoraPreset
 
 
 def adapts_vision(preset: LoraPreset) -> bool:

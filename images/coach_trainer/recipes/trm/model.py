@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from coach_pipeline.contract.trm import TokenShape, TrmParams
+from coach_pipeline.contract.recipes.trm import TokenShape, TrmParams
 
 _HEAD_WIDTH = 16
 

@@ -7,17 +7,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from coach_pipeline.contract import job as files
-from coach_pipeline.contract import trm
-from coach_trainer.onnx_graph import save_graph, trace
+from coach_pipeline.contract import files
+from coach_pipeline.contract.recipes import trm
+from coach_trainer.export.onnx_graph import save_graph, trace
+from coach_trainer.job.session import RecipeTrainer, Session
 from coach_trainer.recipes.trm.model import TinyRecursiveModel
-from coach_trainer.session import Recipe, Session
 
 PARITY_EXAMPLES = 200
 EXPLORATION = 0.1  # The share of examples that recurse past their halt, to learn to stay right.
 
 
-class TrmRecipe(Recipe):
+class TrmTrainer(RecipeTrainer):
     model: TinyRecursiveModel
     params: trm.TrmParams
     unit = "tokens"
@@ -111,3 +111,6 @@ class TrmRecipe(Recipe):
 
     def _tensor(self, rows: Sequence[Sequence[int]]) -> Tensor:
         return torch.from_numpy(self._shape.pad(rows)).to(self._session.device)
+
+
+TrmRecipe = TrmTrainer  # The name in stored jobs and pinned images.

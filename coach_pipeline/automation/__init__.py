@@ -1,0 +1,1 @@
+"""What runs with nobody watching: change detection, retraining, cleaning, the webhook, sweeps."""

@@ -1,0 +1,44 @@
+"""Tells a team's chat or alerting system of a failure, a promotion or a refusal."""
+
+import json
+import urllib.request
+from html import escape
+from http.client import HTTPException
+from typing import Any, Literal
+
+from coach_pipeline.contract.errors import SettingsError
+from coach_pipeline.home.layout import Home
+
+FORMAT_VERSION = 1
+_SECONDS, _MAX_MESSAGE = 10, 3000
+
+
+class _NoRedirects(urllib.request.HTTPRedirectHandler):
+    """urllib would follow with an empty GET, and call that a success."""
+
+    def redirect_request(self, *_: Any, **__: Any) -> None:
+        return None
+
+
+def notify(
+    home: Home, event: Literal["failed", "promoted", "refused"], message: str, **fields: object
+) -> str | None:
+    """Returns a warning if it could not be sent. That never holds the address, which is secret."""
+    try:
+        url = home.settings().webhook
+    except SettingsError as error:
+        return f"No webhook was called. {error}"
+    if not url:
+        return None
+    message = message[:_MAX_MESSAGE]
+    # Slack and its like show `text`, and would take <!channel> in a folder's name as an order.
+    text = escape(message, quote=False)
+    body = {"format_version": FORMAT_VERSION, "event": event, "message": message, "text": text}
+    data = json.dumps(body | fields, default=str).encode()
+    try:
+        request = urllib.request.Request(url, data, {"Content-Type": "application/json"})
+        urllib.request.build_opener(_NoRedirects).open(request, timeout=_SECONDS).close()
+    except (OSError, HTTPException, ValueError) as error:
+        cause = getattr(error, "code", None) or type(getattr(error, "reason", error)).__name__
+        return f"The webhook could not be told that this {event} ({cause}). Check its address."
+    return None

@@ -1,0 +1,1 @@
+"""The built-in recipes' parameters and data, as both halves know them."""

@@ -1,0 +1,1 @@
+"""Finds leaks and objects that are too small, and collects what is wrong."""

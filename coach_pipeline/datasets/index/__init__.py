@@ -1,0 +1,1 @@
+"""Lists, hashes and caches a dataset's files."""

@@ -1,0 +1,53 @@
+"""What a check remembers, so that unchanged files are not read again. Losing it costs only time."""
+
+import hashlib
+import os
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import TypeVar
+
+from coach_pipeline.contract.atomic import write_text
+from coach_pipeline.contract.errors import ModelError
+from coach_pipeline.contract.hashes import file_sha256, json_sha256
+from coach_pipeline.contract.stored import Stored
+from coach_pipeline.datasets.index.listing import Stamp
+from coach_pipeline.storage.locations import home_folder
+from coach_pipeline.vision import images
+
+Kept = TypeVar("Kept", bound=Stored)
+USER_CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "coach"
+_SECOND = 10**9
+
+
+def folder_for(dataset: Path) -> Path:
+    """In the home if there is one. A mere check must not make one, perhaps inside the dataset."""
+    top = home_folder() / "cache" if home_folder().is_dir() else USER_CACHE
+    return top / "datasets" / hashlib.sha256(bytes(dataset.resolve())).hexdigest()[:16]
+
+
+@cache
+def rules_version() -> str:
+    """Changes with the code that reads datasets."""
+    sources = [*sorted(Path(__file__).parents[1].rglob("*.py")), Path(images.__file__)]
+    return json_sha256([file_sha256(path) for path in sources])
+
+
+def are_trustworthy(stamps: Iterable[Stamp]) -> bool:
+    """Where times are whole seconds, a file just written can change again with the same stamp."""
+    recent = time.time_ns() - 3 * _SECOND
+    return not any(ctime > recent and ctime % _SECOND == 0 for _, _, ctime in stamps)
+
+
+def load(kind: type[Kept], path: Path) -> Kept | None:
+    with suppress(ModelError):
+        return kind.read(path)
+    return None
+
+
+def save(value: Stored, path: Path) -> None:
+    with suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_text(path, value.model_dump_json())

@@ -1,0 +1,87 @@
+"""Decodes and hashes each image, once for as long as its file is not written again."""
+
+import base64
+import hashlib
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from typing import NamedTuple
+
+from coach_pipeline.contract.errors import InputError
+from coach_pipeline.contract.events import Event, Progress
+from coach_pipeline.contract.stored import Stored
+from coach_pipeline.datasets.checks.similarity import perceptual_hash
+from coach_pipeline.datasets.index import cache
+from coach_pipeline.datasets.index.listing import Stamp
+from coach_pipeline.datasets.index.tree import Tree, read_plain_file
+from coach_pipeline.runtime.devices import usable_cores
+from coach_pipeline.vision.images import glance
+
+MAX_MEGABYTES = 1500
+_BATCH, _LARGE_BYTES = 256, 10**7
+
+
+class ImageFacts(NamedTuple):
+    stamp: Stamp
+    sha256: str
+    width: int  # Upright.
+    height: int
+    encoded_hash: str
+
+    @property
+    def look(self) -> bytes:
+        return base64.b64decode(self.encoded_hash)
+
+
+class _Remembered(Stored):
+    rules: str
+    images: dict[str, ImageFacts]
+
+
+def inspect_images(
+    tree: Tree, files: Sequence[str], report: Callable[[Event], None]
+) -> dict[str, ImageFacts]:
+    """Those that can be read. The others are reported."""
+    path = cache.folder_for(tree.root) / "images.json"
+    kept = cache.load(_Remembered, path)
+    known = kept.images if kept and kept.rules == cache.rules_version() else {}
+    found = {f: known[f] for f in files if f in known and known[f].stamp == tree.stamps[f]}
+    if not (new := [file for file in dict.fromkeys(files) if file not in found]):
+        return found
+    one_large_at_a_time = threading.Lock()
+
+    def inspect(file: str) -> ImageFacts | tuple[str, str]:
+        with one_large_at_a_time if tree.stamps[file][0] > _LARGE_BYTES else nullcontext():
+            return _inspect(tree, file)
+
+    with ThreadPoolExecutor(min(usable_cores(), 8)) as pool:
+        for start in range(0, len(new), _BATCH):
+            report(Progress(task="Reading the images", done=start, total=len(new)))
+            batch = new[start : start + _BATCH]
+            for file, result in zip(batch, pool.map(inspect, batch), strict=True):
+                if isinstance(result, ImageFacts):
+                    found[file] = result
+                else:
+                    tree.error(result[0], file, result[1])
+    if cache.are_trustworthy(tree.stamps[file] for file in new):
+        cache.save(_Remembered.model_construct(rules=cache.rules_version(), images=found), path)
+    return found
+
+
+def _inspect(tree: Tree, file: str) -> ImageFacts | tuple[str, str]:
+    path, stamp = tree.root / file, tree.stamps[file]
+    if stamp[0] > MAX_MEGABYTES * 10**6:
+        return "too-large", f"It is over the limit of {MAX_MEGABYTES} MB. Cut it up."
+    try:
+        file.encode()
+        content = read_plain_file(path)
+        size, small = glance(content, str(path))
+    except UnicodeError:
+        return "missing-image", "Its name is not UTF-8 text. Rename it."
+    except OSError as error:
+        return "missing-image", f"It cannot be opened ({error.strerror}). Restore it."
+    except InputError as error:
+        return "corrupt-image", str(error)
+    look = base64.b64encode(perceptual_hash(small)).decode()
+    return ImageFacts(stamp, hashlib.sha256(content).hexdigest(), *size, look)

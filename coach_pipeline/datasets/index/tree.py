@@ -1,0 +1,93 @@
+"""A dataset's files. Readers find theirs here, so no name in a label can lead anywhere else."""
+
+import json
+import posixpath
+import stat
+import unicodedata
+from collections import defaultdict
+from functools import cached_property
+from pathlib import Path
+
+from coach_pipeline.datasets.checks.problems import Problems
+from coach_pipeline.datasets.index.listing import Stamp
+from coach_pipeline.vision.images import IMAGE_SUFFIXES
+
+
+def folded(name: str) -> str:
+    """The same for names that differ only in letter case or Unicode normal form."""
+    return name.lower() if name.isascii() else unicodedata.normalize("NFC", name).casefold()
+
+
+def folder_of(file: str) -> str:
+    return file.rpartition("/")[0]
+
+
+def name_of(file: str) -> str:
+    return file.rpartition("/")[2]
+
+
+def without_suffix(file: str) -> str:
+    return posixpath.splitext(file)[0]
+
+
+def suffix_of(file: str) -> str:
+    return posixpath.splitext(file)[1].lower()
+
+
+class Tree:
+    """A file is known by its path below the root, with forward slashes."""
+
+    def __init__(self, root: Path, stamps: dict[str, Stamp], problems: Problems) -> None:
+        self.root, self.problems = root, problems
+        self.stamps = {file: stamps[file] for file in sorted(stamps) if name_of(file)[:1] != "."}
+        self._by_suffix: dict[str, list[str]] = defaultdict(list)
+        for file in self.stamps:
+            self._by_suffix[suffix_of(file)].append(file)
+
+    def ending_in(self, *suffixes: str) -> list[str]:
+        return sorted(file for suffix in suffixes for file in self._by_suffix.get(suffix, ()))
+
+    @cached_property
+    def images(self) -> list[str]:
+        return self.ending_in(*IMAGE_SUFFIXES)
+
+    @cached_property
+    def by_name(self) -> dict[str, list[str]]:
+        """Every file, by its folded name."""
+        found = defaultdict(list)
+        for file in self.stamps:
+            found[folded(name_of(file))].append(file)
+        return dict(found)
+
+    def error(self, code: str, file: str, message: str) -> None:
+        self.problems.error(code, self.root / file, message)
+
+    def warn(self, code: str, file: str, message: str) -> None:
+        self.problems.warn(code, self.root / file, message)
+
+    def read_bytes(self, file: str, max_megabytes: int) -> bytes | None:
+        if self.stamps[file][0] > max_megabytes * 10**6:
+            self.error("too-large", file, f"It is over the limit of {max_megabytes} MB. Split it.")
+            return None
+        try:
+            return read_plain_file(self.root / file)
+        except OSError as error:
+            self.error("unreadable-annotations", file, f"{error.strerror}. Restore it.")
+            return None
+
+    def read_text(self, file: str, max_megabytes: int) -> str | None:
+        """In any UTF, with a BOM or without."""
+        if (content := self.read_bytes(file, max_megabytes)) is None:
+            return None
+        try:
+            return content.decode(json.detect_encoding(content))
+        except UnicodeError:
+            self.error("unreadable-annotations", file, "This is not Unicode. Save it as UTF-8.")
+            return None
+
+
+def read_plain_file(path: Path, max_bytes: int = -1) -> bytes:
+    if not stat.S_ISREG(path.stat().st_mode):  # A pipe would block, and a device never end.
+        raise OSError(0, "It is not a plain file")
+    with path.open("rb") as file:
+        return file.read(max_bytes)

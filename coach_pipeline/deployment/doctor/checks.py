@@ -1,0 +1,144 @@
+"""What works on this machine. An error is something that would stop the home's next run."""
+
+import shutil
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Literal
+
+from coach_pipeline.contract.errors import CoachError, SetupError
+from coach_pipeline.deployment.doctor import containers, cuda
+from coach_pipeline.deployment.fleet import queues
+from coach_pipeline.deployment.fleet.membership import require_the_fleets_home
+from coach_pipeline.deployment.fleet.services import Services, find_services
+from coach_pipeline.execution import base_weights, runners
+from coach_pipeline.execution.image_build import exists, image_tag
+from coach_pipeline.home.layout import Home
+from coach_pipeline.home.settings import Settings, merge_params, merge_settings
+from coach_pipeline.recipes.catalogue import all_recipes, find_recipe
+from coach_pipeline.runtime.devices import choose_device, find_gpus
+from coach_pipeline.runtime.providers import package_clash
+from coach_pipeline.runtime.session import probe_provider
+
+_MIN_FREE_GB = 10
+
+
+@dataclass(frozen=True)
+class Finding:
+    name: str
+    status: Literal["ok", "note", "error"]
+    message: str
+
+
+def _try(name: str, check: Callable[[], str], *, needed: bool) -> Finding:
+    try:
+        return Finding(name, "ok", check())
+    except CoachError as error:
+        return Finding(name, "error" if needed else "note", str(error))
+
+
+def examine(home: Home) -> Iterator[Finding]:
+    try:
+        layers = [home.layer()]
+        settings = merge_settings(layers)
+        merge_params(layers, find_recipe(settings.model).params_type)
+        yield Finding("settings", "ok", f"Home {home.folder}, model {settings.model}.")
+    except CoachError as error:
+        settings = Settings()
+        yield Finding("settings", "error", str(error))
+
+    gpus = find_gpus()
+    variant = "cuda" if gpus and settings.device != "cpu" else "cpu"
+    yield _try(
+        "gpu", lambda: "; ".join(gpus) or _no_gpu(settings), needed=settings.device == "cuda"
+    )
+    yield _try("driver", cuda.driver, needed=variant == "cuda")
+    uses_podman = runners.uses_podman(settings)
+    yield from _podman(settings, gpus, variant, uses_podman)
+    yield _try(
+        "local runner",
+        lambda: f"torch {runners.trainer_versions()['torch']}",
+        needed=not uses_podman,
+    )
+    yield _try("onnx packages", _one_package, needed=True)
+    yield _try(
+        "onnx runtime",
+        lambda: probe_provider(variant),
+        needed=variant == "cpu" or settings.device == "cuda",
+    )
+    for name, recipe in all_recipes().items():
+        if hub_id := recipe.base_model:
+            found = base_weights.find_fetched(hub_id)
+            missing = f"Not fetched yet: run `coach fetch-base {name}`."
+            yield Finding(f"{name} weights", "ok" if found else "note", str(found or missing))
+    yield _disk("disk", home.folder, "Run `coach clean`.")
+    yield from _fleet(home)
+
+
+def _no_gpu(settings: Settings) -> str:
+    raise SetupError(f"Work runs on the CPU: {choose_device(settings.device).reason}.")
+
+
+def _one_package() -> str:
+    if clash := package_clash():
+        raise SetupError(clash)
+    return "onnxruntime and onnxruntime-gpu do not clash."
+
+
+def _podman(settings: Settings, gpus: list[str], variant: str, needed: bool) -> Iterator[Finding]:
+    yield (container := _try("podman", containers.starts, needed=needed))
+    if facts := containers.read_facts():
+        host = facts["host"]
+        is_rootless, limits = host["security"]["rootless"], bool(settings.memory)
+        yield _try("rootless", partial(containers.rootless, host), needed=needed and is_rootless)
+        yield _try("cgroups", partial(containers.cgroups, host), needed=needed and limits)
+        yield _disk("podman's disk", Path(facts["store"]["graphRoot"]), "Run `podman image prune`.")
+        if container.status == "ok":
+            yield _try("selinux", partial(containers.selinux, host), needed=needed)
+    if container.status == "ok":
+        uses_cdi = needed and variant == "cuda"
+        yield _try("gpu in podman", partial(containers.cdi, gpus), needed=uses_cdi)
+        image = settings.image or image_tag(find_recipe(settings.model), variant)
+        yield _try("image", partial(_image, image), needed=False)
+
+
+def _image(reference: str) -> str:
+    if not exists(reference):
+        raise SetupError(f"{reference} is not here yet. The first run gets it.")
+    return reference
+
+
+def _disk(name: str, folder: Path, fix: str) -> Finding:
+    def check() -> str:
+        nearest = next(path for path in (folder, *folder.parents) if path.exists())
+        free = shutil.disk_usage(nearest).free / 1e9
+        if free < _MIN_FREE_GB:
+            raise SetupError(f"Only {free:.1f} GB are free for {folder}. {fix}")
+        return f"{free:.0f} GB free."
+
+    return _try(name, check, needed=False)
+
+
+def _fleet(home: Home) -> Iterator[Finding]:
+    try:
+        if not (services := find_services(home)):
+            return
+    except CoachError as error:
+        yield Finding("fleet", "error", str(error))
+        return
+    yield _try("postgresql", services.check_postgres, needed=True)
+    yield (redis := _try("redis", services.check_redis, needed=True))
+    if redis.status == "ok":
+        yield _try("shared home", partial(require_the_fleets_home, home, services), needed=True)
+        yield _try("workers", partial(_workers, services), needed=True)
+
+
+def _workers(services: Services) -> str:
+    from coach_pipeline.deployment.fleet.broker import count_slots
+
+    slots = count_slots(services)
+    for queue in (queues.GPU, queues.CPU):
+        if not slots[queue]:
+            raise SetupError(f"Steps would wait for ever. Start `coach worker --queue {queue}`.")
+    return f"{slots[queues.GPU]} slot(s) for gpu steps, and {slots[queues.CPU]} for cpu steps."

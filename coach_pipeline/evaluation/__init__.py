@@ -1,1 +1,0 @@
-"""Scores predictions and shows them."""

@@ -1,0 +1,73 @@
+"""Short podman commands, and what their failures mean."""
+
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Generator, Sequence
+
+from coach_pipeline.contract.errors import SetupError
+from coach_pipeline.contract.events import Event
+from coach_pipeline.execution.process import LogTail, stream
+
+_CONTAINERS_CONF = "in containers.conf (or a file that CONTAINERS_CONF names)"
+_WRITE_CDI = "`sudo nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml`"
+_SYMPTOMS = {
+    "unresolvable CDI devices": "podman cannot find the GPU through CDI. Install NVIDIA's "
+    f"container toolkit and run {_WRITE_CDI}, or set device: cpu.",
+    "failed to stat CDI host device": f"A device in the CDI spec is gone. Run {_WRITE_CDI} again.",
+    "cgroups in hybrid mode": "crun does not support this machine's cgroups. Install runc and set "
+    f'`runtime = "runc"` under [engine] {_CONTAINERS_CONF}.',
+    "rlimit": "podman's default limits are above this machine's. Set `default_ulimits = "
+    '["nofile=20000:20000", "nproc=32768:32768"]`, or no more than `ulimit -Hn` and `ulimit -Hu`, '
+    f"under [containers] {_CONTAINERS_CONF}.",
+    "catatonit": "podman lacks its init program. Install the catatonit package.",
+    "newuidmap": "Rootless podman needs the uidmap package and a range in /etc/subuid.",
+    "is already in use": "Another container has this name. Remove it or choose another name.",
+    "no space left on device": "podman's disk is full. Free some, such as by `podman image prune`.",
+}
+
+
+def is_installed() -> bool:
+    return shutil.which("podman") is not None
+
+
+def diagnose(output: str) -> str | None:
+    return next((fix for sign, fix in _SYMPTOMS.items() if sign.lower() in output.lower()), None)
+
+
+def podman(*arguments: str) -> subprocess.CompletedProcess[str]:
+    try:
+        return subprocess.run(
+            ["podman", *arguments],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=120,
+            check=False,
+        )
+    except FileNotFoundError as error:
+        raise SetupError("podman is not installed. Install it, or set runner: local.") from error
+    except subprocess.TimeoutExpired as error:
+        raise SetupError(
+            f"`podman {arguments[0]}` did not answer in two minutes. Check `podman info`."
+        ) from error
+
+
+def require_working(*options: str) -> None:
+    """Start a container with no image. All is well if only the command is found wanting."""
+    with tempfile.TemporaryDirectory() as empty:
+        result = podman("run", "--rm", "--network=none", *options, "--rootfs", empty, "/absent")
+    if "/absent" not in result.stderr:
+        fix = diagnose(result.stderr) or "Fix it until `podman run` works."
+        raise SetupError(
+            f"podman is installed but cannot start a container. {fix} To do without it, set "
+            f"runner: local.\n\npodman said: {result.stderr.strip()[-1000:]}"
+        )
+
+
+def follow(command: Sequence[str], failure: str) -> Generator[Event, None, None]:
+    """Stream a slow command's output. If it fails, raise `failure` with the end of its log."""
+    tail = LogTail()
+    if (yield from stream(command, observe=tail.note)):
+        raise SetupError(tail.after(f"{failure} {diagnose(str(tail)) or ''}".strip()))

@@ -1,1 +1,0 @@
-"""Runs exported models in ONNX Runtime."""

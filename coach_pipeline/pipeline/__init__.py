@@ -1,0 +1,1 @@
+"""The stages, written once for every task and recipe."""

@@ -1,0 +1,1 @@
+"""Summaries, plots, CSV and the HTML report."""

@@ -1,0 +1,88 @@
+"""Runs an exported Tiny Recursive Model. The graph is one recursion; the loop is here."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from coach_pipeline.contract import files
+from coach_pipeline.contract.errors import InputError
+from coach_pipeline.contract.manifest import Manifest
+from coach_pipeline.contract.recipes import trm
+from coach_pipeline.runtime.session import LazySession, OnnxSession
+
+_TOKENS_IN_A_BATCH = 4096
+MAX_RECURSIONS = 1024
+
+
+class RecursiveModel:
+    """Safe to call from threads."""
+
+    def __init__(self, folder: Path, manifest: Manifest, device: str) -> None:
+        self._description = trm.TrmDescription.model_validate(manifest.model_dump())
+        self._session = LazySession(lambda: OnnxSession(lambda _: folder / files.ONNX, device))
+
+    @property
+    def provider(self) -> str:
+        return self._session.get().provider
+
+    def infer(self, input_ids: Sequence[int], *, recursions: int | None = None) -> list[int]:
+        """The answer's ids: when the model halts, or after exactly `recursions`."""
+        return self.infer_batch([input_ids], recursions=recursions)[0]
+
+    def infer_batch(
+        self, inputs: Iterable[Sequence[int]], *, recursions: int | None = None
+    ) -> list[list[int]]:
+        if recursions is not None and recursions not in range(1, MAX_RECURSIONS + 1):
+            raise InputError(f"Bad recursions={recursions!r}. Give 1 to {MAX_RECURSIONS}.")
+        answers: list[list[int]] = []
+        for ids in self._batches(inputs):
+            found, rows = np.empty_like(ids), np.arange(len(ids))
+            answer = latent = None
+            for _ in range(recursions or self._description.recursions):
+                logits, halt, answer, latent = self._recurse(ids[rows], answer, latent)
+                found[rows] = logits.argmax(axis=2)
+                if recursions is None:
+                    if not (going_on := halt <= trm.HALT_ABOVE).any():
+                        break
+                    rows, answer, latent = rows[going_on], answer[going_on], latent[going_on]
+            answers += map(self._description.shape.unpad, found.tolist())
+        return answers
+
+    def _first_confidences(self, inputs: Iterable[Sequence[int]]) -> NDArray[Any]:
+        """As TrmReference has them."""
+        rows = []
+        for ids in self._batches(inputs):
+            logits, halt, *_ = self._recurse(ids, None, None)
+            best = 1 / np.exp(logits - logits.max(axis=2, keepdims=True)).sum(axis=2)
+            rows.append(np.column_stack([best, halt]))
+        return np.concatenate(rows)
+
+    def _recurse(
+        self, ids: NDArray[Any], answer: NDArray[Any] | None, latent: NDArray[Any] | None
+    ) -> list[NDArray[Any]]:
+        if answer is None or latent is None:
+            answer = latent = np.zeros((*ids.shape, self._description.width), np.float32)
+        outputs = self._session.get().run(dict(zip(trm.INPUTS, (ids, answer, latent), strict=True)))
+        return [outputs[name] for name in trm.OUTPUTS]
+
+    def _batches(self, inputs: Iterable[Sequence[int]]) -> Iterator[NDArray[np.int64]]:
+        shape, checked = self._description.shape, map(self._check, inputs)
+        while rows := list(islice(checked, max(_TOKENS_IN_A_BATCH // shape.length, 1))):
+            yield shape.pad(rows)
+
+    def _check(self, ids: Any) -> Sequence[int]:
+        shape = self._description.shape
+        if (
+            isinstance(ids, Sequence | np.ndarray)
+            and 1 <= len(ids) <= shape.length
+            and all(np.isscalar(id_) and id_ in range(shape.vocabulary_size) for id_ in ids)
+        ):
+            return list(ids)
+        raise InputError(
+            f"Bad input_ids {ids!r:.80}. This model takes a list of 1 to {shape.length} ids, "
+            f"each from 0 to {shape.vocabulary_size - 1}."
+        )

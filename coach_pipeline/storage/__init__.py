@@ -1,0 +1,1 @@
+"""Where files are kept, and the locks on them."""

@@ -1,0 +1,1 @@
+"""The kinds of problem: their datasets, predictions, metrics and report sections."""

@@ -1,0 +1,1 @@
+"""Object detection: boxes, and masks where the model has them."""

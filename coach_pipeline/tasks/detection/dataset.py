@@ -1,0 +1,116 @@
+"""Labelled images, in any format that coach reads."""
+
+import hashlib
+import os
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+from coach_pipeline.contract.hashes import json_sha256
+from coach_pipeline.contract.stored import Stored
+from coach_pipeline.datasets.checks.problems import Problems
+from coach_pipeline.datasets.index import cache
+from coach_pipeline.datasets.index.listing import list_files, signature
+from coach_pipeline.datasets.options import DatasetOptions
+from coach_pipeline.datasets.reading import Reader, Reading, count_objects
+from coach_pipeline.reporting.summary import Summary, Value
+from coach_pipeline.tasks.detection import overview
+from coach_pipeline.vision.labels import LabelledImages
+
+
+@dataclass(frozen=True)
+class ImageDataset:
+    """A dataset that has been read and checked. Get one from `validate`."""
+
+    _labels: LabelledImages
+    _problems: Problems
+    _folder: Path
+    _format: str | None
+
+    @classmethod
+    def validate(cls, folder: str | os.PathLike[str], **options: Any) -> Self:
+        """Read the labels and every image. Raises DatasetError with all that is wrong.
+
+        The options are coach.yaml's: rename, ignore, drop_leaks, valid_share and split_seed.
+        """
+        return cls._read(Path(folder), Reading(DatasetOptions(**options)))
+
+    @classmethod
+    def _read(cls, folder: Path, how: Reading) -> Self:
+        reader = Reader(folder, list_files(folder), how)
+        reader.problems.raise_errors()
+        return cls(reader.labels, reader.problems, folder, reader.format)
+
+    @property
+    def classes(self) -> list[str]:
+        return list(self._labels.classes)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of the pixels' files and the labels, wherever they lie and whenever touched."""
+        digest = hashlib.sha256(json_sha256(self._labels.classes).encode())
+        for name, split in self._labels.splits.items():
+            digest.update(json_sha256([name, split.category_ids]).encode())
+            split.add_to(digest.update)
+        return digest.hexdigest()
+
+    def files(self) -> Iterator[Path]:
+        return (Path(s.path) for split in self._labels.splits.values() for s in split.samples)
+
+    def write(self, path: Path) -> None:
+        self._labels.write(path)
+
+    def summary(self) -> Summary:
+        splits = self._labels.splits
+        counts = {name: count_objects(split) for name, split in splits.items()}
+        values: dict[str, Value] = {"format": self._format, "classes": len(self.classes)}
+        for name, split in splits.items():
+            values |= {
+                f"{name}_images": len(split.samples),
+                f"{name}_objects": counts[name].total(),
+            }
+        rows: list[dict[str, Value]] = [
+            {"class": class_, **{name: count[label] for name, count in counts.items()}}
+            for label, class_ in enumerate(self.classes)
+        ]
+        drawn = overview.draw_overview(
+            self.classes, splits["train"], cache.folder_for(self._folder)
+        )
+        return Summary(values, {"objects_per_class": rows}, drawn, list(map(str, self._problems)))
+
+
+class _Checked(Stored):
+    key: str
+    result: dict[str, Any]
+
+
+def check(folder: Path, how: Reading = Reading()) -> dict[str, Any]:  # noqa: B008 (it is frozen)
+    """The result of `coach check`. While no file has been written, it is remembered whole."""
+    stamps, path = list_files(folder), cache.folder_for(folder) / "check.json"
+    inputs = [
+        str(folder),
+        signature(stamps),
+        how.options.model_dump(),
+        how.input_size,
+        how.tile_size,
+    ]
+    key = json_sha256([*inputs, cache.rules_version()])
+    if (kept := cache.load(_Checked, path)) and kept.key == key:
+        return kept.result
+    reader = Reader(folder, stamps, how)
+    result = {
+        "ok": not reader.problems.errors,
+        "format": reader.format,
+        "classes": reader.labels.classes,
+        "splits": {
+            name: {"images": len(split.samples), "objects": count_objects(split).total()}
+            for name, split in reader.labels.splits.items()
+        },
+        "problems": [asdict(problem) for problem in reader.problems],
+    }
+    # A file that could not be opened may open next time, with the same stamp.
+    if result["ok"] and cache.are_trustworthy(stamps.values()):
+        cache.save(_Checked(key=key, result=result), path)
+    return result

@@ -1,0 +1,95 @@
+"""How far a score would move on other images of the same kind."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from coach_pipeline.vision.average_precision import Matches
+
+RESAMPLES = 1000
+_Z = 1.96
+_CELLS_AT_ONCE = 2_000_000
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A figure and its 95% interval. None means not measurable."""
+
+    value: float | None
+    low: float | None = None
+    high: float | None = None
+
+    def __str__(self) -> str:
+        if self.value is None:
+            return "not measurable"
+        if self.low is None or self.high is None:
+            return f"{self.value:.3f}"
+        return f"{self.value:.3f} ({self.low:.3f} to {self.high:.3f})"
+
+
+def share(count: int, total: int) -> Estimate:
+    return Estimate(count / total, *_wilson(count / total, total, _Z)) if total else Estimate(None)
+
+
+def scores(draws: NDArray[np.float64], model: Matches) -> tuple[Estimate, Estimate]:
+    """AP and AP50, from one model's rows of `resample`.
+
+    A split with few misses resamples to nearly the same score every time. So a score is never
+    taken as surer than a plain share of its objects would be, at each of its IoU thresholds.
+    """
+    counts = model.objects.sum(axis=0)
+    counts = counts[counts > 0]
+    objects = len(counts) ** 2 / (1 / counts).sum() if len(counts) else 0  # Classes weigh alike.
+    images = len(model.objects)
+    return _estimate(draws[:, 0], images, 10 * objects), _estimate(draws[:, 1], images, objects)
+
+
+def difference(ours: NDArray[np.float64], theirs: NDArray[np.float64], images: int) -> Estimate:
+    """Of AP, on the same resamples."""
+    return _estimate(ours[:, 0] - theirs[:, 0], images, None)
+
+
+def _estimate(draws: NDArray[np.float64], images: int, max_trials: float | None) -> Estimate:
+    value, resampled = float(draws[0]), draws[1:][~np.isnan(draws[1:])]
+    if math.isnan(value) or len(resampled) < 2:
+        return Estimate(None if math.isnan(value) else value)
+    z = _Z + 2.4 / (images - 1)  # Near Student's t.
+    variance = float(resampled.var()) * images / (images - 1)
+    if max_trials is None:
+        low, high = value - z * math.sqrt(variance), value + z * math.sqrt(variance)
+    else:
+        trials = value * (1 - value) / variance if variance > 1e-12 else 0
+        low, high = _wilson(value, min(trials if trials > 1e-6 else images, max_trials), z)
+    # AP runs high on few images, and higher again on a resample of them. Allow for as much.
+    bias, least = float(resampled.mean()) - value, -1 if max_trials is None else 0
+    return Estimate(value, max(low - max(bias, 0), least), min(high - min(bias, 0), 1))
+
+
+def _wilson(value: float, trials: float, z: float) -> tuple[float, float]:
+    middle = (value * trials + z**2 / 2) / (trials + z**2)
+    reach = z * math.sqrt(trials * value * max(1 - value, 0) + z**2 / 4) / (trials + z**2)
+    return max(middle - reach, 0), min(middle + reach, 1)
+
+
+def resample(models: Sequence[Matches], count: int = RESAMPLES) -> NDArray[np.float64]:
+    """(models, 1 + count, 2): AP and AP50 on the split, then on the same resamples of its images.
+
+    One image gives no resamples, since all would be alike.
+    """
+    images = len(models[0].objects)
+    weights = np.ones((1 + count * (images > 1), images), np.int32)
+    random = np.random.default_rng(0)
+    for row in weights[1:]:
+        row[:] = np.bincount(random.integers(images, size=images), minlength=images)
+    draws = np.empty((len(models), len(weights), 2))
+    for model, its_draws in zip(models, draws, strict=True):
+        step = max(_CELLS_AT_ONCE // max(int(np.bincount(model.labels, minlength=1).max()), 1), 1)
+        for start in range(0, len(weights), step):
+            ap = model.precision(weights[start : start + step])
+            measured = (~np.isnan(ap[..., 0])).sum(axis=1, keepdims=True)
+            overall = np.nansum(ap, axis=1) / np.where(measured, measured, np.nan)
+            its_draws[start : start + step] = np.column_stack([overall.mean(axis=1), overall[:, 0]])
+    return draws

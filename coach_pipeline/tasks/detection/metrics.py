@@ -1,0 +1,28 @@
+"""A detector's scores on a split."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+from coach_pipeline.reporting.summary import Summary, Value
+from coach_pipeline.vision.average_precision import average_precision
+from coach_pipeline.vision.labels import Split
+
+
+def score_detections(
+    classes: Sequence[str], split: Split, results: Sequence[Mapping[str, Any]], with_masks: bool
+) -> Summary:
+    objects = Counter(a.label for s in split.samples for a in s.annotations if not a.crowd)
+    values: dict[str, Value] = {}
+    rows: list[dict[str, Value]] = [
+        {"class": name, "category_id": split.category_ids[label], "objects": objects[label]}
+        for label, name in enumerate(classes)
+    ]
+    kinds: dict[str, Literal["bbox", "segm"]] = {"": "bbox"}
+    if with_masks and split.has_masks:
+        kinds["mask_"] = "segm"
+    for prefix, kind in kinds.items():
+        overall, per_class = average_precision(split, results, kind)
+        for row, score in zip([values, *rows], [overall, *per_class], strict=True):
+            row |= {f"{prefix}ap": score.ap, f"{prefix}ap50": score.ap50}
+    return Summary(values, {"per_class": rows})

@@ -1,0 +1,74 @@
+"""Precision and recall against confidence, at IoU 0.5, and the choice of a threshold."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from coach_pipeline.tasks.options import Goal
+from coach_pipeline.vision.average_precision import UNMATCHED, Matches
+from coach_pipeline.vision.detector_graph import DEFAULT_THRESHOLD
+
+STEPS = 1000  # A threshold is a whole number of these.
+_GRID = np.arange(STEPS + 1) / STEPS
+
+
+def steps_of(scores: NDArray[np.float64]) -> NDArray[np.intp]:
+    """The highest threshold, in steps, that each score reaches."""
+    return _GRID.searchsorted(scores, side="right") - 1
+
+
+def step_of(threshold: float) -> int:
+    return min(max(round(threshold * STEPS), 0), STEPS)
+
+
+class Curve:
+    """One class. Each array has an entry for every threshold from 0 to 1."""
+
+    def __init__(self, matches: Matches, label: int) -> None:
+        rows = matches.rows_of(label)
+        steps, matched = steps_of(matches.scores[rows]), matches.matched[rows, 0]
+        self.objects = int(matches.objects[:, label].sum())
+        self.right, self.wrong = (
+            np.bincount(steps[chosen], minlength=STEPS + 1)[::-1].cumsum()[::-1]
+            for chosen in (matched >= 0, matched == UNMATCHED)
+        )
+        found, objects = self.right + self.wrong, self.objects or np.nan
+        self.precision = self.right / np.where(found, found, np.nan)
+        self.recall = self.right / objects
+        self.f1 = 2 * self.right / (found + objects)
+
+    def at(self, threshold: float) -> dict[str, float | None]:
+        curves = {"precision": self.precision, "recall": self.recall, "f1": self.f1}
+        values = {name: float(curve[step_of(threshold)]) for name, curve in curves.items()}
+        return {name: None if np.isnan(value) else value for name, value in values.items()}
+
+
+@dataclass(frozen=True)
+class Choice:
+    threshold: float
+    reason: str
+    is_met: bool = True
+
+
+def choose(curve: Curve, goal: Goal) -> Choice:
+    if not curve.objects:
+        reason = "The default: with no objects to find, nothing is measurable."
+        return Choice(DEFAULT_THRESHOLD, reason, not goal.least)
+    if not curve.right[1]:
+        return Choice(DEFAULT_THRESHOLD, "The default: no threshold finds any.", not goal.least)
+    if not goal.least:
+        return Choice(_best(curve.f1), "Chosen for the best F1.")
+    is_recall = goal.measure == "recall"
+    held, gained = (curve.recall, curve.precision) if is_recall else (curve.precision, curve.recall)
+    if (meets := held >= goal.least)[1:].any():
+        return Choice(_best(np.where(meets, gained, np.nan)), f"Chosen to meet {goal}.")
+    reason = f"The goal {goal} cannot be met: the most is {np.nanmax(held[1:]):.3f}."
+    return Choice(_best(curve.f1), f"{reason} Chosen for the best F1 instead.", is_met=False)
+
+
+def _best(values: NDArray[np.float64]) -> float:
+    """The middle of the first stretch of best values, so far from the scores on either side."""
+    is_best = np.append(values[1:] == np.nanmax(values[1:]), False)
+    first = int(is_best.argmax())
+    return (1 + first + int(is_best[first:].argmin()) // 2) / STEPS

@@ -1,0 +1,1 @@
+"""Images, labels, boxes, masks, tiles and drawing. It is copied into the image."""

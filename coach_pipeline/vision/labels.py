@@ -1,0 +1,80 @@
+"""`dataset.json`: labelled images in the one form that training and evaluation read."""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+from pydantic import BaseModel
+
+from coach_pipeline.contract.atomic import write_text
+from coach_pipeline.contract.errors import DatasetError
+from coach_pipeline.contract.hashes import json_sha256
+from coach_pipeline.contract.stored import Stored
+from coach_pipeline.vision.images import open_image
+
+Id = int | str
+Rle = dict[str, Any]  # COCO's compressed form: {"size": [height, width], "counts": text}.
+
+
+@dataclass(frozen=True, slots=True)
+class Annotation:
+    label: int  # An index into the dataset's classes.
+    # As labelled, in pixels of the upright image. Only training clips boxes and drops empty
+    # ones, so that scores equal those of any COCO tool given the original file.
+    box_xywh: tuple[float, float, float, float]
+    crowd: bool = False
+    mask: Rle | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    id: Id
+    file_name: str
+    path: str  # On the host, with links resolved.
+    sha256: str
+    width: int
+    height: int
+    annotations: tuple[Annotation, ...]
+
+    def open(self, host_root: Path = Path("/")) -> Image.Image:
+        """The image, provided that it is still the one that the fingerprint covers."""
+        try:
+            content = (host_root / self.path.lstrip("/")).read_bytes()
+        except OSError as error:
+            raise DatasetError(
+                f"Cannot read {self.path}: {error.strerror}. Restore it and train again."
+            ) from error
+        if hashlib.sha256(content).hexdigest() != self.sha256:
+            raise DatasetError(f"{self.path} changed after the dataset was checked. Train again.")
+        return open_image(content, self.path)
+
+
+class Split(BaseModel):
+    category_ids: list[Id]  # This split's own id for each of the dataset's classes.
+    samples: list[Sample]
+
+    @property
+    def has_masks(self) -> bool:
+        return any(a.mask for sample in self.samples for a in sample.annotations)
+
+    def fingerprint(self, *context: object) -> str:
+        """A hash of the pixels' files and the labels, wherever they lie and whenever touched."""
+        digest = hashlib.sha256(json_sha256([context, self.category_ids]).encode())
+        self.add_to(digest.update)
+        return digest.hexdigest()
+
+    def add_to(self, update: Callable[[bytes], None]) -> None:
+        for s in self.samples:
+            objects = [(a.label, a.box_xywh, a.crowd, a.mask) for a in s.annotations]
+            update(json_sha256([s.id, s.file_name, s.sha256, objects]).encode())
+
+
+class LabelledImages(Stored):
+    classes: list[str]
+    splits: dict[str, Split]
+
+    def write(self, path: Path) -> None:
+        write_text(path, self.model_dump_json())

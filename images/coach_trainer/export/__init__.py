@@ -1,0 +1,1 @@
+"""Traces models as ONNX graphs, and rewrites those in other precisions."""

@@ -1,0 +1,110 @@
+"""Traces a model's method as an ONNX graph, changes it and saves it."""
+
+import ast
+import itertools
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+import torch
+from numpy.typing import NDArray
+from onnx_ir.passes.common import RemoveUnusedNodesPass
+from torch import Tensor, nn
+
+from coach_pipeline.contract import files
+from coach_pipeline.contract.atomic import PARTIAL_SUFFIX, atomically
+
+OPSET = 20
+
+
+class _Part(nn.Module):
+    """One method of a model, as a module that torch can export."""
+
+    def __init__(self, model: nn.Module, method: Callable[..., object]) -> None:
+        super().__init__()
+        self.model, self.method = model, method
+
+    def forward(self, *inputs: Tensor) -> object:
+        return self.method(*inputs)
+
+
+def trace(
+    model: nn.Module,
+    method: Callable[..., object],
+    inputs: Mapping[str, tuple[Tensor, str | None]],
+    outputs: Sequence[str],
+    translations: Any = None,
+) -> ir.Model:
+    """`inputs` gives each input's example, and the name of its first axis if that may vary."""
+    program = torch.onnx.export(
+        _Part(model, method).eval(),
+        tuple(example for example, _ in inputs.values()),
+        input_names=list(inputs),
+        output_names=list(outputs),
+        dynamic_shapes=(tuple({0: axis} if axis else None for _, axis in inputs.values()),),
+        opset_version=OPSET,
+        custom_translation_table=translations,
+        verbose=False,
+    )
+    assert program is not None
+    for node in program.model.graph.all_nodes():
+        scopes = ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]"))
+        node.metadata_props.clear()  # Stack traces, with this machine's paths in them.
+        if len(scopes) > 1 and node.op_type == "MatMul":
+            node.metadata_props["module"] = scopes[-2]
+    return program.model
+
+
+def save_graph(model: ir.Model, run: Path) -> None:
+    # The graph names its data file, so both get their final names in a folder of their own.
+    with tempfile.TemporaryDirectory(prefix=".", suffix=PARTIAL_SUFFIX, dir=run) as folder:
+        ir.save(model, Path(folder, files.ONNX), external_data=files.ONNX_DATA)
+        for name in (files.ONNX_DATA, files.ONNX):
+            Path(folder, name).replace(run / name)
+
+
+def save_variant(run: Path, name: str, rewrite: Callable[[ir.Graph], None]) -> None:
+    """A rewritten copy of model.onnx. It holds new weights itself, and shares the rest."""
+    model = ir.load(run / files.ONNX)
+    rewrite(model.graph)
+    RemoveUnusedNodesPass()(model)
+    used = {node.domain for node in model.graph.all_nodes()}
+    versions = {domain: model.opset_imports.get(domain, 1) for domain in sorted(used)}
+    model.opset_imports.clear()
+    model.opset_imports.update(versions)
+    with atomically(run / name) as partial:
+        ir.save(model, partial, format="protobuf")
+
+
+def weight_of(value: ir.Value | None) -> NDArray[Any] | None:
+    return None if value is None or value.const_value is None else value.const_value.numpy()
+
+
+class Replacement:
+    """Builds nodes to take the place of others."""
+
+    def __init__(self, graph: ir.Graph, node: ir.Node) -> None:
+        self._graph, self._nodes = graph, list[ir.Node]()
+        self._names = (f"{node.outputs[0].name}/{number}" for number in itertools.count())
+
+    def weight(self, array: NDArray[Any]) -> ir.Value:
+        tensor = ir.tensor(np.array(array, order="C"), name=next(self._names))
+        value = ir.val(tensor.name, tensor.dtype, list(array.shape), const_value=tensor)
+        self._graph.register_initializer(value)
+        return value
+
+    def op(
+        self, kind: str, *inputs: ir.Value | None, domain: str = "", **attributes: Any
+    ) -> ir.Value:
+        node = ir.node(kind, inputs, attributes, domain=domain, name=next(self._names))
+        node.outputs[0].name = node.name
+        self._nodes.append(node)
+        return node.outputs[0]
+
+    def replace(self, old: Sequence[ir.Node], result: ir.Value) -> None:
+        ir.convenience.replace_nodes_and_values(
+            self._graph, old[-1], old, self._nodes, old[-1].outputs[:1], [result]
+        )

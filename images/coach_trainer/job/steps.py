@@ -1,0 +1,95 @@
+"""Does a job's steps."""
+
+import pkgutil
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from coach_pipeline.contract import files
+from coach_pipeline.contract.errors import SetupError
+from coach_pipeline.contract.events import Event, Finished, Started
+from coach_pipeline.contract.job import Job
+from coach_trainer.host.lifeline import Lifeline
+from coach_trainer.job.session import RecipeTrainer, Session
+from coach_trainer.loop import Loop, replicas
+from coach_trainer.loop.weights import load_weights
+
+
+def confirm_device(job: Job) -> tuple[torch.device, str]:
+    if job.device == "cpu":
+        return torch.device("cpu"), f"{torch.get_num_threads()} CPU threads"
+    if not torch.cuda.is_available():
+        raise SetupError(
+            f"The job asks for CUDA, but PyTorch {torch.__version__} in the trainer sees no GPU. "
+            "Run `coach doctor`, or set device: cpu."
+        )
+    # Full precision outside autocast, so that PyTorch and ONNX Runtime can be compared.
+    torch.backends.cudnn.allow_tf32 = False
+    return torch.device("cuda"), torch.cuda.get_device_name()
+
+
+def run_job(
+    job: Job,
+    emit: Callable[[Event], None],
+    lifeline: Lifeline,
+    *,
+    run: Path,
+    cache: Path,
+    base: Path | None,
+    host_root: Path,
+) -> None:
+    device, device_name = confirm_device(job)
+    replicas.join(device)
+    if job.processes > 1:
+        device_name = f"{job.processes} x {device_name}"
+    emit = replicas.from_leader_only(emit)
+    session = Session(job, run, cache, base, host_root, device, emit, lifeline)
+    for step in job.steps:
+        emit(Started(task=step, device=device.type, device_name=device_name))
+        torch.manual_seed(job.params["seed"])
+        recipe: RecipeTrainer = pkgutil.resolve_name(job.trainer)(session)
+        results = _train(recipe, session) if step == "train" else _export(recipe, session)
+        emit(Finished(task=step, results=results))
+
+
+def _train(recipe: RecipeTrainer, session: Session) -> dict[str, Any]:
+    job = session.job
+    if job.initial_sha256:
+        load_weights(recipe.model, session.run / files.INITIAL_WEIGHTS, recipe.optional_weights)
+    loop = Loop(
+        recipe,
+        session.run,
+        emit=session.emit,
+        data_id=job.dataset_fingerprint,
+        interrupted=session.lifeline.is_cut,
+    )
+    with session.lifeline.unsaved_work():
+        history = loop.train()
+    if replicas.is_leader():
+        for name in (files.WEIGHTS, files.SAFETENSORS, files.CHECKPOINT):
+            session.announce(name)
+    state = loop.snapshot()
+    shown = ("step_seconds", "gpu_", "peak_", "capture")
+    results = {
+        **{f"best_{name}": value for name, value in history.best.metrics.items()},
+        "best_epoch": history.best.epoch,
+        "epochs": len(history.epochs),
+        "steps": state.step,
+        "stop_reason": history.stop_reason,
+        "final_loss": history.final_loss,
+        f"{state.unit}_per_second": state.units_per_second,
+        **{name: value for name, value in asdict(state).items() if name.startswith(shown)},
+        "trained_parameters": sum(p.numel() for p in recipe.model.parameters() if p.requires_grad),
+        "changes": loop.steering.changes,
+    }
+    return {name: value for name, value in results.items() if value is not None}
+
+
+def _export(recipe: RecipeTrainer, session: Session) -> dict[str, Any]:
+    if not session.job.untuned:
+        load_weights(recipe.model, session.run / files.WEIGHTS)
+    recipe.model.eval()
+    return recipe.export()

@@ -1,0 +1,71 @@
+"""Loads a transformers folder, whole or not at all."""
+
+import shutil
+from typing import Any, TypeVar
+
+import torch
+from safetensors import SafetensorError
+from tokenizers import Tokenizer
+from transformers import AutoTokenizer, PreTrainedModel
+
+from coach_pipeline.contract import files
+from coach_pipeline.contract.atomic import atomically
+from coach_pipeline.contract.errors import ModelError
+from coach_trainer.job.session import Session
+
+Model = TypeVar("Model", bound=PreTrainedModel)
+
+
+def _unusable(session: Session, reason: str) -> ModelError:
+    source = session.job.base.source if session.job.base else "the checkpoint"
+    return ModelError(
+        f"Cannot use {source} as {session.job.recipe} weights: {reason}. Set `checkpoint` to a "
+        f"folder that transformers saved from this architecture, or unset it for the base model."
+    )
+
+
+def load_pretrained(architecture: type[Model], session: Session) -> Model:
+    """The frozen model. transformers would fill a missing tensor at random and only warn."""
+    try:
+        loaded: Any = architecture.from_pretrained(
+            str(session.base),
+            dtype=torch.float32,
+            use_safetensors=True,
+            local_files_only=True,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,  # To be reported below, with the rest.
+        )
+    except (OSError, ValueError, SafetensorError) as error:
+        raise _unusable(session, f"{error!s:.300}") from error
+    model, report = loaded
+    faults = [
+        f"{len(keys)} {kind} keys, such as {min(map(str, keys))}"
+        for kind in ("missing", "unexpected", "mismatched")
+        if (keys := report[f"{kind}_keys"])
+    ]
+    if faults:
+        raise _unusable(session, "; ".join(faults))
+    frozen: Model = model.requires_grad_(False).eval()
+    return frozen
+
+
+def load_tokenizer(session: Session, length: int) -> Tokenizer:
+    """The base's tokenizer, set to pad to `length` and never to cut."""
+    try:
+        wrapper = AutoTokenizer.from_pretrained(str(session.base), local_files_only=True)
+    except (OSError, ValueError) as error:
+        raise _unusable(session, f"its tokenizer does not load ({error!s:.300})") from error
+    tokenizer: Tokenizer = wrapper.backend_tokenizer
+    tokenizer.no_truncation()
+    tokenizer.enable_padding(
+        length=length, pad_id=wrapper.pad_token_id, pad_token=wrapper.pad_token
+    )
+    return tokenizer
+
+
+def pass_on_licence(session: Session) -> None:
+    """A tuned model is a derivative of its base, so the base's terms travel with it."""
+    if session.base and (licences := sorted(session.base.glob("LICEN[SC]E*"))):
+        with atomically(session.run / files.BASE_LICENCE) as partial:
+            shutil.copyfile(licences[0], partial)
+        session.announce(files.BASE_LICENCE)

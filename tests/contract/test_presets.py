@@ -1,0 +1,76 @@
+import pytest
+import torch
+
+from coach_pipeline import CocoRoboflow, OwlVit, OwlVitParams, RunContext
+from coach_pipeline.contract.events import drain
+from coach_pipeline.contract.recipes.owlvit import PRESETS
+from coach_pipeline.execution.runners import LocalRunner
+from coach_pipeline.home.settings import Layer, merge_params
+from coach_pipeline.pipeline.plan import make_plan
+from coach_trainer.detection.recipe import params_of
+from coach_trainer.loop import precision
+from tests.support.sessions import make_session
+
+FIRST_DEFAULTS = {"num_epochs": 10, "learning_rate": 4e-4, "views": 4, "lora_layers": 2}
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_a_preset_holds_valid_values_and_yields_to_any_that_are_given(preset):
+    expected = OwlVitParams(preset=None, **PRESETS[preset] | {"views": 7}).model_dump()
+    layers = [Layer("home", {"params": {"views": 7}}), Layer("set", {"params": {"preset": preset}})]
+    for ordered in (layers, layers[::-1]):
+        assert merge_params(ordered, OwlVitParams).model_dump() == expected | {"preset": preset}
+
+
+def test_a_rank_is_never_set_in_vain():
+    assert (OwlVitParams().lora_layers, OwlVitParams(lora_rank=4).lora_layers) == (0, 2)
+
+
+@pytest.mark.parametrize(
+    ("given", "initial", "epochs"),
+    [
+        ({}, None, PRESETS["balanced"]["num_epochs"]),
+        ({}, "abc", PRESETS["balanced"]["warm_epochs"]),
+        ({"num_epochs": 7}, "abc", 7),
+        ({"num_epochs": 7, "warm_epochs": 1}, "abc", 1),
+    ],
+)
+def test_a_warm_start_is_short_unless_told_otherwise(tmp_path, given, initial, epochs):
+    session = make_session(tmp_path, OwlVitParams(**given))
+    session.job.initial_sha256 = initial
+    assert params_of(OwlVitParams, session).num_epochs == epochs
+
+
+@pytest.mark.parametrize("what", ["image", "run"])
+def test_the_first_releases_images_and_runs_get_its_parameters(
+    tmp_path, dataset, small_owlvit, monkeypatch, what
+):
+    context = RunContext(tmp_path, runner="local")
+    asked = OwlVitParams(checkpoint=small_owlvit, seed=3)
+    arguments = OwlVit, CocoRoboflow.validate(dataset), context, asked
+    job = drain(make_plan(*arguments)).job
+    assert job.params["refiner_crops"] > 0
+    if what == "image":
+        monkeypatch.setattr(LocalRunner, "is_first_release", True)
+    else:
+        job.model_copy(update={"params": FIRST_DEFAULTS}).write(tmp_path / "job.json")
+    stated = drain(make_plan(*arguments)).job.params
+    assert stated.items() >= (FIRST_DEFAULTS | {"seed": 3}).items()
+    assert not stated.keys() & set(OwlVitParams.added)
+    read = OwlVitParams.of_job(stated)
+    assert (read.refiner_crops, read.int8_features, read.warm_epochs) == (0, False, None)
+
+
+@pytest.mark.parametrize(
+    ("has_bf16", "width", "wanted", "expected"),
+    [
+        (True, 512, True, torch.bfloat16),
+        (True, 64, True, None),
+        (False, 512, True, None),
+        (True, 512, False, None),
+    ],
+)
+def test_a_cpu_uses_bf16_only_where_that_is_faster(monkeypatch, has_bf16, width, wanted, expected):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": has_bf16})
+    params = OwlVitParams(mixed_precision=wanted)
+    assert precision.low_precision(params, torch.nn.Linear(width, width)) == expected

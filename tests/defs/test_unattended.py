@@ -1,0 +1,172 @@
+"""One `coach ui`, with its real daemon, podman and a browser. Each test goes on from the last.
+
+`make screenshots` runs the browser's test on BCCD, and keeps what it sees.
+"""
+
+import os
+import re
+import shutil
+import time
+from pathlib import Path
+
+import dagster as dg
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from benchmarks.deployment import FINISHED, Deployment
+from coach_pipeline import OwlVit
+from tests.support.helpers import ROOT, SHARED_DATA, edit_labels, read_json, run, wait_until
+
+pytestmark = pytest.mark.podman
+
+NAME = "-line 3: 'pièces'"
+SETTLE_SECONDS = 6
+SCREENSHOTS = bool(os.environ.get("SCREENSHOTS"))
+
+
+@pytest.fixture(scope="module")
+def ui(tmp_path_factory, small_owlvit):
+    folder = tmp_path_factory.mktemp("unattended")
+    (folder / "home/datasets").mkdir(parents=True)
+    params = f"checkpoint: {small_owlvit}, image_size: 192, num_epochs: 12, learning_rate: 0.003"
+    settings = f"runner: podman\nsettle_seconds: {SETTLE_SECONDS}\ncron: '* * * * *'\n"
+    (folder / "home/coach.yaml").write_text(
+        settings + f"params: {{{params}}}\n" * (not SCREENSHOTS)
+    )
+    with Deployment(folder / "home", folder / "log") as deployment:
+        wait_until(lambda: deployment.ticks("dataset_folders"), 180)
+        yield deployment
+
+
+def finished(ui, name, count, seconds=400):
+    wait_until(lambda: sum(run["status"] in FINISHED for run in ui.runs(name)) >= count, seconds)
+    return ui.runs(name)
+
+
+def tick_that_says(ui, name, words, since=0):
+    def ticks():
+        return [tick for tick in ui.ticks(name, since) if words in (tick["skipReason"] or "")]
+
+    return wait_until(ticks, 150)[0]
+
+
+def test_a_slow_copy_gives_one_run_and_a_model_whatever_lies_beside_it(ui, scratches):
+    datasets = ui.home / "datasets"
+    (datasets / "broken.zip").write_text("not a zip file")
+    shutil.copytree(scratches, datasets / "upload.tmp")
+    for source in sorted(filter(Path.is_file, scratches.rglob("*"))):
+        target = datasets / NAME / source.relative_to(scratches)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source, target)
+        time.sleep(0.8)  # In all, more than twice the time to settle.
+    assert [run["status"] for run in finished(ui, NAME, 1)] == ["SUCCESS"]
+    assert OwlVit.load(ui.home / "models" / NAME / "current").classes == ["scratch", "pit"]
+    assert [run["status"] for run in ui.runs("broken")] == ["FAILURE"]
+    assert len(ui.runs()) == 2
+
+
+def test_dagster_shows_what_is_out_of_date(ui):
+    def status():
+        asset = '{ assetNodeOrError(assetKey: {path: ["training_run"]}) { ... on AssetNode {'
+        return ui.ask(f'{asset} staleStatus(partition: "{NAME}") }} }} }}')["assetNodeOrError"]
+
+    assert status() == {"staleStatus": "FRESH"}
+    with dg.DagsterInstance.from_config(str(ui.home / "dagster")) as instance:
+        other = {"dagster/data_version": "other data"}
+        instance.report_runless_asset_event(
+            dg.AssetMaterialization("dataset", partition=NAME, tags=other)
+        )
+    assert status() == {"staleStatus": "STALE"}
+
+
+def test_touching_the_files_gives_no_run(ui):
+    tick = tick_that_says(ui, "dataset_folders", "Nothing new")
+    for path in (ui.home / "datasets" / NAME).rglob("*"):
+        path.touch()
+    for words in (f"Waiting for {NAME}", "Nothing new"):
+        tick = tick_that_says(ui, "dataset_folders", words, since=tick["timestamp"])
+    assert len(ui.runs()) == 2
+
+
+def test_a_changed_label_gives_one_run_and_the_current_model_is_scored_again(ui):
+    with edit_labels(ui.home / "datasets" / NAME, "valid") as coco:
+        coco["annotations"][0]["bbox"][0] += 25
+    _, second = finished(ui, NAME, 2)
+    assert (second["status"], second["tags"]["coach/reason"]) == ("SUCCESS", "the data changed")
+    verdict = read_json(ui.home / "runs" / NAME / second["tags"]["coach/run"] / "gate.json")
+    scores = verdict["current"] and [verdict["current"][key] for key in ("now", "when_promoted")]
+    # Training can give the very same model, since no training label changed.
+    assert scores[0] != scores[1] if scores else verdict["version"] == 1
+
+
+def take_screenshots(ui, page, name):
+    def has_trained_a_while():
+        logs = ui.home.glob("runs/*/*/events.jsonl")
+        return any('"epoch":5' in path.read_text() for path in logs)
+
+    run_page = page.url
+    page.goto("about:blank")  # A live page, drawn without a GPU, takes a core from training.
+    wait_until(has_trained_a_while, 1800)
+    page.goto(run_page)
+    page.get_by_text("live_curve").last.wait_for()
+    page.wait_for_timeout(3000)
+    page.get_by_text("Show Markdown").last.click()
+    page.wait_for_timeout(1000)
+    page.screenshot(path=ROOT / "docs/live.png")
+    page.goto("about:blank")
+    finished(ui, name, 1, seconds=1800)
+    page.goto("/assets/promoted_model")
+    page.wait_for_timeout(5000)
+    page.screenshot(path=ROOT / "docs/ui.png", clip={"x": 0, "y": 0, "width": 1400, "height": 742})
+    page.set_viewport_size({"width": 1200, "height": 1000})
+    page.goto((ui.home / "models" / name / "current/report.html").as_uri())
+    page.screenshot(path=ROOT / "docs/report.png")
+
+
+@pytest.mark.browser
+def test_a_run_from_the_ui_streams_its_loss_and_terminate_keeps_the_checkpoint(ui, scratches):
+    name, source = ("bccd", SHARED_DATA / "bccd") if SCREENSHOTS else ("by-hand", scratches)
+    folder = shutil.copytree(source, ui.home / "datasets" / f".{name}")
+    params = f"{{num_epochs: {5 if SCREENSHOTS else 1000}, early_stop_patience: 0}}"
+    (folder / "coach.yaml").write_text(f"auto_train: false\nparams: {params}")
+    folder.rename(folder.with_name(name))
+    wait_until(lambda: name in str(ui.ask("{ assetNodes { partitionKeys } }")))
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        page = browser.new_page(base_url=ui.url, viewport={"width": 1400, "height": 850})
+        page.set_default_timeout(90_000)
+        page.goto("/asset-groups")
+        page.get_by_role("button", name="Materialize all").click()
+        page.get_by_text("Select a partition or create one").click()
+        page.get_by_role("menuitem", name=name).click()
+        page.get_by_text("Launch runs to materialize").click()
+        page.get_by_role("button", name="Launch 1 run").click()
+        (launched,) = wait_until(lambda: ui.runs(name))
+        page.goto(f"/runs/{launched['id']}")
+        if SCREENSHOTS:
+            take_screenshots(ui, page, name)
+            return
+        page.get_by_text("live_curve").last.wait_for()
+        page.get_by_text("Show Markdown").last.click()
+        expect(page.get_by_role("img", name="curves")).to_be_visible()
+        assert ui.runs(name)[0]["status"] == "STARTED"
+        page.keyboard.press("Escape")
+        page.get_by_role("button", name="Terminate").click()
+        page.get_by_role("dialog").get_by_role("button", name=re.compile("Terminate")).click()
+        assert [run["status"] for run in finished(ui, name, 1)] == ["CANCELED"]
+    (run_dir,) = (ui.home / "runs" / name).glob("*/")
+    assert (run_dir / "checkpoint.pt").exists()
+    assert run_dir.name not in run("podman", "ps", "--all", "--format=json").stdout
+
+
+def test_the_schedule_skips_and_says_why_until_a_setting_changes(ui):
+    unchanged = f"Skipped {NAME}: the data, the settings, the base weights and the image are"
+    tick = tick_that_says(ui, "retraining", unchanged)
+    assert "Skipped broken: " in tick["skipReason"]
+    assert len(ui.runs(NAME)) == 2
+    with (ui.home / "coach.yaml").open("a") as settings:
+        settings.write("class_margin: 0.1\n")
+    third = finished(ui, NAME, 3)[2]
+    assert (third["status"], third["tags"]["coach/reason"]) == ("SUCCESS", "the settings changed")
+    assert third["tags"]["dagster/schedule_name"] == "retraining"
+    assert len(ui.runs("broken")) == 1

@@ -1,0 +1,51 @@
+import re
+
+import pytest
+
+from coach_pipeline import OwlVitParams
+from coach_pipeline.home.settings import merge_params, merge_settings, read_home
+from docs import tables
+from tests.support import manual
+from tests.support.helpers import ROOT
+
+
+def test_the_tables_match_the_parameters():
+    assert tables.PAGE.read_text() == tables.render(), "run `make docs`"
+
+
+@pytest.mark.parametrize("page", manual.PAGES, ids=lambda p: p.name)
+def test_every_link_leads_somewhere(page):
+    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / name if name else page
+        assert target.exists()
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", t).replace(" ", "-") for t in titles]
+
+
+def test_every_example_is_run_or_says_why_not():
+    followed = {*manual.ON_IMAGES, *manual.ON_PUZZLES, "performance"}  # Benchmarks take hours.
+    assert {page.stem for page in manual.PAGES if manual.runnable(page.stem)} == followed
+    for excuse in filter(None, (example.excuse for example in manual.examples())):
+        tests = re.findall(r"tests/[\w/]+\.py", excuse)
+        assert excuse.startswith("Not run: ") or (tests and all((ROOT / t).exists() for t in tests))
+
+
+@pytest.mark.parametrize(
+    "example", [e for e in manual.examples() if e.language == "yaml"], ids=lambda e: e.page
+)
+def test_every_example_of_settings_is_accepted(example, tmp_path):
+    (tmp_path / "coach.yaml").write_text(example.text)
+    layer, own = read_home(tmp_path)
+    read = merge_settings([layer]), merge_params([layer], OwlVitParams), own
+    assert any(part.model_fields_set for part in read)
+
+
+def test_the_architecture_page_names_every_package():
+    page = (ROOT / "docs/architecture.md").read_text()
+    named = {
+        name
+        for row in re.findall(r"\| (`coach_pipeline/.*?) \|", page)
+        for name in re.findall(r"(\w+)`", row)
+    }
+    assert named == {path.parent.name for path in ROOT.glob("coach_pipeline/*/__init__.py")}

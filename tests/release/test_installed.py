@@ -1,0 +1,168 @@
+"""coach from a wheel and from a git URL, outside the checkout, doing what the manual says."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+from benchmarks.deployment import Deployment
+from tests.support import manual
+from tests.support.helpers import BIN, ROOT, TINY_TRM, read_json, run, wait_until
+
+pytestmark = pytest.mark.podman
+# Only how much work is done.
+SMALLER = {"sudoku puzzles": "sudoku puzzles --train 300 --held-out 20", "trials 12": "trials 2"}
+SMALLER["num_epochs=30"] = "num_epochs=8"
+
+
+def succeed(*command):
+    done = run(*command)
+    assert done.returncode == 0, done.stderr
+
+
+class Place:
+    """An empty environment, and a folder to work in."""
+
+    def __init__(self, folder):
+        self.bin, self.work = folder / "venv/bin", folder / "work"
+        self.work.mkdir()
+        succeed(sys.executable, "-m", "venv", "--without-pip", folder / "venv")
+
+    def install(self, *what):
+        index = [f"--default-index={url}" for url in os.environ.get("PIP_INDEX_URL", "").split()]
+        succeed(BIN / "uv", "pip", "install", "--python", self.bin / "python", *index, *what)
+
+    def run(self, text, language="sh"):
+        unwanted = ("PYTHON", "COACH_HOME", "DAGSTER_", "DISPLAY", "WAYLAND_DISPLAY", "BROWSER")
+        environment = {k: v for k, v in os.environ.items() if not k.startswith(unwanted)}
+        environment["PATH"] = f"{self.bin}:{environment['PATH']}"
+        command = [self.bin / "python", "-c"] if language == "python" else ["sh", "-ec"]
+        done = subprocess.run(
+            [*command, text], cwd=self.work, env=environment, capture_output=True, text=True
+        )
+        assert done.returncode == 0, f"{text}\n{done.stderr}"
+        return done.stdout
+
+    def follow(self, page):
+        assert manual.runnable(page)
+        for example in manual.runnable(page):
+            for whole, smaller in SMALLER.items():
+                example.text = example.text.replace(whole, smaller)
+            self.run(example.text, example.language)
+
+    def start_home(self, params):
+        self.run("coach init")
+        with (self.work / "coach_home/coach.yaml").open("a") as settings:
+            settings.writelines(f"  {name}: {value}\n" for name, value in params.items())
+
+
+@pytest.fixture(scope="module")
+def repository(tmp_path_factory):
+    """The files as they stand, committed or not."""
+    folder = tmp_path_factory.mktemp("repository")
+    ignored = shutil.ignore_patterns("__pycache__")
+    for name in ("coach_pipeline", "images"):
+        shutil.copytree(ROOT / name, folder / name, ignore=ignored)
+    for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
+        shutil.copy(ROOT / name, folder)
+    git = ["git", "-C", folder, "-c", "user.name=test", "-c", "user.email=test@example.com"]
+    for command in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "--message=Sample"]):
+        succeed(*git, *command)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory, repository, scratches, small_owlvit):
+    folder = tmp_path_factory.mktemp("wheel")
+    succeed(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", folder, repository)
+    (place := Place(folder)).install(*folder.glob("*.whl"))
+    shutil.copytree(scratches, place.work / "line-2")
+    shutil.copytree(scratches, place.work / "scratches")
+    picture = min(scratches.glob("valid/*.jpg"))
+    for name in ("part.jpg", "photos/next.jpg", "scratches/unlabeled/new.jpg"):
+        (place.work / name).parent.mkdir(exist_ok=True)
+        shutil.copy(picture, place.work / name)
+    place.start_home(
+        {"checkpoint": small_owlvit, "image_size": 192, "learning_rate": 0.003, "num_epochs": 8}
+    )
+    return place
+
+
+@pytest.mark.parametrize("page", manual.ON_IMAGES)
+def test_the_wheel_follows_the_manual(wheel, page):
+    wheel.follow(page)
+
+
+def test_the_wheel_trained_once_in_podman_and_predicted(wheel):
+    (job,) = wheel.work.glob("coach_home/runs/scratches/*/job.json")
+    assert read_json(job)["runner"] == "podman"
+    assert "next.jpg" in (wheel.work / "found.csv").read_text()
+    script = "import coach_pipeline as c, importlib.util as u\n"
+    script += "print(c.__file__, u.find_spec('torch'))"
+    package, torch = wheel.run(script, "python").split()
+    assert (wheel.bin.parent in Path(package).parents, torch) == (True, "None")
+    assert Path(package).with_name("py.typed").exists()
+    assert wheel.run("coach image build owlvit").startswith("localhost/coach-owlvit:")
+
+
+def test_the_wheels_demo_and_library_find_their_work_done(wheel):
+    (wheel.work / "coach_home/datasets/synthetic-scratches").symlink_to(wheel.work / "scratches")
+    (folder,) = wheel.work.glob("coach_home/runs/scratches/*/")
+    shutil.copytree(folder, wheel.work / "coach_home/runs/synthetic-scratches" / folder.name)
+    assert json.loads(wheel.run("coach demo --json"))["promoted"]
+    script = f"""if True:
+        from coach_pipeline import *
+        params = OwlVitParams(**{read_json(folder / "job.json")["params"]})
+        data, context = ImageDataset.validate("scratches"), RunContext({str(folder)!r})
+        print(*Trainer().train(OwlVit, data, context, params))
+    """
+    assert "already done" in wheel.run(script, "python")
+
+
+def test_the_wheels_ui_shows_the_runs(wheel):
+    with Deployment(wheel.work / "coach_home", wheel.work / "log", bin=wheel.bin) as ui:
+        assert wait_until(lambda: ui.ask("{ assetNodes { id } }")["assetNodes"], 180)
+        assert {one["status"] for one in ui.runs("scratches")} == {"SUCCESS"}
+
+
+def test_the_exported_folder_runs_on_four_packages_and_agrees_with_coach(wheel, tmp_path):
+    (line := Place(tmp_path)).install("onnxruntime", "numpy", "pillow", "tokenizers")
+    model = shutil.copytree(wheel.work / "scratch-model", line.work / "model")
+    with Image.open(wheel.work / "part.jpg") as image:
+        (exif := Image.Exif())[274] = 6  # Stored on its side.
+        image.transpose(Image.Transpose.ROTATE_90).save(line.work / "turned.png", exif=exif)
+        image.convert("L").convert("I").point(lambda v: v * 256).convert("I;16").save(
+            line.work / "deep.png"
+        )
+    images = f"{line.work}/deep.png {line.work}/turned.png"
+    ours = [
+        json.loads(one)["found"]
+        for one in line.run(f"python model/predict.py {images}").splitlines()
+    ]
+    theirs = wheel.run(f"coach predict {model} {images} --device cpu --format jsonl").splitlines()
+    assert ours[1]
+    for found, expected in zip(
+        ours, (json.loads(one)["detections"] for one in theirs), strict=True
+    ):
+        assert [one["score"] for one in found] == pytest.approx(
+            [e["score"] for e in expected], abs=1e-3
+        )
+        for one, other in zip(found, expected, strict=True):
+            left, top, right, bottom = one["box"]
+            assert [left, top, right - left, bottom - top] == pytest.approx(other["bbox"], abs=0.1)
+
+
+def test_a_git_url_trains_predicts_and_sweeps(tmp_path, repository):
+    (place := Place(tmp_path)).install("--requirements", repository / "pyproject.toml")
+    pip = [sys.executable, "-m", "pip", "--python", place.bin / "python"]
+    succeed(*pip, "install", f"git+{repository.as_uri()}")
+    place.start_home(TINY_TRM | {"num_epochs": 12, "learning_rate": 0.01})
+    for page in manual.ON_PUZZLES:
+        place.follow(page)
+    assert len((place.work / "answers.jsonl").read_text().splitlines()) == 20
+    assert len(list(place.work.glob("coach_home/runs/puzzles/*/training.json"))) == 2

@@ -1,0 +1,107 @@
+"""What several test files share."""
+
+import contextlib
+import io
+import json
+import os
+import socket
+import subprocess
+import sys
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from click.testing import CliRunner
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
+
+from benchmarks.deployment import wait_until  # noqa: F401
+from coach_pipeline.cli import main
+
+ROOT = Path(__file__).resolve().parents[2]
+SHARED_DATA = ROOT.parent / "shared" / "data"
+BIN = Path(sys.executable).parent
+ANNOTATIONS = "_annotations.coco.json"
+TINY_TRM = {"width": 16, "layers": 1, "latent_steps": 1, "recursions": 2, "batch_size": 16}
+
+
+def run(*command, **environment):
+    env = os.environ | {name: str(value) for name, value in environment.items()}
+    return subprocess.run(
+        list(map(str, command)), env=env, capture_output=True, text=True, timeout=900
+    )
+
+
+def coach(*arguments):
+    """The command line, in this process. A traceback fails the test."""
+    return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+
+
+@dataclass
+class Trained:
+    folder: Path
+    home: Path
+    result: dict
+    progress: str
+    arguments: list
+
+    @property
+    def fp32_ap(self):
+        (choice,) = read_json(self.folder / "model.json")["precisions"].values()
+        return choice["scores"]["fp32"]["ap"]
+
+
+def train(dataset, home, environment=None, **settings):
+    arguments = ["train", dataset, "--json", *(f"--set={k}={v}" for k, v in settings.items())]
+    done = run(BIN / "coach", *arguments, COACH_HOME=home, DAGSTER_HOME="", **environment or {})
+    assert done.returncode == 0, done.stderr
+    result = json.loads(done.stdout)
+    return Trained(Path(result["run_dir"]), home, result, done.stderr, arguments)
+
+
+def read_json(path):
+    return json.loads(path.read_bytes())
+
+
+@contextmanager
+def edit_labels(dataset, split="train"):
+    path = dataset / split / ANNOTATIONS
+    coco = read_json(path)
+    yield coco
+    path.write_text(json.dumps(coco))
+
+
+def link_slice(source, folder, **counts):
+    """A dataset of links to the first images of each split."""
+    for split, count in counts.items():
+        (folder / split).mkdir(parents=True)
+        (folder / split / ANNOTATIONS).write_bytes((source / split / ANNOTATIONS).read_bytes())
+        with edit_labels(folder, split) as coco:
+            coco["images"] = coco["images"][:count]
+            kept = {image["id"] for image in coco["images"]}
+            coco["annotations"] = [a for a in coco["annotations"] if a["image_id"] in kept]
+        for image in coco["images"]:
+            (folder / split / image["file_name"]).symlink_to(source / split / image["file_name"])
+
+
+def pycocotools_ap(coco, results, kind="bbox"):
+    """AP and AP50, as a user would get them."""
+    with contextlib.redirect_stdout(io.StringIO()):
+        truth = COCO()
+        numbered = [{**a, "id": n} for n, a in enumerate(coco["annotations"], start=1)]
+        truth.dataset = {**coco, "annotations": numbered}
+        truth.createIndex()
+        evaluation = COCOeval(truth, truth.loadRes(json.loads(json.dumps(results))), kind)
+        evaluation.evaluate()
+        evaluation.accumulate()
+        evaluation.summarize()
+    return tuple(evaluation.stats[:2])
+
+
+def containers(name):
+    return run("podman", "ps", "--all", "--quiet", f"--filter=name={name}").stdout.split()
+
+
+def is_listening(port):
+    with socket.socket() as client:
+        return client.connect_ex(("127.0.0.1", port)) == 0

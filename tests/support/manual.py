@@ -1,0 +1,34 @@
+"""The examples in the README and docs/."""
+
+import re
+from dataclasses import dataclass
+
+from tests.support.helpers import ROOT
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+# In the order in which a reader meets them, since each may use what an earlier one made.
+ON_IMAGES = ["README", "report", "library", "production", "operating", "configuration"]
+ON_PUZZLES = ["trm", "sweeps"]
+
+
+@dataclass
+class Example:
+    page: str
+    language: str
+    text: str
+    excuse: str
+
+
+def examples():
+    block = re.compile(r"(?:<!-- ([^\n]*) -->\n)?```(\w+)\n(.*?)```", re.DOTALL)
+    return [
+        Example(page.stem, language, text, excuse)
+        for page in PAGES
+        for excuse, language, text in block.findall(page.read_text())
+    ]
+
+
+def runnable(page):
+    return [
+        e for e in examples() if e.page == page and e.language in ("sh", "python") and not e.excuse
+    ]

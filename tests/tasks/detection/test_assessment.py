@@ -1,0 +1,245 @@
+"""Intervals, thresholds, mistakes and the report's page, on predictions whose truth is known."""
+
+import csv
+import io
+import re
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+from playwright.sync_api import expect, sync_playwright
+
+from benchmarks.intervals import coverage, simulate
+from coach_pipeline.contract.hashes import file_sha256
+from coach_pipeline.reporting.page import Background
+from coach_pipeline.tasks.detection import mistakes
+from coach_pipeline.tasks.detection.assessment import Assessment
+from coach_pipeline.tasks.detection.metrics import score_detections
+from coach_pipeline.tasks.detection.report import render_detector, suspects_csv
+from coach_pipeline.tasks.detection.thresholds import Choice, Curve, choose
+from coach_pipeline.tasks.detection.unrelated_prompts import Answers, Listening
+from coach_pipeline.tasks.options import Goal
+from coach_pipeline.vision.average_precision import Matches, average_precision
+from coach_pipeline.vision.labels import Annotation, Sample, Split
+from tests.tasks.detection.test_metrics import random_case
+
+NAMES = ["<img src=x onerror=alert(1)>", "=1+1", "</script>**b**"]
+
+
+def result(image, label, box, score):
+    return {"image_id": image, "category_id": label, "bbox": list(box), "score": score}
+
+
+def split_of(*images, classes=2):
+    samples = [
+        Sample(n, f"={n}<b>.jpg", "", "", 640, 480, tuple(Annotation(*one) for one in objects))
+        for n, objects in enumerate(images)
+    ]
+    return Split(category_ids=list(range(classes)), samples=samples)
+
+
+def assess(split, results, threshold=0.5, **rivals):
+    names = NAMES[: len(split.category_ids)]
+    others = {name: Matches(split, theirs) for name, theirs in rivals.items()}
+    choices = [Choice(threshold, "Given.")] * len(names)
+    return Assessment(names, split, Matches(split, results), choices, others)
+
+
+@pytest.fixture
+def page_of(tmp_path):
+    """Every sample gets one noisy photograph, which is as large as a JPEG gets."""
+    noise = np.random.default_rng(0).integers(0, 255, (480, 640, 3), np.uint8)
+    Image.fromarray(noise).save(path := tmp_path / "noise.jpg")
+
+    def page_of(split, results, **rivals):
+        file = {"path": str(path), "sha256": file_sha256(path)}
+        split.samples = [replace(sample, **file) for sample in split.samples]
+        assessment = assess(split, results, **rivals)
+        scores = score_detections(assessment.classes, split, results, with_masks=False)
+        return assessment, render_detector(Background(NAMES[0]), scores, assessment, None)
+
+    return page_of
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_weight_is_the_same_as_repeating_the_image(seed):
+    split, results = random_case(seed)
+    results = [r | {"score": r["score"] + n * 1e-6} for n, r in enumerate(results)]
+    weights = np.random.default_rng(seed).integers(0, 4, (1, 6), np.int32)
+    copies = [
+        (s, 10 * s.id + n)
+        for s, times in zip(split.samples, weights[0], strict=True)
+        for n in range(times)
+    ]
+    repeated = Split(
+        category_ids=split.category_ids, samples=[replace(s, id=id_) for s, id_ in copies]
+    )
+    again = [r | {"image_id": id_} for s, id_ in copies for r in results if r["image_id"] == s.id]
+    weighed = np.nanmean(Matches(split, results).precision(weights))
+    assert weighed == pytest.approx(average_precision(repeated, again)[0].ap, abs=1e-12)
+
+
+def test_the_intervals_hold_the_truth_about_as_often_as_they_say():
+    (held,) = coverage([40], trials=100, resamples=60, population=4000)
+    assert all(0.88 <= share < 1 for share in held), held
+
+
+def test_the_verdict_needs_enough_images():
+    split, (better, worse) = simulate(0, 200)
+    assert assess(split, better, a=worse).verdict()[0] == "good"
+    tone, sentences = assess(split, worse, a=[], b=better).verdict()
+    assert (tone, sentences[:2]) == (
+        "bad",
+        ["Do not ship it: it is worse than b.", "It is better than a."],
+    )
+    split, (better, worse) = simulate(0, 5)
+    tone, sentences = assess(split, better, a=worse).verdict()
+    assert (tone, sentences[0]) == ("unsure", "The validation set is too small to tell it from a.")
+
+
+@pytest.mark.parametrize(
+    ("goal", "least", "most", "is_met"),
+    [
+        ("f1", 0.2, 0.4, True),
+        ("recall >= 0.5", 0.7, 0.8, True),
+        ("Recall ≥ 75 %", 0.2, 0.4, True),
+        ("precision>=1", 0.7, 0.8, True),
+        ("recall >= 0,98", 0.2, 0.4, False),
+    ],
+)
+def test_a_threshold_meets_its_goal_or_says_that_it_cannot(goal, least, most, is_met):
+    boxes = [(100 * n, 0, 50, 50) for n in range(6)]
+    split = split_of([(0, box) for box in boxes[:4]])
+    scores = {0: 0.9, 1: 0.8, 4: 0.7, 2: 0.4, 5: 0.2}
+    curve = Curve(Matches(split, [result(0, 0, boxes[n], s) for n, s in scores.items()]), 0)
+    choice = choose(curve, Goal.parse(goal))
+    assert (choice.threshold, choice.is_met) == (
+        pytest.approx((least + most) / 2, abs=0.002),
+        is_met,
+    )
+    assert is_met or "cannot be met: the most is 0.750" in choice.reason
+
+
+@given(st.lists(st.sampled_from(["recall", "f1", ">=", " ", "0", "9", ".", "%", "٣", "e"])))
+def test_any_text_is_a_goal_or_is_refused(words):
+    try:
+        goal = Goal.parse("".join(words))
+    except ValueError:
+        return
+    assert goal == Goal() or 0 < goal.least <= 1
+
+
+def test_each_kind_of_mistake_is_counted_once():
+    found, missed, confused, loose, stray = ((100 * n, 0, 50, 50) for n in range(5))
+    split = split_of(
+        [(0, found), (0, (100, 0, 9, 9)), (0, confused), (1, loose)], [], [], [(0, missed)]
+    )
+    guesses = [(0, found), (0, found), (1, confused), (1, (320, 0, 50, 50))]
+    results = [
+        *(result(0, *guess, 0.9) for guess in guesses),
+        result(1, 0, stray, 0.5),
+        result(3, 0, missed, 0.49),
+    ]
+    assessment = assess(split, results)
+    assert {
+        (size, mistakes.KINDS[kind]): n for (size, kind), n in assessment.tally.by_size.items()
+    } == {
+        ("medium", "right"): 1,
+        ("small", "miss"): 1,
+        ("medium", "miss"): 1,
+        ("medium", "false alarm"): 2,
+        ("medium", "wrong class"): 1,
+        ("medium", "loose box"): 1,
+    }
+    assert assessment.tally.confusion == {
+        (0, 0): 1,
+        (0, None): 2,
+        (None, 0): 2,
+        (0, 1): 1,
+        (1, 1): 1,
+    }
+    assert (assessment.faulty_passed.value, assessment.good_rejected.value) == (0.5, 0.5)
+
+
+def test_a_deleted_and_a_swapped_label_head_the_suspects_and_stay_text_in_csv():
+    box = (10, 10, 50, 50)
+    split = split_of([], [(1, box)], *[[(0, box)]] * 20)
+    results = [result(n, 0, box, 0.9 - n / 100) for n in range(22)]
+    rows = list(csv.DictReader(io.StringIO(suspects_csv(assess(split, results)))))
+    assert [(r["kind"], r["file_name"], r["labelled"]) for r in rows] == [
+        ("wrong class", "'=1<b>.jpg", "'=1+1"),
+        ("no label", "'=0<b>.jpg", ""),
+    ]
+
+
+def test_one_unrelated_answer_in_fifty_images_is_the_most_allowed():
+    def listening(fired):
+        scores = [[0.1, 0.3]] * fired + [[0.1, 0.1]] * (50 - fired)
+        return Listening(Answers(prompts=["car", "dog"], scores=scores), 0.3)
+
+    assert [listening(n).passed for n in (1, 2)] == [True, False]
+    assert listening(2).images_by_prompt == {"car": 0, "dog": 2}
+
+
+@pytest.mark.parametrize(
+    ("split", "results", "words"),
+    [
+        (split_of([(0, (1, 1, 9, 9))], [(1, (1, 1, 9, 9))]), [], "it finds none"),
+        (split_of([], []), [result(0, 0, (1, 1, 9, 9), 0.9)], "quality is not measurable"),
+        (split_of([(0, (1, 1, 9, 9))]), [result(0, 0, (1, 1, 9, 9), 0.9)], "on 1 image."),
+    ],
+)
+def test_too_little_to_measure_gives_an_honest_page(page_of, split, results, words):
+    text = re.sub(
+        r"(?s)<(script|style).*?</\1>|data:[^\"]*", "", page_of(split, results, base=[])[1]
+    )
+    assert words in text
+    assert "not measurable" in text
+    assert not re.search(r"(?i)\bnan\b|-1\.0|>None<", text)
+
+
+def test_the_page_for_5000_images_is_under_10_mb(page_of, monkeypatch):
+    monkeypatch.setattr("coach_pipeline.tasks.detection.intervals.resample.__defaults__", (10,))
+    split, (results, _) = simulate(0, 5000, guesses=10)
+    assert len(page_of(split, results)[1].encode()) < 10**7
+
+
+@pytest.mark.browser
+def test_the_page_works_offline_and_keeps_names_as_text(page_of, tmp_path, monkeypatch):
+    monkeypatch.setattr("coach_pipeline.tasks.detection.report._GALLERY_BYTES", 10**8)
+    split, (results, worse) = simulate(1, 40)
+    assessment, text = page_of(split, results, base=worse)
+    (tmp_path / "report.html").write_text(text, encoding="utf-8")
+
+    def counts(threshold):
+        curve, step = assessment.curves[0], round(1000 * threshold)
+        return f"{curve.right[step]} of {curve.objects} found, and {curve.wrong[step]} wrong"
+
+    def images_that_miss(threshold):
+        tally = mistakes.tally(assessment.analysis, [threshold, 0.5, 0.5])
+        return re.compile(f"^{sum(bool(m[mistakes.MISS, 0]) for m in tally.mistakes)} of the 40")
+
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        page, trouble = browser.new_page(offline=True, viewport={"width": 375, "height": 800}), []
+        for event in ("console", "pageerror", "dialog", "requestfailed"):
+            page.on(event, lambda what: trouble.append(str(what)))
+        page.goto((tmp_path / "report.html").as_uri())
+        expect(page.locator("#classes strong")).to_have_text(NAMES)
+        page.locator("#class-filter").select_option(label=NAMES[0])
+        page.locator("#kind-filter").select_option(label="miss")
+        pictures = []
+        for threshold in (0.5, 0.9):
+            page.get_by_role("slider").first.fill(str(round(1000 * threshold)))
+            expect(page.locator(".counts").first).to_have_text(counts(threshold))
+            expect(page.locator("#gallery-count")).to_have_text(images_that_miss(threshold))
+            pictures.append(page.locator("#gallery").inner_html())
+        assert pictures[0] != pictures[1]
+        page.get_by_role("button", name="Back to the stored ones").click()
+        expect(page.locator("#passed")).to_contain_text(f"{assessment.faulty_passed.value:.1%}")
+        assert page.evaluate("document.documentElement.scrollWidth") <= 375
+        assert not trouble

@@ -1,0 +1,50 @@
+"""torchrun and torch.compile, inside the container."""
+
+import pytest
+import torch
+
+from coach_pipeline import RunContext, TokenPairs, Trainer, TrainingError, Trm, TrmParams
+from coach_trainer.loop.weights import read_saved
+from tests.support.helpers import TINY_TRM
+from tests.support.training_tasks import of_type
+
+pytestmark = pytest.mark.podman
+
+
+def train(run, sudoku, processes=1, **params):
+    """The last weights, the losses and the results, without waiting for the export."""
+    context = RunContext(run, runner="podman", device="cpu", processes=processes)
+    params = TrmParams(**TINY_TRM | {"num_epochs": 3, "log_interval": 1} | params)
+    events = []
+    for event in Trainer().train(Trm, TokenPairs.validate(sudoku), context, params):
+        events.append(event)
+        if event.type == "finished":
+            break
+    assert len(of_type(events, "started")) == 1
+    losses = [step.loss for step in of_type(events, "step")]
+    return read_saved(run / "checkpoint.pt")["weights"], losses, event.results
+
+
+@pytest.fixture(scope="module")
+def alone(tmp_path_factory, sudoku):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("COACH_HOME", str(tmp_path_factory.mktemp("home")))
+        return train(tmp_path_factory.mktemp("alone"), sudoku)
+
+
+def test_two_processes_match_one_at_the_same_global_batch(tmp_path, sudoku, alone):
+    # 100 examples, so that an epoch's last step leaves the second process none.
+    weights, losses, _ = train(tmp_path / "run", sudoku, processes=2, batch_size=8)
+    assert losses == pytest.approx(alone[1], abs=1e-5)
+    torch.testing.assert_close(weights, alone[0], atol=1e-5, rtol=0)
+
+
+def test_a_fault_among_two_processes_keeps_its_message(tmp_path, sudoku):
+    with pytest.raises(TrainingError, match=r"NaN or infinite at step \d+, on line \d+ of train"):
+        train(tmp_path / "run", sudoku, processes=2, learning_rate=1e30)
+
+
+def test_captured_steps_learn_what_eager_ones_do(tmp_path, sudoku, alone):
+    _, losses, results = train(tmp_path / "run", sudoku, capture=True)
+    assert (results["captured"], results["capture_failures"]) == (True, 0)
+    assert losses == pytest.approx(alone[1], abs=1e-3)
