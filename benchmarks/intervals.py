@@ -14,7 +14,8 @@ import numpy as np
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
-from coach_pipeline.tasks.detection.intervals import Estimate, difference, resample, scores
+from coach_pipeline.tasks.detection.intervals import difference, resample, scores
+from coach_pipeline.tasks.scores import Estimate
 from coach_pipeline.vision.average_precision import Matches
 from coach_pipeline.vision.labels import Annotation, Sample, Split
 

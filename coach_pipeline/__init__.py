@@ -1,23 +1,45 @@
 """coach turns a folder of labelled images into a scored ONNX model.
 
-The names below are the public library. Each is imported on first use, so that importing coach
-is quick and loads neither Dagster nor ONNX Runtime.
+The names below are the public library. Each is imported on first use, so that importing coach is
+quick, and an exported model's folder needs only the runtime. `__init__.pyi` has them for editors.
 """
 
 from importlib import import_module
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from coach_pipeline._public import *  # noqa: F403
-else:
+_PUBLIC = {
+    "contract.errors": "CoachError DatasetError InputError ModelError SettingsError SetupError "
+    "TrainingError",
+    "contract.events": "Controlled Epoch Event Finished Step",
+    "contract.params": "Params",
+    "contract.recipes.owlvit": "OwlVitParams",
+    "contract.recipes.sam3": "LoraPreset Sam3Params",
+    "contract.recipes.trm": "TrmParams",
+    "execution.context": "RunContext",
+    "execution.control": "Control",
+    "pipeline.trainer": "Trainer",
+    "recipes.base": "Recipe TrainerImage",
+    "recipes.legacy": "Inferable Trainable",
+    "recipes.owlvit": "OwlVit",
+    "recipes.sam3": "Sam3",
+    "recipes.trm": "Trm",
+    "reporting.summary": "Parity Summary",
+    "runtime.loading": "load_model",
+    "runtime.model": "Model",
+    "runtime.prompts": "ImagePrompt",
+    "tasks.base": "Dataset Task",
+    "tasks.detection.dataset": "CocoRoboflow ImageDataset",
+    "tasks.sequences.dataset": "TokenPairs",
+    "vision.detections": "Detections",
+}
+_MODULE_OF = {name: module for module, names in _PUBLIC.items() for name in names.split()}
+__all__ = sorted(_MODULE_OF)
 
-    def __getattr__(name: str) -> object:
-        # A submodule's name must fail here without loading the library.
-        if name[:1].isupper() or name == "__all__":
-            public = import_module("coach_pipeline._public")
-            if name == "__all__" or name in public.__all__:
-                return getattr(public, name)
+
+def __getattr__(name: str) -> object:
+    if name not in _MODULE_OF:
         raise AttributeError(f"module 'coach_pipeline' has no attribute {name!r}")
+    return getattr(import_module(f"coach_pipeline.{_MODULE_OF[name]}"), name)
 
-    def __dir__() -> list[str]:
-        return [*globals(), *__getattr__("__all__")]
+
+def __dir__() -> list[str]:
+    return [*globals(), *__all__]

@@ -1,95 +1,129 @@
-"""What `coach clean` may remove. Datasets and the registry's versions are never among it."""
+"""`coach clean`. It needs no free space, and never removes a dataset or a version."""
 
+import errno
 import os
-import shutil
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from coach_pipeline.contract.atomic import PARTIAL_SUFFIX, partial_path
-from coach_pipeline.contract.errors import CoachError, Interrupted
-from coach_pipeline.datasets.index.archives import is_archive
+from coach_pipeline.contract import files
+from coach_pipeline.contract.atomic import PARTIAL_SUFFIX, partial_path, remove
+from coach_pipeline.contract.errors import CoachError, ModelError, NewerFormat
+from coach_pipeline.contract.json_files import read_versioned
+from coach_pipeline.contract.manifest import FORMAT_VERSION
+from coach_pipeline.datasets.index.archives import is_archive, read_small_files, unpacked_folder
+from coach_pipeline.datasets.index.tree import read_plain_file
 from coach_pipeline.execution import leftovers, podman
 from coach_pipeline.execution.context import RunContext
 from coach_pipeline.execution.run_folder import Run
-from coach_pipeline.home.layout import Home
-from coach_pipeline.home.settings import read_layer
+from coach_pipeline.home.layout import Home, is_usable_name
+from coach_pipeline.home.settings import FILE_NAME, read_layer
+from coach_pipeline.runtime.model_folder import log
+from coach_pipeline.storage.locks import holding_if_free
 
 _ABANDONED_SECONDS = 24 * 3600
+_FORMATS = dict.fromkeys((files.JOB, files.TRAINING, files.METRICS, files.GATE), 1)
+_FORMATS[files.MANIFEST] = FORMAT_VERSION
+_PLACES = ("runs/*/", "models/*/", "models/*/versions/", "cache/*/", "unpacked/*/")
 
 
-def find_removable(
-    home: Home, keep: int, with_cache: bool, busy_datasets: Collection[str]
-) -> list[Path]:
-    """A dataset that Dagster is at work on is left alone: between steps, no lock protects it."""
-    runs = home.all_runs()
-    busy = {*busy_datasets, *(run.folder.parent.name for run in runs if run.is_at_work)}
-    needed = {*_starting_points(home)}
-    for name in {run.folder.parent.name for run in runs}:
-        needed |= {*_worth_keeping(home, name, keep)}
-    found = [r.folder for r in runs if r.folder.parent.name not in busy and r.folder not in needed]
-    for name in {folder.name for folder in home.unpacked.glob("*")} - busy:
-        found += _old_copies(home, name)
-    if with_cache and not busy:
-        found += home.cache.glob("*")
-    for pattern in ("runs/*/", "models/*/", "models/*/versions/", "cache/*/", "unpacked/*/"):
-        found += filter(_is_abandoned, home.folder.glob(f"{pattern}.*{PARTIAL_SUFFIX}"))
-    return sorted(path for path in set(found) if path.parent not in found)
+def clean(home: Home, keep: int, with_cache: bool, dry_run: bool) -> dict[Path, int]:
+    """Each path that went, with its size. A dataset that is in use is left alone."""
+    freed: dict[Path, int] = {}
+
+    def free(paths: Iterator[Path]) -> None:
+        for path in sorted(paths):
+            if freed.keys().isdisjoint(path.parents):
+                freed[path] = _size_of(path)
+                if not dry_run:
+                    _remove(path)
+
+    named, all_idle = _named_in_settings(home), True
+    names = {
+        path.name
+        for place in ("runs", "unpacked", "state/datasets")
+        for path in home.folder.glob(f"{place}/*")
+    }
+    for name in sorted(filter(is_usable_name, names)):
+        with holding_if_free(home.use_lock(name)) as is_free:
+            if is_free and not any(run.is_at_work for run in home.all_runs(name)):
+                free(_old_runs(home, name, keep, named))
+                free(_old_copies(home, name))
+            else:
+                all_idle = False
+    if with_cache and all_idle:
+        free(home.cache.glob("*"))
+    for place in _PLACES:
+        free(filter(_is_abandoned, home.folder.glob(f"{place}.*{PARTIAL_SUFFIX}")))
+    return freed
 
 
-def _worth_keeping(home: Home, name: str, keep: int) -> Iterator[Path]:
-    runs, registry = home.runs(name).resolve(), home.registry(name)
-    yield from (run.folder for run in home.all_runs(name)[::-1][:keep])
-    if latest := home.latest(name):
-        yield runs / latest
-    if number := registry.current_number():
-        yield runs / registry.version(number).run
+def _old_runs(home: Home, name: str, keep: int, named: str) -> Iterator[Path]:
+    runs, registry = home.all_runs(name), home.registry(name)
+    try:
+        record = registry.record(number) if (number := registry.current_number()) else None
+        needed = {home.latest(name), record and record.run}
+    except ModelError as error:
+        log.warning("The runs of %s are left alone. %s", name, error)
+        return
+    for run in runs[: max(len(runs) - keep, 0)]:
+        if run.folder.name not in needed and run.folder.name not in named and not _is_newer(run):
+            yield run.folder
 
 
-def _starting_points(home: Home) -> Iterator[Path]:
-    """The runs that a coach.yaml names as its `checkpoint`."""
-    for folder in (
-        home.folder,
-        *map(home.source, home.dataset_names()),
-        *home.unpacked.glob("*/*"),
-    ):
-        with suppress(CoachError, AttributeError, TypeError):  # Then it starts no run, either.
-            path = Path(read_layer(folder).values["params"].get("checkpoint")).expanduser()
-            yield from (path.resolve(), path.resolve().parent)
+def _is_newer(run: Run) -> bool:
+    for name, known in _FORMATS.items():
+        try:
+            read_versioned(run.folder / name, known)
+        except ModelError as error:
+            if isinstance(error, NewerFormat):
+                return True
+    return False
 
 
-def _old_copies(home: Home, name: str) -> list[Path]:
-    in_use = None
+def _named_in_settings(home: Home) -> str:
+    """Text that holds the id of every run that a coach.yaml may name as its `checkpoint`."""
+    texts = []
+    for source in (home.folder, *map(home.source, home.dataset_names())):
+        if is_archive(source):
+            texts += [text.decode(errors="replace") for text in read_small_files(source, FILE_NAME)]
+            continue
+        with suppress(OSError):
+            texts.append(read_plain_file(source / FILE_NAME, 1 << 20).decode(errors="replace"))
+        with suppress(CoachError, AttributeError, TypeError, ValueError):  # It may be a link.
+            checkpoint = read_layer(source).values["params"].get("checkpoint")
+            texts.append(str(Path(checkpoint).expanduser().resolve()))
+    return "\n".join(texts).replace("\0", "")  # As UTF-16 has between its letters.
+
+
+def _old_copies(home: Home, name: str) -> Iterator[Path]:
+    in_use, below = None, home.unpacked / name
     with suppress(CoachError):
-        if is_archive(home.source(name)):
-            in_use = home.dataset(name)
-    return [folder for folder in (home.unpacked / name).glob("[!.]*") if folder != in_use]
+        if is_archive(source := home.source(name)):
+            in_use = unpacked_folder(source, below)
+    return (folder for folder in below.glob("[!.]*") if folder != in_use)
 
 
 def _is_abandoned(path: Path) -> bool:
     return time.time() - path.lstat().st_mtime > _ABANDONED_SECONDS
 
 
-def size_of(path: Path) -> int:
+def _size_of(path: Path) -> int:
     inside = (Path(top, name) for top, _, names in os.walk(path) for name in names)
     return sum(file.lstat().st_size for file in (path, *(() if path.is_symlink() else inside)))
+
+
+def _remove(path: Path) -> None:
+    """At once, never bit by bit, unless the disk is too full even for a new name."""
+    try:
+        path = path.rename(partial_path(path))
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+    remove(path)
 
 
 def remove_containers(home: Home) -> int:
     here = RunContext(home.folder, cache_dir=home.cache)
     return leftovers.remove_leftovers(here) if podman.is_installed() else 0
-
-
-def remove(path: Path) -> bool:
-    """False if a run has taken it since it was found. It goes at once, never bit by bit."""
-    if path.is_symlink() or not path.is_dir():
-        path.unlink()
-        return True
-    try:
-        with Run(path).locked():
-            doomed = path.rename(partial_path(path))
-    except Interrupted:
-        return False
-    shutil.rmtree(doomed)
-    return True

@@ -11,7 +11,6 @@ from pydantic import Field
 from coach_pipeline.contract.atomic import write_text
 from coach_pipeline.contract.hashes import json_sha256
 from coach_pipeline.contract.stored import Stored
-from coach_pipeline.datasets.index import cache
 from coach_pipeline.datasets.index.listing import Stamp, list_files, signature, stamp_of
 from coach_pipeline.home.layout import Home
 
@@ -42,7 +41,7 @@ class Listing:
 
     def content(self, deadline: float = float("inf")) -> str | None:
         """Changes only with the files' bytes and names. Past the deadline, None: ask again."""
-        known = (cache.load(_Index, self.index) or _Index()).files
+        known = (_Index.read_or_none(self.index) or _Index()).files
         found, is_whole = {}, True
         for name, stamp in self.stamps.items():
             if _is_litter(name):

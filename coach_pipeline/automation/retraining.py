@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 
-from coach_pipeline.automation.attempts import Inputs, last_attempt
+from coach_pipeline.automation.attempts import inputs_of, last_attempt
 from coach_pipeline.automation.contents import list_dataset
 from coach_pipeline.automation.watch import Watcher, trains_itself, unseen, watched_names
 from coach_pipeline.contract.errors import CoachError
@@ -15,7 +15,7 @@ _SECONDS = 40  # Dagster allows a tick 60.
 
 
 @dataclass(frozen=True)
-class Decision:
+class Ruling:
     name: str
     runs: bool
     reason: str
@@ -23,9 +23,9 @@ class Decision:
 
 def decide_all(
     home: Home, busy: Collection[str], was_requested: Callable[[str], bool]
-) -> Iterator[Decision]:
+) -> Iterator[Ruling]:
     """`was_requested` says whether the sensor has already had its run for a change's key."""
-    inputs, is_watched = Inputs(), Watcher(home).is_alive
+    is_watched = Watcher(home).is_alive
     deadline = time.monotonic() + _SECONDS
 
     def decide(name: str) -> tuple[bool, str]:
@@ -44,7 +44,7 @@ def decide_all(
                 return False, "the sensor will start its run once the files have settled"
             return True, "the data changed"
         project, attempt = Project(home, name, {}), last_attempt(home, name)
-        now = inputs.of(project)
+        now = inputs_of(project)
         if not (attempt and attempt.inputs):
             return True, "its last run did not finish"
         if changed := [part for part in now if now[part] != attempt.inputs.get(part)]:
@@ -53,10 +53,10 @@ def decide_all(
             return False, f"nothing has changed since it failed: {attempt.failure:.200}"
         if project.settings.retrain:
             return True, "retrain is on"
-        return False, "the data, the settings, the base weights and the image are unchanged"
+        return False, "the data, the settings, the base weights and the trainer are unchanged"
 
     for name in watched_names(home):
         try:
-            yield Decision(name, *decide(name))
+            yield Ruling(name, *decide(name))
         except (CoachError, OSError) as error:
-            yield Decision(name, False, str(error).removesuffix("."))
+            yield Ruling(name, False, str(error).removesuffix("."))

@@ -14,7 +14,6 @@ from coach_pipeline.contract.atomic import write_text
 from coach_pipeline.contract.errors import CoachError, DatasetError
 from coach_pipeline.contract.hashes import json_sha256
 from coach_pipeline.contract.stored import Stored
-from coach_pipeline.datasets.index import cache
 from coach_pipeline.home.layout import Home
 from coach_pipeline.home.settings import merge_settings, read_layer
 
@@ -71,7 +70,7 @@ def trains_itself(home: Home, name: str) -> bool:
 class Watcher:
     def __init__(self, home: Home) -> None:
         self._home, self._settle_seconds = home, home.settings().settle_seconds
-        self._state = cache.load(_State, self._path) or _State()  # It can all be found again.
+        self._state = _State.read_or_none(self._path) or _State()  # It can all be found again.
 
     @property
     def _path(self) -> Path:

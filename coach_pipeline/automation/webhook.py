@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from coach_pipeline.contract.errors import SettingsError
 from coach_pipeline.home.layout import Home
+from coach_pipeline.pipeline.promotion import Promotion
 
 FORMAT_VERSION = 1
 _SECONDS, _MAX_MESSAGE = 10, 3000
@@ -30,7 +31,8 @@ def notify(
         return f"No webhook was called. {error}"
     if not url:
         return None
-    message = message[:_MAX_MESSAGE]
+    if len(message) > _MAX_MESSAGE:
+        message = f"{message[:_MAX_MESSAGE]}... (shortened)"
     # Slack and its like show `text`, and would take <!channel> in a folder's name as an order.
     text = escape(message, quote=False)
     body = {"format_version": FORMAT_VERSION, "event": event, "message": message, "text": text}
@@ -42,3 +44,16 @@ def notify(
         cause = getattr(error, "code", None) or type(getattr(error, "reason", error)).__name__
         return f"The webhook could not be told that this {event} ({cause}). Check its address."
     return None
+
+
+def announce(home: Home, promotion: Promotion, **more: object) -> str | None:
+    if promotion.promoted and promotion.version == promotion.previous:
+        return None
+    fields = {
+        "dataset": promotion.name,
+        "run": promotion.run_dir.name,
+        "version": promotion.version,
+    }
+    details = {"reasons": promotion.reasons, "scores": promotion.decision.table(), **more}
+    event: Literal["promoted", "refused"] = "promoted" if promotion.promoted else "refused"
+    return notify(home, event, promotion.message, **fields, **details)

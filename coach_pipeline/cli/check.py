@@ -21,21 +21,15 @@ def check(folder: Path, model: str | None, assignments: Sequence[str], as_json: 
     """Read a dataset, decode every image and list what is wrong."""
     from coach_pipeline.cli.overrides import dataset_and_layers
     from coach_pipeline.cli.progress import display
-    from coach_pipeline.home.settings import how_to_read, merge_settings
+    from coach_pipeline.home.settings import merge_params, merge_settings, read_options
     from coach_pipeline.recipes.catalogue import find_recipe
-    from coach_pipeline.recipes.extras import ChecksDatasets, ReadsImages
 
     folder, layers = dataset_and_layers(folder, assignments)
     recipe = find_recipe(model or merge_settings(layers).model)
-    result: dict[str, Any]
-    if isinstance(recipe, ReadsImages):
-        with display() as show:
-            result = recipe.check_images(folder, how_to_read(layers, recipe.params_type, show))
-    elif isinstance(recipe, ChecksDatasets):
-        result = recipe.check_dataset(folder)
-    else:
-        recipe.read_dataset(folder)  # Raises with all that is wrong.
-        result = {"ok": True, "format": recipe.name, "classes": [], "splits": {}, "problems": []}
+    settings, params = merge_settings(layers), merge_params(layers, recipe.params_type)
+    with display() as show:
+        result = recipe.task.check_dataset(folder, read_options(settings, params, show))
+    result = {**result, "task": recipe.task.name}
     if as_json:
         print_json(result)
     else:

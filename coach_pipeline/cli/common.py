@@ -1,15 +1,19 @@
 """What the commands share: results go to stdout, and all else to stderr."""
 
 import json
+import logging
 import signal
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from coach_pipeline.contract.errors import CoachError, InputError
+from coach_pipeline.contract.errors import CoachError
+
+if TYPE_CHECKING:
+    from coach_pipeline.contract.events import Listener
+    from coach_pipeline.recipes.base import AnyRecipe
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 model_option = click.option("--model", help="The recipe, in place of coach.yaml's.")
@@ -25,10 +29,25 @@ set_option = click.option(
 )
 
 
+class _Warnings(logging.Handler):
+    """The library's, each shown once."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._shown: set[str] = set()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if (message := record.getMessage()) not in self._shown:
+            self._shown.add(message)
+            say(f"Warning: {message}")
+
+
 class Command(click.Command):
     """A user's mistake ends with its message and exit status 1, never with a traceback."""
 
     def invoke(self, ctx: click.Context) -> Any:
+        (log := logging.getLogger("coach")).addHandler(handler := _Warnings())
+        ctx.call_on_close(lambda: log.removeHandler(handler))
         try:
             return super().invoke(ctx)
         except BrokenPipeError:
@@ -45,23 +64,24 @@ def stop_on_signals() -> None:
         signal.signal(number, signal.default_int_handler)
 
 
-def check_output(out: Path | None) -> None:
-    if out and (out.is_dir() or not out.parent.is_dir()):
-        raise InputError(f"Cannot write {out}. Give --out a file in a folder that exists.")
-
-
-@contextmanager
-def gpu_reserved(device: str, purpose: str) -> Iterator[None]:
+def gpu_reserved(device: str, purpose: str, emit: "Listener") -> AbstractContextManager[None]:
     """A GPU's memory holds one job. A CPU can be shared, so there nobody waits."""
-    from coach_pipeline.cli.progress import watch
     from coach_pipeline.execution.context import RunContext
     from coach_pipeline.execution.device_queue import acquire_device
     from coach_pipeline.runtime.session import inference_device
 
-    with ExitStack() as turn:
-        if inference_device(device).kind == "cuda":
-            watch(acquire_device(turn, RunContext(".", gpus="0"), purpose))
-        yield
+    if inference_device(device).kind == "cpu":
+        return nullcontext()
+    return acquire_device(RunContext(".", gpus="0"), purpose, emit)
+
+
+def open_model(model_dir: Path, device: str, precision: str = "auto") -> tuple["AnyRecipe", Any]:
+    from coach_pipeline.recipes.catalogue import find_recipe
+    from coach_pipeline.runtime.model_folder import ModelFolder
+    from coach_pipeline.runtime.session import Sessions
+
+    recipe = find_recipe((folder := ModelFolder.open(model_dir)).manifest.recipe)
+    return recipe, recipe.model_type(Sessions(folder, device, precision))
 
 
 def print_json(value: object) -> None:

@@ -40,23 +40,25 @@ def evaluate(
     from coach_pipeline.cli.tables import scores_text
     from coach_pipeline.contract.atomic import write_text
     from coach_pipeline.contract.params import Params
-    from coach_pipeline.home.settings import how_to_read, merge_settings
-    from coach_pipeline.pipeline.evaluation import report_on_model
+    from coach_pipeline.home.settings import merge_params, merge_settings, read_options
+    from coach_pipeline.pipeline.evaluation import evaluate_on
+    from coach_pipeline.storage.outputs import check_output_file
 
-    common.check_output(out)
     if out and folder.resolve() in out.resolve().parents:
         raise InputError(f"{out} is inside the dataset, which coach never changes. Choose another.")
+    target = out and check_output_file(out, [folder])
+    recipe, model = common.open_model(model_dir, device)
     folder, layers = dataset_and_layers(folder, assignments)
-    with common.gpu_reserved(device, "coach evaluate"), display() as show:
-        how = replace(how_to_read(layers, Params, show), is_for_training=False)
-        split, findings = report_on_model(
-            model_dir.resolve(), folder, split, how, merge_settings(layers), device
-        )
-    if out:
-        write_text(out, findings.page)
-    metrics = {**findings.scores.values, **findings.scores.tables}
-    text = f"On {split}: {scores_text(metrics)}" + f"\n\nReport    {out}" * bool(out)
-    print_result({"ok": True, "split": split, "metrics": metrics, "report": out}, text, as_json)
+    merge_params(layers[-1:], recipe.params_type)  # The files' may be another model's.
+    settings = merge_settings(layers)
+    with display() as show, common.gpu_reserved(device, "coach evaluate", show):
+        reading = replace(read_options(settings, Params(), show), is_for_training=False)
+        split, evaluation = evaluate_on(recipe, model, folder, split, reading, settings)
+    if target:
+        write_text(target, evaluation.page)
+    text = f"On {split}: {scores_text(evaluation.metrics)}" + f"\n\nReport    {out}" * bool(out)
+    result = {"split": split, "metrics": evaluation.metrics, "reasons": evaluation.reasons}
+    print_result({"ok": True, **result, "report": out}, text, as_json)
 
 
 @click.command(cls=Command)

@@ -48,7 +48,7 @@ def worker(wanted: Sequence[str], gpus: Sequence[int], slots: int | None, name: 
 @click.option("--workers", type=click.IntRange(1, 64), default=2, show_default=True)
 def fleet(port: int, workers: int) -> None:
     """Start PostgreSQL, Redis, the UI and workers on this machine, on loopback."""
-    from coach_pipeline.cli.progress import watch
+    from coach_pipeline.cli.progress import display
     from coach_pipeline.deployment.fleet.local import run_fleet
     from coach_pipeline.deployment.fleet.services import require_extra
     from coach_pipeline.execution import images, runners
@@ -63,6 +63,7 @@ def fleet(port: int, workers: int) -> None:
     settings = merge_settings([home.layer()])
     device = choose_device(settings.device).kind
     if runners.uses_podman(settings):
-        watch(images.ensure(home.recipe(None), device, settings.image))
+        with display() as show:
+            images.ensure(home.recipe(None), device, settings.image, show)
     stop_on_signals()
     run_fleet(home, port, workers, len(find_gpus()) if device == "cuda" else 0, say)

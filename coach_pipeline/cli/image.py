@@ -9,7 +9,7 @@ from coach_pipeline.contract.errors import SettingsError
 
 if TYPE_CHECKING:
     from coach_pipeline.execution.images import Image
-    from coach_pipeline.execution.protocols import Trainable
+    from coach_pipeline.recipes.base import AnyRecipe
 
 model_argument = click.argument("model", required=False)
 variant_option = click.option(
@@ -18,27 +18,28 @@ variant_option = click.option(
 bake_option = click.option("--bake", is_flag=True, help="The image with the base weights inside.")
 
 
-def _recipe(model: str | None) -> "Trainable":
+def _recipe(model: str | None) -> "AnyRecipe":
     from coach_pipeline.home.layout import Home
 
     return Home().recipe(model)
 
 
-def _base_model(recipe: "Trainable") -> str:
+def _base_model(recipe: "AnyRecipe") -> str:
     if recipe.base_model is None:
         raise SettingsError(f"{recipe.name} trains from scratch and has no base weights.")
     return recipe.base_model
 
 
 def _current_image(model: str | None, variant: str | None, bake: bool) -> "Image":
-    from coach_pipeline.cli.progress import watch
+    from coach_pipeline.cli.progress import display
     from coach_pipeline.execution import base_weights, images
     from coach_pipeline.runtime.devices import choose_device
 
     recipe = _recipe(model)
-    base = watch(base_weights.resolve(_base_model(recipe))) if bake else None
-    built = watch(images.ensure(recipe, variant or choose_device("auto").kind))
-    return watch(images.bake(built, base)) if base else built
+    with display() as show:
+        base = base_weights.resolve(_base_model(recipe), show) if bake else None
+        built = images.ensure(recipe, variant or choose_device("auto").kind, None, show)
+        return images.bake(built, base, show) if base else built
 
 
 @click.command(cls=Command)
@@ -87,8 +88,10 @@ def digest(model: str | None, variant: str | None, bake: bool, as_json: bool) ->
 @json_option
 def push(model: str, destination: str, variant: str | None, bake: bool, as_json: bool) -> None:
     """Push the image, and print the value for `image:` in coach.yaml that pins it."""
-    from coach_pipeline.cli.progress import watch
+    from coach_pipeline.cli.progress import display
     from coach_pipeline.execution import images
 
-    pinned = watch(images.push(_current_image(model, variant, bake), destination))
+    built = _current_image(model, variant, bake)
+    with display() as show:
+        pinned = images.push(built, destination, show)
     print_result({"image": pinned, "digest": pinned.partition("@")[2]}, pinned, as_json)

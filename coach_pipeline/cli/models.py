@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 
 import click
 
-from coach_pipeline.cli.common import Command, json_option, print_result, say
-from coach_pipeline.contract.errors import SettingsError, SetupError
+from coach_pipeline.cli.common import Command, json_option, print_result, say, stop_on_signals
+from coach_pipeline.contract.errors import SettingsError
 
 if TYPE_CHECKING:
     from coach_pipeline.home.layout import Home
@@ -29,9 +29,9 @@ def list_versions(name: str | None, as_json: bool) -> None:
     home = Home()
     names = [name] if name else sorted(path.name for path in home.folder.glob("models/[!.]*/"))
     versions = [version for each in names for version in describe_versions(home.registry(each))]
-    marks = ("current", "rolled_back", "forced")
+    marks = ("current", "rolled_back", "forced", "damaged")
     rows = [
-        {key: version[key] for key in ("dataset", "version", "created", "run")}
+        {key: version[key] or "" for key in ("dataset", "version", "created", "run")}
         | version["metrics"]
         | {"state": ", ".join(mark.replace("_", " ") for mark in marks if version[mark])}
         for version in versions
@@ -45,8 +45,9 @@ def list_versions(name: str | None, as_json: bool) -> None:
 @click.option("--force", is_flag=True, help="Promote the run even if the gate refuses it.")
 @json_option
 def promote(name: str, which: str | None, force: bool, as_json: bool) -> None:
-    """Take a run of NAME (by default the last) before the gate, or make a version current."""
-    from coach_pipeline.cli.progress import watch
+    """Promote a run of NAME (by default the last) if it passes the gate, or a stored version."""
+    from coach_pipeline.automation.webhook import announce
+    from coach_pipeline.cli.progress import display
     from coach_pipeline.cli.tables import table
     from coach_pipeline.home.layout import Home
     from coach_pipeline.pipeline import promotion
@@ -58,19 +59,25 @@ def promote(name: str, which: str | None, force: bool, as_json: bool) -> None:
         _switched(home, name, int(digits), as_json)
         return
     project = Project(home, name, {})
-    run = home.find_run(which) if which else project.find_run(None)
-    if run.folder.parent != home.runs(name).resolve():
-        raise SettingsError(f"{run.folder} is not a run of {name}. See `coach runs list`.")
-    result = watch(promotion.promote(project, run, force))
-    version, scores = result.verdict.version, result.verdict.table()
-    fields = {"ok": bool(version), "version": version, "message": result.message, "scores": scores}
+    with home.using(name), display() as project.emit:
+        run = home.find_run(which) if which else project.find_run()
+        if run.folder.parent != home.runs(name).resolve():
+            raise SettingsError(f"{run.folder} is not a run of {name}. See `coach runs list`.")
+        result = promotion.promote(project.activate(run), project.registry, force)
+    scores = result.decision.table()
+    fields: dict[str, object] = {
+        "ok": result.promoted,
+        "version": result.version,
+        "reasons": result.reasons,
+    }
+    fields |= {"message": result.message, "scores": scores}
     print_result(fields, f"{table(scores)}\n\n{result.message}", as_json)
-    say(result.announce(home))
-    if not version:
+    say(announce(home, result))
+    if result.version is None:
         say("--force promotes it all the same.")
         raise SystemExit(1)
-    if result.is_news:
-        _show_in_ui(home, name, version, result.message)
+    if result.version != result.previous:
+        _show_in_ui(home, name, result.version, result.message)
 
 
 @models.command(cls=Command)
@@ -82,24 +89,36 @@ def rollback(name: str, to: int | None, as_json: bool) -> None:
     from coach_pipeline.home.layout import Home
 
     home = Home()
-    _switched(home, name, home.registry(name).roll_back(to), as_json)
+    if to is None:
+        to = home.registry(name).roll_back()
+    else:
+        home.registry(name).make_current(to, "rollback")
+    _switched(home, name, to, as_json)
 
 
 @models.command(cls=Command)
 @click.argument("name")
 @click.option("--version", "number", type=int, help="Default: the current one.")
 @click.option("--out", type=Path, metavar="DIR", help="Default: NAME-vVERSION, here.")
+@click.option(
+    "--precision",
+    type=click.Choice(["fp32", "fp16", "int8"]),
+    help="Only this graph and its weights, for a smaller folder. Default: all.",
+)
 @json_option
-def export(name: str, number: int | None, out: Path | None, as_json: bool) -> None:
+def export(
+    name: str, number: int | None, out: Path | None, precision: str | None, as_json: bool
+) -> None:
     """Write one folder with all that the production line needs to run NAME's model."""
     from coach_pipeline.home.layout import Home
-    from coach_pipeline.registry.export import ship
+    from coach_pipeline.registry.export import export_version
 
     registry = Home().registry(name)
     if number is None and (number := registry.current_number()) is None:
         raise SettingsError(f"Nothing has been promoted to {registry.folder}. Check the name.")
     out = (out or Path(f"{name}-v{number}")).absolute()
-    names = ship(registry, number, out)
+    stop_on_signals()
+    names = export_version(registry, number, out, precision)
     say(f"Version {number} of {name}: {', '.join(names)}.")
     print_result({"ok": True, "version": number, "folder": out, "files": names}, out, as_json)
 
@@ -114,9 +133,9 @@ def _switched(home: "Home", name: str, version: int, as_json: bool) -> None:
 
 
 def _show_in_ui(home: "Home", name: str, version: int, message: str) -> None:
-    from coach_pipeline.defs.launch import report_switch
-
     try:
+        from coach_pipeline.defs.launch import report_switch
+
         report_switch(home, name, version, message)
-    except SetupError as error:  # The switch itself needs no service, as it may be an emergency.
-        say(f"Warning: the UI will not show this. {error}")
+    except Exception as error:  # The switch is made, and the exit status must say so.
+        say(f"Warning: the UI will not show this. {error!s:.300}")

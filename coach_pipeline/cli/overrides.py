@@ -12,7 +12,7 @@ from coach_pipeline.home.layout import Home
 from coach_pipeline.home.settings import Layer, Settings, read_layer
 from coach_pipeline.pipeline.project import Project
 
-_LISTS = ("ignore", "unrelated_prompts")
+_LISTS = ("ignore", "unrelated_prompts", "allow")
 
 
 def parse_assignments(assignments: Sequence[str]) -> dict[str, Any]:
@@ -26,7 +26,9 @@ def parse_assignments(assignments: Sequence[str]) -> dict[str, Any]:
         value = None if text.lower() in ("null", "none") else text
         name, dot, entry = key.removeprefix("params.").partition(".")
         if key in Settings.model_fields and key not in ("params", "version"):
-            settings[key] = value.split(",") if key in _LISTS and value else value
+            settings[key] = (
+                [*filter(None, value.split(","))] if key in _LISTS and value is not None else value
+            )
         elif dot:
             group = settings if name in Settings.model_fields else settings["params"]
             entries = group.get(name)

@@ -32,7 +32,7 @@ def prelabel(
     """
     from coach_pipeline.cli.progress import display
     from coach_pipeline.home.layout import Home
-    from coach_pipeline.pipeline.prelabelling import prelabel_project, unlabelled_folder
+    from coach_pipeline.pipeline import prelabelling
     from coach_pipeline.pipeline.project import Project
 
     home = Home()
@@ -44,14 +44,13 @@ def prelabel(
         project = Project(home, home.link(folder), overrides)
     else:
         project = Project(home, home.name_for(folder), overrides, folder)
-    images = unlabelled_folder(project.folder)
+    images = prelabelling.unlabelled_folder(project.folder)
     if not (images or prompts or model_dir):
         raise InputError(f"{folder} has no images in an unlabeled/ folder. Put new ones there.")
-    with display() as show:
-        done = prelabel_project(
+    with home.using(project.name), display() as project.emit:
+        done = prelabelling.prelabel(
             project,
             images or project.folder,
-            show,
             prompts=prompts,
             model_dir=model_dir,
             min_confidence=min_confidence,

@@ -3,9 +3,8 @@
 import os
 import sys
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from typing import TypeVar
 
 from rich import progress as bars
 from rich.console import Console
@@ -21,11 +20,9 @@ from coach_pipeline.contract.events import (
     Started,
     Step,
     Warned,
-    drain,
 )
 from coach_pipeline.reporting.summary import describe
 
-Result = TypeVar("Result")
 _LOG_SECONDS = 10  # Between lines of progress, where there are no bars.
 
 
@@ -109,8 +106,3 @@ def _bars(console: Console) -> bars.Progress:
         redirect_stdout=False,
         disable=not console.is_terminal,
     )
-
-
-def watch(events: Generator[Event, None, Result]) -> Result:
-    with display() as show:
-        return drain(events, show)

@@ -105,17 +105,14 @@ def _side_by_side(columns: Sequence[dict[str, Any]]) -> dict[str, list[Any]]:
 def clean(keep: int, cache: bool, dry_run: bool, as_json: bool) -> None:
     """Free space. Promoted versions, the current model's run and runs under way always stay."""
     from coach_pipeline.automation import cleaning
-    from coach_pipeline.defs.launch import datasets_at_work
     from coach_pipeline.home.layout import Home
 
     home = Home()
-    found = cleaning.find_removable(home, keep, cache, datasets_at_work(home))
-    sizes = {path: cleaning.size_of(path) for path in found}
-    removed = [path for path in found if dry_run or cleaning.remove(path)]
+    sizes = cleaning.clean(home, keep, cache, dry_run)
     if not dry_run:
         cleaning.remove_containers(home)
-    freed = sum(sizes[path] for path in removed)
-    lines = [f"{sizes[path] / 1e6:>9,.1f} MB  {path}" for path in removed]
+    removed, freed = list(sizes), sum(sizes.values())
+    lines = [f"{size / 1e6:>9,.1f} MB  {path}" for path, size in sizes.items()]
     lines.append(f"{'Would free' if dry_run else 'Freed'} {freed / 1e6:,.1f} MB.")
     print_result(
         {"removed": removed, "bytes": freed, "dry_run": dry_run}, "\n".join(lines), as_json

@@ -47,17 +47,16 @@ def demo(folder: Path | None, model: str | None, assignments: Sequence[str], as_
     """Train on DIR, or without it on a small synthetic dataset."""
     from coach_pipeline.cli.overrides import parse_assignments
     from coach_pipeline.home.layout import Home
-    from coach_pipeline.recipes.extras import HasDemo
 
     if folder is None:
         home = Home()
         say(home.create())
         recipe = home.recipe(model or parse_assignments(assignments).get("model"))
-        if not isinstance(recipe, HasDemo):
+        if not recipe.task.demo_name:
             raise SettingsError(f"{recipe.name} has no dataset of its own. Give one as DIR.")
-        folder = home.datasets / recipe.demo_name
+        folder = home.datasets / recipe.task.demo_name
         if not folder.exists():
-            recipe.write_demo(folder)
+            recipe.task.write_demo(folder)
         say(f"Using a synthetic dataset, {folder}. Its scores say nothing about real data.")
     _train(folder, model, assignments, as_json)
 
@@ -97,12 +96,17 @@ def prepare(
 def describe_result(project: "Project", run: "Run", began: float) -> tuple[dict[str, Any], str]:
     from coach_pipeline.cli.tables import scores_text
     from coach_pipeline.contract import files
-    from coach_pipeline.pipeline.history import read_metrics, run_status
+    from coach_pipeline.defs.assets import PROMOTE_IS_OFF
+    from coach_pipeline.pipeline.history import run_status
+    from coach_pipeline.registry.gate import Decision
 
-    metrics, seconds = read_metrics(run), round(time.monotonic() - began, 1)
-    status, reason = run_status(run) if project.settings.promote else (None, None)
+    metrics, seconds = run.metrics(), round(time.monotonic() - began, 1)
+    status, reason, reasons = None, None, [PROMOTE_IS_OFF]
+    if project.settings.promote:
+        (status, reason), reasons = run_status(run), Decision.read(run.folder / files.GATE).faults
     result = {"run_dir": run.folder, "runner": run.job().runner, "seconds": seconds}
-    result |= {"metrics": metrics, "promoted": status == "promoted", "gate": reason}
+    result |= {"model": project.recipe.name, "task": project.recipe.task.name, "metrics": metrics}
+    result |= {"promoted": status == "promoted", "reasons": reasons, "gate": reason}
     lines = [
         f"\nThe ONNX model on the validation split ({seconds:.0f} s): {scores_text(metrics)}\n",
         f"Model     {run.folder / files.ONNX}",

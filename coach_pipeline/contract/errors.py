@@ -1,5 +1,10 @@
 """The errors that a user can fix. Each message names the cause and the fix."""
 
+import difflib
+from collections.abc import Iterable
+
+_RESTORE = "Restore it, or delete it and train again."
+
 
 class CoachError(Exception):
     """The base of every error that coach raises on purpose."""
@@ -29,8 +34,30 @@ class ModelError(CoachError):
     """A model or checkpoint is incomplete, damaged or of another kind."""
 
 
+class DamagedFile(ModelError):
+    def __init__(self, path: object, cause: str, fix: str = _RESTORE) -> None:
+        super().__init__(f"{path} is damaged ({cause}). {fix}")
+
+
+class NewerFormat(ModelError):
+    """Never to be taken for damage: a later coach needs the file as it is."""
+
+    def __init__(self, path: object, version: int, known: int) -> None:
+        super().__init__(
+            f"{path} has format version {version}, and this coach reads up to {known}. "
+            "Upgrade coach."
+        )
+
+
 class InputError(CoachError):
     """An image, prompt or limit given for inference cannot be used."""
 
 
 BY_NAME = {error.__name__: error for error in (*CoachError.__subclasses__(), Interrupted)}
+
+
+def unknown_name(kind: str, name: str, known: Iterable[str]) -> str:
+    choices = sorted(known)
+    close = difflib.get_close_matches(name, choices, n=1)
+    guess = f" Did you mean {close[0]!r}?" if close else ""
+    return f"Unknown {kind} {name!r}.{guess} Choose from: {', '.join(choices)}."

@@ -1,13 +1,10 @@
 """What a trainer reports: one JSON object per line of its stdout."""
 
 import json
-from collections.abc import Callable, Generator
-from contextlib import closing
-from typing import Any, Literal, TypeVar
+from collections.abc import Callable
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
-
-Result = TypeVar("Result")
 
 
 class Event(BaseModel):
@@ -40,7 +37,7 @@ class Step(Event):
 
     type: Literal["step"] = "step"
     step: int
-    total_steps: int
+    total_steps: int = Field(ge=1)
     epoch: int
     loss: float
     learning_rate: float
@@ -132,14 +129,8 @@ def parse_event(line: str) -> Event:
     return event
 
 
-def drain(events: Generator[Event, None, Result], *listeners: Callable[[Event], object]) -> Result:
-    """Give every event to the listeners, and return the result. However this ends, the work has."""
-    with closing(events):
-        while True:
-            try:
-                event = next(events)
-            except StopIteration as end:
-                result: Result = end.value
-                return result
-            for listener in listeners:
-                listener(event)
+Listener = Callable[[Event], None]
+
+
+def ignore(event: Event) -> None:
+    """The listener of work that nobody watches."""

@@ -1,30 +1,39 @@
-"""The names of the files in a run folder."""
+"""The names of the files in a run folder, by the stage that writes them."""
 
 JOB = "job.json"
 DATASET = "dataset.json"
 EVENTS = "events.jsonl"
+CONTROL = "control.jsonl"
 INITIAL_WEIGHTS = "initial.pt"
 CHECKPOINT = "checkpoint.pt"
 PREVIOUS_CHECKPOINT = "checkpoint.previous.pt"
-CONTROL = "control.jsonl"
 WEIGHTS = "model.pt"
 SAFETENSORS = "model.safetensors"
+CURVES = "curves.svg"
 TRAINING = "training.json"
+
+EXPORT_JOB = "export.json"
 ONNX = "model.onnx"
 ONNX_DATA = "model.onnx_data"
-VARIANTS = {"int8": "model.int8.onnx", "fp16": "model.fp16.onnx"}
+GRAPHS = {"fp32": ONNX, "int8": "model.int8.onnx", "fp16": "model.fp16.onnx"}
 TOKENIZER = "tokenizer.json"
 BASE_LICENCE = "BASE_MODEL_LICENSE"
 REFERENCE = "reference.json"
+UNTUNED = "untuned"  # Only until the host has moved it to the cache.
 MANIFEST = "model.json"
+
 PREDICTIONS = "predictions.json"
 PREVIEWS = "previews"
-CURVES = "curves.svg"
+SPEED = "speed.json"
+
 METRICS = "metrics.json"
-REPORT = "report.html"
 TEST_PREDICTIONS = "test_predictions.json"
 UNRELATED = "unrelated.json"
-SPEED = "speed.json"
 SUSPECTS = "suspects.csv"
 THRESHOLD_CURVES = "thresholds.svg"
-VERDICT = "gate.json"
+EVALUATION = "evaluation.json"
+EVALUATION_PAGE = "evaluation.html"
+
+GATE = "gate.json"
+REPORT = "report.html"
+VERSION = "version.json"  # Only in the registry's copy.

@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field, model_validator
 
+from coach_pipeline.contract import files
 from coach_pipeline.contract.stored import Stored
 
 CACHE_GB = 20.0
@@ -32,8 +33,15 @@ class Job(Stored):
     base: BaseWeights | None
     initial_sha256: str | None = None  # Of an earlier run's tuned weights, applied on top.
     untuned: bool = False  # Export the model as it is before training, for the gate to beat.
+    also_untuned: bool = False  # Export both, the untuned one into the folder UNTUNED.
+    trainer_key: str | None = None  # Changes with the code that decides what is learnt.
+    dataset_sha256: str | None = None  # Of dataset.json.
     dataset_fingerprint: str
     dataset_folders: list[str]  # The host folders that hold the dataset's files.
+
+    @property
+    def file_name(self) -> str:
+        return files.JOB if "train" in self.steps else files.EXPORT_JOB
 
     @model_validator(mode="before")
     @classmethod

@@ -1,62 +1,90 @@
-"""`model.json`: all that is needed, beside the ONNX files and the tokenizer, to run a model."""
+"""`model.json`: all that is needed, beside the files that it lists, to run a model."""
 
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path, PurePath
+from typing import Any, Self, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field
+from coach_pipeline.contract import files
+from coach_pipeline.contract.errors import DamagedFile, ModelError
+from coach_pipeline.contract.hashes import json_sha256
+from coach_pipeline.contract.json_files import read_versioned, write_json
 
-from coach_pipeline.contract.files import BASE_LICENCE
-from coach_pipeline.contract.stored import Stored
-from coach_pipeline.vision.images import Preprocessing
-from coach_pipeline.vision.tiling import Tiling
-
-
-class Lineage(BaseModel):
-    dataset_fingerprint: str
-    runner: str
-    image_digest: str
-    device: str
-    base_weights: dict[str, str]
-    params: dict[str, Any]
-    seed: int
-    processes: int = 1
-    changes: list[dict[str, Any]] = Field(default_factory=list)  # Live commands, with their steps.
+FORMAT_VERSION = 2  # Version 1 had neither tiling nor precisions.
+_COMMON = {"recipe": str, "hashes": dict, "parity": dict, "lineage": dict}
+T = TypeVar("T")
 
 
-class Manifest(Stored):
-    """The fields that every recipe has. A recipe adds its own beside them."""
-
-    model_config = ConfigDict(extra="allow")
-
-    format_version: int = 2  # Version 1 had neither tiling nor precisions.
+@dataclass(frozen=True)
+class Manifest:
     recipe: str
     hashes: dict[str, str]
     parity: dict[str, float]
-    lineage: Lineage
+    lineage: dict[str, Any]
+    fields: dict[str, Any]  # The recipe's and the task's own. In the file, they lie beside these.
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        if not (path := folder / files.MANIFEST).is_file():
+            is_run = (folder / files.JOB).exists()
+            state = "its training or export did not finish" if is_run else "it is not a model"
+            raise ModelError(
+                f"{folder} has no {path.name}: {state}. Give the folder of a finished run."
+            )
+        fields = read_versioned(path, FORMAT_VERSION)
+        for name, kind in _COMMON.items():
+            if not isinstance(fields.get(name), kind):
+                raise DamagedFile(path, f"{name} is missing, or not a {kind.__name__}")
+        if not fields["hashes"] or not all(map(_is_inside, fields["hashes"])):
+            raise DamagedFile(path, "hashes must name the model's own files")
+        return cls.of(fields)
+
+    @classmethod
+    def of(cls, content: dict[str, Any]) -> Self:
+        fields = {name: value for name, value in content.items() if name != "format_version"}
+        return cls(**{name: fields.pop(name) for name in _COMMON}, fields=fields)
+
+    def write(self, folder: Path) -> None:
+        write_json(folder / files.MANIFEST, self.as_dict(), indent=1)
+
+    def as_dict(self) -> dict[str, Any]:
+        common = {name: getattr(self, name) for name in _COMMON}
+        return {"format_version": FORMAT_VERSION, **common, **self.fields}
+
+    def with_fields(self, **fields: Any) -> Self:
+        return replace(self, fields=self.fields | fields)
+
+    def parse(self, folder: Path, parser: Callable[[dict[str, Any]], T]) -> T:
+        """The fields in a typed form. Whatever `parser` trips over is the file's damage."""
+        try:
+            return parser(self.fields)
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
+            cause = f"{error} is missing" if isinstance(error, KeyError) else f"{error!s:.200}"
+            raise DamagedFile(folder / files.MANIFEST, cause) from error
 
     @property
     def runtime_hashes(self) -> dict[str, str]:
         """Of the files that the model runs from."""
-        return {name: sha256 for name, sha256 in self.hashes.items() if name != BASE_LICENCE}
+        return {name: sha256 for name, sha256 in self.hashes.items() if name != files.BASE_LICENCE}
+
+    @property
+    def identity(self) -> str:
+        """Equal for two models that give the same answers, thresholds included."""
+        return json_sha256([self.runtime_hashes, self.fields])
+
+    @property
+    def weights_sha256(self) -> str | None:
+        """Equal for two models that differ only in thresholds or precision."""
+        return self.hashes.get(files.ONNX_DATA, self.hashes.get(files.ONNX))
 
 
-class ModelClass(BaseModel):
-    id: int | str
-    name: str
-    prompt: str
+def _is_inside(name: str) -> bool:
+    path = PurePath(name)
+    return name.isprintable() and not path.is_absolute() and ".." not in path.parts
 
 
-class PrecisionChoice(BaseModel):
-    chosen: str
-    scores: dict[str, dict[str, float | None]]  # Each precision's, on the validation split.
-
-
-class DetectorDescription(BaseModel):
-    """What a text-prompted detector adds to its manifest."""
-
-    classes: list[ModelClass]
-    preprocessing: Preprocessing
-    thresholds: dict[str, float]
-    masks: bool
-    batch_size: int  # Images per call on the CPU that keep memory modest.
-    tiling: Tiling | None = None
-    precisions: dict[str, PrecisionChoice] = Field(default_factory=dict)  # By provider.
+def require_number(name: str, value: object, low: float, high: float) -> None:
+    """With whole-number limits, only a whole number will do."""
+    is_number = isinstance(value, int if isinstance(low, int) else int | float)
+    if not (is_number and low <= value <= high) or isinstance(value, bool):  # type: ignore[operator]
+        raise ValueError(f"{name} is {value!r:.40}, not a number from {low:g} to {high:g}")

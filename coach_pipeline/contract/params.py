@@ -1,7 +1,6 @@
 """Training parameters, declared once for the Launchpad, coach.yaml, --set and the docs."""
 
-import difflib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
@@ -14,7 +13,7 @@ from pydantic import (
     model_validator,
 )
 
-from coach_pipeline.contract.errors import SettingsError
+from coach_pipeline.contract.errors import SettingsError, unknown_name
 
 LiveRanges = Mapping[str, tuple[float, float]]
 
@@ -36,13 +35,6 @@ def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
         for name in old
         if name in new and old[name] != new[name]
     ]
-
-
-def unknown_name(kind: str, name: str, known: Iterable[str]) -> str:
-    choices = sorted(known)
-    close = difflib.get_close_matches(name, choices, n=1)
-    guess = f" Did you mean {close[0]!r}?" if close else ""
-    return f"Unknown {kind} {name!r}.{guess} Choose from: {', '.join(choices)}."
 
 
 class Options(BaseModel):
@@ -69,6 +61,14 @@ class Options(BaseModel):
                     messages.append(f"Bad {cls._noun} {key}={fault['input']!r:.80}: {reason}.")
             raise SettingsError(" ".join(messages)) from None
 
+    @field_validator("*", mode="wrap")
+    @classmethod
+    def _refuse_truth_as_a_number(cls, value: object, validate: Callable[[object], Any]) -> Any:
+        checked = validate(value)
+        if isinstance(value, bool) and not isinstance(checked, bool):
+            raise ValueError("give a number, not true or false")
+        return checked
+
 
 # Aliases let a recipe change a default and keep the range and the description.
 Epochs = Annotated[int, Field(ge=1, description="Passes over the training split.")]
@@ -85,17 +85,6 @@ AverageDecay = Annotated[
 LogInterval = Annotated[int, Field(ge=0, description="Steps between `step` events; 0 sends none.")]
 Patience = Annotated[
     int, Field(ge=0, description="Stop after this many epochs with no better score; 0 never stops.")
-]
-Negatives = Annotated[
-    int, Field(ge=0, description="Prompts for absent things that each training image is asked.")
-]
-Views = Annotated[
-    int,
-    Field(
-        ge=1,
-        le=16,
-        description="Fixed views of each training image: itself, then flipped and cropped ones.",
-    ),
 ]
 
 
@@ -162,56 +151,3 @@ class Params(Options):
     def of_job(cls, values: dict[str, Any]) -> Self:
         """Any of `added` that they lack gets the value at which it does nothing."""
         return cls.model_validate(values)
-
-
-class DetectorParams(Params):
-    """The parameters that text-prompted detectors share."""
-
-    added: ClassVar[tuple[str, ...]] = (
-        "warm_epochs",
-        "int8_features",
-        "tile_size",
-        "tile_overlap",
-        "precisions",
-    )
-
-    lora_rank: int = Field(default=8, ge=1, le=1024, description="Rank of the LoRA adapters.")
-    lora_alpha: float = Field(default=16, gt=0, description="Adapters are scaled by alpha / rank.")
-    prompts: dict[str, str] = Field(
-        default_factory=dict,
-        description="A prompt to use in place of a class's name, such as `RBC: red blood cell`.",
-    )
-    negative_prompts: Negatives = 3
-    views: Views = 1
-    vertical_flips: bool = Field(
-        default=True, description="Let views be upside down. Turn off where up matters."
-    )
-    horizontal_flips: bool = Field(
-        default=True, description="Let views be mirrored. Turn off where left and right matter."
-    )
-    warm_epochs: Annotated[int, Field(ge=1)] | None = Field(
-        default=None, description="In place of `num_epochs`, when starting from a tuned model."
-    )
-    int8_features: bool = Field(
-        default=False, description="On a CPU, run the frozen layers in int8 for training."
-    )
-    tile_size: Annotated[int, Field(ge=64)] | None = Field(
-        default=None, description="Cut larger images into square tiles of this many pixels."
-    )
-    tile_overlap: float = Field(
-        default=0.2, ge=0.05, le=0.5, description="The least share by which tiles overlap."
-    )
-    precisions: list[Literal["int8", "fp16"]] | None = Field(
-        default=None,
-        description="Faster graphs to try. By default, `[int8]` on a CPU and `[fp16]` on a GPU.",
-    )
-
-    @field_validator("precisions", mode="before")
-    @classmethod
-    def _accept_commas(cls, value: object) -> object:
-        return [*filter(None, value.split(","))] if isinstance(value, str) else value
-
-    @field_validator("prompts", mode="before")
-    @classmethod
-    def _accept_a_bare_key(cls, value: object) -> object:
-        return {} if value is None else value  # As when every entry is commented out.

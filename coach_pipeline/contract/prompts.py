@@ -2,22 +2,27 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
-from tokenizers import Tokenizer
 
 from coach_pipeline.contract.errors import InputError
 
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
 
-def read_tokenizer(path: Path) -> Tokenizer:
+
+def read_tokenizer(path: Path) -> "Tokenizer":
+    from tokenizers import Tokenizer  # A model without prompts runs without it.
+
     tokenizer = Tokenizer.from_file(str(path))
     # From tokenizers 1.0, only a compiled one encodes.
     return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
 
 
 def tokenize(
-    tokenizer: Tokenizer, prompts: Sequence[str]
+    tokenizer: "Tokenizer", prompts: Sequence[str]
 ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """Returns ids and their attention mask, both (prompts, the tokenizer's padded length).
 

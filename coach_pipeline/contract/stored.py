@@ -6,7 +6,8 @@ from typing import Self
 from pydantic import BaseModel, ValidationError
 
 from coach_pipeline.contract.atomic import write_text
-from coach_pipeline.contract.errors import ModelError
+from coach_pipeline.contract.errors import DamagedFile, ModelError, NewerFormat
+from coach_pipeline.contract.json_files import read_bytes
 
 
 class Stored(BaseModel):
@@ -19,21 +20,20 @@ class Stored(BaseModel):
 
     @classmethod
     def read(cls, path: Path) -> Self:
+        content, known = read_bytes(path), cls.model_fields["format_version"].default
         try:
-            content = path.read_bytes()
-            version = Stored.model_validate_json(content).format_version
-            known = cls.model_fields["format_version"].default
-            if version > known:
-                raise ModelError(
-                    f"{path} has format version {version}, and this coach reads up to {known}. "
-                    "Upgrade coach."
-                )
+            if (version := Stored.model_validate_json(content).format_version) > known:
+                raise NewerFormat(path, version, known)
             return cls.model_validate_json(content)
-        except OSError as error:
-            raise ModelError(f"Cannot read {path}: {error.strerror}.") from error
         except ValidationError as error:
             first = error.errors()[0]
             where = ".".join(map(str, first["loc"])) or "the file"
-            raise ModelError(
-                f"{path} is damaged ({where}: {first['msg']}). Restore it or train again."
-            ) from error
+            raise DamagedFile(path, f"{where}: {first['msg']}") from error
+
+    @classmethod
+    def read_or_none(cls, path: Path) -> Self | None:
+        """For a file that can be made again."""
+        try:
+            return cls.read(path)
+        except ModelError:
+            return None

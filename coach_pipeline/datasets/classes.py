@@ -6,7 +6,7 @@ from itertools import count
 from coach_pipeline.datasets.formats.parts import Category, Part
 from coach_pipeline.datasets.index.tree import Tree
 from coach_pipeline.datasets.options import DatasetOptions
-from coach_pipeline.vision.labels import Id
+from coach_pipeline.vision.detections import Id
 
 
 def _used(part: Part) -> list[Category]:

@@ -21,17 +21,19 @@ from coach_pipeline.datasets.index.tree import Tree, folded, folder_of, name_of
 from coach_pipeline.datasets.options import DatasetOptions
 from coach_pipeline.datasets.samples import SampleReader, refuse_crowded
 from coach_pipeline.vision.labels import LabelledImages, Sample, Split
+from coach_pipeline.vision.tiling import Tiling, tiles_of
 
 MIN_OBJECTS = {"train": 10, "valid": 5}
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReadOptions:
     options: DatasetOptions = DatasetOptions()  # noqa: RUF009 (it is frozen)
     input_size: int | None = None  # The side of the square that the model sees.
     report: Callable[[Event], None] = lambda event: None
     is_for_training: bool = True  # If not, any splits will do, and none is made.
     tile_size: int | None = None  # The side of the tiles that the model is given, if it is.
+    max_objects: int | None = None  # The most that the model can find in an image or tile.
 
 
 def count_objects(split: Split) -> Counter[int]:
@@ -49,7 +51,7 @@ def _by_folder(part: Part) -> list[Part]:
 
 
 class Reader:
-    def __init__(self, folder: Path, stamps: dict[str, Stamp], how: Reading) -> None:
+    def __init__(self, folder: Path, stamps: dict[str, Stamp], how: ReadOptions) -> None:
         self.problems, self._how = Problems(), how
         self.format: str | None = None
         self.labels = LabelledImages(classes=[], splits={})
@@ -97,7 +99,9 @@ class Reader:
             self._add(split, part, list(reader.read(part, classes.labels(part))))
         if how.is_for_training:
             self._check_splits(were_parsed)
-        self.labels.splits = {name: splits[name] for name in SPLIT_NAMES if name in splits}
+        self._check_density()
+        ordered = {name: splits[name] for name in SPLIT_NAMES if name in splits}
+        self.labels = LabelledImages(classes=classes.names, splits=ordered)
 
     def _chosen(self, parts: list[Part]) -> list[Part]:
         """Beside a split that is named train, one with no name is usually all splits in one."""
@@ -195,19 +199,16 @@ class Reader:
             return self._files[sample.path]
 
         if leaks.same and self._how.options.drop_leaks:
-            copies = leaks.same
-            while copies:  # Each search finds one of a picture's copies.
-                doomed = {train.samples[row].sha256 for row in copies.values()}
-                train.samples = [sample for sample in train.samples if sample.sha256 not in doomed]
-                copies = find_leaks(train.samples, held_out, self._hashes_of).same
-            count, first = len(samples) - len(train.samples), samples[min(leaks.same.values())]
+            doomed = {row for rows in leaks.same.values() for row in rows}
+            train.samples = [sample for row, sample in enumerate(samples) if row not in doomed]
+            count, first = len(doomed), samples[min(doomed)]
             message = (
                 f"{count} image(s) such as this are also in {name}, and are left out of train."
             )
             self._tree.warn("leaks-dropped", file(first), message)
         else:
             report = self._tree.error if name == "valid" else self._tree.warn
-            for row, other in leaks.same.items():
+            for row, (other, *_) in leaks.same.items():
                 report(
                     "image-in-two-splits",
                     file(held_out[row]),
@@ -220,6 +221,25 @@ class Reader:
                 file(held_out[row]),
                 f"{len(leaks.alike)} image(s) of {name} closely resemble one in train, as this "
                 f"does {file(samples[other])}, so scores may be too high. Keep twins in one split.",
+            )
+
+    def _check_density(self) -> None:
+        most, tile = self._how.max_objects, self._how.tile_size
+        tiling = Tiling(tile, 0) if tile else None
+        samples = (sample for split in self.labels.splits.values() for sample in split.samples)
+        crowded = [s for s in samples if most and len(s.annotations) > most]
+        dense = [
+            sample
+            for sample in crowded
+            if len(sample.annotations) / len(tiles_of((sample.width, sample.height), tiling))
+            > (most or 0)
+        ]
+        if dense:
+            self._tree.warn(
+                "dense-objects",
+                self._files[dense[0].path],
+                f"{len(dense)} image(s) such as this have more objects than the {most} that the "
+                "model can find at once, so some will be missed. Set a smaller `tile_size`.",
             )
 
     def _check_counts(self, name: str, fewest: int) -> None:

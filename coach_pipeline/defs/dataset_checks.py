@@ -27,7 +27,7 @@ _CHECKS = {
     "classes_can_be_learnt": (
         "Each class has enough examples, large enough to be seen.",
         "no-objects class-without-objects few-examples small-objects similar-classes "
-        "duplicate-class unknown-class",
+        "duplicate-class unknown-class dense-objects",
     ),
 }
 _CHECK_OF = {code: name for name, (_, codes) in _CHECKS.items() for code in codes.split()}

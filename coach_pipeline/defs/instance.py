@@ -37,10 +37,11 @@ def _fleet_settings() -> str:
 def open_instance(home: Home) -> dg.DagsterInstance:
     """With a partition for every dataset that is there now."""
     services = reach_services(home)
-    instance = dg.DagsterInstance.from_config(str(dagster_home(home)))
+    with home.setting_up():  # Dagster makes its tables with no lock of its own.
+        instance = dg.DagsterInstance.from_config(str(dagster_home(home)))
+        instance.add_dynamic_partitions(PLAIN.partitions_name, home.dataset_names())
     if services:
         from coach_pipeline.deployment.fleet.storage import require_postgres
 
         require_postgres(instance, home)
-    instance.add_dynamic_partitions(PLAIN.partitions_name, home.dataset_names())
     return instance

@@ -3,7 +3,7 @@
 import multiprocessing
 import signal
 import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
@@ -13,14 +13,14 @@ import dagster as dg
 
 from coach_pipeline.contract import files
 from coach_pipeline.contract.errors import Interrupted, TrainingError
-from coach_pipeline.contract.events import Event, Notice, parse_event
+from coach_pipeline.contract.events import Event, Listener, Notice, parse_event
 from coach_pipeline.defs.assemble import assemble
 from coach_pipeline.defs.assets import TO_PROMOTION, promoted_model
 from coach_pipeline.defs.instance import open_instance
 from coach_pipeline.defs.metadata import version_metadata
 from coach_pipeline.defs.names import PLAIN
 from coach_pipeline.defs.resources import PodmanResource, settings_resource
-from coach_pipeline.defs.runs import PARTITION_TAG, RUN_TAG, busy_datasets, reap
+from coach_pipeline.defs.runs import PARTITION_TAG, RUN_TAG
 from coach_pipeline.defs.stage import Stage, chain
 from coach_pipeline.deployment.fleet.services import is_fleet
 from coach_pipeline.deployment.processes import end_with_parent
@@ -46,7 +46,7 @@ class Launch:
     tags: Mapping[str, str] = field(default_factory=dict)
     _id: str = field(default_factory=lambda: uuid.uuid4().hex)
 
-    def run(self, watch: Callable[[Event], None]) -> Run:
+    def run(self, watch: Listener) -> Run:
         options = {
             "tags": {**self.tags, _LAUNCH_TAG: self._id, PARTITION_TAG: self.name},
             "run_config": {
@@ -67,17 +67,23 @@ class Launch:
                 return Run(self.home.runs(self.name).resolve() / stored.tags[RUN_TAG])
         return None
 
-    def _here(self, watch: Callable[[Event], None], options: dict[str, Any]) -> Failure:
+    def _here(self, watch: Listener, options: dict[str, Any]) -> Failure:
         class WatchedPodman(PodmanResource):
-            def listeners(self, context: dg.AssetExecutionContext) -> list[Callable[[Event], None]]:
-                return [*super().listeners(context), watch]
+            def listener(self, context: dg.AssetExecutionContext) -> Listener:
+                relay = super().listener(context)
+
+                def emit(event: Event) -> None:
+                    relay(event)
+                    watch(event)
+
+                return emit
 
         resources = {"settings": settings_resource, "podman": WatchedPodman()}
         assets = chain(self.stages, PLAIN)
         options |= {"partition_key": self.name, "instance": self.instance}
         return _failure(dg.materialize(assets, resources=resources, **options))
 
-    def _on_workers(self, watch: Callable[[Event], None], options: dict[str, Any]) -> Failure:
+    def _on_workers(self, watch: Listener, options: dict[str, Any]) -> Failure:
         """From a process of its own: two runs in one process deadlock in Dagster's logging."""
         watch(Notice(message="Waiting for a worker."))
         options["asset_selection"] = [PLAIN.key(stage.name) for stage in self.stages]
@@ -96,7 +102,7 @@ class Launch:
             process.join()
         return failure
 
-    def _follow(self, watch: Callable[[Event], None], result: Connection) -> None:
+    def _follow(self, watch: Listener, result: Connection) -> None:
         """Shows the trainer's events, from the shared home, until the result is there."""
         run, position, is_last = None, 0, False
         while not is_last:
@@ -152,11 +158,3 @@ def report_switch(home: Home, name: str, version: int, message: str) -> None:
                 metadata={"decision": message, **version_metadata(home.registry(name), version)},
             )
         )
-
-
-def datasets_at_work(home: Home) -> set[str]:
-    if not home.datasets.is_dir():
-        return set()
-    with open_instance(home) as instance:
-        reap(instance, home)
-        return busy_datasets(instance)

@@ -12,7 +12,6 @@ from coach_pipeline.pipeline.promotion import Promotion
 from coach_pipeline.registry.versions import Registry
 from coach_pipeline.reporting.page import as_data_uri, data_uri
 from coach_pipeline.reporting.summary import Summary, Value, show
-from coach_pipeline.tasks.detection.unrelated_prompts import Listening
 
 
 def present(context: dg.AssetExecutionContext, summary: Summary) -> dict[str, Any]:
@@ -55,25 +54,22 @@ def model_metadata(run: Run, manifest: Manifest) -> dict[str, Any]:
 
 
 def promotion_metadata(promotion: Promotion) -> dict[str, Any]:
-    return {"decision": promotion.message, "scores": table(promotion.verdict.table())}
+    scores = table(promotion.decision.table())
+    return {"decision": promotion.message, "scores": scores, "report": promotion.report}
 
 
 def version_metadata(registry: Registry, number: int) -> dict[str, Any]:
-    scores = registry.version(number).verdict.candidate.overall
+    scores = record.verdict.candidate.overall if (record := registry.record(number)) else {}
     measured = {name: score for name, score in scores.items() if score is not None}
     return {"version": number, **measured, "model_dir": registry.current}
 
 
-def listening_result(listening: Listening | None) -> dg.AssetCheckResult:
-    if listening is None:
+def prompt_check_result(check: tuple[bool, Summary] | None) -> dg.AssetCheckResult:
+    if check is None:
         return dg.AssetCheckResult(passed=True, description="This model takes no prompts.")
-    counts = listening.images_by_prompt.items()
-    summary = Summary(
-        {"finding": str(listening), "share_of_images": listening.share},
-        {"by_prompt": [{"prompt": prompt, "images": count} for prompt, count in counts]},
-    )
+    passed, summary = check
     return dg.AssetCheckResult(
-        passed=listening.passed, severity=dg.AssetCheckSeverity.WARN, metadata=_shown(summary)
+        passed=passed, severity=dg.AssetCheckSeverity.WARN, metadata=_shown(summary)
     )
 
 

@@ -4,9 +4,9 @@ import errno
 import shutil
 import sqlite3
 import time
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any, TypeVar
+from typing import Any
 
 import dagster as dg
 
@@ -14,7 +14,7 @@ from coach_pipeline.automation import attempts, claims
 from coach_pipeline.automation.watch import Watcher
 from coach_pipeline.automation.webhook import notify
 from coach_pipeline.contract import errors
-from coach_pipeline.contract.events import Event, drain
+from coach_pipeline.contract.events import Listener
 from coach_pipeline.defs import runs
 from coach_pipeline.defs.form import settings_form
 from coach_pipeline.defs.relay import Relay
@@ -22,8 +22,6 @@ from coach_pipeline.deployment.fleet.queues import worker_name
 from coach_pipeline.execution import device_queue
 from coach_pipeline.home.layout import Home
 from coach_pipeline.pipeline.project import Project
-
-Result = TypeVar("Result")
 
 _FIRST_RETRY_SECONDS, _MAX_RETRY_SECONDS = 2, 300
 _MIN_FREE = 50 * 10**6
@@ -42,22 +40,29 @@ def tagged_run(context: dg.AssetExecutionContext) -> str | None:
 class Projects:
     """Opens a partition's project, with the Launchpad's settings on top of coach.yaml."""
 
-    def __init__(self, overrides: Mapping[str, Any]) -> None:
-        self._overrides = overrides
+    def __init__(self, overrides: Mapping[str, Any], until_the_end: ExitStack) -> None:
+        self._overrides, self._until_the_end = overrides, until_the_end
+        self._project: Project | None = None  # One for all the steps that this process runs.
 
     @contextmanager
-    def open(self, context: dg.AssetExecutionContext, first: bool = False) -> Iterator[Project]:
+    def open(
+        self, context: dg.AssetExecutionContext, emit: Listener, first: bool
+    ) -> Iterator[Project]:
         """Within the block, a user's mistake fails the asset with its message and nothing more.
 
         A fault that another try may fix has the step retried. `first` is for a run's first step.
         """
-        home, project = Home(), None
+        home, project = Home(), self._project
         try:
             if first_use := home.create():
                 context.log.info(first_use)
             if first:
                 _begin(context, home)
-            yield (project := Project(home, context.partition_key, self._overrides))
+            if not project:
+                self._until_the_end.enter_context(home.using(context.partition_key))
+                project = self._project = Project(home, context.partition_key, self._overrides)
+            project.emit = emit
+            yield project
         except Exception as raised:
             error = _explained(raised, home)
             if isinstance(error, errors.Interrupted):
@@ -125,26 +130,11 @@ def settings_resource(context: dg.InitResourceContext) -> Iterator[Projects]:
                 with suppress(OSError):  # The first step says what is wrong with the home.
                     stack.enter_context(claims.claimed(claims.of_runs(home) / run.run_id))
                     runs.reap(instance, home)
-        yield Projects(context.resource_config or {})
+        yield Projects(context.resource_config or {}, stack)
 
 
 class PodmanResource(dg.ConfigurableResource):  # type: ignore[type-arg]
     """Runs the trainer in a container, or as a local process, and streams its events."""
 
-    def run(
-        self, context: dg.AssetExecutionContext, events: Generator[Event, None, Result]
-    ) -> Result:
-        """However this ends, Terminate included, the container has ended too."""
-        return drain(events, self.reporter(context))
-
-    def reporter(self, context: dg.AssetExecutionContext) -> Callable[[Event], None]:
-        listeners = self.listeners(context)
-
-        def report(event: Event) -> None:
-            for listener in listeners:
-                listener(event)
-
-        return report
-
-    def listeners(self, context: dg.AssetExecutionContext) -> list[Callable[[Event], None]]:
-        return [Relay(context)]
+    def listener(self, context: dg.AssetExecutionContext) -> Listener:
+        return Relay(context)

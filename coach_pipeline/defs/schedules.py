@@ -17,8 +17,8 @@ from coach_pipeline.home.settings import FILE_NAME, HomeSettings
 
 _NIGHTLY = "0 2 * * *"
 _DESCRIPTION = (
-    "Retrains each dataset whose data, settings, base weights or image have changed, or every one "
-    "with `retrain: true`. Set `cron` and `timezone` in the home's coach.yaml, then press Reload."
+    "Retrains each dataset whose data, settings, base weights or trainer have changed, or every "
+    "one with `retrain: true`. Set `cron` and `timezone` in the home's coach.yaml, then Reload."
 )
 
 

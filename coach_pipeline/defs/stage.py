@@ -7,10 +7,10 @@ from typing import Any
 import dagster as dg
 
 from coach_pipeline.defs.names import Names
-from coach_pipeline.defs.resources import PodmanResource, Projects
+from coach_pipeline.pipeline.project import Project
 
 Results = Iterator[dg.MaterializeResult[None] | dg.AssetCheckResult]
-Compute = Callable[[dg.AssetExecutionContext, Projects, PodmanResource], Results]
+Compute = Callable[[dg.AssetExecutionContext, Project], Results]
 
 
 @dataclass(frozen=True)
@@ -47,8 +47,10 @@ def _asset(stage: Stage, names: Names, after: list[dg.AssetsDefinition]) -> dg.A
     key, settings, podman = names.key(stage.name), names.of("settings"), names.of("podman")
 
     def compute(context: dg.AssetExecutionContext) -> Results:
-        resources = context.resources
-        yield from stage.compute(context, getattr(resources, settings), getattr(resources, podman))
+        emit = getattr(context.resources, podman).listener(context)
+        is_first = stage.name == "dataset"
+        with getattr(context.resources, settings).open(context, emit, is_first) as project:
+            yield from stage.compute(context, project)
 
     asset: dg.AssetsDefinition = dg.asset(
         key=key,

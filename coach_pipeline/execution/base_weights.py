@@ -1,12 +1,11 @@
 """Finds and fetches base weights. They live in the Hugging Face cache, shared by all homes."""
 
 import re
-from collections.abc import Generator
 from fnmatch import fnmatch
 from pathlib import Path
 
 from coach_pipeline.contract.errors import ModelError, SetupError
-from coach_pipeline.contract.events import Event, Notice
+from coach_pipeline.contract.events import Listener, Notice, ignore
 from coach_pipeline.contract.hashes import file_sha256, json_sha256
 from coach_pipeline.contract.job import BaseWeights
 
@@ -26,7 +25,7 @@ def folder_sha256(folder: Path) -> str:
     return json_sha256([(path.name, file_sha256(path)) for path in base_files(folder)])
 
 
-def resolve(source: str) -> Generator[Event, None, BaseWeights]:
+def resolve(source: str, emit: Listener = ignore) -> BaseWeights:
     """`source` is a transformers folder or a hub id, which is downloaded if need be."""
     folder = Path(source).expanduser()
     if folder.suffix in (".pt", ".pth", ".bin", ".safetensors") and not folder.is_dir():
@@ -42,7 +41,7 @@ def resolve(source: str) -> Generator[Event, None, BaseWeights]:
                 "Fix `checkpoint`, or unset it to use the base model."
             )
         if not (fetched := find_fetched(source)):
-            yield Notice(message=f"Downloading {source} from the Hugging Face hub.")
+            emit(Notice(message=f"Downloading {source} from the Hugging Face hub."))
         folder = fetched or fetch(source)
     if missing := _missing_files(folder):
         raise SetupError(
@@ -50,6 +49,19 @@ def resolve(source: str) -> Generator[Event, None, BaseWeights]:
             "its tokenizer there with transformers' save_pretrained, or run `coach fetch-base`."
         )
     return BaseWeights(source=source, folder=str(folder.absolute()), sha256=folder_sha256(folder))
+
+
+def find_again(base: BaseWeights | None, emit: Listener) -> BaseWeights | None:
+    """The very weights that a run was tuned on, without which its model.pt means nothing."""
+    if base is None or base.folder is None:
+        return base
+    found = resolve(base.folder if Path(base.folder).is_dir() else base.source, emit)
+    if found.sha256 != base.sha256:
+        raise ModelError(
+            f"The base weights {base.source} have changed since this run was trained. Restore them "
+            "or train again."
+        )
+    return base.model_copy(update={"folder": found.folder})
 
 
 def _missing_files(folder: Path) -> str:

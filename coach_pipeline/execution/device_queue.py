@@ -9,13 +9,13 @@ import os
 import threading
 import time
 import uuid
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
 from coach_pipeline.contract.errors import TrainingError
-from coach_pipeline.contract.events import Event, Notice
+from coach_pipeline.contract.events import Listener, Notice
 from coach_pipeline.execution.context import RunContext, home_id, training_device
 from coach_pipeline.execution.slots import Slot
 from coach_pipeline.storage.locks import is_held, try_lock
@@ -23,13 +23,13 @@ from coach_pipeline.storage.locks import is_held, try_lock
 QUEUE = Path("/tmp/coach-queue")  # Not in TMPDIR, since every user and home must find the same.
 _EVERY_GPU = "gpu all"
 
-_held: dict[int, IO[str]] = {}  # By thread. Work within a turn needs no other.
+_held: dict[int, IO[str]] = {}  # By thread. A thread that holds a device needs no other.
 _keepers: dict[int, ExitStack] = {}
 
 
 @contextmanager
 def held_to_the_end() -> Iterator[None]:
-    """A turn that starts within this block lasts to its end, so that a run queues only once."""
+    """A device acquired in this block is held to its end, so that a run queues only once."""
     thread = threading.get_ident()
     with ExitStack() as _keepers[thread]:
         try:
@@ -39,32 +39,39 @@ def held_to_the_end() -> Iterator[None]:
 
 
 def held_files() -> list[int]:
-    """For a child process to inherit, so that the turn lasts for as long as it does."""
+    """For a child process to inherit, so that the device is held for as long as it lives."""
     return [ticket.fileno()] if (ticket := _held.get(threading.get_ident())) else []
 
 
+@contextmanager
 def acquire_device(
-    until: ExitStack, context: RunContext, purpose: str, stop: threading.Event | None = None
-) -> Generator[Event, None, None]:
-    """Wait for the context's device, and hold it until the stack closes."""
+    context: RunContext, purpose: str, emit: Listener, stop: threading.Event | None = None
+) -> Iterator[None]:
+    """Wait for the context's device, and hold it through the block."""
     thread = threading.get_ident()
-    if thread in _held:
-        return
-    wanted = _devices(context)
     with ExitStack() as place:
-        ticket, ahead = place.enter_context(_join(wanted, purpose))
-        told = 0
-        while ahead := {path: other for path, other in ahead.items() if is_held(path)}:
-            if told != len(ahead):
-                told, first = len(ahead), next(iter(ahead.values()))
-                device = wanted[0][:3].upper()
-                yield Notice(message=f"Waiting for the {device}, behind {told}. Next: {first}.")
-            if stop and stop.is_set():
-                raise TrainingError("Stopped on request.")
-            time.sleep(0.2)
-        _held[thread] = ticket
-        place.callback(_held.pop, thread)
-        _keepers.get(thread, until).push(place.pop_all())
+        if thread not in _held:
+            wanted = _devices(context)
+            ticket, ahead = place.enter_context(_join(wanted, purpose))
+            _wait(ahead, wanted[0][:3].upper(), emit, stop)
+            _held[thread] = ticket
+            place.callback(_held.pop, thread)
+            if keeper := _keepers.get(thread):
+                keeper.push(place.pop_all())
+        yield
+
+
+def _wait(
+    ahead: dict[Path, str], device: str, emit: Listener, stop: threading.Event | None
+) -> None:
+    told = 0
+    while ahead := {path: other for path, other in ahead.items() if is_held(path)}:
+        if told != len(ahead):
+            told, first = len(ahead), next(iter(ahead.values()))
+            emit(Notice(message=f"Waiting for the {device}, behind {told}. Next: {first}."))
+        if stop and stop.is_set():
+            raise TrainingError("Stopped on request.")
+        time.sleep(0.2)
 
 
 def _devices(context: RunContext) -> list[str]:

@@ -2,16 +2,15 @@
 
 import signal
 import threading
-from collections.abc import Generator
 from dataclasses import dataclass, field
 from typing import Any
 
 from coach_pipeline.contract import errors, files
-from coach_pipeline.contract.events import Artifact, Event, Failed, Finished
+from coach_pipeline.contract.events import Artifact, Event, Failed, Finished, Listener
 from coach_pipeline.contract.hashes import altered_files
 from coach_pipeline.contract.job import Job
 from coach_pipeline.execution import device_queue, podman
-from coach_pipeline.execution.process import LogTail, stream
+from coach_pipeline.execution.process import LogTail, run_command
 from coach_pipeline.execution.run_folder import Run
 from coach_pipeline.execution.runners import Runner
 
@@ -26,27 +25,28 @@ class JobResult:
 
 
 def execute(
-    job: Job, run: Run, runner: Runner, stop: threading.Event | None = None
-) -> Generator[Event, None, JobResult]:
+    job: Job, run: Run, runner: Runner, emit: Listener, stop: threading.Event | None = None
+) -> JobResult:
     """Success is exit 0, and a `finished` event, and artifacts whose hashes match."""
     runner.prepare(run.folder)
-    job.write(run.folder / files.JOB)
-    outcome, tail = JobResult(), LogTail()
+    job.write(run.folder / job.file_name)
+    result, tail = JobResult(), LogTail()
     with (run.folder / files.EVENTS).open("a", encoding="utf-8", buffering=1) as log:
 
         def observe(event: Event) -> None:
             log.write(event.model_dump_json() + "\n")
             tail.note(event)
             if isinstance(event, Artifact):
-                outcome.artifacts[event.name] = event.sha256
+                result.artifacts[event.name] = event.sha256
             elif isinstance(event, Finished):
-                outcome.results = event.results
+                result.results = event.results
             elif isinstance(event, Failed):
-                outcome.failure = outcome.failure or event  # Other processes fail because of it.
+                result.failure = result.failure or event  # Other processes fail because of it.
 
         try:
-            status = yield from stream(
+            status = run_command(
                 runner.command(job, run.folder),
+                emit,
                 observe=observe,
                 env=runner.environment(),
                 # When memory runs out, podman's monitor leaves a file named `oom` there.
@@ -64,17 +64,17 @@ def execute(
             runner.clean_up()
             run.remove()
 
-        if failure := outcome.failure or _fault(job, run, outcome, status, str(tail)):
-            if not outcome.failure:
+        if failure := result.failure or _fault(job, run, result, status, str(tail)):
+            if not result.failure:
                 observe(failure)
             kind = errors.BY_NAME.get(failure.error, errors.TrainingError)
             raise kind(
                 f"{tail.after(failure.message)}\n\nThe whole log is {run.folder / files.EVENTS}"
             )
-    return outcome
+    return result
 
 
-def _fault(job: Job, run: Run, outcome: JobResult, status: int, log: str) -> Failed | None:
+def _fault(job: Job, run: Run, result: JobResult, status: int, log: str) -> Failed | None:
     # podman 4 does not mark a container as OOMKilled, so SIGKILL is the only sign.
     if status in (128 + signal.SIGKILL, -signal.SIGKILL):
         return Failed(
@@ -92,9 +92,9 @@ def _fault(job: Job, run: Run, outcome: JobResult, status: int, log: str) -> Fai
             "`coach doctor`, then start the run again: it goes on from its last checkpoint.",
             error="Interrupted",
         )
-    missing = [_REQUIRED[step] for step in job.steps if _REQUIRED[step] not in outcome.artifacts]
-    missing += altered_files(run.folder, outcome.artifacts)
-    if missing or outcome.results is None:
+    missing = [_REQUIRED[step] for step in job.steps if _REQUIRED[step] not in result.artifacts]
+    missing += altered_files(run.folder, result.artifacts)
+    if missing or result.results is None:
         lack = f"these artifacts whole: {', '.join(missing)}" if missing else "a `finished` event"
         return Failed(
             message=f"The trainer exited with 0 but without {lack}. Check the disk and any pinned "

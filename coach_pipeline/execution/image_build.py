@@ -5,14 +5,13 @@ import os
 import shlex
 import shutil
 import tempfile
-from collections.abc import Generator, Iterator
 from pathlib import Path
 
 from coach_pipeline.contract.errors import SetupError
-from coach_pipeline.contract.events import Event, Notice
+from coach_pipeline.contract.events import Listener, Notice
 from coach_pipeline.execution import sources
 from coach_pipeline.execution.podman import follow, podman
-from coach_pipeline.execution.protocols import Trainable
+from coach_pipeline.recipes.base import AnyRecipe
 from coach_pipeline.storage.locks import try_lock
 
 PUBLIC_BASE = "docker.io/library/python:3.11-slim-bookworm"
@@ -20,7 +19,7 @@ LOCAL_BASE = "localhost/coach-base:bookworm"
 _SETTINGS = "/run/coach-build"  # install.sh reads `env` there.
 
 
-def image_tag(recipe: Trainable, variant: str) -> str:
+def image_tag(recipe: AnyRecipe, variant: str) -> str:
     """Named for its sources, so an outdated image is simply a missing one."""
     content = sources.source_sha256(recipe.image.context)
     return f"localhost/coach-{recipe.name}:{variant}-{content[:12]}"
@@ -30,45 +29,47 @@ def exists(image: str) -> bool:
     return podman("image", "exists", image).returncode == 0
 
 
-def build(recipe: Trainable, variant: str) -> Generator[Event, None, None]:
+def build(recipe: AnyRecipe, variant: str, emit: Listener) -> None:
     """One at a time: a second build of a tag would change its digest under the first one's run."""
     with Path(tempfile.gettempdir(), f"coach-build-{os.getuid()}.lock").open("a") as lock:
         if not try_lock(lock):
-            yield Notice(message="Waiting for another build of the image.")
+            emit(Notice(message="Waiting for another build of the image."))
             fcntl.flock(lock, fcntl.LOCK_EX)
         if not exists(image_tag(recipe, variant)):
-            yield from _build(recipe, variant)
+            _build(recipe, variant, emit)
 
 
-def _build(recipe: Trainable, variant: str) -> Generator[Event, None, None]:
+def _build(recipe: AnyRecipe, variant: str, emit: Listener) -> None:
     tag, extension = image_tag(recipe, variant), recipe.image.context
-    yield Notice(message=f"Building {tag}. The first build takes a few minutes.")
-    base = yield from _find_base()
+    emit(Notice(message=f"Building {tag}. The first build takes a few minutes."))
+    base = _find_base(emit)
     shared = f"localhost/coach-trainer:{variant}-{sources.source_sha256()[:12]}"
     with tempfile.TemporaryDirectory() as folder:
         for name, source in sources.build_context().items():
             Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
             Path(folder, name).write_bytes(source.read_bytes())
             Path(folder, name).chmod(0o644)
-        yield from build_folder(
+        build_folder(
             Path(folder),
             shared if extension else tag,
-            f"--target={'trainer' if extension else recipe.name}",
+            emit,
+            *([] if extension else [f"--label=coach.recipe={recipe.name}"]),
             f"--build-arg=BASE_IMAGE={base}",
             f"--build-arg=VARIANT={variant}",
         )
     if extension:
-        yield from build_folder(extension, tag, f"--build-arg=COACH_IMAGE={shared}")
+        build_folder(extension, tag, emit, f"--build-arg=COACH_IMAGE={shared}")
 
 
-def build_folder(context: Path, tag: str, *options: str) -> Iterator[Event]:
+def build_folder(context: Path, tag: str, emit: Listener, *options: str) -> None:
     with tempfile.TemporaryDirectory() as settings:
         # The host's network, since a proxy or mirror may be reachable only from there.
         command = ["podman", "build", "--layers", "--force-rm", "--network=host", f"--tag={tag}"]
         command += ["--security-opt=label=disable", *_package_settings(Path(settings)), *options]
-        yield from follow(
+        follow(
             [*command, str(context.absolute())],
             f"Could not build {tag}. Behind a proxy, see 'Closed networks' in docs/operating.md.",
+            emit,
         )
 
 
@@ -96,28 +97,29 @@ def _package_settings(folder: Path) -> list[str]:
     return volumes
 
 
-def _find_base() -> Generator[Event, None, str]:
+def _find_base(emit: Listener) -> str:
     if chosen := os.environ.get("COACH_BASE_IMAGE"):
         return chosen
     for image in (PUBLIC_BASE, LOCAL_BASE):
         if exists(image):
             return image
     try:
-        yield from follow(
+        follow(
             ["podman", "pull", PUBLIC_BASE],
             f"Could not pull {PUBLIC_BASE}. Set COACH_BASE_IMAGE to an image with Python 3.11, or "
             "install mmdebstrap so that coach can make one from Debian's packages.",
+            emit,
         )
     except SetupError:
         if not shutil.which("mmdebstrap"):
             raise
     else:
         return PUBLIC_BASE
-    yield Notice(message=f"Could not pull {PUBLIC_BASE}, so making a base from Debian's packages.")
+    emit(Notice(message=f"Could not pull {PUBLIC_BASE}, so making a base from Debian's packages."))
     with tempfile.TemporaryDirectory() as folder:
         archive = f"{folder}/base.tar"
         failure = "Could not make a base image. Set COACH_BASE_IMAGE."
         packages = "--include=python3,python3-venv,ca-certificates,g++,python3-dev"
-        yield from follow(["mmdebstrap", "--variant=apt", packages, "bookworm", archive], failure)
-        yield from follow(["podman", "import", archive, LOCAL_BASE], failure)
+        follow(["mmdebstrap", "--variant=apt", packages, "bookworm", archive], failure, emit)
+        follow(["podman", "import", archive, LOCAL_BASE], failure, emit)
     return LOCAL_BASE

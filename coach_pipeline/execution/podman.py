@@ -3,11 +3,11 @@
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Generator, Sequence
+from collections.abc import Sequence
 
 from coach_pipeline.contract.errors import SetupError
-from coach_pipeline.contract.events import Event
-from coach_pipeline.execution.process import LogTail, stream
+from coach_pipeline.contract.events import Listener
+from coach_pipeline.execution.process import LogTail, run_command
 
 _CONTAINERS_CONF = "in containers.conf (or a file that CONTAINERS_CONF names)"
 _WRITE_CDI = "`sudo nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml`"
@@ -66,8 +66,8 @@ def require_working(*options: str) -> None:
         )
 
 
-def follow(command: Sequence[str], failure: str) -> Generator[Event, None, None]:
+def follow(command: Sequence[str], failure: str, emit: Listener) -> None:
     """Stream a slow command's output. If it fails, raise `failure` with the end of its log."""
     tail = LogTail()
-    if (yield from stream(command, observe=tail.note)):
+    if run_command(command, emit, observe=tail.note):
         raise SetupError(tail.after(f"{failure} {diagnose(str(tail)) or ''}".strip()))

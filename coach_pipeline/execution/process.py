@@ -8,12 +8,12 @@ import subprocess
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import IO
 
 from coach_pipeline.contract.errors import Interrupted, TrainingError
-from coach_pipeline.contract.events import Controlled, Event, Log, parse_event
+from coach_pipeline.contract.events import Controlled, Event, Listener, Log, parse_event
 
 STOP_SECONDS = 30  # Longer than the trainer allows itself for a last checkpoint.
 _MAX_LINE = 1 << 20
@@ -54,8 +54,9 @@ class _Watchdog:
             )
 
 
-def stream(
+def run_command(
     command: Sequence[str],
+    emit: Listener,
     *,
     observe: Callable[[Event], None],
     env: Mapping[str, str] | None = None,
@@ -64,11 +65,11 @@ def stream(
     has_lifeline: bool = False,
     silence_seconds: float | None = None,
     pass_fds: Sequence[int] = (),
-) -> Generator[Event, None, int]:
-    """Yield stdout as events and stderr as logs, then return the exit status.
+) -> int:
+    """Emit stdout as events and stderr as logs, then return the exit status.
 
-    `observe` gets each event as it arrives, however slowly they are consumed.
-    Closing the generator, or setting `stop` from another thread, ends the command: through stdin
+    `observe` gets each event as it arrives, however slow `emit` is.
+    An exception from `emit`, or setting `stop` from another thread, ends the command: through stdin
     if it has a lifeline, else by SIGTERM, and at last by SIGKILL.
     """
     process = subprocess.Popen(
@@ -117,7 +118,7 @@ def stream(
             elif isinstance(event, Exception):
                 raise event
             else:
-                yield event
+                emit(event)
         return process.wait()
     finally:
         _end(process, has_lifeline)

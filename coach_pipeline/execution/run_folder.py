@@ -1,6 +1,5 @@
 """A run folder, as the host sees it."""
 
-import shutil
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,30 +7,37 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from pydantic import TypeAdapter, ValidationError
+
 from coach_pipeline.contract import files
-from coach_pipeline.contract.atomic import PARTIAL_SUFFIX
-from coach_pipeline.contract.errors import Interrupted, ModelError, SetupError
+from coach_pipeline.contract.atomic import PARTIAL_SUFFIX, remove
+from coach_pipeline.contract.errors import DamagedFile, Interrupted, ModelError, SetupError
 from coach_pipeline.contract.events import Event, parse_event
 from coach_pipeline.contract.hashes import altered_files, json_sha256
 from coach_pipeline.contract.job import Job
+from coach_pipeline.contract.json_files import read_versioned, write_json
 from coach_pipeline.contract.params import essential
 from coach_pipeline.contract.stored import Stored
 from coach_pipeline.storage.locks import is_held, try_lock
 
-# The manifest comes first: without it, what is left does not look like a model.
+# Each stage's files. The manifest comes first: without it, the rest does not look like a model.
+TRAINED = (files.WEIGHTS, files.CHECKPOINT, files.PREVIOUS_CHECKPOINT, files.TRAINING, files.CURVES)
 EXPORTED = (
     files.MANIFEST,
-    files.ONNX,
+    *files.GRAPHS.values(),
     files.ONNX_DATA,
     files.TOKENIZER,
     files.REFERENCE,
-    *files.VARIANTS.values(),
 )
 SCORED = (
-    *(files.VERDICT, files.METRICS, files.REPORT, files.SUSPECTS, files.THRESHOLD_CURVES),
-    *(files.PREDICTIONS, files.TEST_PREDICTIONS, files.UNRELATED, files.SPEED, files.PREVIEWS),
+    *(files.GATE, files.REPORT, files.EVALUATION, files.EVALUATION_PAGE, files.METRICS),
+    *(files.SUSPECTS, files.THRESHOLD_CURVES, files.TEST_PREDICTIONS, files.UNRELATED),
+    *(files.SPEED, files.PREDICTIONS, files.PREVIEWS),
 )
 _LOCK = ".lock"
+_METRICS_VERSION = 1
+_Cell = bool | int | float | str | None
+_METRICS = TypeAdapter(dict[str, _Cell | list[dict[str, _Cell]]])
 
 
 class TrainingRecord(Stored):
@@ -56,7 +62,15 @@ def describe_work(job: Job) -> dict[str, Any]:
 
 def work_key(job: Job) -> str:
     """Equal for two jobs that would train the same model."""
-    return json_sha256([describe_work(job), job.image_digest, job.device])
+    return json_sha256([describe_work(job), job.trainer_key or job.image_digest, job.device])
+
+
+def as_if_keyed(earlier: Job, job: Job) -> Job:
+    """A run from before trainer keys counts as this trainer's, unless the image is pinned."""
+    is_pinned = job.trainer_key == job.image_digest
+    if earlier.trainer_key or is_pinned or earlier.runner != job.runner:
+        return earlier
+    return earlier.model_copy(update={"trainer_key": job.trainer_key})
 
 
 @dataclass(frozen=True)
@@ -80,37 +94,45 @@ class Run:
         return (self.folder / name).exists()
 
     def job(self) -> Job:
-        return Job.read(self.folder / files.JOB)
+        job = Job.read(self.folder / files.JOB)
+        # An earlier release that was killed during the export left that step's job here.
+        return job if "train" in job.steps else self.record().job
 
     def record(self) -> TrainingRecord:
         if not self.has(files.TRAINING):
             raise ModelError(f"Training has not finished in {self.folder}. Train it first.")
         return TrainingRecord.read(self.folder / files.TRAINING)
 
-    def require_predictions(self) -> None:
-        if not self.has(files.PREDICTIONS):
-            raise ModelError(
-                f"{self.folder} has no predictions. Materialise validation_predictions first."
-            )
+    def metrics(self) -> dict[str, Any]:
+        """Empty until it has been evaluated."""
+        if not (path := self.folder / files.METRICS).exists():
+            return {}
+        try:
+            metrics = _METRICS.validate_python(read_versioned(path, _METRICS_VERSION))
+        except ValidationError as error:
+            raise DamagedFile(path, "it holds something other than scores") from error
+        return {k: v for k, v in metrics.items() if k not in ("format_version", "split")}
+
+    def write_metrics(self, metrics: dict[str, Any]) -> None:
+        content = {"format_version": _METRICS_VERSION, "split": "valid", **metrics}
+        write_json(self.folder / files.METRICS, content, indent=1)
 
     def events(self) -> Iterator[Event]:
-        with (self.folder / files.EVENTS).open(encoding="utf-8", errors="replace") as lines:
-            yield from map(parse_event, lines)
+        if self.has(files.EVENTS):
+            with (self.folder / files.EVENTS).open(encoding="utf-8", errors="replace") as lines:
+                yield from map(parse_event, lines)
 
     def remove(self, *names: str) -> None:
         partial = self.folder.glob(f".*{PARTIAL_SUFFIX}")
         for path in (*(self.folder / name for name in names), *partial):
-            if path.is_dir():
-                shutil.rmtree(path)
-            else:
-                path.unlink(missing_ok=True)
+            remove(path)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Keep other writers out."""
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
-            lock = (self.folder / _LOCK).open("w")
+            lock = (self.folder / _LOCK).open("a")
         except OSError as error:
             raise SetupError(
                 f"Cannot write to {self.folder}: {error.strerror}. Choose another folder."

@@ -5,20 +5,20 @@ import io
 import os
 import sys
 import uuid
-from collections.abc import Generator, Mapping
+from collections.abc import Mapping
 from importlib import metadata
 from pathlib import Path
 from typing import Protocol
 
 from coach_pipeline.contract import files
 from coach_pipeline.contract.errors import SetupError
-from coach_pipeline.contract.events import Event, Warned
+from coach_pipeline.contract.events import Listener, Warned
 from coach_pipeline.contract.hashes import json_sha256
 from coach_pipeline.contract.job import BaseWeights, Job
 from coach_pipeline.execution import images, leftovers, podman, sources
 from coach_pipeline.execution.base_weights import base_files
 from coach_pipeline.execution.context import Placement, RunContext, cache_folder
-from coach_pipeline.execution.protocols import Trainable
+from coach_pipeline.recipes.base import AnyRecipe
 from coach_pipeline.runtime.devices import Device
 
 TRAINER_PACKAGES = ("torch", "transformers", "peft", "onnx", "onnxscript", "scipy")
@@ -37,6 +37,7 @@ _TRAINER_ENV = {
 class Runner(Protocol):
     name: str
     digest: str
+    trainer_key: str
     baked_base: BaseWeights | None
     is_first_release: bool
     context: RunContext
@@ -53,10 +54,12 @@ class Runner(Protocol):
 class PodmanRunner:
     name = "podman"
 
-    def __init__(self, image: images.Image, context: RunContext) -> None:
+    def __init__(self, recipe: AnyRecipe, image: images.Image, context: RunContext) -> None:
         self._image, self.context = image, context
         self._owner = uuid.uuid4().hex
         self.digest = image.digest
+        # What a pinned image holds is not known, so there every change counts.
+        self.trainer_key = image.digest if context.image else sources.trainer_key(recipe)
         self.baked_base = image.baked_base
         self.is_first_release = image.is_first_release
 
@@ -83,7 +86,9 @@ class PodmanRunner:
 
         command += [_mount(run, "/coach/run", writable=True)]
         command += [_mount(cache_folder(context), "/coach/cache", writable=True)]
-        command += [_mount(run / name, f"/coach/run/{name}") for name in (files.JOB, files.DATASET)]
+        # Under the one name that every image knows, whichever step it is for.
+        command += [_mount(run / job.file_name, f"/coach/run/{files.JOB}")]
+        command += [_mount(run / files.DATASET, f"/coach/run/{files.DATASET}")]
         command += [_mount(Path(folder), f"/host{folder}") for folder in job.dataset_folders]
         base = images.BAKED_FOLDER
         if job.base and job.base.folder:
@@ -117,10 +122,11 @@ class LocalRunner:
     baked_base: BaseWeights | None = None
     is_first_release = False
 
-    def __init__(self, recipe: Trainable, context: RunContext) -> None:
+    def __init__(self, recipe: AnyRecipe, context: RunContext) -> None:
         self._extension, self.context = recipe.image.context, context
         versions = trainer_versions()
         self.digest = f"local:{json_sha256([sources.source_sha256(self._extension), versions])}"
+        self.trainer_key = sources.trainer_key(recipe, versions)
 
     def prepare(self, run: Path) -> None:
         pass
@@ -128,7 +134,7 @@ class LocalRunner:
     def command(self, job: Job, run: Path) -> list[str]:
         # -P, so that a file in the user's working folder cannot stand in for a library.
         command = [sys.executable, "-P", "-m", "coach_trainer", f"--run={run}"]
-        command += [f"--cache={cache_folder(self.context)}"]
+        command += [f"--job={job.file_name}", f"--cache={cache_folder(self.context)}"]
         return command + ([f"--base={job.base.folder}"] if job.base else [])
 
     def environment(self) -> dict[str, str]:
@@ -158,15 +164,13 @@ def uses_podman(where: RunContext | Placement) -> bool:
     return where.runner == "podman" or (where.runner == "auto" and podman.is_installed())
 
 
-def choose_runner(
-    recipe: Trainable, context: RunContext, device: Device
-) -> Generator[Event, None, Runner]:
+def choose_runner(recipe: AnyRecipe, context: RunContext, device: Device, emit: Listener) -> Runner:
     cache_folder(context).mkdir(parents=True, exist_ok=True)
     if uses_podman(context):
-        image = yield from images.ensure(recipe, device.kind, context.image)
-        return PodmanRunner(image, context)
+        image = images.ensure(recipe, device.kind, context.image, emit)
+        return PodmanRunner(recipe, image, context)
     if context.runner == "auto":
-        yield Warned(message="podman is not installed, so the trainer runs as a local process.")
+        emit(Warned(message="podman is not installed, so the trainer runs as a local process."))
     if ignored := [name for name in ("memory", "image") if getattr(context, name)]:
-        yield Warned(message=f"The local runner ignores {' and '.join(ignored)}.")
+        emit(Warned(message=f"The local runner ignores {' and '.join(ignored)}."))
     return LocalRunner(recipe, context)

@@ -1,16 +1,19 @@
 """The folders of a home."""
 
+import fcntl
 import glob
 import hashlib
 import os
 import re
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from coach_pipeline.contract import files
 from coach_pipeline.contract.atomic import write_text
-from coach_pipeline.contract.errors import DatasetError, SettingsError, SetupError
+from coach_pipeline.contract.errors import DamagedFile, DatasetError, SettingsError, SetupError
 from coach_pipeline.datasets.index.archives import is_archive, unpack
+from coach_pipeline.execution.base_weights import find_fetched
 from coach_pipeline.execution.run_folder import Run
 from coach_pipeline.home.settings import (
     FILE_NAME,
@@ -21,9 +24,12 @@ from coach_pipeline.home.settings import (
     read_home,
     require_known_version,
 )
-from coach_pipeline.recipes.catalogue import Recipe, default_recipe, find_recipe
+from coach_pipeline.recipes.base import AnyRecipe
+from coach_pipeline.recipes.catalogue import find_recipe
 from coach_pipeline.registry.versions import Registry
+from coach_pipeline.runtime.devices import find_gpus
 from coach_pipeline.storage.locations import home_folder
+from coach_pipeline.storage.locks import holding
 
 LATEST = "latest"
 # A name is a folder and a partition key. Dagster gives the last five a meaning of its own.
@@ -45,6 +51,15 @@ def _usable(name: str) -> str:
     if not is_usable_name(name):
         raise DatasetError(_naming_fault(name))
     return name
+
+
+def _first_model() -> tuple[str, str]:
+    """The best one for this machine, and why."""
+    if not find_gpus():
+        return "owlvit", "this machine has no GPU"
+    if not find_fetched(str(find_recipe("sam3").base_model)):
+        return "owlvit", "SAM 3's weights are not here (see `coach fetch-base sam3`)"
+    return "sam3", "this machine has a GPU and SAM 3's weights"
 
 
 @dataclass(frozen=True)
@@ -83,13 +98,24 @@ class Home:
     def registry(self, name: str) -> Registry:
         return Registry(self.folder / "models" / _usable(name))
 
+    def use_lock(self, name: str) -> Path:
+        return self.state(name) / "in-use.lock"
+
+    def using(self, name: str) -> AbstractContextManager[None]:
+        """Within the block, `coach clean` leaves the dataset's runs alone."""
+        return holding(self.use_lock(name), fcntl.LOCK_SH)
+
+    def setting_up(self) -> AbstractContextManager[None]:
+        """For what two first commands must not do at once."""
+        return holding(self.folder / "state" / "setup.lock")
+
     def layer(self) -> Layer:
         return read_home(self.folder)[0]
 
     def settings(self) -> HomeSettings:
         return read_home(self.folder)[1]
 
-    def recipe(self, model: str | None) -> Recipe:
+    def recipe(self, model: str | None) -> AnyRecipe:
         """The one named, or else the one that coach.yaml chooses."""
         return find_recipe(model or merge_settings([self.layer()]).model)
 
@@ -101,8 +127,13 @@ class Home:
 
     def latest(self, name: str) -> str | None:
         """The id of the run that training last ended with."""
-        path = self.runs(name) / LATEST
-        return path.read_text().strip() if path.is_file() else None
+        if not (path := self.runs(name) / LATEST).is_file():
+            return None
+        if (run_id := path.read_text(errors="replace").strip()) not in (
+            run.folder.name for run in self.all_runs(name)
+        ):
+            raise DamagedFile(path, "it names no run", "Name the run, or train again.")
+        return run_id
 
     def last_started(self, name: str) -> Run | None:
         jobs = self.runs(name).resolve().glob(f"[!.]*/{files.JOB}")
@@ -131,13 +162,13 @@ class Home:
             self.datasets.mkdir(parents=True, exist_ok=True)
             if path.exists():
                 return None
-            recipe, reason = default_recipe()
-            write_text(path, first_file(recipe.name, reason))
+            model, reason = _first_model()
+            write_text(path, first_file(model, reason))
         except OSError as error:
             raise SetupError(
                 f"Cannot write to {self.folder}: {error.strerror}. Choose another COACH_HOME."
             ) from error
-        return f"Wrote {path} with the model {recipe.name}, because {reason}."
+        return f"Wrote {path} with the model {model}, because {reason}."
 
     def dataset_names(self) -> list[str]:
         return list(filter(is_usable_name, self._names()))
@@ -172,10 +203,10 @@ class Home:
 
     def link(self, folder: Path) -> str:
         """Make a folder or zip file one of the home's datasets, and return its name there."""
-        name = self.name_for(folder)
-        if name not in self._names():
-            suffix = folder.suffix if is_archive(folder) else ""
-            (self.datasets / f"{name}{suffix}").symlink_to(folder.resolve())
+        with self.setting_up():
+            if (name := self.name_for(folder)) not in self._names():
+                suffix = folder.suffix if is_archive(folder) else ""
+                (self.datasets / f"{name}{suffix}").symlink_to(folder.resolve())
         return name
 
     def name_for(self, folder: Path) -> str:

@@ -2,7 +2,7 @@
 
 import os
 import zoneinfo
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,16 +10,15 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import Field, field_validator
 
-from coach_pipeline.contract.errors import SettingsError
-from coach_pipeline.contract.events import Event
-from coach_pipeline.contract.params import Options, Params, unknown_name
+from coach_pipeline.contract.errors import SettingsError, unknown_name
+from coach_pipeline.contract.events import Listener
+from coach_pipeline.contract.params import Options, Params
 from coach_pipeline.datasets.formats.yaml_text import parse_yaml
 from coach_pipeline.datasets.index.tree import read_plain_file
 from coach_pipeline.datasets.options import DatasetOptions
-from coach_pipeline.datasets.reading import Reading
+from coach_pipeline.datasets.reading import ReadOptions
 from coach_pipeline.execution.context import Placement
 from coach_pipeline.registry.gate import GateRules
-from coach_pipeline.tasks.options import AssessmentOptions
 
 FILE_NAME = "coach.yaml"
 FORMAT_VERSION = 1
@@ -28,7 +27,7 @@ _MAX_FILE = 1 << 20
 Checked = TypeVar("Checked", bound=Options)
 
 
-class Settings(GateRules, AssessmentOptions, DatasetOptions, Placement):
+class Settings(GateRules, DatasetOptions, Placement):
     version: int = Field(default=FORMAT_VERSION, description="The version of this file's format.")
     model: str = Field(default="owlvit", description="The recipe to train.")
     retrain: bool = Field(default=False, description="Train afresh even if the same work is done.")
@@ -42,7 +41,7 @@ class Settings(GateRules, AssessmentOptions, DatasetOptions, Placement):
         default=True, description="Let the sensor and the schedule start runs."
     )
     promote: bool = Field(
-        default=True, description="Take each model before the gate. Off, only you promote."
+        default=True, description="Promote each model that passes the gate. Off, only you do."
     )
     retries: int = Field(
         default=3, ge=0, le=100, description="Further tries of a step whose trainer was cut off."
@@ -119,15 +118,12 @@ def merge_params(layers: Sequence[Layer], kind: type[Params]) -> Params:
     return kind.model_validate(merged)
 
 
-def how_to_read(
-    layers: Sequence[Layer], kind: type[Params], report: Callable[[Event], None]
-) -> Reading:
-    options = merge_settings(layers).model_dump(include=set(DatasetOptions.model_fields))
-    params = kind()
-    with suppress(SettingsError):  # They may be another model's, and training reports them.
-        params = merge_params(layers, kind)
-    size, tile = (getattr(params, name, None) for name in ("image_size", "tile_size"))
-    return Reading(DatasetOptions(**options), size, report, tile_size=tile)
+def read_options(settings: Settings, params: Params, emit: Listener) -> ReadOptions:
+    options = DatasetOptions(**settings.model_dump(include=set(DatasetOptions.model_fields)))
+    size, tile, most = (
+        getattr(params, n, None) for n in ("image_size", "tile_size", "max_objects")
+    )
+    return ReadOptions(options, size, emit, tile_size=tile, max_objects=most)
 
 
 def _overlay(merged: dict[str, Any], values: Mapping[str, Any]) -> None:

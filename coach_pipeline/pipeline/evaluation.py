@@ -1,122 +1,182 @@
-"""Writes a run's scores and report, or those of any model on any dataset."""
+"""The evaluation stage: scores, the gate's reasons and the report, from one set of figures."""
 
 import json
-import shutil
-import tempfile
-from collections.abc import Generator, Sequence
-from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
 
 from coach_pipeline.contract import files
-from coach_pipeline.contract.atomic import write_text
-from coach_pipeline.contract.errors import DatasetError, InputError, ModelError, SettingsError
-from coach_pipeline.contract.events import Event, Notice, Warned
+from coach_pipeline.contract.atomic import remove, write_text
+from coach_pipeline.contract.errors import DatasetError
+from coach_pipeline.contract.events import Notice
+from coach_pipeline.contract.hashes import file_sha256, json_sha256
+from coach_pipeline.contract.json_files import write_json
 from coach_pipeline.contract.manifest import Manifest
-from coach_pipeline.datasets.reading import Reading
-from coach_pipeline.execution.run_folder import Run
+from coach_pipeline.contract.stored import Stored
+from coach_pipeline.datasets.reading import ReadOptions
 from coach_pipeline.pipeline import baselines
-from coach_pipeline.pipeline.project import Project, Speed
-from coach_pipeline.recipes.catalogue import find_recipe
-from coach_pipeline.recipes.detector import DetectorRecipe
-from coach_pipeline.registry.versions import identity
-from coach_pipeline.reporting.page import Background, render_scores
+from coach_pipeline.pipeline.active_run import ActiveRun
+from coach_pipeline.pipeline.export import export
+from coach_pipeline.pipeline.predictions import predict, stored_predictions, valid_predictions
+from coach_pipeline.recipes.base import AnyRecipe
+from coach_pipeline.registry.gate import Decision, GateRules, decide, verdict_of
+from coach_pipeline.reporting.page import Background, render
 from coach_pipeline.reporting.summary import Value
-from coach_pipeline.runtime.model_folder import read_manifest
-from coach_pipeline.tasks.detection import assessing
-from coach_pipeline.tasks.detection.assessing import Findings
-from coach_pipeline.tasks.options import AssessmentOptions
-
-METRICS_VERSION = 1
+from coach_pipeline.runtime.model import Model
+from coach_pipeline.tasks.base import Assessment, Evidence
 
 
-def report_on_run(project: Project, run: Run) -> Generator[Event, None, Findings]:
-    run.require_predictions()
-    manifest, speed = read_manifest(run.folder), Speed(values={})
-    with suppress(ModelError):
-        speed = Speed.read(run.folder / files.SPEED)
-    recipe = find_recipe(manifest.recipe)
-    background = Background(
-        f"{project.name}: {manifest.recipe}, run {run.folder.name}",
-        curves=run.folder / files.CURVES if run.has(files.CURVES) else None,
-        speed=speed.values,
-        lineage=_lineage(manifest),
+@dataclass(frozen=True)
+class Evaluation:
+    assessment: Assessment
+    decision: Decision
+    page: str
+    run_dir: Path
+
+    @property
+    def metrics(self) -> dict[str, Any]:
+        """As in metrics.json."""
+        return {**self.assessment.summary.values, **self.assessment.summary.tables}
+
+    @property
+    def reasons(self) -> list[str]:
+        """Why the gate would refuse the model. Empty if it would pass."""
+        return self.decision.faults
+
+    @property
+    def report(self) -> Path:
+        return self.run_dir / files.REPORT
+
+
+class _Record(Stored):
+    """`evaluation.json`."""
+
+    decision: Decision
+    key: str  # Of all that went into the decision, and came out with it.
+
+
+def evaluate(active: ActiveRun) -> Evaluation:
+    with active.working_on("evaluation"):
+        manifest, task, run = export(active), active.task, active.run
+        if not stored_predictions(active):
+            predict(active, manifest)
+        valid, state, test = valid_predictions(active), _registry_state(active, manifest), None
+        if "test" in active.splits:
+            split = active.splits["test"]
+            test = split, active.predict(task, active.own_model(), split).predictions
+            write_json(active.path(files.TEST_PREDICTIONS), test[1])
+
+        untuned = baselines.score_untuned(active, manifest) if active.compares else None
+        current, other = None, None
+        if active.compares and active.registry and state.current and not state.is_live:
+            current, other = baselines.score_current(active, active.registry, state.current)
+        shown = [one for one in (untuned, other) if one and one.predictions is not None]
+        theirs = {one.title: one.predictions for one in shown if active.rules.compare}
+
+        active.emit(Notice(message="Writing the report."))
+        model, split = active.own_model(), active.splits["valid"]
+        evidence = Evidence(model, split, valid.predictions, active.rules, test, theirs, run.folder)
+        assessment = task.assess(evidence)
+        if current and other:
+            current.lead = assessment.leads.get(other.title)
+        base = untuned.scores if untuned else None
+        decision = decide(assessment, active.rules, base, current, state.rolled_back_as)
+        background = Background(
+            f"{active.name}: {manifest.recipe}, run {run.folder.name}",
+            status=f"It is live, as version {state.current}."
+            if state.is_live
+            else "It is not live.",
+            curves=active.path(files.CURVES) if run.has(files.CURVES) else None,
+            speed=valid.speed,
+            lineage=_lineage(manifest),
+        )
+        evaluation = _conclude(assessment, decision, background, run.folder)
+        run.write_metrics(evaluation.metrics)
+        write_text(active.path(files.EVALUATION_PAGE), evaluation.page)
+        remove(evaluation.report)  # Until the gate has written its own.
+        evaluation.report.symlink_to(files.EVALUATION_PAGE)
+        _Record(decision=decision, key=_key(active, state, decision)).write(
+            active.path(files.EVALUATION)
+        )
+        return evaluation
+
+
+def stored_decision(active: ActiveRun) -> Decision | None:
+    """The last evaluation's, if another would give the same."""
+    state = _registry_state(active, export(active))
+    record = _Record.read_or_none(active.path(files.EVALUATION))
+    return (
+        record.decision if record and record.key == _key(active, state, record.decision) else None
     )
-    with ExitStack() as stack:
-        if isinstance(recipe, DetectorRecipe):
-            yield from project.acquire_device(stack, "the report")
-            stack.enter_context(run.locked())
-            rivals = (yield from _rivals(project, run)) if project.settings.compare else {}
-            yield Notice(message="Choosing thresholds, and writing the report.")
-            engine = recipe.engine(run.folder, project.settings.device)
-            findings = assessing.assess_run(
-                engine, run.folder, rivals, project.settings, background
+
+
+@dataclass(frozen=True)
+class _RegistryState:
+    current: int | None = None
+    is_live: bool = False
+    rolled_back_as: int | None = None
+
+
+def _registry_state(active: ActiveRun, manifest: Manifest) -> _RegistryState:
+    if not (registry := active.registry):
+        return _RegistryState()
+    current = registry.current_number()
+    record = registry.record(current) if current else None
+    is_live = record is not None and record.identity == manifest.identity
+    return _RegistryState(current, is_live, registry.rolled_back_as(manifest))
+
+
+def _key(active: ActiveRun, state: _RegistryState, decision: Decision) -> str:
+    paths = map(active.path, (files.MANIFEST, files.METRICS, files.EVALUATION_PAGE))
+    rules = active.rules.model_dump(include=set(GateRules.model_fields))
+    place = str(active.registry and active.registry.folder)
+    hashes = [path.exists() and file_sha256(path) for path in paths]
+    return json_sha256([hashes, rules, active.compares, place, vars(state), decision.model_dump()])
+
+
+def evaluate_on(
+    recipe: AnyRecipe,
+    model: Model,
+    folder: Path,
+    split: str | None,
+    reading: ReadOptions,
+    rules: GateRules,
+) -> tuple[str, Evaluation]:
+    """Any model on any dataset, at its own thresholds. Returns the split that was scored, too."""
+    task, source = recipe.task, model.sessions.folder
+    with TemporaryDirectory() as scratch:
+        task.read_dataset(folder, reading).write(path := Path(scratch, files.DATASET))
+        splits = task.read_splits(path)
+        wanted = [split] if split else ["valid", "test", "train"]
+        if not (name := next((name for name in wanted if name in splits), None)):
+            choices = (
+                f"Choose from: {', '.join(splits)}." if splits else "Add some labelled images."
             )
-        else:
-            stack.enter_context(run.locked())
-            scores = recipe.evaluate(run.folder)
-            findings = Findings(scores, render_scores(background, scores))
-        metrics = {"format_version": METRICS_VERSION, "split": "valid"}
-        metrics |= {**findings.scores.values, **findings.scores.tables}
-        write_text(run.folder / files.METRICS, json.dumps(metrics, indent=1, default=str) + "\n")
-        write_text(run.folder / files.REPORT, findings.page)
-    return findings
+            raise DatasetError(f"{folder} has no {split or 'labelled'} split to score. {choices}")
+        reading.report(Notice(message=f"Scoring the model on {name}."))
+        predictions, speed = task.predict_timed(model, splits[name], is_unseen=True)
+        test = None
+        if name == "valid" and "test" in splits:
+            test = splits["test"], task.predict_unseen(model, splits["test"])
+        assessment = task.assess(Evidence(model, splits[name], predictions, rules, test))
+    title = f"{folder.resolve().name}: {recipe.name}, from {Path(*source.path.parts[-3:])}"
+    background = Background(title, name, False, speed=speed, lineage=_lineage(source.manifest))
+    return name, _conclude(assessment, decide(assessment, rules), background, source.path)
 
 
-def _rivals(project: Project, run: Run) -> Generator[Event, None, dict[str, Path]]:
-    scored = yield from baselines.score_untuned(run, project.context)
-    rivals, registry = {"the untuned model": scored.predictions}, project.registry
-    try:
-        number = registry.current_number()
-        if number and registry.version(number).identity != identity(read_manifest(run.folder)):
-            title = f"the current model (version {number})"
-            folder = registry.path(number)
-            scored = yield from baselines.score_model(title, folder, run, project.context)
-            rivals[title] = scored.predictions
-    except (InputError, ModelError, SettingsError) as error:
-        yield Warned(message=f"The report leaves out the current model: {error}")
-    return rivals
+def _conclude(
+    assessment: Assessment, decision: Decision, background: Background, folder: Path
+) -> Evaluation:
+    verdict, summary = verdict_of(assessment, decision), assessment.summary
+    page = render(background, verdict, summary, assessment.sections)
+    if assessment.findings or decision.faults:
+        summary.values["verdict"] = " ".join(verdict.sentences)
+    return Evaluation(assessment, decision, page, folder)
 
 
 def _lineage(manifest: Manifest) -> dict[str, Value]:
     return {
         name: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-        for name, value in manifest.lineage
+        for name, value in manifest.lineage.items()
     }
-
-
-def report_on_model(
-    model_dir: Path,
-    folder: Path,
-    split: str | None,
-    how: Reading,
-    options: AssessmentOptions,
-    device: str,
-) -> tuple[str, Findings]:
-    """The split that was scored, and what was found. Neither folder is written to."""
-    manifest = read_manifest(model_dir)
-    recipe = find_recipe(manifest.recipe)
-    title = f"{folder.resolve().name}: {manifest.recipe}, from {Path(*model_dir.parts[-3:])}"
-    if isinstance(recipe, DetectorRecipe):
-        engine = recipe.engine(model_dir, device)
-        dataset = recipe.read_images(folder, how)._labels
-        split = _choose_split(split, [n for n, s in dataset.splits.items() if s.samples], folder)
-        how.report(Notice(message=f"Scoring the model on {split}."))
-        background = Background(title, split, chose_the_model=False, lineage=_lineage(manifest))
-        return split, assessing.assess_model(engine, dataset, options, background)
-    split = _choose_split(split, ["valid"], folder)
-    with tempfile.TemporaryDirectory() as stage:
-        recipe.read_dataset(folder).write(Path(stage, files.DATASET))
-        for name in (files.MANIFEST, *manifest.runtime_hashes):
-            shutil.copyfile(model_dir / name, Path(stage, name))
-        recipe.predict_validation(Path(stage), device)
-        scores = recipe.evaluate(Path(stage))
-    background = Background(title, chose_the_model=False, lineage=_lineage(manifest))
-    return split, Findings(scores, render_scores(background, scores))
-
-
-def _choose_split(wanted: str | None, splits: Sequence[str], folder: Path) -> str:
-    for name in [wanted] if wanted else ["valid", "test", "train"]:
-        if name in splits:
-            return name
-    choices = f"Choose from: {', '.join(splits)}." if splits else "Add some labelled images."
-    raise DatasetError(f"{folder} has no {wanted or 'labelled'} split to score. {choices}")

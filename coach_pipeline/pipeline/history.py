@@ -1,28 +1,13 @@
 """Runs and versions, described for `coach runs` and `coach models`."""
 
-import json
-from contextlib import suppress
 from typing import Any
 
 from coach_pipeline.contract import files
 from coach_pipeline.contract.errors import ModelError
 from coach_pipeline.contract.events import Failed, Started
 from coach_pipeline.execution.run_folder import Run
-from coach_pipeline.registry.gate import Verdict
+from coach_pipeline.registry.gate import Decision
 from coach_pipeline.registry.versions import Registry
-
-
-def read_metrics(run: Run) -> dict[str, Any]:
-    """Without the fields that only describe the file."""
-    with suppress(FileNotFoundError):
-        try:
-            metrics: dict[str, Any] = json.loads((run.folder / files.METRICS).read_bytes())
-            return {k: v for k, v in metrics.items() if k not in ("format_version", "split")}
-        except (ValueError, AttributeError) as error:
-            raise ModelError(
-                f"{run.folder / files.METRICS} is damaged. Materialise evaluation again."
-            ) from error
-    return {}
 
 
 def describe_run(run: Run) -> dict[str, Any]:
@@ -36,7 +21,7 @@ def describe_run(run: Run) -> dict[str, Any]:
             "reason": reason,
             "model": job.recipe,
             "seconds": round(run.record().seconds) if run.has(files.TRAINING) else None,
-            "metrics": read_metrics(run),
+            "metrics": run.metrics(),
             "params": job.params,
             "dataset_fingerprint": job.dataset_fingerprint,
             "base_weights": job.base and job.base.source,
@@ -51,15 +36,15 @@ def run_status(run: Run) -> tuple[str, str | None]:
     """One word, and perhaps a reason."""
     if run.is_at_work:
         return "running", None
-    if run.has(files.VERDICT):
-        verdict = Verdict.read(run.folder / files.VERDICT)
-        if verdict.version is None:
-            return "refused", " ".join(verdict.faults)
-        return "promoted", f"It is version {verdict.version}."
+    if run.has(files.GATE):
+        decision = Decision.read(run.folder / files.GATE)
+        if decision.version is None:
+            return "refused", " ".join([*decision.faults, *decision.advice])
+        return "promoted", f"It is version {decision.version}."
     if run.has(files.MANIFEST):
         return "scored" if run.has(files.METRICS) else "exported", None
     failure = None
-    for event in run.events() if run.has(files.EVENTS) else ():
+    for event in run.events():
         if isinstance(event, Started | Failed):
             failure = event if isinstance(event, Failed) else None
     if failure and failure.error != "Interrupted":
@@ -68,18 +53,21 @@ def run_status(run: Run) -> tuple[str, str | None]:
 
 
 def describe_versions(registry: Registry) -> list[dict[str, Any]]:
-    current = registry.current_number()
-    return [
-        {
-            "dataset": registry.folder.name,
-            "version": version.number,
-            "current": version.number == current,
-            "rolled_back": registry.was_rolled_back(version.number),
-            "forced": bool(version.verdict.faults),
-            "run": version.run,
-            "created": f"{version.created:%Y-%m-%dT%H:%M:%SZ}",
-            "metrics": version.verdict.candidate.overall,
-            "model_dir": registry.path(version.number),
-        }
-        for version in map(registry.version, registry.numbers())
-    ]
+    current, switches, versions = registry.current_number(), registry.switches(), []
+    for number in registry.numbers():
+        record = registry.record(number)
+        versions.append(
+            {
+                "dataset": registry.folder.name,
+                "version": number,
+                "current": number == current,
+                "rolled_back": switches.was_rolled_back(number),
+                "forced": bool(record and record.verdict.faults),
+                "damaged": record is None,
+                "run": record and record.run,
+                "created": record and f"{record.created:%Y-%m-%dT%H:%M:%SZ}",
+                "metrics": record.verdict.candidate.overall if record else {},
+                "model_dir": registry.path(number),
+            }
+        )
+    return versions

@@ -1,8 +1,7 @@
 """One dataset of a home, with its settings and runs."""
 
 import uuid
-from collections.abc import Callable, Generator, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from datetime import UTC, datetime
 from functools import cached_property
@@ -12,36 +11,26 @@ from typing import Any
 from coach_pipeline.contract import files
 from coach_pipeline.contract.atomic import write_text
 from coach_pipeline.contract.errors import ModelError, SettingsError
-from coach_pipeline.contract.events import Event, Notice
+from coach_pipeline.contract.events import Listener, Notice, ignore
 from coach_pipeline.contract.job import Job
-from coach_pipeline.contract.manifest import Manifest
 from coach_pipeline.contract.params import Params
-from coach_pipeline.contract.stored import Stored
-from coach_pipeline.execution import device_queue
 from coach_pipeline.execution.context import Placement, RunContext
-from coach_pipeline.execution.protocols import Dataset
-from coach_pipeline.execution.run_folder import Run, describe_work, work_key
+from coach_pipeline.execution.device_queue import acquire_device
+from coach_pipeline.execution.run_folder import Run, as_if_keyed, describe_work, work_key
 from coach_pipeline.execution.slots import Slot
 from coach_pipeline.home.layout import LATEST, Home
 from coach_pipeline.home.settings import (
     Layer,
-    how_to_read,
     merge_params,
     merge_settings,
     read_layer,
+    read_options,
 )
-from coach_pipeline.pipeline import steps
-from coach_pipeline.pipeline.plan import make_plan, warm_start
-from coach_pipeline.recipes.catalogue import Recipe, find_recipe
-from coach_pipeline.recipes.extras import ReadsImages
-from coach_pipeline.reporting.curves import Curves
-from coach_pipeline.reporting.summary import Summary
-
-
-class Speed(Stored):
-    """`speed.json`: how inference on the validation split went, for the report."""
-
-    values: dict[str, bool | int | float | str | None]
+from coach_pipeline.pipeline import training
+from coach_pipeline.pipeline.active_run import ActiveRun
+from coach_pipeline.recipes.base import AnyRecipe
+from coach_pipeline.recipes.catalogue import find_recipe
+from coach_pipeline.tasks.base import Dataset
 
 
 class Project:
@@ -51,17 +40,15 @@ class Project:
         """`folder` is for a dataset that need not be in the home."""
         self.name, self.home, self.registry = name, home, home.registry(name)
         self.folder = folder or home.dataset(name)
+        self.emit: Listener = ignore
         self._runs = home.runs(name).resolve()
-        self._layers = [
-            home.layer(),
-            read_layer(self.folder),
-            Layer("Run config", overrides),
-        ]
+        self._layers = [home.layer(), read_layer(self.folder), Layer("Run config", overrides)]
         self.settings = merge_settings(self._layers)
         self._resumed = self._adopt_last_run() if self.settings.resume else None
+        self._active: ActiveRun | None = None
 
     @cached_property
-    def recipe(self) -> Recipe:
+    def recipe(self) -> AnyRecipe:
         try:
             return find_recipe(self.settings.model)
         except SettingsError as error:
@@ -71,59 +58,58 @@ class Project:
     def params(self) -> Params:
         return merge_params(self._layers, self.recipe.params_type)
 
-    def read_dataset(self, report: Callable[[Event], None] = lambda event: None) -> Dataset:
-        if isinstance(self.recipe, ReadsImages):
-            how = how_to_read(self._layers, self.recipe.params_type, report)
-            return self.recipe.read_images(self.folder, how)
-        return self.recipe.read_dataset(self.folder)
+    @cached_property
+    def dataset(self) -> Dataset:
+        options = read_options(self.settings, self.params(), self.emit)
+        return self.recipe.task.read_dataset(self.folder, options)
 
     def train(
-        self, interrupted_id: str | None, on_start: Callable[[Run], None]
-    ) -> Generator[Event, None, Run]:
+        self, interrupted_id: str | None = None, on_start: Callable[[Run], None] = lambda run: None
+    ) -> Run:
         """`interrupted_id` names the run of an earlier try, which even `retrain` goes on with."""
-        params = self.params()
-        context = replace(
-            self.context, run_dir=self._resumed.folder if self._resumed else self._runs
-        )
-        plan = yield from make_plan(self.recipe, self.read_dataset(), context, params)
-        with ExitStack() as turn:
-            # First, since the run ahead may be doing this very work.
-            yield from self.acquire_device(turn, "training")
+        params, folder = self.params(), self._resumed.folder if self._resumed else self._runs
+        context = replace(self.context, run_dir=folder)
+        plan = training.make_plan(self.recipe, self.dataset, context, params, self.emit)
+        # First, since the run ahead may be doing this very work.
+        with acquire_device(context, f"training for {self.name}", self.emit):
             run = self._resumed or self._run_doing(plan.job, interrupted_id)
             if run and not plan.initial_weights:
                 plan = plan.starting_from(None, run.job().initial_sha256)
             elif not run and self._starts_from_current(plan.job) and self.registry.current.exists():
-                plan = yield from warm_start(plan, Run(self.registry.current.resolve()), params)
-            run = run or self._new_run()
+                current = Run(self.registry.current.resolve())
+                plan = training.warm_start(plan, current, params, self.emit)
+            run = run or Run(
+                self._runs / f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{uuid.uuid4().hex[:4]}"
+            )
             on_start(run)
             own = ", with the parameters that it began with" if self._resumed else ""
-            yield Notice(message=f"Run {run.folder.name}{own}.")
-            yield from steps.train(plan, run)
-        write_text(run.folder / files.CURVES, Curves(run.events()).svg())
+            self.emit(Notice(message=f"Run {run.folder.name}{own}."))
+            training.train(self.activate(run, self.recipe), plan)
         write_text(self._runs / LATEST, run.folder.name + "\n")
         return run
 
-    def find_run(self, run_id: str | None) -> Run:
+    def find_run(self, run_id: str | None = None) -> Run:
         """That run, or else the one that training last ended with."""
-        folder = self._runs / Path(run_id or self.home.latest(self.name) or "").name
-        if not (folder / files.JOB).is_file():
-            raise ModelError(f"{self.name} has no run in {folder}. Materialise training_run first.")
-        return Run(folder)
+        if not (run_id := run_id or self.home.latest(self.name)):
+            raise ModelError(
+                f"{self.name} has no run in {self._runs}. Materialise training_run first."
+            )
+        if not (run := Run(self._runs / Path(run_id).name)).has(files.JOB):
+            raise ModelError(
+                f"{self.name} has no run in {run.folder}. Materialise training_run first."
+            )
+        return run
 
-    def export(self, run: Run) -> Generator[Event, None, Manifest]:
-        with ExitStack() as turn:
-            yield from self.acquire_device(turn, "export")
-            return (yield from steps.export(find_recipe(run.job().recipe), run, self.context))
-
-    def predict_validation(self, run: Run) -> Generator[Event, None, Summary]:
-        recipe = find_recipe(run.job().recipe)
-        with ExitStack() as turn:
-            yield from self.acquire_device(turn, "inference")
-            with run.locked():
-                summary = recipe.predict_validation(run.folder, self.settings.device)
-                facts = {k: v for k, v in summary.values.items() if not isinstance(v, Path)}
-                Speed(values=facts).write(run.folder / files.SPEED)
-        return summary
+    def activate(self, run: Run, recipe: AnyRecipe | None = None) -> ActiveRun:
+        """For the stages. Each call for one run shares what the earlier ones loaded."""
+        if not (self._active and self._active.run == run):
+            recipe, settings = recipe or find_recipe(run.job().recipe), self.settings
+            self._active = ActiveRun(
+                run, recipe, self.context, settings, self.registry, self.name, ignore
+            )
+            self._active.compares = settings.compare or settings.promote
+        self._active.emit = self.emit
+        return self._active
 
     @property
     def context(self) -> RunContext:
@@ -131,9 +117,6 @@ class Project:
         if (slot := Slot.current()) and slot.gpu is not None and placement["gpus"]:
             placement["gpus"] = str(slot.gpu)
         return RunContext(self._runs, cache_dir=self.home.cache, **placement)
-
-    def acquire_device(self, until: ExitStack, work: str) -> Generator[Event, None, None]:
-        return device_queue.acquire_device(until, self.context, f"{work} for {self.name}")
 
     def _starts_from_current(self, job: Job) -> bool:
         return self.settings.start_from == "current" and not job.initial_sha256
@@ -164,11 +147,9 @@ class Project:
             # Another worker may have built the image itself, or have another device.
             key = describe_work if is_retried else work_key
             try:
-                if key(run.job().model_copy(update=ignored)) == key(job) and not run.was_steered:
+                theirs = as_if_keyed(run.job(), job).model_copy(update=ignored)
+                if key(theirs) == key(job) and not run.was_steered:
                     return run
             except ModelError:
                 continue  # A damaged run is no reason not to make a new one.
         return None
-
-    def _new_run(self) -> Run:
-        return Run(self._runs / f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{uuid.uuid4().hex[:4]}")

@@ -1,87 +1,102 @@
-"""Takes a run's model before the gate, and into the registry if it passes."""
+"""The promotion stage: a model that passes the gate goes into the registry, and goes live."""
 
-from collections.abc import Generator
-from contextlib import ExitStack
 from dataclasses import dataclass
+from pathlib import Path
 
-from coach_pipeline.automation.webhook import notify
 from coach_pipeline.contract import files
-from coach_pipeline.contract.errors import InputError, ModelError, SettingsError
-from coach_pipeline.contract.events import Event, Warned
-from coach_pipeline.execution.run_folder import Run
-from coach_pipeline.home.layout import Home
-from coach_pipeline.pipeline import baselines
-from coach_pipeline.pipeline.project import Project
-from coach_pipeline.recipes.catalogue import find_recipe
-from coach_pipeline.registry.gate import CurrentModel, Scores, Verdict, find_faults
-from coach_pipeline.runtime.model_folder import read_manifest
+from coach_pipeline.contract.atomic import write_text
+from coach_pipeline.contract.errors import DatasetError, SetupError
+from coach_pipeline.contract.events import Warned
+from coach_pipeline.contract.manifest import Manifest
+from coach_pipeline.pipeline.active_run import ActiveRun
+from coach_pipeline.pipeline.evaluation import evaluate, stored_decision
+from coach_pipeline.registry.gate import Decision
+from coach_pipeline.registry.versions import Registry
+from coach_pipeline.reporting.page import with_status
+from coach_pipeline.reporting.summary import Summary
+from coach_pipeline.tasks.scores import Scores
 
 
 @dataclass(frozen=True)
 class Promotion:
     name: str
-    run: Run
-    verdict: Verdict
-    is_news: bool = True  # Not if the model was current already.
+    run_dir: Path
+    decision: Decision
+    previous: int | None  # The version that was current before.
+
+    @property
+    def version(self) -> int | None:
+        """What the model now is in the registry. None if it was refused."""
+        return self.decision.version
+
+    @property
+    def promoted(self) -> bool:
+        return self.version is not None
+
+    @property
+    def reasons(self) -> list[str]:
+        """Why the gate refused it, or would have if it had not been forced."""
+        return self.decision.faults
+
+    @property
+    def report(self) -> Path:
+        return self.run_dir / files.REPORT
 
     @property
     def message(self) -> str:
-        verdict, run = self.verdict, self.run.folder.name
-        faults = " ".join(verdict.faults)
-        if verdict.version is None:
-            stays = f"Version {verdict.current.version} stays current. " if verdict.current else ""
-            return f"Run {run} of {self.name} was not promoted. {stays}{faults}"
-        version = f"version {verdict.version} of {self.name}"
-        if not self.is_news:
-            return f"Run {run} is already current, as {version}."
-        forced = f" It was forced past the gate: {faults}" if faults else ""
-        return f"Run {run} is now current, as {version}.{forced}"
-
-    def announce(self, home: Home, **more: object) -> str | None:
-        """Call the webhook. Returns a warning if that fails."""
-        if not self.is_news:
-            return None
-        verdict = self.verdict
-        fields = {"dataset": self.name, "run": self.run.folder.name, "version": verdict.version}
-        details = {"reasons": verdict.faults, "scores": verdict.table(), **more}
-        return notify(
-            home, "promoted" if verdict.version else "refused", self.message, **fields, **details
-        )
+        run, reasons = self.run_dir.name, " ".join(self.reasons)
+        if not self.promoted:
+            stays = f" Version {self.previous} stays current." if self.previous else ""
+            advice = " ".join(self.decision.advice)
+            return f"Run {run} of {self.name} was not promoted.{stays} {reasons} {advice}"
+        forced = f" The gate would refuse it: {reasons}" if reasons else ""
+        when = "already" if self.version == self.previous else "now"
+        return f"Run {run} is {when} current, as version {self.version} of {self.name}.{forced}"
 
 
-def promote(project: Project, run: Run, force: bool = False) -> Generator[Event, None, Promotion]:
-    registry, manifest = project.registry, read_manifest(run.folder)
-    run.require_predictions()
-    candidate = Scores.of(find_recipe(manifest.recipe).evaluate(run.folder))
-    with ExitStack() as turn:
-        yield from project.acquire_device(turn, "the gate")
-        base = (yield from baselines.score_untuned(run, project.context)).scores
+def promote(active: ActiveRun, registry: Registry, force: bool = False) -> Promotion:
+    active.registry, active.compares = registry, True
+    with active.working_on("the gate"):
         while True:
-            number, known = registry.current_number(), registry.find(manifest)
-            if known and known == number:
-                verdict = Verdict(candidate=candidate, base=base, version=number)
-                verdict.write(run.folder / files.VERDICT)
-                return Promotion(project.name, run, verdict, is_news=False)
-            rival = (yield from _score_current(project, number, run)) if number else None
-            faults = list(find_faults(candidate, base, rival, project.settings))
-            if known and registry.was_rolled_back(known):
-                faults.append(f"It is version {known}, which was rolled back.")
-            verdict = Verdict(candidate=candidate, base=base, current=rival, faults=faults)
+            previous, decision = registry.current_number(), _decide(active, force)
             with registry.locked():
-                if registry.current_number() != number:
+                if registry.current_number() != previous:
                     continue  # Someone switched it meanwhile, so that is the one to match.
-                if force or not faults:
-                    verdict.version = known or registry.add(run.folder, verdict)
-                    registry.switch(verdict.version, "promote")
-            verdict.write(run.folder / files.VERDICT)
-            return Promotion(project.name, run, verdict)
+                known = registry.find(Manifest.read(active.run.folder))
+                if force or not decision.faults or (known and known == previous):
+                    decision.version = known or registry.next_number()
+                promotion = Promotion(active.name, active.run.folder, decision, previous)
+                page = _report(active, promotion)
+                if decision.version:
+                    if not known:
+                        registry.add(active.run.folder, decision, page)
+                    registry.switch(decision.version, "promote")
+            try:
+                decision.write(active.path(files.GATE))
+                write_text(promotion.report, page)
+            except OSError as error:  # What has been decided stands, and the caller must hear it.
+                active.emit(Warned(message=f"The run's folder lacks this decision: {error}"))
+            return promotion
 
 
-def _score_current(project: Project, number: int, run: Run) -> Generator[Event, None, CurrentModel]:
-    title, folder = f"version {number}", project.registry.path(number)
-    when_promoted, now = project.registry.version(number).verdict.candidate, None
+def _decide(active: ActiveRun, force: bool) -> Decision:
     try:
-        now = (yield from baselines.score_model(title, folder, run, project.context)).scores
-    except (InputError, ModelError, SettingsError) as error:
-        yield Warned(message=f"Version {number} cannot be scored on this dataset: {error}")
-    return CurrentModel(version=number, when_promoted=when_promoted, now=now)
+        return stored_decision(active) or evaluate(active).decision
+    except (DatasetError, SetupError) as error:
+        if not (force and (metrics := active.run.metrics())):
+            raise
+        # Its images or base weights may be long gone, and it must still be able to go live.
+        tables = {name: rows for name, rows in metrics.items() if isinstance(rows, list)}
+        faults = [f"It cannot be evaluated again: {error}"]
+        return Decision(candidate=Scores.of(Summary(metrics, tables)), faults=faults)
+
+
+def _report(active: ActiveRun, promotion: Promotion) -> str:
+    if promotion.promoted:
+        how = ", past the gate" if promotion.reasons else ""
+        status = f"It went live as version {promotion.version}{how}."
+    else:
+        stays = f" Version {promotion.previous} stays current." if promotion.previous else ""
+        status = f"The gate refused it, so it did not go live.{stays}"
+    pages = filter(Path.exists, map(active.path, (files.EVALUATION_PAGE, files.REPORT)))
+    return with_status(next((page.read_text("utf-8", "replace") for page in pages), ""), status)

@@ -1,72 +1,86 @@
-"""Training from Python, with no Dagster."""
+"""The pipeline from Python, with no Dagster."""
 
-import asyncio
+import os
 import threading
-from collections.abc import AsyncIterator, Callable, Generator, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
-from coach_pipeline.contract import files
-from coach_pipeline.contract.events import Event, Notice
+from coach_pipeline.contract.events import Listener, ignore
 from coach_pipeline.contract.params import Params
 from coach_pipeline.execution.context import RunContext
-from coach_pipeline.execution.device_queue import acquire_device
-from coach_pipeline.execution.protocols import ChoosesThresholds, Dataset, Trainable
+from coach_pipeline.execution.event_stream import EventStream
 from coach_pipeline.execution.run_folder import Run
-from coach_pipeline.pipeline import steps
-from coach_pipeline.pipeline.plan import make_plan
+from coach_pipeline.pipeline import training
+from coach_pipeline.pipeline.active_run import ActiveRun
+from coach_pipeline.pipeline.evaluation import Evaluation, evaluate
+from coach_pipeline.pipeline.export import export
+from coach_pipeline.pipeline.predictions import predict
+from coach_pipeline.pipeline.promotion import Promotion, promote
+from coach_pipeline.recipes.base import AnyRecipe
+from coach_pipeline.recipes.catalogue import find_recipe
+from coach_pipeline.recipes.legacy import Trainable, as_recipe
+from coach_pipeline.registry.gate import GateRules
+from coach_pipeline.registry.versions import Registry
+from coach_pipeline.tasks.base import Dataset
 
-
-class Events:
-    """A run's events, for `for` or `async for`. The run lasts only as long as the loop does."""
-
-    def __init__(self, start: Callable[[threading.Event], Generator[Event, None, None]]) -> None:
-        self._start = start
-
-    def __iter__(self) -> Iterator[Event]:
-        # The loop holds the only reference, so leaving it closes the generator at once.
-        return self._start(threading.Event())
-
-    async def __aiter__(self) -> AsyncIterator[Event]:
-        stop = threading.Event()
-        events = self._start(stop)
-        worker = ThreadPoolExecutor(1)  # One thread, so that `close` waits for a pending `next`.
-        try:
-            while event := await asyncio.wrap_future(worker.submit(next, events, None)):
-                yield event
-        finally:
-            stop.set()
-            closed = worker.submit(events.close)
-            worker.shutdown(wait=False)
-            await asyncio.shield(asyncio.wrap_future(closed))
+Folder = str | os.PathLike[str]
 
 
 class Trainer:
+    _rules = GateRules()
+    _recipe: AnyRecipe | None = None  # The last one trained, which need not be registered.
+
+    def __init__(self, **settings: Any) -> None:
+        """The settings are coach.yaml's for evaluation and the gate, such as `goal`."""
+        self._rules = GateRules(**settings)
+
     def train(
         self,
         recipe: Trainable,
         dataset: Dataset,
         context: RunContext,
         params: Params | None = None,
-    ) -> Events:
+    ) -> EventStream:
         """Train and export as the events are consumed. At their end, the run folder is a model.
 
         A run that was stopped goes on from its checkpoint. A failure raises a CoachError.
         """
+        chosen = self._recipe = as_recipe(recipe)
 
-        def start(stop: threading.Event) -> Generator[Event, None, None]:
-            run = Run(Path(context.run_dir).resolve())
-            plan = yield from make_plan(recipe, dataset, context, params or recipe.params_type())
-            with run.locked():
+        def work(emit: Listener, stop: threading.Event) -> None:
+            plan = training.make_plan(
+                chosen, dataset, context, params or chosen.params_type(), emit
+            )
+            active = self._activate(context, chosen)
+            active.emit, active.stop, active.compares = emit, stop, False
+            with active.run.locked():
                 pass  # A folder that is taken is refused now, not after a wait for the device.
-            with ExitStack() as turn:
-                yield from acquire_device(turn, context, f"training in {run.folder}", stop)
-                yield from steps.train(plan, run, stop)
-                yield from steps.export(recipe, run, context, stop)
-                if isinstance(recipe, ChoosesThresholds) and not run.has(files.METRICS):
-                    yield Notice(message="Choosing thresholds.")
-                    with run.locked():
-                        recipe.choose_thresholds(run.folder, context.device)
+            with active.working_on("training"):
+                training.train(active, plan)
+                has_a_goal = bool(self._rules.model_fields_set & {"goal", "goals"})
+                manifest = export(active, keeps_thresholds=not has_a_goal)
+                if "thresholds" in manifest.fields:  # Then valid has been inferred already.
+                    predict(active, manifest)
 
-        return Events(start)
+        return EventStream(work)
+
+    def evaluate(self, context: RunContext, registry: Folder | None = None) -> Evaluation:
+        """Score the run's model and write its report, beside the registry's current model."""
+        active = self._activate(context)
+        active.registry = Registry(Path(registry).absolute()) if registry else None
+        return evaluate(active)
+
+    def promote(self, context: RunContext, registry: Folder, *, force: bool = False) -> Promotion:
+        """Make the run's model `current` in that folder, if it passes the gate."""
+        return promote(self._activate(context), Registry(Path(registry).absolute()), force)
+
+    def _activate(self, context: RunContext, recipe: AnyRecipe | None = None) -> ActiveRun:
+        run = Run(Path(context.run_dir).resolve())
+        if not recipe:
+            name = run.record().job.recipe
+            recipe = (
+                self._recipe if self._recipe and self._recipe.name == name else find_recipe(name)
+            )
+        active = ActiveRun(run, recipe, context, self._rules, None, run.folder.name, ignore)
+        active.compares = self._rules.compare
+        return active

@@ -1,75 +1,40 @@
 """Finds a recipe by its name: built in, or from another package's entry point."""
 
-import logging
 import re
 from functools import cache
-from importlib import metadata
-from typing import Protocol, runtime_checkable
+from importlib import import_module
 
-from coach_pipeline.contract.errors import SettingsError, SetupError
-from coach_pipeline.contract.params import unknown_name
-from coach_pipeline.execution.base_weights import find_fetched
-from coach_pipeline.execution.protocols import Inferable, Trainable
-from coach_pipeline.recipes.owlvit import OwlVit
-from coach_pipeline.recipes.sam3 import Sam3
-from coach_pipeline.recipes.trm import Trm
-from coach_pipeline.runtime.devices import find_gpus
+from coach_pipeline.contract.errors import SetupError
+from coach_pipeline.recipes.base import AnyRecipe
+from coach_pipeline.recipes.legacy import LegacyRecipe, as_recipe
+from coach_pipeline.runtime import loading
+from coach_pipeline.runtime.model_folder import log
 
-ENTRY_POINTS = "coach.recipes"
+BUILT_IN: dict[str, AnyRecipe] = {
+    name: import_module(f"coach_pipeline.recipes.{name}").RECIPE for name in loading.BUILT_IN
+}
 
 
-@runtime_checkable
-class Recipe(Trainable, Inferable, Protocol):
-    pass
-
-
-BUILT_IN: dict[str, Recipe] = {OwlVit.name: OwlVit, Sam3.name: Sam3, Trm.name: Trm}
-
-
-def _entry_points() -> dict[str, metadata.EntryPoint]:
-    return {entry.name: entry for entry in metadata.entry_points(group=ENTRY_POINTS)}
-
-
-def find_recipe(name: str) -> Recipe:
+def find_recipe(name: str) -> AnyRecipe:
     if name in BUILT_IN:
         return BUILT_IN[name]
-    entries = _entry_points()
-    if name not in entries:
-        raise SettingsError(unknown_name("model", name, [*BUILT_IN, *entries]))
-    fix = f"Fix or uninstall the package that provides {entries[name].value}."
-    try:
-        recipe = entries[name].load()
-    except Exception as error:
-        raise SetupError(f"The model {name} does not load ({error!r}). {fix}") from error
-    # The name becomes part of an image's name.
-    if not (
-        isinstance(recipe, Recipe)
-        and recipe.name == name
-        and re.fullmatch(r"[a-z0-9]+([_-][a-z0-9]+)*", name)
-    ):
+    recipe = loading.load_plugin(name)
+    is_a_name = re.fullmatch(r"[a-z0-9]+([_-][a-z0-9]+)*", name)  # It becomes part of an image's.
+    if not (isinstance(recipe, LegacyRecipe) and recipe.name == name and is_a_name):
         raise SetupError(
-            f"The model {name} must be Trainable and Inferable, and have its entry point's name, "
-            f"in lower case. {fix}"
+            f"The model {name} must be a Recipe, and have its entry point's name, in lower case. "
+            "Fix or uninstall the package that provides it."
         )
-    return recipe
+    return as_recipe(recipe)
 
 
 @cache
-def all_recipes() -> dict[str, Recipe]:
+def all_recipes() -> dict[str, AnyRecipe]:
     """Those that load. Another package's fault must not take the rest down."""
     recipes = {}
-    for name in [*BUILT_IN, *_entry_points()]:
+    for name in [*BUILT_IN, *loading.plugins()]:
         try:
             recipes[name] = find_recipe(name)
         except SetupError as error:
-            logging.getLogger("coach").warning("%s", error)
+            log.warning("%s", error)
     return recipes
-
-
-def default_recipe() -> tuple[Recipe, str]:
-    """The best model for this machine, and why."""
-    if not find_gpus():
-        return OwlVit, "this machine has no GPU"
-    if not find_fetched(Sam3.base_model):
-        return OwlVit, "SAM 3's weights are not here (see `coach fetch-base sam3`)"
-    return Sam3, "this machine has a GPU and SAM 3's weights"

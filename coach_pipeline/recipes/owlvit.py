@@ -1,14 +1,17 @@
 """OWL-ViT: a small text-prompted detector with open weights, quick to tune on a CPU."""
 
 from coach_pipeline.contract.recipes.owlvit import OwlVitParams
-from coach_pipeline.execution.protocols import TrainerImage
-from coach_pipeline.recipes.detector import DetectorRecipe
+from coach_pipeline.recipes.base import Recipe, TrainerImage, ZeroShot
+from coach_pipeline.runtime.detector import DetectorModel
+from coach_pipeline.tasks.detection.task import DETECTION
 
-OwlVit = DetectorRecipe(
-    name="owlvit",
-    params_type=OwlVitParams,
-    image=TrainerImage("coach_trainer.recipes.owlvit:recipe"),
+OwlVit = RECIPE = Recipe(
+    "owlvit",
+    DETECTION,
+    OwlVitParams,
+    TrainerImage("coach_trainer.recipes.owlvit:recipe"),
+    DetectorModel,
     base_model="google/owlvit-base-patch32",
-    zero_shot_params={"image_size": 768},
-    zero_shot_threshold=0.1,
+    untuned_params=("image_size",),
+    zero_shot=ZeroShot({"image_size": 768}, threshold=0.1),
 )

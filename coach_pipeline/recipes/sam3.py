@@ -1,12 +1,17 @@
 """SAM 3: boxes and masks from a text prompt. Its weights are gated, and it wants a GPU."""
 
 from coach_pipeline.contract.recipes.sam3 import Sam3Params
-from coach_pipeline.execution.protocols import TrainerImage
-from coach_pipeline.recipes.detector import DetectorRecipe
+from coach_pipeline.recipes.base import Recipe, TrainerImage, ZeroShot
+from coach_pipeline.runtime.detector import DetectorModel
+from coach_pipeline.tasks.detection.task import DETECTION
 
-Sam3 = DetectorRecipe(
-    name="sam3",
-    params_type=Sam3Params,
-    image=TrainerImage("coach_trainer.recipes.sam3.model:recipe"),
+Sam3 = RECIPE = Recipe(
+    "sam3",
+    DETECTION,
+    Sam3Params,
+    TrainerImage("coach_trainer.recipes.sam3.model:recipe"),
+    DetectorModel,
     base_model="facebook/sam3",
+    untuned_params=(),
+    zero_shot=ZeroShot({}, threshold=0.5),
 )

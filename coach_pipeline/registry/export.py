@@ -1,39 +1,69 @@
 """One folder for the production line."""
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 from coach_pipeline.contract import files
-from coach_pipeline.contract.atomic import partial_path
-from coach_pipeline.contract.errors import InputError, ModelError
-from coach_pipeline.contract.hashes import altered_files
-from coach_pipeline.registry.versions import RECORD, Registry
-from coach_pipeline.runtime.model_folder import read_manifest
+from coach_pipeline.contract.atomic import atomically
+from coach_pipeline.contract.errors import InputError, SettingsError, unknown_name
+from coach_pipeline.contract.hashes import file_sha256
+from coach_pipeline.execution import sources
+from coach_pipeline.registry.versions import Registry, Version
+from coach_pipeline.runtime.detector import DetectorModel
+from coach_pipeline.runtime.loading import BUILT_IN
+from coach_pipeline.runtime.model_folder import ModelFolder, require_whole
+from coach_pipeline.storage.outputs import check_output_folder, remove_partial_copies
 
-EXAMPLE = Path(__file__).with_name("standalone") / "predict.py"
 
-
-def ship(registry: Registry, number: int, out: Path) -> list[str]:
-    """The folder appears whole or not at all. Returns the names of its files."""
-    registry.version(number)
-    source = registry.path(number)
-    manifest = read_manifest(source)
+def export_version(
+    registry: Registry, number: int, out: Path, precision: str | None = None
+) -> list[str]:
+    """The folder appears whole or not at all. Returns the names in it."""
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} is in the way. Remove it, or give --out another folder.")
-    if registry.folder.parent.resolve() in out.resolve().parents:
-        raise InputError(f"{out} is inside the registry. Give --out another folder.")
-    if altered := altered_files(source, manifest.hashes):
-        raise ModelError(f"{source / altered[0]} is missing or damaged. Choose another --version.")
-    names = [files.MANIFEST, *manifest.hashes, RECORD, files.METRICS]
-    chosen = {name: source / name for name in names if (source / name).exists()}
-    if files.TOKENIZER in manifest.hashes:
-        chosen[EXAMPLE.name] = EXAMPLE
-    partial = partial_path(out := out.resolve())
-    try:
-        for name, path in chosen.items():
+    check_output_folder(out, ())
+    model = registry.open(number)
+    require_whole(model.path, model.manifest.hashes)
+    if precision and precision not in model.precisions:
+        raise SettingsError(
+            f"{model.path}: {unknown_name('precision', precision, model.precisions)}"
+        )
+    names = {files.MANIFEST, *model.manifest.hashes, files.VERSION, files.METRICS}
+    if precision:
+        names -= {*files.GRAPHS.values(), files.ONNX_DATA}
+    chosen = {name: model.path / name for name in names if (model.path / name).exists()}
+    remove_partial_copies(out := out.resolve())
+    with atomically(out) as partial:
+        for name, path in (chosen | _runtime_files(model.manifest.recipe)).items():
             (partial / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(path, partial / name)
-        partial.replace(out)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
-    return sorted(chosen)
+        if precision:
+            _write_alone(model, precision, partial)
+    return sorted(path.name for path in out.iterdir())
+
+
+def _runtime_files(recipe: str) -> dict[str, Path]:
+    """The very code that coach runs the model with. Another package's recipe needs that package."""
+    if recipe not in BUILT_IN:
+        return {}
+    code = sources.package_files("contract", "vision", "storage", "runtime")
+    code["coach_pipeline/__init__.py"] = sources.PACKAGE / "__init__.py"
+    script = code.pop("coach_pipeline/runtime/predict.py")
+    return code | ({script.name: script} if BUILT_IN[recipe] is DetectorModel else {})
+
+
+def _write_alone(model: ModelFolder, precision: str, folder: Path) -> None:
+    """One graph, with only the weights that it uses."""
+    import onnx
+
+    name, manifest = files.GRAPHS[precision], model.manifest
+    graph = onnx.load(model.path / name)
+    onnx.save(graph, folder / name, save_as_external_data=True, location=files.ONNX_DATA)
+    held = dict.fromkeys((*manifest.hashes, files.ONNX_DATA))
+    hashes = {name: file_sha256(folder / name) for name in held if (folder / name).exists()}
+    (manifest := replace(manifest, hashes=hashes)).write(folder)
+    record = Version.read(folder / files.VERSION)
+    record.identity = manifest.identity
+    record.hashes[files.MANIFEST] = file_sha256(folder / files.MANIFEST)
+    record.write(folder / files.VERSION)

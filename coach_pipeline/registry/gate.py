@@ -1,19 +1,25 @@
 """Whether a model may go live."""
 
-from collections.abc import Iterator
-from typing import Self
+from collections.abc import Iterable, Iterator
 
 from pydantic import BaseModel, Field
 
-from coach_pipeline.contract.params import Options
 from coach_pipeline.contract.stored import Stored
-from coach_pipeline.reporting.summary import Summary, Value
+from coach_pipeline.reporting.page import Verdict
+from coach_pipeline.reporting.summary import Value
+from coach_pipeline.tasks.base import Assessment
+from coach_pipeline.tasks.options import EvaluationOptions
+from coach_pipeline.tasks.scores import Estimate, Objection, Scores, Waivable
 
-_ALSO_COMPARED = "mask_ap"
 _ROUNDING = 1e-9
+_TRAIN_MORE = "Check the labels with `coach check`, add images, or raise num_epochs."
+_FORCE = "If that is intended, run `coach models promote --force`."
 
 
-class GateRules(Options):
+class GateRules(EvaluationOptions):
+    min_score: float = Field(
+        default=0.05, ge=0, le=1, description="Refuse a model whose AP, or other score, is lower."
+    )
     class_margin: float = Field(
         default=0.05,
         ge=0,
@@ -26,52 +32,30 @@ class GateRules(Options):
         le=1,
         description="Refuse a score under this share of what the current model was promoted with.",
     )
-
-
-class Scores(Stored):
-    """One ONNX model on one validation split. None means not measurable."""
-
-    overall: dict[str, float | None]  # The first is the one that decides.
-    per_class: dict[str, float | None]
-
-    @classmethod
-    def of(cls, summary: Summary) -> Self:
-        metric = next(iter(summary.values), "score")
-        names = [metric, *({_ALSO_COMPARED} & summary.values.keys())]
-        rows = [row for row in summary.tables.get("per_class", []) if "class" in row]
-        return cls(
-            overall={name: _number(summary.values.get(name)) for name in names},
-            per_class={str(row["class"]): _number(row.get(metric)) for row in rows},
-        )
-
-    @property
-    def metric(self) -> str:
-        return next(iter(self.overall))
-
-    @property
-    def score(self) -> float | None:
-        return self.overall[self.metric]
-
-
-def _number(value: Value) -> float | None:
-    return float(value) if isinstance(value, int | float) and value == value else None
+    allow: list[Waivable] = Field(
+        default_factory=list,
+        description="What the gate lets pass: `missed_goal`, `missed_class` or `lost_masks`.",
+    )
 
 
 class CurrentModel(BaseModel):
-    """The current model."""
-
     version: int
-    when_promoted: Scores
+    when_promoted: Scores | None  # None if its record is damaged.
     now: Scores | None  # On the candidate's validation split, or None if it cannot be scored.
+    is_damaged: bool = False
+    has_the_same_data: bool = False
+    lead: Estimate | None = None  # The candidate's score, less this one's.
 
 
-class Verdict(Stored):
+class Decision(Stored):
     """`gate.json`: the last time that a run's model came before the gate."""
 
     candidate: Scores
     base: Scores | None = None
     current: CurrentModel | None = None
-    faults: list[str] = Field(default_factory=list)
+    faults: list[str] = Field(default_factory=list)  # The reasons to refuse it.
+    advice: list[str] = Field(default_factory=list)
+    waived: list[str] = Field(default_factory=list)
     version: int | None = None  # What the model now is in the registry, unless it was refused.
 
     def table(self) -> list[dict[str, Value]]:
@@ -88,39 +72,97 @@ class Verdict(Stored):
         return rows
 
 
-def find_faults(
-    candidate: Scores, base: Scores, current: CurrentModel | None, rules: GateRules
-) -> Iterator[str]:
-    """The reasons to refuse the candidate. What cannot be measured never counts in its favour."""
+def decide(
+    assessment: Assessment,
+    rules: GateRules,
+    base: Scores | None = None,
+    current: CurrentModel | None = None,
+    rolled_back_as: int | None = None,
+) -> Decision:
+    """What cannot be measured never counts in the candidate's favour."""
+    candidate = assessment.scores
+    objections = [*assessment.objections, *_too_weak(candidate, base, rules)]
+    if current:
+        objections += _worse_than(current, candidate, rules)
+    if rolled_back_as:
+        reason = f"It is the model of version {rolled_back_as}, which was rolled back."
+        objections.append(Objection(reason, _FORCE))
+    standing = [one for one in objections if one.kind not in rules.allow]
+    return Decision(
+        candidate=candidate,
+        base=base,
+        current=current,
+        faults=[one.reason for one in standing],
+        advice=list(dict.fromkeys(map(_advice, standing))),
+        waived=[one.reason for one in objections if one not in standing],
+    )
+
+
+def verdict_of(assessment: Assessment, decision: Decision) -> Verdict:
+    """For the report. It is bad when, and only when, the gate refuses."""
+    findings = [*assessment.findings, *decision.waived]
+    if decision.faults:
+        return Verdict("bad", ["Do not ship it.", *decision.faults, *findings, *decision.advice])
+    is_sure = assessment.is_sure and not decision.waived
+    return Verdict("good" if is_sure else "unsure", findings or ["It passes the gate."])
+
+
+def _advice(objection: Objection) -> str:
+    waiver = f" `allow: [{objection.kind}]` lets it pass." if objection.kind else ""
+    return objection.advice + waiver
+
+
+def _too_weak(candidate: Scores, base: Scores | None, rules: GateRules) -> Iterator[Objection]:
     metric, score = candidate.metric, candidate.score
-    if score is None or base.score is None:
-        yield f"Its {metric} is not measurable on this validation split."
+    if score is None or (base and base.score is None):
+        reason = f"Its {metric} is not measurable on this validation split."
+        yield Objection(reason, "Add labelled images to the validation split.")
         return
-    if score <= base.score:
-        yield f"Its {metric}, {_pair(score, 'does not beat the untuned model', base.score)}."
-    if current is None:
-        return
-    rival = f"version {current.version}"
-    if lost := [c for c in current.when_promoted.per_class if c not in candidate.per_class]:
-        yield f"It no longer finds {', '.join(lost)}, as {rival} does."
+    if 0 <= score < rules.min_score:  # Below 0, the score is no share, and has no known floor.
+        reason = f"Its {metric}, {candidate.estimate or Estimate(score)}, is under min_score"
+        yield Objection(f"{reason}, {rules.min_score:g}.", _TRAIN_MORE)
+    if base and base.score is not None and score <= base.score:
+        relation = _pair(score, "does not beat the untuned model", base.score)
+        yield Objection(f"Its {metric}, {relation}.", _TRAIN_MORE)
+
+
+def _worse_than(current: CurrentModel, candidate: Scores, rules: GateRules) -> Iterable[Objection]:
+    metric, version, then = candidate.metric, f"version {current.version}", current.when_promoted
+    advice = (
+        "The data is the same, so see what else differs with `coach runs compare`."
+        if current.has_the_same_data
+        else "The data has changed, so check the new images and labels."
+    )
+    if then and (lost := [name for name in then.per_class if name not in candidate.per_class]):
+        yield Objection(f"It no longer finds {', '.join(lost)}, as {version} does.", _FORCE)
+    # Bad validation labels drag both models down, and can favour the one trained on their like.
+    before, score = (then and then.overall.get(metric)) or 0, candidate.score or 0
+    if before > 0 and score < rules.score_floor * before:
+        share = f"under {rules.score_floor:.0%} of the {before:.3f}"
+        yield Objection(
+            f"Its {metric}, {score:.3f}, is {share} that {version} was promoted with.", advice
+        )
     if current.now is None or metric not in current.now.overall:
-        yield f"It cannot be compared with {rival}."
+        if not current.is_damaged:
+            yield Objection(f"It cannot be compared with {version}.", _FORCE)
         return
+    if current.now.has_masks and not candidate.has_masks:
+        reason = f"It gives no masks, as {version} does."
+        yield Objection(reason, "Train a model that has masks.", "lost_masks")
     for name, ours in candidate.overall.items():
         theirs = current.now.overall.get(name)
         if ours is not None and theirs is not None and ours < theirs - _ROUNDING:
-            yield f"Its {name}, {_pair(ours, f'is below {rival}', theirs)}."
+            reason = f"Its {name}, {_pair(ours, f'is below {version}', theirs)}."
+            if name == metric and current.lead and (current.lead.high or 0) > 0:
+                doubt = f"The difference, {current.lead}, may be chance."
+                yield Objection(f"{reason} {doubt}", "Label more validation images to tell.")
+            else:
+                yield Objection(reason, advice)
     for name, ours in candidate.per_class.items():
         theirs = current.now.per_class.get(name)
         if ours is not None and theirs and theirs - ours > rules.class_margin + _ROUNDING:
-            margin = f"is more than {rules.class_margin:g} below {rival}"
-            yield f"Its {metric} on {name}, {_pair(ours, margin, theirs)}."
-    # Bad validation labels drag both models down, and can favour the one trained on their like.
-    if (before := current.when_promoted.score) and score < rules.score_floor * before:
-        yield (
-            f"Its {metric}, {score:.3f}, is under {rules.score_floor:.0%} of the {before:.3f} that "
-            f"{rival} was promoted with. Check the labels."
-        )
+            margin = f"is more than {rules.class_margin:g} below {version}"
+            yield Objection(f"Its {metric} on {name}, {_pair(ours, margin, theirs)}.", advice)
 
 
 def _pair(ours: float, relation: str, theirs: float) -> str:

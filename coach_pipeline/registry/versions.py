@@ -6,24 +6,22 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Literal
 
-from pydantic import BaseModel, Field
+from pydantic import Field
 
 from coach_pipeline.contract import files
-from coach_pipeline.contract.atomic import PARTIAL_SUFFIX, partial_path
-from coach_pipeline.contract.errors import ModelError
-from coach_pipeline.contract.hashes import altered_files, json_sha256
+from coach_pipeline.contract.atomic import PARTIAL_SUFFIX, atomically, flush, partial_path, remove
+from coach_pipeline.contract.errors import ModelError, NewerFormat
+from coach_pipeline.contract.hashes import file_sha256
 from coach_pipeline.contract.manifest import Manifest
 from coach_pipeline.contract.stored import Stored
-from coach_pipeline.registry.gate import Verdict
-from coach_pipeline.runtime.model_folder import read_manifest
+from coach_pipeline.registry.gate import Decision
+from coach_pipeline.registry.switches import Action, SwitchLog
+from coach_pipeline.runtime.model_folder import ModelFolder, log, require_whole
 from coach_pipeline.storage.locks import holding
 
-Action = Literal["promote", "rollback"]
-RECORD, _HISTORY = "version.json", "history.json"
 # Beside the model: its scores, and what a later run needs to start from it.
-_KEPT = (files.MANIFEST, files.METRICS, files.REPORT, files.WEIGHTS, files.JOB)
+_KEPT = (files.MANIFEST, files.METRICS, files.WEIGHTS, files.JOB)
 
 
 class Version(Stored):
@@ -31,23 +29,8 @@ class Version(Stored):
     run: str
     identity: str
     created: datetime
-    verdict: Verdict  # With faults, if it was forced through.
-
-
-class Switch(BaseModel):
-    action: Action
-    version: int
-    previous: int | None
-    time: datetime
-
-
-class SwitchLog(Stored):
-    switches: list[Switch] = Field(default_factory=list)
-
-
-def identity(manifest: Manifest) -> str:
-    """Equal for two models that give the same answers, thresholds included."""
-    return json_sha256([manifest.runtime_hashes, manifest.model_extra])
+    verdict: Decision  # With faults, if it was forced through.
+    hashes: dict[str, str] = Field(default_factory=dict)  # Of the files that the manifest omits.
 
 
 @dataclass(frozen=True)
@@ -70,10 +53,36 @@ class Registry:
         names = (path.name for path in self.folder.glob("versions/*"))
         return sorted(int(name) for name in names if name.isdecimal())
 
-    def version(self, number: int) -> Version:
-        if not self.path(number).is_dir():
+    def record(self, number: int) -> Version | None:
+        """None, with a warning, if it is damaged: one version must not block the others."""
+        try:
+            return Version.read(self.path(number) / files.VERSION)
+        except NewerFormat:
+            raise
+        except ModelError as error:
+            log.warning("Version %d is passed over. %s", number, error)
+            return None
+
+    def open(self, number: int) -> ModelFolder:
+        """The version, provided that it is still what was promoted."""
+        if not (path := self.path(number)).is_dir():
             raise ModelError(f"{self.folder} has no version {number}. See `coach models list`.")
-        return Version.read(self.path(number) / RECORD)
+        Version.read(path / files.VERSION)
+        folder = ModelFolder(path, Manifest.read(path))
+        require_whole(path, folder.manifest.runtime_hashes)
+        if change := folder.change_since_promotion():
+            raise ModelError(f"{change} Restore it, or choose another version.")
+        return folder
+
+    def is_whole(self, number: int) -> bool:
+        try:
+            self.open(number)
+        except NewerFormat:
+            raise
+        except ModelError as error:
+            log.warning("Version %d is passed over. %s", number, error)
+            return False
+        return True
 
     def current_number(self) -> int | None:
         if not os.path.lexists(self.current):
@@ -85,97 +94,88 @@ class Registry:
             "Remove it, then choose one with `coach models promote`."
         )
 
+    def switches(self) -> SwitchLog:
+        return SwitchLog.of(self.folder, self.numbers(), self.current_number())
+
     def find(self, manifest: Manifest) -> int | None:
-        """The version that is this very model."""
-        wanted = identity(manifest)
-        return next((n for n in self.numbers()[::-1] if self.version(n).identity == wanted), None)
+        """The whole version that is this very model."""
+        for number in reversed(self.numbers()):
+            record = self.record(number)
+            if record and record.identity == manifest.identity and self.is_whole(number):
+                return number
+        return None
 
-    def history(self) -> list[Switch]:
-        path = self.folder / _HISTORY
-        return SwitchLog.read(path).switches if path.exists() else []
+    def rolled_back_as(self, manifest: Manifest) -> int | None:
+        """A version that was rolled back, and is this model or differs only in its thresholds."""
+        current, switches, twins = self.current_number(), self.switches(), {}
+        for number in self.numbers():
+            try:
+                theirs = Manifest.read(self.path(number))
+            except ModelError:
+                continue
+            if theirs.weights_sha256 == manifest.weights_sha256:
+                twins[number] = theirs.identity
+        if current in twins:  # These weights are live, so only the thresholds were rejected.
+            twins = {n: identity for n, identity in twins.items() if identity == manifest.identity}
+        if current in twins:
+            return None
+        return next((number for number in twins if switches.was_rolled_back(number)), None)
 
-    def was_rolled_back(self, number: int) -> bool:
-        for switch in reversed(self.history()):
-            if number in (switch.version, switch.previous):
-                return switch.action == "rollback" and switch.version != number
-        return False
+    def next_number(self) -> int:
+        return max(self.numbers(), default=0) + 1
 
-    def add(self, run_dir: Path, verdict: Verdict) -> int:
-        """Copy a run's model in. The version appears whole or not at all."""
-        self.history()  # One of a newer version is refused before anything is written.
-        manifest, number = read_manifest(run_dir), max(self.numbers(), default=0) + 1
+    def add(self, run_dir: Path, decision: Decision, report: str) -> None:
+        """Copy a run's model in, as the version that the decision gives, whole or not at all."""
+        self.switches()  # One of a newer version is refused before anything is written.
+        manifest, number = Manifest.read(run_dir), decision.version or self.next_number()
         for abandoned in self.folder.glob(f"versions/.*{PARTIAL_SUFFIX}"):
-            shutil.rmtree(abandoned)
-        partial = partial_path(self.path(number))
-        partial.mkdir(parents=True)
-        try:
-            for name in (*manifest.hashes, *(n for n in _KEPT if (run_dir / n).exists())):
+            remove(abandoned)
+        kept = [name for name in _KEPT if (run_dir / name).exists()]
+        with atomically(self.path(number)) as partial:
+            for name in (*manifest.hashes, *kept):
                 (partial / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(run_dir / name, partial / name)
-            _require_whole(partial, run_dir)
+            require_whole(partial, manifest.runtime_hashes)
+            (partial / files.REPORT).write_text(report, encoding="utf-8")
             Version(
                 number=number,
                 run=run_dir.name,
-                identity=identity(manifest),
+                identity=manifest.identity,
                 created=datetime.now(UTC),
-                verdict=verdict.model_copy(update={"version": number}),
-            ).write(partial / RECORD)
+                verdict=decision,
+                hashes={name: file_sha256(partial / name) for name in (*kept, files.REPORT)},
+            ).write(partial / files.VERSION)
             for path in filter(Path.is_file, partial.rglob("*")):
                 path.chmod(0o444)
-                _flush(path)
-            _flush(partial)
-            partial.rename(self.path(number))
-            _flush(partial.parent)
-        finally:
-            shutil.rmtree(partial, ignore_errors=True)
-        return number
+        flush(self.path(number).parent)
 
     def switch(self, number: int, action: Action) -> None:
-        self.version(number)
-        _require_whole(self.path(number), self.path(number))
+        """If this raises, `current` has not moved. The caller has checked the version."""
         if (previous := self.current_number()) == number:
             return
-        switch = Switch(action=action, version=number, previous=previous, time=datetime.now(UTC))
-        # The record first: if it cannot be written, nothing has changed.
-        SwitchLog(switches=[*self.history(), switch]).write(self.folder / _HISTORY)
         link = partial_path(self.current)
-        link.symlink_to(self.path(number).relative_to(self.folder))
-        link.replace(self.current)
-        _flush(self.folder)
+        try:
+            link.symlink_to(self.path(number).relative_to(self.folder))
+            self.switches().append(self.folder, action, number, previous)
+            link.replace(self.current)
+        finally:
+            remove(link)
+        flush(self.folder)
 
-    def make_current(self, number: int) -> None:
-        self.version(number)  # Before the lock makes a folder for a name that is misspelt.
+    def make_current(self, number: int, action: Action = "promote") -> None:
+        self.open(number)  # Before the lock makes a folder for a name that is misspelt.
         with self.locked():
-            self.switch(number, "promote")
+            self.switch(number, action)
 
-    def roll_back(self, to: int | None = None) -> int:
-        """By default, to the version that the current one was promoted over."""
+    def roll_back(self) -> int:
+        """To the version that the current one was promoted over, or the nearest whole one."""
         if not self.numbers():
             raise ModelError(f"Nothing has been promoted to {self.folder}. Check the name.")
         with self.locked():
-            if to is None:
-                now = self.current_number()
-                promotions = [
-                    s for s in self.history() if (s.action, s.version) == ("promote", now)
-                ]
-                if not promotions or (to := promotions[-1].previous) is None:
-                    raise ModelError(
-                        f"{self.folder} has no earlier version to go back to. "
-                        "See `coach models list`."
-                    )
-            self.switch(to, "rollback")
-        return to
-
-
-def _require_whole(folder: Path, origin: Path) -> None:
-    if altered := altered_files(folder, read_manifest(folder).runtime_hashes):
-        raise ModelError(f"{origin / altered[0]} is missing or damaged, so it cannot go live.")
-
-
-def _flush(path: Path) -> None:
-    """So that a power cut cannot leave `current` naming files that never reached the disk."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+            for number in self.switches().predecessors(self.current_number()):
+                if self.is_whole(number):
+                    self.switch(number, "rollback")
+                    return number
+        raise ModelError(
+            f"{self.folder} has no earlier version to go back to. See `coach models list`."
+        )

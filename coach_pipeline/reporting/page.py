@@ -1,17 +1,17 @@
 """Fills the report's templates. Every value is escaped."""
 
 import base64
+import html
 import mimetypes
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
-
-import jinja2
+from typing import Any, Literal
 
 from coach_pipeline.reporting.summary import Summary, Value, show
 
-TEMPLATES = Path(__file__).with_name("templates")
+_TEMPLATES = Path(__file__).with_name("templates")
 
 
 def as_data_uri(content: bytes, kind: str | None) -> str:
@@ -29,22 +29,44 @@ class Background:
     title: str
     split: str = "valid"
     chose_the_model: bool = True  # Whether this split picked the epoch and the thresholds.
+    status: str = ""  # Whether the model is live.
     curves: Path | None = None
     speed: Mapping[str, Value] = field(default_factory=dict)
     lineage: Mapping[str, Value] = field(default_factory=dict)
 
 
-def render(template: Path, background: Background, scores: Summary, **more: Any) -> str:
+@dataclass(frozen=True)
+class Sections:
+    """A task's own part of the report: a template that extends page.html, and its values."""
+
+    template: Path
+    values: Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Verdict:
+    tone: Literal["good", "unsure", "bad"]
+    sentences: Sequence[str]  # The first is the headline.
+
+
+def render(
+    background: Background, verdict: Verdict, scores: Summary, sections: Sections | None
+) -> str:
+    import jinja2
+
+    sections = sections or Sections(_TEMPLATES / "page.html", {})
     environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader([template.parent, TEMPLATES]),
+        loader=jinja2.FileSystemLoader([sections.template.parent, _TEMPLATES]),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
     )
     environment.filters |= {"show": show, "data_uri": data_uri}
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
-    return environment.get_template(template.name).render(about=background, scores=scores, **more)
+    template = environment.get_template(sections.template.name)
+    return template.render(about=background, verdict=verdict, scores=scores, **sections.values)
 
 
-def render_scores(background: Background, scores: Summary) -> str:
-    """For any recipe."""
-    return render(TEMPLATES / "page.html", background, scores)
+def with_status(page: str, status: str) -> str:
+    """The same page, with another word on whether the model went live."""
+    paragraph = f'<p id="status">{html.escape(status)}</p>'
+    return re.sub(r'<p id="status">[^<]*</p>', lambda _: paragraph, page, count=1)

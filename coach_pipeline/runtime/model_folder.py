@@ -1,40 +1,86 @@
-"""Opens a model's folder, and makes sure that it is whole."""
+"""A model's folder, checked to be whole, and which of its graphs runs."""
 
+import logging
 import os
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Self
 
 from coach_pipeline.contract import files
 from coach_pipeline.contract.errors import ModelError
 from coach_pipeline.contract.hashes import altered_files
+from coach_pipeline.contract.json_files import read_versioned
 from coach_pipeline.contract.manifest import Manifest
 
-
-def read_manifest(model_dir: str | os.PathLike[str]) -> Manifest:
-    folder = Path(model_dir)
-    if not (folder / files.MANIFEST).is_file():
-        state = (
-            "its training or export did not finish"
-            if (folder / files.JOB).exists()
-            else "it is not a model"
-        )
-        raise ModelError(
-            f"{folder} has no {files.MANIFEST}: {state}. Give the folder of a finished run."
-        )
-    return Manifest.read(folder / files.MANIFEST)
+log = logging.getLogger("coach")
 
 
-def open_model(model_dir: str | os.PathLike[str], recipe: str) -> tuple[Path, Manifest]:
-    folder = Path(model_dir).resolve()
-    manifest = read_manifest(folder)
-    if manifest.recipe != recipe:
-        raise ModelError(
-            f"{folder} holds a model of {manifest.recipe}, not {recipe}. Load it with that recipe."
+@dataclass(frozen=True)
+class ModelFolder:
+    path: Path
+    manifest: Manifest
+
+    @classmethod
+    def open(cls, model_dir: str | os.PathLike[str]) -> Self:
+        path = Path(model_dir).resolve()  # Once, since `current` may move on at any time.
+        manifest = Manifest.read(path)
+        # Without a faster graph, the model runs in fp32 and says so.
+        optional = (
+            set(files.GRAPHS.values()) - {files.ONNX} if files.ONNX in manifest.hashes else ()
         )
-    # Without a faster graph, the model runs in fp32 and says so.
-    absent = {name for name in files.VARIANTS.values() if not (folder / name).exists()}
-    hashes = {name: h for name, h in manifest.runtime_hashes.items() if name not in absent}
+        absent = {name for name in optional if not (path / name).exists()}
+        require_whole(path, {n: h for n, h in manifest.runtime_hashes.items() if n not in absent})
+        folder = cls(path, manifest)
+        if change := folder.change_since_promotion():
+            log.warning("%s This may not be the model that was evaluated.", change)
+        return folder
+
+    def change_since_promotion(self) -> str | None:
+        """Of a version, or a copy of one."""
+        if not (path := self.path / files.VERSION).exists():
+            return None
+        try:
+            record = read_versioned(path, 1)
+        except ModelError as error:
+            return str(error)
+        hashes = record.get("hashes")  # Earlier releases recorded only the identity.
+        if not isinstance(hashes, dict):
+            hashes = {}
+        altered = altered_files(self.path, {n: h for n, h in hashes.items() if self._has(n)})
+        if record.get("identity") != self.manifest.identity:
+            altered.insert(0, files.MANIFEST)
+        if altered:
+            return f"{self.path / altered[0]} has changed since {path.name} was written."
+        return None
+
+    @property
+    def precisions(self) -> list[str]:
+        graphs = files.GRAPHS.items()
+        return [p for p, name in graphs if name in self.manifest.hashes and self._has(name)]
+
+    def chosen_precision(self, provider: str) -> str:
+        """What was scored and chosen on this provider, and fp32 on any other."""
+
+        def read(fields: dict[str, Any]) -> tuple[str, str]:
+            chosen = fields.get("precisions", {}).get(provider, {"chosen": "fp32"})["chosen"]
+            return chosen, files.GRAPHS[chosen]
+
+        (chosen, name), held = self.manifest.parse(self.path, read), self.precisions
+        if not held:
+            raise ModelError(f"{self.path / files.MANIFEST} lists no graph. Export it again.")
+        if chosen not in held and name in self.manifest.hashes:
+            log.warning("Running in %s, as %s is missing.", held[0], self.path / name)
+        return chosen if chosen in held else held[0]
+
+    def _has(self, name: str) -> bool:
+        return os.path.isfile(self.path / name)  # noqa: PTH113 (it never raises)
+
+
+def require_whole(folder: Path, hashes: dict[str, str]) -> None:
     if altered := altered_files(folder, hashes):
         path = folder / altered[0]
         state = "is truncated or was changed" if path.exists() else "is missing"
-        raise ModelError(f"{path} {state}. Copy the model's files again, or export it again.")
-    return folder, manifest
+        raise ModelError(
+            f"{path} {state}, by the account of {files.MANIFEST}. Copy the model's files again, "
+            "or export it again."
+        )

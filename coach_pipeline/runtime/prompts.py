@@ -1,19 +1,71 @@
-"""Turns prompts and limits into a graph's inputs."""
+"""What a detector is asked, and the same as its graph's inputs."""
 
 import threading
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Sequence
+from dataclasses import KW_ONLY, dataclass, field
 from itertools import count
-from typing import Any
+from numbers import Integral, Real
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
-from tokenizers import Tokenizer
 
-from coach_pipeline.contract.manifest import DetectorDescription, ModelClass
+from coach_pipeline.contract.errors import InputError
 from coach_pipeline.contract.prompts import tokenize
 from coach_pipeline.vision import detector_graph
+from coach_pipeline.vision.detector_graph import NO_LIMIT, DetectorDescription, ModelClass
+from coach_pipeline.vision.images import ImageSource
 from coach_pipeline.vision.tiling import MIN_FRACTION
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+
+
+@dataclass(frozen=True, eq=False)
+class ImagePrompt:
+    """An image (a path, a file's bytes, a Pillow image or an RGB array) and what to find in it.
+
+    `prompt` is one text or several, and defaults to the trained classes. `min_confidence`
+    defaults to the thresholds stored with the model. At those, `max_detections` defaults to no
+    limit; with another confidence, to the limit that the model was scored with.
+    """
+
+    image: ImageSource
+    prompt: str | Sequence[str] | None = None
+    _: KW_ONLY
+    min_confidence: float | None = None
+    max_detections: int | None = None
+
+    def __post_init__(self) -> None:
+        confidence, limit = self.min_confidence, self.max_detections
+        if confidence is not None and not (_is_a(Real, confidence) and 0 <= confidence <= 1):
+            raise InputError(f"min_confidence is {confidence!r}. Give a number from 0 to 1.")
+        if limit is not None and not (_is_a(Integral, limit) and limit >= 1):
+            raise InputError(f"max_detections is {limit!r}. Give a whole number from 1 up.")
+        texts = prompt_texts(self.prompt) if isinstance(self.prompt, Collection) else None
+        is_text = texts and all(isinstance(text, str) and text.strip() for text in texts)
+        if self.prompt is not None and not is_text:
+            raise InputError(f"The prompt {self.prompt!r} is empty or not text. Name what to find.")
+
+
+def _is_a(kind: type, number: object) -> bool:
+    return isinstance(number, kind) and not isinstance(number, bool)
+
+
+def prompt_texts(prompt: str | Sequence[str] | None) -> tuple[str, ...] | None:
+    if prompt is None:
+        return None
+    return (prompt,) if isinstance(prompt, str) else tuple(prompt)
+
+
+@dataclass(eq=False)
+class PromptChunk:
+    """The prompts that one call of the graph takes."""
+
+    rows: slice
+    inputs: dict[str, NDArray[Any]]
+    features: Any = None  # Known after one call, and kept on the session's device.
+    encoding: threading.Lock = field(default_factory=threading.Lock)
 
 
 @dataclass(eq=False)
@@ -22,16 +74,16 @@ class PromptBatch:
 
     classes: list[ModelClass]
     thresholds: list[float]
-    floors: list[float]  # What a tile's detections need: less, as they may be parts of surer ones.
     limit: int
-    inputs: dict[str, NDArray[Any]]
-    prompt_features: Any = None  # Known after one call, and kept on the session's device.
-    encoding: threading.Lock = field(default_factory=threading.Lock)
+    # A tile's detections need less confidence, as they may be parts of surer ones.
+    tile_thresholds: list[float]
+    tile_limit: int
+    chunks: list[PromptChunk]
 
 
-def ask(
+def encode_prompts(
     description: DetectorDescription,
-    tokenizer: Tokenizer,
+    tokenizer: "Tokenizer",
     prompts: tuple[str, ...] | None,
     min_confidence: float | None,
     limit: int,
@@ -43,14 +95,23 @@ def ask(
     else:
         thresholds = [min_confidence] * len(classes)
     floors = [MIN_FRACTION * t for t in thresholds] if description.tiling else thresholds
+    # One over the limit shows that it was reached. The graph knows only one threshold, so where
+    # they differ, its limit would let one class's weak candidates push out another's defects.
+    tile_limit = min(limit + 1, NO_LIMIT) if len(set(thresholds)) == 1 else NO_LIMIT
     ids, mask = tokenize(tokenizer, [c.prompt for c in classes])
-    inputs: dict[str, NDArray[Any]] = {
-        "input_ids": ids,
-        "attention_mask": mask,
-        "min_confidence": np.array(min(floors), dtype=np.float32),
-        "max_detections": np.array(min(limit, 2**31), dtype=np.int64),
-    }
-    return PromptBatch(classes, thresholds, floors, limit, inputs)
+    chunks = [
+        PromptChunk(
+            rows,
+            {
+                "input_ids": ids[rows],
+                "attention_mask": mask[rows],
+                "min_confidence": np.array(min(floors[rows]), dtype=np.float32),
+                "max_detections": np.array(tile_limit, dtype=np.int64),
+            },
+        )
+        for rows in detector_graph.prompt_chunks(len(classes), description.masks)
+    ]
+    return PromptBatch(classes, thresholds, limit, floors, tile_limit, chunks)
 
 
 def _classes_for(trained: list[ModelClass], prompts: Sequence[str]) -> list[ModelClass]:

@@ -2,32 +2,25 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from coach_pipeline.contract import files
 from coach_pipeline.contract.errors import InputError
-from coach_pipeline.contract.manifest import Manifest
-from coach_pipeline.contract.recipes import trm
-from coach_pipeline.runtime.session import LazySession, OnnxSession
+from coach_pipeline.contract.recipes import trm_graph
+from coach_pipeline.contract.recipes.trm_graph import MAX_RECURSIONS, TrmDescription
+from coach_pipeline.runtime.model import Model
+from coach_pipeline.runtime.session import Sessions
 
 _TOKENS_IN_A_BATCH = 4096
-MAX_RECURSIONS = 1024
 
 
-class RecursiveModel:
-    """Safe to call from threads."""
-
-    def __init__(self, folder: Path, manifest: Manifest, device: str) -> None:
-        self._description = trm.TrmDescription.model_validate(manifest.model_dump())
-        self._session = LazySession(lambda: OnnxSession(lambda _: folder / files.ONNX, device))
-
-    @property
-    def provider(self) -> str:
-        return self._session.get().provider
+class RecursiveModel(Model):
+    def __init__(self, sessions: Sessions) -> None:
+        super().__init__(sessions)
+        folder = sessions.folder
+        self._description = folder.manifest.parse(folder.path, TrmDescription.parse)
 
     def infer(self, input_ids: Sequence[int], *, recursions: int | None = None) -> list[int]:
         """The answer's ids: when the model halts, or after exactly `recursions`."""
@@ -38,7 +31,11 @@ class RecursiveModel:
     ) -> list[list[int]]:
         if recursions is not None and recursions not in range(1, MAX_RECURSIONS + 1):
             raise InputError(f"Bad recursions={recursions!r}. Give 1 to {MAX_RECURSIONS}.")
-        answers: list[list[int]] = []
+        return list(self._stream(inputs, recursions))
+
+    def _stream(
+        self, inputs: Iterable[Sequence[int]], recursions: int | None = None
+    ) -> Iterator[list[int]]:
         for ids in self._batches(inputs):
             found, rows = np.empty_like(ids), np.arange(len(ids))
             answer = latent = None
@@ -46,11 +43,10 @@ class RecursiveModel:
                 logits, halt, answer, latent = self._recurse(ids[rows], answer, latent)
                 found[rows] = logits.argmax(axis=2)
                 if recursions is None:
-                    if not (going_on := halt <= trm.HALT_ABOVE).any():
+                    if not (going_on := halt <= trm_graph.HALT_ABOVE).any():
                         break
                     rows, answer, latent = rows[going_on], answer[going_on], latent[going_on]
-            answers += map(self._description.shape.unpad, found.tolist())
-        return answers
+            yield from map(self._description.shape.unpad, found.tolist())
 
     def _first_confidences(self, inputs: Iterable[Sequence[int]]) -> NDArray[Any]:
         """As TrmReference has them."""
@@ -66,8 +62,8 @@ class RecursiveModel:
     ) -> list[NDArray[Any]]:
         if answer is None or latent is None:
             answer = latent = np.zeros((*ids.shape, self._description.width), np.float32)
-        outputs = self._session.get().run(dict(zip(trm.INPUTS, (ids, answer, latent), strict=True)))
-        return [outputs[name] for name in trm.OUTPUTS]
+        outputs = self.run(dict(zip(trm_graph.INPUTS, (ids, answer, latent), strict=True)))
+        return [outputs[name] for name in trm_graph.OUTPUTS]
 
     def _batches(self, inputs: Iterable[Sequence[int]]) -> Iterator[NDArray[np.int64]]:
         shape, checked = self._description.shape, map(self._check, inputs)

@@ -1,15 +1,22 @@
 """An ONNX Runtime session that never changes device in silence."""
 
-import logging
 import threading
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from coach_pipeline.contract.errors import ModelError, SetupError
+from coach_pipeline.contract import files
+from coach_pipeline.contract.errors import (
+    DamagedFile,
+    ModelError,
+    SettingsError,
+    SetupError,
+    unknown_name,
+)
 from coach_pipeline.runtime.devices import Device, choose_device
+from coach_pipeline.runtime.model_folder import ModelFolder, log
 from coach_pipeline.runtime.providers import (
     CPU,
     CUDA,
@@ -29,19 +36,22 @@ def inference_device(choice: str) -> Device:
 
 class OnnxSession:
     def __init__(
-        self,
-        graph_for: Callable[[str], Path],
-        device: str,
-        hashes: Mapping[str, str] | None = None,
-        calls: int = 1,
+        self, folder: ModelFolder, device: str, precision: str = "auto", calls: int = 1
     ) -> None:
-        """`graph_for` gives the file to run on a provider. TensorRT needs the model's hashes."""
+        """`calls` is how many will run at once."""
         chosen = inference_device(device)
-        self.reason = chosen.reason
-        self.fell_back = False
+        if device == "auto" and folder.precisions == ["int8"]:
+            chosen = Device("cpu", "the folder has only int8, which is for CPUs")
+        self.reason, self.fell_back = chosen.reason, False
+        self._folder, self.calls = folder, calls
+
+        def choose(provider: str) -> None:
+            self.precision = folder.chosen_precision(provider) if precision == "auto" else precision
+            self.path = folder.path / files.GRAPHS[self.precision]
+
         if chosen.kind == "cuda":
-            self.path = graph_for(TENSORRT if device == "tensorrt" else CUDA)
-            model = {**(hashes or {}), "graph": self.path.name}
+            choose(TENSORRT if device == "tensorrt" else CUDA)
+            model = {**folder.manifest.hashes, "graph": self.path.name}
             try:
                 options = tensorrt_options(model) if device == "tensorrt" else None
                 self._session = open_on_gpu(self.path, options)
@@ -50,8 +60,8 @@ class OnnxSession:
                 if device != "auto":
                     raise
                 self.reason, self.fell_back = f"device is auto, and {error}", True
-                logging.getLogger("coach").warning("Running on the CPU: %s", self.reason)
-        self.path = graph_for(CPU)
+                log.warning("Running on the CPU: %s", self.reason)
+        choose(CPU)
         try:
             self._session = open_graph(self.path, [CPU], calls)
         except ImportError as error:
@@ -81,6 +91,9 @@ class OnnxSession:
         try:
             self._session.run_with_iobinding(binding)
         except RuntimeError as error:
+            if "INVALID_ARGUMENT" in str(error) or "invalid dimensions" in str(error):
+                cause = f"it does not fit {self.path.name}: {' '.join(str(error).split()):.300}"
+                raise DamagedFile(self._folder.path / files.MANIFEST, cause) from error
             if "allocate" not in str(error) and "bad_alloc" not in str(error):
                 raise
             raise SetupError(
@@ -90,18 +103,26 @@ class OnnxSession:
         return {n: value if n in on_device else np.array(value.numpy()) for n, value in outputs}
 
 
-class LazySession:
-    """Opens its session at first use, and only once however many threads ask."""
+class Sessions:
+    """One model's sessions. Each opens at first use, and only once however many threads ask."""
 
-    def __init__(self, open_session: Callable[[], OnnxSession]) -> None:
-        self._open = open_session
-        self._session: OnnxSession | None = None
+    def __init__(self, folder: ModelFolder, device: str, precision: str) -> None:
+        if precision not in (known := ["auto", *folder.precisions]):
+            raise SettingsError(f"{folder.path}: {unknown_name('precision', precision, known)}")
+        self.folder, self.device, self._precision = folder, device, precision
+        self.is_cpu = inference_device(device).kind == "cpu"
+        self._by_calls: dict[int, OnnxSession] = {}
         self._opening = threading.Lock()
 
-    def get(self) -> OnnxSession:
+    def get(self, calls: int | None = None) -> OnnxSession:
+        """The one for that many calls at once. By default, whichever is open."""
         with self._opening:
-            self._session = self._session or self._open()
-            return self._session
+            calls = calls or next(iter(self._by_calls), 1)
+            if calls not in self._by_calls:
+                self._by_calls[calls] = OnnxSession(
+                    self.folder, self.device, self._precision, calls
+                )
+            return self._by_calls[calls]
 
 
 def probe_provider(device: str) -> str:
@@ -112,5 +133,6 @@ def probe_provider(device: str) -> str:
         import onnxruntime.datasets
     except ImportError as error:
         raise SetupError(_NOT_LOADING.format(error)) from error
-    session = OnnxSession(lambda _: Path(onnxruntime.datasets.get_example("sigmoid.onnx")), device)
-    return f"{onnxruntime.__version__} runs on {session.provider}."
+    example = Path(onnxruntime.datasets.get_example("sigmoid.onnx"))
+    session = open_on_gpu(example, None) if device == "cuda" else open_graph(example, [CPU])
+    return f"{onnxruntime.__version__} runs on {session.get_providers()[0]}."

@@ -22,9 +22,19 @@ def is_held(path: Path) -> bool:
 
 
 @contextmanager
-def holding(path: Path) -> Iterator[None]:
+def holding(path: Path, kind: int = fcntl.LOCK_EX) -> Iterator[None]:
     """Wait for the lock."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("a") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with path.open("a+") as lock:
+        fcntl.flock(lock, kind)
         yield
+
+
+@contextmanager
+def holding_if_free(path: Path) -> Iterator[bool]:
+    """Whether nobody else holds it. It makes no file, so it works on a full disk."""
+    if not path.exists():
+        yield True
+        return
+    with path.open("r+") as lock:
+        yield try_lock(lock)

@@ -1,4 +1,4 @@
-"""The settings that say how a model is assessed."""
+"""The settings that say how a model is evaluated."""
 
 import re
 from dataclasses import dataclass
@@ -39,7 +39,7 @@ def _checked(text: str) -> str:
 GoalText = Annotated[str, AfterValidator(_checked)]
 
 
-class AssessmentOptions(Options):
+class EvaluationOptions(Options):
     goal: GoalText = Field(
         default="f1", description="How thresholds are chosen: `f1`, or such as `recall >= 0.98`."
     )

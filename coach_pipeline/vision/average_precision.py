@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 from pycocotools import mask as coco_mask
 from pydantic import BaseModel
 
-from coach_pipeline.vision.detector_graph import COCO_MAX_DETECTIONS
 from coach_pipeline.vision.labels import Sample, Split
 
 Kind = Literal["bbox", "segm"]
@@ -49,8 +48,9 @@ class Matches:
             return isinstance(id_ := samples[key[0]].id, str), id_
 
         kept, keys, matched = [], [], [np.empty((0, len(IOU_THRESHOLDS)), np.int32)]
+        limit = split.detection_limit
         for key in sorted(groups, key=by_id):
-            best = sorted(groups[key], key=lambda result: -result["score"])[:COCO_MAX_DETECTIONS]
+            best = sorted(groups[key], key=lambda result: -result["score"])[:limit]
             kept += best
             keys += [key] * len(best)
             matched.append(_match(best, samples[key[0]], key[1], kind))

@@ -1,17 +1,31 @@
 """What a detector finds in one image."""
 
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, overload
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
-from coach_pipeline.vision.labels import Id, Rle
-from coach_pipeline.vision.masks import decode_mask
+from coach_pipeline.vision.drawing import colour_of, draw_box
+from coach_pipeline.vision.images import ImageSource, open_image
+from coach_pipeline.vision.masks import Rle, decode_mask
 
 if TYPE_CHECKING:
     import pandas as pd
+
+Id = int | str
+Rows = slice | Sequence[int] | NDArray[Any]
+
+
+class Detection(NamedTuple):
+    box: tuple[float, ...]
+    score: float
+    label: str
+    category_id: Id
+    mask_rle: Rle | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +38,7 @@ class Detections:
     category_ids: tuple[Id, ...]  # The dataset's own ids.
     image_size_wh: tuple[int, int]
     mask_rles: tuple[Rle, ...] | None = None
+    truncated: bool = False  # There were more than `max_detections`.
 
     def __post_init__(self) -> None:
         count = len(self.scores)
@@ -33,6 +48,54 @@ class Detections:
 
     def __len__(self) -> int:
         return len(self.scores)
+
+    def __iter__(self) -> Iterator[Detection]:
+        return (self[row] for row in range(len(self)))
+
+    @overload
+    def __getitem__(self, rows: int) -> Detection: ...
+
+    @overload
+    def __getitem__(self, rows: Rows) -> Self: ...
+
+    def __getitem__(self, rows: int | Rows) -> Detection | Self:
+        """One row; or those that a slice, a list of rows or an array of booleans picks."""
+        ids, rles = self.category_ids, self.mask_rles
+        if isinstance(rows, int | np.integer):
+            box, score = tuple(self.boxes[rows].tolist()), float(self.scores[rows])
+            rle = rles[rows] if rles else None
+            return Detection(box, score, str(self.labels[rows]), ids[rows], rle)
+        kept = np.arange(len(self))[rows]
+        return replace(
+            self,
+            boxes=self.boxes[kept],
+            scores=self.scores[kept],
+            labels=self.labels[kept],
+            category_ids=tuple(ids[row] for row in kept),
+            mask_rles=rles and tuple(rles[row] for row in kept),
+        )
+
+    def filter(
+        self, labels: str | Collection[str] | None = None, *, min_confidence: float = 0
+    ) -> Self:
+        is_kept = self.scores >= min_confidence
+        if labels is not None:
+            is_kept &= np.isin(self.labels, [labels] if isinstance(labels, str) else [*labels])
+        return self[is_kept]
+
+    def draw(self, image: ImageSource) -> Image.Image:
+        """A copy of the image, which may have been resized, with the masks, boxes and captions."""
+        picture = open_image(image).copy()
+        scale = np.tile(np.divide(picture.size, self.image_size_wh), 2)
+        rising = list(self)[::-1]  # So that the most confident lie on top.
+        for one in rising:
+            if one.mask_rle:
+                tint = Image.fromarray(decode_mask(one.mask_rle).astype(np.uint8) * 110)
+                picture.paste(colour_of(one.category_id), mask=tint.resize(picture.size))
+        for one in rising:
+            caption = f"{one.label} {one.score:.2f}"
+            draw_box(picture, (scale * one.box).tolist(), colour_of(one.category_id), caption)
+        return picture
 
     @cached_property
     def masks(self) -> NDArray[np.bool_] | None:

@@ -1,6 +1,7 @@
 """Boxes on pictures."""
 
 import math
+import zlib
 from collections.abc import Sequence
 from functools import cache
 
@@ -8,6 +9,11 @@ from PIL import Image, ImageDraw, ImageFont
 
 # Okabe and Ito's palette, which people with any common colour blindness can tell apart.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#7A6F00")
+
+
+def colour_of(category_id: int | str) -> str:
+    number = category_id if isinstance(category_id, int) else zlib.crc32(category_id.encode())
+    return COLOURS[number % len(COLOURS)]
 
 
 @cache

@@ -5,14 +5,15 @@ import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
-from pydantic import BaseModel
 
 from coach_pipeline.contract.errors import InputError
+from coach_pipeline.contract.manifest import require_number
 
 ImageSource = str | os.PathLike[str] | bytes | Image.Image | NDArray[Any]
 
@@ -26,11 +27,17 @@ _FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "PPM", "GIF", "JPEG2000", "AVI
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
-class Preprocessing(BaseModel):
+@dataclass(frozen=True)
+class Preprocessing:
     """Stretch the upright RGB image to a square. The graph does the normalising."""
 
     size: int
     resample: Literal["bilinear", "bicubic"]
+
+    def __post_init__(self) -> None:
+        require_number("size", self.size, 1, 8192)
+        if self.resample not in _FILTERS:
+            raise ValueError(f"resample must be one of {', '.join(_FILTERS)}")
 
     def apply(self, image: Image.Image) -> NDArray[np.uint8]:
         """Returns pixels of shape (size, size, 3)."""

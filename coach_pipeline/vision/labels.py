@@ -4,19 +4,20 @@ import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Self
 
 from PIL import Image
-from pydantic import BaseModel
+from pydantic import BaseModel, Field, model_validator
 
 from coach_pipeline.contract.atomic import write_text
 from coach_pipeline.contract.errors import DatasetError
 from coach_pipeline.contract.hashes import json_sha256
 from coach_pipeline.contract.stored import Stored
+from coach_pipeline.vision.detections import Id
 from coach_pipeline.vision.images import open_image
+from coach_pipeline.vision.masks import Rle
 
-Id = int | str
-Rle = dict[str, Any]  # COCO's compressed form: {"size": [height, width], "counts": text}.
+COCO_MAX_DETECTIONS = 100
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,14 +56,20 @@ class Sample:
 class Split(BaseModel):
     category_ids: list[Id]  # This split's own id for each of the dataset's classes.
     samples: list[Sample]
+    classes: list[str] = Field(default_factory=list, exclude=True)  # Stored once, for all splits.
+
+    @property
+    def detection_limit(self) -> int:
+        """The most detections in an image that are scored: COCO's 100, or more for dense images."""
+        return max([COCO_MAX_DETECTIONS, *(2 * len(sample.annotations) for sample in self.samples)])
 
     @property
     def has_masks(self) -> bool:
         return any(a.mask for sample in self.samples for a in sample.annotations)
 
-    def fingerprint(self, *context: object) -> str:
+    def fingerprint(self) -> str:
         """A hash of the pixels' files and the labels, wherever they lie and whenever touched."""
-        digest = hashlib.sha256(json_sha256([context, self.category_ids]).encode())
+        digest = hashlib.sha256(json_sha256([self.classes, self.category_ids]).encode())
         self.add_to(digest.update)
         return digest.hexdigest()
 
@@ -75,6 +82,15 @@ class Split(BaseModel):
 class LabelledImages(Stored):
     classes: list[str]
     splits: dict[str, Split]
+
+    @model_validator(mode="after")
+    def _share_the_classes(self) -> Self:
+        for split in self.splits.values():
+            split.classes, labels = self.classes, range(len(split.category_ids))
+            used = (a.label for sample in split.samples for a in sample.annotations)
+            if len(labels) != len(self.classes) or not all(label in labels for label in used):
+                raise ValueError("its labels do not fit its classes")
+        return self
 
     def write(self, path: Path) -> None:
         write_text(path, self.model_dump_json())

@@ -1,32 +1,50 @@
 """Conversions between binary masks and COCO's run-length encoding."""
 
-import warnings
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from pycocotools import mask as coco_mask
 
-from coach_pipeline.vision.labels import Rle
+Rle = dict[str, Any]  # COCO's compressed form: {"size": [height, width], "counts": text}.
 
-# pycocotools 2.0.11 sets this off in NumPy 2 on every decode.
-warnings.filterwarnings("ignore", "__array__ implementation", module="pycocotools")
-
-
-def as_json(rle: Rle) -> Rle:
-    return {"size": [int(side) for side in rle["size"]], "counts": rle["counts"].decode("ascii")}
+# Each run is written as its difference from the run two before, in characters of five bits, lowest
+# first. A sixth bit says that another follows. An exported model has no pycocotools to do this.
+_BITS, _DIGIT, _SIGN, _MORE, _ZERO = 5, 0x1F, 0x10, 0x20, ord("0")
 
 
 def encode_mask(mask: NDArray[np.bool_]) -> Rle:
-    return as_json(coco_mask.encode(np.asfortranarray(mask, dtype=np.uint8)))
+    pixels = np.asarray(mask, np.bool_).ravel(order="F")
+    edges = np.flatnonzero(np.diff(pixels, prepend=False))
+    values = np.diff(edges, prepend=0, append=len(pixels))
+    values[3:] = values[3:] - values[1:-2]
+    shifted = values[:, None] >> (_BITS * np.arange(7))
+    has_more = shifted >> _BITS != np.where(shifted & _SIGN, -1, 0)
+    is_used = np.column_stack([np.ones(len(values), np.bool_), has_more[:, :-1]])
+    characters = _ZERO + (shifted & _DIGIT) + _MORE * has_more
+    counts = characters[is_used].astype(np.uint8).tobytes().decode()
+    return {"size": list(mask.shape), "counts": counts}
+
+
+def _runs(rle: Rle) -> NDArray[np.int64]:
+    """Lengths of background and object by turns, down the columns."""
+    codes = np.frombuffer(rle["counts"].encode(), np.uint8).astype(np.int64) - _ZERO
+    ends = np.flatnonzero(codes & _MORE == 0)
+    starts = np.append(0, ends[:-1] + 1)
+    digits = codes & _DIGIT
+    digits[ends] -= 2 * (digits[ends] & _SIGN)
+    places = np.arange(len(codes)) - np.repeat(starts, ends - starts + 1)
+    runs: NDArray[np.int64] = np.add.reduceat(digits << (_BITS * places), starts)
+    runs[1::2], runs[2::2] = runs[1::2].cumsum(), runs[2::2].cumsum()
+    return runs
 
 
 def decode_mask(rle: Rle) -> NDArray[np.bool_]:
-    return np.asarray(coco_mask.decode(rle), dtype=np.bool_)
+    runs = _runs(rle)
+    return np.repeat(np.arange(len(runs)) % 2 == 1, runs).reshape(rle["size"], order="F")
 
 
 def mask_area(rle: Rle) -> int:
-    return int(coco_mask.area(rle))
+    return int(_runs(rle)[1::2].sum())
 
 
 def resize_bilinear(values: NDArray[Any], height: int, width: int) -> NDArray[np.float32]:

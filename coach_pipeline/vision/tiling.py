@@ -2,15 +2,15 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import islice
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel
 
+from coach_pipeline.contract.manifest import require_number
 from coach_pipeline.vision.detections import Detections
-from coach_pipeline.vision.labels import Rle
-from coach_pipeline.vision.masks import decode_mask, encode_mask
+from coach_pipeline.vision.masks import Rle, decode_mask, encode_mask
 
 Tile = tuple[int, int, int, int]  # Left, top, right and bottom, in the image's pixels.
 
@@ -20,9 +20,14 @@ _EDGE = 0.03  # A box within this share of a tile's side from a seam may have be
 _SAME_OBJECT, _WITHIN, _TINY = 0.5, 0.7, 1e-6
 
 
-class Tiling(BaseModel):
+@dataclass(frozen=True)
+class Tiling:
     size: int
     overlap: float
+
+    def __post_init__(self) -> None:
+        require_number("tiling's size", self.size, 64, 2**31)
+        require_number("tiling's overlap", self.overlap, 0.0, 0.5)
 
 
 def tiles_of(size_wh: tuple[int, int], tiling: Tiling | None) -> list[Tile]:

@@ -55,12 +55,13 @@ def become_torchrun(processes: int) -> None:
 def main() -> int:
     parser = argparse.ArgumentParser(prog="coach_trainer")
     parser.add_argument("--run", type=Path, required=True, help="the folder that holds job.json")
+    parser.add_argument("--job", default=files.JOB, help="another file in that folder")
     parser.add_argument("--cache", type=Path, required=True)
     parser.add_argument("--base", type=Path, help="the base weights")
     parser.add_argument("--host-root", type=Path, default=Path("/"), help="where host paths are")
     arguments = parser.parse_args()
 
-    job = Job.read(arguments.run / files.JOB)
+    job = Job.read(arguments.run / vars(arguments).pop("job"))
     if job.processes > 1 and "TORCHELASTIC_RUN_ID" not in os.environ:
         become_torchrun(job.processes)
     os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(arguments.cache / "compiled"))

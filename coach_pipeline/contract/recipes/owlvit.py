@@ -4,14 +4,10 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from coach_pipeline.contract.params import (
-    DetectorParams,
-    Epochs,
-    LearningRate,
-    Negatives,
-    Patience,
-    Views,
-)
+from coach_pipeline.contract.params import Epochs, LearningRate, Patience
+from coach_pipeline.contract.recipes.detector import DetectorParams, Negatives, Views
+
+MAX_PER_PROMPT = 300  # With a refiner. Non-maximum suppression takes the square of this.
 
 # Chosen on the validation splits of two datasets, where adapters never repaid their time.
 _SHARED = {"lora_layers": 0, "int8_features": True, "warm_epochs": 2}
@@ -65,6 +61,11 @@ class OwlVitParams(DetectorParams):
         if self.preset:
             self.__dict__.update({k: v for k, v in PRESETS[self.preset].items() if k not in kept})
         return self
+
+    @property
+    def max_objects(self) -> int:
+        patches = (self.image_size // 32) ** 2  # Each gives one box.
+        return min(patches, MAX_PER_PROMPT) if self.refiner_crops else patches
 
     @classmethod
     def of_job(cls, values: dict[str, Any]) -> Self:

@@ -5,7 +5,8 @@ from typing import ClassVar, Self
 
 from pydantic import Field
 
-from coach_pipeline.contract.params import DetectorParams, GradientNorm, WeightDecay
+from coach_pipeline.contract.params import GradientNorm, WeightDecay
+from coach_pipeline.contract.recipes.detector import DetectorParams
 
 
 class LoraPreset(StrEnum):
@@ -23,7 +24,9 @@ class LoraPreset(StrEnum):
 
 class Sam3Params(DetectorParams):
     structural: ClassVar[tuple[str, ...]] = ("lora_rank", "lora_alpha", "lora_preset")
-    image_size: ClassVar[int] = 1008  # The architecture's own, for the dataset check.
+    # The architecture's own, for the dataset check.
+    image_size: ClassVar[int] = 1008
+    max_objects: ClassVar[int] = 200
 
     # Meta's values for fine-tuning.
     weight_decay: WeightDecay = 0.1

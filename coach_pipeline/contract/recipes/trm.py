@@ -1,10 +1,8 @@
-"""The `trm` recipe's parameters, dataset and graph, as both halves know them."""
+"""The `trm` recipe's parameters and dataset, as both halves know them."""
 
 from collections.abc import Sequence
 from typing import ClassVar, Literal
 
-import numpy as np
-from numpy.typing import NDArray
 from pydantic import BaseModel, Field
 
 from coach_pipeline.contract.params import (
@@ -17,12 +15,10 @@ from coach_pipeline.contract.params import (
     Params,
     WeightDecay,
 )
+from coach_pipeline.contract.recipes.trm_graph import TokenShape
 from coach_pipeline.contract.stored import Stored
 
 IGNORED = -100  # A target that is neither trained on nor scored, as in PyTorch.
-INPUTS = ("input_ids", "answer", "latent")
-OUTPUTS = ("logits", "halt", "next_answer", "next_latent")
-HALT_ABOVE = 0.5
 
 
 class TrmParams(Params):
@@ -53,43 +49,17 @@ class TrmParams(Params):
     halt_weight: float = Field(default=0.5, ge=0, description="The weight of the halting loss.")
 
 
-class Pair(BaseModel):
+class TokenPair(BaseModel):
     line: int
     input_ids: list[int]
     target_ids: list[int]
-
-
-class TokenShape(BaseModel):
-    """Ids run from 0 to below `vocabulary_size`, which is itself the id that pads to `length`."""
-
-    vocabulary_size: int
-    length: int
-
-    def pad(self, rows: Sequence[Sequence[int]]) -> NDArray[np.int64]:
-        padded = np.full((len(rows), self.length), self.vocabulary_size, dtype=np.int64)
-        for row, ids in zip(padded, rows, strict=True):
-            row[: len(ids)] = ids
-        return padded
-
-    def unpad(self, ids: Sequence[int]) -> list[int]:
-        """An answer ends at its first pad."""
-        ended = [*ids, self.vocabulary_size]
-        return ended[: ended.index(self.vocabulary_size)]
 
 
 class PairSplits(Stored):
     """The run's dataset.json."""
 
     shape: TokenShape
-    splits: dict[str, list[Pair]]
-
-
-class TrmDescription(BaseModel):
-    """What `trm` adds to its manifest."""
-
-    shape: TokenShape
-    width: int
-    recursions: int
+    splits: dict[str, list[TokenPair]]
 
 
 class TrmReference(Stored):
@@ -105,6 +75,6 @@ def is_exact(answer: Sequence[int], target: Sequence[int]) -> bool:
     )
 
 
-def exact_match(answers: Sequence[Sequence[int]], pairs: Sequence[Pair]) -> float:
+def exact_match(answers: Sequence[Sequence[int]], pairs: Sequence[TokenPair]) -> float:
     exact = [is_exact(a, pair.target_ids) for a, pair in zip(answers, pairs, strict=True)]
     return sum(exact) / len(exact)

@@ -1,10 +1,16 @@
 """Pictures that a model would be both trained and scored on."""
 
+import hashlib
 import re
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from coach_pipeline.datasets.checks.similarity import PerceptualHashes, find_near_duplicates
+from coach_pipeline.datasets.checks.similarity import (
+    PerceptualHashes,
+    find_near_duplicates,
+    resembling,
+)
 from coach_pipeline.vision.labels import Sample
 
 _ROBOFLOW_NAME = re.compile(r"([^/\\]+)\.rf\.[0-9a-zA-Z]{20,}\.\w+$")
@@ -19,9 +25,9 @@ def source_of(sample: Sample) -> str | None:
 
 @dataclass
 class Leaks:
-    """From a held-out row to one of train's."""
+    """From a held-out row to train's."""
 
-    same: dict[int, int] = field(default_factory=dict)
+    same: dict[int, list[int]] = field(default_factory=dict)
     alike: dict[int, int] = field(default_factory=dict)
 
 
@@ -30,27 +36,36 @@ def find_leaks(
     held_out: Sequence[Sample],
     hashes: Callable[[Sequence[Sample]], PerceptualHashes],
 ) -> Leaks:
-    leaks = Leaks()
-    by_file = {sample.sha256: row for row, sample in enumerate(train)}
+    leaks, ours, theirs = Leaks(), hashes(held_out), hashes(train)
     by_source = {source_of(sample): row for row, sample in enumerate(train)}
     nearest: dict[int, tuple[float, int]] = {}
-    for row, other, similarity in find_near_duplicates(hashes(held_out), hashes(train)):
+    for row, other, similarity in find_near_duplicates(ours, theirs):
         nearest[row] = max(nearest.get(row, (0, 0)), (similarity, other))
+
+    # That search gives only a few of a picture's look-alikes, and any of the others may be a copy.
+    exact = {one.tobytes() for one in theirs}
+    suspects = [
+        row
+        for row, one in enumerate(ours)
+        if one.tobytes() in exact or nearest.get(row, (0, 0))[0] >= _PERHAPS_THE_SAME
+    ]
+    by_pixels = defaultdict(list)
+    for other in resembling(theirs, ours[suspects], _PERHAPS_THE_SAME):
+        by_pixels[_pixels_sha256(train[other])].append(other)
+    for row in suspects:
+        if by_pixels and (copies := by_pixels.get(_pixels_sha256(held_out[row]))):
+            leaks.same[row] = copies
+
     for row, sample in enumerate(held_out):
-        similarity, other = nearest.get(row, (0, 0))
-        if sample.sha256 in by_file:
-            leaks.same[row] = by_file[sample.sha256]
-        elif similarity >= _PERHAPS_THE_SAME and _have_the_same_pixels(sample, train[other]):
-            leaks.same[row] = other
-        elif similarity:
-            leaks.alike[row] = other
+        if row in leaks.same:
+            continue
+        if row in nearest:
+            leaks.alike[row] = nearest[row][1]
         elif (source := source_of(sample)) and source in by_source:
             leaks.alike[row] = by_source[source]
     return leaks
 
 
-def _have_the_same_pixels(one: Sample, other: Sample) -> bool:
-    """As after a change of format, or of metadata."""
-    if (one.width, one.height) != (other.width, other.height):
-        return False
-    return one.open().tobytes() == other.open().tobytes()
+def _pixels_sha256(sample: Sample) -> tuple[int, bytes]:
+    """The same after a change of format, or of metadata."""
+    return sample.width, hashlib.sha256(sample.open().tobytes()).digest()

@@ -11,6 +11,7 @@ PerceptualHashes = NDArray[np.int8]  # (images, 16, 16): each picture's coarsest
 MIN_SIMILARITY = 0.95
 _SIDE, _KEPT, _IN_KEY = 32, 16, 8
 _MAX_DIFFERING_BITS, _NEIGHBOURS, _BLOCK = 12, 2, 20_000
+_PAIRS_AT_ONCE = 10**7
 _ORDERS = np.arange(_KEPT)
 _COSINES = np.cos(np.pi * _ORDERS[:, None] * (np.arange(_SIDE) + 0.5) / _SIDE).astype(np.float32)
 # Detail is weaker the finer it is. Unweighted, any two pictures with the same lighting would match.
@@ -77,3 +78,21 @@ def find_near_duplicates(
             similarity = _similarity(turned[rows], among[others])
             alike = similarity >= MIN_SIMILARITY
             yield from zip(*(a[alike].tolist() for a in (rows, others, similarity)), strict=True)
+
+
+def resembling(hashes: PerceptualHashes, wanted: PerceptualHashes, least: float) -> list[int]:
+    """Every row that is that similar to any of `wanted`, as they stand. All pairs are compared."""
+    if not len(wanted):
+        return []
+    ours, theirs, rows = _unit_vectors(hashes), _unit_vectors(np.unique(wanted, axis=0)), []
+    step = max(_PAIRS_AT_ONCE // len(theirs), 1)
+    for start in range(0, len(ours), step):
+        best = (ours[start : start + step] @ theirs.T).max(axis=1)
+        rows += (start + np.flatnonzero(best >= least)).tolist()
+    return rows
+
+
+def _unit_vectors(hashes: PerceptualHashes) -> NDArray[np.float32]:
+    vectors = hashes.reshape(-1, _KEPT**2).astype(np.float32)
+    vectors[:, 0] = 1  # It is otherwise 0. With this, two blank pictures are alike too.
+    return np.asarray(vectors / np.linalg.norm(vectors, axis=1, keepdims=True))

@@ -14,7 +14,7 @@ from coach_pipeline.datasets.formats.locate import Locator, NotFound
 from coach_pipeline.datasets.formats.parts import Category, Entry, Label, Part
 from coach_pipeline.datasets.index.split_names import split_of_file
 from coach_pipeline.datasets.index.tree import Tree, folder_of, name_of, read_plain_file
-from coach_pipeline.vision.labels import Id
+from coach_pipeline.vision.detections import Id
 
 T = TypeVar("T")
 

@@ -5,7 +5,7 @@ import unicodedata
 from dataclasses import dataclass, field
 from typing import Any
 
-from coach_pipeline.vision.labels import Id
+from coach_pipeline.vision.detections import Id
 
 Box = tuple[float, float, float, float]
 

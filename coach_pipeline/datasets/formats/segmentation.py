@@ -9,8 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pycocotools import mask as coco_mask
 
-from coach_pipeline.vision.labels import Rle
-from coach_pipeline.vision.masks import as_json
+from coach_pipeline.vision.masks import Rle
 
 # Groups of up to seven 5-bit digits, where only the last has no "more follows" bit.
 _COMPRESSED_COUNT = re.compile(r"[P-o]{0,6}[0-O]")
@@ -87,3 +86,7 @@ def _decompress(text: str) -> list[int]:
         # From the fourth on, each is stored as its difference from the one two before.
         counts.append(count + counts[-2] if len(counts) > 2 else count)
     return counts
+
+
+def as_json(rle: Rle) -> Rle:
+    return {"size": [int(side) for side in rle["size"]], "counts": rle["counts"].decode("ascii")}

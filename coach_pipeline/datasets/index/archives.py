@@ -4,10 +4,11 @@ import shutil
 import stat
 import zipfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 
-from coach_pipeline.contract.atomic import partial_path
+from coach_pipeline.contract.atomic import atomically
 from coach_pipeline.contract.errors import DatasetError
 from coach_pipeline.contract.hashes import json_sha256
 from coach_pipeline.datasets.index.split_names import split_of_folder
@@ -25,14 +26,26 @@ def is_archive(path: Path) -> bool:
 
 def unpack(archive: Path, below: Path) -> Path:
     """The folder that holds the archive's files. The same content is unpacked only once."""
+    if not (folder := unpacked_folder(archive, below)).is_dir():
+        with _opened(archive) as zipped:
+            _check_size(archive, zipped.infolist(), below)
+            _extract(zipped, _places(archive, zipped.infolist()), folder)
+    return folder
+
+
+def unpacked_folder(archive: Path, below: Path) -> Path:
+    with _opened(archive) as zipped:
+        entries = sorted(
+            (entry.filename, entry.CRC, entry.file_size) for entry in zipped.infolist()
+        )
+    return below / json_sha256(entries)[:16]
+
+
+@contextmanager
+def _opened(archive: Path) -> Iterator[zipfile.ZipFile]:
     try:
         with zipfile.ZipFile(archive) as zipped:
-            entries = zipped.infolist()
-            content = json_sha256(sorted((e.filename, e.CRC, e.file_size) for e in entries))
-            if not (folder := below / content[:16]).is_dir():
-                _check_size(archive, entries, below)
-                _extract(zipped, _places(archive, entries), folder)
-            return folder
+            yield zipped
     except (*_DAMAGE, *_IN_THE_WAY, PermissionError) as error:
         raise DatasetError(
             f"{archive} cannot be unpacked ({error}). Download or zip it again."
@@ -95,18 +108,24 @@ def _name(entry: zipfile.ZipInfo) -> str:
 def _extract(
     zipped: zipfile.ZipFile, places: dict[zipfile.ZipInfo, tuple[str, ...]], folder: Path
 ) -> None:
-    partial = partial_path(folder)
-    partial.mkdir()
     try:
-        for entry, parts in places.items():
-            path = partial.joinpath(*parts)
-            path.parent.mkdir(parents=True, exist_ok=True)
-            # zipfile stops at the stated size, so an entry cannot hold more than was checked.
-            with zipped.open(entry) as source, path.open("xb") as target:
-                shutil.copyfileobj(source, target)
-        partial.rename(folder)
+        with atomically(folder, is_durable=False) as partial:
+            partial.mkdir()
+            for entry, parts in places.items():
+                path = partial.joinpath(*parts)
+                path.parent.mkdir(parents=True, exist_ok=True)
+                # zipfile stops at the stated size, so an entry cannot hold more than was checked.
+                with zipped.open(entry) as source, path.open("xb") as target:
+                    shutil.copyfileobj(source, target)
     except OSError:
         if not folder.is_dir():  # Otherwise another run has just unpacked the same.
             raise
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
+
+
+def read_small_files(archive: Path, name: str) -> Iterator[bytes]:
+    """The first megabyte of each file of that name, without unpacking anything."""
+    with suppress(DatasetError, RuntimeError), _opened(archive) as zipped:
+        for entry in zipped.infolist():
+            if entry.filename.endswith(name):
+                with zipped.open(entry) as file:
+                    yield file.read(1 << 20)

@@ -7,17 +7,14 @@ from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import TypeVar
 
 from coach_pipeline.contract.atomic import write_text
-from coach_pipeline.contract.errors import ModelError
 from coach_pipeline.contract.hashes import file_sha256, json_sha256
 from coach_pipeline.contract.stored import Stored
 from coach_pipeline.datasets.index.listing import Stamp
 from coach_pipeline.storage.locations import home_folder
 from coach_pipeline.vision import images
 
-Kept = TypeVar("Kept", bound=Stored)
 USER_CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "coach"
 _SECOND = 10**9
 
@@ -39,12 +36,6 @@ def are_trustworthy(stamps: Iterable[Stamp]) -> bool:
     """Where times are whole seconds, a file just written can change again with the same stamp."""
     recent = time.time_ns() - 3 * _SECOND
     return not any(ctime > recent and ctime % _SECOND == 0 for _, _, ctime in stamps)
-
-
-def load(kind: type[Kept], path: Path) -> Kept | None:
-    with suppress(ModelError):
-        return kind.read(path)
-    return None
 
 
 def save(value: Stored, path: Path) -> None:

@@ -44,7 +44,7 @@ def inspect_images(
 ) -> dict[str, ImageFacts]:
     """Those that can be read. The others are reported."""
     path = cache.folder_for(tree.root) / "images.json"
-    kept = cache.load(_Remembered, path)
+    kept = _Remembered.read_or_none(path)
     known = kept.images if kept and kept.rules == cache.rules_version() else {}
     found = {f: known[f] for f in files if f in known and known[f].stamp == tree.stamps[f]}
     if not (new := [file for file in dict.fromkeys(files) if file not in found]):

@@ -2,16 +2,20 @@
 
 import hashlib
 import os
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
+from coach_pipeline.contract.errors import InputError
 from coach_pipeline.storage.locations import home_folder
+from coach_pipeline.vision.images import IMAGE_SUFFIXES
 
 Stamp = tuple[int, int, int]  # Size, mtime and ctime. A copy can set mtime back, but not ctime.
 
 UNREADABLE: Stamp = (-1, 0, 0)
 MAX_FILES = 3_000_000  # A link to the root of a disk must not be followed for ever.
 UNLABELLED_FOLDERS = ("unlabeled", "unlabelled")
-_SKIPPED_FOLDERS = ("__macosx", "@eadir", *UNLABELLED_FOLDERS)
+_LITTER_FOLDERS = ("__macosx", "@eadir")
+_NOT_THE_DATASETS = (*_LITTER_FOLDERS, *UNLABELLED_FOLDERS)
 
 
 def stamp_of(file: Path | os.DirEntry[str]) -> Stamp:
@@ -27,12 +31,12 @@ def signature(stamps: dict[str, Stamp]) -> str:
     return hashlib.sha256(ascii(sorted(stamps.items())).encode()).hexdigest()
 
 
-def list_files(root: Path) -> dict[str, Stamp]:
+def list_files(root: Path, skipped: Collection[str] = _NOT_THE_DATASETS) -> dict[str, Stamp]:
     """By path below `root`, through links. A folder that cannot be read is listed as `NAME/`."""
     stamps: dict[str, Stamp] = {}
     home, folders = os.path.realpath(home_folder()), 0  # A home can lie within its own dataset.
     pending: list[tuple[str, str, tuple[str, ...]]] = [(str(root), "", ())]
-    while pending and len(stamps) + folders <= MAX_FILES:
+    while pending and max(len(stamps), folders) <= MAX_FILES:
         folder, prefix, above = pending.pop()
         if (real := os.path.realpath(folder)) in above or (above and real == home):
             continue
@@ -42,8 +46,34 @@ def list_files(root: Path) -> dict[str, Stamp]:
                 for entry in entries:
                     if not entry.is_dir():
                         stamps[prefix + entry.name] = stamp_of(entry)
-                    elif entry.name[0] != "." and entry.name.lower() not in _SKIPPED_FOLDERS:
+                    elif entry.name[0] != "." and entry.name.lower() not in skipped:
                         pending.append((entry.path, f"{prefix}{entry.name}/", (*above, real)))
         except OSError:
             stamps[prefix or "/"] = UNREADABLE
+    stamps.update((prefix, UNREADABLE) for _, prefix, _ in pending)  # Never dropped in silence.
     return stamps
+
+
+def find_images(paths: Sequence[Path]) -> list[Path]:
+    """Files as given, and the images in folders, as a dataset's are found.
+
+    A folder that cannot be listed is among them, so that it is reported as unreadable.
+    """
+    found = []
+    for path in paths:
+        if not path.is_dir():
+            found.append(path)
+            continue
+        if len(names := list_files(path, _LITTER_FOLDERS)) > MAX_FILES:
+            raise InputError(f"{path} has over {MAX_FILES:,} files. Give its folders one by one.")
+        if not (
+            inside := sorted(path / name.removeprefix("/") for name in filter(_is_input, names))
+        ):
+            raise InputError(f"There are no images in {path}. Give image files or their folder.")
+        found += inside
+    return list(dict.fromkeys(found))
+
+
+def _is_input(name: str) -> bool:
+    path = Path(name)
+    return name.endswith("/") or (path.suffix.lower() in IMAGE_SUFFIXES and path.name[0] != ".")

@@ -9,7 +9,7 @@ import threading
 import warnings
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,7 @@ from coach_pipeline.contract.errors import Interrupted
 from coach_pipeline.deployment.fleet.broker import SETTINGS, celery_app
 from coach_pipeline.deployment.fleet.services import Services
 from coach_pipeline.deployment.fleet.storage import require_postgres
-from coach_pipeline.home.layout import Home
+from coach_pipeline.home.layout import Home, is_usable_name
 
 _MAX_LOSSES = 3  # Of one step.
 _LOOK_SECONDS = 2
@@ -51,7 +51,12 @@ class FleetExecutor(CeleryExecutor):
     def execute(self, plan_context: Any, execution_plan: Any) -> Iterator[dg.DagsterEvent]:
         instance, run, ended = plan_context.instance, plan_context.dagster_run, threading.Event()
         events = super().execute(plan_context, execution_plan)  # type: ignore[no-untyped-call]
-        with claims.claimed(claims.of_runs(self._home) / run.run_id), closing(events):
+        name = run.tags.get("dagster/partition")
+        with (
+            claims.claimed(claims.of_runs(self._home) / run.run_id),
+            self._home.using(name) if name and is_usable_name(name) else nullcontext(),
+            closing(events),
+        ):
             threading.Thread(target=self._watch, args=(instance, run, ended), daemon=True).start()
             try:
                 for event in events:

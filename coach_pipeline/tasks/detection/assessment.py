@@ -1,120 +1,86 @@
-"""All that one split says about a detector."""
+"""From a detector's predictions to its scores, objections and sections of the report."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 
-from coach_pipeline.reporting.summary import Value
-from coach_pipeline.tasks.detection import intervals
-from coach_pipeline.tasks.detection.intervals import Estimate
-from coach_pipeline.tasks.detection.mistakes import ErrorAnalysis, tally
-from coach_pipeline.tasks.detection.suspects import find_suspects
-from coach_pipeline.tasks.detection.thresholds import Choice, Curve
-from coach_pipeline.tasks.detection.unrelated_prompts import Listening
+from coach_pipeline.contract import files
+from coach_pipeline.contract.atomic import write_text
+from coach_pipeline.contract.errors import unknown_name
+from coach_pipeline.reporting.summary import Summary
+from coach_pipeline.runtime.engine import Engine
+from coach_pipeline.tasks.base import Assessment, Evidence
+from coach_pipeline.tasks.detection import report, unrelated_prompts
+from coach_pipeline.tasks.detection.metrics import score_detections
+from coach_pipeline.tasks.detection.split_results import SplitResults, compare_models
+from coach_pipeline.tasks.detection.thresholds import Threshold, choose_all
+from coach_pipeline.tasks.detection.unrelated_prompts import PromptCheck, UnrelatedScores
+from coach_pipeline.tasks.scores import Scores
 from coach_pipeline.vision.average_precision import Matches
-from coach_pipeline.vision.labels import Split
+from coach_pipeline.vision.detector_graph import DEFAULT_THRESHOLD
 
-MIN_IMAGES = 30  # With fewer, the intervals hold less often than they say.
-THIS_MODEL = "this model"
-
-
-@dataclass(frozen=True)
-class Standing:
-    name: str
-    ap: Estimate
-    ap50: Estimate
-    lead: Estimate | None  # This model's AP, less that one's.
-
-    def row(self) -> dict[str, Value]:
-        lead = str(self.lead) if self.lead else ""
-        return {"model": self.name, "ap": str(self.ap), "ap50": str(self.ap50), "lead": lead}
+_MASK_PREVIEWS = 6
 
 
-def standings(ours: Matches, rivals: Mapping[str, Matches]) -> list[Standing]:
-    models = {THIS_MODEL: ours, **rivals}
-    draws = intervals.resample(list(models.values()))
-    return [
-        Standing(
-            name,
-            *intervals.scores(theirs, model),
-            None if model is ours else intervals.difference(draws[0], theirs, len(ours.objects)),
-        )
-        for (name, model), theirs in zip(models.items(), draws, strict=True)
-    ]
+def assess(evidence: Evidence) -> Assessment:
+    engine, split, run_dir = evidence.model.engine, evidence.split, evidence.run_dir
+    matches, has_masks = Matches(split, evidence.predictions), engine.description.masks
+    if run_dir:
+        thresholds = choose_all(split, matches, evidence.options)
+    else:
+        thresholds = [_own_threshold(engine, name) for name in split.classes]
+    baselines = {title: Matches(split, theirs) for title, theirs in evidence.baselines.items()}
+    prompt_check = _check_prompts(evidence, thresholds)
+    results = SplitResults(split, matches, thresholds, baselines, prompt_check)
+
+    summary, on_test, previews = _summarise(evidence, results), None, []
+    if evidence.test:
+        (on_test,) = compare_models(Matches(*evidence.test), {})
+        values = score_detections(*evidence.test).values
+        summary.values.update({f"test_{name}": value for name, value in values.items()})
+    if run_dir:
+        write_text(run_dir / files.SUSPECTS, "\ufeff" + report.suspects_csv(results))
+        write_text(run_dir / files.THRESHOLD_CURVES, report.plot_thresholds(results))
+        summary.pictures["thresholds"] = run_dir / files.THRESHOLD_CURVES
+        previews = sorted((run_dir / files.PREVIEWS).glob("[0-9]*.jpg"))
+    ours, *others = results.models
+    findings, is_sure = results.findings()
+    return Assessment(
+        summary,
+        Scores.of(summary).model_copy(update={"estimate": ours.ap, "has_masks": has_masks}),
+        objections=list(results.objections(evidence.options)),
+        leads={other.name: other.lead for other in others if other.lead},
+        findings=findings,
+        is_sure=is_sure,
+        sections=report.sections(results, on_test, previews[: _MASK_PREVIEWS * has_masks]),
+        prompt_check=(prompt_check.passed, prompt_check.summary()),
+    )
 
 
-class Assessment:
-    def __init__(
-        self,
-        classes: Sequence[str],
-        split: Split,
-        matches: Matches,
-        choices: Sequence[Choice],
-        rivals: Mapping[str, Matches],
-        listening: Listening | None = None,
-    ) -> None:
-        self.classes, self.split, self.choices, self.listening = classes, split, choices, listening
-        self.standings = standings(matches, rivals)
-        self.curves = [Curve(matches, label) for label in range(len(classes))]
-        self.analysis = ErrorAnalysis(split, matches)
-        self.tally = tally(self.analysis, [choice.threshold for choice in choices])
-        self.suspects = find_suspects(self.analysis)
-
-    @property
-    def faulty_passed(self) -> Estimate:
-        parts = self.tally.parts
-        return intervals.share(parts[True, False], parts[True, False] + parts[True, True])
-
-    @property
-    def good_rejected(self) -> Estimate:
-        parts = self.tally.parts
-        return intervals.share(parts[False, True], parts[False, False] + parts[False, True])
-
-    def verdict(self) -> tuple[str, list[str]]:
-        """`good`, `unsure` or `bad`, and sentences of which the first is the headline."""
-        ours, *rivals = self.standings
-        images = len(self.split.samples)
-        if ours.ap.value is None:
-            return "unsure", ["Its quality is not measurable: this split has no objects to find."]
-        by_relation: dict[str, list[str]] = {}
-        for rival in rivals:
-            by_relation.setdefault(_relation(rival.lead, images), []).append(rival.name)
-        sentences = [
-            template.format(" and ".join(by_relation[relation]))
-            for relation, template in _SENTENCES.items()
-            if relation in by_relation
-        ]
-        if not ours.ap.value:
-            sentences.insert(0, "Do not ship it: it finds none of the labelled objects.")
-        sentences.append(f"It scores AP {ours.ap} on {images:,} image{'s' * (images != 1)}.")
-        if images < MIN_IMAGES:
-            sentences.append(f"With under {MIN_IMAGES} images, even that is rough. Label more.")
-        doubts = [
-            f"{name}: {choice.reason}"
-            for name, choice in zip(self.classes, self.choices, strict=True)
-            if not choice.is_met
-        ][:5]
-        if self.listening and not self.listening.passed:
-            doubts.append(str(self.listening))
-        if "worse" in by_relation or not ours.ap.value:
-            return "bad", sentences + doubts
-        is_sure = not doubts and "unclear" not in by_relation and images >= MIN_IMAGES
-        return "good" if is_sure else "unsure", sentences + doubts
+def _own_threshold(engine: Engine, name: str) -> Threshold:
+    prompts = engine.encode_prompts((name,), None, 1)
+    is_trained = prompts.classes[0] in engine.description.classes
+    reason = "It is the model's own." if is_trained else "The default: it was not trained on this."
+    return Threshold(prompts.thresholds[0], reason)
 
 
-_SENTENCES = {
-    "worse": "Do not ship it: it is worse than {}.",
-    "better": "It is better than {}.",
-    "same": "It scores exactly as {} does.",
-    "unclear": "The validation set is too small to tell it from {}.",
-}
+def _check_prompts(evidence: Evidence, thresholds: Sequence[Threshold]) -> PromptCheck:
+    """At the lowest threshold that any prompt is given. A run keeps the slow part."""
+    engine, split = evidence.model.engine, evidence.split
+    prompts = unrelated_prompts.choose_unrelated(engine, evidence.options.unrelated_prompts, split)
+    path = evidence.run_dir and evidence.run_dir / files.UNRELATED
+    scores = UnrelatedScores.read_or_none(path) if path else None
+    if not scores or scores.prompts != prompts:
+        scores = unrelated_prompts.score_unrelated(engine, prompts, split)
+        if path:
+            scores.write(path)
+    return PromptCheck(scores, min([DEFAULT_THRESHOLD, *(one.value for one in thresholds)]))
 
 
-def _relation(lead: Estimate | None, images: int) -> str:
-    if lead is None or lead.low is None or lead.high is None:
-        return "unclear"
-    if lead.low == lead.high == 0:
-        return "same"
-    # On a handful of images, resamples are too much alike to show chance.
-    if images < MIN_IMAGES / 3 or lead.low <= 0 <= lead.high:
-        return "unclear"
-    return "better" if lead.low > 0 else "worse"
+def _summarise(evidence: Evidence, results: SplitResults) -> Summary:
+    summary, classes = score_detections(evidence.split, evidence.predictions), results.classes
+    rows = zip(summary.tables["per_class"], results.curves, results.thresholds, strict=True)
+    for row, curve, threshold in rows:
+        row |= {"threshold": threshold.value, **curve.at(threshold.value)}
+    summary.tables["comparison"] = [model.row() for model in results.models]
+    for name in sorted(evidence.options.goals.keys() - set(classes)):
+        summary.warnings.append(f"In `goals`: {unknown_name('class', name, classes)}")
+    return summary

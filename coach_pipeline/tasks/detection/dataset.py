@@ -14,7 +14,7 @@ from coach_pipeline.datasets.checks.problems import Problems
 from coach_pipeline.datasets.index import cache
 from coach_pipeline.datasets.index.listing import list_files, signature
 from coach_pipeline.datasets.options import DatasetOptions
-from coach_pipeline.datasets.reading import Reader, Reading, count_objects
+from coach_pipeline.datasets.reading import Reader, ReadOptions, count_objects
 from coach_pipeline.reporting.summary import Summary, Value
 from coach_pipeline.tasks.detection import overview
 from coach_pipeline.vision.labels import LabelledImages
@@ -35,11 +35,11 @@ class ImageDataset:
 
         The options are coach.yaml's: rename, ignore, drop_leaks, valid_share and split_seed.
         """
-        return cls._read(Path(folder), Reading(DatasetOptions(**options)))
+        return cls._read(Path(folder), ReadOptions(DatasetOptions(**options)))
 
     @classmethod
-    def _read(cls, folder: Path, how: Reading) -> Self:
-        reader = Reader(folder, list_files(folder), how)
+    def _read(cls, folder: Path, read_options: ReadOptions) -> Self:
+        reader = Reader(folder, list_files(folder), read_options)
         reader.problems.raise_errors()
         return cls(reader.labels, reader.problems, folder, reader.format)
 
@@ -81,25 +81,29 @@ class ImageDataset:
         return Summary(values, {"objects_per_class": rows}, drawn, list(map(str, self._problems)))
 
 
+CocoRoboflow = ImageDataset  # It reads every format under either name.
+
+
 class _Checked(Stored):
     key: str
     result: dict[str, Any]
 
 
-def check(folder: Path, how: Reading = Reading()) -> dict[str, Any]:  # noqa: B008 (it is frozen)
+def check(folder: Path, read_options: ReadOptions = ReadOptions()) -> dict[str, Any]:  # noqa: B008 (it is frozen)
     """The result of `coach check`. While no file has been written, it is remembered whole."""
     stamps, path = list_files(folder), cache.folder_for(folder) / "check.json"
     inputs = [
         str(folder),
         signature(stamps),
-        how.options.model_dump(),
-        how.input_size,
-        how.tile_size,
+        read_options.options.model_dump(),
+        read_options.input_size,
+        read_options.tile_size,
+        read_options.max_objects,
     ]
     key = json_sha256([*inputs, cache.rules_version()])
-    if (kept := cache.load(_Checked, path)) and kept.key == key:
+    if (kept := _Checked.read_or_none(path)) and kept.key == key:
         return kept.result
-    reader = Reader(folder, stamps, how)
+    reader = Reader(folder, stamps, read_options)
     result = {
         "ok": not reader.problems.errors,
         "format": reader.format,

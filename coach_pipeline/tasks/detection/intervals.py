@@ -2,32 +2,16 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
+from coach_pipeline.tasks.scores import Estimate
 from coach_pipeline.vision.average_precision import Matches
 
 RESAMPLES = 1000
 _Z = 1.96
 _CELLS_AT_ONCE = 2_000_000
-
-
-@dataclass(frozen=True)
-class Estimate:
-    """A figure and its 95% interval. None means not measurable."""
-
-    value: float | None
-    low: float | None = None
-    high: float | None = None
-
-    def __str__(self) -> str:
-        if self.value is None:
-            return "not measurable"
-        if self.low is None or self.high is None:
-            return f"{self.value:.3f}"
-        return f"{self.value:.3f} ({self.low:.3f} to {self.high:.3f})"
 
 
 def share(count: int, total: int) -> Estimate:

@@ -9,17 +9,15 @@ from coach_pipeline.vision.average_precision import average_precision
 from coach_pipeline.vision.labels import Split
 
 
-def score_detections(
-    classes: Sequence[str], split: Split, results: Sequence[Mapping[str, Any]], with_masks: bool
-) -> Summary:
+def score_detections(split: Split, results: Sequence[Mapping[str, Any]]) -> Summary:
     objects = Counter(a.label for s in split.samples for a in s.annotations if not a.crowd)
     values: dict[str, Value] = {}
     rows: list[dict[str, Value]] = [
         {"class": name, "category_id": split.category_ids[label], "objects": objects[label]}
-        for label, name in enumerate(classes)
+        for label, name in enumerate(split.classes)
     ]
     kinds: dict[str, Literal["bbox", "segm"]] = {"": "bbox"}
-    if with_masks and split.has_masks:
+    if split.has_masks and any("segmentation" in result for result in results):
         kinds["mask_"] = "segm"
     for prefix, kind in kinds.items():
         overall, per_class = average_precision(split, results, kind)

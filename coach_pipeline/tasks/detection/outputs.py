@@ -6,107 +6,87 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
-from coach_pipeline.contract.errors import InputError, ModelError
-from coach_pipeline.contract.events import Event, Progress
+from coach_pipeline.contract.errors import InputError
+from coach_pipeline.contract.events import Progress
+from coach_pipeline.datasets.index.listing import find_images
 from coach_pipeline.reporting.spreadsheet import write_csv
-from coach_pipeline.runtime.detector import DetectorModel
-from coach_pipeline.runtime.request import ImagePrompt
-from coach_pipeline.tasks.detection.json_stream import write_json_list
-from coach_pipeline.vision.detections import Detections
-from coach_pipeline.vision.images import IMAGE_SUFFIXES
-from coach_pipeline.vision.labels import Id
+from coach_pipeline.runtime.prompts import ImagePrompt
+from coach_pipeline.storage.outputs import MODEL_LABELLED, check_output_folder
+from coach_pipeline.tasks.base import PredictRequest
+from coach_pipeline.tasks.detection import previews
+from coach_pipeline.vision.detections import Detections, Id
 from coach_pipeline.vision.masks import mask_area
 
-Found = Iterable[tuple[str, Detections]]  # Each image's name, and what is in it.
-MODEL_LABELLED = "Model-labelled by coach."
+Detect = Callable[[Iterable[ImagePrompt]], Iterator[Detections | InputError]]
 
 
-def find_images(paths: Sequence[Path]) -> list[Path]:
-    """Files as given, and the images anywhere in folders."""
-    found = []
-    for path in paths:
-        if not path.is_dir():
-            found.append(path)
-        elif inside := [
-            file
-            for file in sorted(path.rglob("*"))
-            if file.suffix.lower() in IMAGE_SUFFIXES and not file.name.startswith(".")
-        ]:
-            found += inside
-        else:
-            raise InputError(f"There are no images in {path}. Give image files or their folder.")
-    return list(dict.fromkeys(found))
+class FileDetections:
+    """Each image's name and what is in it, found as they are consumed."""
 
-
-class Predictions:
-    """Made as they are consumed. The requests are paths that share their prompts."""
-
-    def __init__(
-        self,
-        model: Any,
-        requests: Sequence[ImagePrompt],
-        report: Callable[[Event], None],
-        root: Path | None = None,
-    ) -> None:
-        self._task, self.categories, self._results = _predict(model, requests)
-        self._paths = [Path(os.path.abspath(str(r.image))) for r in requests]  # noqa: PTH100
-        parents = (path.parent for path in self._paths)
-        self.root = Path(os.path.abspath(root or os.path.commonpath(list(parents))))  # noqa: PTH100
-        self._report = report
-        self.images = self.detections = 0
+    def __init__(self, detect: Detect, request: PredictRequest, root: Path | None = None) -> None:
+        self._detect, self._request = detect, request
+        paths = [Path(os.path.abspath(path)) for path in find_images(request.paths)]  # noqa: PTH100
+        top = os.path.abspath(root or os.path.commonpath([path.parent for path in paths]))  # noqa: PTH100
+        self._names = {path: path.relative_to(top).as_posix() for path in paths}
+        self.categories: dict[Id, str] = {}
+        self.images = self.detections = self.truncated = 0
         self.errors: list[str] = []  # An unreadable image is left out.
+        if request.draw:
+            check_output_folder(request.draw, request.paths, paths)
+            for name in self._names.values():
+                previews.require_own_drawing(previews.drawing_path(request.draw, name))
 
     def __iter__(self) -> Iterator[tuple[str, Detections]]:
-        for done, (path, found) in enumerate(zip(self._paths, self._results, strict=True), start=1):
-            self._report(Progress(task=self._task, done=done, total=len(self._paths)))
+        request, total = self._request, len(self._names)
+        limits: dict[str, Any] = {
+            "min_confidence": request.min_confidence,
+            "max_detections": request.max_detections,
+        }
+        results = self._detect(
+            ImagePrompt(p, request.prompts or None, **limits) for p in self._names
+        )
+        for done, (path, found) in enumerate(zip(self._names, results, strict=True), start=1):
+            request.emit(Progress(task="Predicting", done=done, total=total))
             if isinstance(found, InputError):
                 self.errors.append(str(found))
                 continue
             self.images, self.detections = self.images + 1, self.detections + len(found)
+            self.truncated += found.truncated
             self.categories.update(zip(found.category_ids, found.labels.tolist(), strict=True))
-            yield path.relative_to(self.root).as_posix(), found
+            if request.draw:
+                drawing = previews.drawing_path(request.draw, self._names[path])
+                previews.write_drawing(path, found, drawing)
+            yield self._names[path], found
+
+    def write(self, file: TextIO) -> dict[str, Any]:
+        """Returns the counts."""
+        {"coco": _write_coco, "csv": _write_table, "jsonl": _write_lines}[self._request.format](
+            file, self
+        )
+        return {
+            name: getattr(self, name) for name in ("images", "detections", "truncated", "errors")
+        }
 
 
-def _predict(
-    model: Any, requests: Sequence[ImagePrompt]
-) -> tuple[str, dict[Id, str], Iterator[Detections | InputError]]:
-    """A title for the work, the categories that are known beforehand, and the results."""
-    if isinstance(model, DetectorModel):
-        engine = model._engine
-        names = {class_.id: class_.name for class_ in engine.pose(requests[0])[1].classes}
-        return f"Predicting with {model.provider}", names, engine.detect(map(engine.pose, requests))
+def _write_coco(file: TextIO, predictions: FileDetections) -> None:
+    """An image's id is its place among the inputs, so an unreadable one leaves a gap.
 
-    def infer(request: ImagePrompt) -> Detections | InputError:
-        try:
-            found = model.infer(request)
-        except InputError as error:
-            return error
-        if not isinstance(found, Detections):
-            raise ModelError("This model's results are not detections. Call it from Python.")
-        return found
-
-    return "Predicting", {}, map(infer, requests)
-
-
-def write_coco(file: TextIO, predictions: Found, source: Predictions) -> None:
-    """An image's id is its place among the inputs, so an unreadable one leaves a gap."""
-    images: list[dict[str, Any]] = []
-
-    def annotations() -> Iterator[dict[str, Any]]:
-        for name, found in predictions:
-            id_ = source.images + len(source.errors)
-            width, height = found.image_size_wh
-            images.append({"id": id_, "file_name": name, "width": width, "height": height})
-            yield from ({**a, "area": _area(a), "iscrowd": 0} for a in found.to_coco(id_))
-
-    file.write('{"annotations": ')
-    write_json_list(file, ({"id": n, **a} for n, a in enumerate(annotations(), start=1)))
+    Annotations are written as they come, so that memory does not grow with them.
+    """
+    images, count = [], 0
+    file.write('{"annotations": [')
+    for name, found in predictions:
+        id_, (width, height) = predictions.images + len(predictions.errors), found.image_size_wh
+        images.append({"id": id_, "file_name": name, "width": width, "height": height})
+        for result in found.to_coco(id_):
+            annotation = {"id": (count := count + 1), **result, "area": _area(result), "iscrowd": 0}
+            file.write(f"{',' * (count > 1)}\n{json.dumps(annotation)}")
     rest = {
         "images": images,
-        "categories": [{"id": id_, "name": name} for id_, name in source.categories.items()],
+        "categories": [{"id": id_, "name": name} for id_, name in predictions.categories.items()],
         "info": {"description": MODEL_LABELLED},
     }
-    file.write(f",\n{json.dumps(rest)[1:]}\n")
+    file.write(f"\n],\n{json.dumps(rest)[1:]}\n")
 
 
 def _area(result: dict[str, Any]) -> float:
@@ -115,7 +95,7 @@ def _area(result: dict[str, Any]) -> float:
     return float(round(result["bbox"][2] * result["bbox"][3], 2))
 
 
-def write_lines(file: TextIO, predictions: Found) -> None:
+def _write_lines(file: TextIO, predictions: FileDetections) -> None:
     for name, found in predictions:
         objects = [
             {"label": label, **{key: value for key, value in result.items() if key != "image_id"}}
@@ -126,7 +106,7 @@ def write_lines(file: TextIO, predictions: Found) -> None:
         print(json.dumps(line), file=file, flush=True)
 
 
-def write_table(file: TextIO, predictions: Found) -> None:
+def _write_table(file: TextIO, predictions: FileDetections) -> None:
     """An image in which nothing is found has one row, with only its name."""
 
     def rows() -> Iterator[Sequence[object]]:

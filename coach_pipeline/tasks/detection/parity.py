@@ -9,7 +9,8 @@ from pycocotools import mask as coco_mask
 
 from coach_pipeline.reporting.summary import Parity
 from coach_pipeline.vision.average_precision import average_precision
-from coach_pipeline.vision.labels import Id, Sample, Split
+from coach_pipeline.vision.detections import Id
+from coach_pipeline.vision.labels import Sample, Split
 
 Results = Sequence[Mapping[str, Any]]
 

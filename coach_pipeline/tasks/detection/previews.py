@@ -1,52 +1,83 @@
 """Pictures of predictions."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
+import numpy as np
 from PIL import Image
 
+from coach_pipeline.contract.atomic import atomically
+from coach_pipeline.contract.errors import InputError
+from coach_pipeline.tasks.detection.predictions import Results
 from coach_pipeline.vision.detections import Detections
-from coach_pipeline.vision.drawing import COLOURS, draw_box, shrunk
+from coach_pipeline.vision.drawing import contact_sheet, draw_box, shrunk
 from coach_pipeline.vision.images import open_image
-from coach_pipeline.vision.labels import Sample
-from coach_pipeline.vision.masks import decode_mask
+from coach_pipeline.vision.labels import Sample, Split
 
-_MAX_SIDE = 800
+_MAX_SIDE, _PREVIEWS, _ON_THE_SHEET = 800, 12, 4
+_COMMENT = b"Drawn by coach"
 
 
-def draw_preview(sample: Sample, found: Detections, threshold_of: dict[str, float]) -> Image.Image:
+def write_previews(
+    split: Split, results: Results, thresholds: Mapping[str, float], folder: Path
+) -> Path:
+    """Returns a sheet of the first few."""
+    shown = split.samples[:: max(len(split.samples) // _PREVIEWS, 1)][:_PREVIEWS]
+    pictures = [_preview(sample, split, results, thresholds) for sample in shown]
+    for number, picture in enumerate(pictures, start=1):
+        _save(picture, folder / f"{number:02}.jpg", quality=75)
+    sheet = contact_sheet(pictures[:_ON_THE_SHEET], columns=2, side=400)
+    return _save(sheet, folder / "sheet.jpg", quality=75)
+
+
+def _preview(
+    sample: Sample, split: Split, results: Results, thresholds: Mapping[str, float]
+) -> Image.Image:
     """Labels as thin white boxes, and predictions over their threshold in their class's colour."""
     picture, scale = shrunk(sample.open(), _MAX_SIDE)
     for annotation in sample.annotations:
         left, top, width, height = (value * scale for value in annotation.box_xywh)
         draw_box(picture, (left, top, left + width, top + height), "white")
-    _draw_detections(picture, found, threshold_of)
-    return picture
+    name_of = dict(zip(split.category_ids, split.classes, strict=True))
+    own = [result for result in results if result["image_id"] == sample.id]
+    own = [
+        result for result in own if result["score"] >= thresholds[name_of[result["category_id"]]]
+    ]
+    boxes = np.array([result["bbox"] for result in own], np.float32).reshape(-1, 4)
+    boxes[:, 2:] += boxes[:, :2]
+    found = Detections(
+        boxes,
+        np.array([result["score"] for result in own], np.float32),
+        np.array([name_of[result["category_id"]] for result in own]),
+        tuple(result["category_id"] for result in own),
+        (sample.width, sample.height),
+        tuple(result["segmentation"] for result in own if "segmentation" in result) or None,
+    )
+    return found.draw(picture)
 
 
-def draw_found(path: Path, found: Detections, classes: Sequence[str]) -> Image.Image:
+def drawing_path(folder: Path, name: str) -> Path:
+    return folder / (name if name.endswith(".jpg") else f"{name}.jpg")
+
+
+def require_own_drawing(path: Path) -> None:
+    """Only what coach drew may be replaced."""
+    if path.exists():
+        with path.open("rb") as file:
+            if _COMMENT not in file.read(1024):
+                raise InputError(f"{path} would be overwritten. Give --draw an empty folder.")
+
+
+def write_drawing(image: Path, found: Detections, path: Path) -> None:
     """At the image's own size, unless its captions would then be lost in it."""
-    picture = open_image(path)
+    picture = open_image(image)
     if max(picture.size) > 2 * _MAX_SIDE:
         picture, _ = shrunk(picture, 2 * _MAX_SIDE)
-    _draw_detections(picture, found, dict.fromkeys(classes, 0.0))
-    return picture
+    _save(found.draw(picture), path, quality=90)
 
 
-def _draw_detections(
-    picture: Image.Image, found: Detections, threshold_of: dict[str, float]
-) -> None:
-    colour_of = {name: COLOURS[i % len(COLOURS)] for i, name in enumerate(threshold_of)}
-    scale = picture.width / found.image_size_wh[0]
-    # The most confident last, so that they lie on top.
-    rows = [
-        r for r in reversed(range(len(found))) if found.scores[r] >= threshold_of[found.labels[r]]
-    ]
-    for row in rows if found.mask_rles else ():
-        tint = Image.fromarray(decode_mask((found.mask_rles or ())[row]).astype("uint8") * 110)
-        picture.paste(colour_of[found.labels[row]], mask=tint.resize(picture.size))
-    for row in rows:
-        caption = f"{found.labels[row]} {found.scores[row]:.2f}"
-        draw_box(
-            picture, (found.boxes[row] * scale).tolist(), colour_of[found.labels[row]], caption
-        )
+def _save(picture: Image.Image, path: Path, quality: int) -> Path:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with atomically(path) as partial:
+        picture.save(partial, "JPEG", quality=quality, comment=_COMMENT)
+    return path

@@ -1,4 +1,4 @@
-"""A detector's report."""
+"""A detector's sections of the report."""
 
 import io
 from collections.abc import Sequence
@@ -8,73 +8,80 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from coach_pipeline.reporting.page import Background, as_data_uri, render
+from coach_pipeline.reporting.page import Sections, as_data_uri
+from coach_pipeline.reporting.plots import figure, panel
 from coach_pipeline.reporting.spreadsheet import write_csv
-from coach_pipeline.reporting.summary import Summary, Value
+from coach_pipeline.reporting.summary import Value
 from coach_pipeline.tasks.detection import mistakes
-from coach_pipeline.tasks.detection.assessment import Assessment, Standing
-from coach_pipeline.tasks.detection.suspects import Suspect
+from coach_pipeline.tasks.detection.split_results import ModelScores, SplitResults
+from coach_pipeline.tasks.detection.suspects import MAX_SUSPECTS, Suspect
 from coach_pipeline.tasks.detection.thresholds import STEPS, step_of, steps_of
 from coach_pipeline.vision.drawing import draw_box, shrunk
 
 _GALLERY, _GALLERY_SIDE, _GALLERY_BYTES = 60, 520, 4_000_000
 _SHOWN_SUSPECTS, _CROP_SIDE = 24, 220
 _MATRIX_CLASSES, _MAX_BOXES, _PART_CELLS = 20, 400, 150_000
+_PLOTTED_CLASSES = 3
 _SUSPECT_COLUMNS = "rank file_name image_id kind labelled found score left top width height"
 
 
-def render_detector(
-    background: Background,
-    scores: Summary,
-    assessment: Assessment,
-    test: Standing | None,
-    previews: Sequence[Path] = (),
-) -> str:
-    tone, sentences = assessment.verdict()
-    csv = suspects_csv(assessment).encode("utf-8-sig")
-    return render(
-        Path(__file__).with_name("templates") / "detection.html",
-        background,
-        scores,
-        tone=tone,
-        sentences=sentences,
-        assessment=assessment,
-        test=test,
-        matrix=_matrix(assessment),
-        by_size=_by_size(assessment),
-        suspects=[_suspect_card(assessment, s) for s in assessment.suspects[:_SHOWN_SUSPECTS]],
-        suspects_csv=as_data_uri(csv, "text/csv"),
-        previews=previews,
-        data={
+def sections(
+    results: SplitResults, test: ModelScores | None, previews: Sequence[Path] = ()
+) -> Sections:
+    csv = suspects_csv(results).encode("utf-8-sig")
+    values = {
+        "results": results,
+        "test": test,
+        "max_suspects": MAX_SUSPECTS,
+        "matrix": _matrix(results),
+        "by_size": _by_size(results),
+        "suspects": [_suspect_card(results, s) for s in results.suspects[:_SHOWN_SUSPECTS]],
+        "suspects_csv": as_data_uri(csv, "text/csv"),
+        "previews": previews,
+        "data": {
             "steps": STEPS,
             "kinds": mistakes.KINDS,
-            "classes": _classes(assessment),
-            "parts": _parts(assessment),
-            "gallery": _gallery(assessment),
+            "classes": _classes(results),
+            "parts": _parts(results),
+            "gallery": _gallery(results),
         },
-    )
+    }
+    return Sections(Path(__file__).with_name("templates") / "detection.html", values)
 
 
-def suspects_csv(assessment: Assessment) -> str:
+def plot_thresholds(results: SplitResults) -> str:
+    """The commonest classes' curves, for Dagster."""
+    pairs, panels = zip(results.classes, results.curves, strict=True), []
+    for name, curve in sorted(pairs, key=lambda pair: -pair[1].objects)[:_PLOTTED_CLASSES]:
+        at = {100 * step / STEPS: curve.at(step / STEPS) for step in range(0, STEPS + 1, 10)}
+        lines = {
+            measure: [(x, y) for x, values in at.items() if (y := values[measure]) is not None]
+            for measure in ("precision", "recall", "f1")
+        }
+        panels.append(panel(name[:20], "confidence, in %", lines))
+    return figure(panels)
+
+
+def suspects_csv(results: SplitResults) -> str:
     def name(label: int | None) -> str:
-        return "" if label is None else assessment.classes[label]
+        return "" if label is None else results.classes[label]
 
     def row(rank: int, suspect: Suspect) -> list[object]:
-        sample = assessment.split.samples[suspect.image]
+        sample = results.split.samples[suspect.image]
         names = [name(suspect.labelled), name(suspect.found)]
         score = suspect.score and round(suspect.score, 3)
         return [rank, sample.file_name, sample.id, suspect.kind, *names, score, *suspect.box_xywh]
 
     text = io.StringIO(newline="")
-    rows = (row(rank, suspect) for rank, suspect in enumerate(assessment.suspects, start=1))
+    rows = (row(rank, suspect) for rank, suspect in enumerate(results.suspects, start=1))
     write_csv(text, _SUSPECT_COLUMNS.split(), rows)
     return text.getvalue()
 
 
-def _classes(assessment: Assessment) -> list[dict[str, Any]]:
+def _classes(results: SplitResults) -> list[dict[str, Any]]:
     classes = []
-    for name, curve, choice in zip(
-        assessment.classes, assessment.curves, assessment.choices, strict=True
+    for name, curve, threshold in zip(
+        results.classes, results.curves, results.thresholds, strict=True
     ):
         right, wrong = (-np.diff(counts, append=0) for counts in (curve.right, curve.wrong))
         (steps,) = (right + wrong).nonzero()
@@ -82,20 +89,20 @@ def _classes(assessment: Assessment) -> list[dict[str, Any]]:
             {
                 "name": name,
                 "objects": curve.objects,
-                "stored": step_of(choice.threshold),
-                "reason": choice.reason,
+                "stored": step_of(threshold.value),
+                "reason": threshold.reason,
                 "counts": np.column_stack([steps, right[steps], wrong[steps]]).tolist(),
             }
         )
     return classes
 
 
-def _parts(assessment: Assessment) -> list[list[Any]]:
+def _parts(results: SplitResults) -> list[list[Any]]:
     """For each image: whether it is faulty, and the best score of each class found in it."""
-    matches, samples = assessment.analysis.matches, assessment.split.samples
-    stored = np.array([step_of(choice.threshold) for choice in assessment.choices])
+    matches, samples = results.analysis.matches, results.split.samples
+    stored = np.array([step_of(threshold.value) for threshold in results.thresholds])
     parts = []
-    for sample, rows in zip(samples, assessment.analysis.rows_by_image, strict=True):
+    for sample, rows in zip(samples, results.analysis.rows_by_image, strict=True):
         labels, firsts = np.unique(matches.labels[rows], return_index=True)
         steps = steps_of(matches.scores[rows[firsts]])
         # In a vast split, only the classes that come nearest to their thresholds.
@@ -104,9 +111,9 @@ def _parts(assessment: Assessment) -> list[list[Any]]:
     return parts
 
 
-def _worst_images(assessment: Assessment) -> list[int]:
+def _worst_images(results: SplitResults) -> list[int]:
     """The worst for each class and kind of mistake, so that no filter is empty, then overall."""
-    by_image = assessment.tally.mistakes
+    by_image = results.tally.mistakes
     ranked = sorted(range(len(by_image)), key=lambda image: -by_image[image].total())
     worst_at: dict[tuple[int, int], int] = {}
     for image in ranked:
@@ -116,10 +123,10 @@ def _worst_images(assessment: Assessment) -> list[int]:
     return list(dict.fromkeys([*list(worst_at.values())[: _GALLERY // 2], *ranked]))[:_GALLERY]
 
 
-def _gallery(assessment: Assessment) -> list[dict[str, Any]]:
-    analysis, matches, cards, size = assessment.analysis, assessment.analysis.matches, [], 0
-    for image in _worst_images(assessment):
-        sample, rows = assessment.split.samples[image], analysis.rows_by_image[image]
+def _gallery(results: SplitResults) -> list[dict[str, Any]]:
+    analysis, matches, cards, size = results.analysis, results.analysis.matches, [], 0
+    for image in _worst_images(results):
+        sample, rows = results.split.samples[image], analysis.rows_by_image[image]
         picture = _jpeg(shrunk(sample.open(), _GALLERY_SIDE)[0])
         truth = [
             [a.label, int(a.crowd), *(round(v, 1) for v in a.box_xywh)] for a in sample.annotations
@@ -148,8 +155,8 @@ def _jpeg(picture: Image.Image) -> str:
     return as_data_uri(content.getvalue(), "image/jpeg")
 
 
-def _suspect_card(assessment: Assessment, suspect: Suspect) -> dict[str, Value]:
-    sample = assessment.split.samples[suspect.image]
+def _suspect_card(results: SplitResults, suspect: Suspect) -> dict[str, Value]:
+    sample = results.split.samples[suspect.image]
     left, top, width, height = suspect.box_xywh
     side = max(min(2 * max(width, height, 24), max(sample.width, sample.height)), 1)
     x, y = (
@@ -161,7 +168,7 @@ def _suspect_card(assessment: Assessment, suspect: Suspect) -> dict[str, Value]:
     corners = (left - x, top - y, left - x + width, top - y + height)
     draw_box(picture, [value * scale for value in corners], "#D55E00", " ")
     labelled, found = (
-        None if label is None else assessment.classes[label]
+        None if label is None else results.classes[label]
         for label in (suspect.labelled, suspect.found)
     )
     seen = f"looks like {found} ({suspect.score:.2f})" if found else "nothing is seen there"
@@ -169,26 +176,24 @@ def _suspect_card(assessment: Assessment, suspect: Suspect) -> dict[str, Value]:
     return {"picture": _jpeg(picture), "claim": claim, "file": sample.file_name}
 
 
-def _matrix(assessment: Assessment) -> dict[str, Any]:
+def _matrix(results: SplitResults) -> dict[str, Any]:
     """The commonest classes. The rest share a row and a column."""
-    counts = [curve.objects for curve in assessment.curves]
+    counts = [curve.objects for curve in results.curves]
     shown = sorted(sorted(range(len(counts)), key=lambda label: -counts[label])[:_MATRIX_CLASSES])
-    names = [assessment.classes[label] for label in shown] + ["(others)"] * (
-        len(shown) < len(counts)
-    )
+    names = [results.classes[label] for label in shown] + ["(others)"] * (len(shown) < len(counts))
     place = {None: len(names)} | {label: index for index, label in enumerate(shown)}
     cells = np.zeros((len(names) + 1,) * 2, int)
-    for (labelled, found), count in assessment.tally.confusion.items():
+    for (labelled, found), count in results.tally.confusion.items():
         cells[place.get(labelled, len(shown)), place.get(found, len(shown))] += count
     return {"names": names, "cells": cells.tolist()}
 
 
-def _by_size(assessment: Assessment) -> list[dict[str, Value]]:
+def _by_size(results: SplitResults) -> list[dict[str, Value]]:
     sizes = {"small": "small: under 32 × 32 px", "large": "large: from 96 × 96 px"}  # noqa: RUF001
     kinds = [mistakes.RIGHT, mistakes.MISS, mistakes.FALSE_ALARM]
     kinds += [mistakes.WRONG_CLASS, mistakes.LOOSE_BOX]
     return [
         {"size": sizes.get(size, size)}
-        | {mistakes.KINDS[kind]: assessment.tally.by_size[size, kind] for kind in kinds}
+        | {mistakes.KINDS[kind]: results.tally.by_size[size, kind] for kind in kinds}
         for size in mistakes.SIZES
     ]

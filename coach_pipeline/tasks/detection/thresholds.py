@@ -1,13 +1,14 @@
-"""Precision and recall against confidence, at IoU 0.5, and the choice of a threshold."""
+"""Precision and recall against confidence, at IoU 0.5, and the threshold of a threshold."""
 
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from coach_pipeline.tasks.options import Goal
+from coach_pipeline.tasks.options import EvaluationOptions, Goal
 from coach_pipeline.vision.average_precision import UNMATCHED, Matches
 from coach_pipeline.vision.detector_graph import DEFAULT_THRESHOLD
+from coach_pipeline.vision.labels import Split
 
 STEPS = 1000  # A threshold is a whole number of these.
 _GRID = np.arange(STEPS + 1) / STEPS
@@ -45,26 +46,32 @@ class Curve:
 
 
 @dataclass(frozen=True)
-class Choice:
-    threshold: float
+class Threshold:
+    value: float
     reason: str
-    is_met: bool = True
 
 
-def choose(curve: Curve, goal: Goal) -> Choice:
+def choose_all(split: Split, matches: Matches, options: EvaluationOptions) -> list[Threshold]:
+    return [
+        choose(Curve(matches, label), options.goal_of(name))
+        for label, name in enumerate(split.classes)
+    ]
+
+
+def choose(curve: Curve, goal: Goal) -> Threshold:
     if not curve.objects:
         reason = "The default: with no objects to find, nothing is measurable."
-        return Choice(DEFAULT_THRESHOLD, reason, not goal.least)
+        return Threshold(DEFAULT_THRESHOLD, reason)
     if not curve.right[1]:
-        return Choice(DEFAULT_THRESHOLD, "The default: no threshold finds any.", not goal.least)
+        return Threshold(DEFAULT_THRESHOLD, "The default: no threshold finds any.")
     if not goal.least:
-        return Choice(_best(curve.f1), "Chosen for the best F1.")
+        return Threshold(_best(curve.f1), "Chosen for the best F1.")
     is_recall = goal.measure == "recall"
     held, gained = (curve.recall, curve.precision) if is_recall else (curve.precision, curve.recall)
     if (meets := held >= goal.least)[1:].any():
-        return Choice(_best(np.where(meets, gained, np.nan)), f"Chosen to meet {goal}.")
+        return Threshold(_best(np.where(meets, gained, np.nan)), f"Chosen to meet {goal}.")
     reason = f"The goal {goal} cannot be met: the most is {np.nanmax(held[1:]):.3f}."
-    return Choice(_best(curve.f1), f"{reason} Chosen for the best F1 instead.", is_met=False)
+    return Threshold(_best(curve.f1), f"{reason} Chosen for the best F1 instead.")
 
 
 def _best(values: NDArray[np.float64]) -> float:

@@ -1,30 +1,70 @@
-"""Whether a tuned model still listens to its prompt, or answers every one with what it learnt."""
+"""False positives on prompts for things that are not there.
 
+A tuned model can come to answer every prompt with what it learnt.
+"""
+
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
+from numpy.typing import NDArray
+from pydantic import model_validator
 
 from coach_pipeline.contract.stored import Stored
+from coach_pipeline.reporting.summary import Summary
+from coach_pipeline.runtime.engine import Engine
+from coach_pipeline.tasks.detection.predictions import detect_samples
+from coach_pipeline.vision.labels import COCO_MAX_DETECTIONS, Split
 
 MAX_FRACTION = 0.02
+_MAX_IMAGES = 200
 
 
-class Answers(Stored):
-    """`unrelated.json`: each image's best score for each prompt of something that is not there."""
+class UnrelatedScores(Stored):
+    """`unrelated.json`: each image's best score for each prompt."""
 
     prompts: list[str]
     scores: list[list[float]]
 
+    @model_validator(mode="after")
+    def _require_whole_rows(self) -> Self:
+        if any(len(row) != len(self.prompts) for row in self.scores):
+            raise ValueError("each row needs a score for each prompt")
+        return self
+
+
+def choose_unrelated(engine: Engine, prompts: Sequence[str], split: Split) -> list[str]:
+    """Those that share no word with a class."""
+
+    def words(text: str) -> set[str]:
+        return {word.removesuffix("s") for word in re.findall(r"[^\W_]+", text.casefold())}
+
+    used = words(
+        " ".join([*split.classes, *(f"{c.name} {c.prompt}" for c in engine.description.classes)])
+    )
+    return [prompt for prompt in dict.fromkeys(prompts) if not words(prompt) & used]
+
+
+def score_unrelated(engine: Engine, prompts: Sequence[str], split: Split) -> UnrelatedScores:
+    samples = split.samples[:: -(-len(split.samples) // _MAX_IMAGES) or 1] if prompts else []
+    limit, scores = 5 if engine.description.masks else COCO_MAX_DETECTIONS, []  # Masks are slow.
+    for found in detect_samples(engine, prompts, limit, samples) if samples else ():
+        best = dict(zip(found.labels[::-1], found.scores[::-1].tolist(), strict=True))
+        scores.append([best.get(prompt, 0.0) for prompt in prompts])
+    return UnrelatedScores(prompts=list(prompts), scores=scores)
+
 
 @dataclass(frozen=True)
-class Listening:
-    answers: Answers
+class PromptCheck:
+    unrelated: UnrelatedScores
     threshold: float
 
     @property
-    def _fired(self) -> np.typing.NDArray[np.bool_]:
-        shape = (len(self.answers.scores), len(self.answers.prompts))
-        return np.array(self.answers.scores).reshape(shape) >= self.threshold
+    def _fired(self) -> NDArray[np.bool_]:
+        shape = (len(self.unrelated.scores), len(self.unrelated.prompts))
+        return np.array(self.unrelated.scores).reshape(shape) >= self.threshold
 
     @property
     def share(self) -> float | None:
@@ -37,18 +77,25 @@ class Listening:
 
     @property
     def images_by_prompt(self) -> dict[str, int]:
-        return dict(zip(self.answers.prompts, self._fired.sum(axis=0).tolist(), strict=True))
+        return dict(zip(self.unrelated.prompts, self._fired.sum(axis=0).tolist(), strict=True))
+
+    def summary(self) -> Summary:
+        counts = self.images_by_prompt.items()
+        return Summary(
+            {"finding": str(self), "share_of_images": self.share},
+            {"by_prompt": [{"prompt": prompt, "images": count} for prompt, count in counts]},
+        )
 
     def __str__(self) -> str:
         if self.share is None:
-            return "Whether it listens to the prompt is not measurable: nothing was asked."
+            return "No unrelated prompts were tried."
         finding = (
-            f"{len(self.answers.prompts)} unrelated prompts find something in {self.share:.1%} of "
-            f"{len(self.answers.scores)} images, at confidence {self.threshold:g}."
+            f"{len(self.unrelated.prompts)} unrelated prompts find something in {self.share:.1%} "
+            f"of {len(self.unrelated.scores)} images, at confidence {self.threshold:g}."
         )
         if self.passed:
-            return f"It listens to the prompt: {finding}"
+            return finding
         return (
-            f"It may not listen to the prompt: {finding} If those things are really there, name "
-            "others in `unrelated_prompts`. If not, raise `negative_prompts` or train for longer."
+            f"It may ignore the prompt: {finding} If those things are really there, name others "
+            "in `unrelated_prompts`. If not, raise `negative_prompts` or train for longer."
         )

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from coach_pipeline.contract.hashes import json_sha256
-from coach_pipeline.contract.recipes.trm import IGNORED, Pair, PairSplits, TokenShape
+from coach_pipeline.contract.recipes.trm import IGNORED, PairSplits, TokenPair
+from coach_pipeline.contract.recipes.trm_graph import TokenShape
 from coach_pipeline.datasets.checks.problems import Problems
 from coach_pipeline.datasets.index.split_names import SPLIT_NAMES
 from coach_pipeline.reporting.summary import Summary, Value
@@ -24,7 +25,7 @@ _LAYOUT = "coach needs train.jsonl and valid.jsonl, with input_ids and target_id
 class TokenPairs:
     """A dataset that has been read and checked. Get one from `validate`."""
 
-    _splits: dict[str, list[Pair]]
+    _splits: dict[str, list[TokenPair]]
     _problems: Problems
 
     @classmethod
@@ -49,7 +50,7 @@ class TokenPairs:
 
     def summary(self) -> Summary:
         counts: dict[str, Value] = {f"{n}_examples": len(p) for n, p in self._splits.items()}
-        return Summary(counts | self._shape.model_dump(), warnings=list(map(str, self._problems)))
+        return Summary(counts | asdict(self._shape), warnings=list(map(str, self._problems)))
 
     @cached_property
     def _shape(self) -> TokenShape:
@@ -117,19 +118,19 @@ def _ids(key: str, values: object) -> list[int]:
     return list(map(int, values))
 
 
-def _read(folder: Path) -> tuple[dict[str, list[Pair]], Problems]:
+def _read(folder: Path) -> tuple[dict[str, list[TokenPair]], Problems]:
     problems = Problems()
     try:
         children = {child.name.lower(): child for child in sorted(folder.iterdir())}
     except OSError as error:
         problems.error("missing-dataset", folder, f"{error.strerror}. Give a folder: {_LAYOUT}")
         return {}, problems
-    splits: dict[str, list[Pair]] = {}
+    splits: dict[str, list[TokenPair]] = {}
     for split, names in SPLIT_NAMES.items():
         path = next(filter(None, (children.get(f"{name}.jsonl") for name in names)), None)
         before = len(problems)
         lines = read_lines(path, ("input_ids", "target_ids"), problems) if path else ()
-        if pairs := [Pair(**fields) for fields in lines]:
+        if pairs := [TokenPair(**fields) for fields in lines]:
             splits[split] = pairs
         elif split != "test" and len(problems) == before:
             where = path or folder / f"{split}.jsonl"

@@ -11,12 +11,12 @@ from PIL import Image
 from coach_pipeline import DatasetError, InputError, Summary
 
 
-def read_thumbnail(path: Any) -> tuple[list[Any], tuple[int, int]]:
-    """Pixels of shape (3, 16, 16), and the image's own size."""
+def read_thumbnail(path: Path) -> Any:
+    """Pixels of shape (3, 16, 16)."""
     try:
         with Image.open(path) as image:
             pixels = np.asarray(image.convert("RGB").resize((16, 16))) / 255 - 0.5
-            return pixels.transpose(2, 0, 1).tolist(), image.size
+            return pixels.transpose(2, 0, 1).tolist()
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error}. Replace it.") from error
 
@@ -27,7 +27,7 @@ class ClassFolders:
         self.data: dict[str, Any] = {"classes": classes}
         for split in ("train", "valid"):
             self.data[split] = [
-                {"name": f"{name}/{path.name}", "label": label, "pixels": read_thumbnail(path)[0]}
+                {"name": f"{name}/{path.name}", "label": label, "pixels": read_thumbnail(path)}
                 for label, name in enumerate(classes)
                 for path in sorted((folder / split / name).glob("*.png"))
             ]

@@ -47,7 +47,7 @@ def export_detector(model: Detector, run: Path, precisions: Sequence[str]) -> li
     )
     _add_text_encoder(detector.graph, text.graph)
     save_graph(detector, run)
-    variants = {files.VARIANTS[precision]: REWRITES[precision] for precision in precisions}
+    variants = {files.GRAPHS[precision]: REWRITES[precision] for precision in precisions}
     for name, rewrite in variants.items():
         save_variant(run, name, rewrite)
     if not model.fuses_attention:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
-from dataclasses import astuple, dataclass
+from dataclasses import asdict, astuple, dataclass
 from itertools import islice
 from typing import Any
 
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from coach_pipeline.contract.events import Warned
 from coach_pipeline.contract.hashes import json_sha256
-from coach_pipeline.contract.params import DetectorParams
+from coach_pipeline.contract.recipes.detector import DetectorParams
 from coach_pipeline.vision.labels import Sample
 from coach_trainer.detection.model import Detector
 from coach_trainer.detection.store import ArrayStore
@@ -52,7 +52,7 @@ class FeatureCache:
             self._precision, self.precision = Int8Linears(), "int8"
         else:
             self.precision = str(dtype or torch.float32).removeprefix("torch.")
-        self._of_pixels = [FORMAT_VERSION, model.preprocessing.model_dump()]
+        self._of_pixels = [FORMAT_VERSION, asdict(model.preprocessing)]
         self._of_features = [session.job.base and session.job.base.sha256, model.cut_point]
 
     def lacking(self, views: Iterable[tuple[Sample, View]]) -> list[tuple[Sample, View]]:

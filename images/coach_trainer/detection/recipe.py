@@ -4,6 +4,7 @@ import json
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import asdict
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -12,14 +13,14 @@ from torch import Tensor
 
 from coach_pipeline.contract import files
 from coach_pipeline.contract.atomic import write_text
-from coach_pipeline.contract.errors import InputError, SettingsError, TrainingError
+from coach_pipeline.contract.errors import InputError, SettingsError, TrainingError, unknown_name
 from coach_pipeline.contract.events import Progress
-from coach_pipeline.contract.manifest import DetectorDescription, ModelClass
-from coach_pipeline.contract.params import DetectorParams, unknown_name
 from coach_pipeline.contract.prompts import tokenize
+from coach_pipeline.contract.recipes.detector import DetectorParams
 from coach_pipeline.vision import detector_graph
 from coach_pipeline.vision.average_precision import average_precision
 from coach_pipeline.vision.detections import Detections
+from coach_pipeline.vision.detector_graph import DetectorDescription, ModelClass
 from coach_pipeline.vision.labels import LabelledImages, Sample
 from coach_pipeline.vision.tiling import Tile, Tiling, join_tiles, tiles_of
 from coach_trainer.detection.export import export_detector
@@ -38,6 +39,7 @@ _LOADING_THREADS = 2
 _REFINER = "refiner."  # How its weights' names begin.
 P = TypeVar("P", bound=DetectorParams)
 Results = list[dict[str, Any]]
+Detect = Callable[..., Iterator[tuple[Tensor, ...]]]
 
 
 def params_of(kind: type[P], session: Session) -> P:
@@ -57,6 +59,7 @@ class DetectorTrainer(RecipeTrainer):
         self.model, self.params, self._session = model.to(session.device), params, session
         dataset = LabelledImages.read(session.run / files.DATASET)
         self._valid, self._tiling = dataset.splits["valid"], None
+        self._detection_limit = self._valid.detection_limit
         if params.tile_size:
             self._tiling = Tiling(size=params.tile_size, overlap=params.tile_overlap)
             self.unit = "tiles"
@@ -134,14 +137,15 @@ class DetectorTrainer(RecipeTrainer):
             session.announce(name)
         pass_on_licence(session)
         session.emit(Progress(task="Writing the ONNX graph", done=1, total=1))
-        return DetectorDescription(
+        description = DetectorDescription(
             classes=self._classes,
             preprocessing=self.model.preprocessing,
             thresholds={c.name: detector_graph.DEFAULT_THRESHOLD for c in self._classes},
             masks=self.model.mask_size is not None,
             batch_size=self.model.inference_batch_size,
             tiling=self._tiling,
-        ).model_dump()
+        )
+        return asdict(description) | {"precisions": {}}
 
     def _write_reference(self) -> None:
         """PyTorch's predictions, in fp32 and before merging, for the host to compare."""
@@ -160,37 +164,36 @@ class DetectorTrainer(RecipeTrainer):
         reference = {"format_version": 1, "images": len(samples), "results": results}
         write_text(self._session.run / files.REFERENCE, json.dumps(reference))
 
-    def _predict(
-        self, sample: Sample, detect: Callable[..., Iterator[tuple[Tensor, ...]]], with_masks: bool
-    ) -> list[Detections]:
+    def _predict(self, sample: Sample, detect: Detect, with_masks: bool) -> list[Detections]:
         """One for each set of outputs that `detect` yields for a tile."""
-        prompts, most, tiles = (
-            self._class_prompts,
-            detector_graph.COCO_MAX_DETECTIONS,
-            self._tiles(sample),
-        )
-        limits = [torch.tensor(limit, device=self._session.device) for limit in (0.0, most)]
-        names = [name for name in detector_graph.OUTPUTS if with_masks or name != "masks"]
+        limit, tiles = self._detection_limit, self._tiles(sample)
         found = defaultdict[int, list[Detections]](list)
         for tile in tiles:
             self._session.lifeline.check()
-            seen, size = (
-                self._cache.look(sample, View(tile)),
-                (tile[2] - tile[0], tile[3] - tile[1]),
-            )
-            for n, values in enumerate(
-                detect([seen], prompts.features, prompts.attention_mask, *limits)
-            ):
+            size = (tile[2] - tile[0], tile[3] - tile[1])
+            for n, outputs in self._outputs(sample, tile, detect, with_masks).items():
+                found[n].append(detector_graph.as_detections(outputs, self._classes, size))
+        size = (sample.width, sample.height)
+        return [join_tiles(one, tiles, size, limit) for one in found.values()]
+
+    def _outputs(
+        self, sample: Sample, tile: Tile, detect: Detect, with_masks: bool
+    ) -> dict[int, detector_graph.Outputs]:
+        prompts, limit, count = self._class_prompts, self._detection_limit, len(self._classes)
+        limits = [torch.tensor(value, device=self._session.device) for value in (0.0, limit)]
+        names = [name for name in detector_graph.OUTPUTS if with_masks or name != "masks"]
+        seen, kept = self._cache.look(sample, View(tile)), dict[int, detector_graph.Outputs]()
+        for chunk in detector_graph.prompt_chunks(count, self.model.mask_size is not None):
+            inputs = prompts.features[chunk], prompts.attention_mask[chunk], *limits
+            for n, values in enumerate(detect([seen], *inputs)):
                 if not all(value.isfinite().all() for value in values):
                     raise TrainingError(
                         f"The model's output for {sample.file_name} became NaN or infinite. "
                         f"Lower learning_rate (now {self.params.learning_rate:g})."
                     )
-                outputs = {k: v[0].cpu().numpy() for k, v in zip(names, values, strict=False)}
-                found[n].append(detector_graph.read_outputs(outputs, self._classes, size))
-        return [
-            join_tiles(one, tiles, (sample.width, sample.height), most) for one in found.values()
-        ]
+                new = {k: v[0].cpu().numpy() for k, v in zip(names, values, strict=False)}
+                kept[n] = detector_graph.keep_best(kept.get(n), new, chunk, [0] * count, limit)
+        return kept
 
     def _tiles(self, sample: Sample) -> list[Tile]:
         return tiles_of((sample.width, sample.height), self._tiling)

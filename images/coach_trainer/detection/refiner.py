@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from coach_pipeline.contract.params import DetectorParams
+from coach_pipeline.contract.recipes.detector import DetectorParams
 from coach_trainer.detection.boxes import cxcywh_to_xyxy, iou_and_giou, xyxy_to_cxcywh
 from coach_trainer.detection.losses import focal_loss
 from coach_trainer.detection.matching import GIOU_WEIGHT

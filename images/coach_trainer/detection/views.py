@@ -8,7 +8,7 @@ from PIL import Image
 from torch import Tensor
 from torch.nn import functional
 
-from coach_pipeline.contract.params import DetectorParams
+from coach_pipeline.contract.recipes.detector import DetectorParams
 from coach_pipeline.vision.labels import Sample
 from coach_pipeline.vision.masks import decode_mask
 from coach_pipeline.vision.tiling import Tile

@@ -9,7 +9,7 @@ from coach_pipeline.contract.atomic import atomically
 from coach_pipeline.contract.errors import SettingsError
 from coach_pipeline.contract.events import Event, Warned
 from coach_pipeline.contract.params import differences
-from coach_trainer.loop.weights import DamagedFile, read_saved
+from coach_trainer.loop.weights import DamagedWeights, read_saved
 
 
 class Checkpoints:
@@ -32,7 +32,7 @@ class Checkpoints:
                 continue
             try:
                 saved = read_saved(path)
-            except DamagedFile:
+            except DamagedWeights:
                 instead = instead if self._previous.exists() else "the start"
                 message = f"{path.name} is damaged, so training goes back to {instead}."
                 self._emit(Warned(message=message))

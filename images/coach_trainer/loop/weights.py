@@ -14,7 +14,7 @@ from coach_pipeline.contract.errors import ModelError
 FORMAT_VERSION = 1
 
 
-class DamagedFile(ModelError):
+class DamagedWeights(ModelError):
     pass
 
 
@@ -53,7 +53,7 @@ def read_saved(path: Path) -> dict[str, Any]:
     except (PermissionError, MemoryError):
         raise
     except Exception as error:  # Damage can surface in zipfile, pickle or torch as almost anything.
-        raise DamagedFile(
+        raise DamagedWeights(
             f"The run's {path.name} is missing or damaged. Delete it and train again."
         ) from error
     if version > FORMAT_VERSION:

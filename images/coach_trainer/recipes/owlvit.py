@@ -9,7 +9,7 @@ from transformers import OwlViTForObjectDetection
 from transformers.utils.constants import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
 from coach_pipeline.contract.errors import SettingsError
-from coach_pipeline.contract.recipes.owlvit import OwlVitParams
+from coach_pipeline.contract.recipes.owlvit import MAX_PER_PROMPT, OwlVitParams
 from coach_pipeline.vision.images import Preprocessing
 from coach_trainer.detection.boxes import cxcywh_to_xyxy, pairwise_iou
 from coach_trainer.detection.losses import box_losses, focal_loss
@@ -25,7 +25,6 @@ from coach_trainer.pretrained.lora import add_lora
 
 CLASS_WEIGHT = 2.0
 NMS_IOU, NMS_PENALTY = 0.55, 0.9
-MAX_PER_PROMPT = 300  # With a refiner. Finding doubles takes the square of this.
 
 
 def recipe(session: Session) -> DetectorTrainer:

@@ -17,9 +17,9 @@ from benchmarks.intervals import coverage, simulate
 from coach_pipeline.contract.hashes import file_sha256
 from coach_pipeline.reporting.page import Background
 from coach_pipeline.tasks.detection import mistakes
-from coach_pipeline.tasks.detection.assessment import Assessment
 from coach_pipeline.tasks.detection.metrics import score_detections
 from coach_pipeline.tasks.detection.report import render_detector, suspects_csv
+from coach_pipeline.tasks.detection.split_results import Assessment
 from coach_pipeline.tasks.detection.thresholds import Choice, Curve, choose
 from coach_pipeline.tasks.detection.unrelated_prompts import Answers, Listening
 from coach_pipeline.tasks.options import Goal

@@ -43,9 +43,11 @@ class SorterTrainer(RecipeTrainer):
         graph = nn.Sequential(self.model, nn.Softmax(dim=1)).eval()
         pixels = self._column(self.data["valid"][:1], "pixels")
         path = self.session.run / "model.onnx"
-        torch.onnx.export(graph, (pixels,), path, input_names=["pixels"], external_data=False)
+        names: dict[str, Any] = {"input_names": ["pixels"], "output_names": ["probabilities"]}
+        torch.onnx.export(graph, (pixels,), path, external_data=False, **names)
         self.session.announce(path.name)
-        return {"classes": self.data["classes"], "first_scores": graph(pixels)[0].tolist()}
+        (self.session.run / "reference.json").write_text(json.dumps(graph(pixels).tolist()))
+        return {"classes": self.data["classes"]}
 
     def _column(self, examples: Sequence[dict[str, Any]], name: str) -> Tensor:
         return torch.tensor([example[name] for example in examples], device=self.session.device)

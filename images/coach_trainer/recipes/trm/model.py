@@ -4,7 +4,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from coach_pipeline.contract.recipes.trm import TokenShape, TrmParams
+from coach_pipeline.contract.recipes.trm import TrmParams
+from coach_pipeline.contract.recipes.trm_graph import TokenShape
 
 _HEAD_WIDTH = 16
 

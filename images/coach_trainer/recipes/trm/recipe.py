@@ -1,6 +1,7 @@
 """The trainer half of `trm`: deep supervision, validation and export."""
 
 from collections.abc import Sequence
+from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from coach_pipeline.contract import files
-from coach_pipeline.contract.recipes import trm
+from coach_pipeline.contract.recipes import trm, trm_graph
 from coach_trainer.export.onnx_graph import save_graph, trace
 from coach_trainer.job.session import RecipeTrainer, Session
 from coach_trainer.recipes.trm.model import TinyRecursiveModel
@@ -50,7 +51,7 @@ class TrmTrainer(RecipeTrainer):
             halt_losses.append(
                 functional.binary_cross_entropy_with_logits(halt, is_right, reduction="none")
             )
-            going_on = (halt.sigmoid() <= trm.HALT_ABOVE) | (least > done)
+            going_on = (halt.sigmoid() <= trm_graph.HALT_ABOVE) | (least > done)
             if not going_on.any():
                 break
             inputs, targets, least, answer, latent = (
@@ -82,15 +83,17 @@ class TrmTrainer(RecipeTrainer):
 
         ids = torch.zeros(3, self._shape.length, dtype=torch.int64)
         examples = (ids, *self.model.cpu().first_state(ids))
-        named = {n: (example, "batch") for n, example in zip(trm.INPUTS, examples, strict=True)}
-        save_graph(trace(self.model, recurse, named, trm.OUTPUTS), session.run)
+        named = {
+            n: (example, "batch") for n, example in zip(trm_graph.INPUTS, examples, strict=True)
+        }
+        save_graph(trace(self.model, recurse, named, trm_graph.OUTPUTS), session.run)
         for name in (files.ONNX, files.ONNX_DATA):
             session.announce(name)
-        return trm.TrmDescription(
-            shape=self._shape, width=self.params.width, recursions=self.params.recursions
-        ).model_dump()
+        return asdict(
+            trm_graph.TrmDescription(self._shape, self.params.width, self.params.recursions)
+        )
 
-    def _solve(self, pairs: Sequence[trm.Pair]) -> list[list[int]]:
+    def _solve(self, pairs: Sequence[trm.TokenPair]) -> list[list[int]]:
         answers: list[list[int]] = []
         for inputs in self._batches(pairs):
             self._session.lifeline.check()
@@ -99,14 +102,14 @@ class TrmTrainer(RecipeTrainer):
             for _ in range(self.params.recursions):
                 logits, halt, answer, latent = self.model(inputs[rows], answer, latent)
                 found[rows] = logits.argmax(dim=2)
-                going_on = halt.sigmoid() <= trm.HALT_ABOVE
+                going_on = halt.sigmoid() <= trm_graph.HALT_ABOVE
                 if not going_on.any():
                     break
                 rows, answer, latent = rows[going_on], answer[going_on], latent[going_on]
             answers += map(self._shape.unpad, found.tolist())
         return answers
 
-    def _batches(self, pairs: Sequence[trm.Pair]) -> Sequence[Tensor]:
+    def _batches(self, pairs: Sequence[trm.TokenPair]) -> Sequence[Tensor]:
         return torch.split(self._tensor([pair.input_ids for pair in pairs]), self.params.batch_size)
 
     def _tensor(self, rows: Sequence[Sequence[int]]) -> Tensor:

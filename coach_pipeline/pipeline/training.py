@@ -1,23 +1,39 @@
-"""Works out a job: the device, the weights and the runner."""
+"""The training stage: works out the job, and has the trainer do it."""
 
 import os
-from collections.abc import Generator, Iterable
+import shutil
+import time
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
 from coach_pipeline.contract import files
+from coach_pipeline.contract.atomic import atomically, write_text
 from coach_pipeline.contract.errors import ModelError, SettingsError
-from coach_pipeline.contract.events import Event, Notice, Warned
+from coach_pipeline.contract.events import Listener, Notice, Warned
 from coach_pipeline.contract.hashes import file_sha256
-from coach_pipeline.contract.job import BaseWeights, Job
-from coach_pipeline.contract.params import Params
+from coach_pipeline.contract.job import Job
+from coach_pipeline.contract.params import Params, differences
 from coach_pipeline.execution import base_weights
 from coach_pipeline.execution.context import RunContext, training_device
-from coach_pipeline.execution.protocols import Dataset, Trainable
-from coach_pipeline.execution.run_folder import Run
+from coach_pipeline.execution.execute import execute
+from coach_pipeline.execution.run_folder import (
+    EXPORTED,
+    SCORED,
+    TRAINED,
+    Run,
+    TrainingRecord,
+    as_if_keyed,
+    describe_work,
+    work_key,
+)
 from coach_pipeline.execution.runners import Runner, choose_runner
+from coach_pipeline.pipeline.active_run import ActiveRun
+from coach_pipeline.recipes.base import AnyRecipe
+from coach_pipeline.reporting.curves import Curves
 from coach_pipeline.runtime.devices import Device, find_gpus
+from coach_pipeline.tasks.base import Dataset
 
 _MAX_MOUNTS = 32
 
@@ -35,9 +51,71 @@ class Plan:
         return replace(self, job=job, initial_weights=weights)
 
 
+def train(active: ActiveRun, plan: Plan) -> None:
+    """Train, go on from a checkpoint of the same work, or find that it is already done."""
+    run, job = active.run, plan.job
+    with active.working_on("training"):
+        earlier = _earlier_job(run, job)
+        if not earlier:
+            job.write(active.path(files.JOB))  # First, since it marks the folder as a run's.
+        # Written again in any case, as the same images may now lie elsewhere.
+        plan.dataset.write(active.path(files.DATASET))
+        job = job.model_copy(update={"dataset_sha256": file_sha256(active.path(files.DATASET))})
+        if earlier and run.is_trained:
+            moved = job.model_dump(include={"dataset_folders", "dataset_sha256"}) | {
+                "base": job.base
+            }
+            as_if_keyed(earlier, job).model_copy(update=moved).write(active.path(files.JOB))
+            active.emit(Notice(message=f"This work is already done: {run.folder} is finished."))
+        else:
+            if earlier and work_key(as_if_keyed(earlier, job)) != work_key(job):
+                unlike = "so it will not end exactly as an unbroken one would"
+                active.emit(
+                    Warned(message=f"This run began with another image or device, {unlike}.")
+                )
+            _run_trainer(active, replace(plan, job=job))
+        if not run.has(files.CURVES):
+            write_text(active.path(files.CURVES), Curves(run.events()).svg())
+
+
+def _run_trainer(active: ActiveRun, plan: Plan) -> None:
+    active.run.remove(files.TRAINING, files.CURVES, *EXPORTED, *SCORED)
+    active.manifest = active.model = None
+    if plan.initial_weights:
+        with atomically(active.path(files.INITIAL_WEIGHTS)) as partial:
+            shutil.copyfile(plan.initial_weights, partial)
+    began = time.monotonic()
+    result = execute(plan.job, active.run, plan.runner, active.emit, active.stop)
+    TrainingRecord(
+        job=plan.job,
+        seconds=time.monotonic() - began,
+        results=result.results or {},
+        artifacts={n: h for n, h in result.artifacts.items() if n != files.CHECKPOINT},
+    ).write(active.path(files.TRAINING))
+
+
+def _earlier_job(run: Run, job: Job) -> Job | None:
+    """The job whose work the folder holds, if it holds any. Other work is never overwritten."""
+    kept = [*TRAINED, *EXPORTED, *SCORED]
+    if not run.has(files.JOB):  # Then these are somebody's own.
+        kept += [files.DATASET, files.SAFETENSORS, files.INITIAL_WEIGHTS, files.EXPORT_JOB]
+    if not (held := [name for name in kept if run.has(name)]):
+        run.remove(files.CONTROL)
+        return None
+    unlike = [f"it has no {files.JOB}"]
+    if run.has(files.JOB):
+        earlier = run.job()
+        if not (unlike := differences(describe_work(earlier), describe_work(job))):
+            return earlier
+    raise SettingsError(
+        f"{run.folder} already holds {held[0]} from other work: {'; '.join(unlike)}. "
+        "Undo that to go on with it, or start a new run in another folder."
+    )
+
+
 def make_plan(
-    recipe: Trainable, dataset: Dataset, context: RunContext, params: Params
-) -> Generator[Event, None, Plan]:
+    recipe: AnyRecipe, dataset: Dataset, context: RunContext, params: Params, emit: Listener
+) -> Plan:
     """Fetches weights and builds the image if need be. Quick mistakes are found first."""
     if not isinstance(params, recipe.params_type):
         raise SettingsError(
@@ -47,13 +125,13 @@ def make_plan(
     base, initial = None, None
     if earlier := _earlier_run(params.checkpoint):
         params = _shaped_like(earlier.job(), params)
-        base = yield from find_again(_fitting_job(earlier, recipe.name, params).base)
+        base = base_weights.find_again(_fitting_job(earlier, recipe.name, params).base, emit)
         initial = earlier.folder / files.WEIGHTS
     elif source := params.checkpoint or (None if context.image else recipe.base_model):
-        base = yield from base_weights.resolve(source)
-    runner = yield from choose_runner(recipe, context, device)
+        base = base_weights.resolve(source, emit)
+    runner = choose_runner(recipe, context, device, emit)
     if base is None and recipe.base_model:  # A pinned image may have the weights inside.
-        base = runner.baked_base or (yield from base_weights.resolve(recipe.base_model))
+        base = runner.baked_base or base_weights.resolve(recipe.base_model, emit)
     job = Job(
         recipe=recipe.name,
         trainer=recipe.image.entry_point,
@@ -66,6 +144,7 @@ def make_plan(
         device_reason=device.reason,
         runner=runner.name,
         image_digest=runner.digest,
+        trainer_key=runner.trainer_key,
         base=base,
         initial_sha256=file_sha256(initial) if initial else None,
         dataset_fingerprint=dataset.fingerprint,
@@ -74,16 +153,16 @@ def make_plan(
     return Plan(job, runner, dataset, initial)
 
 
-def warm_start(plan: Plan, current: Run, params: Params) -> Generator[Event, None, Plan]:
+def warm_start(plan: Plan, current: Run, params: Params, emit: Listener) -> Plan:
     """Start from the current model's weights, or say why that cannot be."""
     try:
         theirs, ours = _fitting_job(current, plan.job.recipe, params).base, plan.job.base
         if (theirs and theirs.sha256) != (ours and ours.sha256):
             raise ModelError(f"{current.folder} was tuned from other base weights.")
     except (ModelError, SettingsError) as error:
-        yield Warned(message=f"This run starts from the base, not the current model. {error}")
+        emit(Warned(message=f"This run starts from the base, not the current model. {error}"))
         return plan
-    yield Notice(message=f"Starting from the current model, version {current.folder.name}.")
+    emit(Notice(message=f"Starting from the current model, version {current.folder.name}."))
     tuned = current.folder / files.WEIGHTS
     return plan.starting_from(tuned, file_sha256(tuned))
 
@@ -138,24 +217,11 @@ def _fitting_job(earlier: Run, recipe: str, params: Params) -> Job:
             f"{earlier.folder} has no {files.WEIGHTS}. Choose a run that finished an epoch."
         )
     ours = params.model_dump(mode="json")
-    if unlike := [f"{n}={job.params[n]}" for n in params.structural if job.params[n] != ours[n]]:
+    if unlike := [
+        f"{n}={job.params.get(n)}" for n in params.structural if job.params.get(n) != ours[n]
+    ]:
         raise SettingsError(f"To go on from {earlier.folder}, set its own {', '.join(unlike)}.")
     return job
-
-
-def find_again(base: BaseWeights | None) -> Generator[Event, None, BaseWeights | None]:
-    """The very weights that a run was tuned on, without which its model.pt means nothing."""
-    if base is None or base.folder is None:
-        return base
-    found = yield from base_weights.resolve(
-        base.folder if Path(base.folder).is_dir() else base.source
-    )
-    if found.sha256 != base.sha256:
-        raise ModelError(
-            f"The base weights {base.source} have changed since this run was trained. Restore them "
-            "or train again."
-        )
-    return base.model_copy(update={"folder": found.folder})
 
 
 def _folders_holding(paths: Iterable[Path]) -> list[str]:

@@ -1,0 +1,70 @@
+"""The parameters that text-prompted detectors share."""
+
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import Field, field_validator
+
+from coach_pipeline.contract.params import Params
+
+Negatives = Annotated[
+    int, Field(ge=0, description="Prompts for absent things that each training image is asked.")
+]
+Views = Annotated[
+    int,
+    Field(
+        ge=1,
+        le=16,
+        description="Fixed views of each training image: itself, then flipped and cropped ones.",
+    ),
+]
+
+
+class DetectorParams(Params):
+    added: ClassVar[tuple[str, ...]] = (
+        "warm_epochs",
+        "int8_features",
+        "tile_size",
+        "tile_overlap",
+        "precisions",
+    )
+
+    lora_rank: int = Field(default=8, ge=1, le=1024, description="Rank of the LoRA adapters.")
+    lora_alpha: float = Field(default=16, gt=0, description="Adapters are scaled by alpha / rank.")
+    prompts: dict[str, str] = Field(
+        default_factory=dict,
+        description="A prompt to use in place of a class's name, such as `RBC: red blood cell`.",
+    )
+    negative_prompts: Negatives = 3
+    views: Views = 1
+    vertical_flips: bool = Field(
+        default=True, description="Let views be upside down. Turn off where up matters."
+    )
+    horizontal_flips: bool = Field(
+        default=True, description="Let views be mirrored. Turn off where left and right matter."
+    )
+    warm_epochs: Annotated[int, Field(ge=1)] | None = Field(
+        default=None, description="In place of `num_epochs`, when starting from a tuned model."
+    )
+    int8_features: bool = Field(
+        default=False, description="On a CPU, run the frozen layers in int8 for training."
+    )
+    tile_size: Annotated[int, Field(ge=64)] | None = Field(
+        default=None, description="Cut larger images into square tiles of this many pixels."
+    )
+    tile_overlap: float = Field(
+        default=0.2, ge=0.05, le=0.5, description="The least share by which tiles overlap."
+    )
+    precisions: list[Literal["int8", "fp16"]] | None = Field(
+        default=None,
+        description="Faster graphs to try. By default, `[int8]` on a CPU and `[fp16]` on a GPU.",
+    )
+
+    @field_validator("precisions", mode="before")
+    @classmethod
+    def _accept_commas(cls, value: object) -> object:
+        return [*filter(None, value.split(","))] if isinstance(value, str) else value
+
+    @field_validator("prompts", mode="before")
+    @classmethod
+    def _accept_a_bare_key(cls, value: object) -> object:
+        return {} if value is None else value  # As when every entry is commented out.

@@ -1,0 +1,123 @@
+"""A run with all that its stages share, so that nothing is read, loaded or inferred twice."""
+
+import inspect
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from coach_pipeline.contract import files
+from coach_pipeline.contract.errors import DamagedFile
+from coach_pipeline.contract.events import Listener
+from coach_pipeline.contract.hashes import file_sha256, json_sha256
+from coach_pipeline.contract.json_files import write_json
+from coach_pipeline.contract.manifest import Manifest
+from coach_pipeline.contract.stored import Stored
+from coach_pipeline.execution.context import RunContext, cache_folder
+from coach_pipeline.execution.device_queue import acquire_device
+from coach_pipeline.execution.run_folder import Run
+from coach_pipeline.recipes.base import AnyRecipe
+from coach_pipeline.registry.gate import GateRules
+from coach_pipeline.registry.versions import Registry
+from coach_pipeline.runtime.model import Model
+from coach_pipeline.runtime.model_folder import ModelFolder
+from coach_pipeline.runtime.session import Sessions
+from coach_pipeline.tasks.base import Task
+
+
+class Predicted(Stored):
+    """One model's predictions for one split."""
+
+    predictions: Any
+    speed: dict[str, Any]
+    sha256: str
+
+
+@dataclass
+class ActiveRun:
+    run: Run
+    recipe: AnyRecipe
+    context: RunContext
+    rules: GateRules
+    registry: Registry | None
+    name: str
+    emit: Listener
+    stop: threading.Event | None = None
+    compares: bool = True  # Whether evaluation sets the untuned and the current model beside it.
+    # The export stage sets both. A model that was loaded for it serves the later stages too.
+    manifest: Manifest | None = None
+    model: Model | None = None
+    _is_working: bool = False
+
+    @property
+    def task(self) -> Task:
+        return self.recipe.task
+
+    def path(self, name: str) -> Path:
+        return self.run.folder / name
+
+    @contextmanager
+    def working_on(self, stage: str) -> Iterator[None]:
+        """Holds the device and the folder. A stage may call an earlier one."""
+        if self._is_working:
+            yield
+            return
+        purpose = f"{stage} for {self.name}"
+        with acquire_device(self.context, purpose, self.emit, self.stop), self.run.locked():
+            self._is_working = True
+            try:
+                yield
+            finally:
+                self._is_working = False
+
+    @cached_property
+    def splits(self) -> dict[str, Any]:
+        path = self.path(files.DATASET)
+        if (
+            (sha256 := self.run.job().dataset_sha256)
+            and path.exists()
+            and file_sha256(path) != sha256
+        ):
+            raise DamagedFile(path, f"it is not what {files.JOB} describes", "Train again.")
+        if "valid" not in (splits := self.task.read_splits(path)):
+            raise DamagedFile(path, "it has no valid split", "Train again.")
+        return splits
+
+    def load(
+        self, recipe: AnyRecipe, folder: ModelFolder, precision: str = "auto", device: str = ""
+    ) -> Model:
+        """A GPU may have room for only one, so there this run's own model makes way."""
+        sessions = Sessions(folder, device or self.context.device, precision)
+        if not sessions.is_cpu:
+            self.model = None
+        model: Model = recipe.model_type(sessions)
+        return model
+
+    def own_model(self) -> Model:
+        assert self.manifest, "the export stage comes first"
+        self.model = self.model or self.load(
+            self.recipe, ModelFolder(self.run.folder, self.manifest)
+        )
+        return self.model
+
+    def predict(self, task: Task, model: Model, split: Any) -> Predicted:
+        """Kept in the cache, where a later run finds those of its current and untuned models."""
+        manifest = model.sessions.folder.manifest
+        unused = set(files.GRAPHS.values()) - {files.GRAPHS.get(model.precision, files.ONNX)}
+        key = [
+            {name: h for name, h in manifest.runtime_hashes.items() if name not in unused},
+            {k: v for k, v in manifest.fields.items() if k not in ("thresholds", "precisions")},
+            [file_sha256(Path(inspect.getfile(type(code)))) for code in (task, model)],
+            [manifest.recipe, model.provider, task.split_key(split)],
+        ]
+        path = cache_folder(self.context) / "predictions" / f"{json_sha256(key)[:16]}.json"
+        kept = Predicted.read_or_none(path)
+        if not (kept and kept.sha256 == json_sha256(kept.predictions)):
+            predictions, speed = task.predict_timed(model, split)
+            kept = Predicted(predictions=predictions, speed=speed, sha256=json_sha256(predictions))
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_json(path, vars(kept))
+        return kept

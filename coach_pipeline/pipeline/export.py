@@ -1,0 +1,125 @@
+"""The export stage: ONNX graphs, their check against PyTorch, a precision and thresholds.
+
+Only then is model.json written, so a folder that has one holds a whole model.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+from coach_pipeline.contract import files
+from coach_pipeline.contract.errors import ModelError, NewerFormat
+from coach_pipeline.contract.events import Notice, Warned
+from coach_pipeline.contract.hashes import altered_files
+from coach_pipeline.contract.job import Job
+from coach_pipeline.contract.manifest import Manifest
+from coach_pipeline.execution.execute import execute
+from coach_pipeline.execution.run_folder import EXPORTED, SCORED
+from coach_pipeline.pipeline.active_run import ActiveRun
+from coach_pipeline.pipeline.precisions import choose_precisions
+from coach_pipeline.pipeline.predictions import valid_predictions
+from coach_pipeline.pipeline.untuned import Untuned, export_job
+from coach_pipeline.reporting.summary import Parity
+from coach_pipeline.runtime.model_folder import ModelFolder, require_whole
+
+
+class ParityError(ModelError):
+    def __init__(self, parity: Parity) -> None:
+        super().__init__(
+            "The ONNX model disagrees with PyTorch, so it was removed: "
+            f"{'; '.join(parity.faults)}. The trained weights are safe in {files.WEIGHTS}. Try "
+            "device: cpu, and run `coach doctor` to check ONNX Runtime."
+        )
+        self.parity = parity
+
+
+def export(active: ActiveRun, keeps_thresholds: bool = False) -> Manifest:
+    """What is there already stays, but for thresholds that another goal has outdated."""
+    with active.working_on("export"):
+        manifest = active.manifest or _exported_before(active)
+        if manifest and keeps_thresholds:
+            return manifest
+        try:
+            active.manifest = manifest or _export_anew(active)
+            chosen = _with_thresholds(active, active.manifest)
+        except BaseException:
+            if not manifest:
+                active.run.remove(*EXPORTED, files.UNTUNED)
+                active.manifest = active.model = None
+            raise
+        if chosen != manifest:
+            active.run.remove(files.GATE, files.REPORT, files.EVALUATION, files.METRICS)
+            chosen.write(active.run.folder)
+        active.manifest = chosen
+        return chosen
+
+
+def _exported_before(active: ActiveRun) -> Manifest | None:
+    if not active.run.has(files.MANIFEST):
+        return None
+    try:
+        manifest = Manifest.read(active.run.folder)
+        require_whole(active.run.folder, manifest.hashes)
+        if manifest.recipe != active.recipe.name:
+            raise ModelError(f"{active.path(files.MANIFEST)} names another recipe.")
+        active.model = active.load(active.recipe, ModelFolder(active.run.folder, manifest))
+    except NewerFormat:
+        raise
+    except ModelError as error:
+        active.emit(Warned(message=f"Exporting the model again. {error}"))
+        return None
+    active.manifest = manifest
+    return manifest
+
+
+def _export_anew(active: ActiveRun) -> Manifest:
+    run, record, valid = active.run, active.run.record(), active.splits["valid"]
+    if altered := altered_files(run.folder, record.artifacts):
+        raise ModelError(f"{run.folder / altered[0]} is missing or damaged. Train again.")
+    run.remove(*EXPORTED, *SCORED, files.UNTUNED)
+    artifacts, results = _run_trainer(active)
+    lineage = lineage_of(record.job, record.results.get("changes", []))
+    fields = results | active.task.describe_data(active.splits)
+    folder = ModelFolder(run.folder, Manifest(active.recipe.name, artifacts, {}, lineage, fields))
+
+    active.emit(Notice(message="Checking the ONNX model against PyTorch."))
+    active.model = active.load(active.recipe, folder, "fp32")
+    parity = active.task.check_parity(
+        run.folder,
+        active.model,
+        valid,
+        lambda: active.predict(active.task, active.model or active.own_model(), valid).predictions,
+    )
+    if parity.faults:
+        raise ParityError(parity)
+    return replace(choose_precisions(active, folder), parity=parity.measured)
+
+
+def _run_trainer(active: ActiveRun) -> tuple[dict[str, str], dict[str, Any]]:
+    """While the trainer is up, it exports the untuned model too, if evaluation will want that."""
+    trained, prefix = active.run.job(), f"{files.UNTUNED}/"
+    untuned = Untuned(active.recipe, trained, active.context)
+    job, runner = export_job(active.recipe, trained, active.context, active.emit)
+    job.also_untuned = active.compares and not untuned.is_cached
+    result = execute(job, active.run, runner, active.emit, active.stop)
+    own = {name: h for name, h in result.artifacts.items() if not name.startswith(prefix)}
+    if theirs := {n.removeprefix(prefix): h for n, h in result.artifacts.items() if n not in own}:
+        untuned.adopt(active.path(files.UNTUNED), theirs)
+    active.run.remove(files.UNTUNED)
+    return own, result.results or {}
+
+
+def _with_thresholds(active: ActiveRun, manifest: Manifest) -> Manifest:
+    thresholds = active.task.choose_thresholds(
+        active.splits["valid"], lambda: valid_predictions(active).predictions, active.rules
+    )
+    return manifest.with_fields(thresholds=thresholds) if thresholds else manifest
+
+
+def lineage_of(job: Job, changes: list[dict[str, Any]]) -> dict[str, Any]:
+    """`changes` are the live commands, with their steps."""
+    weights = job.base.model_dump(exclude={"folder"}) if job.base else {}
+    if job.initial_sha256:
+        weights["initial_sha256"] = job.initial_sha256
+    how = job.model_dump(include={"dataset_fingerprint", "runner", "image_digest", "device"})
+    what = {"base_weights": weights, "params": job.params, "seed": job.params.get("seed")}
+    return how | what | {"processes": job.processes, "changes": changes}

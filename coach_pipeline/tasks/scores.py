@@ -1,0 +1,68 @@
+"""What a task tells the gate about a model."""
+
+from dataclasses import dataclass
+from typing import Literal, Self
+
+from pydantic import Field
+
+from coach_pipeline.contract.stored import Stored
+from coach_pipeline.reporting.summary import Summary, Value
+
+Waivable = Literal["missed_goal", "missed_class", "lost_masks"]
+_ALSO_COMPARED = "mask_ap"
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A figure and its 95% interval. None means not measurable."""
+
+    value: float | None
+    low: float | None = None
+    high: float | None = None
+
+    def __str__(self) -> str:
+        if self.value is None:
+            return "not measurable"
+        if self.low is None or self.high is None:
+            return f"{self.value:.3f}"
+        return f"{self.value:.3f} ({self.low:.3f} to {self.high:.3f})"
+
+
+class Scores(Stored):
+    """One ONNX model on one validation split. None means not measurable."""
+
+    overall: dict[str, float | None] = Field(min_length=1)  # The first is the one that decides.
+    per_class: dict[str, float | None]
+    estimate: Estimate | None = None  # Of the first, where the task gives intervals.
+    has_masks: bool = False
+
+    @classmethod
+    def of(cls, summary: Summary) -> Self:
+        metric = next(iter(summary.values), "score")
+        names = [metric, *({_ALSO_COMPARED} & summary.values.keys())]
+        rows = [row for row in summary.tables.get("per_class", []) if "class" in row]
+        return cls(
+            overall={name: _number(summary.values.get(name)) for name in names},
+            per_class={str(row["class"]): _number(row.get(metric)) for row in rows},
+        )
+
+    @property
+    def metric(self) -> str:
+        return next(iter(self.overall))
+
+    @property
+    def score(self) -> float | None:
+        return self.overall[self.metric]
+
+
+def _number(value: Value) -> float | None:
+    return float(value) if isinstance(value, int | float) and value == value else None
+
+
+@dataclass(frozen=True)
+class Objection:
+    """A reason to refuse a model, and what to try next."""
+
+    reason: str
+    advice: str
+    kind: Waivable | None = None  # The entry of `allow` that waives it.
