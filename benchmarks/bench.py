@@ -11,12 +11,13 @@ from collections.abc import Callable, Iterable
 from dataclasses import asdict
 from pathlib import Path
 
-from benchmarks import inference, presets, sam3_prompts, startup, sweep, tiling, training
+from benchmarks import inference, overhead, presets, sam3_prompts, startup, sweep, tiling, training
 from benchmarks.figures import Row, Workplace
 from benchmarks.measure import coach
 
 PARTS: dict[str, Callable[[Workplace], Iterable[Row]]] = {
     "presets": presets.measure,
+    "overhead": overhead.measure,
     "retraining": training.measure_retraining,
     "inference": inference.measure,
     "scaling": inference.measure_scaling,

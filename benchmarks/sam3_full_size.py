@@ -18,7 +18,7 @@ from coach_pipeline import (
     Sam3Params,
     Trainer,
 )
-from coach_pipeline.contract.events import Started, drain
+from coach_pipeline.contract.events import Started
 from coach_pipeline.execution import base_weights
 from coach_pipeline.tasks.detection.synthetic import write_synthetic_scratches
 
@@ -35,7 +35,7 @@ def save_random_base(folder: Path) -> None:
     print(f"Parameters: {model.num_parameters():,}", flush=True)
     model.save_pretrained(folder)
     # OWL-ViT's is the same CLIP vocabulary, and is not gated.
-    clip = drain(base_weights.resolve(OwlVit.base_model)).folder
+    clip = base_weights.resolve(str(OwlVit.base_model)).folder
     AutoTokenizer.from_pretrained(str(clip)).save_pretrained(folder)
 
 

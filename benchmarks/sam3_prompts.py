@@ -9,7 +9,6 @@ from typing import Any
 from benchmarks.figures import Row, Workplace, timed
 from benchmarks.sam3_full_size import PROMPTS, save_random_base
 from coach_pipeline import ImagePrompt, Sam3
-from coach_pipeline.contract.events import drain
 from coach_pipeline.home.layout import Home
 from coach_pipeline.pipeline.prelabelling import zero_shot_model
 from coach_pipeline.pipeline.project import Project
@@ -20,7 +19,9 @@ def export(folder: Path) -> Path:
     if not (base := folder / "base").joinpath("tokenizer.json").exists():
         save_random_base(base)
     settings = {"model": "sam3", "runner": "local", "params": {"checkpoint": str(base)}}
-    return drain(zero_shot_model(Project(Home(folder / "home"), "none", settings, folder)))
+    model, _ = zero_shot_model(Project(Home(folder / "home"), "none", settings, folder))
+    model.manifest.write(model.path)
+    return model.path
 
 
 def measure(place: Workplace) -> Iterator[Row]:

@@ -44,29 +44,21 @@ def lack(marker):
         "browser": not shutil.which("chromium") and "chromium is not installed",
         "registry": not shutil.which("docker-registry") and "docker-registry is not installed",
         "shared_data": not SHARED_DATA.is_dir() and f"{SHARED_DATA} is missing",
+        "mounts": os.geteuid() != 0 and "only root can mount a disk",
         "gpu": not find_gpus() and "there is no GPU",
     }.get(marker)
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """A file stays in one process, as do those that share a trained model. Slow ones go first."""
+    """A file stays in one process, as do tests that share a trained model. Slow ones go first."""
 
     def group(item):
         name = item.path.stem.removeprefix("test_")
-        return "main_job" if name in ("detector", "promotion", "precisions", "tiling") else name
+        return "owlvit_run" if "owlvit_run" in item.fixturenames and name != "gpu" else name
 
-    slow = [
-        "fleet",
-        "sam3",
-        "installed",
-        "unattended",
-        "main_job",
-        "processes",
-        "assets",
-        "extending",
-        "podman",
-    ]
+    slow = ["owlvit_run", "fleet", "sam3", "installed", "unattended", "accuracy", "processes"]
+    slow += ["extending", "podman", "assets"]
     items.sort(key=lambda item: slow.index(group(item)) if group(item) in slow else len(slow))
     for item in items:
         item.add_marker(pytest.mark.xdist_group(group(item)))
@@ -164,3 +156,17 @@ def owlvit_run(tmp_path_factory, scratches, small_owlvit):
         "learning_rate": 3e-3,
     }
     return train(scratches, tmp_path_factory.mktemp("home"), runner="local", **settings)
+
+
+@pytest.fixture
+def opened_graphs(monkeypatch):
+    """The path of each graph that ONNX Runtime loads in this process."""
+    import onnxruntime
+
+    paths, real = [], onnxruntime.InferenceSession
+    monkeypatch.setattr(
+        onnxruntime,
+        "InferenceSession",
+        lambda path, *a, **k: paths.append(path) or real(path, *a, **k),
+    )
+    return paths

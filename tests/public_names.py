@@ -8,13 +8,21 @@ import click
 from pydantic import BaseModel
 
 import coach_pipeline
-from coach_pipeline import definitions
+from coach_pipeline import Model, Recipe, Task, definitions
 from coach_pipeline.cli import main
 from coach_pipeline.home.settings import HomeSettings, Settings
+from coach_pipeline.pipeline.evaluation import Evaluation
+from coach_pipeline.pipeline.promotion import Promotion
 from coach_pipeline.runtime.detector import DetectorModel
 from coach_pipeline.runtime.recursive import RecursiveModel
 
 LIST = Path(__file__).with_suffix(".txt")
+# What docs/add-a-model.md does not offer.
+_COACHS_OWN = {
+    Recipe: {"read_dataset", "check_parity", "predict_validation", "evaluate"},
+    Task: set(vars(Task))
+    - {*Task.__abstractmethods__, "check_parity", "read_splits", "write_demo"},
+}
 
 
 def _arguments(name, function):
@@ -39,12 +47,18 @@ def _members(name, thing):
     if issubclass(kind, Enum):
         yield from (f"{name}.{member}" for member in kind.__members__)
         return
+    if inspect.isfunction(thing):
+        yield from _arguments(name, thing)
+        return
     if not inspect.isclass(thing):  # A recipe, whose other members are coach's own.
         yield from _arguments(f"{name}.load", thing.load)
         return
-    for member, value in vars(kind).items():
+    inherited = vars(Model) if issubclass(kind, Model) else {}
+    for member, value in {**inherited, **vars(kind)}.items():
+        if member in _COACHS_OWN.get(kind, ()):
+            continue
         function = getattr(value, "__func__", value)
-        is_made_by_users = kind not in (DetectorModel, RecursiveModel)
+        is_made_by_users = not issubclass(kind, Model | Evaluation | Promotion)
         if member == "__init__" and is_made_by_users and not getattr(kind, "_is_protocol", False):
             yield from _arguments(name, function)
         elif not member.startswith("_") and inspect.isfunction(function):
@@ -68,6 +82,8 @@ def find():
         yield from _members(f"python {name}", getattr(coach_pipeline, name))
     yield from _members("python OwlVit.load()", DetectorModel)
     yield from _members("python Trm.load()", RecursiveModel)
+    yield from _members("python Trainer.evaluate()", Evaluation)
+    yield from _members("python Trainer.promote()", Promotion)
     yield from _arguments("python definitions.with_prefix", definitions.with_prefix)
     yield from _commands("coach", main)
     yield from (

@@ -37,7 +37,7 @@ class Model(nn.Module):
     def __init__(self, params: OwlVitParams, prompts: list[str]) -> None:
         super().__init__()
         self.params, self.prompts = params, prompts
-        self.processor: Any = OwlViTProcessor.from_pretrained(OwlVit.base_model)
+        self.processor: Any = OwlViTProcessor.from_pretrained(str(OwlVit.base_model))
         self.processor.image_processor.size = dict.fromkeys(("height", "width"), params.image_size)
         self.net: Any = OwlViTForObjectDetection.from_pretrained(OwlVit.base_model)
         self.net.requires_grad_(False)

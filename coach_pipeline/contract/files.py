@@ -19,7 +19,6 @@ GRAPHS = {"fp32": ONNX, "int8": "model.int8.onnx", "fp16": "model.fp16.onnx"}
 TOKENIZER = "tokenizer.json"
 BASE_LICENCE = "BASE_MODEL_LICENSE"
 REFERENCE = "reference.json"
-UNTUNED = "untuned"  # Only until the host has moved it to the cache.
 MANIFEST = "model.json"
 
 PREDICTIONS = "predictions.json"

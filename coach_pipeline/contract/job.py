@@ -33,7 +33,6 @@ class Job(Stored):
     base: BaseWeights | None
     initial_sha256: str | None = None  # Of an earlier run's tuned weights, applied on top.
     untuned: bool = False  # Export the model as it is before training, for the gate to beat.
-    also_untuned: bool = False  # Export both, the untuned one into the folder UNTUNED.
     trainer_key: str | None = None  # Changes with the code that decides what is learnt.
     dataset_sha256: str | None = None  # Of dataset.json.
     dataset_fingerprint: str

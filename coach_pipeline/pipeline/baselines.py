@@ -1,8 +1,6 @@
 """Scores other models on a run's validation split, as the run's own model is scored."""
 
-import shutil
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 from coach_pipeline.contract import files
@@ -10,7 +8,7 @@ from coach_pipeline.contract.errors import InputError, ModelError, NewerFormat, 
 from coach_pipeline.contract.events import Notice, Warned
 from coach_pipeline.contract.manifest import Manifest
 from coach_pipeline.pipeline.active_run import ActiveRun
-from coach_pipeline.pipeline.untuned import Untuned
+from coach_pipeline.pipeline.untuned import export_untuned_like
 from coach_pipeline.recipes.catalogue import find_recipe
 from coach_pipeline.registry.gate import CurrentModel
 from coach_pipeline.registry.versions import Registry
@@ -26,11 +24,10 @@ class Baseline:
 
 
 def score_untuned(active: ActiveRun, manifest: Manifest) -> Baseline:
-    """The run's own manifest, so the same classes and prompts, with the graph before training."""
-    untuned = Untuned(active.recipe, active.run.job(), active.context)
-    exported = untuned.export(partial(shutil.copyfile, active.path(files.DATASET)), active.emit)
-    manifest = replace(manifest.with_fields(precisions={}), hashes=exported.artifacts)
-    return _score(active, "the untuned model", ModelFolder(untuned.folder, manifest))
+    """With the run's own classes, prompts and choice of precision."""
+    folder, exported = export_untuned_like(active, active.emit)
+    manifest = replace(manifest, hashes=exported.artifacts)
+    return _score(active, "the untuned model", ModelFolder(folder, manifest))
 
 
 def score_current(

@@ -17,7 +17,7 @@ from coach_pipeline.execution.run_folder import EXPORTED, SCORED
 from coach_pipeline.pipeline.active_run import ActiveRun
 from coach_pipeline.pipeline.precisions import choose_precisions
 from coach_pipeline.pipeline.predictions import valid_predictions
-from coach_pipeline.pipeline.untuned import Untuned, export_job
+from coach_pipeline.pipeline.untuned import export_job, exporting_untuned_meanwhile
 from coach_pipeline.reporting.summary import Parity
 from coach_pipeline.runtime.model_folder import ModelFolder, require_whole
 
@@ -43,7 +43,7 @@ def export(active: ActiveRun, keeps_thresholds: bool = False) -> Manifest:
             chosen = _with_thresholds(active, active.manifest)
         except BaseException:
             if not manifest:
-                active.run.remove(*EXPORTED, files.UNTUNED)
+                active.run.remove(*EXPORTED)
                 active.manifest = active.model = None
             raise
         if chosen != manifest:
@@ -75,11 +75,15 @@ def _export_anew(active: ActiveRun) -> Manifest:
     run, record, valid = active.run, active.run.record(), active.splits["valid"]
     if altered := altered_files(run.folder, record.artifacts):
         raise ModelError(f"{run.folder / altered[0]} is missing or damaged. Train again.")
-    run.remove(*EXPORTED, *SCORED, files.UNTUNED)
-    artifacts, results = _run_trainer(active)
+    run.remove(*EXPORTED, *SCORED)
+    job, runner = export_job(active.recipe, run.job(), active.context, active.emit)
+    with exporting_untuned_meanwhile(active):
+        result = execute(job, run, runner, active.emit, active.stop)
     lineage = lineage_of(record.job, record.results.get("changes", []))
-    fields = results | active.task.describe_data(active.splits)
-    folder = ModelFolder(run.folder, Manifest(active.recipe.name, artifacts, {}, lineage, fields))
+    fields = (result.results or {}) | active.task.describe_data(active.splits)
+    folder = ModelFolder(
+        run.folder, Manifest(active.recipe.name, result.artifacts, {}, lineage, fields)
+    )
 
     active.emit(Notice(message="Checking the ONNX model against PyTorch."))
     active.model = active.load(active.recipe, folder, "fp32")
@@ -92,20 +96,6 @@ def _export_anew(active: ActiveRun) -> Manifest:
     if parity.faults:
         raise ParityError(parity)
     return replace(choose_precisions(active, folder), parity=parity.measured)
-
-
-def _run_trainer(active: ActiveRun) -> tuple[dict[str, str], dict[str, Any]]:
-    """While the trainer is up, it exports the untuned model too, if evaluation will want that."""
-    trained, prefix = active.run.job(), f"{files.UNTUNED}/"
-    untuned = Untuned(active.recipe, trained, active.context)
-    job, runner = export_job(active.recipe, trained, active.context, active.emit)
-    job.also_untuned = active.compares and not untuned.is_cached
-    result = execute(job, active.run, runner, active.emit, active.stop)
-    own = {name: h for name, h in result.artifacts.items() if not name.startswith(prefix)}
-    if theirs := {n.removeprefix(prefix): h for n, h in result.artifacts.items() if n not in own}:
-        untuned.adopt(active.path(files.UNTUNED), theirs)
-    active.run.remove(files.UNTUNED)
-    return own, result.results or {}
 
 
 def _with_thresholds(active: ActiveRun, manifest: Manifest) -> Manifest:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from coach_pipeline.contract.errors import InputError, SettingsError
@@ -13,7 +13,7 @@ from coach_pipeline.execution.device_queue import acquire_device
 from coach_pipeline.pipeline.export import lineage_of
 from coach_pipeline.pipeline.project import Project
 from coach_pipeline.pipeline.training import make_plan
-from coach_pipeline.pipeline.untuned import Untuned
+from coach_pipeline.pipeline.untuned import export_untuned
 from coach_pipeline.recipes.catalogue import find_recipe
 from coach_pipeline.reporting.summary import Summary
 from coach_pipeline.runtime.model_folder import ModelFolder
@@ -82,7 +82,7 @@ def prelabel(
         if model_dir:
             folder = ModelFolder.open(model_dir)
         else:
-            folder, threshold = _zero_shot_model(project)
+            folder, threshold = zero_shot_model(project)
             min_confidence = threshold if min_confidence is None else min_confidence
         recipe = find_recipe(folder.manifest.recipe)
         model = recipe.model_type(Sessions(folder, project.settings.device, "auto"))
@@ -106,17 +106,17 @@ def _checked(project: Project, out: Path) -> Path:
     return check_output_file(out, ())
 
 
-def _zero_shot_model(project: Project) -> tuple[ModelFolder, float]:
+def zero_shot_model(project: Project) -> tuple[ModelFolder, float]:
     """The base weights as a model, and its threshold."""
     recipe, params, context = project.recipe, project.params(), project.context
     if not recipe.zero_shot:
         raise SettingsError("Only a detector can pre-label images. Set `model` to owlvit or sam3.")
     native = {k: v for k, v in recipe.zero_shot.params.items() if k not in params.model_fields_set}
-    params = params.model_copy(update={**native, "prompts": {}})
+    params = params.model_copy(update={**native, "prompts": {}, "precisions": []})
     plan = make_plan(recipe, _NoExamples(), context, params, project.emit).starting_from(None, None)
-    untuned = Untuned(recipe, plan.job, context, use="zero-shot")
-    exported = untuned.export(plan.dataset.write, project.emit)
+    unshared = replace(recipe, untuned_params=None)  # The gate's has a dataset's classes.
+    folder, exported = export_untuned(unshared, plan.job, plan.dataset.write, context, project.emit)
     manifest = Manifest(
         recipe.name, exported.artifacts, {}, lineage_of(plan.job, []), exported.results
     )
-    return ModelFolder(untuned.folder, manifest), recipe.zero_shot.threshold
+    return ModelFolder(folder, manifest), recipe.zero_shot.threshold

@@ -1,25 +1,32 @@
 """The model as it is before training, which the gate sets a tuned one against."""
 
 import shutil
+import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from coach_pipeline.contract import files
-from coach_pipeline.contract.events import Listener, Notice
+from coach_pipeline.contract.events import Listener, Notice, ignore
 from coach_pipeline.contract.hashes import altered_files, json_sha256
 from coach_pipeline.contract.job import Job
 from coach_pipeline.contract.stored import Stored
-from coach_pipeline.execution.base_weights import find_again
+from coach_pipeline.execution.base_weights import base_files, find_again
 from coach_pipeline.execution.context import RunContext, cache_folder, training_device
 from coach_pipeline.execution.execute import execute
 from coach_pipeline.execution.run_folder import Run, work_key
 from coach_pipeline.execution.runners import Runner, choose_runner
+from coach_pipeline.pipeline.active_run import ActiveRun
 from coach_pipeline.recipes.base import AnyRecipe
+from coach_pipeline.runtime.devices import usable_cores
 from coach_pipeline.storage.locks import holding
 
 _RECORD = "untuned.json"
+_MAX_BYTES_AT_ONCE = 10**9  # Of base weights. An export takes about three times that in memory.
 
 
 class UntunedExport(Stored):
@@ -27,53 +34,60 @@ class UntunedExport(Stored):
     results: dict[str, Any]
 
 
-class Untuned:
-    """Its place in the cache."""
-
-    def __init__(
-        self, recipe: AnyRecipe, like: Job, context: RunContext, use: str = "gate"
-    ) -> None:
-        self._recipe, self._like, self._context = recipe, like, context
-        key: object = work_key(like)
-        if recipe.untuned_params is not None:
-            shape = [like.params.get(name) for name in recipe.untuned_params]
-            trainer = like.trainer_key or like.image_digest
-            key = [use, like.recipe, like.base and like.base.sha256, trainer, shape]
-        self.folder = cache_folder(context) / files.UNTUNED / json_sha256(key)[:16]
-
-    @property
-    def is_cached(self) -> bool:
-        return (self.folder / _RECORD).exists()
-
-    def adopt(self, folder: Path, artifacts: dict[str, str]) -> None:
-        """Take the files that a tuned model's export made beside its own."""
-        with self._locked():
-            for name in artifacts:
-                (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
-                shutil.move(folder / name, self.folder / name)
-            UntunedExport(artifacts=artifacts, results={}).write(self.folder / _RECORD)
-
-    def export(self, write_dataset: Callable[[Path], object], emit: Listener) -> UntunedExport:
-        """Only if the cache lacks it."""
-        with self._locked():
-            kept = UntunedExport.read_or_none(self.folder / _RECORD)
-            if kept and kept.artifacts and not altered_files(self.folder, kept.artifacts):
-                return kept
+def export_untuned(
+    recipe: AnyRecipe,
+    like: Job,
+    write_dataset: Callable[[Path], object],
+    context: RunContext,
+    emit: Listener,
+    stop: threading.Event | None = None,
+) -> tuple[Path, UntunedExport]:
+    """Into the cache, unless it is there."""
+    key: object = work_key(like)
+    if recipe.untuned_params is not None:
+        shape = [like.params.get(name) for name in (*recipe.untuned_params, "precisions")]
+        trainer = like.trainer_key or like.image_digest
+        key = [like.recipe, like.base and like.base.sha256, trainer, like.device, shape]
+    place = Run(cache_folder(context) / "untuned" / json_sha256(key)[:16])
+    # Another machine may be exporting this very model.
+    with holding(place.folder / ".queue"), place.locked():
+        kept = UntunedExport.read_or_none(place.folder / _RECORD)
+        if not (kept and kept.artifacts) or altered_files(place.folder, kept.artifacts):
             emit(Notice(message="Exporting the untuned model."))
-            job, runner = export_job(self._recipe, self._like, self._context, emit)
-            write_dataset(self.folder / files.DATASET)
-            result = execute(
-                job.model_copy(update={"untuned": True}), Run(self.folder), runner, emit
-            )
-            exported = UntunedExport(artifacts=result.artifacts, results=result.results or {})
-            exported.write(self.folder / _RECORD)
-            return exported
+            job, runner = export_job(recipe, like, replace(context, container_name=None), emit)
+            write_dataset(place.folder / files.DATASET)
+            result = execute(job.model_copy(update={"untuned": True}), place, runner, emit, stop)
+            kept = UntunedExport(artifacts=result.artifacts, results=result.results or {})
+            kept.write(place.folder / _RECORD)
+    return place.folder, kept
 
-    @contextmanager
-    def _locked(self) -> Iterator[None]:
-        # Another machine may be exporting this very model.
-        with holding(self.folder / ".queue"), Run(self.folder).locked():
+
+def export_untuned_like(
+    active: ActiveRun, emit: Listener, stop: threading.Event | None = None
+) -> tuple[Path, UntunedExport]:
+    copy = partial(shutil.copyfile, active.path(files.DATASET))
+    return export_untuned(active.recipe, active.run.job(), copy, active.context, emit, stop)
+
+
+@contextmanager
+def exporting_untuned_meanwhile(active: ActiveRun) -> Iterator[None]:
+    """Tracing takes one core, so two exports side by side take as long as one.
+
+    Any failure is left for evaluation to meet again, and report.
+    """
+    base, stop = active.run.job().base, threading.Event()
+    weights = (
+        base_files(Path(base.folder)) if base and base.folder and Path(base.folder).is_dir() else []
+    )
+    is_light = sum(path.stat().st_size for path in weights) < _MAX_BYTES_AT_ONCE
+    with ThreadPoolExecutor(1) as pool:
+        if active.compares and is_light and usable_cores() > 1:
+            pool.submit(export_untuned_like, active, ignore, stop)
+        try:
             yield
+        except BaseException:
+            stop.set()
+            raise
 
 
 def export_job(

@@ -65,6 +65,8 @@ def main() -> int:
     if job.processes > 1 and "TORCHELASTIC_RUN_ID" not in os.environ:
         become_torchrun(job.processes)
     os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(arguments.cache / "compiled"))
+    if "train" not in job.steps:  # Two exports may run at once, and spinning threads stall both.
+        os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
     reporter = Reporter.take_stdout()
     lifeline = Lifeline()

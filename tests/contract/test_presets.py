@@ -2,11 +2,11 @@ import pytest
 import torch
 
 from coach_pipeline import CocoRoboflow, OwlVit, OwlVitParams, RunContext
-from coach_pipeline.contract.events import drain
+from coach_pipeline.contract.events import ignore
 from coach_pipeline.contract.recipes.owlvit import PRESETS
 from coach_pipeline.execution.runners import LocalRunner
 from coach_pipeline.home.settings import Layer, merge_params
-from coach_pipeline.pipeline.plan import make_plan
+from coach_pipeline.pipeline.training import make_plan
 from coach_trainer.detection.recipe import params_of
 from coach_trainer.loop import precision
 from tests.support.sessions import make_session
@@ -48,13 +48,13 @@ def test_the_first_releases_images_and_runs_get_its_parameters(
     context = RunContext(tmp_path, runner="local")
     asked = OwlVitParams(checkpoint=small_owlvit, seed=3)
     arguments = OwlVit, CocoRoboflow.validate(dataset), context, asked
-    job = drain(make_plan(*arguments)).job
+    job = make_plan(*arguments, ignore).job
     assert job.params["refiner_crops"] > 0
     if what == "image":
         monkeypatch.setattr(LocalRunner, "is_first_release", True)
     else:
         job.model_copy(update={"params": FIRST_DEFAULTS}).write(tmp_path / "job.json")
-    stated = drain(make_plan(*arguments)).job.params
+    stated = make_plan(*arguments, ignore).job.params
     assert stated.items() >= (FIRST_DEFAULTS | {"seed": 3}).items()
     assert not stated.keys() & set(OwlVitParams.added)
     read = OwlVitParams.of_job(stated)

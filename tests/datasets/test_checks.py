@@ -157,3 +157,28 @@ def test_a_turned_photo_is_checked_upright(dataset):
     assert check(dataset)["ok"]
     Image.new("RGB", (480, 360)).save(dataset / TRAIN, exif=exif)
     assert "Upright, it is 360 x 480" in problems(dataset)["size-mismatch"]["message"]
+
+
+@pytest.mark.parametrize("look_alikes", [1, 30])
+def test_a_copy_is_a_leak_however_many_look_alikes_lie_beside_it(dataset, look_alikes):
+    original = Image.open(min(dataset.glob("valid/*.jpg")))
+    pictures = {"copy.bmp": original, "z-mirror.png": ImageOps.mirror(original)}
+    for number in range(look_alikes):
+        (alike := original.copy()).putpixel((number, 0), (0, 0, 0))
+        pictures[f"{'az'[number % 2]}{number}.png"] = alike
+    with edit_labels(dataset) as coco:
+        for id_, (name, picture) in enumerate(pictures.items(), start=100):
+            picture.save(dataset / "train" / name)
+            coco["images"].append({"id": id_, "file_name": name})
+    with pytest.raises(DatasetError, match=r"in train as train/copy\.bmp"):
+        ImageDataset.validate(dataset)
+    kept = {path.name for path in ImageDataset.validate(dataset, drop_leaks=True).files()}
+    assert pictures.keys() - kept == {"copy.bmp"}
+
+
+def test_more_objects_than_the_model_can_find_at_once_are_warned_of(dataset):
+    with edit_labels(dataset) as coco:
+        boxes = [[20 * (n % 21), 30 * (n // 21), 18, 18] for n in range(189)]
+        coco["annotations"] += [{"image_id": 1, "category_id": 2, "bbox": box} for box in boxes]
+    assert "more objects than the 144" in coach("check", dataset).stdout
+    assert "more objects than" not in coach("check", dataset, "--set=tile_size=256").stdout

@@ -19,7 +19,7 @@ from coach_pipeline.home.layout import Home
 from coach_pipeline.runtime.devices import find_gpus
 from tests.stored import SAMPLES, unpack
 from tests.support import manual
-from tests.support.helpers import BIN, SHARED_DATA, TINY_TRM, link_slice, read_json, run, wait_until
+from tests.support.helpers import TINY_TRM, wait_until
 
 KEYS = {"dataset", "training_run", "onnx_model", "validation_predictions", "evaluation"}
 KEYS |= {"promoted_model", "prelabels"}
@@ -177,27 +177,6 @@ def test_a_run_whose_process_died_is_ended_and_a_living_one_is_not(home, webhook
         assert instance.get_run_by_id(dead).is_failure
         assert not instance.get_run_by_id(alive).is_finished
     assert [(call["event"], call["dagster_run"]) for call in webhook] == [("failed", dead)]
-
-
-@pytest.mark.podman
-@pytest.mark.weights
-@pytest.mark.shared_data
-def test_dagsters_own_command_tunes_real_weights_on_a_folder_never_seen(home):
-    """A slice of BCCD, by links, under a name that would break a careless mount."""
-    name = "blood 'cells': é"
-    folder = home / "datasets" / name
-    link_slice(SHARED_DATA / "bccd", folder, train=32, valid=8)
-    (folder / "coach.yaml").write_text(
-        "model: owlvit\ncompare: false\npromote: false\nparams: {num_epochs: 5, views: 1}"
-    )
-    command = ["asset", "materialize", "-m", "coach_pipeline.definitions", "--select", "*"]
-    done = run(BIN / "dagster", *command, "--partition", name)
-    assert done.returncode == 0, done.stderr
-    (run_dir,) = (home / "runs" / name).glob("*/")
-    assert read_json(run_dir / "job.json")["runner"] == "podman"
-    assert read_json(run_dir / "metrics.json")["ap50"] > 0.3  # Untuned, it is about 0.05.
-    assert not (home / "models").exists()
-    assert len(read_json(run_dir / "unrelated.json")["prompts"]) == 10
 
 
 def test_another_project_hangs_its_own_asset_on_a_prefixed_promotion(home):

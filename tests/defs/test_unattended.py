@@ -1,4 +1,4 @@
-"""One `coach ui`, with its real daemon, podman and a browser. Each test goes on from the last.
+"""One `coach ui`, with its real daemon, podman and a browser.
 
 `make screenshots` runs the browser's test on BCCD, and keeps what it sees.
 """
@@ -50,7 +50,9 @@ def tick_that_says(ui, name, words, since=0):
     return wait_until(ticks, 150)[0]
 
 
-def test_a_slow_copy_gives_one_run_and_a_model_whatever_lies_beside_it(ui, scratches):
+@pytest.fixture(scope="module")
+def first_runs(ui, scratches):
+    """Those that a slow copy has given, once one has finished."""
     datasets = ui.home / "datasets"
     (datasets / "broken.zip").write_text("not a zip file")
     shutil.copytree(scratches, datasets / "upload.tmp")
@@ -59,13 +61,23 @@ def test_a_slow_copy_gives_one_run_and_a_model_whatever_lies_beside_it(ui, scrat
         target.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(source, target)
         time.sleep(0.8)  # In all, more than twice the time to settle.
-    assert [run["status"] for run in finished(ui, NAME, 1)] == ["SUCCESS"]
+    return finished(ui, NAME, 1)
+
+
+def test_a_slow_copy_gives_one_run_and_a_model_whatever_lies_beside_it(ui, first_runs):
+    assert [run["status"] for run in first_runs] == ["SUCCESS"]
     assert OwlVit.load(ui.home / "models" / NAME / "current").classes == ["scratch", "pit"]
     assert [run["status"] for run in ui.runs("broken")] == ["FAILURE"]
-    assert len(ui.runs()) == 2
+    assert not ui.runs("upload.tmp")
 
 
-def test_dagster_shows_what_is_out_of_date(ui):
+@pytest.fixture
+def earlier(ui, first_runs):
+    """How many runs the dataset has had."""
+    return len(ui.runs(NAME))
+
+
+def test_dagster_shows_what_is_out_of_date(ui, first_runs):
     def status():
         asset = '{ assetNodeOrError(assetKey: {path: ["training_run"]}) { ... on AssetNode {'
         return ui.ask(f'{asset} staleStatus(partition: "{NAME}") }} }} }}')["assetNodeOrError"]
@@ -79,19 +91,19 @@ def test_dagster_shows_what_is_out_of_date(ui):
     assert status() == {"staleStatus": "STALE"}
 
 
-def test_touching_the_files_gives_no_run(ui):
-    tick = tick_that_says(ui, "dataset_folders", "Nothing new")
+def test_touching_the_files_gives_no_run(ui, earlier):
+    tick = tick_that_says(ui, "dataset_folders", "Nothing new", since=time.time())
     for path in (ui.home / "datasets" / NAME).rglob("*"):
         path.touch()
     for words in (f"Waiting for {NAME}", "Nothing new"):
         tick = tick_that_says(ui, "dataset_folders", words, since=tick["timestamp"])
-    assert len(ui.runs()) == 2
+    assert len(ui.runs(NAME)) == earlier
 
 
-def test_a_changed_label_gives_one_run_and_the_current_model_is_scored_again(ui):
+def test_a_changed_label_gives_one_run_and_the_current_model_is_scored_again(ui, earlier):
     with edit_labels(ui.home / "datasets" / NAME, "valid") as coco:
         coco["annotations"][0]["bbox"][0] += 25
-    _, second = finished(ui, NAME, 2)
+    (second,) = finished(ui, NAME, earlier + 1)[earlier:]
     assert (second["status"], second["tags"]["coach/reason"]) == ("SUCCESS", "the data changed")
     verdict = read_json(ui.home / "runs" / NAME / second["tags"]["coach/run"] / "gate.json")
     scores = verdict["current"] and [verdict["current"][key] for key in ("now", "when_promoted")]
@@ -159,14 +171,14 @@ def test_a_run_from_the_ui_streams_its_loss_and_terminate_keeps_the_checkpoint(u
     assert run_dir.name not in run("podman", "ps", "--all", "--format=json").stdout
 
 
-def test_the_schedule_skips_and_says_why_until_a_setting_changes(ui):
-    unchanged = f"Skipped {NAME}: the data, the settings, the base weights and the image are"
+def test_the_schedule_skips_and_says_why_until_a_setting_changes(ui, earlier):
+    unchanged = f"Skipped {NAME}: the data, the settings, the base weights and the trainer are"
     tick = tick_that_says(ui, "retraining", unchanged)
     assert "Skipped broken: " in tick["skipReason"]
-    assert len(ui.runs(NAME)) == 2
+    assert len(ui.runs(NAME)) == earlier
     with (ui.home / "coach.yaml").open("a") as settings:
         settings.write("class_margin: 0.1\n")
-    third = finished(ui, NAME, 3)[2]
+    (third,) = finished(ui, NAME, earlier + 1)[earlier:]
     assert (third["status"], third["tags"]["coach/reason"]) == ("SUCCESS", "the settings changed")
     assert third["tags"]["dagster/schedule_name"] == "retraining"
     assert len(ui.runs("broken")) == 1

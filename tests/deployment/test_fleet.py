@@ -1,13 +1,11 @@
-"""One `coach fleet`: real PostgreSQL, Redis, daemon, podman and two workers.
-
-Each test goes on from the last.
-"""
+"""`coach fleet`: real PostgreSQL, Redis, daemon, podman and two workers."""
 
 import json
 import re
 import shutil
 import signal
 import time
+from contextlib import ExitStack
 
 import psutil
 import pytest
@@ -24,19 +22,44 @@ pytestmark = [pytest.mark.podman, pytest.mark.fleet]
 
 
 @pytest.fixture(scope="module")
-def fleet(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("fleet")
-    (folder / "home/datasets").mkdir(parents=True)
+def with_workers(tmp_path_factory):
+    """Tests share a fleet, until one needs more workers than an earlier one has left."""
     params = TINY_TRM | {"num_epochs": 2, "learning_rate": 0.01}
     settings = {"model": "trm", "runner": "podman", "settle_seconds": 1, "params": params}
-    (folder / "home/coach.yaml").write_text(json.dumps(settings))
-    with Deployment(folder / "home", folder / "log", "fleet") as deployment:
-        wait_until(lambda: deployment.ticks("dataset_folders"), 300)
-        yield deployment
+    last = None
+
+    def with_workers(count):
+        nonlocal last
+        if not (last and last.process.poll() is None and len(workers(last)) >= count):
+            stack.close()
+            (home := tmp_path_factory.mktemp("fleet") / "home").joinpath("datasets").mkdir(
+                parents=True
+            )
+            (home / "coach.yaml").write_text(json.dumps(settings))
+            last = stack.enter_context(Deployment(home, home.with_name("log"), "fleet"))
+            wait_until(lambda: last.ticks("dataset_folders"), 300)
+        return last
+
+    with ExitStack() as stack:
+        yield with_workers
+
+
+def workers(fleet):
+    children = (p for p in psutil.Process(fleet.process.pid).children() if p.status() != "zombie")
+    return [process for process in children if "worker" in process.cmdline()]
+
+
+@pytest.fixture
+def fleet(with_workers):
+    return with_workers(2)
 
 
 @pytest.fixture
 def variables(fleet):
+    return variables_of(fleet)
+
+
+def variables_of(fleet):
     lines = local_variables(Home(fleet.home)).read_text().splitlines()
     return dict(line.split("=", 1) for line in lines)
 
@@ -47,11 +70,10 @@ def drop(fleet, name, settings, size=32):
     hidden.rename(hidden.with_name(name))
 
 
-def finished(fleet, count, name=None):
+def finished(fleet, count, name):
     def runs():
-        time.sleep(2)
         found = fleet.runs(name)
-        return sum(one["status"] in FINISHED for one in found) >= count and found
+        return found if sum(one["status"] in FINISHED for one in found) >= count else time.sleep(2)
 
     return wait_until(runs, 900)
 
@@ -72,14 +94,14 @@ def start_a_long_run(fleet, name):
 def test_six_datasets_dropped_at_once_are_each_trained_once_on_both_workers(fleet):
     for number in range(6):  # One goes through the gate, which takes a second export.
         drop(fleet, f"set-{number}", {"promote": number == 0}, size=32 + number)
-    runs = finished(fleet, 6)
+    runs = [one for number in range(6) for one in finished(fleet, 1, f"set-{number}")]
     assert sorted(one["tags"]["dagster/partition"] for one in runs) == [
         f"set-{n}" for n in range(6)
     ]
     assert {one["status"] for one in runs} == {"SUCCESS"}
     trainers = [name for one in runs for name in workers_of(fleet, one["id"], "training_run")]
     assert (len(trainers), set(trainers)) == (6, {"worker-1", "worker-2"})
-    assert len(list(fleet.home.glob("runs/*/*/metrics.json"))) == 6
+    assert len(list(fleet.home.glob("runs/set-?/*/metrics.json"))) == 6
     assert list(fleet.home.glob("runs/set-0/*/gate.json"))
     assert not list(fleet.home.rglob("*.db"))
 
@@ -93,16 +115,17 @@ def test_terminate_reaches_the_container_on_a_worker(fleet):
 
 
 def test_a_sweep_runs_its_trials_on_the_workers_and_gates_only_the_winner(fleet):
-    command = ["sweep", "set-1", "--trials=3", "--range=learning_rate=1e-3..0.03:log", "--json"]
+    drop(fleet, "swept", {"auto_train": False})
+    command = ["sweep", "swept", "--trials=3", "--range=learning_rate=1e-3..0.03:log", "--json"]
     done = run(BIN / "coach", *command, "--set=promote=true", COACH_HOME=fleet.home)
     assert done.returncode == 0, done.stderr
     result = json.loads(done.stdout)
     assert "2 at a time" in done.stderr
     assert result["best"]["score"] == max(trial["score"] for trial in result["trials"])
-    assert [str(path.parent) for path in fleet.home.glob("runs/set-1/*/gate.json")] == [
+    assert [str(path.parent) for path in fleet.home.glob("runs/swept/*/gate.json")] == [
         result["run_dir"]
     ]
-    runs = {one["tags"].get("coach/trial"): one for one in fleet.runs("set-1")[1:]}
+    runs = {one["tags"].get("coach/trial"): one for one in fleet.runs("swept")}
     assert {name: one["status"] for name, one in runs.items()} == dict.fromkeys(
         ["1", "2", "3", "winner"], "SUCCESS"
     )
@@ -167,14 +190,14 @@ def test_a_dagster_home_on_sqlite_is_refused_and_the_fleets_keeps_its_connection
     assert len(sessions) == 1
     (tmp_path / "dagster.yaml").touch()
     monkeypatch.setenv("DAGSTER_HOME", str(tmp_path))
-    assert "not on PostgreSQL" in coach("train", fleet.home / "datasets/set-2").stderr
+    drop(fleet, "by-hand", {"auto_train": False})
+    assert "not on PostgreSQL" in coach("train", fleet.home / "datasets/by-hand").stderr
 
 
 def test_a_killed_workers_run_resumes_from_its_checkpoint_on_the_other(fleet):
     run_id, folder = start_a_long_run(fleet, "long")
     (first,) = workers_of(fleet, run_id, "training_run")
-    children = psutil.Process(fleet.process.pid).children()
-    (victim,) = (process for process in children if f"--name={first}" in process.cmdline())
+    (victim,) = (process for process in workers(fleet) if f"--name={first}" in process.cmdline())
     for process in [victim, *victim.children(recursive=True)]:
         process.send_signal(signal.SIGKILL)
 
@@ -189,7 +212,8 @@ def test_a_killed_workers_run_resumes_from_its_checkpoint_on_the_other(fleet):
     assert read_json(folder.folder / "model.json")["recipe"] == "trm"
 
 
-def test_the_fleet_listens_on_loopback_alone_and_leaves_nothing_running(fleet, variables):
+def test_the_fleet_listens_on_loopback_alone_and_leaves_nothing_running(with_workers):
+    variables = variables_of(fleet := with_workers(1))
     parts = psutil.Process(fleet.process.pid).children(recursive=True)
     pids, sockets = {part.pid for part in parts}, psutil.net_connections()
     listening = {one.laddr for one in sockets if one.status == "LISTEN" and one.pid in pids}

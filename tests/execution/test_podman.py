@@ -22,7 +22,7 @@ from coach_pipeline import (
     TrainingError,
 )
 from coach_pipeline.contract.errors import Interrupted
-from coach_pipeline.contract.events import drain
+from coach_pipeline.contract.events import ignore
 from coach_pipeline.execution import images, leftovers, process
 from coach_pipeline.execution.run_folder import Run
 from coach_pipeline.runtime import devices
@@ -122,7 +122,7 @@ def test_a_silent_container_is_stopped(start, monkeypatch):
 
 
 def test_only_this_homes_leftover_containers_are_removed(home, tmp_path, name):
-    image = drain(images.ensure(OwlVit, "cpu")).id
+    image = images.ensure(OwlVit, "cpu", None, ignore).id
     ours, theirs = RunContext("."), RunContext(".", cache_dir=tmp_path / "another home")
     owners = {"left": ours, "working": ours, "foreign": theirs}
     for role, context in owners.items():
@@ -167,7 +167,7 @@ def test_two_runs_never_share_a_folder_and_another_container_is_left_alone(start
 
 @pytest.mark.skipif(bool(devices.find_gpus()), reason="this machine has a GPU")
 def test_a_gpu_that_cdi_cannot_pass_is_an_error_with_the_fix(start, monkeypatch):
-    image = drain(images.ensure(OwlVit, "cpu")).reference
+    image = images.ensure(OwlVit, "cpu", None, ignore).reference
     monkeypatch.setattr(devices, "find_gpus", lambda: ["GPU 0"])
     with pytest.raises(SetupError, match="nvidia-ctk cdi generate"):
         list(start(image=image))

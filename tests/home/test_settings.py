@@ -183,3 +183,9 @@ def test_a_partition_key_cannot_leave_the_home(linked, name):
 def test_prompts_may_all_be_commented_out(tmp_path):
     (tmp_path / "coach.yaml").write_text("params:\n  prompts:\n    # RBC: red blood cell\n")
     assert merge_params([read_layer(tmp_path)], OwlVitParams).prompts == {}
+
+
+@pytest.mark.parametrize("name", ["num_epochs", "learning_rate", "max_grad_norm", "tile_overlap"])
+def test_true_is_not_a_number(name):
+    with pytest.raises(SettingsError, match=f"Bad parameter {name}=True"):
+        Sam3Params(**{name: True})

@@ -24,10 +24,9 @@ from coach_pipeline import (
 from coach_pipeline.automation.attempts import last_attempt
 from coach_pipeline.automation.contents import list_dataset
 from coach_pipeline.automation.watch import unseen
-from coach_pipeline.contract.events import drain
 from coach_pipeline.execution.run_folder import Run
 from coach_pipeline.home.layout import Home
-from coach_pipeline.pipeline.plan import make_plan
+from coach_pipeline.pipeline.training import make_plan
 from tests.support import layouts
 from tests.support.helpers import ANNOTATIONS, coach, pycocotools_ap, read_json
 
@@ -130,11 +129,8 @@ def test_training_starts_from_an_earlier_run(owlvit_run, scratches, tmp_path):
     first = next(e for e in Trainer().train(OwlVit, data, context, params) if isinstance(e, Epoch))
     assert first.metrics["ap"] == pytest.approx(owlvit_run.fp32_ap, abs=0.005)
     with pytest.raises(SettingsError, match="set its own lora_rank=8"):
-        drain(
-            make_plan(
-                OwlVit, data, context, OwlVitParams(checkpoint=owlvit_run.folder, lora_rank=4)
-            )
-        )
+        other = OwlVitParams(checkpoint=owlvit_run.folder, lora_rank=4)
+        make_plan(OwlVit, data, context, other, ignore)
 
 
 def test_a_failed_parity_check_blocks_all_after_it_and_leaves_no_model(
@@ -147,6 +143,7 @@ def test_a_failed_parity_check_blocks_all_after_it_and_leaves_no_model(
     (home / "coach.yaml").write_text("runner: local")
     run = home / owlvit_run.folder.relative_to(owlvit_run.home)
     (run / "model.json").unlink()
+    shutil.rmtree(home / "cache/predictions")
     apply = Preprocessing.apply  # The host now sees other pixels than the trainer does.
     monkeypatch.setattr(Preprocessing, "apply", lambda self, image: apply(self, image) // 2)
     with dg.DagsterInstance.ephemeral() as instance:

@@ -53,7 +53,7 @@ def test_resume_goes_on_with_the_runs_own_parameters_and_then_says_finished(kill
     with pytest.raises(TrainingError, match="Nothing is training"):
         Control(killed.folder).stop()
     job = read_json(killed.folder / "job.json")
-    (killed.folder / "job.json").write_text(json.dumps(job | {"image_digest": "an older one"}))
+    (killed.folder / "job.json").write_text(json.dumps(job | {"trainer_key": "an older one"}))
     done = resume(home, "--json")
     assert json.loads(done.stdout)["run_dir"] == str(killed.folder)
     assert "Going on from step" in done.stderr

@@ -10,27 +10,18 @@ import pytest
 from PIL import Image
 
 from coach_pipeline import CocoRoboflow, Epoch, OwlVit, OwlVitParams, RunContext, Trainer
-from coach_pipeline.contract.events import drain
 from coach_pipeline.deployment.processes import free_port
 from coach_pipeline.execution import images
 from coach_pipeline.execution.image_build import build_folder
 from coach_pipeline.recipes import catalogue
+from tests.stored import RELEASE, unpack
 from tests.support.helpers import BIN, ROOT, coach, is_listening, read_json, run, train, wait_until
 
 
-@pytest.mark.podman
-def test_another_packages_recipe_gets_the_assets_and_the_command_line(tmp_path, home):
+def train_the_sorter(example, tmp_path, home):
+    """Returns what `coach predict` prints for the rusty parts."""
     site = tmp_path / "site"
-    installed = run(
-        sys.executable,
-        "-m",
-        "pip",
-        "install",
-        "--no-deps",
-        "--target",
-        site,
-        ROOT / "examples/sorter",
-    )
+    installed = run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, example)
     assert installed.returncode == 0, installed.stderr
     for split in ("train", "valid"):
         for name, colour in (("rusty", (170, 70, 20)), ("clean", (150, 160, 190))):
@@ -49,7 +40,27 @@ def test_another_packages_recipe_gets_the_assets_and_the_command_line(tmp_path, 
     found = run(
         BIN / "coach", "predict", trained.folder, tmp_path / "parts/valid/rusty", PYTHONPATH=site
     )
-    assert json.loads(found.stdout)["categories"] == [{"id": 1, "name": "rusty"}]
+    assert trained.result["promoted"]
+    scored = run(BIN / "coach", "evaluate", trained.folder, tmp_path / "parts", PYTHONPATH=site)
+    assert "accuracy 1.000" in scored.stdout
+    script = "import sys, coach_pipeline as c; print(type(c.load_model(sys.argv[1])).__name__)"
+    assert (
+        run(sys.executable, "-c", script, trained.folder, PYTHONPATH=site).stdout == "SorterModel\n"
+    )
+    return found.stdout
+
+
+@pytest.mark.podman
+def test_another_packages_task_and_recipe_get_the_assets_and_the_command_line(tmp_path, home):
+    lines = train_the_sorter(ROOT / "examples/sorter", tmp_path, home).splitlines()
+    assert [json.loads(line)["result"]["rusty"] > 0.5 for line in lines] == [True] * 4
+
+
+@pytest.mark.podman
+def test_the_released_example_runs_unchanged(tmp_path, home):
+    example = unpack(RELEASE, tmp_path / "stored").folder / "release/examples/sorter"
+    found = json.loads(train_the_sorter(example, tmp_path, home))
+    assert found["categories"] == [{"id": 1, "name": "rusty"}]
 
 
 def test_a_broken_package_fails_only_its_own_model(tmp_path, dataset):
@@ -111,7 +122,7 @@ def test_a_pushed_image_is_pinned_and_pulled_once(registry, tmp_path, monkeypatc
     address, server = registry
     (context := tmp_path / "tiny").mkdir()
     (context / "Containerfile").write_text(f"FROM scratch\nCOPY Containerfile /{server.pid}")
-    list(build_folder(context, tag := f"localhost/coach-test-{server.pid}"))
+    build_folder(context, tag := f"localhost/coach-test-{server.pid}", ignore)
     monkeypatch.setattr(images, "image_tag", lambda *_: tag)
     pinned = coach("image", "push", "owlvit", f"{address}/coach:v1").stdout.strip()
     assert pinned.startswith(f"{address}/coach@sha256:")
@@ -119,7 +130,7 @@ def test_a_pushed_image_is_pinned_and_pulled_once(registry, tmp_path, monkeypatc
     try:
         for pulls in (True, False):
             events = []
-            image = drain(images.ensure(OwlVit, "cpu", pinned), events.append)
+            image = images.ensure(OwlVit, "cpu", pinned, events.append)
             assert (image.digest, bool(events)) == (pinned.partition("@")[2], pulls)
             server.terminate()
             server.wait()

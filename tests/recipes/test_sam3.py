@@ -1,5 +1,6 @@
 """The true SAM 3 architecture at a small size, through podman, LoRA, export and ONNX Runtime."""
 
+import json
 import sys
 from pathlib import Path
 
@@ -13,6 +14,8 @@ from transformers.models.sam3.modeling_sam3 import Sam3Model
 
 from coach_pipeline import Epoch, ImagePrompt, InputError, LoraPreset, ModelError, Sam3, Sam3Params
 from coach_pipeline.execution.run_folder import Run
+from coach_pipeline.home.layout import Home
+from coach_pipeline.registry.export import export_version
 from coach_pipeline.vision.masks import decode_mask
 from coach_trainer.pretrained.lora import add_lora
 from coach_trainer.recipes.sam3.losses import ImagePromptPair, layer_losses
@@ -164,16 +167,22 @@ class TestTuned:
         assert shapes[patches.output[0]].dim[0].dim_param == "batch"
         assert sum(node.op_type == "MultiHeadAttention" for node in graph.node) == 5
 
-        engine = model._engine
+        engine = model.engine
         pixels = [engine.description.preprocessing.apply(Image.open(path)) for path in images[:3]]
-        inputs = engine.ask(("scratch", "pit", "dog"), 0.3, 100).inputs | {
+        inputs = engine.encode_prompts(("scratch", "pit", "dog"), 0.3, 100).chunks[0].inputs | {
             "prompt_cache": np.empty((0, 32, 64), "f")
         }
-        outputs = engine.session.run({"images": np.stack(pixels), **inputs})
+        outputs = model.run({"images": np.stack(pixels), **inputs})
         singles = model.infer_batch(images[:3], ["scratch", "pit", "dog"], min_confidence=0.3)
         assert outputs["masks"].shape == (3, max(map(len, singles)), 64, 64)
         for scores, single in zip(outputs["scores"], singles, strict=True):
             np.testing.assert_allclose(scores[: len(single)], single.scores, atol=1e-4)
+
+    def test_its_exported_folder_gives_the_same_masks(self, tuned, images, tmp_path):
+        export_version(Home(tuned.home).registry("scratches"), 1, folder := tmp_path / "shipped")
+        line = json.loads(run(sys.executable, folder / "predict.py", images[0]).stdout)
+        expected = Sam3.load(tuned.folder).infer(images[0]).mask_rles
+        assert [one["segmentation"] for one in line["found"]] == list(expected) != []
 
     def test_it_equals_transformers_own_path(self, tuned, model, images, small_sam3, tmp_path):
         paths = [*images[:4], tmp_path / "tall.png", tmp_path / "small.png"]

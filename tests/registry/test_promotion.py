@@ -6,61 +6,28 @@ import random
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from html import unescape
 
 import dagster as dg
 import pytest
 
 from coach_pipeline import Epoch, OwlVit
+from coach_pipeline.automation.cleaning import clean
 from coach_pipeline.automation.webhook import notify
-from coach_pipeline.contract.events import drain
 from coach_pipeline.execution.run_folder import Run
 from coach_pipeline.home.layout import Home
-from coach_pipeline.pipeline.evaluation import report_on_run
 from coach_pipeline.pipeline.project import Project
 from coach_pipeline.pipeline.promotion import promote
-from coach_pipeline.registry.gate import CurrentModel, GateRules, Scores, find_faults
 from tests.support.helpers import coach, edit_labels, read_json, train
 
 NAME = "scratches"
-
-
-def scores(ap, mask_ap=None, **classes):
-    overall = {"ap": ap} | ({"mask_ap": mask_ap} if mask_ap else {})
-    return Scores(overall=overall, per_class=classes or {"a": ap, "b": ap})
-
-
-@pytest.mark.parametrize(
-    ("candidate", "now", "fault"),
-    [
-        (scores(0.5), scores(0.5), None),
-        (scores(0.6, a=0.45, b=0.7, new=0.6), scores(0.5), None),
-        (scores(0.6, a=None, b=0.6), scores(0.5, a=None, b=0.5), None),
-        (scores(0.4999), scores(0.5), "Its ap, 0.4999, is below version 1's 0.5000."),
-        (scores(0.6, a=0.44, b=0.76), scores(0.5), "on a, 0.440, is more than 0.05 below"),
-        (scores(0.6, b=0.6), scores(0.5, b=0.5), "no longer finds a"),
-        (scores(0.6, 0.3), scores(0.5, 0.4), "Its mask_ap, 0.300, is below"),
-        (scores(0.2), scores(0.15), "under 50% of the 0.500"),
-        (scores(None), scores(0.5), "not measurable"),
-        (scores(0.6), None, "cannot be compared"),
-    ],
-)
-def test_the_gate_gives_each_reason(candidate, now, fault):
-    rival = CurrentModel(version=1, when_promoted=scores(0.5), now=now)
-    faults = list(find_faults(candidate, scores(0.1), rival, GateRules()))
-    assert [fault in found for found in faults] == ([True] if fault else [])
-
-
-def test_a_first_model_must_beat_the_untuned_one():
-    assert not list(find_faults(scores(0.11), scores(0.1), None, GateRules()))
-    (fault,) = find_faults(scores(0.1), scores(0.1), None, GateRules())
-    assert "does not beat the untuned model" in fault
 
 
 @pytest.fixture(scope="module")
 def shuffled(tmp_path_factory, owlvit_run, scratches):
     """The same home, after its training labels were dealt out to the wrong images."""
     home = shutil.copytree(owlvit_run.home, tmp_path_factory.mktemp("gate") / "home", symlinks=True)
-    shutil.rmtree(home / "cache/scores")
+    shutil.rmtree(home / "cache/predictions")
     (folder := home / "datasets" / NAME).unlink()
     shutil.copytree(scratches, folder)
     with edit_labels(folder) as coco:
@@ -108,11 +75,28 @@ def test_shuffled_labels_are_refused_and_current_is_untouched(shuffled, owlvit_r
         assert (current / name).read_bytes() == (owlvit_run.folder / name).read_bytes()
     rival = read_json(shuffled.folder / "gate.json")["current"]
     assert rival["now"]["overall"]["ap"] == owlvit_run.result["metrics"]["ap"]
-    assert "Exporting the untuned model" not in shuffled.progress
+    assert len(list(shuffled.home.glob("cache/untuned/*"))) == 1
     with dg.DagsterInstance.from_config(str(shuffled.home / "dagster")) as instance:
         assert instance.get_runs(limit=1)[0].is_success
         (seen,) = instance.fetch_observations(dg.AssetKey("promoted_model"), 9).records
     assert "Version 1 stays current" in seen.asset_observation.metadata["decision"].value
+
+
+def test_the_report_the_gate_and_the_check_agree(shuffled, owlvit_run):
+    reasons, page = (
+        shuffled.result["reasons"],
+        unescape((shuffled.folder / "report.html").read_text()),
+    )
+    with dg.DagsterInstance.from_config(str(shuffled.home / "dagster")) as instance:
+        key = dg.AssetCheckKey(dg.AssetKey("promoted_model"), "passes_gate")
+        check = instance.get_latest_asset_check_evaluation_record(key).evaluation
+    assert (bool(reasons), check.passed, "verdict bad" in page) == (True, False, True)
+    for text in (page, shuffled.result["metrics"]["verdict"], check.metadata["decision"].value):
+        assert all(reason in text for reason in reasons)
+    assert "it did not go live. Version 1 stays current." in page
+    for folder in (owlvit_run.folder, owlvit_run.home / "models" / NAME / "current"):
+        assert "It went live as version 1." in (folder / "report.html").read_text()
+    assert owlvit_run.result["reasons"] == []
 
 
 def test_promotion_by_hand_needs_force_and_a_rollback_sticks(registry, shuffled, webhook):
@@ -123,21 +107,39 @@ def test_promotion_by_hand_needs_force_and_a_rollback_sticks(registry, shuffled,
     assert "no earlier version" in coach("models", "rollback", NAME).stderr
     assert "version 2, which was rolled back" in coach("models", "promote", NAME).stdout
     assert [call["event"] for call in webhook] == ["refused", "promoted", "promoted", "refused"]
+    assert webhook[0]["reasons"] == shuffled.result["reasons"]
+    assert (
+        "It went live as version 2, past the gate" in (registry.path(2) / "report.html").read_text()
+    )
     versions = listed("models", "list")["models"]
     assert [(v["current"], v["forced"], v["rolled_back"]) for v in versions] == [
         (True, False, False),
         (False, True, True),
     ]
     (registry.path(2) / "model.onnx").unlink()
-    assert "missing or damaged" in coach("models", "promote", NAME, "2").stderr
+    assert "model.onnx is missing" in coach("models", "promote", NAME, "2").stderr
     assert registry.current_number() == 1
 
 
-def test_a_new_goal_makes_a_new_version_without_training(registry, owlvit_run):
-    project = Project(Home(), NAME, {"goal": "precision >= 0.01", "compare": False})
-    run = project.find_run(owlvit_run.folder.name)
-    drain(report_on_run(project, run))
-    assert drain(promote(project, run)).verdict.version == 2
+def promote_with(run, **settings):
+    project = Project(Home(), NAME, settings)
+    return promote(project.activate(project.find_run(run.folder.name)), project.registry)
+
+
+def test_a_model_that_was_rolled_back_stays_out_whatever_its_thresholds(registry, shuffled):
+    listed("models", "promote", NAME, "--force")
+    listed("models", "rollback", NAME)
+    promotion = promote_with(shuffled, goal="recall >= 0.01")
+    assert "It is the model of version 2, which was rolled back." in promotion.reasons
+    assert read_json(promotion.run_dir / "model.json") != read_json(registry.path(2) / "model.json")
+
+
+def test_a_new_goal_makes_a_new_version_without_training_unless_it_is_missed(registry, owlvit_run):
+    refused = promote_with(
+        owlvit_run, goal="precision >= 1", goals={"pit": "recall >= 1"}, allow=[]
+    )
+    assert (refused.promoted, "misses the goal" in refused.message) == (False, True)
+    assert promote_with(owlvit_run, goal="precision >= 0.01").version == 2
     old, new = (read_json(registry.path(number) / "model.json") for number in (1, 2))
     assert (old["hashes"] == new["hashes"], old["thresholds"] == new["thresholds"]) == (True, False)
 
@@ -148,7 +150,7 @@ def test_a_reader_never_sees_a_mixed_model_through_100_switches(registry):
 
     def read():
         while not done.is_set():
-            seen.append(OwlVit.load(registry.current)._engine._folder)  # Checks every hash.
+            seen.append(OwlVit.load(registry.current).sessions.folder.path)  # Checks every hash.
 
     with ThreadPoolExecutor() as pool:
         reader = pool.submit(read)
@@ -187,17 +189,45 @@ def test_clean_spares_what_is_promoted_running_or_named(registry, home, shuffled
     assert OwlVit.load(registry.current)
 
 
+def test_clean_leaves_a_run_that_is_waiting_to_be_promoted(registry, home, shuffled, monkeypatch):
+    old, removed = shutil.copytree(shuffled.folder, home / "runs" / NAME / "20200101"), []
+
+    def clean_meanwhile(*arguments):
+        removed.extend(clean(Home(), 0, True, False))
+        return promote(*arguments)
+
+    monkeypatch.setattr("coach_pipeline.pipeline.promotion.promote", clean_meanwhile)
+    assert listed("models", "promote", NAME, old.name, "--force")["version"] == 2
+    assert not removed
+
+
+def test_a_run_whose_images_are_gone_can_still_be_forced(registry, home, shuffled):
+    shutil.rmtree(home / "cache/predictions")
+    run = home / "runs" / NAME / shuffled.folder.name
+    (run / "evaluation.json").unlink()
+    (run / "dataset.json").write_text(
+        (run / "dataset.json").read_text().replace('"path":"/', '"path":"/gone/')
+    )
+    (run / "job.json").write_text(
+        json.dumps(read_json(run / "job.json") | {"dataset_sha256": None})
+    )
+    assert "Cannot read /gone/" in coach("models", "promote", NAME).stderr
+    assert "cannot be evaluated again" in listed("models", "promote", NAME, "--force")["message"]
+    assert OwlVit.load(registry.current).manifest == read_json(run / "model.json")
+
+
 def test_a_retrain_starts_from_the_current_model_but_only_once(registry, owlvit_run, shuffled):
     params = read_json(shuffled.folder / "job.json")["params"]
     params |= {"learning_rate": 1e-9, "num_epochs": 1}
     project, events = Project(Home(), NAME, {"start_from": "current", "params": params}), []
-    run = drain(project.train(None, lambda run: None), events.append)
+    project.emit = events.append
+    run = project.train()
     (epoch,) = (event for event in events if isinstance(event, Epoch))
     # Not exactly: batch norm's statistics move at any rate. From the base, it would be about 0.
     assert epoch.metrics["ap"] == pytest.approx(owlvit_run.result["metrics"]["ap"], abs=0.05)
     assert (run.folder / "initial.pt").read_bytes() == (registry.current / "model.pt").read_bytes()
     listed("models", "promote", NAME, shuffled.folder.name, "--force")
-    assert drain(project.train(None, lambda run: None)) == run
+    assert project.train() == run
 
 
 def test_a_webhook_that_fails_is_a_warning_without_its_secret(webhook, monkeypatch):

@@ -11,6 +11,9 @@ import pytest
 from PIL import Image
 
 from benchmarks.deployment import Deployment
+from coach_pipeline import load_model
+from coach_pipeline.registry.export import export_version
+from tests.stored import RELEASE, unpack
 from tests.support import manual
 from tests.support.helpers import BIN, ROOT, TINY_TRM, read_json, run, wait_until
 
@@ -48,12 +51,12 @@ class Place:
         assert done.returncode == 0, f"{text}\n{done.stderr}"
         return done.stdout
 
-    def follow(self, page):
-        assert manual.runnable(page)
-        for example in manual.runnable(page):
+    def follow(self, examples):
+        for example in examples:
+            text = example.text
             for whole, smaller in SMALLER.items():
-                example.text = example.text.replace(whole, smaller)
-            self.run(example.text, example.language)
+                text = text.replace(whole, smaller)
+            self.run(text, example.language)
 
     def start_home(self, params):
         self.run("coach init")
@@ -90,12 +93,26 @@ def wheel(tmp_path_factory, repository, scratches, small_owlvit):
     place.start_home(
         {"checkpoint": small_owlvit, "image_size": 192, "learning_rate": 0.003, "num_epochs": 8}
     )
+    place.follow(manual.runnable("README"))  # Every other page needs only what this one makes.
     return place
 
 
-@pytest.mark.parametrize("page", manual.ON_IMAGES)
+@pytest.mark.parametrize("page", manual.ON_IMAGES[1:])
 def test_the_wheel_follows_the_manual(wheel, page):
-    wheel.follow(page)
+    assert manual.runnable(page)
+    wheel.follow(manual.runnable(page))
+
+
+def test_the_wheel_follows_the_released_manual(wheel, tmp_path):
+    """An example that today's manual has word for word is run as today's."""
+    release = unpack(RELEASE, tmp_path / "stored").folder / "release"
+    pages, today = sorted(release.rglob("*.md")), {example.text for example in manual.examples()}
+    runnable = [
+        e for page in (*manual.ON_IMAGES, *manual.ON_PUZZLES) for e in manual.runnable(page, pages)
+    ]
+    assert len(runnable) > 10
+    wheel.follow(example for example in runnable if example.text not in today)
+    assert manual.examples([release / "README.md"])[2].text in today  # It needs SAM 3.
 
 
 def test_the_wheel_trained_once_in_podman_and_predicted(wheel):
@@ -130,9 +147,20 @@ def test_the_wheels_ui_shows_the_runs(wheel):
         assert {one["status"] for one in ui.runs("scratches")} == {"SUCCESS"}
 
 
-def test_the_exported_folder_runs_on_four_packages_and_agrees_with_coach(wheel, tmp_path):
-    (line := Place(tmp_path)).install("onnxruntime", "numpy", "pillow", "tokenizers")
-    model = shutil.copytree(wheel.work / "scratch-model", line.work / "model")
+@pytest.fixture(scope="module")
+def line(tmp_path_factory):
+    (place := Place(tmp_path_factory.mktemp("line"))).install(
+        "onnxruntime", "numpy", "pillow", "tokenizers"
+    )
+    return place
+
+
+def test_an_exported_tiled_model_runs_on_four_packages_and_agrees_with_coach(wheel, line):
+    model = line.work / "model"
+    wheel.run(f"coach models export scratches --out {model}")
+    manifest = read_json(model / "model.json") | {"tiling": {"size": 300, "overlap": 0.2}}
+    (model / "model.json").write_text(json.dumps(manifest))
+    (model / "version.json").unlink()
     with Image.open(wheel.work / "part.jpg") as image:
         (exif := Image.Exif())[274] = 6  # Stored on its side.
         image.transpose(Image.Transpose.ROTATE_90).save(line.work / "turned.png", exif=exif)
@@ -157,12 +185,26 @@ def test_the_exported_folder_runs_on_four_packages_and_agrees_with_coach(wheel, 
             assert [left, top, right - left, bottom - top] == pytest.approx(other["bbox"], abs=0.1)
 
 
+def test_an_exported_folder_of_any_recipe_has_load_model(line):
+    script = """if True:
+        import importlib.util, sys
+        sys.path.insert(0, "{}")
+        from coach_pipeline import Detections, load_model
+        print([importlib.util.find_spec(name) for name in ("pydantic", "pycocotools")])
+        print(load_model("{}").infer([1] * 16))
+    """
+    stored = unpack(RELEASE, line.work / "home")
+    export_version(stored.registry("puzzles"), 2, folder := line.work / "puzzles")
+    expected = load_model(folder).infer([1] * 16)
+    assert line.run(script.format(folder, folder), "python") == f"[None, None]\n{expected}\n"
+
+
 def test_a_git_url_trains_predicts_and_sweeps(tmp_path, repository):
     (place := Place(tmp_path)).install("--requirements", repository / "pyproject.toml")
     pip = [sys.executable, "-m", "pip", "--python", place.bin / "python"]
     succeed(*pip, "install", f"git+{repository.as_uri()}")
     place.start_home(TINY_TRM | {"num_epochs": 12, "learning_rate": 0.01})
     for page in manual.ON_PUZZLES:
-        place.follow(page)
+        place.follow(manual.runnable(page))
     assert len((place.work / "answers.jsonl").read_text().splitlines()) == 20
     assert len(list(place.work.glob("coach_home/runs/puzzles/*/training.json"))) == 2

@@ -6,12 +6,13 @@ import pytest
 
 from coach_pipeline import OwlVit, Trm
 from coach_pipeline.automation.attempts import last_attempt
-from coach_pipeline.contract.events import Epoch, Log, drain
-from coach_pipeline.contract.manifest import Manifest
+from coach_pipeline.contract.events import Epoch, Log
+from coach_pipeline.contract.manifest import FORMAT_VERSION
 from coach_pipeline.contract.recipes.trm import PairSplits, TrmReference
-from coach_pipeline.pipeline.project import Project, Speed
+from coach_pipeline.pipeline.predictions import Speed
+from coach_pipeline.pipeline.project import Project
 from coach_pipeline.recipes.catalogue import find_recipe
-from coach_pipeline.tasks.detection.unrelated_prompts import Answers
+from coach_pipeline.tasks.detection.unrelated_prompts import UnrelatedScores
 from coach_pipeline.vision.labels import LabelledImages
 from coach_trainer.loop.weights import read_saved
 from tests import public_names
@@ -26,7 +27,7 @@ def test_every_public_name_is_still_there_and_is_listed():
 
 
 def test_there_is_a_sample_of_each_version_of_the_manifest():
-    newest = Manifest.model_fields["format_version"].default
+    newest = FORMAT_VERSION
     assert {f"manifest-{n}.tar.xz" for n in range(1, newest + 1)} <= {p.name for p in SAMPLES}
 
 
@@ -52,7 +53,7 @@ def test_every_file_of_a_stored_home_opens(stored):
     for name in stored.dataset_names():
         (run,) = stored.all_runs(name)
         assert run.is_trained
-        assert stored.registry(name).history()[0].version == 1
+        assert stored.registry(name).switches().switches[0].version == 1
         assert last_attempt(stored, name).inputs
         assert Speed.read(run.folder / "speed.json").values
         assert sum(isinstance(e, Epoch) for e in run.events()) == run.record().results["epochs"]
@@ -63,7 +64,7 @@ def test_every_file_of_a_stored_home_opens(stored):
         first = next(iter(scores))
         assert scores[first] == pytest.approx(read_json(run.folder / "metrics.json")[first])
     detector, recursive = (stored.all_runs(name)[0].folder for name in ("parts", "puzzles"))
-    assert Answers.read(detector / "unrelated.json").prompts
+    assert UnrelatedScores.read(detector / "unrelated.json").prompts
     assert PairSplits.read(recursive / "dataset.json")
     assert TrmReference.read(recursive / "reference.json")
 
@@ -92,7 +93,7 @@ def test_a_stored_run_can_be_resumed_with_the_work_that_it_began(stored):
         "params": {"checkpoint": str(stored.folder / "base")},
     }
     before = run.job().params
-    assert drain(Project(stored, "parts", overrides).train(None, lambda run: None)) == run
+    assert Project(stored, "parts", overrides).train() == run
     assert run.job().params == before
 
 
@@ -140,7 +141,7 @@ def test_an_export_is_whole_or_refused_and_overwrites_nothing(newest, tmp_path, 
         (["prats"], "Nothing has been promoted"),
         (["parts", "--version=7"], "has no version 7"),
         (["parts", f"--out={weights.parent}/x"], "inside the registry"),
-        (["parts", "--out=other"], f"{weights} is missing or damaged"),
+        (["parts", "--out=other"], f"{weights} is missing"),
     ):
         refused = coach("models", "export", *arguments)
         assert (refused.exit_code, cause in refused.stderr) == (1, True)

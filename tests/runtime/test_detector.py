@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 from pycocotools.coco import COCO
 
-from coach_pipeline import ImagePrompt, InputError, ModelError, OwlVit, Sam3, SetupError
+from coach_pipeline import ImagePrompt, InputError, ModelError, OwlVit, Sam3, SetupError, load_model
 from coach_pipeline.runtime import devices
 from coach_pipeline.runtime.prefetch import prefetched
 from coach_pipeline.runtime.session import OnnxSession
@@ -148,10 +148,84 @@ def test_cuda_never_falls_back_in_silence(shipped, monkeypatch, caplog):
         OwlVit.load(shipped, device="cuda")
     monkeypatch.setattr(devices, "find_gpus", lambda: ["GPU 0"])  # A card without its libraries.
     with pytest.raises(SetupError, match="`cuda` extra"):
-        OnnxSession(lambda _: shipped / "model.onnx", "cuda")
-    session = OnnxSession(lambda _: shipped / "model.onnx", "auto")
+        OwlVit.load(shipped, device="cuda").sessions.get()
+    session = OwlVit.load(shipped).sessions.get()
     assert (session.provider, session.fell_back) == ("CPUExecutionProvider", True)
     assert "Running on the CPU" in caplog.text
+
+
+def edit_manifest(folder, **fields):
+    (path := folder / "model.json").write_text(json.dumps(read_json(path) | fields))
+
+
+def test_weak_candidates_of_one_class_push_out_no_defect_of_another(model, shipped, images):
+    everything = model.infer(ImagePrompt(images[0], min_confidence=0))
+    first = everything[0].label
+    defect = next(one for one in everything if one.label != first)
+    edit_manifest(shipped, thresholds={first: 1.0, defect.label: defect.score})
+    found = OwlVit.load(shipped, precision="fp32").infer(ImagePrompt(images[0], max_detections=1))
+    assert (list(found), found.truncated) == ([defect], False)
+
+
+def test_nothing_is_cut_at_the_stored_thresholds_and_any_other_cut_is_said(shipped, images, caplog):
+    edit_manifest(
+        shipped, thresholds={"scratch": 0, "pit": 0}, tiling={"size": 180, "overlap": 0.1}
+    )
+    model = OwlVit.load(shipped, precision="fp32")
+    assert (len(whole := model.infer(images[0])) > 189, whole.truncated) == (True, False)
+    assert not caplog.text
+    cut = model.infer(ImagePrompt(images[0], min_confidence=0))
+    assert (len(cut), cut.truncated, "more than 100 detections" in caplog.text) == (100, True, True)
+    out = shipped.parent / "found.json"
+    done = coach("predict", shipped, images[0], "--max-detections=5", "--json", "--out", out)
+    assert (json.loads(done.stdout)["truncated"], "more than 5" in done.stderr) == (1, True)
+
+
+@pytest.mark.parametrize("is_recorded", [True, False])
+@pytest.mark.parametrize(
+    ("size", "warns"), [((20_000, 200), True), ((4000, 3000), True), ((600, 400), False)]
+)
+def test_an_image_unlike_the_training_set_is_warned_of(shipped, size, warns, is_recorded, caplog):
+    if not is_recorded:
+        edit_manifest(shipped, image_sizes=None)
+    OwlVit.load(shipped).infer(Image.new("L", size))
+    assert ("is unlike the training set's" in caplog.text) == warns
+
+
+def test_one_image_is_not_a_batch(model, images):
+    image = Image.open(images[0])
+    for one in (np.array(image), np.array(image.convert("L")), image, images[0], top(image)):
+        with pytest.raises(InputError, match="For one, use infer"):
+            model.infer_batch(one)
+    assert len(model.infer_batch(np.stack([np.array(image)] * 2))) == 2
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"thresholds": {"scratch": 8.12, "pit": 0.5}},
+        {"thresholds": {"scratch": float("nan"), "pit": 0.5}},
+        {"thresholds": {}},
+        {"classes": []},
+        {"preprocessing": {"size": 97, "resample": "bicubic"}},
+        {"tiling": {"size": 0, "overlap": 0.2}},
+        {"precisions": {"CPUExecutionProvider": {"chosen": "int4"}}},
+        {"hashes": {"../model.onnx": "0"}},
+    ],
+    ids=str,
+)
+def test_an_impossible_value_in_the_manifest_is_refused_by_name(shipped, images, fields):
+    edit_manifest(shipped, **fields)
+    with pytest.raises(ModelError, match=r"model\.json is damaged"):
+        load_model(shipped, "cpu").infer(images[0])
+
+
+def test_predict_loads_its_model_once(shipped, images, opened_graphs):
+    assert (
+        coach("predict", shipped, *images * 3, images[0].parents[1], "--precision=fp32").exit_code
+        == 0
+    )
+    assert opened_graphs == [shipped / "model.onnx"]
 
 
 def test_decoding_stays_a_bounded_way_ahead():
@@ -201,7 +275,7 @@ def test_a_model_frees_its_session_as_soon_as_it_is_dropped(owlvit_run, scratche
     try:
         model = OwlVit.load(owlvit_run.folder)
         model.infer(min(scratches.glob("valid/*.jpg")))
-        session = weakref.ref(model._engine.session)
+        session = weakref.ref(model.sessions.get())
         del model
         assert session() is None
     finally:

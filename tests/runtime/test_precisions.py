@@ -6,15 +6,15 @@ import onnx
 import pytest
 
 from coach_pipeline import ImagePrompt, ModelError, OwlVit, SettingsError, SetupError
-from coach_pipeline.contract.events import drain
 from coach_pipeline.contract.hashes import file_sha256
-from coach_pipeline.recipes.precisions import choose_precisions, loses_little
+from coach_pipeline.contract.manifest import Manifest
+from coach_pipeline.pipeline.precisions import choose_precisions, loses_little
 from coach_pipeline.runtime import devices, providers
-from coach_pipeline.runtime.model_folder import read_manifest
+from coach_pipeline.runtime.model_folder import ModelFolder
 from coach_pipeline.runtime.session import OnnxSession
 from coach_trainer.export.onnx_graph import save_variant
 from coach_trainer.export.precisions import REWRITES
-from tests.support.helpers import coach
+from tests.support.helpers import activate, coach
 
 CPU = "CPUExecutionProvider"
 
@@ -23,11 +23,11 @@ CPU = "CPUExecutionProvider"
 def folder(owlvit_run, tmp_path):
     """The run as it was before a precision was chosen, with both faster graphs."""
     folder = shutil.copytree(owlvit_run.folder, tmp_path / "model")
-    manifest = read_manifest(folder).model_copy(update={"precisions": {}})
+    manifest = Manifest.read(folder).with_fields(precisions={})
     for precision, rewrite in REWRITES.items():
         save_variant(folder, name := f"model.{precision}.onnx", rewrite)
         manifest.hashes[name] = file_sha256(folder / name)
-    manifest.write(folder / "model.json")
+    manifest.write(folder)
     return folder
 
 
@@ -41,7 +41,7 @@ def best_scores(model, images):
 
 
 def test_the_export_scores_int8_and_uses_what_it_chose(owlvit_run):
-    choice = read_manifest(owlvit_run.folder).precisions[CPU]
+    choice = Manifest.read(owlvit_run.folder).fields["precisions"][CPU]
     ap = {precision: scores["ap"] for precision, scores in choice["scores"].items()}
     assert choice["chosen"] == ("int8" if ap["int8"] >= ap["fp32"] - 0.01 else "fp32")
     assert OwlVit.load(owlvit_run.folder, device="cpu").precision == choice["chosen"]
@@ -73,9 +73,9 @@ def test_a_graph_that_loses_accuracy_is_recorded_and_removed(folder, factor):
         if tensor.name in scales:
             tensor.raw_data = (onnx.numpy_helper.to_array(tensor) * np.float32(factor)).tobytes()
     onnx.save(graph, path)
-    manifest = drain(choose_precisions(folder, read_manifest(folder), "cpu"))
-    assert list(manifest.precisions) == [CPU]  # fp16 is never chosen unscored.
-    assert manifest.precisions[CPU]["chosen"] == "fp32"
+    manifest = choose_precisions(activate(folder), ModelFolder.open(folder))
+    assert list(manifest.fields["precisions"]) == [CPU]  # fp16 is never chosen unscored.
+    assert manifest.fields["precisions"][CPU]["chosen"] == "fp32"
     assert sorted(manifest.hashes) == ["model.onnx", "model.onnx_data", "tokenizer.json"]
     assert not list(folder.glob("model.*.onnx"))
 
@@ -96,7 +96,7 @@ def test_the_rule_for_choosing(ours, exact, expected):
 
 def test_a_chosen_graph_may_be_left_behind_but_not_damaged(folder, caplog):
     choice = {CPU: {"chosen": "int8", "scores": {}}}
-    read_manifest(folder).model_copy(update={"precisions": choice}).write(folder / "model.json")
+    Manifest.read(folder).with_fields(precisions=choice).write(folder)
     assert OwlVit.load(folder, device="cpu").precision == "int8"
     (folder / "model.int8.onnx").write_bytes(b"torn")
     with pytest.raises(ModelError, match=r"model\.int8\.onnx is truncated"):

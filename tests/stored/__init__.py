@@ -5,7 +5,9 @@ from pathlib import Path
 
 from coach_pipeline.home.layout import Home
 
-SAMPLES = sorted(Path(__file__).parent.glob("*.tar.xz"))
+SAMPLES = sorted(Path(__file__).parent.glob("manifest-*.tar.xz"))
+# It also has a stopped run, a version to roll back, a fleet's settings and that release's manual.
+RELEASE = Path(__file__).with_name("release-37e6f2b.tar.xz")
 
 
 def unpack(sample, home):

@@ -16,7 +16,14 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from benchmarks.deployment import wait_until  # noqa: F401
+from coach_pipeline import RunContext
 from coach_pipeline.cli import main
+from coach_pipeline.contract.events import ignore
+from coach_pipeline.contract.hashes import file_sha256
+from coach_pipeline.execution.run_folder import Run
+from coach_pipeline.pipeline.active_run import ActiveRun
+from coach_pipeline.recipes.catalogue import find_recipe
+from coach_pipeline.registry.gate import GateRules
 
 ROOT = Path(__file__).resolve().parents[2]
 SHARED_DATA = ROOT.parent / "shared" / "data"
@@ -105,3 +112,15 @@ def containers(name):
 def is_listening(port):
     with socket.socket() as client:
         return client.connect_ex(("127.0.0.1", port)) == 0
+
+
+def activate(run_dir, **rules):
+    """A run, ready for the pipeline's stages."""
+    run, context = Run(run_dir), RunContext(run_dir, runner="local", device="cpu")
+    recipe = find_recipe(run.job().recipe)
+    return ActiveRun(run, recipe, context, GateRules(**rules), None, run_dir.name, ignore)
+
+
+def hashes_below(folder):
+    files = filter(Path.is_file, folder.rglob("*"))
+    return {str(path.relative_to(folder)): file_sha256(path) for path in files}

@@ -19,16 +19,15 @@ class Example:
     excuse: str
 
 
-def examples():
+def examples(pages=PAGES):
     block = re.compile(r"(?:<!-- ([^\n]*) -->\n)?```(\w+)\n(.*?)```", re.DOTALL)
     return [
         Example(page.stem, language, text, excuse)
-        for page in PAGES
+        for page in pages
         for excuse, language, text in block.findall(page.read_text())
     ]
 
 
-def runnable(page):
-    return [
-        e for e in examples() if e.page == page and e.language in ("sh", "python") and not e.excuse
-    ]
+def runnable(page, pages=PAGES):
+    found = examples(pages)
+    return [e for e in found if e.page == page and e.language in ("sh", "python") and not e.excuse]

@@ -17,8 +17,8 @@ from coach_pipeline import (
     Trm,
     TrmParams,
 )
-from coach_pipeline.contract.events import drain
-from coach_pipeline.pipeline.plan import make_plan
+from coach_pipeline.contract.events import ignore
+from coach_pipeline.pipeline.training import make_plan
 from coach_trainer.host.lifeline import Lifeline
 from coach_trainer.job.steps import run_job
 from coach_trainer.loop.weights import read_saved
@@ -69,7 +69,7 @@ def test_twenty_kills_change_no_bit_of_the_weights(name, tmp_path, sudoku, scrat
         params = OwlVitParams(
             checkpoint=small_owlvit, image_size=64, **shared, num_epochs=20, batch_size=1
         )
-    plan = drain(make_plan(recipe, data, context, params))
+    plan = make_plan(recipe, data, context, params, ignore)
     _, unbroken = finish(plan, tmp_path / "unbroken")
     assert finish(plan, tmp_path / "twin") == (1, unbroken)
 

@@ -125,9 +125,7 @@ class DetectorTrainer(RecipeTrainer):
         session, precisions = self._session, self.params.precisions
         if precisions is None:
             precisions = ["fp16" if session.device.type == "cuda" else "int8"]
-        if session.job.untuned:
-            precisions = []
-        else:
+        if not session.job.untuned:
             self._write_reference()
         session.emit(Progress(task="Writing the ONNX graph", done=0, total=1))
         merge_lora(self.model)

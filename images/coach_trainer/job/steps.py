@@ -2,7 +2,7 @@
 
 import pkgutil
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ import torch
 
 from coach_pipeline.contract import files
 from coach_pipeline.contract.errors import SetupError
-from coach_pipeline.contract.events import Artifact, Event, Finished, Notice, Started
+from coach_pipeline.contract.events import Event, Finished, Started
 from coach_pipeline.contract.job import Job
 from coach_trainer.host.lifeline import Lifeline
 from coach_trainer.job.session import RecipeTrainer, Session
@@ -49,20 +49,14 @@ def run_job(
     session = Session(job, run, cache, base, host_root, device, emit, lifeline)
     for step in job.steps:
         emit(Started(task=step, device=device.type, device_name=device_name))
-        results = _train(session) if step == "train" else _export(session)
-        if job.also_untuned:
-            _export_untuned(session)
+        torch.manual_seed(job.params["seed"])
+        recipe: RecipeTrainer = pkgutil.resolve_name(job.trainer)(session)
+        results = _train(recipe, session) if step == "train" else _export(recipe, session)
         emit(Finished(task=step, results=results))
 
 
-def _build(session: Session) -> RecipeTrainer:
-    torch.manual_seed(session.job.params["seed"])
-    recipe: RecipeTrainer = pkgutil.resolve_name(session.job.trainer)(session)
-    return recipe
-
-
-def _train(session: Session) -> dict[str, Any]:
-    job, recipe = session.job, _build(session)
+def _train(recipe: RecipeTrainer, session: Session) -> dict[str, Any]:
+    job = session.job
     if job.initial_sha256:
         load_weights(recipe.model, session.run / files.INITIAL_WEIGHTS, recipe.optional_weights)
     loop = Loop(
@@ -94,24 +88,8 @@ def _train(session: Session) -> dict[str, Any]:
     return {name: value for name, value in results.items() if value is not None}
 
 
-def _export(session: Session) -> dict[str, Any]:
-    recipe = _build(session)
+def _export(recipe: RecipeTrainer, session: Session) -> dict[str, Any]:
     if not session.job.untuned:
         load_weights(recipe.model, session.run / files.WEIGHTS)
     recipe.model.eval()
     return recipe.export()
-
-
-def _export_untuned(session: Session) -> None:
-    """Into a folder of its own, which saves the host a second start of the trainer."""
-
-    def emit(event: Event) -> None:
-        if isinstance(event, Artifact):
-            event = Artifact(name=f"{files.UNTUNED}/{event.name}", sha256=event.sha256)
-        session.emit(event)
-
-    emit(Notice(message="Exporting the untuned model."))
-    (folder := session.run / files.UNTUNED).mkdir()
-    (folder / files.DATASET).symlink_to(f"../{files.DATASET}")
-    job = session.job.model_copy(update={"untuned": True})
-    _export(replace(session, job=job, run=folder, emit=emit))

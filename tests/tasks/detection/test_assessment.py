@@ -15,14 +15,14 @@ from playwright.sync_api import expect, sync_playwright
 
 from benchmarks.intervals import coverage, simulate
 from coach_pipeline.contract.hashes import file_sha256
-from coach_pipeline.reporting.page import Background
+from coach_pipeline.reporting.page import Background, Verdict, render
 from coach_pipeline.tasks.detection import mistakes
 from coach_pipeline.tasks.detection.metrics import score_detections
-from coach_pipeline.tasks.detection.report import render_detector, suspects_csv
-from coach_pipeline.tasks.detection.split_results import Assessment
-from coach_pipeline.tasks.detection.thresholds import Choice, Curve, choose
-from coach_pipeline.tasks.detection.unrelated_prompts import Answers, Listening
-from coach_pipeline.tasks.options import Goal
+from coach_pipeline.tasks.detection.report import sections, suspects_csv
+from coach_pipeline.tasks.detection.split_results import SplitResults
+from coach_pipeline.tasks.detection.thresholds import Curve, Threshold, choose
+from coach_pipeline.tasks.detection.unrelated_prompts import PromptCheck, UnrelatedScores
+from coach_pipeline.tasks.options import EvaluationOptions, Goal
 from coach_pipeline.vision.average_precision import Matches, average_precision
 from coach_pipeline.vision.labels import Annotation, Sample, Split
 from tests.tasks.detection.test_metrics import random_case
@@ -43,10 +43,10 @@ def split_of(*images, classes=2):
 
 
 def assess(split, results, threshold=0.5, **rivals):
-    names = NAMES[: len(split.category_ids)]
+    split.classes = NAMES[: len(split.category_ids)]
     others = {name: Matches(split, theirs) for name, theirs in rivals.items()}
-    choices = [Choice(threshold, "Given.")] * len(names)
-    return Assessment(names, split, Matches(split, results), choices, others)
+    thresholds = [Threshold(threshold, "Given.")] * len(split.classes)
+    return SplitResults(split, Matches(split, results), thresholds, others)
 
 
 @pytest.fixture
@@ -59,8 +59,11 @@ def page_of(tmp_path):
         file = {"path": str(path), "sha256": file_sha256(path)}
         split.samples = [replace(sample, **file) for sample in split.samples]
         assessment = assess(split, results, **rivals)
-        scores = score_detections(assessment.classes, split, results, with_masks=False)
-        return assessment, render_detector(Background(NAMES[0]), scores, assessment, None)
+        scores, verdict = (
+            score_detections(split, results),
+            Verdict("good", assessment.findings()[0]),
+        )
+        return assessment, render(Background(NAMES[0]), verdict, scores, sections(assessment, None))
 
     return page_of
 
@@ -88,17 +91,56 @@ def test_the_intervals_hold_the_truth_about_as_often_as_they_say():
     assert all(0.88 <= share < 1 for share in held), held
 
 
-def test_the_verdict_needs_enough_images():
+def test_a_lead_is_believed_only_with_enough_images():
     split, (better, worse) = simulate(0, 200)
-    assert assess(split, better, a=worse).verdict()[0] == "good"
-    tone, sentences = assess(split, worse, a=[], b=better).verdict()
-    assert (tone, sentences[:2]) == (
-        "bad",
-        ["Do not ship it: it is worse than b.", "It is better than a."],
-    )
+    assert assess(split, better, a=worse).findings()[1]
+    sentences, _ = assess(split, worse, a=[], b=better).findings()
+    assert sentences[:2] == ["It is worse than b.", "It is better than a."]
     split, (better, worse) = simulate(0, 5)
-    tone, sentences = assess(split, better, a=worse).verdict()
-    assert (tone, sentences[0]) == ("unsure", "The validation set is too small to tell it from a.")
+    sentences, is_sure = assess(split, better, a=worse).findings()
+    assert (is_sure, sentences[0]) == (False, "The validation set is too small to tell it from a.")
+
+
+def objections(objects, found, score=0.9, false_alarms=0, **options):
+    """The first class is always found. Of the second's objects, only some are."""
+    box = (10, 10, 50, 50)
+    split = split_of([(0, box)], *[[(1, box)]] * objects)
+    results = [result(0, 0, box, 0.9), *(result(1 + n, 1, box, score) for n in range(found))]
+    results += [result(0, 1, box, 0.99)] * false_alarms
+    return [
+        (o.kind, o.reason) for o in assess(split, results).objections(EvaluationOptions(**options))
+    ]
+
+
+def test_a_class_that_is_never_found_is_named_once_there_are_enough_objects_to_tell():
+    assert objections(28, 0) == [("missed_class", "It never finds =1+1: none of 28 objects.")]
+    assert objections(28, 28, score=0.4) == objections(28, 0)  # All are under the threshold.
+    assert "but for 1 by chance among 90 false" in objections(28, 1, false_alarms=90)[0][1]
+    assert objections(4, 0) == objections(28, 1) == []
+
+
+def test_a_goal_is_judged_at_the_stored_threshold():
+    ((kind, reason),) = objections(10, 8, goals={"=1+1": "recall >= 0.9"})
+    assert (kind, "for =1+1: its recall is 0.800 (0.490 to 0.943)" in reason) == (
+        "missed_goal",
+        True,
+    )
+    assert objections(10, 9, goal="recall >= 0.9") == objections(0, 0, goal="recall >= 0.9") == []
+    assert "is not measurable" in objections(0, 0, goals={"=1+1": "recall >= 0.9"})[0][1]
+    assert "precision is 0.500" in objections(5, 5, false_alarms=5, goal="precision >= 0.9")[0][1]
+
+
+def test_perfect_predictions_of_1000_objects_score_1():
+    boxes = [(16 * (n % 40), 16 * (n // 40), 9, 9) for n in range(1000)]
+    split = split_of([(0, box) for box in boxes])
+    results = [result(0, 0, box, 0.9) for box in boxes]
+    assert (split.detection_limit, average_precision(split, results)[0].ap) == (2000, 1)
+
+
+def test_a_limit_that_cuts_above_a_threshold_is_said():
+    split, results = split_of([(0, (1, 1, 9, 9))]), [result(0, 0, (1, 1, 9, 9), 0.9)] * 100
+    assert "limit of 100 scored" in " ".join(assess(split, results).findings()[0])
+    assert "limit" not in " ".join(assess(split, results, threshold=0.95).findings()[0])
 
 
 @pytest.mark.parametrize(
@@ -117,11 +159,8 @@ def test_a_threshold_meets_its_goal_or_says_that_it_cannot(goal, least, most, is
     scores = {0: 0.9, 1: 0.8, 4: 0.7, 2: 0.4, 5: 0.2}
     curve = Curve(Matches(split, [result(0, 0, boxes[n], s) for n, s in scores.items()]), 0)
     choice = choose(curve, Goal.parse(goal))
-    assert (choice.threshold, choice.is_met) == (
-        pytest.approx((least + most) / 2, abs=0.002),
-        is_met,
-    )
-    assert is_met or "cannot be met: the most is 0.750" in choice.reason
+    assert choice.value == pytest.approx((least + most) / 2, abs=0.002)
+    assert ("cannot be met: the most is 0.750" not in choice.reason) == is_met
 
 
 @given(st.lists(st.sampled_from(["recall", "f1", ">=", " ", "0", "9", ".", "%", "٣", "e"])))
@@ -179,7 +218,7 @@ def test_a_deleted_and_a_swapped_label_head_the_suspects_and_stay_text_in_csv():
 def test_one_unrelated_answer_in_fifty_images_is_the_most_allowed():
     def listening(fired):
         scores = [[0.1, 0.3]] * fired + [[0.1, 0.1]] * (50 - fired)
-        return Listening(Answers(prompts=["car", "dog"], scores=scores), 0.3)
+        return PromptCheck(UnrelatedScores(prompts=["car", "dog"], scores=scores), 0.3)
 
     assert [listening(n).passed for n in (1, 2)] == [True, False]
     assert listening(2).images_by_prompt == {"car": 0, "dog": 2}
@@ -188,7 +227,7 @@ def test_one_unrelated_answer_in_fifty_images_is_the_most_allowed():
 @pytest.mark.parametrize(
     ("split", "results", "words"),
     [
-        (split_of([(0, (1, 1, 9, 9))], [(1, (1, 1, 9, 9))]), [], "it finds none"),
+        (split_of([(0, (1, 1, 9, 9))], [(1, (1, 1, 9, 9))]), [], "It scores AP 0.000"),
         (split_of([], []), [result(0, 0, (1, 1, 9, 9), 0.9)], "quality is not measurable"),
         (split_of([(0, (1, 1, 9, 9))]), [result(0, 0, (1, 1, 9, 9), 0.9)], "on 1 image."),
     ],

@@ -6,7 +6,7 @@ import pytest
 
 from coach_pipeline import Epoch, Step, Summary
 from coach_pipeline.reporting.curves import Curves
-from coach_pipeline.reporting.page import Background, render_scores
+from coach_pipeline.reporting.page import Background, Verdict, render
 from coach_pipeline.tasks.detection.metrics import score_detections
 from coach_pipeline.tasks.detection.parity import compare
 from coach_pipeline.vision.average_precision import average_precision
@@ -71,10 +71,11 @@ def test_one_perfect_box_scores_1_and_nothing_scores_0():
         category_ids=[0, 1], samples=[Sample(0, "", "", "", 9, 9, (Annotation(0, (1, 1, 5, 5)),))]
     )
     perfect = [{"image_id": 0, "category_id": 0, "bbox": [1, 1, 5, 5], "score": 0.5}]
-    scores = score_detections(["seen", "unseen"], split, perfect, with_masks=True)
+    split.classes = ["seen", "unseen"]
+    scores = score_detections(split, perfect)
     assert scores.values == pytest.approx({"ap": 1, "ap50": 1})
     assert scores.tables["per_class"][1]["ap"] is None
-    assert score_detections(["seen", "unseen"], split, [], with_masks=False).values["ap"] == 0
+    assert score_detections(split, []).values["ap"] == 0
 
 
 @pytest.mark.parametrize(
@@ -112,7 +113,7 @@ def test_a_long_run_draws_a_small_curve():
 def test_names_stay_text_in_any_recipes_report():
     name = "<script>alert(1)</script>"
     scores = Summary({"ap": None}, {"per_class": [{"class": name}]})
-    page = render_scores(Background(name, lineage={"params": name}), scores)
+    page = render(Background(name, lineage={"params": name}), Verdict("bad", [name]), scores, None)
     assert "<script>" not in page
-    assert page.count("&lt;script&gt;") == 4
+    assert page.count("&lt;script&gt;") == 5
     assert "not measurable" in page

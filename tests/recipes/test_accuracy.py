@@ -1,0 +1,66 @@
+"""Each detector on images that it never trained on, with a floor near what it reaches."""
+
+import json
+
+import pytest
+
+from coach_pipeline import ImageDataset, OwlVit, OwlVitParams, RunContext, Sam3, Sam3Params, Trainer
+from coach_pipeline.execution.base_weights import find_fetched
+from coach_pipeline.tasks.detection.synthetic import write_synthetic_scratches
+from coach_trainer.detection import losses, refiner
+from coach_trainer.loop import Loop
+from coach_trainer.recipes import owlvit
+from tests.support.helpers import BIN, SHARED_DATA, link_slice, read_json, run
+from tests.support.sessions import make_session
+from tests.support.small_models import SAM3_MEMORISES
+
+OWLVIT = {"preset": "fast", "num_epochs": 12, "precisions": []}
+OWLVIT_FLOOR = 0.25  # It reaches AP 0.3.
+
+
+@pytest.fixture
+def blood(home):
+    """A slice of BCCD, by links, under a name that would break a careless mount."""
+    link_slice(
+        SHARED_DATA / "bccd", folder := home / "datasets/blood 'cells': é", train=32, valid=16
+    )
+    return folder
+
+
+@pytest.mark.podman
+@pytest.mark.weights
+@pytest.mark.shared_data
+def test_owlvit_learns_blood_cells_through_dagsters_own_command(blood, home):
+    settings = {"model": "owlvit", "compare": False, "promote": False, "params": OWLVIT}
+    (blood / "coach.yaml").write_text(json.dumps(settings))
+    command = ["asset", "materialize", "-m", "coach_pipeline.definitions", "--select", "*"]
+    done = run(BIN / "dagster", *command, "--partition", blood.name)
+    assert done.returncode == 0, done.stderr
+    (run_dir,) = (home / "runs" / blood.name).glob("*/")
+    assert read_json(run_dir / "job.json")["runner"] == "podman"
+    assert read_json(run_dir / "metrics.json")["ap"] > 9 + OWLVIT_FLOOR
+    assert not (home / "models").exists()
+    assert len(read_json(run_dir / "unrelated.json")["prompts"]) == 10
+
+
+@pytest.mark.weights
+@pytest.mark.shared_data
+def test_without_its_box_loss_owlvit_falls_under_that_floor(blood, tmp_path, monkeypatch):
+    for module, name in ((losses, "L1_WEIGHT"), (losses, "GIOU_WEIGHT"), (refiner, "GIOU_WEIGHT")):
+        monkeypatch.setattr(module, name, 0)
+    params, base = OwlVitParams(**OWLVIT), find_fetched(OwlVit.base_model)
+    session = make_session(tmp_path / "run", params, base=base, dataset=blood)
+    assert Loop(owlvit.recipe(session), session.run).train().best.metrics["ap"] < OWLVIT_FLOOR / 200
+
+
+def test_sam3_learns_synthetic_scratches(small_sam3, tmp_path):
+    """With random weights. Without its box loss, its boxes score AP50 0.00."""
+    write_synthetic_scratches(tmp_path / "data", train=96, valid=24, boldness=6)
+    quick = {"num_epochs": 5, "negative_prompts": 0, "precisions": [], "checkpoint": small_sam3}
+    context, data = (
+        RunContext(tmp_path / "run", runner="local"),
+        ImageDataset.validate(tmp_path / "data"),
+    )
+    list(Trainer().train(Sam3, data, context, Sam3Params(**SAM3_MEMORISES | quick)))
+    metrics = Trainer(compare=False, unrelated_prompts=[]).evaluate(context).metrics
+    assert (metrics["ap50"], metrics["mask_ap50"]) > (9.15, 0.2)
