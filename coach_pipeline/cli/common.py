@@ -70,9 +70,9 @@ def gpu_reserved(device: str, purpose: str, emit: "Listener") -> AbstractContext
     from coach_pipeline.execution.device_queue import acquire_device
     from coach_pipeline.runtime.session import inference_device
 
-    if inference_device(device).kind == "cpu":
+    if not (gpus := inference_device(device).gpus):
         return nullcontext()
-    return acquire_device(RunContext(".", gpus="0"), purpose, emit)
+    return acquire_device(RunContext(".", gpus=gpus[0]), purpose, emit)
 
 
 def open_model(model_dir: Path, device: str, precision: str = "auto") -> tuple["AnyRecipe", Any]:

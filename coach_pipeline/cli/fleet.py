@@ -49,21 +49,22 @@ def worker(wanted: Sequence[str], gpus: Sequence[int], slots: int | None, name: 
 def fleet(port: int, workers: int) -> None:
     """Start PostgreSQL, Redis, the UI and workers on this machine, on loopback."""
     from coach_pipeline.cli.progress import display
+    from coach_pipeline.deployment.fleet.joining import slot_gpus
     from coach_pipeline.deployment.fleet.local import run_fleet
     from coach_pipeline.deployment.fleet.services import require_extra
     from coach_pipeline.execution import images, runners
     from coach_pipeline.home.layout import Home
     from coach_pipeline.home.settings import merge_settings
-    from coach_pipeline.runtime.devices import choose_device, find_gpus
+    from coach_pipeline.runtime.devices import choose_device
 
     home = Home()
     require_extra()
     require_free(home, "127.0.0.1", port)
     say(home.create())
     settings = merge_settings([home.layer()])
-    device = choose_device(settings.device).kind
+    device = choose_device(settings.device)
     if runners.uses_podman(settings):
         with display() as show:
-            images.ensure(home.recipe(None), device, settings.image, show)
+            images.ensure(home.recipe(None), device.kind, settings.image, show)
     stop_on_signals()
-    run_fleet(home, port, workers, len(find_gpus()) if device == "cuda" else 0, say)
+    run_fleet(home, port, workers, slot_gpus(device), say)

@@ -29,7 +29,7 @@ class Placement(Options):
         default="auto", description="`cuda`, `cpu`, or `auto`: a GPU if there is one."
     )
     gpus: Annotated[str, Field(pattern=r"^(all|[\w-]+(,[\w-]+)*)$")] | None = Field(
-        default="all", description="The GPUs that training may see: `all`, or indices such as `1`."
+        default="all", description="The GPUs to use: `all`, or nvidia-smi's indices, such as `1`."
     )
     processes: Annotated[int, Field(ge=1, le=64)] | None = Field(
         default=None, description="Processes that share each step. By default, one for each GPU."
@@ -88,4 +88,4 @@ def home_id(context: RunContext) -> str:
 
 
 def training_device(context: RunContext) -> Device:
-    return Device("cpu", "gpus is None") if context.gpus is None else choose_device(context.device)
+    return choose_device(context.device, context.gpus)

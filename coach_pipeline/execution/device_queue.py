@@ -75,12 +75,11 @@ def _wait(
 
 
 def _devices(context: RunContext) -> list[str]:
-    if training_device(context).kind == "cpu":
+    if not (gpus := training_device(context).gpus):
         # A CPU can be shared, so neither homes nor a fleet's slots wait for each other.
         slot = Slot.current()
         return [f"cpu {home_id(context)} {slot.name}" if slot else f"cpu {home_id(context)}"]
-    gpus = str(context.gpus).split(",")
-    # A GPU's UUID does not say which index it has.
+    # A MIG slice's name does not say which card it is part of.
     return [f"gpu {gpu}" for gpu in gpus] if all(map(str.isdecimal, gpus)) else [_EVERY_GPU]
 
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from coach_pipeline.contract.errors import SetupError
 from coach_pipeline.contract.events import Listener
 from coach_pipeline.execution.process import LogTail, run_command
+from coach_pipeline.runtime.devices import find_gpus
 
 _CONTAINERS_CONF = "in containers.conf (or a file that CONTAINERS_CONF names)"
 _WRITE_CDI = "`sudo nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml`"
@@ -33,6 +34,13 @@ def is_installed() -> bool:
 
 def diagnose(output: str) -> str | None:
     return next((fix for sign, fix in _SYMPTOMS.items() if sign.lower() in output.lower()), None)
+
+
+def gpu_options(gpus: Sequence[str]) -> list[str]:
+    """By CDI, since `--gpus all` succeeds even when it passes no GPU."""
+    # Under WSL, `all` is the only name that the CDI file has.
+    are_all = set(gpus) == {str(index) for index in range(len(find_gpus()))}
+    return [f"--device=nvidia.com/gpu={gpu}" for gpu in (["all"] if gpus and are_all else gpus)]
 
 
 def podman(*arguments: str) -> subprocess.CompletedProcess[str]:

@@ -17,12 +17,13 @@ from coach_pipeline.contract.hashes import json_sha256
 from coach_pipeline.contract.job import BaseWeights, Job
 from coach_pipeline.execution import images, leftovers, podman, sources
 from coach_pipeline.execution.base_weights import base_files
-from coach_pipeline.execution.context import Placement, RunContext, cache_folder
+from coach_pipeline.execution.context import Placement, RunContext, cache_folder, training_device
 from coach_pipeline.recipes.base import AnyRecipe
-from coach_pipeline.runtime.devices import Device
+from coach_pipeline.runtime.devices import PCI_ORDER, VISIBLE, Device
 
 TRAINER_PACKAGES = ("torch", "transformers", "peft", "onnx", "onnxscript", "scipy")
 _TRAINER_ENV = {
+    **PCI_ORDER,
     "HF_HUB_OFFLINE": "1",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "PYTHONUNBUFFERED": "1",
@@ -81,8 +82,7 @@ class PodmanRunner:
         if context.memory:
             command += [f"--memory={context.memory}", f"--memory-swap={context.memory}"]
         if job.device == "cuda":
-            # By CDI: `--gpus all` succeeds even when it passes no GPU.
-            command += [f"--device=nvidia.com/gpu={gpu}" for gpu in str(context.gpus).split(",")]
+            command += podman.gpu_options(training_device(context).gpus)
 
         command += [_mount(run, "/coach/run", writable=True)]
         command += [_mount(cache_folder(context), "/coach/cache", writable=True)]
@@ -142,9 +142,7 @@ class LocalRunner:
         environment = {k: v for k, v in os.environ.items() if not k.endswith("_TOKEN")}
         environment |= _TRAINER_ENV
         environment["PYTHONPATH"] = os.pathsep.join(str(path) for path in paths if path)
-        if self.context.gpus not in ("all", None):
-            environment["CUDA_VISIBLE_DEVICES"] = str(self.context.gpus)
-        return environment
+        return environment | {VISIBLE: ",".join(training_device(self.context).gpus)}
 
     def clean_up(self) -> None:
         pass

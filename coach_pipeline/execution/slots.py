@@ -4,6 +4,8 @@ import os
 from dataclasses import dataclass
 from typing import Self
 
+from coach_pipeline.runtime.devices import PCI_ORDER, VISIBLE
+
 _SLOT, _SLOT_GPU = "COACH_SLOT", "COACH_SLOT_GPU"
 
 
@@ -18,9 +20,8 @@ class Slot:
         """For this process and those that it starts."""
         os.environ[_SLOT] = self.name
         if self.gpu is not None:
-            # CUDA then numbers the GPUs as nvidia-smi and CDI do.
-            os.environ["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
-            os.environ["CUDA_VISIBLE_DEVICES"] = os.environ[_SLOT_GPU] = str(self.gpu)
+            os.environ.update(PCI_ORDER)
+            os.environ[VISIBLE] = os.environ[_SLOT_GPU] = str(self.gpu)
 
     @classmethod
     def current(cls) -> Self | None:

@@ -90,7 +90,7 @@ class ActiveRun:
         self, recipe: AnyRecipe, folder: ModelFolder, precision: str = "auto", device: str = ""
     ) -> Model:
         """A GPU may have room for only one, so there this run's own model makes way."""
-        sessions = Sessions(folder, device or self.context.device, precision)
+        sessions = Sessions(folder, device or self.context.device, precision, self.context.gpus)
         if not sessions.is_cpu:
             self.model = None
         model: Model = recipe.model_type(sessions)

@@ -78,14 +78,15 @@ def prelabel(
                 f"{project.name} has no promoted model. Train one, or say what to find, with "
                 "--prompt or under `params: prompts:` in coach.yaml."
             )
-    with acquire_device(project.context, f"pre-labelling for {project.name}", project.emit):
+    context = project.context
+    with acquire_device(context, f"pre-labelling for {project.name}", project.emit):
         if model_dir:
             folder = ModelFolder.open(model_dir)
         else:
             folder, threshold = zero_shot_model(project)
             min_confidence = threshold if min_confidence is None else min_confidence
         recipe = find_recipe(folder.manifest.recipe)
-        model = recipe.model_type(Sessions(folder, project.settings.device, "auto"))
+        model = recipe.model_type(Sessions(folder, context.device, "auto", context.gpus))
         request = PredictRequest(
             [images], "coco", [*asked.values()], min_confidence, emit=project.emit
         )

@@ -32,7 +32,7 @@ from coach_pipeline.execution.runners import Runner, choose_runner
 from coach_pipeline.pipeline.active_run import ActiveRun
 from coach_pipeline.recipes.base import AnyRecipe
 from coach_pipeline.reporting.curves import Curves
-from coach_pipeline.runtime.devices import Device, find_gpus
+from coach_pipeline.runtime.devices import Device
 from coach_pipeline.tasks.base import Dataset
 
 _MAX_MOUNTS = 32
@@ -121,7 +121,8 @@ def make_plan(
         raise SettingsError(
             f"{recipe.name} takes {recipe.params_type.__name__}, not {type(params).__name__}."
         )
-    device = training_device(context)
+    if (device := training_device(context)).fell_back:
+        emit(Warned(message=f"Training on the CPU: {device.reason}"))
     base, initial = None, None
     if earlier := _earlier_run(params.checkpoint):
         params = _shaped_like(earlier.job(), params)
@@ -139,7 +140,7 @@ def make_plan(
         params=_stated(params, runner, Run(Path(context.run_dir))),
         cache_gb=context.cache_gb,
         live=dict(params.live),
-        processes=_processes(context, device, runner),
+        processes=_processes(context, device),
         device=device.kind,
         device_reason=device.reason,
         runner=runner.name,
@@ -183,13 +184,10 @@ def _shaped_like(earlier: Job, params: Params) -> Params:
     return params.model_validate(theirs | params.model_dump(exclude_unset=True))
 
 
-def _processes(context: RunContext, device: Device, runner: Runner) -> int:
+def _processes(context: RunContext, device: Device) -> int:
     if device.kind == "cpu":
         return context.processes or 1
-    chosen = context.gpus
-    if chosen == "all":  # A local process inherits this variable, and a container does not.
-        chosen = os.environ.get("CUDA_VISIBLE_DEVICES") if runner.name == "local" else None
-    gpus = len(chosen.split(",") if chosen else find_gpus())
+    gpus = len(device.gpus)
     if context.processes and context.processes > gpus:
         raise SettingsError(
             f"processes is {context.processes}, but training can see {gpus} GPU(s). Lower it."

@@ -2,13 +2,17 @@
 
 import ctypes
 import os
+import sys
+from contextlib import redirect_stdout
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from coach_pipeline.contract.errors import SetupError
 from coach_pipeline.contract.hashes import json_sha256
-from coach_pipeline.runtime.devices import find_gpus, usable_cores
+from coach_pipeline.runtime.devices import PCI_ORDER, VISIBLE, find_gpus, usable_cores
 from coach_pipeline.storage.locations import home_folder
 
 CPU, CUDA, TENSORRT = (f"{name}ExecutionProvider" for name in ("CPU", "CUDA", "Tensorrt"))
@@ -16,6 +20,11 @@ _CUDA_OPTIONS = {
     "use_tf32": "0",  # TF32 moves scores in the third decimal, away from what was checked.
     "cudnn_conv_algo_search": "HEURISTIC",
 }
+# y = Neg(Conv(x, x)) as an ONNX file: one kernel of cuDNN's, and one of ONNX Runtime's own.
+_PROBE = bytes.fromhex(
+    "08083a430a0f0a01780a01781201632204436f6e760a0b0a016312017922034e65671201675a"
+    "1b0a017812160a14080112100a0208080a0208080a0208030a02080362030a01794202100d"
+)
 
 
 def package_clash() -> str | None:
@@ -30,7 +39,7 @@ def package_clash() -> str | None:
     )
 
 
-def open_graph(path: Path, providers: list[Any], calls: int = 1) -> Any:
+def open_graph(path: Path | bytes, providers: list[Any], calls: int = 1) -> Any:
     """`calls` is how many will run at once. Each brings a thread of its own."""
     import onnxruntime
 
@@ -43,37 +52,50 @@ def open_graph(path: Path, providers: list[Any], calls: int = 1) -> Any:
     return onnxruntime.InferenceSession(path, options, providers, enable_fallback=False)
 
 
-def open_on_gpu(path: Path, tensorrt: dict[str, str] | None) -> Any:
+def open_on_gpu(path: Path, ordinal: int, tensorrt: dict[str, str] | None = None) -> Any:
     """On CUDA, or with TensorRT's options on that."""
-    wanted, providers = "CUDA", [(CUDA, _CUDA_OPTIONS), CPU]
-    fix = "Install coach's `cuda` extra and a driver for CUDA 13; see `coach doctor`."
-    if tensorrt is not None:
-        wanted, providers = "TensorRT", [(TENSORRT, tensorrt), *providers]
-        fix = "Install TensorRT 10 where the system's loader finds it, or use device cuda."
-    fix = package_clash() or fix
+    cuda = [(CUDA, {**_CUDA_OPTIONS, "device_id": str(ordinal)}), CPU]
+    providers = [(TENSORRT, tensorrt), *cuda] if tensorrt else cuda
+    os.environ.update(PCI_ORDER)
     try:
         import onnxruntime
 
-        onnxruntime.preload_dlls()
+        with redirect_stdout(sys.stderr):  # It prints what it lacks, and stdout is for results.
+            onnxruntime.preload_dlls()
         session = open_graph(path, providers)
+        # A provider that fails to load is dropped with no more than a log line.
+        if session.get_providers()[0] != providers[0][0]:
+            raise RuntimeError(f"its {providers[0][0]} does not load")
+        # A session opens without cuDNN, and without code for the card. Only a call shows that.
+        open_graph(_PROBE, cuda).run(None, {"x": np.ones((8, 8, 3, 3), np.float32)})
     except Exception as error:
-        raise SetupError(f"ONNX Runtime cannot use the GPU ({error!s:.300}). {fix}") from error
-    # A provider that fails to load is dropped with no more than a log line.
-    if session.get_providers()[0] != providers[0][0]:
-        raise SetupError(f"ONNX Runtime could not load its {wanted} provider. {fix}")
+        cause = " ".join(str(error).split()).rpartition("[ONNXRuntimeError]")[2]
+        fix = package_clash() or _fix(str(error), bool(tensorrt))
+        raise SetupError(f"ONNX Runtime cannot use the GPU ({cause:.300}). {fix}") from error
     return session
 
 
-def tensorrt_options(hashes: dict[str, str]) -> dict[str, str]:
+def _fix(error: str, wants_tensorrt: bool) -> str:
+    if any(metadata.distributions(name="onnxruntime")):
+        return "This is its CPU build: uninstall it, and install 'onnxruntime-gpu[cuda,cudnn]'."
+    if "no kernel image" in error:
+        return "This build has no code for this card: see docs/gpus.md, or set device to cpu."
+    if wants_tensorrt:
+        return "Install TensorRT 10 where the system's loader finds it, or use device cuda."
+    return "Install coach's `cuda` extra and a driver for CUDA 13; see `coach doctor`."
+
+
+def tensorrt_options(hashes: dict[str, str], ordinal: int = 0) -> dict[str, str]:
     """An engine fits one model, GPU and version of each library, and TensorRT checks none."""
     import onnxruntime
 
     cards = [line.partition(" (UUID")[0] for line in find_gpus()]
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    key = json_sha256([hashes, cards, visible, onnxruntime.__version__, _tensorrt_build()])
+    card = [cards, os.environ.get(VISIBLE), ordinal]
+    key = json_sha256([hashes, card, onnxruntime.__version__, _tensorrt_build()])
     folder = home_folder() / "cache" / "tensorrt" / key[:16]
     folder.mkdir(parents=True, exist_ok=True)
     return {
+        "device_id": str(ordinal),
         "trt_engine_cache_enable": "1",
         "trt_engine_cache_path": str(folder),
         "trt_timing_cache_enable": "1",

@@ -1,7 +1,9 @@
 """An ONNX Runtime session that never changes device in silence."""
 
+import re
 import threading
 from collections.abc import Collection, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -30,20 +32,25 @@ from coach_pipeline.runtime.providers import (
 _NOT_LOADING = "ONNX Runtime does not load ({}). Install coach again."
 
 
-def inference_device(choice: str) -> Device:
-    return choose_device("cuda" if choice == "tensorrt" else choice)
+def inference_device(choice: str, gpus: str | None = "all") -> Device:
+    return choose_device("cuda" if choice == "tensorrt" else choice, gpus)
 
 
 class OnnxSession:
     def __init__(
-        self, folder: ModelFolder, device: str, precision: str = "auto", calls: int = 1
+        self,
+        folder: ModelFolder,
+        device: str,
+        precision: str = "auto",
+        calls: int = 1,
+        gpus: str | None = "all",
     ) -> None:
-        """`calls` is how many will run at once."""
-        chosen = inference_device(device)
+        """`calls` is how many will run at once. It runs on the first of `gpus`."""
+        chosen = inference_device(device, gpus)
         if device == "auto" and folder.precisions == ["int8"]:
             chosen = Device("cpu", "the folder has only int8, which is for CPUs")
-        self.reason, self.fell_back = chosen.reason, False
-        self._folder, self.calls = folder, calls
+        self.reason, self.fell_back = chosen.reason, chosen.fell_back
+        self._folder, self.calls, self._ordinal = folder, calls, chosen.ordinal
 
         def choose(provider: str) -> None:
             self.precision = folder.chosen_precision(provider) if precision == "auto" else precision
@@ -53,14 +60,15 @@ class OnnxSession:
             choose(TENSORRT if device == "tensorrt" else CUDA)
             model = {**folder.manifest.hashes, "graph": self.path.name}
             try:
-                options = tensorrt_options(model) if device == "tensorrt" else None
-                self._session = open_on_gpu(self.path, options)
+                options = tensorrt_options(model, chosen.ordinal) if device == "tensorrt" else None
+                self._session = open_on_gpu(self.path, chosen.ordinal, options)
                 return
             except SetupError as error:
                 if device != "auto":
                     raise
                 self.reason, self.fell_back = f"device is auto, and {error}", True
-                log.warning("Running on the CPU: %s", self.reason)
+        if self.fell_back:
+            log.warning("Running on the CPU: %s", self.reason)
         choose(CPU)
         try:
             self._session = open_graph(self.path, [CPU], calls)
@@ -87,14 +95,14 @@ class OnnxSession:
         names = [output.name for output in self._session.get_outputs()]
         for name in names:
             stays = name in on_device and self.provider != CPU
-            binding.bind_output(name, "cuda" if stays else "cpu")
+            binding.bind_output(name, *(("cuda", self._ordinal) if stays else ("cpu", 0)))
         try:
             self._session.run_with_iobinding(binding)
         except RuntimeError as error:
             if "INVALID_ARGUMENT" in str(error) or "invalid dimensions" in str(error):
                 cause = f"it does not fit {self.path.name}: {' '.join(str(error).split()):.300}"
                 raise DamagedFile(self._folder.path / files.MANIFEST, cause) from error
-            if "allocate" not in str(error) and "bad_alloc" not in str(error):
+            if not re.search("allocate|bad_alloc|out of memory|ALLOC_FAILED", str(error)):
                 raise
             raise SetupError(
                 f"{self.provider} ran out of memory. Ask fewer prompts at once, or change device."
@@ -106,11 +114,14 @@ class OnnxSession:
 class Sessions:
     """One model's sessions. Each opens at first use, and only once however many threads ask."""
 
-    def __init__(self, folder: ModelFolder, device: str, precision: str) -> None:
+    def __init__(
+        self, folder: ModelFolder, device: str, precision: str, gpus: str | None = "all"
+    ) -> None:
         if precision not in (known := ["auto", *folder.precisions]):
             raise SettingsError(f"{folder.path}: {unknown_name('precision', precision, known)}")
-        self.folder, self.device, self._precision = folder, device, precision
-        self.is_cpu = inference_device(device).kind == "cpu"
+        self.folder, self.device = folder, device if gpus else "cpu"
+        self._open = partial(OnnxSession, folder, device, precision, gpus=gpus)
+        self.is_cpu = inference_device(device, gpus).kind == "cpu"
         self._by_calls: dict[int, OnnxSession] = {}
         self._opening = threading.Lock()
 
@@ -119,13 +130,11 @@ class Sessions:
         with self._opening:
             calls = calls or next(iter(self._by_calls), 1)
             if calls not in self._by_calls:
-                self._by_calls[calls] = OnnxSession(
-                    self.folder, self.device, self._precision, calls
-                )
+                self._by_calls[calls] = self._open(calls)
             return self._by_calls[calls]
 
 
-def probe_provider(device: str) -> str:
+def probe_provider(device: Device) -> str:
     """Open the smallest model that ONNX Runtime ships, to see whether `device` really works."""
     if clash := package_clash():
         raise SetupError(clash)
@@ -134,5 +143,5 @@ def probe_provider(device: str) -> str:
     except ImportError as error:
         raise SetupError(_NOT_LOADING.format(error)) from error
     example = Path(onnxruntime.datasets.get_example("sigmoid.onnx"))
-    session = open_on_gpu(example, None) if device == "cuda" else open_graph(example, [CPU])
+    session = open_on_gpu(example, device.ordinal) if device.gpus else open_graph(example, [CPU])
     return f"{onnxruntime.__version__} runs on {session.get_providers()[0]}."

@@ -12,7 +12,8 @@ from coach_pipeline.execution.slots import Slot
 from coach_pipeline.home.layout import Home
 from coach_pipeline.home.settings import Settings, merge_settings
 from coach_pipeline.recipes.catalogue import find_recipe
-from coach_pipeline.runtime.devices import choose_device, find_gpus
+from coach_pipeline.runtime.devices import VISIBLE, Device, choose_device
+from coach_pipeline.runtime.model_folder import log
 
 _CPU_SLOTS = 2
 
@@ -27,28 +28,37 @@ def join(
     if queues.GPU not in wanted:
         return services, [Slot(f"{name} {n}") for n in range(count or _CPU_SLOTS)]
     settings = merge_settings([home.layer()])
-    device = choose_device(settings.device).kind
+    if (device := choose_device(settings.device)).fell_back:
+        log.warning("Working on the CPU: %s", device.reason)
     _require_a_trainer(settings, device)
-    return services, gpu_slots(name, len(find_gpus()) if device == "cuda" else 0, gpus, count)
+    return services, gpu_slots(name, slot_gpus(device), gpus, count)
 
 
-def gpu_slots(name: str, present: int, chosen: Sequence[int], count: int | None) -> list[Slot]:
-    if absent := [gpu for gpu in chosen if gpu >= present]:
-        raise SetupError(f"There is no GPU {absent[0]} to use here: coach sees {present}.")
+def slot_gpus(device: Device) -> list[int]:
+    if not all(map(str.isdecimal, device.gpus)):
+        raise SetupError(f"A worker takes whole GPUs. Take the MIG slices out of {VISIBLE}.")
+    return [int(gpu) for gpu in device.gpus]
+
+
+def gpu_slots(
+    name: str, present: Sequence[int], chosen: Sequence[int], count: int | None
+) -> list[Slot]:
+    if absent := [gpu for gpu in chosen if gpu not in present]:
+        raise SetupError(f"There is no GPU {absent[0]} to use here: coach sees {list(present)}.")
     if not present:
         return [Slot(f"{name} {n}") for n in range(count or 1)]
-    gpus = list(dict.fromkeys(chosen or range(present)))
+    gpus = list(dict.fromkeys(chosen or present))
     if count and count > len(gpus):
         raise SetupError(f"Each step needs its own GPU, so --slots can be {len(gpus)} at most.")
     return [Slot(f"{name} {gpu}", gpu) for gpu in gpus[:count]]
 
 
-def _require_a_trainer(settings: Settings, device: str) -> None:
+def _require_a_trainer(settings: Settings, device: Device) -> None:
     if not runners.uses_podman(settings):
         runners.trainer_versions()
         return
-    podman.require_working(*(["--device=nvidia.com/gpu=all"] if device == "cuda" else []))
-    image = settings.image or image_tag(find_recipe(settings.model), device)
+    podman.require_working(*podman.gpu_options(device.gpus))
+    image = settings.image or image_tag(find_recipe(settings.model), device.kind)
     if not exists(image):
         fix = f"podman pull {image}" if settings.image else f"coach image build {settings.model}"
         raise SetupError(f"This machine lacks the image {image}. Run `{fix}`, then start again.")

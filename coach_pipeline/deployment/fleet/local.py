@@ -75,7 +75,9 @@ def _stop(process: subprocess.Popen[bytes], number: int) -> None:
     process.wait()
 
 
-def run_fleet(home: Home, port: int, workers: int, gpus: int, say: Callable[[str], None]) -> None:
+def run_fleet(
+    home: Home, port: int, workers: int, gpus: list[int], say: Callable[[str], None]
+) -> None:
     """Until KeyboardInterrupt."""
     folder = local_variables(home).parent
     folder.mkdir(parents=True, exist_ok=True)
@@ -95,7 +97,7 @@ def run_fleet(home: Home, port: int, workers: int, gpus: int, say: Callable[[str
             name = f"worker-{number + 1}"
             command = [*coach, "worker", "--queue=gpu", "--queue=cpu", f"--name={name}"]
             if gpus:
-                command += [f"--gpu={gpu}" for gpu in range(number % gpus, gpus, workers)]
+                command += [f"--gpu={gpu}" for gpu in gpus[number % len(gpus) :: workers]]
             parts.start(name, command, signal.SIGTERM, env=environment)
         say(f"PostgreSQL, Redis and {workers} worker(s) have started. Their logs are in {folder}.")
         say(f"Drop datasets into {home.datasets}. The UI will be at http://127.0.0.1:{port}")
