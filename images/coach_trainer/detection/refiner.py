@@ -133,7 +133,7 @@ def _crops(images: Tensor, centres: Tensor, extents: Tensor) -> Tensor:
     # As one product, since ONNX Runtime broadcasts slowly over a last axis of two.
     with torch.autocast(images.device.type, enabled=False):
         grid = (torch.cat([2 * centres - 1, 2 * extents], dim=-1) @ lattice).unflatten(2, (-1, 2))
-    pixels = images.permute(0, 3, 1, 2).float() / 64 - 2
+    pixels = images.float().permute(0, 3, 1, 2) / 64 - 2
     crops = functional.grid_sample(pixels, grid, align_corners=False).transpose(1, 2)
     crops = crops.reshape(-1, 3, _CROP, _CROP)
     # oneDNN's convolutions are faster this way round, and ONNX has no such notion.

@@ -1,5 +1,6 @@
 """Does a job's steps."""
 
+import os
 import pkgutil
 from collections.abc import Callable
 from dataclasses import asdict
@@ -26,9 +27,18 @@ def confirm_device(job: Job) -> tuple[torch.device, str]:
             f"The job asks for CUDA, but PyTorch {torch.__version__} in the trainer sees no GPU. "
             "Run `coach doctor`, or set device: cpu."
         )
+    torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
+    name = torch.cuda.get_device_name()
+    try:
+        torch.ones(1, device="cuda").add(1).item()
+    except RuntimeError as error:
+        raise SetupError(
+            f"PyTorch {torch.__version__} cannot compute on {name}: {error!s:.200} It has code for "
+            f"{', '.join(torch.cuda.get_arch_list())}. Choose a free card of those with `gpus`."
+        ) from error
     # Full precision outside autocast, so that PyTorch and ONNX Runtime can be compared.
     torch.backends.cudnn.allow_tf32 = False
-    return torch.device("cuda"), torch.cuda.get_device_name()
+    return torch.device("cuda"), name
 
 
 def run_job(

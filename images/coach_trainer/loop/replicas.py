@@ -1,6 +1,5 @@
 """The processes of a run that torchrun started. Alone, each function here is trivial."""
 
-import os
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -13,8 +12,6 @@ T = TypeVar("T")
 
 def join(device: torch.device) -> None:
     if distributed.is_available() and distributed.is_torchelastic_launched():
-        if device.type == "cuda":
-            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
         # The others wait while the leader computes features or validates, however long that is.
         distributed.init_process_group(
             "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=timedelta(days=1)

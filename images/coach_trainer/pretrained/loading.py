@@ -32,6 +32,7 @@ def load_pretrained(architecture: type[Model], session: Session) -> Model:
             dtype=torch.float32,
             use_safetensors=True,
             local_files_only=True,
+            use_kernels=False,  # Or on CUDA it downloads some from the hub.
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # To be reported below, with the rest.
         )
