@@ -11,11 +11,15 @@ from coach_pipeline.execution.process import LogTail, run_command
 from coach_pipeline.runtime.devices import find_gpus
 
 _CONTAINERS_CONF = "in containers.conf (or a file that CONTAINERS_CONF names)"
-_WRITE_CDI = "`sudo nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml`"
+_WRITE_CDI = (
+    "`sudo nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml`. For podman 4, with toolkit 1.19 "
+    "or later, add `--feature-flag no-additional-gids-for-device-nodes`"
+)
 _SYMPTOMS = {
     "unresolvable CDI devices": "podman cannot find the GPU through CDI. Install NVIDIA's "
-    f"container toolkit and run {_WRITE_CDI}, or set device: cpu.",
-    "failed to stat CDI host device": f"A device in the CDI spec is gone. Run {_WRITE_CDI} again.",
+    f"container toolkit and run {_WRITE_CDI}. Or set device: cpu.",
+    "stat nvidia.com/gpu": "This podman is too old to pass a GPU in. Install 4.1 or later.",
+    "failed to stat CDI host device": f"A device in the CDI spec is gone. Run {_WRITE_CDI}.",
     "cgroups in hybrid mode": "crun does not support this machine's cgroups. Install runc and set "
     f'`runtime = "runc"` under [engine] {_CONTAINERS_CONF}.',
     "rlimit": "podman's default limits are above this machine's. Set `default_ulimits = "

@@ -25,6 +25,8 @@ TRAINER_PACKAGES = ("torch", "transformers", "peft", "onnx", "onnxscript", "scip
 _TRAINER_ENV = {
     **PCI_ORDER,
     "HF_HUB_OFFLINE": "1",
+    "USE_HUB_KERNELS": "0",  # As load_pretrained does, for pinned images and others' recipes.
+    "TORCH_DISABLE_NATIVE_JIT": "1",  # Or some CUDA operators need a C compiler at their first use.
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "PYTHONUNBUFFERED": "1",
     "PYTHONFAULTHANDLER": "1",
@@ -79,6 +81,10 @@ class PodmanRunner:
         command += ["--security-opt=label=disable"]
         command += [f"--env={name}={value}" for name, value in _TRAINER_ENV.items()]
         command += ["--env=OMP_NUM_THREADS"]  # With no value, podman passes the host's, if set.
+        if os.geteuid():
+            command += ["--group-add=keep-groups"]  # For group shares and GPUs. runc ignores it.
+        elif _are_another_users(job, run, cache_folder(context)):
+            command += ["--cap-add=DAC_OVERRIDE"]  # Without it, root is refused as anyone is.
         if context.memory:
             command += [f"--memory={context.memory}", f"--memory-swap={context.memory}"]
         if job.device == "cuda":
@@ -107,6 +113,12 @@ class PodmanRunner:
         ours = podman.podman("ps", "--all", "--quiet", f"--filter=label=coach.owner={self._owner}")
         if ids := ours.stdout.split():
             podman.podman("rm", "--force", "--ignore", "--time=0", *ids)
+
+
+def _are_another_users(job: Job, *folders: Path) -> bool:
+    weights = base_files(Path(job.base.folder)) if job.base and job.base.folder else []
+    mounted = [*folders, *weights, *map(Path, job.dataset_folders)]
+    return any(path.stat().st_uid for path in mounted if path.exists())
 
 
 def _mount(source: Path, target: str, writable: bool = False) -> str:
