@@ -16,6 +16,11 @@ class BaseWeights(BaseModel):
     source: str
     sha256: str
     folder: str | None = None  # On the host. None for weights that are baked into the image.
+    # The first release hashed the licence too, and its runs still name these weights so.
+    sha256_with_licence: str | None = Field(default=None, exclude=True)
+
+    def are(self, stored: "BaseWeights | None") -> bool:
+        return stored is not None and stored.sha256 in (self.sha256, self.sha256_with_licence)
 
 
 class Job(Stored):

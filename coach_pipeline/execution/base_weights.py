@@ -5,11 +5,13 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from coach_pipeline.contract.errors import ModelError, SetupError
-from coach_pipeline.contract.events import Listener, Notice, ignore
+from coach_pipeline.contract.events import Listener, Notice, Warned, ignore
 from coach_pipeline.contract.hashes import file_sha256, json_sha256
 from coach_pipeline.contract.job import BaseWeights
 
-_WANTED = ["*.json", "*.txt", "model*.safetensors", "LICENSE*", "LICENCE*"]
+_LICENCE = "LICEN[SC]E*"
+_WANTED = ["*.json", "*.txt", "model*.safetensors", _LICENCE]
+_NEED_A_LICENCE = ("facebook/sam3",)  # Their terms must travel with a tuned model.
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
@@ -19,10 +21,6 @@ def base_files(folder: Path) -> list[Path]:
 
 def _is_wanted(name: str) -> bool:
     return "/" not in name and any(fnmatch(name, pattern) for pattern in _WANTED)
-
-
-def folder_sha256(folder: Path) -> str:
-    return json_sha256([(path.name, file_sha256(path)) for path in base_files(folder)])
 
 
 def resolve(source: str, emit: Listener = ignore) -> BaseWeights:
@@ -43,12 +41,34 @@ def resolve(source: str, emit: Listener = ignore) -> BaseWeights:
         if not (fetched := find_fetched(source)):
             emit(Notice(message=f"Downloading {source} from the Hugging Face hub."))
         folder = fetched or fetch(source)
+        if source in _NEED_A_LICENCE and not any(folder.glob(_LICENCE)):
+            _fetch_licence(source, folder, emit)
     if missing := _missing_files(folder):
         raise SetupError(
             f"The weights in {folder} are incomplete: there is no {missing}. Save the model and "
             "its tokenizer there with transformers' save_pretrained, or run `coach fetch-base`."
         )
-    return BaseWeights(source=source, folder=str(folder.absolute()), sha256=folder_sha256(folder))
+    hashes = [(path.name, file_sha256(path)) for path in base_files(folder)]
+    return BaseWeights(
+        source=source,
+        folder=str(folder.absolute()),
+        sha256=json_sha256([pair for pair in hashes if not fnmatch(pair[0], _LICENCE)]),
+        sha256_with_licence=json_sha256(hashes),
+    )
+
+
+def _fetch_licence(hub_id: str, snapshot: Path, emit: Listener) -> None:
+    """Another program fetches only the files that it reads."""
+    from huggingface_hub import hf_hub_download
+
+    try:
+        hf_hub_download(hub_id, "LICENSE", revision=snapshot.name)
+    except Exception as error:  # Only its kind is shown, as in `fetch`.
+        message = (
+            f"The LICENSE of {hub_id} could not be downloaded ({type(error).__name__}), so the "
+            f"tuned model will lack it. Run `coach fetch-base`, or copy it into {snapshot}."
+        )
+        emit(Warned(message=message))
 
 
 def find_again(base: BaseWeights | None, emit: Listener) -> BaseWeights | None:
@@ -56,12 +76,12 @@ def find_again(base: BaseWeights | None, emit: Listener) -> BaseWeights | None:
     if base is None or base.folder is None:
         return base
     found = resolve(base.folder if Path(base.folder).is_dir() else base.source, emit)
-    if found.sha256 != base.sha256:
+    if not found.are(base):
         raise ModelError(
             f"The base weights {base.source} have changed since this run was trained. Restore them "
             "or train again."
         )
-    return base.model_copy(update={"folder": found.folder})
+    return found.model_copy(update={"source": base.source})
 
 
 def _missing_files(folder: Path) -> str:

@@ -67,6 +67,8 @@ def work_key(job: Job) -> str:
 
 def as_if_keyed(earlier: Job, job: Job) -> Job:
     """A run from before trainer keys counts as this trainer's, unless the image is pinned."""
+    if job.base and job.base.are(earlier.base):
+        earlier = earlier.model_copy(update={"base": job.base})
     is_pinned = job.trainer_key == job.image_digest
     if earlier.trainer_key or is_pinned or earlier.runner != job.runner:
         return earlier

@@ -65,10 +65,10 @@ def train(active: ActiveRun, plan: Plan) -> None:
             moved = job.model_dump(include={"dataset_folders", "dataset_sha256"}) | {
                 "base": job.base
             }
-            as_if_keyed(earlier, job).model_copy(update=moved).write(active.path(files.JOB))
+            earlier.model_copy(update=moved).write(active.path(files.JOB))
             active.emit(Notice(message=f"This work is already done: {run.folder} is finished."))
         else:
-            if earlier and work_key(as_if_keyed(earlier, job)) != work_key(job):
+            if earlier and work_key(earlier) != work_key(job):
                 unlike = "so it will not end exactly as an unbroken one would"
                 active.emit(
                     Warned(message=f"This run began with another image or device, {unlike}.")
@@ -104,7 +104,7 @@ def _earlier_job(run: Run, job: Job) -> Job | None:
         return None
     unlike = [f"it has no {files.JOB}"]
     if run.has(files.JOB):
-        earlier = run.job()
+        earlier = as_if_keyed(run.job(), job)
         if not (unlike := differences(describe_work(earlier), describe_work(job))):
             return earlier
     raise SettingsError(
@@ -158,7 +158,7 @@ def warm_start(plan: Plan, current: Run, params: Params, emit: Listener) -> Plan
     """Start from the current model's weights, or say why that cannot be."""
     try:
         theirs, ours = _fitting_job(current, plan.job.recipe, params).base, plan.job.base
-        if (theirs and theirs.sha256) != (ours and ours.sha256):
+        if not (ours.are(theirs) if ours else theirs is None):
             raise ModelError(f"{current.folder} was tuned from other base weights.")
     except (ModelError, SettingsError) as error:
         emit(Warned(message=f"This run starts from the base, not the current model. {error}"))
