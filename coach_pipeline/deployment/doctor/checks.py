@@ -1,14 +1,13 @@
 """What works on this machine. An error is something that would stop the home's next run."""
 
 import shutil
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Literal
 
 from coach_pipeline.contract.errors import CoachError, SetupError
 from coach_pipeline.deployment.doctor import containers, cuda
+from coach_pipeline.deployment.doctor.findings import Finding, attempt
 from coach_pipeline.deployment.fleet import queues
 from coach_pipeline.deployment.fleet.membership import require_the_fleets_home
 from coach_pipeline.deployment.fleet.services import Services, find_services
@@ -17,25 +16,11 @@ from coach_pipeline.execution.image_build import exists, image_tag
 from coach_pipeline.home.layout import Home
 from coach_pipeline.home.settings import Settings, merge_params, merge_settings
 from coach_pipeline.recipes.catalogue import all_recipes, find_recipe
-from coach_pipeline.runtime.devices import choose_device, find_gpus
+from coach_pipeline.runtime.devices import Device, choose_device, find_gpus
 from coach_pipeline.runtime.providers import package_clash
 from coach_pipeline.runtime.session import probe_provider
 
 _MIN_FREE_GB = 10
-
-
-@dataclass(frozen=True)
-class Finding:
-    name: str
-    status: Literal["ok", "note", "error"]
-    message: str
-
-
-def _try(name: str, check: Callable[[], str], *, needed: bool) -> Finding:
-    try:
-        return Finding(name, "ok", check())
-    except CoachError as error:
-        return Finding(name, "error" if needed else "note", str(error))
 
 
 def examine(home: Home) -> Iterator[Finding]:
@@ -48,24 +33,27 @@ def examine(home: Home) -> Iterator[Finding]:
         settings = Settings()
         yield Finding("settings", "error", str(error))
 
-    gpus = find_gpus()
-    variant = "cuda" if gpus and settings.device != "cpu" else "cpu"
-    yield _try(
-        "gpu", lambda: "; ".join(gpus) or _no_gpu(settings), needed=settings.device == "cuda"
-    )
-    yield _try("driver", cuda.driver, needed=variant == "cuda")
+    try:
+        device = choose_device(settings.device, settings.gpus)
+        yield _gpu(device)
+    except CoachError as error:
+        device = choose_device("cpu")
+        yield Finding("gpu", "error", str(error))
+    yield attempt("driver", cuda.driver, needed=bool(device.gpus))
+    if device.gpus:
+        yield attempt("gpu generation", partial(cuda.capabilities, device), needed=True)
     uses_podman = runners.uses_podman(settings)
-    yield from _podman(settings, gpus, variant, uses_podman)
-    yield _try(
+    yield from _podman(settings, device, uses_podman)
+    yield attempt(
         "local runner",
         lambda: f"torch {runners.trainer_versions()['torch']}",
         needed=not uses_podman,
     )
-    yield _try("onnx packages", _one_package, needed=True)
-    yield _try(
+    yield attempt("onnx packages", _one_package, needed=True)
+    yield attempt(
         "onnx runtime",
-        lambda: probe_provider(variant),
-        needed=variant == "cpu" or settings.device == "cuda",
+        lambda: probe_provider(device),
+        needed=not device.gpus or settings.device == "cuda",
     )
     for name, recipe in all_recipes().items():
         if hub_id := recipe.base_model:
@@ -76,8 +64,11 @@ def examine(home: Home) -> Iterator[Finding]:
     yield from _fleet(home)
 
 
-def _no_gpu(settings: Settings) -> str:
-    raise SetupError(f"Work runs on the CPU: {choose_device(settings.device).reason}.")
+def _gpu(device: Device) -> Finding:
+    if device.gpus:
+        return Finding("gpu", "ok", f"Uses {','.join(device.gpus)} of: {'; '.join(find_gpus())}")
+    message = f"Work runs on the CPU: {device.reason.rstrip('.')}."
+    return Finding("gpu", "error" if device.fell_back else "note", message)
 
 
 def _one_package() -> str:
@@ -86,21 +77,21 @@ def _one_package() -> str:
     return "onnxruntime and onnxruntime-gpu do not clash."
 
 
-def _podman(settings: Settings, gpus: list[str], variant: str, needed: bool) -> Iterator[Finding]:
-    yield (container := _try("podman", containers.starts, needed=needed))
+def _podman(settings: Settings, device: Device, needed: bool) -> Iterator[Finding]:
+    yield (container := attempt("podman", containers.starts, needed=needed))
     if facts := containers.read_facts():
         host = facts["host"]
         is_rootless, limits = host["security"]["rootless"], bool(settings.memory)
-        yield _try("rootless", partial(containers.rootless, host), needed=needed and is_rootless)
-        yield _try("cgroups", partial(containers.cgroups, host), needed=needed and limits)
+        yield attempt("rootless", partial(containers.rootless, host), needed=needed and is_rootless)
+        yield attempt("groups", partial(containers.groups, host), needed=False)
+        yield attempt("cgroups", partial(containers.cgroups, host), needed=needed and limits)
         yield _disk("podman's disk", Path(facts["store"]["graphRoot"]), "Run `podman image prune`.")
         if container.status == "ok":
-            yield _try("selinux", partial(containers.selinux, host), needed=needed)
+            yield attempt("selinux", partial(containers.selinux, host), needed=needed)
     if container.status == "ok":
-        uses_cdi = needed and variant == "cuda"
-        yield _try("gpu in podman", partial(containers.cdi, gpus), needed=uses_cdi)
-        image = settings.image or image_tag(find_recipe(settings.model), variant)
-        yield _try("image", partial(_image, image), needed=False)
+        yield attempt("gpu in podman", partial(containers.cdi, device.gpus), needed=needed)
+        image = settings.image or image_tag(find_recipe(settings.model), device.kind)
+        yield attempt("image", partial(_image, image), needed=False)
 
 
 def _image(reference: str) -> str:
@@ -117,7 +108,7 @@ def _disk(name: str, folder: Path, fix: str) -> Finding:
             raise SetupError(f"Only {free:.1f} GB are free for {folder}. {fix}")
         return f"{free:.0f} GB free."
 
-    return _try(name, check, needed=False)
+    return attempt(name, check, needed=False)
 
 
 def _fleet(home: Home) -> Iterator[Finding]:
@@ -127,11 +118,11 @@ def _fleet(home: Home) -> Iterator[Finding]:
     except CoachError as error:
         yield Finding("fleet", "error", str(error))
         return
-    yield _try("postgresql", services.check_postgres, needed=True)
-    yield (redis := _try("redis", services.check_redis, needed=True))
+    yield attempt("postgresql", services.check_postgres, needed=True)
+    yield (redis := attempt("redis", services.check_redis, needed=True))
     if redis.status == "ok":
-        yield _try("shared home", partial(require_the_fleets_home, home, services), needed=True)
-        yield _try("workers", partial(_workers, services), needed=True)
+        yield attempt("shared home", partial(require_the_fleets_home, home, services), needed=True)
+        yield attempt("workers", partial(_workers, services), needed=True)
 
 
 def _workers(services: Services) -> str:

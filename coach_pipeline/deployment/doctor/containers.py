@@ -1,10 +1,11 @@
 """How podman is set up, from `podman info`."""
 
 import json
+from collections.abc import Sequence
 from typing import Any
 
 from coach_pipeline.contract.errors import SetupError
-from coach_pipeline.execution.podman import podman, require_working
+from coach_pipeline.execution.podman import gpu_options, podman, require_working
 
 
 def starts() -> str:
@@ -35,6 +36,15 @@ def rootless(host: dict[str, Any]) -> str:
     return "Containers run without root."
 
 
+def groups(host: dict[str, Any]) -> str:
+    if host["security"]["rootless"] and (name := host["ociRuntime"]["name"]) != "crun":
+        raise SetupError(
+            f"With {name}, a container lacks this user's other groups. If a dataset or the GPU is "
+            "open only to one of those, use crun."
+        )
+    return "A container can read what this user can."
+
+
 def selinux(host: dict[str, Any]) -> str:
     if not host["security"]["selinuxEnabled"]:
         return "Not in use."
@@ -63,8 +73,8 @@ def cgroups(host: dict[str, Any]) -> str:
     return f"{version}, and `memory` can be applied."
 
 
-def cdi(gpus: list[str]) -> str:
+def cdi(gpus: Sequence[str]) -> str:
     if not gpus:
         return "Not needed without a GPU."
-    require_working("--device=nvidia.com/gpu=all")
+    require_working(*gpu_options(gpus))
     return "CDI passes the GPU in."

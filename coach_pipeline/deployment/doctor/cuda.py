@@ -1,14 +1,15 @@
 """The NVIDIA driver, against the CUDA that ONNX Runtime and the trainer's image were built for."""
 
 import re
-import subprocess
 from contextlib import suppress
 
 from coach_pipeline.contract.errors import SetupError
 from coach_pipeline.execution.sources import IMAGES
+from coach_pipeline.runtime.devices import Device, nvidia_smi
 
 # The first driver that runs each major version of CUDA.
 _FIRST_DRIVER = {11: 450, 12: 525, 13: 580}
+_MIN_CAPABILITY = 7.5  # CUDA 13 compiles for no older card.
 
 
 def cuda_needs() -> dict[str, int]:
@@ -24,22 +25,11 @@ def cuda_needs() -> dict[str, int]:
 
 def driver() -> str:
     try:
-        done = subprocess.run(
-            ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"],
-            capture_output=True,
-            text=True,
-            timeout=30,
-            check=False,
-        )
-    except FileNotFoundError:
+        lines = nvidia_smi("--query-gpu=driver_version", "--format=csv,noheader")
+    except OSError:
         return "None is installed, and the CPU needs none."
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise SetupError(f"nvidia-smi does not answer ({error}). Restart the machine.") from error
-    if not (found := re.match(r"(\d+)\.[\d.]+", done.stdout)):
-        said = " ".join((done.stdout + done.stderr).split())[:200]
-        raise SetupError(
-            f"nvidia-smi said: {said} Restart the machine, or install the driver again."
-        )
+    if not (found := re.match(r"(\d+)\.[\d.]+", " ".join(lines))):
+        raise SetupError(f"nvidia-smi names no driver {lines}. Restart the machine, or install it.")
     needs = cuda_needs()
     wanted = " and ".join(f"CUDA {major} for {user}" for user, major in needs.items())
     if int(found[1]) < (
@@ -50,3 +40,18 @@ def driver() -> str:
             "set device: cpu."
         )
     return f"{found[0]} runs {wanted}."
+
+
+def capabilities(device: Device) -> str:
+    try:
+        lines = nvidia_smi("--query-gpu=compute_cap", "--format=csv,noheader")
+    except OSError:
+        return "Not known without nvidia-smi."
+    used = {gpu: line for gpu, line in enumerate(lines) if str(gpu) in device.gpus}
+    for gpu, capability in used.items():
+        if re.fullmatch(r"\d+\.\d", capability) and float(capability) < _MIN_CAPABILITY:
+            raise SetupError(
+                f"GPU {gpu} has compute capability {capability}, and CUDA 13 needs "
+                f"{_MIN_CAPABILITY}. Choose another with `gpus`, or set device: cpu."
+            )
+    return f"Compute capability {', '.join(used.values())}."

@@ -1,0 +1,102 @@
+"""Takes a small model of each recipe through the pipeline's stages, to see which of them work."""
+
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from coach_pipeline.contract.errors import CoachError, ModelError
+from coach_pipeline.contract.events import Listener
+from coach_pipeline.deployment.doctor.findings import Finding, attempt
+from coach_pipeline.execution.context import Placement, RunContext, training_device
+from coach_pipeline.execution.device_queue import acquire_device
+from coach_pipeline.execution.run_folder import Run
+from coach_pipeline.pipeline.active_run import ActiveRun
+from coach_pipeline.pipeline.export import export
+from coach_pipeline.pipeline.training import make_plan, train
+from coach_pipeline.recipes.base import TrainerImage
+from coach_pipeline.recipes.catalogue import find_recipe
+from coach_pipeline.registry.gate import GateRules
+from coach_pipeline.runtime.model_folder import ModelFolder
+from coach_pipeline.tasks.detection.synthetic import write_synthetic_scratches
+from coach_pipeline.tasks.sequences.sudoku import write_sudoku
+
+_SCRATCHES = partial(write_synthetic_scratches, train=4, valid=2, boldness=3)
+# Each recipe's dataset and parameters. Its small base is in coach_trainer.small_models.
+SMALL: dict[str, tuple[Callable[[Path], None], dict[str, Any]]] = {
+    "owlvit": (_SCRATCHES, {"image_size": 192, "lora_layers": 1}),
+    "sam3": (_SCRATCHES, {}),
+    "trm": (partial(write_sudoku, train=64, held_out=16), {"batch_size": 32, "layers": 1}),
+}
+
+
+def check_gpu(placement: Placement, emit: Listener) -> Iterator[Finding]:
+    """With `auto`, a GPU that ONNX Runtime cannot use fails `infer`, and not the export too."""
+    try:
+        training_device(RunContext(".", device="cuda", gpus=placement.gpus))
+    except CoachError as error:
+        yield Finding("gpu", "error", f"There is no GPU to check: {error}")
+        return
+    for name in SMALL:
+        with tempfile.TemporaryDirectory(prefix="coach-") as folder:
+            automatic = placement.model_copy(update={"device": "auto"})
+            yield from Rehearsal(name, Path(folder), automatic, emit).findings()
+
+
+class Rehearsal:
+    def __init__(
+        self, name: str, folder: Path, placement: Placement, emit: Listener, **params: Any
+    ) -> None:
+        recipe = find_recipe(name)
+        if recipe.base_model:
+            image = TrainerImage(f"coach_trainer.small_models:{name}")
+            recipe = replace(recipe, image=image, base_model=None)
+        where = placement.model_dump(include=set(Placement.model_fields))
+        context = RunContext(folder / "run", cache_dir=folder / "cache", **where)
+        self._active = ActiveRun(
+            Run(folder / "run"), recipe, context, GateRules(), None, name, emit, compares=False
+        )
+        self._data = folder / "data"
+        self._params = recipe.params_type(**{"num_epochs": 2, **SMALL[name][1], **params})
+
+    def findings(self) -> Iterator[Finding]:
+        """Up to the first stage that fails."""
+        active = self._active
+        with acquire_device(active.context, f"checking {active.name}", active.emit):
+            for stage in (self.train, self.export, self.infer):
+                yield (finding := attempt(f"{active.name} {stage.__name__}", stage, needed=True))
+                if finding.status == "error":
+                    return
+
+    def train(self) -> str:
+        active = self._active
+        SMALL[active.name][0](self._data)
+        dataset = active.recipe.read_dataset(self._data)
+        train(active, make_plan(active.recipe, dataset, active.context, self._params, active.emit))
+        job, results = (record := active.run.record()).job, record.results
+        if failure := results.get("capture_failure"):
+            raise ModelError(f"Capture failed ({failure}). Leave `capture` off.")
+        memory = results.get("peak_gpu_memory_gb", results["peak_memory_gb"])
+        return (
+            f"{results['steps']} steps on {job.processes} x {job.device} ({job.runner}), "
+            f"{1000 * results['step_seconds_median']:.0f} ms a step, {memory:.2f} GB at the peak."
+        )
+
+    def export(self) -> str:
+        manifest = export(self._active)
+        for choice in manifest.fields.get("precisions", {}).values():
+            if broken := [name for name, of in choice["scores"].items() if of["ap"] is None]:
+                raise ModelError(f"The {broken[0]} graph gives NaN. Set `precisions: []`.")
+        worst = max(v for k, v in (manifest.parity or {}).items() if k.endswith("_difference"))
+        return f"ONNX Runtime is within {worst:.1e} of PyTorch."
+
+    def infer(self) -> str:
+        """On the device that trained it, or not at all."""
+        active = self._active
+        folder, device = ModelFolder.open(active.run.folder), active.run.job().device
+        model, unit = active.load(active.recipe, folder, "fp32", device), active.task.unit
+        for _ in range(2):  # The first call tunes the kernels.
+            _, speed = active.task.predict_timed(model, active.splits["valid"])
+        return f"{speed[f'{unit}_per_second']:.0f} {unit} a second on {speed['provider']}."

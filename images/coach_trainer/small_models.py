@@ -1,0 +1,116 @@
+"""The true architectures at a small size, with random weights, for checks that download nothing."""
+
+import json
+import string
+import tempfile
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import CLIPTokenizer, OwlViTConfig, OwlViTForObjectDetection, Sam3Config
+from transformers.models.sam3.modeling_sam3 import Sam3Model
+
+from coach_trainer.job.session import RecipeTrainer, Session
+from coach_trainer.recipes.owlvit import recipe as owlvit_recipe
+from coach_trainer.recipes.sam3.model import recipe as sam3_recipe
+
+CHARACTERS = string.ascii_lowercase + string.digits + "!_-"
+TOKENS = [*CHARACTERS, *(f"{c}</w>" for c in CHARACTERS), "<|startoftext|>", "<|endoftext|>"]
+TEXT: dict[str, Any] = {
+    "vocab_size": len(TOKENS),
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "bos_token_id": len(TOKENS) - 2,
+    "eos_token_id": len(TOKENS) - 1,
+}
+
+
+def owlvit(session: Session) -> RecipeTrainer:
+    return owlvit_recipe(_with_base(session, save_small_owlvit))
+
+
+def sam3(session: Session) -> RecipeTrainer:
+    return sam3_recipe(_with_base(session, save_small_sam3))
+
+
+def _with_base(session: Session, save: Callable[[Path], Path]) -> Session:
+    """The weights are seeded, so each process and step saves the same."""
+    return replace(session, base=save(Path(tempfile.mkdtemp(dir=session.cache))))
+
+
+def save_tokenizer(folder: Path) -> None:
+    """One token for each character."""
+    vocabulary = {token: index for index, token in enumerate(TOKENS)}
+    CLIPTokenizer(vocab=vocabulary, merges=[]).save_pretrained(folder)
+
+
+def save_small_owlvit(folder: Path, width: int = 64) -> Path:
+    torch.manual_seed(0)
+    sizes = {"hidden_size": width, "intermediate_size": 2 * width}
+    vision = {**sizes, "num_hidden_layers": 3}
+    config = OwlViTConfig(
+        text_config={**TEXT, **sizes, "max_position_embeddings": 16},
+        vision_config={**vision, "num_attention_heads": 2, "image_size": 192, "patch_size": 32},
+        projection_dim=width,
+    )
+    model = OwlViTForObjectDetection(config)
+    for head in (model.class_head, model.box_head):
+        for layer in head.modules():
+            if isinstance(layer, torch.nn.Linear):
+                layer.reset_parameters()  # transformers' own start saturates every sigmoid.
+    model.save_pretrained(folder)
+    save_tokenizer(folder)
+    return folder
+
+
+def small_sam3_config() -> Sam3Config:
+    detr = {"hidden_size": 64, "num_attention_heads": 4, "intermediate_size": 128, "dropout": 0.0}
+    backbone = {
+        "model_type": "sam3_vit_model",
+        "hidden_size": 64,
+        "intermediate_size": 128,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "image_size": 224,
+        "pretrain_image_size": 210,
+        "window_size": 8,
+        "global_attn_indexes": [1],
+    }
+    return Sam3Config(
+        vision_config={"backbone_config": backbone, "fpn_hidden_size": 64},
+        text_config={**TEXT, "model_type": "clip_text_model", "max_position_embeddings": 32},
+        geometry_encoder_config={**detr, "num_layers": 1},
+        detr_encoder_config={**detr, "num_layers": 1},
+        detr_decoder_config={**detr, "num_layers": 2, "num_queries": 12},
+        mask_decoder_config={"hidden_size": 64, "num_attention_heads": 4},
+    )
+
+
+def save_small_sam3(folder: Path) -> Path:
+    """Laid out like facebook/sam3: the detector inside a video model, beside a tracker."""
+    torch.manual_seed(0)
+    model = Sam3Model(small_sam3_config())
+    # transformers' start, 0.02 everywhere, suits wide layers; in narrow ones the signal dies.
+    for layer in model.modules():
+        if reset := getattr(layer, "reset_parameters", None):
+            reset()
+    # As after pre-training, features vary smoothly with place. Masks need that to tell twins apart.
+    places = torch.nn.functional.interpolate(torch.randn(1, 64, 3, 3), 15, mode="bilinear")
+    model.vision_encoder.backbone.embeddings.position_embeddings.data = places.flatten(2).mT * 0.3
+    model.save_pretrained(folder)
+    weights = load_file(folder / "model.safetensors")
+    weights = {f"detector_model.{name}": value.clone() for name, value in weights.items()}
+    weights |= {f"tracker_{part}.weight": torch.zeros(1) for part in ("model", "neck")}
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    detector = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(
+        json.dumps({"model_type": "sam3_video", "detector_config": detector})
+    )
+    (folder / "LICENSE").write_text("The licence of the base model.\n")
+    save_tokenizer(folder)
+    return folder
