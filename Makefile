@@ -18,7 +18,7 @@ setup: .venv/ready
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet uv
 ifeq ($(HAS_GPU),yes)
-	@$(INSTALL) torch==2.13.0 --editable '.[train,dev,fleet,cuda]'
+	@$(INSTALL) 'torch==2.13.0,!=2.13.0+cpu' --editable '.[train,dev,fleet,cuda]'
 else
 	@$(INSTALL) --no-deps --no-index torch==2.13.0+cpu 2>/dev/null || \
 		$(INSTALL) --no-deps --torch-backend cpu torch==2.13.0 || \

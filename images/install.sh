@@ -19,11 +19,15 @@ install() {
     /tmp/uv/bin/uv pip install --python /opt/coach/venv --no-cache --no-deps --compile-bytecode "$@"
 }
 
-install --requirements "/opt/coach/setup/$1.txt"
+torch="torch==2.13.0+cpu"
 if [ "$1" = cpu ]; then
+    install --requirements /opt/coach/setup/cpu.txt
     # PyPI's Linux build brings gigabytes of CUDA libraries. Take a local wheel, or PyTorch's own.
-    torch="torch==2.13.0+cpu"
     install --no-index "$torch" 2>/dev/null ||
         install --default-index https://download.pytorch.org/whl/cpu "$torch"
+else
+    # A local wheel of the CPU build would meet the pin too, and be preferred.
+    install --requirements /opt/coach/setup/cuda.txt "torch!=${torch#*==}"
+    /opt/coach/venv/bin/python -c 'import torch; assert torch.version.cuda, torch.__version__'
 fi
 rm -rf /tmp/uv
