@@ -9,7 +9,6 @@ import platform
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from functools import partial
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
@@ -55,17 +54,16 @@ def card(device: str) -> Iterator[Finding]:
 
 def recipe(name: str, device: str) -> Iterator[Finding]:
     from coach_pipeline.contract.events import ignore
-    from coach_pipeline.deployment.doctor.rehearsal import Rehearsal
+    from coach_pipeline.deployment.doctor.rehearsal import Rehearsal, rehearse
     from coach_pipeline.execution.context import Placement
 
     # With `auto`, an ONNX Runtime without CUDA still checks the export, on the CPU.
     placement = Placement(runner="local", device="auto" if device == "cuda" else "cpu")
-    with tempfile.TemporaryDirectory() as folder:
-        make = partial(Rehearsal, name, placement=placement, emit=ignore, num_epochs=EPOCHS)
-        yield from make(Path(folder)).findings()
-        for variant, params in VARIANTS.items():
-            train = make(Path(folder, variant), **params).train
-            yield attempt(f"{name} train {variant}", train, needed=True)
+    yield from rehearse(name, placement, ignore, num_epochs=EPOCHS)
+    for variant, params in VARIANTS.items():
+        with tempfile.TemporaryDirectory() as folder:
+            rehearsal = Rehearsal(name, Path(folder), placement, ignore, num_epochs=EPOCHS, **params)
+            yield attempt(f"{name} train {variant}", rehearsal.train, needed=True)
 
 
 def findings(names: Sequence[str], device: str) -> Iterator[Finding]:

@@ -1,5 +1,6 @@
 """Takes a small model of each recipe through the pipeline's stages, to see which of them work."""
 
+import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -40,9 +41,15 @@ def check_gpu(placement: Placement, emit: Listener) -> Iterator[Finding]:
         yield Finding("gpu", "error", f"There is no GPU to check: {error}")
         return
     for name in SMALL:
-        with tempfile.TemporaryDirectory(prefix="coach-") as folder:
-            automatic = placement.model_copy(update={"device": "auto"})
-            yield from Rehearsal(name, Path(folder), automatic, emit).findings()
+        yield from rehearse(name, placement.model_copy(update={"device": "auto"}), emit)
+
+
+def rehearse(name: str, placement: Placement, emit: Listener, **params: Any) -> list[Finding]:
+    folder = Path(tempfile.mkdtemp(prefix="coach-")).resolve()
+    findings = list(Rehearsal(name, folder, placement, emit, **params).findings())
+    if findings[-1].status == "ok":  # An error names the log there.
+        shutil.rmtree(folder)
+    return findings
 
 
 class Rehearsal:
