@@ -39,7 +39,8 @@ def checkout(tmp_path, monkeypatch):
 )
 def test_only_code_that_a_recipe_runs_retrains_it(checkout, file, old, new, retrained):
     before = {name: sources.trainer_key(recipe) for name, recipe in BUILT_IN.items()}
-    assert old in (text := (checkout / file).read_text())
+    text = (checkout / file).read_text()
+    assert old in text
     (checkout / file).write_text(text.replace(old, new))
     assert {n for n, r in BUILT_IN.items() if sources.trainer_key(r) != before[n]} == retrained
 

@@ -5,8 +5,11 @@ import os
 import random
 import re
 import shutil
+import sys
+from itertools import product
 
 import pytest
+from dagster import DagsterInstance
 
 from coach_pipeline import TrainingError
 from coach_pipeline.execution.runners import LocalRunner
@@ -50,21 +53,33 @@ def stored_files(home):
     return list(by_kind.values())
 
 
-@pytest.mark.parametrize("damage", [truncate, alter])
+@pytest.fixture
+def opened():
+    """The paths that this process opens. An audit hook stays for good, so it is left idle."""
+    paths = set()
+    listening = [paths]
+    sys.addaudithook(lambda event, args: event == "open" and [p.add(args[0]) for p in listening])
+    yield paths
+    listening.clear()
+
+
 def test_no_damage_to_a_stored_file_gives_a_traceback(
-    owlvit_run, scratches, home, tmp_path, monkeypatch, damage
+    owlvit_run, scratches, home, tmp_path, monkeypatch, opened
 ):
     def no_trainer(*_):
         raise TrainingError("It would start the trainer, which makes its files anew.")
 
     monkeypatch.setattr(LocalRunner, "command", no_trainer)
+    # Dagster's log is kept in memory, since writing it would take most of the time.
+    monkeypatch.setattr(DagsterInstance, "from_config", lambda _: DagsterInstance.ephemeral())
     image, run = min(scratches.glob("valid/*.jpg")), f"runs/{NAME}/{owlvit_run.folder.name}"
     params = read_json(owlvit_run.folder / "job.json")["params"]
     whole = shutil.copytree(owlvit_run.home, tmp_path / "whole", symlinks=True)
     (whole / "coach.yaml").write_text(
         json.dumps({"runner": "local", "retries": 0, "params": params})
     )
-    shutil.rmtree(whole / "cache/features")
+    for unread in ("cache/features", "dagster"):
+        shutil.rmtree(whole / unread)
     commands = [
         ["check", scratches],
         *(["runs", *words] for words in (["list"], ["show", NAME], ["compare", NAME, NAME])),
@@ -80,20 +95,31 @@ def test_no_damage_to_a_stored_file_gives_a_traceback(
         ["train", scratches],
         ["clean", "--keep=0"],
     ]
-    paths = stored_files(whole)
-    assert len(paths) > 35
-    for path in paths:
-        name = path.relative_to(whole)
+
+    def restore():
         shutil.rmtree(home, ignore_errors=True)
         shutil.copytree(whole, home, symlinks=True)
-        (home / name).unlink()
-        seed = f"{SEED} {name.parts[0]} {name.name}"
-        (home / name).write_bytes(damage(path.read_bytes(), random.Random(seed)))
-        for command in commands:
+
+    paths, tried = stored_files(whole), set()
+    for command in commands:
+        restore()
+        opened.clear()
+        coach(*command)
+        read = {os.path.realpath(path) for path in opened if not isinstance(path, int)}
+        for path, damage in product(paths, (truncate, alter)):
+            if str(home / (name := path.relative_to(whole))) not in read:
+                continue  # Then no damage to it can matter.
+            restore()
+            (home / name).unlink()
+            chance = random.Random(f"{SEED} {command[:1]} {name.parts[0]} {name.name}")
+            (home / name).write_bytes(damage(path.read_bytes(), chance))
+            case = f"{damage.__name__} {name}, then {command[:2]}"
             try:
                 done = coach(*command)
             except Exception as error:
-                pytest.fail(f"{name}: `{command[:2]}` raised {error!r}")
+                pytest.fail(f"{case}: {error!r}")
             # Dagster catches a step's own, and the command prints it.
-            assert "Stack Trace" not in done.stderr, (name, done.stderr)
-            assert done.exit_code == 0 or "Error: " in done.stderr or command[0] == "models", name
+            assert "Stack Trace" not in done.stderr, (case, done.stderr)
+            assert done.exit_code == 0 or "Error: " in done.stderr or command[0] == "models", case
+            tried.add(name)
+    assert len(tried) > 30

@@ -24,6 +24,7 @@ from coach_pipeline import (
 from coach_pipeline.automation.attempts import last_attempt
 from coach_pipeline.automation.contents import list_dataset
 from coach_pipeline.automation.watch import unseen
+from coach_pipeline.contract.events import ignore
 from coach_pipeline.execution.run_folder import Run
 from coach_pipeline.home.layout import Home
 from coach_pipeline.pipeline.training import make_plan
@@ -128,8 +129,8 @@ def test_training_starts_from_an_earlier_run(owlvit_run, scratches, tmp_path):
     data, context = CocoRoboflow.validate(scratches), RunContext(tmp_path / "run", runner="local")
     first = next(e for e in Trainer().train(OwlVit, data, context, params) if isinstance(e, Epoch))
     assert first.metrics["ap"] == pytest.approx(owlvit_run.fp32_ap, abs=0.005)
+    other = OwlVitParams(checkpoint=owlvit_run.folder, lora_rank=4)
     with pytest.raises(SettingsError, match="set its own lora_rank=8"):
-        other = OwlVitParams(checkpoint=owlvit_run.folder, lora_rank=4)
         make_plan(OwlVit, data, context, other, ignore)
 
 

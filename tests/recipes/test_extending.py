@@ -10,6 +10,7 @@ import pytest
 from PIL import Image
 
 from coach_pipeline import CocoRoboflow, Epoch, OwlVit, OwlVitParams, RunContext, Trainer
+from coach_pipeline.contract.events import ignore
 from coach_pipeline.deployment.processes import free_port
 from coach_pipeline.execution import images
 from coach_pipeline.execution.image_build import build_folder

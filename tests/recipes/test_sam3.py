@@ -14,8 +14,11 @@ from transformers.models.sam3.modeling_sam3 import Sam3Model
 
 from coach_pipeline import Epoch, ImagePrompt, InputError, LoraPreset, ModelError, Sam3, Sam3Params
 from coach_pipeline.execution.run_folder import Run
-from coach_pipeline.home.layout import Home
 from coach_pipeline.registry.export import export_version
+from coach_pipeline.registry.gate import Decision
+from coach_pipeline.registry.versions import Registry
+from coach_pipeline.reporting.summary import Summary
+from coach_pipeline.tasks.scores import Scores
 from coach_pipeline.vision.masks import decode_mask
 from coach_trainer.pretrained.lora import add_lora
 from coach_trainer.recipes.sam3.losses import ImagePromptPair, layer_losses
@@ -179,7 +182,9 @@ class TestTuned:
             np.testing.assert_allclose(scores[: len(single)], single.scores, atol=1e-4)
 
     def test_its_exported_folder_gives_the_same_masks(self, tuned, images, tmp_path):
-        export_version(Home(tuned.home).registry("scratches"), 1, folder := tmp_path / "shipped")
+        registry = Registry(tmp_path / "models")
+        registry.add(tuned.folder, Decision(candidate=Scores.of(Summary())), "A report.")
+        export_version(registry, 1, folder := tmp_path / "shipped")
         line = json.loads(run(sys.executable, folder / "predict.py", images[0]).stdout)
         expected = Sam3.load(tuned.folder).infer(images[0]).mask_rles
         assert [one["segmentation"] for one in line["found"]] == list(expected) != []
