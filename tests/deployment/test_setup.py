@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from coach_pipeline import SetupError
-from coach_pipeline.automation.attempts import Inputs
+from coach_pipeline.automation.attempts import inputs_of
 from coach_pipeline.deployment.doctor import checks, containers
 from coach_pipeline.deployment.fleet import membership, services
 from coach_pipeline.deployment.fleet.joining import gpu_slots
@@ -99,13 +99,13 @@ def test_doctor_reads_the_real_podman():
 
 
 def test_each_slot_has_a_gpu_of_its_own_whatever_the_settings_say(dataset, monkeypatch):
-    assert [slot.gpu for slot in gpu_slots("w", 4, [], None)] == [0, 1, 2, 3]
-    assert [slot.gpu for slot in gpu_slots("w", 4, [3, 1, 3], None)] == [3, 1]
+    assert [slot.gpu for slot in gpu_slots("w", range(4), [], None)] == [0, 1, 2, 3]
+    assert [slot.gpu for slot in gpu_slots("w", range(4), [3, 1, 3], None)] == [3, 1]
     for chosen, count, cause in (([4], None, "no GPU 4"), ([0], 2, "1 at most")):
         with pytest.raises(SetupError, match=cause):
-            gpu_slots("w", 4, chosen, count)
+            gpu_slots("w", range(4), chosen, count)
     monkeypatch.setattr(os, "environ", dict(os.environ))
-    gpu_slots("w", 4, [], None)[2].enter()
+    gpu_slots("w", range(4), [], None)[2].enter()
     assert Project(Home(), "parts", {"gpus": "0,1"}, dataset).context.gpus == "2"
     assert os.environ["CUDA_VISIBLE_DEVICES"] == "2"
 
@@ -153,8 +153,8 @@ def test_a_command_without_the_services_does_not_run_beside_a_fleet(dataset, hom
 def test_a_fleets_schedule_sees_the_inputs_that_its_workers_saw(dataset, monkeypatch):
     Home().fleet.mkdir(parents=True)
     project = Project(Home(), "parts", {"runner": "podman"}, dataset)
-    on_a_worker = Inputs().of(project)
+    on_a_worker = inputs_of(project)
     monkeypatch.setattr("coach_pipeline.runtime.devices.find_gpus", lambda: ["GPU 0"])
     monkeypatch.setattr("coach_pipeline.execution.base_weights.find_fetched", lambda _: None)
-    assert Inputs().of(project) == on_a_worker
-    assert Inputs().of(Project(Home(), "parts", {"image": "other"}, dataset)) != on_a_worker
+    assert inputs_of(project) == on_a_worker
+    assert inputs_of(Project(Home(), "parts", {"image": "other"}, dataset)) != on_a_worker

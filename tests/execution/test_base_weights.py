@@ -7,7 +7,6 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from coach_pipeline import SetupError
-from coach_pipeline.contract.events import drain
 from coach_pipeline.execution import base_weights
 from tests.support.helpers import BIN, run
 
@@ -58,10 +57,10 @@ def test_a_folder_without_its_weights_names_the_file(tmp_path, small_sam3):
     base = shutil.copytree(small_sam3, tmp_path / "base")
     (base / "model.safetensors").rename(base / "sam3.pt")
     with pytest.raises(SetupError, match=r"there is no model\.safetensors"):
-        drain(base_weights.resolve(str(base)))
+        base_weights.resolve(str(base))
 
 
 @pytest.mark.weights
 def test_a_hub_id_resolves_to_its_files():
-    base = drain(base_weights.resolve("google/owlvit-base-patch32"))
-    assert base.sha256 == drain(base_weights.resolve(base.folder)).sha256
+    base = base_weights.resolve("google/owlvit-base-patch32")
+    assert base.sha256 == base_weights.resolve(base.folder).sha256

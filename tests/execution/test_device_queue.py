@@ -4,24 +4,22 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 
 import pytest
 
-from coach_pipeline import RunContext
-from coach_pipeline.contract.events import drain
+from coach_pipeline import RunContext, TrainingError
+from coach_pipeline.contract.events import ignore
 from coach_pipeline.execution import device_queue
 from coach_pipeline.runtime import devices
 
 
 def test_waiters_go_in_order_once_a_holder_is_killed(tmp_path):
     script = """if True:
-        import contextlib, time
+        import time
         from coach_pipeline.execution.device_queue import RunContext, acquire_device
-        stack = contextlib.ExitStack()
-        list(acquire_device(stack, RunContext(".", device="cpu"), "doomed"))
-        print(flush=True)
-        time.sleep(600)
+        with acquire_device(RunContext(".", device="cpu"), "doomed", lambda event: None):
+            print(flush=True)
+            time.sleep(600)
     """
     order, notices, joined = [], [], threading.Semaphore(0)
 
@@ -30,11 +28,7 @@ def test_waiters_go_in_order_once_a_holder_is_killed(tmp_path):
             notices.append(notice.message)
             joined.release()
 
-        with ExitStack() as turn:
-            drain(
-                device_queue.acquire_device(turn, RunContext(".", device="cpu"), f"job {number}"),
-                waiting,
-            )
+        with device_queue.acquire_device(RunContext(".", device="cpu"), f"job {number}", waiting):
             order.append(number)
 
     command = [sys.executable, "-c", script]
@@ -57,23 +51,31 @@ def test_waiters_go_in_order_once_a_holder_is_killed(tmp_path):
         ("0", "1", False),
         ("0,1", "1", True),
         ("all", "1", True),
-        ("0", "GPU-ab", True),
+        ("0", "GPU-aa", True),
+        ("0", "GPU-bb", False),
+        ("0", "MIG-cc", True),
         ("all", None, False),
         (None, None, False),
     ],
 )
 def test_other_homes_wait_only_for_the_same_gpu(tmp_path, monkeypatch, held, wanted, waits):
-    monkeypatch.setattr(devices, "find_gpus", lambda: ["GPU 0", "GPU 1"])
+    cards = ["GPU 0: Fake (UUID: GPU-aa)", "GPU 1: Fake (UUID: GPU-bb)"]
+    monkeypatch.setattr(devices, "find_gpus", lambda: cards)
+    monkeypatch.setenv(devices.VISIBLE, "0,1,MIG-cc" if wanted == "MIG-cc" else "0,1")
     monkeypatch.setattr(device_queue, "QUEUE", tmp_path / "queue")
+    (impatient := threading.Event()).set()
 
     def has_to_wait():
-        with ExitStack() as turn:
-            context = RunContext(".", gpus=wanted, cache_dir=tmp_path / "another home")
-            return bool(next(device_queue.acquire_device(turn, context, "second"), None))
+        context = RunContext(".", gpus=wanted, cache_dir=tmp_path / "another home")
+        try:
+            with device_queue.acquire_device(context, "second", ignore, impatient):
+                return False
+        except TrainingError:
+            return True
 
     with ThreadPoolExecutor() as pool:
         with device_queue.held_to_the_end():
-            with ExitStack() as turn:
-                drain(device_queue.acquire_device(turn, RunContext(".", gpus=held), "first"))
+            with device_queue.acquire_device(RunContext(".", gpus=held), "first", ignore):
+                pass
             assert pool.submit(has_to_wait).result() == waits
         assert not pool.submit(has_to_wait).result()
