@@ -6,6 +6,7 @@ Usage: python -m benchmarks.gpu [--device cpu] [RECIPE...]. The models are small
 import argparse
 import os
 import platform
+import shutil
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
@@ -22,7 +23,7 @@ RECIPES = ("owlvit", "sam3", "trm")
 EPOCHS = 10  # Enough steps for their median to leave out the first, slow ones.
 # After the default, which goes through every stage, these are only trained.
 VARIANTS: dict[str, dict[str, Any]] = {
-    "in fp32": {"mixed_precision": False},
+    "fp32": {"mixed_precision": False},
     "captured": {"capture": True},
 }
 
@@ -52,21 +53,21 @@ def card(device: str) -> Iterator[Finding]:
         yield Finding(f"matmul in {str(dtype).removeprefix('torch.')}", "ok", f"{rate:.3g} TFLOP/s")
 
 
-def recipe(name: str, device: str) -> Iterator[Finding]:
+def recipe(name: str, device: str, out: Path, quick: bool) -> Iterator[Finding]:
     from coach_pipeline.contract.events import ignore
-    from coach_pipeline.deployment.doctor.rehearsal import Rehearsal, rehearse
+    from coach_pipeline.deployment.doctor.rehearsal import Rehearsal
     from coach_pipeline.execution.context import Placement
 
     # With `auto`, an ONNX Runtime without CUDA still checks the export, on the CPU.
     placement = Placement(runner="local", device="auto" if device == "cuda" else "cpu")
-    yield from rehearse(name, placement, ignore, num_epochs=EPOCHS)
-    for variant, params in VARIANTS.items():
-        with tempfile.TemporaryDirectory() as folder:
-            rehearsal = Rehearsal(name, Path(folder), placement, ignore, num_epochs=EPOCHS, **params)
-            yield attempt(f"{name} train {variant}", rehearsal.train, needed=True)
+    epochs = {} if quick else {"num_epochs": EPOCHS}
+    yield from Rehearsal(name, out / name, placement, ignore, **epochs).findings()
+    for variant, params in {} if quick else VARIANTS.items():
+        rehearsal = Rehearsal(name, out / f"{name}-{variant}", placement, ignore, **epochs | params)
+        yield attempt(f"{name} train {variant}", rehearsal.train, needed=True)
 
 
-def findings(names: Sequence[str], device: str) -> Iterator[Finding]:
+def findings(names: Sequence[str], device: str, out: Path, quick: bool) -> Iterator[Finding]:
     missing = [package for package in PACKAGES if not find_spec(package)]
     owners = metadata.packages_distributions()
     versions = [f"{o} {metadata.version(o)}" for p in PACKAGES for o in owners.get(p, [])[:1]]
@@ -80,23 +81,29 @@ def findings(names: Sequence[str], device: str) -> Iterator[Finding]:
         if missing:
             yield from (Finding(f"{name} {s}", "error", lack) for s in ("train", "export", "infer"))
         else:
-            yield from recipe(name, device)
+            yield from recipe(name, device, out, quick)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
     parser.add_argument("recipes", nargs="*", default=RECIPES, metavar="RECIPE")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
+    parser.add_argument("--quick", action="store_true", help="a few steps, and no variants")
+    parser.add_argument("--out", type=Path, help="keep the runs in a new folder below this one")
     arguments = parser.parse_args()
     if not set(arguments.recipes) <= set(RECIPES):
         parser.error(f"Choose from: {', '.join(RECIPES)}.")
     # The trainer is a process of its own, and coach need not be installed.
     paths = [str(Path(__file__).resolve().parents[1]), os.environ.get("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
-    status = 0
-    for finding in findings(arguments.recipes, arguments.device):
+    if arguments.out:
+        arguments.out.mkdir(parents=True, exist_ok=True)
+    status, out = 0, Path(tempfile.mkdtemp(prefix="coach-", dir=arguments.out)).resolve()
+    for finding in findings(arguments.recipes, arguments.device, out, arguments.quick):
         print(f"{finding.status:<5}  {finding.name:<21} {finding.message}", flush=True)
         status |= finding.status == "error"
+    if not (status or arguments.out):  # An error names the log there.
+        shutil.rmtree(out)
     return status
 
 

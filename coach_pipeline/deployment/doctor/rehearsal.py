@@ -25,6 +25,7 @@ from coach_pipeline.tasks.detection.synthetic import write_synthetic_scratches
 from coach_pipeline.tasks.sequences.sudoku import write_sudoku
 
 _SCRATCHES = partial(write_synthetic_scratches, train=4, valid=2, boldness=3)
+_ALWAYS = {"num_epochs": 2, "mixed_precision": True}
 # Each recipe's dataset and parameters. Its small base is in coach_trainer.small_models.
 SMALL: dict[str, tuple[Callable[[Path], None], dict[str, Any]]] = {
     "owlvit": (_SCRATCHES, {"image_size": 192, "lora_layers": 1}),
@@ -41,15 +42,11 @@ def check_gpu(placement: Placement, emit: Listener) -> Iterator[Finding]:
         yield Finding("gpu", "error", f"There is no GPU to check: {error}")
         return
     for name in SMALL:
-        yield from rehearse(name, placement.model_copy(update={"device": "auto"}), emit)
-
-
-def rehearse(name: str, placement: Placement, emit: Listener, **params: Any) -> list[Finding]:
-    folder = Path(tempfile.mkdtemp(prefix="coach-")).resolve()
-    findings = list(Rehearsal(name, folder, placement, emit, **params).findings())
-    if findings[-1].status == "ok":  # An error names the log there.
-        shutil.rmtree(folder)
-    return findings
+        folder = Path(tempfile.mkdtemp(prefix="coach-")).resolve()
+        auto = placement.model_copy(update={"device": "auto"})
+        yield from (findings := list(Rehearsal(name, folder, auto, emit).findings()))
+        if findings[-1].status == "ok":  # An error names the log there.
+            shutil.rmtree(folder)
 
 
 class Rehearsal:
@@ -66,7 +63,7 @@ class Rehearsal:
             Run(folder / "run"), recipe, context, GateRules(), None, name, emit, compares=False
         )
         self._data = folder / "data"
-        self._params = recipe.params_type(**{"num_epochs": 2, **SMALL[name][1], **params})
+        self._params = recipe.params_type(**_ALWAYS | SMALL[name][1] | params)
 
     def findings(self) -> Iterator[Finding]:
         """Up to the first stage that fails."""
