@@ -5,6 +5,7 @@ import errno
 import gc
 import os
 import pkgutil
+import re
 import socket
 import sys
 import traceback
@@ -64,7 +65,8 @@ def main() -> int:
     job = Job.read(arguments.run / vars(arguments).pop("job"))
     if job.processes > 1 and "TORCHELASTIC_RUN_ID" not in os.environ:
         become_torchrun(job.processes)
-    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(arguments.cache / "compiled"))
+    if not re.search(r"[\s'\"]", str(arguments.cache)):  # Inductor gives g++ its paths unquoted.
+        os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(arguments.cache / "compiled"))
     if "train" not in job.steps:  # Two exports may run at once, and spinning threads stall both.
         os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
