@@ -1,0 +1,200 @@
+"""One export of each recipe, from the plain command, on the real CUDA provider over stubs."""
+
+import json
+import re
+import shutil
+import sys
+from importlib.util import find_spec
+
+import numpy as np
+import onnx
+import pytest
+
+from coach_pipeline import load_model
+from coach_pipeline.contract import files
+from coach_pipeline.contract.events import ignore
+from coach_pipeline.deployment.doctor.rehearsal import Rehearsal
+from coach_pipeline.execution.context import Placement
+from coach_pipeline.execution.run_folder import Run
+from coach_pipeline.runtime.session import OnnxSession
+from coach_trainer.export.onnx_graph import save_variant
+from coach_trainer.export.precisions import to_fp16
+from tests.gpu import cuda_stubs
+from tests.support.helpers import ROOT, run
+
+RECIPES = ["owlvit", "sam3", "trm"]
+GRAPHS = [(name, files.ONNX) for name in RECIPES]
+GRAPHS += [(name, files.GRAPHS["fp16"]) for name in ("owlvit", "sam3")]
+_BARE = """
+import socket, sys
+sys.modules.update(dict.fromkeys(["dagster", "optuna", "pandas"]))
+socket.getaddrinfo = socket.socket.connect = None
+"""
+
+
+@pytest.fixture(scope="module")
+def plain_command(tmp_path_factory):
+    """Every process that it starts is without Dagster, a network and downloaded weights."""
+    folder = tmp_path_factory.mktemp("plain")
+    (folder / "sitecustomize.py").write_text(_BARE)
+    command = "-m", "benchmarks.gpu", "--device=cpu", "--quick", f"--out={folder}"
+    bare = {"PYTHONPATH": f"{folder}:{ROOT}", "HF_HOME": folder, "COACH_HOME": folder}
+    return run(sys.executable, *command, **bare), folder
+
+
+@pytest.fixture(scope="module")
+def exported(plain_command):
+    done, folder = plain_command
+    assert done.returncode == 0, done.stdout + done.stderr
+    runs = {path.parent.name: path for path in folder.glob("coach-*/*/run")}
+    for name in ("owlvit", "sam3"):
+        save_variant(runs[name], files.GRAPHS["fp16"], to_fp16)
+    return runs
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    if not cuda_stubs.PROVIDER.exists() or find_spec("nvidia"):
+        pytest.skip("this needs onnxruntime-gpu without CUDA's real libraries")
+    return cuda_stubs.build(tmp_path_factory.mktemp("stubs"))
+
+
+@pytest.fixture
+def stubs(built, tmp_path):
+    return shutil.copytree(built, tmp_path / "stubs")
+
+
+@pytest.fixture
+def on_stubs(stubs, two_cards):
+    def python(script, *arguments, **environment):
+        places = {"LD_LIBRARY_PATH": stubs, "STUB_LOG": stubs / "log"}
+        done = run(sys.executable, "-c", script, *arguments, **places, **environment)
+        assert done.returncode == 0, done.stderr
+        return done
+
+    return python
+
+
+def test_the_plain_command_takes_each_recipe_through_every_stage(plain_command):
+    done, _ = plain_command
+    stages = re.findall(r"^ok +(\w+) (train|export|infer) ", done.stdout, re.MULTILINE)
+    assert stages == [(n, s) for n in RECIPES for s in ("train", "export", "infer")], done.stdout
+    assert done.returncode == 0
+
+
+@pytest.mark.parametrize(("name", "graph"), GRAPHS)
+def test_the_cuda_provider_has_a_kernel_for_every_node(exported, on_stubs, name, graph):
+    script = """if True:
+        import sys, onnxruntime
+        onnxruntime.set_default_logger_severity(1)
+        print(onnxruntime.InferenceSession(sys.argv[1], None, sys.argv[2:]).get_providers()[0])
+    """
+    done = on_stubs(script, exported[name] / graph, "CUDAExecutionProvider")
+    lacking = re.findall(r"CUDA kernel not found .* type: (\w+) node name: (\w+)", done.stderr)
+    assert done.stdout.strip() == "CUDAExecutionProvider"
+    # That one finds the last token among int64 ids, once for each set of prompts.
+    assert lacking == ([("ArgMax", "text")] if name == "owlvit" else [])
+
+
+@pytest.mark.parametrize(("name", "graph"), GRAPHS)
+def test_uint8_is_cast_before_anything_else_as_tensorrt_needs(exported, name, graph):
+    model = onnx.load(exported[name] / graph, load_external_data=False)
+    inferred = onnx.shape_inference.infer_shapes(model).graph
+    values = [*inferred.input, *inferred.value_info]
+    uint8 = {v.name for v in values if v.type.tensor_type.elem_type == onnx.TensorProto.UINT8}
+    assert uint8 == (set() if name == "trm" else {"images"})
+    assert {n.op_type for n in inferred.node if uint8 & set(n.input)} <= {"Cast", "Shape"}
+
+
+@pytest.mark.parametrize(
+    ("name", "visible", "ordinal"), [*((name, "0,1", 1) for name in RECIPES), ("owlvit", "1", 0)]
+)
+def test_a_run_on_gpu_1_is_scored_there(exported, on_stubs, stubs, name, visible, ordinal):
+    script = """if True:
+        import pathlib, sys
+        from coach_pipeline import RunContext
+        from coach_pipeline.execution.run_folder import Run
+        from coach_pipeline.pipeline.active_run import ActiveRun
+        from coach_pipeline.recipes.catalogue import find_recipe
+        from coach_pipeline.runtime.model_folder import ModelFolder
+        folder, recipe = pathlib.Path(sys.argv[1]), find_recipe(sys.argv[2])
+        context = RunContext(folder, gpus="1")
+        active = ActiveRun(Run(folder), recipe, context, None, None, "", print)
+        model = active.load(recipe, ModelFolder.open(folder))
+        print(active.task.predict_timed(model, active.splits["valid"])[1]["provider"])
+    """
+    done = on_stubs(script, exported[name], name, CUDA_VISIBLE_DEVICES=visible)
+    assert done.stdout.strip() == "CUDAExecutionProvider"
+    assert set((stubs / "log").read_text().splitlines()) == {f"cudaMalloc {ordinal} PCI_BUS_ID"}
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause", "fix"),
+    [
+        ("libcuda.so.1", "does not load", "a driver for CUDA 13"),
+        ("libcudart.so.13", "does not load", "`cuda` extra"),
+        ("libcublas.so.13", "does not load", "`cuda` extra"),
+        ("libcudnn.so.9", "cuDNN", "`cuda` extra"),
+        ("STUB_NO_KERNEL_IMAGE", "no kernel image", "has no code for this card"),
+    ],
+)
+def test_a_half_installed_cuda_is_refused_at_once_and_auto_falls_back(
+    exported, on_stubs, stubs, fault, cause, fix
+):
+    script = """if True:
+        import json, sys
+        from coach_pipeline import SetupError, load_model
+        try:
+            load_model(sys.argv[1], "cuda").provider
+        except SetupError as error:
+            print(json.dumps([str(error), load_model(sys.argv[1]).provider]))
+    """
+    (stubs / fault).write_text("")  # Were it deleted, the loader might find another copy.
+    done = on_stubs(script, exported["trm"], **({fault: 1} if fault.isupper() else {}))
+    refusal, provider = json.loads(done.stdout)
+    assert (cause in refusal, fix in refusal) == (True, True), refusal
+    assert (provider, "Running on the CPU" in done.stderr) == ("CPUExecutionProvider", True)
+
+
+def test_tensorrt_without_its_libraries_is_refused_although_cuda_works(exported, on_stubs):
+    script = """if True:
+        import sys
+        from coach_pipeline import SetupError, load_model
+        try:
+            load_model(sys.argv[1], "tensorrt").provider
+        except SetupError as error:
+            print(error)
+    """
+    assert "Install TensorRT 10" in on_stubs(script, exported["owlvit"]).stdout
+
+
+def test_sam3_is_asked_five_prompts_at_a_time_and_answers_as_for_each_alone(exported, monkeypatch):
+    model, prompts = load_model(exported["sam3"], "cpu", precision="fp32"), list("abcdefghijklm")
+    image = np.random.default_rng(0).integers(255, size=(64, 64, 3), dtype=np.uint8)
+    alone = {p: model.infer_batch([image], p, min_confidence=0)[0].scores for p in prompts}
+    best = sorted(((score, p) for p in prompts for score in alone[p]), reverse=True)[:20]
+
+    asked, real = [], OnnxSession.run
+    monkeypatch.setattr(
+        OnnxSession, "run", lambda *a, **k: asked.append(len(a[1]["input_ids"])) or real(*a, **k)
+    )
+    (found,) = model.infer_batch([image], prompts, min_confidence=0, max_detections=20)
+    assert asked == [5, 5, 3]
+    assert found.scores == pytest.approx([score for score, _ in best], abs=1e-5)
+    assert sorted(found.labels) == sorted(prompt for _, prompt in best)
+
+
+def test_doctor_fails_inference_where_only_the_trainer_reaches_the_card(
+    exported, two_cards, tmp_path, monkeypatch
+):
+    def train(_):
+        job = Run(shutil.copytree(exported["trm"], tmp_path / "run")).job()
+        job.model_copy(update={"device": "cuda"}).write(tmp_path / "run" / files.JOB)
+        return ""
+
+    if find_spec("nvidia"):
+        pytest.skip("CUDA's real libraries are installed")
+    monkeypatch.setattr(Rehearsal, "train", train)
+    *_, export, infer = Rehearsal("trm", tmp_path, Placement(runner="local"), ignore).findings()
+    assert (export.status, infer.name, infer.status) == ("ok", "trm infer", "error")
+    assert "Install coach's `cuda` extra" in infer.message
