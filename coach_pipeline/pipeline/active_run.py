@@ -91,6 +91,7 @@ class ActiveRun:
     ) -> Model:
         """A GPU may have room for only one, so there this run's own model makes way."""
         sessions = Sessions(folder, device or self.context.device, precision, self.context.gpus)
+        sessions.is_for_batches = True
         if not sessions.is_cpu:
             self.model = None
         model: Model = recipe.model_type(sessions)

@@ -136,8 +136,8 @@ def _worse_than(current: CurrentModel, candidate: Scores, rules: GateRules) -> I
     if then and (lost := [name for name in then.per_class if name not in candidate.per_class]):
         yield Objection(f"It no longer finds {', '.join(lost)}, as {version} does.", _FORCE)
     # Bad validation labels drag both models down, and can favour the one trained on their like.
-    before, score = (then and then.overall.get(metric)) or 0, candidate.score or 0
-    if before > 0 and score < rules.score_floor * before:
+    before, score = (then and then.overall.get(metric)) or 0, candidate.score
+    if before > 0 and score is not None and score < rules.score_floor * before:
         share = f"under {rules.score_floor:.0%} of the {before:.3f}"
         yield Objection(
             f"Its {metric}, {score:.3f}, is {share} that {version} was promoted with.", advice

@@ -58,7 +58,7 @@ class Engine:
         tokenizer = read_tokenizer(folder.path / files.TOKENIZER)
         # Calls side by side waste less than threads that wait for each other at every operator.
         is_light = sessions.is_cpu and not self.description.masks
-        self._max_calls = min(usable_cores(), _MAX_CALLS) if is_light else 1
+        sessions.batch_calls = min(usable_cores(), _MAX_CALLS) if is_light else 1
         # Not a method: that would make a cycle, and keep sessions in memory after their last use.
         self.encode_prompts = lru_cache(64)(partial(encode_prompts, self.description, tokenizer))
 
@@ -94,11 +94,10 @@ class Engine:
     def _results(
         self, pieces: Iterator[_Piece | InputError], for_latency: bool
     ) -> Iterator[_Result]:
-        first = list(islice(pieces, enough := self._max_calls * self.description.batch_size))
+        calls = self._sessions.batch_calls
+        first = list(islice(pieces, enough := calls * self.description.batch_size))
         # A short batch is not worth loading the model a second time.
-        session = self._sessions.get(
-            self._max_calls if len(first) == enough else 1 if for_latency else None
-        )
+        session = self._sessions.get(calls if len(first) == enough else 1 if for_latency else None)
         run, batches = partial(_run, session), self._batches(chain(first, pieces), session)
         results = (
             prefetched(run, batches, session.calls) if session.calls > 1 else map(run, batches)

@@ -124,11 +124,14 @@ class Sessions:
         self.is_cpu = inference_device(device, gpus).kind == "cpu"
         self._by_calls: dict[int, OnnxSession] = {}
         self._opening = threading.Lock()
+        self.batch_calls = 1  # How many calls at once get through many inputs fastest.
+        self.is_for_batches = False
 
     def get(self, calls: int | None = None) -> OnnxSession:
         """The one for that many calls at once. By default, whichever is open."""
         with self._opening:
-            calls = calls or next(iter(self._by_calls), 1)
+            usual = self.batch_calls if self.is_for_batches else 1
+            calls = calls or next(iter(self._by_calls), usual)
             if calls not in self._by_calls:
                 self._by_calls[calls] = self._open(calls)
             return self._by_calls[calls]

@@ -142,7 +142,7 @@ class Task(ABC):
         return self.predict(model, split)
 
     def predict_timed(self, model: Any, split: Any, is_unseen: bool = False) -> Timed:
-        session, count = model.sessions.get(), self.split_size(split)
+        session, count = model.sessions.get(model.sessions.batch_calls), self.split_size(split)
         began = time.perf_counter()
         predictions = (self.predict_unseen if is_unseen else self.predict)(model, split)
         return predictions, {

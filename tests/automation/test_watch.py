@@ -159,7 +159,7 @@ def test_a_zip_file_is_the_same_dataset_as_its_folder(parts, tick, wrapped):
             zipped.write(path, path.relative_to(parts.parent if wrapped else parts))
     shutil.rmtree(parts)
     assert tick() == ["Parts v2.coco"]
-    assert Project(Home(), "Parts v2.coco", {}).read_dataset().fingerprint == expected
+    assert Project(Home(), "Parts v2.coco", {}).dataset.fingerprint == expected
     assert list(archive.parent.iterdir()) == [archive]
     assert coach("check", archive).exit_code == 0
 

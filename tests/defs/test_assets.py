@@ -66,7 +66,6 @@ def test_bad_data_fails_the_dataset_asset_and_calls_the_webhook(parts, webhook):
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({"params": {"num_epoch": 1}}, "Did you mean 'num_epochs'?"),
         (
             {"params": {"checkpoint": "/no/such/weights"}},
             "The weights /no/such/weights are missing",
@@ -83,6 +82,11 @@ def test_bad_settings_fail_the_training_asset(parts, settings, cause):
     asset, message = failure_with(**settings)
     assert asset == "training_run"
     assert cause in message
+
+
+def test_a_misspelt_parameter_fails_before_any_image_is_read(parts):
+    asset, message = failure_with(params={"num_epoch": 1})
+    assert (asset, "Did you mean 'num_epochs'?" in message) == ("dataset", True)
 
 
 def test_a_full_disk_fails_with_its_fix(parts, small_owlvit, monkeypatch):

@@ -25,7 +25,7 @@ def checkout(tmp_path, monkeypatch):
     [
         (f"{TRAINER}/loop/optimiser.py", "# With loss scaling", "# Under loss scaling", set()),
         (f"{TRAINER}/loop/optimiser.py", "Optimisers and schedules.", "Optimisers.", set()),
-        (f"{TRAINER}/loop/train.py", "There is nothing to train", "Nothing to train", set()),
+        (f"{TRAINER}/loop/train.py", "No step has run", "No step ran", set()),
         (f"{TRAINER}/loop/steering.py", "Paused after", "Halted after", set()),
         (f"{TRAINER}/detection/recipe.py", "Writing the ONNX graph", "Saving the graph", set()),
         ("coach_pipeline/contract/params.py", "Passes over the", "Passes through the", set()),

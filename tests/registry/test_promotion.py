@@ -190,7 +190,7 @@ def test_clean_spares_what_is_promoted_running_or_named(registry, home, shuffled
 
 
 def test_clean_leaves_a_run_that_is_waiting_to_be_promoted(registry, home, shuffled, monkeypatch):
-    old, removed = shutil.copytree(shuffled.folder, home / "runs" / NAME / "20200101"), []
+    old, removed = shutil.copytree(shuffled.folder, home / "runs" / NAME / "20200101-old"), []
 
     def clean_meanwhile(*arguments):
         removed.extend(clean(Home(), 0, True, False))

@@ -73,7 +73,9 @@ def test_a_graph_that_loses_accuracy_is_recorded_and_removed(folder, factor):
         if tensor.name in scales:
             tensor.raw_data = (onnx.numpy_helper.to_array(tensor) * np.float32(factor)).tobytes()
     onnx.save(graph, path)
-    manifest = choose_precisions(activate(folder), ModelFolder.open(folder))
+    manifest = Manifest.read(folder)
+    manifest.hashes[path.name] = file_sha256(path)
+    manifest = choose_precisions(activate(folder), ModelFolder(folder, manifest))
     assert list(manifest.fields["precisions"]) == [CPU]  # fp16 is never chosen unscored.
     assert manifest.fields["precisions"][CPU]["chosen"] == "fp32"
     assert sorted(manifest.hashes) == ["model.onnx", "model.onnx_data", "tokenizer.json"]
