@@ -55,4 +55,4 @@ def _print_result(result: dict[str, Any]) -> None:
             click.echo(f"  {problem}")
         if more := len(kind[_MAX_SHOWN:]):
             click.echo(f"  and {'over ' * (len(kind) == MAX_PER_CODE)}{more} more: see --json.")
-    click.echo("\nReady to train." if result["ok"] else "\nMend the errors before training.")
+    click.echo("\nReady to train." if result["ok"] else "\nFix the errors before training.")

@@ -75,7 +75,7 @@ class PromptBatch:
     classes: list[ModelClass]
     thresholds: list[float]
     limit: int
-    # A tile's detections need less confidence, as they may be parts of surer ones.
+    # A tile's detections need less confidence, as they may be parts of stronger ones.
     tile_thresholds: list[float]
     tile_limit: int
     chunks: list[PromptChunk]

@@ -84,7 +84,7 @@ class Matches:
 
 
 def _match(found: Sequence[Result], sample: Sample, label: int, kind: Kind) -> NDArray[np.int32]:
-    """Each result, the surest first, takes the free object that it overlaps most, or a crowd."""
+    """By falling score, each result takes the free object that it overlaps most, or a crowd."""
     matched = np.full((len(found), len(IOU_THRESHOLDS)), UNMATCHED, np.int32)
     truth = {
         place: a

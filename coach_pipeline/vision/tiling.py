@@ -52,7 +52,7 @@ def join_tiles(
     limit: int,
     thresholds: Mapping[str, float] | None = None,
 ) -> Detections:
-    """One detection for each object, with the confidence of its surest piece."""
+    """One detection for each object, with the highest confidence of its pieces."""
     if len(tiles) == 1:
         return found[0]
     owners = np.repeat(np.arange(len(tiles)), [len(one) for one in found])
@@ -99,7 +99,7 @@ class _Pieces:
         self._is_cut = (is_seam & (abs(boxes - frames) < _EDGE * sides)).any(axis=1)
 
     def objects(self, may_lead: NDArray[np.bool_]) -> Iterator[list[int]]:
-        """The surest first: for each, the rows that make up its outline."""
+        """By falling score: for each, the rows that make up its outline."""
         free = np.ones(len(self._scores), np.bool_)
         for first in np.argsort(-self._scores, kind="stable").tolist():
             if free[first] and may_lead[first]:

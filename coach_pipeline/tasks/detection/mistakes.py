@@ -47,7 +47,7 @@ class ErrorAnalysis:
             self.targets[rows[chosen]] = among[chosen].argmax(axis=1)
 
     def outcomes(self, image: int, thresholds: NDArray[np.float64]) -> Iterator["Outcome"]:
-        """Each object has one: found, or else the surest wrong try at it, or else a miss.
+        """Each object has one: found, or else its top-scoring wrong match, or else a miss.
 
         Every other detection is a false alarm. report.js does the same for the gallery.
         """

@@ -52,7 +52,7 @@ def _contradictions(analysis: ErrorAnalysis) -> Iterator[Suspect]:
             floors[label] = np.quantile(right, _CONFIDENT)
     for image, rows in enumerate(analysis.rows_by_image):
         annotations = analysis.split.samples[image].annotations
-        claimed: set[int] = set()  # By a surer detection.
+        claimed: set[int] = set()  # By a detection with a higher score.
         boxes: list[Sequence[float]] = []
         for row in rows[matches.scores[rows] >= floors[matches.labels[rows]]].tolist():
             kind, place = analysis.kinds[row], int(analysis.targets[row])

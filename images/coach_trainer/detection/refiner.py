@@ -91,7 +91,7 @@ class Refiner(nn.Module):
     def losses(
         self, images: Tensor, found: Tensor, confidence: Tensor, targets: Sequence[Target]
     ) -> dict[str, Tensor]:
-        """`found` holds the detector's boxes, whose surest teach it the detector's mistakes."""
+        """`found` holds the detector's boxes, whose top-scoring ones show it their mistakes."""
         boxes = torch.stack(list(map(self._draw_boxes, found, confidence, targets)))
         flips = torch.rand_like(boxes[..., :2]) < boxes.new_tensor(self._flips) / 2
         moved, logits = self(images, boxes, 1 - 2 * flips.float())
