@@ -58,7 +58,7 @@ def prelabel(
         )
     for error in done.errors:
         say(f"Error: {error}")
-    say(f"Model-labelled {done.objects} objects in {done.images} images, the least confident first.")
+    say(f"Model-labelled {done.objects} objects in {done.images} images, least confident first.")
     counts = {"images": done.images, "objects": done.objects, "errors": done.errors}
     print_result({"ok": not done.errors, "out": done.path, **counts}, done.path, as_json)
     if done.errors:

@@ -11,6 +11,7 @@ import time
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import IO
 
@@ -25,12 +26,19 @@ _EVERY_GPU = "gpu all"
 
 _held: dict[int, IO[str]] = {}  # By thread. A thread that holds a device needs no other.
 _keepers: dict[int, ExitStack] = {}
+# Set by a thread that works for another, which would otherwise wait for itself.
+on_behalf_of: ContextVar[int] = ContextVar("on_behalf_of")
+
+
+def holder() -> int:
+    """The thread in whose name this one holds a device."""
+    return on_behalf_of.get(threading.get_ident())
 
 
 @contextmanager
 def held_to_the_end() -> Iterator[None]:
     """A device acquired in this block is held to its end, so that a run queues only once."""
-    thread = threading.get_ident()
+    thread = holder()
     with ExitStack() as _keepers[thread]:
         try:
             yield
@@ -40,7 +48,7 @@ def held_to_the_end() -> Iterator[None]:
 
 def held_files() -> list[int]:
     """For a child process to inherit, so that the device is held for as long as it lives."""
-    return [ticket.fileno()] if (ticket := _held.get(threading.get_ident())) else []
+    return [ticket.fileno()] if (ticket := _held.get(holder())) else []
 
 
 @contextmanager
@@ -48,7 +56,7 @@ def acquire_device(
     context: RunContext, purpose: str, emit: Listener, stop: threading.Event | None = None
 ) -> Iterator[None]:
     """Wait for the context's device, and hold it through the block."""
-    thread = threading.get_ident()
+    thread = holder()
     with ExitStack() as place:
         if thread not in _held:
             wanted = _devices(context)

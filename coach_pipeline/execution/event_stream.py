@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 from coach_pipeline.contract.events import Event, Listener
+from coach_pipeline.execution import device_queue
 
 
 class EventStream:
@@ -36,6 +37,7 @@ class EventStream:
 
     def _events(self, stop: threading.Event) -> Generator[Event, None, None]:
         items, wanted = queue.SimpleQueue[Event | BaseException | None](), threading.Semaphore(0)
+        caller = device_queue.holder()
 
         def emit(event: Event) -> None:
             if not stop.is_set():
@@ -45,6 +47,7 @@ class EventStream:
                 raise GeneratorExit
 
         def work() -> None:
+            device_queue.on_behalf_of.set(caller)
             try:
                 self._work(emit, stop)
             except BaseException as error:

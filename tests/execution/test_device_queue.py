@@ -8,8 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from coach_pipeline import RunContext, TrainingError
-from coach_pipeline.contract.events import ignore
+from coach_pipeline.contract.events import Notice, ignore
 from coach_pipeline.execution import device_queue
+from coach_pipeline.execution.event_stream import EventStream
 from coach_pipeline.runtime import devices
 
 
@@ -79,3 +80,12 @@ def test_other_homes_wait_only_for_the_same_gpu(tmp_path, monkeypatch, held, wan
                 pass
             assert pool.submit(has_to_wait).result() == waits
         assert not pool.submit(has_to_wait).result()
+
+
+def test_a_run_started_inside_the_loop_over_another_does_not_wait_for_it():
+    def work(emit, stop):
+        with device_queue.acquire_device(RunContext(".", device="cpu"), "a run", emit, stop):
+            emit(Notice(message="started"))
+
+    inner = [next(iter(EventStream(work))).message for _ in EventStream(work)]
+    assert inner == ["started"]

@@ -63,7 +63,7 @@ class Rehearsal:
             Run(folder / "run"), recipe, context, GateRules(), None, name, emit, compares=False
         )
         self._data = folder / "data"
-        self._params = recipe.params_type(**_ALWAYS | SMALL[name][1] | params)
+        self._params = recipe.params_type.model_validate(_ALWAYS | SMALL[name][1] | params)
 
     def findings(self) -> Iterator[Finding]:
         """Up to the first stage that fails."""
