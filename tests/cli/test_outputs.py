@@ -84,7 +84,8 @@ def test_an_interrupted_predict_keeps_its_lines(model, photos, tmp_path, number)
     ) as process:
         wait_until(lambda: out.exists() and out.read_text().count("\n") > 9)
         process.send_signal(number)
-        os.close(os.open(never, os.O_RDWR))
+        with never.open("r+b", buffering=0):  # Frees a reader that waits.
+            never.unlink()  # And one that is yet to come.
     assert process.returncode
     assert all(json.loads(line)["width"] == 480 for line in out.read_text().splitlines())
 

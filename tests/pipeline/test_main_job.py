@@ -128,7 +128,8 @@ def test_training_starts_from_an_earlier_run(owlvit_run, scratches, tmp_path):
     )
     data, context = CocoRoboflow.validate(scratches), RunContext(tmp_path / "run", runner="local")
     first = next(e for e in Trainer().train(OwlVit, data, context, params) if isinstance(e, Epoch))
-    assert first.metrics["ap"] == pytest.approx(owlvit_run.fp32_ap, abs=0.005)
+    # The refiner's batch statistics move whatever the rate. From the base model, AP is about 0.
+    assert first.metrics["ap"] == pytest.approx(owlvit_run.fp32_ap, rel=0.2)
     other = OwlVitParams(checkpoint=owlvit_run.folder, lora_rank=4)
     with pytest.raises(SettingsError, match="set its own lora_rank=8"):
         make_plan(OwlVit, data, context, other, ignore)

@@ -15,7 +15,7 @@ from tests.support.sessions import make_session
 from tests.support.small_models import SAM3_MEMORISES
 
 OWLVIT = {"preset": "fast", "num_epochs": 12, "precisions": []}
-OWLVIT_FLOOR = 0.25  # It reaches AP 0.3.
+OWLVIT_FLOOR = 0.25  # It reaches AP 0.30, and 0.06 without its box loss.
 
 
 @pytest.fixture
@@ -38,7 +38,7 @@ def test_owlvit_learns_blood_cells_through_dagsters_own_command(blood, home):
     assert done.returncode == 0, done.stderr
     (run_dir,) = (home / "runs" / blood.name).glob("*/")
     assert read_json(run_dir / "job.json")["runner"] == "podman"
-    assert read_json(run_dir / "metrics.json")["ap"] > 9 + OWLVIT_FLOOR
+    assert read_json(run_dir / "metrics.json")["ap"] > OWLVIT_FLOOR
     assert not (home / "models").exists()
     assert len(read_json(run_dir / "unrelated.json")["prompts"]) == 10
 
@@ -50,11 +50,11 @@ def test_without_its_box_loss_owlvit_falls_under_that_floor(blood, tmp_path, mon
         monkeypatch.setattr(module, name, 0)
     params, base = OwlVitParams(**OWLVIT), find_fetched(OwlVit.base_model)
     session = make_session(tmp_path / "run", params, base=base, dataset=blood)
-    assert Loop(owlvit.recipe(session), session.run).train().best.metrics["ap"] < OWLVIT_FLOOR / 200
+    assert Loop(owlvit.recipe(session), session.run).train().best.metrics["ap"] < OWLVIT_FLOOR / 2
 
 
 def test_sam3_learns_synthetic_scratches(small_sam3, tmp_path):
-    """With random weights. Without its box loss, its boxes score AP50 0.00."""
+    """From random weights it reaches AP50 0.24 to 0.41, by CPU, and 0.00 without its box loss."""
     write_synthetic_scratches(tmp_path / "data", train=96, valid=24, boldness=6)
     quick = {"num_epochs": 5, "negative_prompts": 0, "precisions": [], "checkpoint": small_sam3}
     context, data = (
@@ -63,4 +63,5 @@ def test_sam3_learns_synthetic_scratches(small_sam3, tmp_path):
     )
     list(Trainer().train(Sam3, data, context, Sam3Params(**SAM3_MEMORISES | quick)))
     metrics = Trainer(compare=False, unrelated_prompts=[]).evaluate(context).metrics
-    assert (metrics["ap50"], metrics["mask_ap50"]) > (9.15, 0.2)
+    assert metrics["ap50"] > 0.15
+    assert metrics["mask_ap50"] > 0.15
