@@ -12,7 +12,7 @@ from statistics import median
 from benchmarks.figures import Row, Workplace, read_json, spread
 from benchmarks.measure import measured
 
-RELEASE, TURNS = "37e6f2b", 3
+RELEASE, TURNS = "37e6f2b", 2
 ROOT = Path(__file__).resolve().parents[1]
 
 

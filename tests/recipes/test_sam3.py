@@ -223,7 +223,7 @@ def test_the_readmes_example_runs_on_real_polygons_with_a_falling_loss(
         f"num_epochs=2, learning_rate=2e-3, precisions=[], checkpoint={str(small_sam3)!r}",
     )
     monkeypatch.chdir(tmp_path)
-    link_slice(SHARED_DATA / "car-damage", Path("datasets/scratches"), train=None, valid=6)
+    link_slice(SHARED_DATA / "car-damage", Path("datasets/scratches"), train=48, valid=4)
     Path("part.jpg").symlink_to(min(SHARED_DATA.glob("car-damage/test/*.jpg")))
     check = "import sys; heavy = sorted({'torch', 'dagster'} & set(sys.modules))\n"
     check += "print(heavy, detections.masks.shape[1:])"

@@ -134,11 +134,13 @@ def test_a_model_that_was_rolled_back_stays_out_whatever_its_thresholds(registry
     assert read_json(promotion.run_dir / "model.json") != read_json(registry.path(2) / "model.json")
 
 
-def test_a_new_goal_makes_a_new_version_without_training_unless_it_is_missed(registry, owlvit_run):
-    refused = promote_with(
-        owlvit_run, goal="precision >= 1", goals={"pit": "recall >= 1"}, allow=[]
-    )
-    assert (refused.promoted, "misses the goal" in refused.message) == (False, True)
+def test_a_missed_goal_is_a_reason_to_refuse_unless_it_is_allowed(registry, shuffled):
+    reason = "misses the goal recall >= 1"
+    assert reason in promote_with(shuffled, goal="recall >= 1").message
+    assert reason not in promote_with(shuffled, goal="recall >= 1", allow=["missed_goal"]).message
+
+
+def test_a_new_goal_makes_a_new_version_without_training(registry, owlvit_run):
     assert promote_with(owlvit_run, goal="precision >= 0.01").version == 2
     old, new = (read_json(registry.path(number) / "model.json") for number in (1, 2))
     assert (old["hashes"] == new["hashes"], old["thresholds"] == new["thresholds"]) == (True, False)
