@@ -1,6 +1,7 @@
 """One folder for the production line."""
 
 import shutil
+from contextlib import chdir
 from dataclasses import replace
 from pathlib import Path
 
@@ -59,7 +60,10 @@ def _write_alone(model: ModelFolder, precision: str, folder: Path) -> None:
 
     name, manifest = files.GRAPHS[precision], model.manifest
     graph = onnx.load(model.path / name)
-    onnx.save(graph, folder / name, save_as_external_data=True, location=files.ONNX_DATA)
+    with chdir(folder):  # onnx refuses a `location` that the working folder already has.
+        onnx.save(graph, name, save_as_external_data=True, location=files.ONNX_DATA)
+    (weights := folder / files.ONNX_DATA).touch()
+    shutil.copymode(folder / name, weights)  # onnx lets only its owner read it.
     held = dict.fromkeys((*manifest.hashes, files.ONNX_DATA))
     hashes = {name: file_sha256(folder / name) for name in held if (folder / name).exists()}
     (manifest := replace(manifest, hashes=hashes)).write(folder)

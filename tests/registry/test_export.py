@@ -32,14 +32,16 @@ def weight_of(folder):
 
 @pytest.mark.parametrize("precision", ["int8", "fp32"])
 def test_an_export_of_one_precision_is_smaller_and_gives_the_same(
-    version, scratches, tmp_path, caplog, precision
+    version, scratches, tmp_path, caplog, monkeypatch, precision
 ):
     out, image = tmp_path / "out", min(scratches.glob("valid/*.jpg"))
+    monkeypatch.chdir(version)
     assert coach("models", "export", "parts", "--out", out, "--precision", precision).exit_code == 0
     assert (len(list(out.glob("*.onnx"))), weight_of(out) < 0.92 * weight_of(version)) == (1, True)
     alone, whole = load_model(out), load_model(version, "cpu", precision=precision)
     assert (list(alone.infer(image)), alone.precision) == (list(whole.infer(image)), precision)
     assert not caplog.text
+    assert len({path.stat().st_mode for path in out.glob("model.*")}) == 1
 
 
 def test_a_change_to_any_file_of_a_version_stops_its_export(version, tmp_path, caplog):
