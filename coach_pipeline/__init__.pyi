@@ -11,6 +11,7 @@ from coach_pipeline.contract.events import Event as Event
 from coach_pipeline.contract.events import Finished as Finished
 from coach_pipeline.contract.events import Step as Step
 from coach_pipeline.contract.params import Params as Params
+from coach_pipeline.contract.recipes.compact import CompactParams as CompactParams
 from coach_pipeline.contract.recipes.owlvit import OwlVitParams as OwlVitParams
 from coach_pipeline.contract.recipes.sam3 import LoraPreset as LoraPreset
 from coach_pipeline.contract.recipes.sam3 import Sam3Params as Sam3Params
@@ -20,6 +21,7 @@ from coach_pipeline.execution.control import Control as Control
 from coach_pipeline.pipeline.trainer import Trainer as Trainer
 from coach_pipeline.recipes.base import Recipe as Recipe
 from coach_pipeline.recipes.base import TrainerImage as TrainerImage
+from coach_pipeline.recipes.compact import Compact as Compact
 from coach_pipeline.recipes.legacy import Inferable as Inferable
 from coach_pipeline.recipes.legacy import Trainable as Trainable
 from coach_pipeline.recipes.owlvit import OwlVit as OwlVit

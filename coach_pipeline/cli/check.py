@@ -21,15 +21,27 @@ def check(folder: Path, model: str | None, assignments: Sequence[str], as_json: 
     """Read a dataset, decode every image and list what is wrong."""
     from coach_pipeline.cli.overrides import dataset_and_layers
     from coach_pipeline.cli.progress import display
+    from coach_pipeline.datasets.layouts import find_layout
+    from coach_pipeline.home.model_choice import choose_model, recommend
     from coach_pipeline.home.settings import merge_params, merge_settings, read_options
-    from coach_pipeline.recipes.catalogue import find_recipe
 
-    folder, layers = dataset_and_layers(folder, assignments)
-    recipe = find_recipe(model or merge_settings(layers).model)
+    folder, layers = dataset_and_layers(
+        folder, [*assignments, *([f"model={model}"] if model else [])]
+    )
+    layout = find_layout(folder)
+    recipe = choose_model(layers, lambda: layout).recipe
     settings, params = merge_settings(layers), merge_params(layers, recipe.params_type)
     with display() as show:
         result = recipe.task.check_dataset(folder, read_options(settings, params, show))
-    result = {**result, "task": recipe.task.name}
+    best, reason = recommend(layout, layers)
+    result = {**result, "task": recipe.task.name, "recommended_model": None, "advice": []}
+    if layout.kind != "unknown":
+        result["recommended_model"] = best
+        result["advice"] = [f"The recommended model is {best}, because {reason}."]
+    if result.get("has_masks") is False:
+        result["advice"].append("The labels are boxes alone, so it will give no masks.")
+    elif result.get("has_masks") and recipe.name == "owlvit":
+        result["advice"].append("The labels have masks, but owlvit will give none.")
     if as_json:
         print_json(result)
     else:
@@ -55,4 +67,6 @@ def _print_result(result: dict[str, Any]) -> None:
             click.echo(f"  {problem}")
         if more := len(kind[_MAX_SHOWN:]):
             click.echo(f"  and {'over ' * (len(kind) == MAX_PER_CODE)}{more} more: see --json.")
+    if result["advice"]:
+        click.echo(f"\n{' '.join(result['advice'])}")
     click.echo("\nReady to train." if result["ok"] else "\nFix the errors before training.")

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from coach_pipeline.recipes.base import AnyRecipe
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
-model_option = click.option("--model", help="The recipe, in place of coach.yaml's.")
+model_option = click.option("--model", help="The recipe, or auto, in place of coach.yaml's.")
 device_option = click.option(
     "--device", type=click.Choice(["auto", "cuda", "cpu"]), default="auto", show_default=True
 )

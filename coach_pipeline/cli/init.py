@@ -10,19 +10,24 @@ from coach_pipeline.cli.common import Command, json_option, print_result, say
 
 @click.command(cls=Command)
 @click.argument("folder", metavar="[DIR]", type=Path, required=False)
+@click.option("--model", help="The recipe for a new home's coach.yaml, such as auto.")
 @json_option
-def init(folder: Path | None, as_json: bool) -> None:
+def init(folder: Path | None, model: str | None, as_json: bool) -> None:
     """Make a home in DIR, or else at COACH_HOME or ./coach_home. Files that are there stay."""
     from coach_pipeline.contract.atomic import write_text
     from coach_pipeline.deployment.fleet.membership import announce, is_announced
     from coach_pipeline.deployment.fleet.services import reach_services
     from coach_pipeline.home.layout import Home
-    from coach_pipeline.home.settings import WORKSPACE
+    from coach_pipeline.home.settings import WORKSPACE, merge_settings
     from coach_pipeline.storage.locations import home_folder
 
     home = Home(folder.expanduser().absolute()) if folder else Home()
     services = reach_services(home)
-    say(home.create())
+    if model:
+        home.recipe(model)
+    say(home.create(model))
+    if model and (stored := merge_settings([home.layer()]).model) != model:
+        say(f"Warning: {home.layer().origin} stays as it is. Change its model from {stored} there.")
     if not (workspace := home.folder / "workspace.yaml").exists():
         write_text(workspace, WORKSPACE)
     if services and not is_announced(services):

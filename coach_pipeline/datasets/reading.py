@@ -116,6 +116,7 @@ class Reader:
     def _check_coverage(self, parts: Sequence[Part], were_parsed: bool) -> None:
         """Of images that no label file lists."""
         listed = {entry.file for part in parts for entry in part.entries}
+        listed |= {entry.origin for part in parts for entry in part.entries}  # Masks.
         used, named = set(map(folder_of, listed)), {part.split for part in parts}
         unlisted: dict[str, list[str]] = {}
         for image in (image for image in self._tree.images if image not in listed):
@@ -133,8 +134,8 @@ class Reader:
                     "unlisted-images",
                     folder,
                     f"{len(images)} image(s) in this folder are not listed and will not be used, "
-                    f"such as {name_of(images[0])!r}. List them, with no annotations if they are "
-                    "background.",
+                    f"such as {name_of(images[0])!r}. Label them, or move good parts to a folder "
+                    "named good.",
                 )
 
     def _add(self, split: Split, part: Part, found: Sequence[tuple[str, Sample]]) -> None:

@@ -10,7 +10,8 @@ from coach_pipeline.datasets.checks.object_size import InputScale, is_too_small
 from coach_pipeline.datasets.formats.parts import MAX_OBJECTS, Box, Entry, Label, Part
 from coach_pipeline.datasets.formats.segmentation import bounds, read_mask
 from coach_pipeline.datasets.index.image_facts import ImageFacts
-from coach_pipeline.datasets.index.tree import Tree, folder_of, name_of
+from coach_pipeline.datasets.index.tree import Tree, folder_of, name_of, suffix_of
+from coach_pipeline.vision.images import IMAGE_SUFFIXES
 from coach_pipeline.vision.labels import Annotation, Sample
 
 _NEARLY_ALL = 0.9
@@ -64,6 +65,13 @@ class SampleReader:
         width, height = entry.size_wh
         if (width or facts.width, height or facts.height) == (facts.width, facts.height):
             return True
+        if suffix_of(entry.origin) in IMAGE_SUFFIXES:
+            message = (
+                f"This mask is {width} x {height}, but its image is {facts.width} x "
+                f"{facts.height}. Save it again at the image's size."
+            )
+            self._tree.error("size-mismatch", entry.origin, message)
+            return False
         self._tree.error(
             "size-mismatch",
             entry.file,

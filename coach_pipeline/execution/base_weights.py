@@ -85,8 +85,10 @@ def find_again(base: BaseWeights | None, emit: Listener) -> BaseWeights | None:
 
 
 def _missing_files(folder: Path) -> str:
-    needs = (["config.json"], ["model*.safetensors"], ["tokenizer.json", "vocab.json"])
+    needs = [["config.json"], ["model*.safetensors"]]
     names = [path.name for path in base_files(folder)]
+    if "config.json" not in names or b'"text_config' in (folder / "config.json").read_bytes():
+        needs.append(["tokenizer.json", "vocab.json"])
     return ", ".join(
         patterns[0].replace("*", "")
         for patterns in needs

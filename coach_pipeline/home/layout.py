@@ -155,14 +155,14 @@ class Home:
             f"There is no run {words!r} in {runs}. Give a run's folder or id, or a dataset's name."
         )
 
-    def create(self) -> str | None:
+    def create(self, model: str | None = None) -> str | None:
         """Make what is missing. On first use, returns a sentence that says which model it chose."""
         path = self.folder / FILE_NAME
         try:
             self.datasets.mkdir(parents=True, exist_ok=True)
             if path.exists():
                 return None
-            model, reason = _first_model()
+            model, reason = (model, "you asked for it") if model else _first_model()
             write_text(path, first_file(model, reason))
         except OSError as error:
             raise SetupError(

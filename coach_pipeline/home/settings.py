@@ -29,7 +29,9 @@ Checked = TypeVar("Checked", bound=Options)
 
 class Settings(GateRules, DatasetOptions, Placement):
     version: int = Field(default=FORMAT_VERSION, description="The version of this file's format.")
-    model: str = Field(default="owlvit", description="The recipe to train.")
+    model: str = Field(
+        default="owlvit", description="The recipe to train, or `auto` to let coach choose."
+    )
     retrain: bool = Field(default=False, description="Train afresh even if the same work is done.")
     resume: bool = Field(
         default=False, description="Go on with the dataset's last run, with its own parameters."

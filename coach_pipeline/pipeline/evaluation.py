@@ -67,8 +67,9 @@ def evaluate(active: ActiveRun) -> Evaluation:
             test = split, active.predict(task, active.own_model(), split).predictions
             write_json(active.path(files.TEST_PREDICTIONS), test[1])
 
-        untuned = baselines.score_untuned(active, manifest) if active.compares else None
-        current, other = None, None
+        untuned, current, other = None, None, None
+        if active.compares and active.recipe.has_untuned:
+            untuned = baselines.score_untuned(active, manifest)
         if active.compares and active.registry and state.current and not state.is_live:
             current, other = baselines.score_current(active, active.registry, state.current)
         shown = [one for one in (untuned, other) if one and one.predictions is not None]

@@ -7,10 +7,10 @@ from coach_pipeline.contract import files
 from coach_pipeline.contract.events import Notice, Warned
 from coach_pipeline.contract.manifest import Manifest
 from coach_pipeline.pipeline.active_run import ActiveRun
-from coach_pipeline.runtime.engine import NanOutput
 from coach_pipeline.runtime.model import Model
 from coach_pipeline.runtime.model_folder import ModelFolder
 from coach_pipeline.runtime.providers import CPU
+from coach_pipeline.runtime.session import NanOutput
 from coach_pipeline.tasks.scores import Scores
 
 MAX_LOSS = 0.01  # In AP, of boxes and of masks.

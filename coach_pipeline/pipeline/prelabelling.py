@@ -111,7 +111,9 @@ def zero_shot_model(project: Project) -> tuple[ModelFolder, float]:
     """The base weights as a model, and its threshold."""
     recipe, params, context = project.recipe, project.params(), project.context
     if not recipe.zero_shot:
-        raise SettingsError("Only a detector can pre-label images. Set `model` to owlvit or sam3.")
+        raise SettingsError(
+            "Only a text-prompted detector can pre-label untuned. Set `model` to owlvit or sam3."
+        )
     native = {k: v for k, v in recipe.zero_shot.params.items() if k not in params.model_fields_set}
     params = params.model_copy(update={**native, "prompts": {}, "precisions": []})
     plan = make_plan(recipe, _NoExamples(), context, params, project.emit).starting_from(None, None)

@@ -14,11 +14,13 @@ from coach_pipeline.contract.errors import ModelError, SettingsError
 from coach_pipeline.contract.events import Listener, Notice, ignore
 from coach_pipeline.contract.job import Job
 from coach_pipeline.contract.params import Params
+from coach_pipeline.datasets.layouts import find_layout
 from coach_pipeline.execution.context import Placement, RunContext
 from coach_pipeline.execution.device_queue import acquire_device
 from coach_pipeline.execution.run_folder import Run, as_if_keyed, describe_work, work_key
 from coach_pipeline.execution.slots import Slot
 from coach_pipeline.home.layout import LATEST, Home
+from coach_pipeline.home.model_choice import ModelChoice, choose_model
 from coach_pipeline.home.settings import (
     Layer,
     merge_params,
@@ -29,7 +31,7 @@ from coach_pipeline.home.settings import (
 from coach_pipeline.pipeline import training
 from coach_pipeline.pipeline.active_run import ActiveRun
 from coach_pipeline.recipes.base import AnyRecipe
-from coach_pipeline.recipes.catalogue import find_recipe
+from coach_pipeline.recipes.catalogue import AUTO, find_recipe
 from coach_pipeline.tasks.base import Dataset
 
 
@@ -48,18 +50,20 @@ class Project:
         self._active: ActiveRun | None = None
 
     @cached_property
+    def _choice(self) -> ModelChoice:
+        return choose_model(self._layers, lambda: find_layout(self.folder))
+
+    @property
     def recipe(self) -> AnyRecipe:
-        try:
-            return find_recipe(self.settings.model)
-        except SettingsError as error:
-            origin = next(layer.origin for layer in self._layers[::-1] if "model" in layer.values)
-            raise SettingsError(f"{origin}: {error}") from None
+        return self._choice.recipe
 
     def params(self) -> Params:
         return merge_params(self._layers, self.recipe.params_type)
 
     @cached_property
     def dataset(self) -> Dataset:
+        if self._choice.note:
+            self.emit(Notice(message=self._choice.note))
         options = read_options(self.settings, self.params(), self.emit)
         return self.recipe.task.read_dataset(self.folder, options)
 
@@ -128,12 +132,16 @@ class Project:
         job = run.job()
         own = {"model": job.recipe, "processes": job.processes, "params": job.params}
         *stored, overrides = self._layers
-        if (model := overrides.values.get("model", job.recipe)) != job.recipe:
+        if (model := overrides.values.get("model", AUTO)) not in (AUTO, job.recipe):
             raise SettingsError(
                 f"{run.folder} is a run of {job.recipe}, not {model}. Train without `resume`."
             )
         self._layers = [Layer(layer.origin, {**layer.values, "params": {}}) for layer in stored]
-        self._layers += [Layer(str(run.folder / files.JOB), own), overrides]
+        self._layers += [
+            Layer(str(run.folder / files.JOB), own),
+            overrides,
+            Layer("resume", {"model": job.recipe}),
+        ]
         self.settings = merge_settings(self._layers)
         return run
 

@@ -32,7 +32,7 @@ from coach_pipeline.execution.runners import Runner, choose_runner
 from coach_pipeline.pipeline.active_run import ActiveRun
 from coach_pipeline.recipes.base import AnyRecipe
 from coach_pipeline.reporting.curves import Curves
-from coach_pipeline.runtime.devices import Device
+from coach_pipeline.runtime.devices import Device, usable_cores
 from coach_pipeline.tasks.base import Dataset
 
 _MAX_MOUNTS = 32
@@ -140,7 +140,7 @@ def make_plan(
         params=_stated(params, runner, Run(Path(context.run_dir))),
         cache_gb=context.cache_gb,
         live=dict(params.live),
-        processes=_processes(context, device),
+        processes=_processes(recipe, context, device),
         device=device.kind,
         device_reason=device.reason,
         runner=runner.name,
@@ -184,9 +184,9 @@ def _shaped_like(earlier: Job, params: Params) -> Params:
     return params.model_validate(theirs | params.model_dump(exclude_unset=True))
 
 
-def _processes(context: RunContext, device: Device) -> int:
+def _processes(recipe: AnyRecipe, context: RunContext, device: Device) -> int:
     if device.kind == "cpu":
-        return context.processes or 1
+        return context.processes or min(recipe.cpu_processes, usable_cores())
     gpus = len(device.gpus)
     if context.processes and context.processes > gpus:
         raise SettingsError(

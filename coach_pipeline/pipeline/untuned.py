@@ -81,7 +81,7 @@ def exporting_untuned_meanwhile(active: ActiveRun) -> Iterator[None]:
     )
     is_light = sum(path.stat().st_size for path in weights) < _MAX_BYTES_AT_ONCE
     with ThreadPoolExecutor(1) as pool:
-        if active.compares and is_light and usable_cores() > 1:
+        if active.compares and active.recipe.has_untuned and is_light and usable_cores() > 1:
             pool.submit(export_untuned_like, active, ignore, stop)
         try:
             yield

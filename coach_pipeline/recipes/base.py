@@ -51,6 +51,8 @@ class Recipe(Generic[M]):
     # If only these parameters shape the untuned graph, runs on any dataset can share one.
     untuned_params: tuple[str, ...] | None = None
     zero_shot: ZeroShot | None = None
+    has_untuned: bool = True  # Whether the model is worth scoring before it is trained.
+    cpu_processes: int = 1  # By default, where there are that many cores.
 
     def load(
         self, model_dir: str | os.PathLike[str], *, device: str = "auto", precision: str = "auto"

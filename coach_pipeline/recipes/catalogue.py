@@ -10,13 +10,15 @@ from coach_pipeline.recipes.legacy import LegacyRecipe, as_recipe
 from coach_pipeline.runtime import loading
 from coach_pipeline.runtime.model_folder import log
 
+AUTO = "auto"
 BUILT_IN: dict[str, AnyRecipe] = {
     name: import_module(f"coach_pipeline.recipes.{name}").RECIPE for name in loading.BUILT_IN
 }
 
 
 def find_recipe(name: str) -> AnyRecipe:
-    if name in BUILT_IN:
+    """Without a dataset to choose by, `auto` is the detector."""
+    if (name := "compact" if name == AUTO else name) in BUILT_IN:
         return BUILT_IN[name]
     recipe = loading.load_plugin(name)
     is_a_name = re.fullmatch(r"[a-z0-9]+([_-][a-z0-9]+)*", name)  # It becomes part of an image's.

@@ -51,7 +51,7 @@ def _runtime_files(recipe: str) -> dict[str, Path]:
     code = sources.package_files("contract", "vision", "storage", "runtime")
     code["coach_pipeline/__init__.py"] = sources.PACKAGE / "__init__.py"
     script = code.pop("coach_pipeline/runtime/predict.py")
-    return code | ({script.name: script} if BUILT_IN[recipe] is DetectorModel else {})
+    return code | ({script.name: script} if issubclass(BUILT_IN[recipe], DetectorModel) else {})
 
 
 def _write_alone(model: ModelFolder, precision: str, folder: Path) -> None:

@@ -1,4 +1,4 @@
-"""An exported text-prompted detector, as the library offers it."""
+"""An exported detector, as the library offers it."""
 
 import math
 import os
@@ -11,6 +11,7 @@ from PIL import Image
 from coach_pipeline.contract.errors import InputError
 from coach_pipeline.contract.manifest import require_number
 from coach_pipeline.runtime.engine import Engine, Request
+from coach_pipeline.runtime.graphs import DenseGraph, Graph, PromptedGraph
 from coach_pipeline.runtime.model import Model
 from coach_pipeline.runtime.model_folder import log
 from coach_pipeline.runtime.prompts import ImagePrompt, prompt_texts
@@ -25,9 +26,11 @@ _MAX_ASPECT, _MAX_SHRINK = 4, 16
 
 
 class DetectorModel(Model):
+    _graph_type: type[Graph] = PromptedGraph
+
     def __init__(self, sessions: Sessions) -> None:
         super().__init__(sessions)
-        self.engine, folder = Engine(sessions), sessions.folder
+        self.engine, folder = Engine(sessions, self._graph_type), sessions.folder
         self._limit, self._trained_sizes = folder.manifest.parse(folder.path, _read_limits)
         self._warned: set[str] = set()
 
@@ -98,6 +101,12 @@ class DetectorModel(Model):
         if (size * _UNLIKE < least).any() or (size > most * _UNLIKE).any():
             return " ({} x {} to {} x {})".format(*np.ravel(self._trained_sizes))
         return None
+
+
+class DenseDetectorModel(DetectorModel):
+    """It finds only the classes that it was trained on. A prompt picks some of them, by name."""
+
+    _graph_type = DenseGraph
 
 
 def _read_limits(fields: dict[str, Any]) -> tuple[int, list[list[int]] | None]:

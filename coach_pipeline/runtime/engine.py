@@ -4,34 +4,27 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from itertools import chain, groupby, islice
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from coach_pipeline.contract import files
-from coach_pipeline.contract.errors import InputError, ModelError
-from coach_pipeline.contract.prompts import read_tokenizer
+from coach_pipeline.contract.errors import InputError
 from coach_pipeline.runtime.devices import usable_cores
+from coach_pipeline.runtime.graphs import Graph, Part
 from coach_pipeline.runtime.prefetch import prefetched
-from coach_pipeline.runtime.prompts import PromptBatch, PromptChunk, encode_prompts
+from coach_pipeline.runtime.prompts import PromptBatch
 from coach_pipeline.runtime.providers import CPU, TENSORRT
 from coach_pipeline.runtime.session import OnnxSession, Sessions
-from coach_pipeline.vision import detector_graph
 from coach_pipeline.vision.detections import Detections
-from coach_pipeline.vision.detector_graph import PROMPT_CACHE, PROMPT_FEATURES, DetectorDescription
+from coach_pipeline.vision.detector_graph import DetectorDescription
 from coach_pipeline.vision.tiling import Tile, join_tiles, tiles_of
 
 _MAX_CALLS = 4
-_GPU_BATCHES = 4  # A GPU's batch, as a multiple of the CPU's. Masks take too much memory for more.
+_GPU_BATCHES = 4  # A GPU's batch, as a multiple of the CPU's.
 
 # How to open an image, and what to ask of it.
 Request = tuple[Callable[[], Image.Image], PromptBatch]
-
-
-class NanOutput(ModelError):
-    pass
 
 
 @dataclass(frozen=True)
@@ -50,17 +43,14 @@ _Batch = tuple[list[_Piece], int] | InputError  # With the number of rows to run
 
 
 class Engine:
-    def __init__(self, sessions: Sessions) -> None:
+    def __init__(self, sessions: Sessions, kind: type[Graph]) -> None:
         folder, self._sessions = sessions.folder, sessions
         self.description = folder.manifest.parse(folder.path, DetectorDescription.parse)
-        if files.TOKENIZER not in folder.manifest.hashes:
-            raise ModelError(f"{folder.path / files.MANIFEST} lists no tokenizer. Export it again.")
-        tokenizer = read_tokenizer(folder.path / files.TOKENIZER)
+        self.graph = kind(folder, self.description)
         # Calls side by side waste less than threads that wait for each other at every operator.
-        is_light = sessions.is_cpu and not self.description.masks
+        is_light = sessions.is_cpu and self.graph.is_light
         sessions.batch_calls = min(usable_cores(), _MAX_CALLS) if is_light else 1
-        # Not a method: that would make a cycle, and keep sessions in memory after their last use.
-        self.encode_prompts = lru_cache(64)(partial(encode_prompts, self.description, tokenizer))
+        self.encode_prompts = lru_cache(64)(self.graph.encode_prompts)
 
     def detect(
         self, requests: Iterable[Request], for_latency: bool = False
@@ -85,10 +75,9 @@ class Engine:
         except InputError as error:
             return [error]
         tiles = tiles_of(image.size, self.description.tiling)
-        parts = map(image.crop, tiles) if len(tiles) > 1 else [image]
         return [
-            _Piece(request[1], self.description.preprocessing.apply(part), tile, tiles, image.size)
-            for part, tile in zip(parts, tiles, strict=True)
+            _Piece(request[1], pixels, tile, tiles, image.size)
+            for tile, pixels in self.description.inputs(image)
         ]
 
     def _results(
@@ -98,7 +87,10 @@ class Engine:
         first = list(islice(pieces, enough := calls * self.description.batch_size))
         # A short batch is not worth loading the model a second time.
         session = self._sessions.get(calls if len(first) == enough else 1 if for_latency else None)
-        run, batches = partial(_run, session), self._batches(chain(first, pieces), session)
+        run, batches = (
+            partial(_run, self.graph, session),
+            self._batches(chain(first, pieces), session),
+        )
         results = (
             prefetched(run, batches, session.calls) if session.calls > 1 else map(run, batches)
         )
@@ -109,7 +101,7 @@ class Engine:
     ) -> Iterator[_Batch]:
         """A GPU tunes itself for each shape, so a short batch is padded."""
         provider = session.provider
-        is_roomy = provider != CPU and not self.description.masks
+        is_roomy = provider != CPU and self.graph.is_light
         size = self.description.batch_size * (_GPU_BATCHES if is_roomy else 1)
         if session.precision == "int8":
             size = 1  # Its scales span the batch, so an image's neighbours would change its scores.
@@ -122,44 +114,20 @@ class Engine:
                     yield [item for item in batch if isinstance(item, _Piece)], rows
 
 
-def _run(session: OnnxSession, work: _Batch) -> list[_Result]:
+def _run(graph: Graph, session: OnnxSession, work: _Batch) -> list[_Result]:
     if isinstance(work, InputError):
         return [work]
     batch, rows = work
-    prompts, kept = batch[0].prompts, dict[int, detector_graph.Outputs]()
     images = np.stack([batch[min(row, len(batch) - 1)].pixels for row in range(rows)])
-    for chunk in prompts.chunks:
-        outputs = _call(session, chunk, images)
-        if not (np.isfinite(outputs["scores"]).all() and np.isfinite(outputs["boxes"]).all()):
-            raise NanOutput(
-                f"{session.path} gives NaN on {session.provider}. "
-                "Try precision fp32, or device cpu."
-            )
-        for row, piece in enumerate(batch):
-            floors = prompts.tile_thresholds if len(piece.tiles) > 1 else prompts.thresholds
-            new = {name: values[row] for name, values in outputs.items()}
-            kept[row] = detector_graph.keep_best(
-                kept.get(row), new, chunk.rows, floors, prompts.tile_limit
-            )
-    sizes = [(p.tile[2] - p.tile[0], p.tile[3] - p.tile[1]) for p in batch]
-    return [
-        (piece, detector_graph.as_detections(kept[row], prompts.classes, sizes[row]))
-        for row, piece in enumerate(batch)
+    prompts = batch[0].prompts
+    parts = [
+        Part(
+            (piece.tile[2] - piece.tile[0], piece.tile[3] - piece.tile[1]),
+            prompts.tile_thresholds if len(piece.tiles) > 1 else prompts.thresholds,
+        )
+        for piece in batch
     ]
-
-
-def _call(session: OnnxSession, chunk: PromptChunk, images: NDArray[np.uint8]) -> dict[str, Any]:
-    """The first call runs the text encoder, and any others wait for that."""
-    inputs, kept = {"images": images, **chunk.inputs}, [PROMPT_FEATURES]
-    with chunk.encoding:
-        if chunk.features is None:
-            nothing = np.empty((0, *session.input_shape(PROMPT_CACHE)[1:]), np.float32)
-            outputs = session.run({**inputs, PROMPT_CACHE: nothing}, on_device=kept)
-            chunk.features = outputs.pop(PROMPT_FEATURES)
-            return outputs
-    outputs = session.run({**inputs, PROMPT_CACHE: chunk.features}, on_device=kept)
-    del outputs[PROMPT_FEATURES]
-    return outputs
+    return list(zip(batch, graph.detect(session, images, prompts, parts), strict=True))
 
 
 def _joined(in_tiles: Sequence[Detections], piece: _Piece) -> Detections:

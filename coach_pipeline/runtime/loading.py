@@ -5,7 +5,7 @@ from importlib import metadata
 from typing import Any
 
 from coach_pipeline.contract.errors import ModelError, SettingsError, SetupError, unknown_name
-from coach_pipeline.runtime.detector import DetectorModel
+from coach_pipeline.runtime.detector import DenseDetectorModel, DetectorModel
 from coach_pipeline.runtime.model import Model
 from coach_pipeline.runtime.model_folder import ModelFolder
 from coach_pipeline.runtime.recursive import RecursiveModel
@@ -13,6 +13,7 @@ from coach_pipeline.runtime.session import Sessions
 
 # One line registers a built-in recipe: its module in `recipes`, and the class that runs its models.
 BUILT_IN: dict[str, type[Model]] = {
+    "compact": DenseDetectorModel,
     "owlvit": DetectorModel,
     "sam3": DetectorModel,
     "trm": RecursiveModel,
@@ -42,7 +43,7 @@ def plugins() -> dict[str, metadata.EntryPoint]:
 def load_plugin(name: str) -> Any:
     """The recipe that another package registers under that name."""
     if name not in (entries := plugins()):
-        raise SettingsError(unknown_name("model", name, [*BUILT_IN, *entries]))
+        raise SettingsError(unknown_name("model", name, ["auto", *BUILT_IN, *entries]))
     try:
         return entries[name].load()
     except Exception as error:

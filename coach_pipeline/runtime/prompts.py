@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Collection, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from itertools import count
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any
@@ -81,9 +81,8 @@ class PromptBatch:
     chunks: list[PromptChunk]
 
 
-def encode_prompts(
+def choose_classes(
     description: DetectorDescription,
-    tokenizer: "Tokenizer",
     prompts: tuple[str, ...] | None,
     min_confidence: float | None,
     limit: int,
@@ -98,20 +97,24 @@ def encode_prompts(
     # One over the limit shows that it was reached. The graph knows only one threshold, so where
     # they differ, its limit would let one class's weak candidates push out another's defects.
     tile_limit = min(limit + 1, NO_LIMIT) if len(set(thresholds)) == 1 else NO_LIMIT
-    ids, mask = tokenize(tokenizer, [c.prompt for c in classes])
+    return PromptBatch(classes, thresholds, limit, floors, tile_limit, [])
+
+
+def tokenized(batch: PromptBatch, tokenizer: "Tokenizer", has_masks: bool) -> PromptBatch:
+    ids, mask = tokenize(tokenizer, [c.prompt for c in batch.classes])
     chunks = [
         PromptChunk(
             rows,
             {
                 "input_ids": ids[rows],
                 "attention_mask": mask[rows],
-                "min_confidence": np.array(min(floors[rows]), dtype=np.float32),
-                "max_detections": np.array(tile_limit, dtype=np.int64),
+                "min_confidence": np.array(min(batch.tile_thresholds[rows]), dtype=np.float32),
+                "max_detections": np.array(batch.tile_limit, dtype=np.int64),
             },
         )
-        for rows in detector_graph.prompt_chunks(len(classes), description.masks)
+        for rows in detector_graph.prompt_chunks(len(batch.classes), has_masks)
     ]
-    return PromptBatch(classes, thresholds, limit, floors, tile_limit, chunks)
+    return replace(batch, chunks=chunks)
 
 
 def _classes_for(trained: list[ModelClass], prompts: Sequence[str]) -> list[ModelClass]:

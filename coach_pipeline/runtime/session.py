@@ -32,6 +32,10 @@ from coach_pipeline.runtime.providers import (
 _NOT_LOADING = "ONNX Runtime does not load ({}). Install coach again."
 
 
+class NanOutput(ModelError):
+    pass
+
+
 def inference_device(choice: str, gpus: str | None = "all") -> Device:
     return choose_device("cuda" if choice == "tensorrt" else choice, gpus)
 
@@ -85,6 +89,12 @@ class OnnxSession:
 
     def input_shape(self, name: str) -> list[Any]:
         return list(next(i.shape for i in self._session.get_inputs() if i.name == name))
+
+    def require_finite(self, *outputs: Any) -> None:
+        if not all(np.isfinite(output).all() for output in outputs):
+            raise NanOutput(
+                f"{self.path} gives NaN on {self.provider}. Try precision fp32, or device cpu."
+            )
 
     def run(self, inputs: Mapping[str, Any], on_device: Collection[str] = ()) -> dict[str, Any]:
         """Safe from threads. Outputs named in `on_device` stay there, as inputs for later calls."""

@@ -11,7 +11,7 @@ from PIL import Image
 
 from coach_pipeline.vision.drawing import colour_of, draw_box
 from coach_pipeline.vision.images import ImageSource, open_image
-from coach_pipeline.vision.masks import Rle, decode_mask
+from coach_pipeline.vision.masks import Rle, decode_mask, mask_area
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -105,6 +105,13 @@ class Detections:
         width, height = self.image_size_wh
         masks = [decode_mask(rle) for rle in self.mask_rles]
         return np.array(masks, dtype=np.bool_).reshape(len(self), height, width)
+
+    @property
+    def areas(self) -> NDArray[np.float64]:
+        """(n,): each mask's, in pixels, or each box's from a model without masks."""
+        if self.mask_rles is None:
+            return np.prod(self.boxes[:, 2:] - self.boxes[:, :2], axis=1, dtype=np.float64)
+        return np.array([mask_area(rle) for rle in self.mask_rles], np.float64)
 
     def to_coco(self, image_id: Id = 0) -> list[dict[str, Any]]:
         """COCO results, with masks as RLE."""

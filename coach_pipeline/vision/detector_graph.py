@@ -1,17 +1,18 @@
-"""The inputs and outputs of every detector's ONNX graph, and what it adds to the manifest."""
+"""What every detector adds to the manifest, and the graph of a text-prompted one."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
 from coach_pipeline.contract.manifest import require_number
 from coach_pipeline.vision.detections import Detections, Id
 from coach_pipeline.vision.images import Preprocessing
 from coach_pipeline.vision.masks import encode_mask, resize_bilinear
-from coach_pipeline.vision.tiling import Tiling
+from coach_pipeline.vision.tiling import Tile, Tiling, tiles_of
 
 OUTPUTS = ("scores", "prompt_indices", "boxes", "masks")
 # Feed one call's PROMPT_FEATURES to the next call's PROMPT_CACHE to skip the text encoder.
@@ -40,6 +41,15 @@ class DetectorDescription:
     masks: bool
     batch_size: int  # Images per call on the CPU that keep memory modest.
     tiling: Tiling | None = None
+
+    def inputs(self, image: Image.Image) -> Iterator[tuple[Tile, NDArray[np.uint8]]]:
+        """Each tile, with the pixels that the graph takes."""
+        tiles = tiles_of(image.size, self.tiling)
+        for tile in tiles:
+            yield tile, self.preprocessing.apply(image.crop(tile) if len(tiles) > 1 else image)
+
+    def as_fields(self) -> dict[str, Any]:
+        return asdict(self) | {"preprocessing": self.preprocessing.as_dict(), "precisions": {}}
 
     @classmethod
     def parse(cls, fields: dict[str, Any]) -> Self:

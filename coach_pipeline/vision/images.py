@@ -5,7 +5,7 @@ import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 import numpy as np
@@ -29,19 +29,29 @@ warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """Stretch the upright RGB image to a square. The graph does the normalising."""
+    """Stretch the upright RGB image to the input's size. The graph does the normalising."""
 
-    size: int
+    size: int  # The width, and the height of a square.
     resample: Literal["bilinear", "bicubic"]
+    height: int | None = None
 
     def __post_init__(self) -> None:
-        require_number("size", self.size, 1, 8192)
+        for side in self.size_wh:
+            require_number("size", side, 1, 8192)
         if self.resample not in _FILTERS:
             raise ValueError(f"resample must be one of {', '.join(_FILTERS)}")
 
+    @property
+    def size_wh(self) -> tuple[int, int]:
+        return self.size, self.size if self.height is None else self.height
+
+    def as_dict(self) -> dict[str, Any]:
+        """A square has no height, so its manifests and cache keys are those of earlier releases."""
+        return {name: value for name, value in asdict(self).items() if value is not None}
+
     def apply(self, image: Image.Image) -> NDArray[np.uint8]:
-        """Returns pixels of shape (size, size, 3)."""
-        return np.array(image.resize((self.size, self.size), _FILTERS[self.resample]))
+        """Returns pixels of shape (height, width, 3)."""
+        return np.array(image.resize(self.size_wh, _FILTERS[self.resample]))
 
 
 def open_image(source: ImageSource, name: str | None = None) -> Image.Image:

@@ -13,16 +13,27 @@ _BITS, _DIGIT, _SIGN, _MORE, _ZERO = 5, 0x1F, 0x10, 0x20, ord("0")
 
 
 def encode_mask(mask: NDArray[np.bool_]) -> Rle:
-    pixels = np.asarray(mask, np.bool_).ravel(order="F")
-    edges = np.flatnonzero(np.diff(pixels, prepend=False))
-    values = np.diff(edges, prepend=0, append=len(pixels))
+    return encode_window(mask, (0, 0), (mask.shape[1], mask.shape[0]))
+
+
+def encode_window(
+    mask: NDArray[np.bool_], corner_xy: tuple[int, int], size_wh: tuple[int, int]
+) -> Rle:
+    """The mask of an image that is empty outside this window, at the cost of the window alone."""
+    (left, top), (width, height) = corner_xy, size_wh
+    changes = np.diff(np.asarray(mask, np.bool_).T, prepend=False, append=False)
+    columns, rows = np.divmod(np.flatnonzero(changes), changes.shape[1])
+    # A run that leaves one column at its foot and enters the next at its head is one run.
+    edges, counts = np.unique((columns + left) * height + rows + top, return_counts=True)
+    edges = edges[(counts == 1) & (edges < width * height)]
+    values = np.diff(edges, prepend=0, append=width * height)
     values[3:] = values[3:] - values[1:-2]
     shifted = values[:, None] >> (_BITS * np.arange(7))
     has_more = shifted >> _BITS != np.where(shifted & _SIGN, -1, 0)
     is_used = np.column_stack([np.ones(len(values), np.bool_), has_more[:, :-1]])
     characters = _ZERO + (shifted & _DIGIT) + _MORE * has_more
-    counts = characters[is_used].astype(np.uint8).tobytes().decode()
-    return {"size": list(mask.shape), "counts": counts}
+    text = characters[is_used].astype(np.uint8).tobytes().decode()
+    return {"size": [height, width], "counts": text}
 
 
 def _runs(rle: Rle) -> NDArray[np.int64]:
@@ -39,8 +50,13 @@ def _runs(rle: Rle) -> NDArray[np.int64]:
 
 
 def decode_mask(rle: Rle) -> NDArray[np.bool_]:
-    runs = _runs(rle)
-    return np.repeat(np.arange(len(runs)) % 2 == 1, runs).reshape(rle["size"], order="F")
+    return decode_columns(rle, 0, rle["size"][1])
+
+
+def decode_columns(rle: Rle, left: int, right: int) -> NDArray[np.bool_]:
+    height = rle["size"][0]
+    runs = np.diff(_runs(rle).cumsum().clip(left * height, right * height), prepend=left * height)
+    return np.repeat(np.arange(len(runs)) % 2 == 1, runs).reshape((height, right - left), order="F")
 
 
 def mask_area(rle: Rle) -> int:

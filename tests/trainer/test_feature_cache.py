@@ -14,7 +14,7 @@ from PIL import Image
 
 from coach_pipeline import OwlVitParams
 from coach_pipeline.contract.events import Warned
-from coach_trainer.detection.store import ArrayStore
+from coach_trainer.cache import ArrayStore
 from coach_trainer.loop import Loop
 from coach_trainer.pretrained.int8 import Int8Linears
 from coach_trainer.recipes import owlvit

@@ -1,8 +1,8 @@
-"""The parameters that text-prompted detectors share."""
+"""The parameters that detectors share."""
 
 from typing import Annotated, ClassVar, Literal
 
-from pydantic import Field, field_validator
+from pydantic import BeforeValidator, Field, field_validator
 
 from coach_pipeline.contract.params import Params
 
@@ -16,6 +16,24 @@ Views = Annotated[
         le=16,
         description="Fixed views of each training image: itself, then flipped and cropped ones.",
     ),
+]
+VerticalFlips = Annotated[
+    bool, Field(description="Let views be upside down. Turn off where up matters.")
+]
+HorizontalFlips = Annotated[
+    bool, Field(description="Let views be mirrored. Turn off where left and right matter.")
+]
+TileSize = Annotated[
+    Annotated[int, Field(ge=64)] | None,
+    Field(description="Cut larger images into square tiles of this many pixels."),
+]
+TileOverlap = Annotated[
+    float, Field(ge=0.05, le=0.5, description="The least share by which tiles overlap.")
+]
+Precisions = Annotated[
+    list[Literal["int8", "fp16"]] | None,
+    BeforeValidator(lambda v: [*filter(None, v.split(","))] if isinstance(v, str) else v),
+    Field(description="Faster graphs to try: `[int8]` suits a CPU, and `[fp16]` a GPU."),
 ]
 
 
@@ -36,33 +54,17 @@ class DetectorParams(Params):
     )
     negative_prompts: Negatives = 3
     views: Views = 1
-    vertical_flips: bool = Field(
-        default=True, description="Let views be upside down. Turn off where up matters."
-    )
-    horizontal_flips: bool = Field(
-        default=True, description="Let views be mirrored. Turn off where left and right matter."
-    )
+    vertical_flips: VerticalFlips = True
+    horizontal_flips: HorizontalFlips = True
     warm_epochs: Annotated[int, Field(ge=1)] | None = Field(
         default=None, description="In place of `num_epochs`, when starting from a tuned model."
     )
     int8_features: bool = Field(
         default=False, description="On a CPU, run the frozen layers in int8 for training."
     )
-    tile_size: Annotated[int, Field(ge=64)] | None = Field(
-        default=None, description="Cut larger images into square tiles of this many pixels."
-    )
-    tile_overlap: float = Field(
-        default=0.2, ge=0.05, le=0.5, description="The least share by which tiles overlap."
-    )
-    precisions: list[Literal["int8", "fp16"]] | None = Field(
-        default=None,
-        description="Faster graphs to try. By default, `[int8]` on a CPU and `[fp16]` on a GPU.",
-    )
-
-    @field_validator("precisions", mode="before")
-    @classmethod
-    def _accept_commas(cls, value: object) -> object:
-        return [*filter(None, value.split(","))] if isinstance(value, str) else value
+    tile_size: TileSize = None
+    tile_overlap: TileOverlap = 0.2
+    precisions: Precisions = None
 
     @field_validator("prompts", mode="before")
     @classmethod

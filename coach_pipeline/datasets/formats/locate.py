@@ -8,11 +8,11 @@ from itertools import takewhile
 from operator import eq
 from urllib.parse import unquote
 
+from coach_pipeline.datasets.index.folder_names import IMAGE_FOLDERS
 from coach_pipeline.datasets.index.split_names import split_of_folder
 from coach_pipeline.datasets.index.tree import Tree, folded, folder_of, name_of, without_suffix
 
 _ABSOLUTE = re.compile(r"/|[a-zA-Z]:/|\w+://")
-_IMAGE_FOLDERS = ("images", "jpegimages", "data", "img", "imgs")
 
 
 class NotFound(Exception):
@@ -94,6 +94,6 @@ class Locator:
             _shared(parts, folded(self._folder).split("/")),
             split_of_folder(folder_of(file)) == self._split,
             folded(without_suffix(origin)).endswith(f"_{folder}"),  # As CVAT names its subsets.
-            any(part in _IMAGE_FOLDERS for part in parts),
+            any(part in IMAGE_FOLDERS for part in parts),
             name_of(file) == name_of(path),
         )

@@ -7,6 +7,7 @@ from coach_pipeline.contract.atomic import write_text
 from coach_pipeline.contract.errors import unknown_name
 from coach_pipeline.reporting.summary import Summary
 from coach_pipeline.runtime.engine import Engine
+from coach_pipeline.runtime.prompts import choose_classes
 from coach_pipeline.tasks.base import Assessment, Evidence
 from coach_pipeline.tasks.detection import report, unrelated_prompts
 from coach_pipeline.tasks.detection.metrics import score_detections
@@ -28,7 +29,7 @@ def assess(evidence: Evidence) -> Assessment:
     else:
         thresholds = [_own_threshold(engine, name) for name in split.classes]
     baselines = {title: Matches(split, theirs) for title, theirs in evidence.baselines.items()}
-    prompt_check = _check_prompts(evidence, thresholds)
+    prompt_check = _check_prompts(evidence, thresholds) if engine.graph.takes_text else None
     results = SplitResults(split, matches, thresholds, baselines, prompt_check)
 
     summary, on_test, previews = _summarise(evidence, results), None, []
@@ -51,12 +52,12 @@ def assess(evidence: Evidence) -> Assessment:
         findings=findings,
         is_sure=is_sure,
         sections=report.sections(results, on_test, previews[: _MASK_PREVIEWS * has_masks]),
-        prompt_check=(prompt_check.passed, prompt_check.summary()),
+        prompt_check=prompt_check and (prompt_check.passed, prompt_check.summary()),
     )
 
 
 def _own_threshold(engine: Engine, name: str) -> Threshold:
-    prompts = engine.encode_prompts((name,), None, 1)
+    prompts = choose_classes(engine.description, (name,), None, 1)
     is_trained = prompts.classes[0] in engine.description.classes
     reason = "It is the model's own." if is_trained else "The default: it was not trained on this."
     return Threshold(prompts.thresholds[0], reason)

@@ -112,6 +112,9 @@ def check(folder: Path, read_options: ReadOptions = ReadOptions()) -> dict[str, 
             name: {"images": len(split.samples), "objects": count_objects(split).total()}
             for name, split in reader.labels.splits.items()
         },
+        "has_masks": any(split.has_masks for split in reader.labels.splits.values())
+        if reader.format
+        else None,
         "problems": [asdict(problem) for problem in reader.problems],
     }
     # A file that could not be opened may open next time, with the same stamp.

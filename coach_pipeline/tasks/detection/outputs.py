@@ -99,6 +99,7 @@ def _write_lines(file: TextIO, predictions: FileDetections) -> None:
     for name, found in predictions:
         objects = [
             {"label": label, **{key: value for key, value in result.items() if key != "image_id"}}
+            | ({"area": _area(result)} if "segmentation" in result else {})
             for label, result in zip(found.labels.tolist(), found.to_coco(), strict=True)
         ]
         width, height = found.image_size_wh

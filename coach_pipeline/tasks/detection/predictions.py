@@ -21,6 +21,9 @@ def predict_split(engine: Engine, split: Split, every_class: bool = False) -> Re
     names = [name for name in trained if name in split.classes]
     if every_class:
         names += [name for name in split.classes if name not in trained]
+    elif not engine.graph.takes_text:  # As a prompt does, a name matches in any letter case.
+        known = {name.casefold() for name in trained}
+        names += [n for n in split.classes if n not in trained and n.casefold() in known]
     if not names:
         raise ModelError("The model knows none of this dataset's classes. Check their names.")
     ids, results = dict[str, Id](), Results()

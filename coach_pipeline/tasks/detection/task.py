@@ -22,6 +22,7 @@ from coach_pipeline.tasks.detection.predictions import Results, predict_split
 from coach_pipeline.tasks.detection.previews import write_previews
 from coach_pipeline.tasks.detection.synthetic import write_synthetic_scratches
 from coach_pipeline.tasks.options import EvaluationOptions
+from coach_pipeline.tasks.reference import check_outputs
 from coach_pipeline.tasks.scores import Scores
 from coach_pipeline.vision.average_precision import Matches
 from coach_pipeline.vision.labels import LabelledImages, Split
@@ -66,7 +67,7 @@ class DetectionTask(Task):
         return predict_split(model.engine, split)
 
     def predict_unseen(self, model: DetectorModel, split: Split) -> Results:
-        return predict_split(model.engine, split, every_class=True)
+        return predict_split(model.engine, split, every_class=model.engine.graph.takes_text)
 
     def score(self, split: Split, predictions: Results) -> Summary:
         return score_detections(split, predictions)
@@ -74,6 +75,12 @@ class DetectionTask(Task):
     def check_parity(
         self, run_dir: Path, model: DetectorModel, split: Split, predictions: Callable[[], Results]
     ) -> Parity:
+        if not model.engine.graph.takes_text:
+            # Before suppression, where the last digit of an overlap can decide which box stays.
+            description = model.engine.description
+            return check_outputs(
+                run_dir, model, split.samples, lambda s: next(description.inputs(s.open()))[1]
+            )
         reference = read_versioned(run_dir / files.REFERENCE, 1)
         first = split.model_copy(update={"samples": split.samples[: reference["images"]]})
         ids = {sample.id for sample in first.samples}

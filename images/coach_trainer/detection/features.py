@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
-from dataclasses import asdict, astuple, dataclass
+from dataclasses import astuple, dataclass
 from itertools import islice
 from typing import Any
 
@@ -13,12 +13,11 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
-from coach_pipeline.contract.events import Warned
 from coach_pipeline.contract.hashes import json_sha256
 from coach_pipeline.contract.recipes.detector import DetectorParams
 from coach_pipeline.vision.labels import Sample
+from coach_trainer.cache import open_store
 from coach_trainer.detection.model import Detector
-from coach_trainer.detection.store import ArrayStore
 from coach_trainer.detection.views import View
 from coach_trainer.job.session import Session
 from coach_trainer.loop.precision import autocast, low_precision
@@ -41,18 +40,14 @@ class FeatureCache:
         self._model, self._device = model, session.device
         self._host_root = session.host_root
         self._last_opened: tuple[str, Image.Image] | None = None
-        self._store = ArrayStore(
-            session.cache / "features",
-            int(session.job.cache_gb * 1e9),
-            lambda message: session.emit(Warned(message=message)),
-        )
+        self._store = open_store(session)
         dtype = low_precision(params, model)
         self._precision: AbstractContextManager[object] = autocast(self._device, dtype)
         if params.int8_features and self._device.type == "cpu" and Int8Linears.work_here():
             self._precision, self.precision = Int8Linears(), "int8"
         else:
             self.precision = str(dtype or torch.float32).removeprefix("torch.")
-        self._of_pixels = [FORMAT_VERSION, asdict(model.preprocessing)]
+        self._of_pixels = [FORMAT_VERSION, model.preprocessing.as_dict()]
         self._of_features = [session.job.base and session.job.base.sha256, model.cut_point]
 
     def lacking(self, views: Iterable[tuple[Sample, View]]) -> list[tuple[Sample, View]]:

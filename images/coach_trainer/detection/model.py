@@ -54,13 +54,6 @@ class Detector(nn.Module, ABC):
         yield self.detect(*inputs)
 
 
-def normalise(images: Tensor, mean: Sequence[float], std: Sequence[float]) -> Tensor:
-    """From uint8 (batch, size, size, 3) to a network's float (batch, 3, size, size)."""
-    shift, scale = (255 * torch.tensor(values, device=images.device) for values in (mean, std))
-    # Cast first: TensorRT takes uint8 only as a graph's input.
-    return (images.float().permute(0, 3, 1, 2) - shift[:, None, None]) / scale[:, None, None]
-
-
 def max_confident(
     scores: Tensor, min_confidence: Tensor, max_detections: Tensor
 ) -> tuple[Tensor, Tensor]:

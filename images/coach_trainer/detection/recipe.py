@@ -4,7 +4,6 @@ import json
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import asdict
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -30,6 +29,7 @@ from coach_trainer.detection.prompts import Prompts, unrelated_prompts
 from coach_trainer.detection.refiner import RATE_FACTOR, TRUST_LEVELS
 from coach_trainer.detection.tiles import examples_of
 from coach_trainer.detection.views import Target, View, training_view
+from coach_trainer.export.image_graph import precisions_of
 from coach_trainer.job.session import RecipeTrainer, Session
 from coach_trainer.pretrained.loading import pass_on_licence
 from coach_trainer.pretrained.lora import merge_lora
@@ -122,14 +122,12 @@ class DetectorTrainer(RecipeTrainer):
 
     @torch.no_grad()
     def export(self) -> dict[str, Any]:
-        session, precisions = self._session, self.params.precisions
-        if precisions is None:
-            precisions = ["fp16" if session.device.type == "cuda" else "int8"]
+        session = self._session
         if not session.job.untuned:
             self._write_reference()
         session.emit(Progress(task="Writing the ONNX graph", done=0, total=1))
         merge_lora(self.model)
-        graphs = export_detector(self.model.cpu(), session.run, precisions)
+        graphs = export_detector(self.model.cpu(), session.run, precisions_of(session))
         write_text(session.run / files.TOKENIZER, self.model.tokenizer.to_str())
         for name in (*graphs, files.TOKENIZER):
             session.announce(name)
@@ -143,7 +141,7 @@ class DetectorTrainer(RecipeTrainer):
             batch_size=self.model.inference_batch_size,
             tiling=self._tiling,
         )
-        return asdict(description) | {"precisions": {}}
+        return description.as_fields()
 
     def _write_reference(self) -> None:
         """PyTorch's predictions, in fp32 and before merging, for the host to compare."""

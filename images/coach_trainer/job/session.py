@@ -13,6 +13,7 @@ from coach_pipeline.contract.hashes import file_sha256
 from coach_pipeline.contract.job import Job
 from coach_trainer.host.lifeline import Lifeline
 from coach_trainer.loop import TrainingTask
+from coach_trainer.loop.weights import load_weights
 
 T = TypeVar("T")
 
@@ -21,6 +22,10 @@ class RecipeTrainer(TrainingTask):
     """`Job.trainer` names a callable that builds one from a Session."""
 
     optional_weights: tuple[str, ...] = ()  # Prefixes of parts that a run to start from may lack.
+
+    def start_from(self, weights: Path) -> None:
+        """Take on an earlier run's tuned weights."""
+        load_weights(self.model, weights, self.optional_weights)
 
     @abstractmethod
     def export(self) -> dict[str, Any]:

@@ -11,12 +11,14 @@ import torch
 
 from coach_pipeline.contract import files
 from coach_pipeline.contract.errors import SetupError
-from coach_pipeline.contract.events import Event, Finished, Started
+from coach_pipeline.contract.events import Event, Finished, Notice, Started, Warned
 from coach_pipeline.contract.job import Job
 from coach_trainer.host.lifeline import Lifeline
 from coach_trainer.job.session import RecipeTrainer, Session
 from coach_trainer.loop import Loop, replicas
 from coach_trainer.loop.weights import load_weights
+
+_TOO_FEW_STEPS = 200
 
 
 def confirm_device(job: Job) -> tuple[torch.device, str]:
@@ -68,7 +70,7 @@ def run_job(
 def _train(recipe: RecipeTrainer, session: Session) -> dict[str, Any]:
     job = session.job
     if job.initial_sha256:
-        load_weights(recipe.model, session.run / files.INITIAL_WEIGHTS, recipe.optional_weights)
+        recipe.start_from(session.run / files.INITIAL_WEIGHTS)
     loop = Loop(
         recipe,
         session.run,
@@ -82,12 +84,15 @@ def _train(recipe: RecipeTrainer, session: Session) -> dict[str, Any]:
         for name in (files.WEIGHTS, files.SAFETENSORS, files.CHECKPOINT):
             session.announce(name)
     state = loop.snapshot()
+    steps = state.step - loop.position.skipped_steps
+    if loop.position.skipped_steps:
+        session.emit(_time_limit_news(steps, state.total_steps))
     shown = ("step_seconds", "gpu_", "peak_", "capture")
     results = {
         **{f"best_{name}": value for name, value in history.best.metrics.items()},
         "best_epoch": history.best.epoch,
         "epochs": len(history.epochs),
-        "steps": state.step,
+        "steps": steps,
         "stop_reason": history.stop_reason,
         "final_loss": history.final_loss,
         f"{state.unit}_per_second": state.units_per_second,
@@ -96,6 +101,13 @@ def _train(recipe: RecipeTrainer, session: Session) -> dict[str, Any]:
         "changes": loop.steering.changes,
     }
     return {name: value for name, value in results.items() if value is not None}
+
+
+def _time_limit_news(steps: int, planned: int) -> Event:
+    news = f"The time limit left room for {steps:,} of {planned:,} steps"
+    if steps < min(_TOO_FEW_STEPS, planned / 2):
+        return Warned(message=f"{news}, too few to learn much. Raise time_limit.")
+    return Notice(message=f"{news}.")
 
 
 def _export(recipe: RecipeTrainer, session: Session) -> dict[str, Any]:

@@ -22,6 +22,7 @@ class _Totals:
     seconds: float = 0.0
     gpu_seconds: float = 0.0
     validation_seconds: float = 0.0  # Of the last one.
+    earlier_validation_seconds: float = 0.0
 
 
 class Clock:
@@ -48,7 +49,14 @@ class Clock:
     def validation(self) -> Iterator[None]:
         began = time.perf_counter()
         yield
+        self._totals.earlier_validation_seconds += self._totals.validation_seconds
         self._totals.validation_seconds = time.perf_counter() - began
+
+    @property
+    def seconds(self) -> float:
+        """In steps and validations, with one more validation allowed for."""
+        totals = self._totals
+        return totals.seconds + totals.earlier_validation_seconds + 2 * totals.validation_seconds
 
     @property
     def units_per_second(self) -> float | None:

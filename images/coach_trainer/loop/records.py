@@ -75,6 +75,7 @@ class Position:
     finished: bool = False
     live_values: dict[str, Any] = field(default_factory=dict)
     rate_set_at: int | None = None  # The step from which a live learning rate decays.
+    skipped_steps: int = 0  # Those of `steps` that were left out to keep to a time limit.
 
     def start_next_epoch(self) -> None:
         self.epochs += 1

@@ -73,7 +73,10 @@ class LoopState:
     @property
     def seconds_left(self) -> float | None:
         epochs = self.params.num_epochs - self.position.epochs
-        return self.clock.seconds_for(self.total_steps - self.position.steps, validations=epochs)
+        left = self.clock.seconds_for(self.total_steps - self.position.steps, validations=epochs)
+        if left is None or self.task.max_seconds is None:
+            return left
+        return min(left, max(self.task.max_seconds - self.clock.seconds, 0))
 
     def request_stop(self, reason: str = "a stop was requested") -> None:
         """`train` finishes after the current step. Safe from a callback or another thread."""

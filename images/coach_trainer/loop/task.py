@@ -14,6 +14,8 @@ class TrainingTask(ABC):
     example_names: Sequence[str]  # One for each training example, to name a batch that goes wrong.
     unit = "examples"  # What throughput counts,
     units_per_example: float = 1  # and how many of them an example is.
+    # The most for all steps and validations. Steps are skipped evenly to end the schedule by then.
+    max_seconds: float | None = None
 
     def prepare(self) -> None:  # noqa: B027
         """Do the work that comes once, before the first step."""

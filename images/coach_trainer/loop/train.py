@@ -98,6 +98,8 @@ class Loop(LoopState):
         position.epoch_loss_sum += loss * len(examples)
         position.epoch_examples += len(examples)
         position.epoch_seconds += self.clock.recent[-1]
+        if self.task.max_seconds:
+            self._keep_to(self.task.max_seconds)
         record = StepRecord(position.steps, position.epochs + 1, loss, terms, rate)
         for callback in self._callbacks:
             callback.on_step(self, record)
@@ -143,6 +145,17 @@ class Loop(LoopState):
         self.task.model.train()
         if self.params.capture:
             self._capture.start()
+
+    def _keep_to(self, seconds: float) -> None:
+        """Skip steps, so that the rate has fully decayed when the time is up."""
+        position, spent = self.position, replicas.leaders(self.clock.seconds) / seconds
+        behind = math.floor(spent * self.total_steps) - position.steps
+        skipped = min(max(behind, 0), self.steps_per_epoch - position.steps_in_epoch)
+        position.steps += skipped
+        position.steps_in_epoch += skipped
+        position.skipped_steps += skipped
+        if spent >= 1 and position.steps < self.total_steps:
+            self.request_stop("the time limit was reached")
 
     def _examples_at(self, step_in_epoch: int) -> list[int]:
         if not self._order:

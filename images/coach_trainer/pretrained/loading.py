@@ -1,26 +1,28 @@
 """Loads a transformers folder, whole or not at all."""
 
 import shutil
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from safetensors import SafetensorError
 from tokenizers import Tokenizer
-from transformers import AutoTokenizer, PreTrainedModel
 
 from coach_pipeline.contract import files
 from coach_pipeline.contract.atomic import atomically
 from coach_pipeline.contract.errors import ModelError
 from coach_trainer.job.session import Session
 
-Model = TypeVar("Model", bound=PreTrainedModel)
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+Model = TypeVar("Model", bound="PreTrainedModel")
 
 
-def _unusable(session: Session, reason: str) -> ModelError:
+def unusable(session: Session, reason: str) -> ModelError:
     source = session.job.base.source if session.job.base else "the checkpoint"
     return ModelError(
         f"Cannot use {source} as {session.job.recipe} weights: {reason}. Set `checkpoint` to a "
-        f"folder that transformers saved from this architecture, or unset it for the base model."
+        f"folder with safetensors of this architecture, or unset it for the base model."
     )
 
 
@@ -37,7 +39,7 @@ def load_pretrained(architecture: type[Model], session: Session) -> Model:
             ignore_mismatched_sizes=True,  # To be reported below, with the rest.
         )
     except (OSError, ValueError, SafetensorError) as error:
-        raise _unusable(session, f"{error!s:.300}") from error
+        raise unusable(session, f"{error!s:.300}") from error
     model, report = loaded
     faults = [
         f"{len(keys)} {kind} keys, such as {min(map(str, keys))}"
@@ -45,17 +47,19 @@ def load_pretrained(architecture: type[Model], session: Session) -> Model:
         if (keys := report[f"{kind}_keys"])
     ]
     if faults:
-        raise _unusable(session, "; ".join(faults))
+        raise unusable(session, "; ".join(faults))
     frozen: Model = model.requires_grad_(False).eval()
     return frozen
 
 
 def load_tokenizer(session: Session, length: int) -> Tokenizer:
     """The base's tokenizer, set to pad to `length` and never to cut."""
+    from transformers import AutoTokenizer  # It takes seconds, and not every recipe needs it.
+
     try:
         wrapper = AutoTokenizer.from_pretrained(str(session.base), local_files_only=True)
     except (OSError, ValueError) as error:
-        raise _unusable(session, f"its tokenizer does not load ({error!s:.300})") from error
+        raise unusable(session, f"its tokenizer does not load ({error!s:.300})") from error
     tokenizer: Tokenizer = wrapper.backend_tokenizer
     tokenizer.no_truncation()
     tokenizer.enable_padding(

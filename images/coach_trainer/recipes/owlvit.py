@@ -14,7 +14,7 @@ from coach_pipeline.vision.images import Preprocessing
 from coach_trainer.detection.boxes import cxcywh_to_xyxy, pairwise_iou
 from coach_trainer.detection.losses import box_losses, focal_loss
 from coach_trainer.detection.matching import match
-from coach_trainer.detection.model import Detector, max_confident, normalise, take_rows
+from coach_trainer.detection.model import Detector, max_confident, take_rows
 from coach_trainer.detection.prompts import Prompts
 from coach_trainer.detection.recipe import DetectorTrainer, params_of
 from coach_trainer.detection.refiner import TRUST_LEVELS, Refiner, blend
@@ -22,6 +22,7 @@ from coach_trainer.detection.views import Target
 from coach_trainer.job.session import Session
 from coach_trainer.pretrained.loading import load_pretrained, load_tokenizer
 from coach_trainer.pretrained.lora import add_lora
+from coach_trainer.pretrained.pixels import normalise
 
 CLASS_WEIGHT = 2.0
 NMS_IOU, NMS_PENALTY = 0.55, 0.9

@@ -17,13 +17,14 @@ from transformers.models.sam3.modeling_sam3 import Sam3Model, inverse_sigmoid
 from coach_pipeline.contract.recipes.sam3 import Sam3Params
 from coach_pipeline.vision.images import Preprocessing
 from coach_trainer.detection.boxes import cxcywh_to_xyxy
-from coach_trainer.detection.model import Detector, max_confident, normalise, take_rows
+from coach_trainer.detection.model import Detector, max_confident, take_rows
 from coach_trainer.detection.prompts import Prompts
 from coach_trainer.detection.recipe import DetectorTrainer, params_of
 from coach_trainer.detection.views import Target
 from coach_trainer.job.session import Session
 from coach_trainer.pretrained.loading import load_pretrained, load_tokenizer
 from coach_trainer.pretrained.lora import add_lora
+from coach_trainer.pretrained.pixels import normalise
 from coach_trainer.recipes.sam3.losses import ImagePromptPair, Matches, layer_losses, mask_losses
 from coach_trainer.recipes.sam3.pairs import choose_pairs
 from coach_trainer.recipes.sam3.presets import adapts_vision, lora_targets

@@ -17,6 +17,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from coach_pipeline.contract.atomic import partial_path
+from coach_pipeline.contract.events import Warned
+from coach_trainer.job.session import Session
 
 SPARE_DISK_BYTES = 5 * 10**9  # Left for checkpoints and the export.
 _CHECKSUM_BYTES = 4
@@ -107,6 +109,14 @@ class ArrayStore:
         if not self.is_full:
             self.is_full = True
             self._warn(f"{reason}, so further features are computed at each epoch.")
+
+
+def open_store(session: Session) -> ArrayStore:
+    return ArrayStore(
+        session.cache / "features",
+        int(session.job.cache_gb * 1e9),
+        lambda message: session.emit(Warned(message=message)),
+    )
 
 
 def _checksum(key: str, content: bytes | memoryview) -> bytes:

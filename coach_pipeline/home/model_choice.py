@@ -1,0 +1,60 @@
+"""Which recipe trains a dataset, and why."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from coach_pipeline.contract.errors import SettingsError
+from coach_pipeline.datasets.layouts import Layout
+from coach_pipeline.execution.base_weights import find_fetched
+from coach_pipeline.home.settings import Layer, merge_settings
+from coach_pipeline.recipes.base import AnyRecipe
+from coach_pipeline.recipes.catalogue import AUTO, find_recipe
+from coach_pipeline.runtime.devices import find_gpus
+
+# A new home names one of these by itself, so there it says nothing about a dataset's task.
+_FIRST_MODELS = ("owlvit", "sam3")
+_BETTER = (
+    "`--model auto` would train compact, which is smaller and faster, and scores higher on defects."
+)
+
+
+@dataclass(frozen=True)
+class ModelChoice:
+    recipe: AnyRecipe
+    note: str | None = None  # Why coach chose it, or what would be better.
+
+
+def choose_model(layers: Sequence[Layer], layout_of_dataset: Callable[[], Layout]) -> ModelChoice:
+    """`layers` begin with the home's."""
+    name = merge_settings(layers).model
+    is_named = any("model" in layer.values for layer in layers[1:]) or name not in _FIRST_MODELS
+    if name != AUTO and is_named:
+        try:
+            return ModelChoice(find_recipe(name))
+        except SettingsError as error:
+            origin = next(layer.origin for layer in layers[::-1] if "model" in layer.values)
+            raise SettingsError(f"{origin}: {error}") from None
+    layout = layout_of_dataset()
+    best, reason = recommend(layout, layers)
+    if name != AUTO and layout.kind in ("objects", "unknown"):
+        is_better = layout.kind == "objects" and best == "compact"
+        return ModelChoice(
+            find_recipe(name), f"The model is {name}. {_BETTER}" if is_better else None
+        )
+    return ModelChoice(
+        find_recipe(best), f"Chose {best}, because {reason}." if layout.kind != "unknown" else None
+    )
+
+
+def recommend(layout: Layout, layers: Sequence[Layer]) -> tuple[str, str]:
+    """What `auto` trains, and why."""
+    if layout.kind == "sequences":
+        return "trm", layout.reason
+    if any(
+        isinstance(given := layer.values.get("params"), dict) and given.get("prompts")
+        for layer in layers
+    ):
+        if find_gpus() and find_fetched(str(find_recipe("sam3").base_model)):
+            return "sam3", "`prompts` are set, and this machine has a GPU and SAM 3's weights"
+        return "owlvit", "`prompts` are set, and SAM 3 needs a GPU and its weights"
+    return "compact", f"{layout.reason}, and it learns those in minutes, on a CPU or a GPU"

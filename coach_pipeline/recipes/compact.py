@@ -1,0 +1,17 @@
+"""A small detector and segmenter with fixed classes, which trains on a CPU in minutes."""
+
+from coach_pipeline.contract.recipes.compact import CompactParams
+from coach_pipeline.recipes.base import Recipe, TrainerImage
+from coach_pipeline.runtime.detector import DenseDetectorModel
+from coach_pipeline.tasks.detection.task import DETECTION
+
+Compact = RECIPE = Recipe(
+    "compact",
+    DETECTION,
+    CompactParams,
+    TrainerImage("coach_trainer.recipes.compact.recipe:recipe"),
+    DenseDetectorModel,
+    base_model="timm/mobilenetv3_large_100.ra_in1k",
+    has_untuned=False,
+    cpu_processes=2,  # Its operators are too small for threads to share well.
+)

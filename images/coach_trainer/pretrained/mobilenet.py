@@ -1,0 +1,127 @@
+"""MobileNetV3-Large, built from timm's weights. The timm package itself needs torchvision."""
+
+from collections.abc import Callable, Mapping
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor, nn
+from torch.nn import functional
+
+from coach_trainer.job.session import Session
+from coach_trainer.pretrained.loading import unusable
+
+Weights = Mapping[str, Tensor]
+_DEPTHS = (1, 2, 3, 4, 2, 3)  # Blocks in each stage.
+_HALVING = (1, 2, 3, 5)  # The stages that begin with a stride of 2.
+_NORM_EPSILON = 1e-5
+
+
+class FoldedConv(nn.Module):
+    """With its batch norm's statistics fixed and folded in."""
+
+    gain: Tensor | None
+
+    def __init__(self, weights: Weights, conv: str, norm: str, stride: int = 1) -> None:
+        super().__init__()
+        gain = weights[f"{norm}.weight"] / (weights[f"{norm}.running_var"] + _NORM_EPSILON).sqrt()
+        self.weight = nn.Parameter(weights[f"{conv}.weight"].clone())
+        self.bias = nn.Parameter(weights[f"{norm}.bias"] - gain * weights[f"{norm}.running_mean"])
+        self.register_buffer("gain", gain[:, None, None, None], persistent=False)
+        self.stride, self.padding = stride, self.weight.shape[-1] // 2
+        self.groups = len(gain) if self.weight.shape[1] == 1 else 1
+        # On a CPU, the gradients of depthwise filters would take half of a step.
+        self.requires_grad_(self.groups == 1)
+
+    def fold_gain(self) -> None:
+        """While it trains, the gain stays apart, so that one learning rate suits every filter."""
+        self.weight, self.gain = nn.Parameter(self.weight * self.gain), None
+
+    def forward(self, x: Tensor) -> Tensor:
+        weight = self.weight if self.gain is None else self.weight * self.gain
+        return functional.conv2d(x, weight, self.bias, self.stride, self.padding, 1, self.groups)
+
+
+def _pointwise(weights: Weights, name: str) -> nn.Conv2d:
+    outputs, inputs = weights[f"{name}.weight"].shape[:2]
+    conv = nn.Conv2d(inputs, outputs, 1)
+    conv.load_state_dict({part: weights[f"{name}.{part}"] for part in ("weight", "bias")})
+    return conv
+
+
+class _SqueezeExcite(nn.Module):
+    def __init__(self, weights: Weights, name: str) -> None:
+        super().__init__()
+        self.reduce = _pointwise(weights, f"{name}.conv_reduce")
+        self.expand = _pointwise(weights, f"{name}.conv_expand")
+
+    def forward(self, x: Tensor) -> Tensor:
+        pooled = functional.avg_pool2d(x, x.shape[2:])
+        return x * functional.hardsigmoid(self.expand(self.reduce(pooled).relu()))
+
+
+class _Block(nn.Module):
+    def __init__(
+        self, weights: Weights, name: str, stride: int, activation: Callable[..., nn.Module]
+    ) -> None:
+        super().__init__()
+        expands = f"{name}.conv_pwl.weight" in weights
+        convs = ("conv_pw", "conv_dw", "conv_pwl") if expands else ("conv_dw", "conv_pw")
+        self.layers = nn.Sequential()
+        for number, conv in enumerate(convs, start=1):
+            step = stride if conv == "conv_dw" else 1
+            self.layers.append(FoldedConv(weights, f"{name}.{conv}", f"{name}.bn{number}", step))
+            if number < len(convs):
+                self.layers.append(activation(inplace=True))
+            if conv == "conv_dw" and f"{name}.se.conv_reduce.weight" in weights:
+                self.layers.append(_SqueezeExcite(weights, f"{name}.se"))
+
+    def forward(self, x: Tensor) -> Tensor:
+        y: Tensor = self.layers(x)
+        return x + y if x.shape[1:] == y.shape[1:] else y
+
+
+class MobileNet(nn.Module):
+    """The layers above stride 8 stay frozen: they learn little, and cost the most."""
+
+    widths = (16, 24, 40, 112, 160)  # At strides 2, 4, 8, 16 and 32.
+
+    def __init__(self, weights: Weights) -> None:
+        super().__init__()
+        stem = nn.Sequential(FoldedConv(weights, "conv_stem", "bn1", 2), nn.Hardswish(inplace=True))
+        stages = []
+        for stage, depth in enumerate(_DEPTHS):
+            strides = [2 if stage in _HALVING else 1] + [1] * (depth - 1)
+            activation = nn.ReLU if stage < 3 else nn.Hardswish
+            blocks = (
+                _Block(weights, f"blocks.{stage}.{number}", stride, activation)
+                for number, stride in enumerate(strides)
+            )
+            stages.append(nn.Sequential(*blocks))
+        self.first = nn.Sequential(stem, stages[0]).requires_grad_(False)
+        self.second = stages[1].requires_grad_(False)
+        self.third = stages[2][0].requires_grad_(False)
+        self.rest = nn.ModuleList([stages[2][1:], nn.Sequential(*stages[3:5]), stages[5]])
+
+    def forward(self, pixels: Tensor) -> list[Tensor]:
+        pixels = pixels.contiguous(memory_format=torch.channels_last)
+        if self.training and pixels.is_cpu:  # One image's large maps fit in the processor's cache.
+            each = map(self._frozen, pixels.split(1))
+            maps = [torch.cat(same) for same in zip(*each, strict=True)]
+        else:
+            maps = self._frozen(pixels)
+        x = maps.pop()
+        for stage in self.rest:
+            maps.append(x := stage(x))
+        return maps
+
+    def _frozen(self, pixels: Tensor) -> list[Tensor]:
+        return [first := self.first(pixels), second := self.second(first), self.third(second)]
+
+
+def load_mobilenet(session: Session) -> MobileNet:
+    try:
+        return MobileNet(load_file(f"{session.base}/model.safetensors"))
+    except (OSError, SafetensorError, KeyError) as error:
+        reason = f"it is not timm's mobilenetv3_large_100 ({error!r:.200})"
+        raise unusable(session, reason) from error

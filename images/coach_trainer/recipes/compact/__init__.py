@@ -1,0 +1,1 @@
+"""The trainer half of `compact`: a small convolutional detector and segmenter."""

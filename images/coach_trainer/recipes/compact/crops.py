@@ -1,0 +1,163 @@
+"""Random views of the training images, with their labels."""
+
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image
+from torch import Tensor
+
+from coach_pipeline.contract.hashes import json_sha256
+from coach_pipeline.contract.recipes.compact import CompactParams
+from coach_pipeline.vision.labels import Annotation, Sample
+from coach_pipeline.vision.masks import decode_columns
+from coach_trainer.cache import ArrayStore
+from coach_trainer.recipes.compact.network import MASK_STRIDE
+from coach_trainer.recipes.compact.plan import Plan
+
+_ZOOM, _STRETCH = 0.25, 0.1  # The most, as logarithms.
+_SHIFT = 0.1  # The share of a view that may lie outside the image.
+_CONTRAST, _BRIGHTNESS, _TINT = 0.25, 0.2, 0.04
+_MIN_VISIBLE = 0.25  # A cut object is labelled if this much of it shows,
+_MIN_LENGTH = 0.25  # or it runs along this much of the view.
+_MAX_MASKS = 12  # In one view.
+_BILINEAR = Image.Resampling.BILINEAR
+Floats = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Crop:
+    pixels: Tensor  # uint8 (height, width, 3)
+    boxes: Tensor  # (objects, 4): corners in its pixels.
+    labels: Tensor
+    mask_rows: Tensor  # Each object's row in `masks`, or -1.
+    masks: Tensor  # The share of each cell that the object covers, at MASK_STRIDE.
+
+    def to(self, device: torch.device) -> Self:
+        return type(self)(*(getattr(self, field.name).to(device) for field in fields(self)))
+
+
+class Cropper:
+    def __init__(
+        self, plan: Plan, params: CompactParams, store: ArrayStore, host_root: Path
+    ) -> None:
+        self._plan, self._store, self._host_root = plan, store, host_root
+        self._may_flip = np.array([params.horizontal_flips, params.vertical_flips])
+        self._size = np.array(plan.crop_wh)
+
+    def crop(self, sample: Sample, focus: Annotation | None, rng: np.random.Generator) -> Crop:
+        """A view that shows `focus`, or any part of the image."""
+        window = self._window(sample, focus, rng)
+        pixels = _recoloured(self._pixels(sample, window), rng)
+        boxes, labels, mask_rows, masks = self._objects(sample, window, rng)
+        for axis in np.flatnonzero(self._may_flip & (rng.random(2) < 0.5)).tolist():
+            pixels, masks = np.flip(pixels, 1 - axis), np.flip(masks, 2 - axis)
+            boxes[:, [axis, axis + 2]] = self._size[axis] - boxes[:, [axis + 2, axis]]
+        arrays = pixels, boxes.astype(np.float32), labels, mask_rows, masks
+        return Crop(*(torch.from_numpy(array.copy()) for array in arrays))
+
+    def _window(self, sample: Sample, focus: Annotation | None, rng: np.random.Generator) -> Floats:
+        """Corners in the image's pixels. They may lie outside it."""
+        image = np.array([sample.width, sample.height])
+        zoom = np.exp(rng.uniform(-_ZOOM, _ZOOM) + rng.uniform(-_STRETCH, _STRETCH, 2))
+        size = self._size * image / self._plan.working_size(sample) * zoom
+        slack = _SHIFT * size
+        low, high = np.minimum(image - size, 0) - slack, np.maximum(image - size, 0) + slack
+        corner = rng.uniform(low, high)
+        if focus and self._plan.is_cropped:
+            start, extent = np.reshape(focus.box_xywh, (2, 2))
+            corner = (start + (extent - size) * rng.random(2)).clip(low, high)
+        return np.concatenate([corner, corner + size])
+
+    def _pixels(self, sample: Sample, window: Floats) -> NDArray[np.uint8]:
+        whole = self._shrunk(sample)
+        scale = np.divide(whole.shape[1::-1], (sample.width, sample.height))
+        window = window * np.tile(scale, 2)
+        left, top, right, bottom = _covering(window, whole.shape[1::-1])
+        part = whole[top:bottom, left:right]
+        fill = tuple(part[::4, ::4].mean(axis=(0, 1)).round().astype(int).tolist())
+        return _resampled(part, window - [left, top] * 2, self._plan.crop_wh, fill)
+
+    def _shrunk(self, sample: Sample) -> NDArray[np.uint8]:
+        """Kept on disk, so that a large image is decoded once and memory stays flat."""
+        width, height = self._plan.working_size(sample)
+        size = min(width, sample.width), min(height, sample.height)
+        key = json_sha256(["resized", sample.sha256, size])
+        if (pixels := self._store.get(key)) is None:
+            pixels = np.asarray(sample.open(self._host_root).resize(size, _BILINEAR))
+            self._store.put(key, pixels)
+        return pixels
+
+    def _objects(
+        self, sample: Sample, window: Floats, rng: np.random.Generator
+    ) -> tuple[Floats, NDArray[np.int64], NDArray[np.int64], NDArray[np.float32]]:
+        objects = [a for a in sample.annotations if not a.crowd]
+        whole = np.array([a.box_xywh for a in objects], float).reshape(-1, 4)
+        whole[:, 2:] += whole[:, :2]
+        whole = whole.clip(0, [sample.width, sample.height] * 2)
+        seen = whole.clip(np.tile(window[:2], 2), np.tile(window[2:], 2))
+        mask_rows, masks = np.full(len(objects), -1), list[NDArray[np.uint8]]()
+        cells = self._size // MASK_STRIDE
+        for n in rng.permutation(np.flatnonzero(_sides(seen).min(axis=1) > 0)).tolist():
+            if not (rle := objects[n].mask):
+                continue
+            is_cut = (seen[n] != whole[n]).any()
+            if not (is_wanted := self._plan.has_masks and len(masks) < _MAX_MASKS) and not is_cut:
+                continue
+            left, top, right, bottom = _covering(seen[n], (sample.width, sample.height))
+            mask = decode_columns(rle, left, right)[top:bottom]
+            if is_cut:  # A slanting crack's box covers much that the crack never enters.
+                seen[n] = (_bounds(mask) + [left, top] * 2).clip(
+                    seen[n, [0, 1] * 2], seen[n, [2, 3] * 2]
+                )
+            if is_wanted:
+                mask_rows[n] = len(masks)
+                inside = window - [left, top] * 2
+                masks.append(_resampled(mask * np.uint8(255), inside, tuple(cells.tolist()), 0))
+
+        boxes = (seen - np.tile(window[:2], 2)) * np.tile(self._size / _sides(window), 2)
+        shows = _sides(seen).prod(axis=1) >= _MIN_VISIBLE * _sides(whole).prod(axis=1)
+        is_long = (_sides(boxes) >= _MIN_LENGTH * self._size).any(axis=1)
+        is_broad = (_sides(seen) >= np.minimum(_sides(whole), _sides(window) / 32)).all(axis=1)
+        kept = (shows | is_long & is_broad) & (_sides(seen).min(axis=1) > 0)
+        labels = np.array([a.label for a in objects], np.int64)
+        covers = np.array(masks, np.float32).reshape(-1, *cells[::-1]) / 255
+        return boxes[kept], labels[kept], mask_rows[kept], covers
+
+
+def _sides(boxes: Floats) -> Floats:
+    return boxes[..., 2:] - boxes[..., :2]
+
+
+def _covering(box: Floats, size_wh: tuple[int, ...]) -> list[int]:
+    """The whole pixels of the image that the box touches: at least one."""
+    start = np.floor(box[:2]).clip(0, np.subtract(size_wh, 1))
+    return [*map(int, start), *map(int, np.ceil(box[2:]).clip(start + 1, size_wh))]
+
+
+def _bounds(mask: NDArray[np.bool_]) -> Floats:
+    columns, rows = (np.flatnonzero(mask.any(axis=axis)) for axis in (0, 1))
+    if not len(rows):
+        return np.zeros(4)
+    return np.array([columns[0], rows[0], columns[-1] + 1, rows[-1] + 1], float)
+
+
+def _resampled(
+    part: NDArray[np.uint8], window: Floats, size_wh: tuple[int, int], fill: int | tuple[int, ...]
+) -> NDArray[np.uint8]:
+    """What a window shows of `part`, with `fill` around it."""
+    image, start = Image.fromarray(part), np.floor(window[:2]).astype(int)
+    canvas = Image.new(image.mode, (np.ceil(window[2:]).astype(int) - start).tolist(), fill)
+    canvas.paste(image, tuple((-start).tolist()))
+    return np.asarray(canvas.resize(size_wh, _BILINEAR, tuple(window - np.tile(start, 2))))
+
+
+def _recoloured(pixels: NDArray[np.uint8], rng: np.random.Generator) -> NDArray[np.uint8]:
+    mean = pixels[::4, ::4].mean()
+    levels = (np.arange(256) - mean) * np.exp(rng.uniform(-_CONTRAST, _CONTRAST)) + mean
+    gains = np.exp(rng.uniform(-_BRIGHTNESS, _BRIGHTNESS) + rng.uniform(-_TINT, _TINT, (3, 1)))
+    table = (levels * gains).round().clip(0, 255).astype(int)
+    return np.asarray(Image.fromarray(pixels).point(table.ravel().tolist()))
