@@ -18,7 +18,7 @@ from coach_trainer.job.session import RecipeTrainer, Session
 from coach_trainer.loop import Loop, replicas
 from coach_trainer.loop.weights import load_weights
 
-_TOO_FEW_STEPS = 200
+_TOO_FEW_STEPS = 150
 
 
 def confirm_device(job: Job) -> tuple[torch.device, str]:
@@ -106,7 +106,7 @@ def _train(recipe: RecipeTrainer, session: Session) -> dict[str, Any]:
 def _time_limit_news(steps: int, planned: int) -> Event:
     news = f"The time limit left room for {steps:,} of {planned:,} steps"
     if steps < min(_TOO_FEW_STEPS, planned / 2):
-        return Warned(message=f"{news}, too few to learn much. Raise time_limit.")
+        return Warned(message=f"{news}, which may be too few to learn anything. Raise time_limit.")
     return Notice(message=f"{news}.")
 
 

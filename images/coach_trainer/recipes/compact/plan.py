@@ -5,10 +5,12 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from coach_pipeline.contract.recipes.compact import CompactParams
 from coach_pipeline.vision.images import Preprocessing
 from coach_pipeline.vision.labels import Sample, Split
+from coach_pipeline.vision.masks import mask_area
 from coach_pipeline.vision.tiling import Tiling, tiles_of
 from coach_trainer.recipes.compact.network import STRIDES
 
@@ -17,13 +19,15 @@ _STEP = STRIDES[-1]  # Every side is a multiple of this.
 # square of the input's area, without and with masks.
 _SIZES = {"fast": (14, 192, 224), "balanced": (20, 224, 288), "best": (28, 320, 416)}
 _SMALL, _LARGE = 20, 90  # Percentiles of the objects' sizes.
-_THIN = 3  # A thin object counts as no larger than this many times its width.
-_MAX_ENLARGEMENT = 2
+_THIN_BOX, _THIN_MASK = 3, 10  # An object counts as no larger than so many times its thickness.
+_ENLARGED, _MAX_ENLARGEMENT = 0.7, 2
+_DETAIL, _MAX_SHRINK = 8, 0.5  # Large objects keep this many times the size that small ones get.
 _MAX_INPUT, _TILE = 1024, 768  # Sides of a square of that area. Memory grows with it.
 _MAX_SIDE = 4096
 _MAX_WHOLE = 384  # A larger input is learnt from crops, so that the time goes to the objects.
-_CROPS = (160, 384)
+_MIN_CROP, _MAX_CROP = 160, 384
 _CONTEXT = 1.5  # A crop's side, over that of a large object.
+Floats = NDArray[np.float64]
 
 
 @dataclass(frozen=True)
@@ -58,15 +62,8 @@ class Plan:
 def make_plan(train: Split, params: CompactParams) -> Plan:
     has_masks = params.masks and train.has_masks
     image = np.median([(s.width, s.height) for s in train.samples], axis=0)
-    by_class = defaultdict[int, list[np.ndarray]](list)  # As if every image had the median size.
-    for sample in train.samples:
-        for a in sample.annotations:
-            if not a.crowd and min(a.box_xywh[2:]) > 0:
-                by_class[a.label].append(a.box_xywh[2:] * image / (sample.width, sample.height))
-    sizes = [np.array(sides) for sides in by_class.values()] or [image[None]]
-
-    scale = _scale(image, sizes, params, has_masks)
-    tile_size = params.tile_size
+    objects = _measure_objects(train, image)
+    scale, tile_size = _scale(image, objects, params, has_masks), params.tile_size
     if not (tile_size or params.image_size) and _needs_tiles(image * scale):
         short = min(image.min() * scale, _TILE)
         tile_size = round(min(_TILE**2 / short, _MAX_SIDE / 2) / scale)
@@ -75,32 +72,52 @@ def make_plan(train: Split, params: CompactParams) -> Plan:
         scale = params.image_size / part.max()
     elif _needs_tiles(part * scale):
         scale = min(_MAX_INPUT / math.sqrt(part.prod()), _MAX_SIDE / part.max())
-    width, height = _rounded(part * scale)
-
-    crop = width, height
+    width, height = crop = _rounded(part * scale)
     if width * height > _MAX_WHOLE**2:
-        large = np.percentile(np.concatenate(sizes), _LARGE, axis=0) * scale
-        crop = _rounded(np.minimum((_CONTEXT * large).clip(*_CROPS), crop))
+        wanted = (_CONTEXT * scale * _large(objects)).clip(_MIN_CROP).clip(max=crop)
+        crop = _rounded(wanted * min(_MAX_CROP / math.sqrt(wanted.prod()), 1))
     tiling = Tiling(tile_size, params.tile_overlap) if tile_size else None
     return Plan(Preprocessing(width, "bilinear", height), tiling, crop, has_masks)
 
 
-def _scale(
-    image: np.ndarray, sizes: list[np.ndarray], params: CompactParams, has_masks: bool
-) -> float:
+def _measure_objects(train: Split, image: Floats) -> list[Floats]:
+    """For each class, its objects' widths, heights and thicknesses, in images of that size."""
+    by_class = defaultdict[int, list[Floats]](list)
+    for sample in train.samples:
+        scales = image / (sample.width, sample.height)
+        for a in sample.annotations:
+            if not a.crowd and min(sides := a.box_xywh[2:]) > 0:
+                thickness = mask_area(a.mask) / math.hypot(*sides) if a.mask else math.inf
+                by_class[a.label].append(np.append(sides * scales, thickness * scales.min()))
+    return [*map(np.array, by_class.values())] or [np.append(image, math.inf)[None]]
+
+
+def _large(objects: list[Floats]) -> Floats:
+    return np.asarray(np.percentile(np.concatenate(objects)[:, :2], _LARGE, axis=0))
+
+
+def _scale(image: Floats, objects: list[Floats], params: CompactParams, has_masks: bool) -> float:
     """The least at which the small objects of every class still show."""
     wanted, *least_sides = _SIZES[params.preset]
-    extents = [np.minimum(np.sqrt(s.prod(axis=1)), _THIN * s.min(axis=1)) for s in sizes]
+
+    def small(of_class: Floats) -> float:
+        width, height, thickness = of_class.T
+        limits = _THIN_BOX * np.minimum(width, height), (_THIN_MASK * thickness).clip(wanted)
+        return float(np.percentile(np.min([np.sqrt(width * height), *limits], axis=0), _SMALL))
+
     # Among many classes, one with a few odd boxes must not set the cost of all.
-    small = np.percentile([np.percentile(e, _SMALL) for e in extents], 10, method="lower")
-    least = least_sides[has_masks] / math.sqrt(image.prod())
-    return float(max(min(wanted / small, _MAX_ENLARGEMENT), least))
+    for_small = wanted / np.percentile([*map(small, objects)], 10, method="lower")
+    if for_small > 1:  # Enlarging adds no detail, so less of it will do.
+        for_small = np.clip(_ENLARGED * for_small, 1, _MAX_ENLARGEMENT)
+    # A box does not say how fine its scratch is, so an image shrinks far only for large objects.
+    for_detail = min(_DETAIL * wanted / _large(objects).max(), _MAX_SHRINK)
+    return float(max(for_small, for_detail, least_sides[has_masks] / math.sqrt(image.prod())))
 
 
-def _needs_tiles(size: np.ndarray) -> bool:
+def _needs_tiles(size: Floats) -> bool:
     return bool(size.prod() > _MAX_INPUT**2 or size.max() > _MAX_SIDE)
 
 
-def _rounded(size: np.ndarray) -> tuple[int, int]:
+def _rounded(size: Floats) -> tuple[int, int]:
     width, height = (max(round(side / _STEP), 2) * _STEP for side in size.tolist())
     return width, height

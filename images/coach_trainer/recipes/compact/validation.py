@@ -16,8 +16,8 @@ from coach_trainer.job.session import Session
 from coach_trainer.recipes.compact.network import Network
 from coach_trainer.recipes.compact.plan import Plan
 
-_MAX_PIXELS = 10_000_000  # Of the model's input.
-_MIN_IMAGES = 8
+_MAX_PIXELS = 8_000_000  # Of the model's input.
+_MIN_IMAGES = 4
 _MIN_SCORE = 0.05  # Weaker detections take most of the time, and hardly move a score.
 
 
