@@ -28,7 +28,7 @@ endif
 	@touch $@
 
 demo: setup
-	@$(BIN)/coach demo $(if $(DATASET),-- "$$DATASET")
+	@$(BIN)/coach demo --model auto $(if $(DATASET),-- "$$DATASET",--set preset=fast)
 
 fleet: setup
 	@exec $(BIN)/coach fleet $(if $(PORT),--port $(PORT))
@@ -42,13 +42,18 @@ fleet: setup
 test: setup .venv/reference
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadgroup --no-loadscope-reorder
 
-# PyPI's torchvision needs PyPI's PyTorch, so Ultralytics gets an environment of its own.
+# PyPI's torchvision needs PyPI's PyTorch, so each baseline gets an environment of its own.
 .venv/yolo:
 	$(PYTHON) -m venv $@
-	$@/bin/pip install --quiet torch==2.14.1 torchvision==0.29.1 ultralytics || { rm -r $@; false; }
+	$@/bin/pip install --quiet torch==2.14.1 torchvision==0.29.1 ultralytics onnx || { rm -r $@; false; }
 
-bench: setup .venv/yolo
-	YOLO_PYTHON=$(abspath .venv/yolo/bin/python) $(BIN)/python -m benchmarks.bench \
+.venv/anomalib:
+	$(PYTHON) -m venv $@
+	$@/bin/pip install --quiet torch==2.14.1 torchvision==0.29.1 anomalib onnx || { rm -r $@; false; }
+
+bench: setup .venv/yolo .venv/anomalib
+	YOLO_PYTHON=$(abspath .venv/yolo/bin/python) ANOMALIB_PYTHON=$(abspath .venv/anomalib/bin/python) \
+		$(BIN)/python -m benchmarks.bench \
 		"$${DATASET:-../shared/data/bccd}" $(BENCH_DIR) $(PARTS)
 
 lint: setup

@@ -11,11 +11,30 @@ from collections.abc import Callable, Iterable
 from dataclasses import asdict
 from pathlib import Path
 
-from benchmarks import inference, overhead, presets, sam3_prompts, startup, sweep, tiling, training
+from benchmarks import (
+    defects,
+    inference,
+    inspection,
+    overhead,
+    presets,
+    sam3_prompts,
+    startup,
+    sweep,
+    tiling,
+    training,
+)
 from benchmarks.figures import Row, Workplace
 from benchmarks.measure import coach
 
 PARTS: dict[str, Callable[[Workplace], Iterable[Row]]] = {
+    "defects": defects.measure,
+    "defects-owlvit": defects.measure_owlvit,
+    "defects-yolo": defects.measure_yolo,
+    "defects-speed": defects.measure_speed,
+    "defects-memory": defects.measure_memory,
+    "inspection": inspection.measure,
+    "patchcore": inspection.measure_patchcore,
+    "anomaly-scaling": inspection.measure_scaling,
     "presets": presets.measure,
     "overhead": overhead.measure,
     "retraining": training.measure_retraining,
@@ -35,8 +54,9 @@ def main(place: Workplace, wanted: list[str]) -> None:
         sys.exit(f"There is no part {min(unknown)}. Choose from: {', '.join(PARTS)}.")
     place.folder.mkdir(parents=True, exist_ok=True)
     os.environ["COACH_HOME"] = str(place.folder / "home")
-    coach("fetch-base", "owlvit")
-    coach("image", "build", "owlvit")
+    for model in ("compact", "anomaly", "classifier", "owlvit"):
+        coach("fetch-base", model)
+        coach("image", "build", model)
     print("| Work | coach | Baseline | Ratio | Target |\n|---|---|---|---|---|", flush=True)
     for name in wanted or PARTS:
         if not (kept := place.folder / f"{name}.json").exists():

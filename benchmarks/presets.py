@@ -1,7 +1,5 @@
 """Accuracy for the time: each preset from a cold cache, and YOLO11n beside it."""
 
-import os
-import subprocess
 import threading
 import time
 from collections.abc import Iterator
@@ -9,9 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
-import yaml
-from huggingface_hub import hf_hub_download
 
+from benchmarks import yolo
 from benchmarks.figures import Row, Workplace, read_json, results_on, scores, timed
 from benchmarks.measure import coach, measured
 from coach_pipeline import ImageDataset, OwlVit, OwlVitParams, RunContext, Trainer
@@ -103,59 +100,14 @@ def _cpu(processes: list[psutil.Process]) -> dict[int, float]:
 
 def measure_yolo(place: Workplace) -> Iterator[Row]:
     """All its minutes go to training, while coach's also cover the export and its checks."""
-    try:
-        weights, origin = hf_hub_download("Ultralytics/YOLO11", "yolo11n.pt"), "pretrained"
-    except OSError:
-        weights, origin = "yolo11n.yaml", "from scratch"
-    folder, test = _as_yolo(place), place.split("test")
-    script = Path(__file__).parent / "baselines" / "yolo.py"
-    environment = os.environ | {"YOLO_OFFLINE": "true", "YOLO_CONFIG_DIR": str(folder)}
+    test = place.split("test")
     for preset, minutes in MINUTES.items():
         ours = float((place.folder / "runs" / preset / "seconds").read_text())
         seconds = max(60 * minutes, ours)
-        if not (kept := folder / f"{preset}.json").exists():
-            size = OwlVitParams.model_validate({"preset": preset}).image_size
-            command = [os.environ["YOLO_PYTHON"], script, folder, weights, seconds, size]
-            with (folder / f"{preset}.log").open("w") as log:
-                subprocess.run(
-                    list(map(str, command)), env=environment, stdout=log, stderr=log, check=True
-                )
-            (folder / "found.json").rename(kept)
-        results = [
-            {
-                "image_id": test.samples[int(number)].id,
-                "category_id": test.category_ids[int(label)],
-                "bbox": [left, top, right - left, bottom - top],
-                "score": score,
-            }
-            for number, rows in read_json(kept).items()
-            for left, top, right, bottom, score, label in rows
-        ]
+        size = OwlVitParams.model_validate({"preset": preset}).image_size
+        origin, results = yolo.train(place.dataset, place.folder / "yolo" / preset, seconds, size)
         yield Row(
             f"YOLO11n, {origin}, {seconds:.0f} s",
             f"See `{preset}`",
             f"test {scores(test, results)}",
         )
-
-
-def _as_yolo(place: Workplace) -> Path:
-    folder, labels = place.folder / "yolo", ImageDataset.validate(place.dataset)._labels
-    if (folder / "data.yaml").exists():
-        return folder
-    for name, split in labels.splits.items():
-        for kind in ("images", "labels"):
-            (folder / name / kind).mkdir(parents=True, exist_ok=True)
-        for number, sample in enumerate(split.samples):
-            sample.open().save(folder / name / "images" / f"{number}.png", compress_level=1)
-            lines = []
-            for one in sample.annotations:
-                left, top, width, height = one.box_xywh
-                x, y = (left + width / 2) / sample.width, (top + height / 2) / sample.height
-                if width and height:
-                    lines.append(
-                        f"{one.label} {x} {y} {width / sample.width} {height / sample.height}"
-                    )
-            (folder / name / "labels" / f"{number}.txt").write_text("\n".join(lines))
-    data = {"path": str(folder), "train": "train", "val": "valid", "names": labels.classes}
-    (folder / "data.yaml").write_text(yaml.safe_dump(data))
-    return folder

@@ -25,7 +25,8 @@ class Trained:
     @property
     def cost(self) -> str:
         outcome = "promoted" if self.result["promoted"] else "refused"
-        return f"{self.result['seconds'] / 60:.1f} min, peak {self.result['peak_gb']:.1f} GB, {outcome}"
+        minutes, peak = self.result["seconds"] / 60, self.result["peak_gb"]
+        return f"{minutes:.1f} min, peak {peak:.1f} GB, {outcome}"
 
     def exported_mb(self) -> float:
         shutil.rmtree(out := self.home / "exported", ignore_errors=True)

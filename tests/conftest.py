@@ -12,6 +12,7 @@ from coach_pipeline import SetupError
 from coach_pipeline.datasets.index import cache
 from coach_pipeline.deployment.fleet import servers, services
 from coach_pipeline.execution import base_weights, podman
+from coach_pipeline.recipes.catalogue import find_recipe
 from coach_pipeline.runtime.devices import find_gpus
 from coach_pipeline.tasks.detection.synthetic import write_synthetic_scratches
 from coach_pipeline.tasks.sequences.sudoku import write_sudoku
@@ -36,8 +37,9 @@ def lack(marker):
             services.require_extra()
             for program in ("initdb", "redis-server"):
                 servers.find_program(program)
-        if marker == "weights" and not base_weights.find_fetched("google/owlvit-base-patch32"):
-            base_weights.fetch("google/owlvit-base-patch32")
+        for name in ("owlvit", "compact", "anomaly") if marker == "weights" else ():
+            if not base_weights.find_fetched(hub_id := find_recipe(name).base_model):
+                base_weights.fetch(hub_id)
     except SetupError as error:
         return str(error)
     return {
@@ -58,7 +60,7 @@ def pytest_collection_modifyitems(items):
         return "owlvit_run" if "owlvit_run" in item.fixturenames and name != "gpu" else name
 
     slow = ["owlvit_run", "fleet", "sam3", "installed", "unattended", "accuracy", "processes"]
-    slow += ["extending", "podman", "assets"]
+    slow += ["compact", "inspectors", "extending", "podman", "assets"]
     items.sort(key=lambda item: slow.index(group(item)) if group(item) in slow else len(slow))
     for item in items:
         item.add_marker(pytest.mark.xdist_group(group(item)))

@@ -14,7 +14,9 @@ from coach_pipeline.home.settings import HomeSettings, Settings
 from coach_pipeline.pipeline.evaluation import Evaluation
 from coach_pipeline.pipeline.promotion import Promotion
 from coach_pipeline.runtime.detector import DetectorModel
+from coach_pipeline.runtime.inspectors import Inspector
 from coach_pipeline.runtime.recursive import RecursiveModel
+from coach_pipeline.vision.inspections import Anomaly, Classification, Inspection
 
 LIST = Path(__file__).with_suffix(".txt")
 # What docs/add-a-model.md does not offer.
@@ -58,7 +60,7 @@ def _members(name, thing):
         if member in _COACHS_OWN.get(kind, ()):
             continue
         function = getattr(value, "__func__", value)
-        is_made_by_users = not issubclass(kind, Model | Evaluation | Promotion)
+        is_made_by_users = not issubclass(kind, Model | Evaluation | Promotion | Inspection)
         if member == "__init__" and is_made_by_users and not getattr(kind, "_is_protocol", False):
             yield from _arguments(name, function)
         elif not member.startswith("_") and inspect.isfunction(function):
@@ -81,6 +83,9 @@ def find():
     for name in coach_pipeline.__all__:
         yield from _members(f"python {name}", getattr(coach_pipeline, name))
     yield from _members("python OwlVit.load()", DetectorModel)
+    yield from _members("python load_model()", Inspector)
+    for result in (Inspection, Anomaly, Classification):
+        yield from _members(f"python inspect() {result.__name__}", result)
     yield from _members("python Trm.load()", RecursiveModel)
     yield from _members("python Trainer.evaluate()", Evaluation)
     yield from _members("python Trainer.promote()", Promotion)

@@ -1,6 +1,7 @@
 """Trains YOLO11n for a given time. It runs in an environment of its own, with Ultralytics.
 
-Usage: python yolo.py FOLDER WEIGHTS SECONDS IMAGE_SIZE. FOLDER has data.yaml and gets found.json.
+Usage, in a folder that has data.yaml and gets found.json: yolo.py train WEIGHTS SECONDS IMAGE_SIZE.
+`yolo.py export` writes an untrained yolo11n.onnx, to be timed.
 """
 
 import json
@@ -35,4 +36,7 @@ def main(folder: Path, weights: str, seconds: float, size: int) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), sys.argv[2], float(sys.argv[3]), int(sys.argv[4]))
+    if sys.argv[1] == "export":
+        YOLO("yolo11n.yaml").export(format="onnx", imgsz=640, simplify=False)
+    else:
+        main(Path.cwd(), sys.argv[2], float(sys.argv[3]), int(sys.argv[4]))

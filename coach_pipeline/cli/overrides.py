@@ -12,7 +12,7 @@ from coach_pipeline.home.layout import Home
 from coach_pipeline.home.settings import Layer, Settings, read_layer
 from coach_pipeline.pipeline.project import Project
 
-_LISTS = ("ignore", "unrelated_prompts", "allow")
+_LISTS = ("ignore", "good_classes", "unrelated_prompts", "allow")
 
 
 def parse_assignments(assignments: Sequence[str]) -> dict[str, Any]:

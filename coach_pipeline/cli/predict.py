@@ -10,6 +10,7 @@ import click
 
 from coach_pipeline.cli import common
 from coach_pipeline.cli.common import Command, json_option, print_json, say
+from coach_pipeline.contract.errors import InputError
 
 
 @click.command(cls=Command)
@@ -38,8 +39,8 @@ from coach_pipeline.cli.common import Command, json_option, print_json, say
 @click.option(
     "--format",
     "format_",
-    type=click.Choice(["coco", "csv", "jsonl"]),
-    help="Default: csv or jsonl for a file that ends so, and otherwise coco.",
+    type=click.Choice(["coco", "csv", "jsonl", "verdicts"]),
+    help="Default: csv or jsonl for a file that ends so, and otherwise coco or verdicts.",
 )
 @click.option("--out", type=Path, metavar="FILE", help="Where to write. Default: stdout.")
 @click.option("--draw", type=Path, metavar="DIR", help="Also save each image, with what was found.")
@@ -57,7 +58,7 @@ def predict(
     draw: Path | None,
     as_json: bool,
 ) -> None:
-    """Find objects in IMAGES, which are files or folders.
+    """Find objects in IMAGES, or judge each as a part. They are files or folders.
 
     A trm model takes JSON Lines files instead, and writes JSON Lines.
     """
@@ -69,6 +70,8 @@ def predict(
     recipe, model = common.open_model(model_dir, device, precision or "auto")
     formats, suffix = recipe.task.formats, out.suffix[1:].lower() if out else ""
     format_ = format_ or (suffix if suffix in formats else formats[0])
+    if format_ == "verdicts" and format_ not in formats:
+        raise InputError(f"{recipe.name} gives no verdicts. Use --format {formats[0]}.")
     common.stop_on_signals()
     with (
         display() as show,

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from coach_pipeline.contract.stored import Stored
 
 Outputs = Mapping[str, NDArray[Any]]
-IMAGES = 8  # The first of the validation split.
+IMAGES = 4  # The first of the validation split.
 _VALUES = 128  # Of each output, so many of its largest and as many spread evenly.
 
 

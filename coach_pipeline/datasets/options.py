@@ -14,6 +14,9 @@ class DatasetOptions(Options):
     ignore: list[str] = Field(
         default_factory=list, description="Classes to leave out, such as `[other]`."
     )
+    good_classes: list[str] = Field(
+        default_factory=list, description="Class folders of good parts, beside `ok` and its like."
+    )
     drop_leaks: bool = Field(
         default=False, description="Leave out of train a picture that is also in valid or test."
     )
@@ -29,7 +32,7 @@ class DatasetOptions(Options):
             return {class_name(old): class_name(new) for old, new in names.items()}
         return {} if names is None else names
 
-    @field_validator("ignore", mode="before")
+    @field_validator("ignore", "good_classes", mode="before")
     @classmethod
     def _accept_one_name(cls, names: object) -> object:
         return list(

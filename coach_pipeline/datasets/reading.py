@@ -76,7 +76,7 @@ class Reader:
     def _read(self) -> None:
         tree, how = self._tree, self._how
         how.report(Notice(message="Reading the labels."))
-        self.format, whole = read_parts(tree)
+        self.format, whole = self._read_parts()
         parts = [part for one in whole for part in _by_folder(one)]
         were_parsed = not self.problems.errors
         self._check_coverage(parts, were_parsed)
@@ -102,6 +102,9 @@ class Reader:
         self._check_density()
         ordered = {name: splits[name] for name in SPLIT_NAMES if name in splits}
         self.labels = LabelledImages(classes=classes.names, splits=ordered)
+
+    def _read_parts(self) -> tuple[str | None, list[Part]]:
+        return read_parts(self._tree)
 
     def _chosen(self, parts: list[Part]) -> list[Part]:
         """Beside a split that is named train, one with no name is usually all splits in one."""
@@ -168,21 +171,24 @@ class Reader:
         for name in ("valid", "test"):
             if name in splits:
                 self._check_leaks(name)
-        if self.problems.errors:  # Counts would be off, by whatever could not be read.
-            return
+        if not self.problems.errors:  # Or counts would be off, by whatever could not be read.
+            self._complete_splits()
+
+    def _complete_splits(self) -> None:
+        splits = self.labels.splits
         if "valid" not in splits and splits["train"].samples:
-            self._hold_out()
+            self._hold_out(self._how.options)
         for name, fewest in MIN_OBJECTS.items():
             if name in splits:
                 self._check_counts(name, fewest)
 
-    def _hold_out(self) -> None:
-        train, options = self.labels.splits["train"], self._how.options
+    def _hold_out(self, options: DatasetOptions) -> None:
+        train = self.labels.splits["train"]
         everything = train.samples
         rows, kept_together = choose_valid(everything, self._hashes_of(everything), options)
         train.samples = [sample for row, sample in enumerate(everything) if row not in rows]
         held_out = [everything[row] for row in sorted(rows)]
-        self.labels.splits["valid"] = Split(category_ids=train.category_ids, samples=held_out)
+        self._split("valid").samples += held_out
         self._origins["valid"] = self._origins["train"]
         caveat = "" if kept_together else " Most look alike, so only copies are kept together."
         self._tree.warn(
@@ -191,6 +197,10 @@ class Reader:
             f"There is no validation split, so {len(rows)} of {len(everything)} images are held "
             f"out for it, with split_seed {options.split_seed}.{caveat} Add your own to choose.",
         )
+
+    def _split(self, name: str) -> Split:
+        splits = self.labels.splits
+        return splits.setdefault(name, Split(category_ids=splits["train"].category_ids, samples=[]))
 
     def _check_leaks(self, name: str) -> None:
         train, held_out = self.labels.splits["train"], self.labels.splits[name].samples

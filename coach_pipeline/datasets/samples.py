@@ -88,7 +88,8 @@ class SampleReader:
         outline, mask = label.outline, None
         if is_normalised:
             box = box and _in_pixels(box, facts)
-            outline = outline and [list(_in_pixels(outline[0], facts))]
+            if isinstance(outline, list):
+                outline = [list(_in_pixels(one, facts)) for one in outline[:1]]
         if outline:
             try:
                 mask = read_mask(outline, facts.width, facts.height)

@@ -34,7 +34,7 @@ def training_metadata(run: Run) -> dict[str, Any]:
     record = run.record()
     job = record.job
     return {
-        "loss_curve": _picture(run.folder / files.CURVES),
+        **({"loss_curve": _picture(run.folder / files.CURVES)} if run.has(files.CURVES) else {}),
         **record.results,
         "seconds": record.seconds,
         "model": job.recipe,

@@ -13,6 +13,7 @@ from coach_pipeline.runtime.devices import find_gpus
 
 # A new home names one of these by itself, so there it says nothing about a dataset's task.
 _FIRST_MODELS = ("owlvit", "sam3")
+_OF_LAYOUT = {"sequences": "trm", "classes": "classifier", "good": "anomaly"}
 _BETTER = (
     "`--model auto` would train compact, which is smaller and faster, and scores higher on defects."
 )
@@ -48,8 +49,8 @@ def choose_model(layers: Sequence[Layer], layout_of_dataset: Callable[[], Layout
 
 def recommend(layout: Layout, layers: Sequence[Layer]) -> tuple[str, str]:
     """What `auto` trains, and why."""
-    if layout.kind == "sequences":
-        return "trm", layout.reason
+    if layout.kind in _OF_LAYOUT:
+        return _OF_LAYOUT[layout.kind], layout.reason
     if any(
         isinstance(given := layer.values.get("params"), dict) and given.get("prompts")
         for layer in layers

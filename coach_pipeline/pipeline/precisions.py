@@ -13,7 +13,7 @@ from coach_pipeline.runtime.providers import CPU
 from coach_pipeline.runtime.session import NanOutput
 from coach_pipeline.tasks.scores import Scores
 
-MAX_LOSS = 0.01  # In AP, of boxes and of masks.
+MAX_LOSS = 0.01  # In the first score, and in the AP of masks.
 Overall = dict[str, float | None]
 
 
@@ -44,11 +44,17 @@ def choose_precisions(active: ActiveRun, folder: ModelFolder) -> Manifest:
                 active.model = model
             choices[provider] = {"chosen": precision if is_good else "fp32", "scores": scores}
             figures = ", ".join(f"{p} {next(iter(s.values())) or 0:.3f}" for p, s in scores.items())
-            active.emit(Notice(message=f"Chose {choices[provider]['chosen']}. AP: {figures}."))
+            active.emit(
+                Notice(message=f"Chose {choices[provider]['chosen']}. {_title(scores)}: {figures}.")
+            )
         if not is_good:
             del hashes[files.GRAPHS[precision]]
             active.run.remove(files.GRAPHS[precision])
     return replace(folder.manifest.with_fields(precisions=choices), hashes=hashes)
+
+
+def _title(scores: dict[str, Overall]) -> str:
+    return next(iter(scores["fp32"])).upper()
 
 
 def loses_little(ours: Overall, exact: Overall) -> bool:

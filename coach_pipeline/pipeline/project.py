@@ -51,7 +51,9 @@ class Project:
 
     @cached_property
     def _choice(self) -> ModelChoice:
-        return choose_model(self._layers, lambda: find_layout(self.folder))
+        return choose_model(
+            self._layers, lambda: find_layout(self.folder, self.settings.good_classes)
+        )
 
     @property
     def recipe(self) -> AnyRecipe:

@@ -57,7 +57,9 @@ class Trainer:
                 pass  # A folder that is taken is refused now, not after a wait for the device.
             with active.working_on("training"):
                 training.train(active, plan)
-                has_a_goal = bool(self._rules.model_fields_set & {"goal", "goals"})
+                has_a_goal = bool(
+                    self._rules.model_fields_set & {"goal", "goals", "false_reject_rate"}
+                )
                 manifest = export(active, keeps_thresholds=not has_a_goal)
                 if "thresholds" in manifest.fields:  # Then valid has been inferred already.
                     predict(active, manifest)

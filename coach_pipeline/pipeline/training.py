@@ -74,8 +74,8 @@ def train(active: ActiveRun, plan: Plan) -> None:
                     Warned(message=f"This run began with another image or device, {unlike}.")
                 )
             _run_trainer(active, replace(plan, job=job))
-        if not run.has(files.CURVES):
-            write_text(active.path(files.CURVES), Curves(run.events()).svg())
+        if not run.has(files.CURVES) and (curves := Curves(run.events())):
+            write_text(active.path(files.CURVES), curves.svg())
 
 
 def _run_trainer(active: ActiveRun, plan: Plan) -> None:

@@ -18,6 +18,10 @@ class Curves:
         for event in events:
             self.add(event)
 
+    def __bool__(self) -> bool:
+        """A model that is fitted in one go has none."""
+        return bool(self._buckets or self._epochs)
+
     def add(self, event: Event) -> None:
         if isinstance(event, Step):
             bucket = (event.step - 1) * _MAX_POINTS // event.total_steps

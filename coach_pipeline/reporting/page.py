@@ -2,12 +2,15 @@
 
 import base64
 import html
+import io
 import mimetypes
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
+
+from PIL import Image
 
 from coach_pipeline.reporting.summary import Summary, Value, show
 
@@ -16,6 +19,11 @@ _TEMPLATES = Path(__file__).with_name("templates")
 
 def as_data_uri(content: bytes, kind: str | None) -> str:
     return f"data:{kind};base64,{base64.b64encode(content).decode()}"
+
+
+def jpeg_uri(picture: Image.Image) -> str:
+    picture.save(content := io.BytesIO(), "JPEG", quality=72)
+    return as_data_uri(content.getvalue(), "image/jpeg")
 
 
 def data_uri(picture: Path) -> str:

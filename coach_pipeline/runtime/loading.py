@@ -6,6 +6,7 @@ from typing import Any
 
 from coach_pipeline.contract.errors import ModelError, SettingsError, SetupError, unknown_name
 from coach_pipeline.runtime.detector import DenseDetectorModel, DetectorModel
+from coach_pipeline.runtime.inspectors import AnomalyModel, ClassifierModel
 from coach_pipeline.runtime.model import Model
 from coach_pipeline.runtime.model_folder import ModelFolder
 from coach_pipeline.runtime.recursive import RecursiveModel
@@ -13,6 +14,8 @@ from coach_pipeline.runtime.session import Sessions
 
 # One line registers a built-in recipe: its module in `recipes`, and the class that runs its models.
 BUILT_IN: dict[str, type[Model]] = {
+    "anomaly": AnomalyModel,
+    "classifier": ClassifierModel,
     "compact": DenseDetectorModel,
     "owlvit": DetectorModel,
     "sam3": DetectorModel,

@@ -1,4 +1,4 @@
-"""Runs the coach detector in this folder: python predict.py IMAGE...
+"""Runs the coach model in this folder: python predict.py IMAGE...
 
 It needs only: pip install onnxruntime numpy pillow tokenizers
 It prints a line of JSON for each image. Boxes are left, top, right and bottom, in pixels.
@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from coach_pipeline.contract.errors import CoachError
+from coach_pipeline.runtime.inspectors import Inspector
 from coach_pipeline.runtime.loading import load_model
 from coach_pipeline.vision.images import ImageSource
 
@@ -30,6 +31,10 @@ if __name__ == "__main__":
     try:
         detector = Detector(Path(__file__).resolve().parent)
         for path in sys.argv[1:]:
-            print(json.dumps({"image": path, "found": detector.detect(path)}), flush=True)
+            if isinstance(detector.model, Inspector):
+                result = detector.model.inspect(path).to_dict()
+            else:
+                result = {"found": detector.detect(path)}
+            print(json.dumps({"image": path, **result}), flush=True)
     except CoachError as error:
         sys.exit(str(error))

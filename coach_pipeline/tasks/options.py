@@ -46,6 +46,9 @@ class EvaluationOptions(Options):
     goals: dict[str, GoalText] = Field(
         default_factory=dict, description="A class's own goal, such as `crack: recall >= 0.99`."
     )
+    false_reject_rate: float = Field(
+        default=0.05, gt=0, lt=1, description="The share of good parts that `anomaly` may reject."
+    )
     compare: bool = Field(
         default=True, description="Set the untuned and the current model beside each in its report."
     )

@@ -28,6 +28,12 @@ class Estimate:
         return f"{self.value:.3f} ({self.low:.3f} to {self.high:.3f})"
 
 
+@dataclass(frozen=True)
+class Threshold:
+    value: float
+    reason: str
+
+
 class Scores(Stored):
     """One ONNX model on one validation split. None means not measurable."""
 

@@ -22,6 +22,7 @@ _MIN_SCORE, _MIN_SCORE_WITH_MASKS = 0.01, 0.03
 _SAME_OBJECT = 0.5  # IoU.
 _VOTES = 0.6  # Suppressed boxes with this IoU help to place the one that is kept.
 MASK_MARGIN = 0.1  # How far a mask that sets its own box may reach past the predicted one.
+_MASK_LOGIT = -0.5  # Under 0, since a line thinner than a cell never covers half of one.
 _SAME_MASK = 0.6  # The share of the smaller of two masks that the other covers.
 
 
@@ -120,7 +121,7 @@ def _mask(
     enlarged = Image.fromarray(logits).resize(
         (end - corner).tolist(), Image.Resampling.BILINEAR, tuple((window - first).ravel().tolist())
     )
-    return Component(*corner.tolist(), np.asarray(enlarged) > 0)
+    return Component(int(corner[0]), int(corner[1]), np.asarray(enlarged) > _MASK_LOGIT)
 
 
 def _fitted(one: _Object) -> _Object:

@@ -110,7 +110,7 @@ class Detections:
     def areas(self) -> NDArray[np.float64]:
         """(n,): each mask's, in pixels, or each box's from a model without masks."""
         if self.mask_rles is None:
-            return np.prod(self.boxes[:, 2:] - self.boxes[:, :2], axis=1, dtype=np.float64)
+            return np.asarray((self.boxes[:, 2:] - self.boxes[:, :2]).prod(axis=1), np.float64)
         return np.array([mask_area(rle) for rle in self.mask_rles], np.float64)
 
     def to_coco(self, image_id: Id = 0) -> list[dict[str, Any]]:

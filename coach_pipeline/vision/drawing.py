@@ -1,10 +1,13 @@
-"""Boxes on pictures."""
+"""Boxes and heat maps on pictures."""
 
 import math
 import zlib
 from collections.abc import Sequence
 from functools import cache
+from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
 # Okabe and Ito's palette, which people with any common colour blindness can tell apart.
@@ -51,3 +54,10 @@ def contact_sheet(pictures: Sequence[Image.Image], columns: int, side: int) -> I
     for index, tile in enumerate(tiles):
         sheet.paste(tile, (index % columns * width + 2, index // columns * height + 2))
     return sheet
+
+
+def with_heatmap(picture: Image.Image, heat: NDArray[Any]) -> Image.Image:
+    """A copy that is red where `heat` reaches 1, and untouched where it is 0."""
+    opacity = Image.fromarray((170 * heat.clip(0, 1)).astype(np.uint8))
+    opacity = opacity.resize(picture.size, Image.Resampling.BILINEAR)
+    return Image.composite(Image.new("RGB", picture.size, "#FF2A00"), picture, opacity)

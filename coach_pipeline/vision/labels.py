@@ -94,3 +94,22 @@ class LabelledImages(Stored):
 
     def write(self, path: Path) -> None:
         write_text(path, self.model_dump_json())
+
+
+class SortedSplit(Split):
+    """Each image has one annotation: its class, and perhaps a mask of its defects."""
+
+    good: list[str]  # The classes of good parts.
+
+    def class_of(self, sample: Sample) -> str:
+        return self.classes[sample.annotations[0].label]
+
+    def is_faulty(self, sample: Sample) -> bool:
+        return self.class_of(sample) not in self.good
+
+    def fingerprint(self) -> str:
+        return json_sha256([super().fingerprint(), self.good])
+
+
+class SortedImages(LabelledImages):
+    splits: dict[str, SortedSplit]  # type: ignore[assignment]

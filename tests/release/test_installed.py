@@ -93,7 +93,7 @@ def wheel(tmp_path_factory, repository, scratches, small_owlvit):
     place.start_home(
         {"checkpoint": small_owlvit, "image_size": 192, "learning_rate": 0.003, "num_epochs": 8}
     )
-    place.follow(manual.runnable("README"))  # Every other page needs only what this one makes.
+    place.follow(manual.runnable("models"))  # Every other page needs only what this one makes.
     return place
 
 

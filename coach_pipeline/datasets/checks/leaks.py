@@ -51,9 +51,9 @@ def find_leaks(
     ]
     by_pixels = defaultdict(list)
     for other in resembling(theirs, ours[suspects], _PERHAPS_THE_SAME):
-        by_pixels[_pixels_sha256(train[other])].append(other)
+        by_pixels[pixels_sha256(train[other])].append(other)
     for row in suspects:
-        if by_pixels and (copies := by_pixels.get(_pixels_sha256(held_out[row]))):
+        if by_pixels and (copies := by_pixels.get(pixels_sha256(held_out[row]))):
             leaks.same[row] = copies
 
     for row, sample in enumerate(held_out):
@@ -66,6 +66,6 @@ def find_leaks(
     return leaks
 
 
-def _pixels_sha256(sample: Sample) -> tuple[int, bytes]:
+def pixels_sha256(sample: Sample) -> tuple[int, bytes]:
     """The same after a change of format, or of metadata."""
     return sample.width, hashlib.sha256(sample.open().tobytes()).digest()

@@ -12,6 +12,10 @@ from coach_pipeline.datasets.index.split_names import split_of_folder
 from coach_pipeline.datasets.index.tree import Tree, folder_of
 
 LAYOUTS = "coach reads COCO's JSON, YOLO with its data.yaml, Pascal VOC's XML, and PNG masks."
+_OTHER_TASKS = (
+    "If these are all good parts, name the model, with `--model anomaly`; if their folders are "
+    "classes, with `--model classifier`."
+)
 Found = tuple[str, Callable[[], list[Part]]]
 
 
@@ -40,7 +44,7 @@ def read_parts(tree: Tree) -> tuple[str | None, list[Part]]:
         return found[0], parts
     if tree.images and len(files := tree.ending_in(".json")) in (1, 2, 3):
         return "coco", coco.read(tree, files)  # To say what is wrong with them.
-    tree.error("no-annotations", "", f"There are no labels here. {LAYOUTS}")
+    tree.error("no-annotations", "", f"There are no labels here. {LAYOUTS} {_OTHER_TASKS}")
     return None, []
 
 

@@ -11,25 +11,37 @@ _GOOD = re.compile(
     r"(ok|okay|good|normal|pass(ed)?|accept(ed)?|io|flawless|(defect)?free|"
     r"(no|non)defect(s|ive)?)(parts|images|samples)?"
 )
+_FAULTY = re.compile(r"n(ot)?ok|ng|nio|bad|fault[ys]?|fail(ed)?|reject(s|ed)?|defect(s|ive)?")
+
+
+def _letters(name: str) -> str:
+    return re.sub(r"[\W\d_]", "", folded(name))
 
 
 def is_good_name(name: str, others: Collection[str] = ()) -> bool:
     """`others` are the user's own names for good parts."""
-    letters = re.sub(r"[\W\d_]", "", folded(name))
-    return bool(_GOOD.fullmatch(letters)) or folded(name) in map(folded, others)
+    return bool(_GOOD.fullmatch(_letters(name))) or folded(name) in map(folded, others)
 
 
 def class_folders(images: Iterable[str], good: Collection[str] = ()) -> dict[str, str]:
-    """For each folder with images, its class: its outermost name that is no split or wrapper.
+    """For each folder with images, its class, or nothing.
 
-    It is empty where there is none.
+    Classes lie beside a folder of good parts, or else below any folders that wrap them all.
     """
     steps = {
-        folder: [s for s in folder.split("/") if s and not split_of_folder(s)]
+        folder: [name for name in folder.split("/") if name and not split_of_folder(name)]
         for folder in set(map(folder_of, images))
     }
-    while True:
-        first = {names[0] if names else "" for names in steps.values()}
-        if len(first) != 1 or not (shared := first.pop()) or is_good_name(shared, good):
-            return {folder: names[0] if names else "" for folder, names in steps.items()}
-        steps = {folder: names[1:] for folder, names in steps.items()}
+    depth = 0
+    while (
+        len(names := {name for each in steps.values() for name in each[depth : depth + 1] or [""]})
+        == 1
+    ):
+        if not (name := names.pop()) or _FAULTY.fullmatch(_letters(name)):
+            break
+        depth += 1
+    depths = (
+        n for each in steps.values() for n, name in enumerate(each) if is_good_name(name, good)
+    )
+    depth = min(depths, default=depth)
+    return {folder: "".join(each[depth : depth + 1]) for folder, each in steps.items()}

@@ -12,9 +12,9 @@ from coach_pipeline.tasks.base import Assessment, Evidence
 from coach_pipeline.tasks.detection import report, unrelated_prompts
 from coach_pipeline.tasks.detection.metrics import score_detections
 from coach_pipeline.tasks.detection.split_results import SplitResults, compare_models
-from coach_pipeline.tasks.detection.thresholds import Threshold, choose_all
+from coach_pipeline.tasks.detection.thresholds import choose_all
 from coach_pipeline.tasks.detection.unrelated_prompts import PromptCheck, UnrelatedScores
-from coach_pipeline.tasks.scores import Scores
+from coach_pipeline.tasks.scores import Scores, Threshold
 from coach_pipeline.vision.average_precision import Matches
 from coach_pipeline.vision.detector_graph import DEFAULT_THRESHOLD
 
@@ -52,7 +52,7 @@ def assess(evidence: Evidence) -> Assessment:
         findings=findings,
         is_sure=is_sure,
         sections=report.sections(results, on_test, previews[: _MASK_PREVIEWS * has_masks]),
-        prompt_check=prompt_check and (prompt_check.passed, prompt_check.summary()),
+        prompt_check=(prompt_check.passed, prompt_check.summary()) if prompt_check else None,
     )
 
 

@@ -6,16 +6,12 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from coach_pipeline.tasks.intervals import Z, wilson
 from coach_pipeline.tasks.scores import Estimate
 from coach_pipeline.vision.average_precision import Matches
 
 RESAMPLES = 1000
-_Z = 1.96
 _CELLS_AT_ONCE = 2_000_000
-
-
-def share(count: int, total: int) -> Estimate:
-    return Estimate(count / total, *_wilson(count / total, total, _Z)) if total else Estimate(None)
 
 
 def scores(draws: NDArray[np.float64], model: Matches) -> tuple[Estimate, Estimate]:
@@ -40,22 +36,16 @@ def _estimate(draws: NDArray[np.float64], images: int, max_trials: float | None)
     value, resampled = float(draws[0]), draws[1:][~np.isnan(draws[1:])]
     if math.isnan(value) or len(resampled) < 2:
         return Estimate(None if math.isnan(value) else value)
-    z = _Z + 2.4 / (images - 1)  # Near Student's t.
+    z = Z + 2.4 / (images - 1)  # Near Student's t.
     variance = float(resampled.var()) * images / (images - 1)
     if max_trials is None:
         low, high = value - z * math.sqrt(variance), value + z * math.sqrt(variance)
     else:
         trials = value * (1 - value) / variance if variance > 1e-12 else 0
-        low, high = _wilson(value, min(trials if trials > 1e-6 else images, max_trials), z)
+        low, high = wilson(value, min(trials if trials > 1e-6 else images, max_trials), z)
     # AP runs high on few images, and higher again on a resample of them. Allow for as much.
     bias, least = float(resampled.mean()) - value, -1 if max_trials is None else 0
     return Estimate(value, max(low - max(bias, 0), least), min(high - min(bias, 0), 1))
-
-
-def _wilson(value: float, trials: float, z: float) -> tuple[float, float]:
-    middle = (value * trials + z**2 / 2) / (trials + z**2)
-    reach = z * math.sqrt(trials * value * max(1 - value, 0) + z**2 / 4) / (trials + z**2)
-    return max(middle - reach, 0), min(middle + reach, 1)
 
 
 def resample(models: Sequence[Matches], count: int = RESAMPLES) -> NDArray[np.float64]:

@@ -1,19 +1,18 @@
 """Predictions for a list of image files, as COCO, CSV or JSON Lines."""
 
 import json
-import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
 from coach_pipeline.contract.errors import InputError
 from coach_pipeline.contract.events import Progress
-from coach_pipeline.datasets.index.listing import find_images
 from coach_pipeline.reporting.spreadsheet import write_csv
 from coach_pipeline.runtime.prompts import ImagePrompt
-from coach_pipeline.storage.outputs import MODEL_LABELLED, check_output_folder
+from coach_pipeline.storage.outputs import MODEL_LABELLED
+from coach_pipeline.tasks import drawings
 from coach_pipeline.tasks.base import PredictRequest
-from coach_pipeline.tasks.detection import previews
+from coach_pipeline.tasks.inputs import name_inputs
 from coach_pipeline.vision.detections import Detections, Id
 from coach_pipeline.vision.masks import mask_area
 
@@ -25,16 +24,10 @@ class FileDetections:
 
     def __init__(self, detect: Detect, request: PredictRequest, root: Path | None = None) -> None:
         self._detect, self._request = detect, request
-        paths = [Path(os.path.abspath(path)) for path in find_images(request.paths)]  # noqa: PTH100
-        top = os.path.abspath(root or os.path.commonpath([path.parent for path in paths]))  # noqa: PTH100
-        self._names = {path: path.relative_to(top).as_posix() for path in paths}
+        self._names = name_inputs(request, root)
         self.categories: dict[Id, str] = {}
         self.images = self.detections = self.truncated = 0
         self.errors: list[str] = []  # An unreadable image is left out.
-        if request.draw:
-            check_output_folder(request.draw, request.paths, paths)
-            for name in self._names.values():
-                previews.require_own_drawing(previews.drawing_path(request.draw, name))
 
     def __iter__(self) -> Iterator[tuple[str, Detections]]:
         request, total = self._request, len(self._names)
@@ -54,8 +47,8 @@ class FileDetections:
             self.truncated += found.truncated
             self.categories.update(zip(found.category_ids, found.labels.tolist(), strict=True))
             if request.draw:
-                drawing = previews.drawing_path(request.draw, self._names[path])
-                previews.write_drawing(path, found, drawing)
+                drawing = drawings.drawing_path(request.draw, self._names[path])
+                drawings.write_drawing(path, found.draw, drawing)
             yield self._names[path], found
 
     def write(self, file: TextIO) -> dict[str, Any]:

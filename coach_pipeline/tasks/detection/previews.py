@@ -6,16 +6,13 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from coach_pipeline.contract.atomic import atomically
-from coach_pipeline.contract.errors import InputError
 from coach_pipeline.tasks.detection.predictions import Results
+from coach_pipeline.tasks.drawings import save_picture
 from coach_pipeline.vision.detections import Detections
 from coach_pipeline.vision.drawing import contact_sheet, draw_box, shrunk
-from coach_pipeline.vision.images import open_image
 from coach_pipeline.vision.labels import Sample, Split
 
 _MAX_SIDE, _PREVIEWS, _ON_THE_SHEET = 800, 12, 4
-_COMMENT = b"Drawn by coach"
 
 
 def write_previews(
@@ -25,9 +22,9 @@ def write_previews(
     shown = split.samples[:: max(len(split.samples) // _PREVIEWS, 1)][:_PREVIEWS]
     pictures = [_preview(sample, split, results, thresholds) for sample in shown]
     for number, picture in enumerate(pictures, start=1):
-        _save(picture, folder / f"{number:02}.jpg", quality=75)
+        save_picture(picture, folder / f"{number:02}.jpg", quality=75)
     sheet = contact_sheet(pictures[:_ON_THE_SHEET], columns=2, side=400)
-    return _save(sheet, folder / "sheet.jpg", quality=75)
+    return save_picture(sheet, folder / "sheet.jpg", quality=75)
 
 
 def _preview(
@@ -54,30 +51,3 @@ def _preview(
         tuple(result["segmentation"] for result in own if "segmentation" in result) or None,
     )
     return found.draw(picture)
-
-
-def drawing_path(folder: Path, name: str) -> Path:
-    return folder / (name if name.endswith(".jpg") else f"{name}.jpg")
-
-
-def require_own_drawing(path: Path) -> None:
-    """Only what coach drew may be replaced."""
-    if path.exists():
-        with path.open("rb") as file:
-            if _COMMENT not in file.read(1024):
-                raise InputError(f"{path} would be overwritten. Give --draw an empty folder.")
-
-
-def write_drawing(image: Path, found: Detections, path: Path) -> None:
-    """At the image's own size, unless its captions would then be lost in it."""
-    picture = open_image(image)
-    if max(picture.size) > 2 * _MAX_SIDE:
-        picture, _ = shrunk(picture, 2 * _MAX_SIDE)
-    _save(found.draw(picture), path, quality=90)
-
-
-def _save(picture: Image.Image, path: Path, quality: int) -> Path:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with atomically(path) as partial:
-        picture.save(partial, "JPEG", quality=quality, comment=_COMMENT)
-    return path

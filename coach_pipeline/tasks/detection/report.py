@@ -6,9 +6,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
-from coach_pipeline.reporting.page import Sections, as_data_uri
+from coach_pipeline.reporting.page import Sections, as_data_uri, jpeg_uri
 from coach_pipeline.reporting.plots import figure, panel
 from coach_pipeline.reporting.spreadsheet import write_csv
 from coach_pipeline.reporting.summary import Value
@@ -127,7 +126,7 @@ def _gallery(results: SplitResults) -> list[dict[str, Any]]:
     analysis, matches, cards, size = results.analysis, results.analysis.matches, [], 0
     for image in _worst_images(results):
         sample, rows = results.split.samples[image], analysis.rows_by_image[image]
-        picture = _jpeg(shrunk(sample.open(), _GALLERY_SIDE)[0])
+        picture = jpeg_uri(shrunk(sample.open(), _GALLERY_SIDE)[0])
         truth = [
             [a.label, int(a.crowd), *(round(v, 1) for v in a.box_xywh)] for a in sample.annotations
         ]
@@ -150,11 +149,6 @@ def _gallery(results: SplitResults) -> list[dict[str, Any]]:
     return cards
 
 
-def _jpeg(picture: Image.Image) -> str:
-    picture.save(content := io.BytesIO(), "JPEG", quality=72)
-    return as_data_uri(content.getvalue(), "image/jpeg")
-
-
 def _suspect_card(results: SplitResults, suspect: Suspect) -> dict[str, Value]:
     sample = results.split.samples[suspect.image]
     left, top, width, height = suspect.box_xywh
@@ -173,7 +167,7 @@ def _suspect_card(results: SplitResults, suspect: Suspect) -> dict[str, Value]:
     )
     seen = f"looks like {found} ({suspect.score:.2f})" if found else "nothing is seen there"
     claim = f"Labelled {labelled}, but {seen}" if labelled else f"Not labelled, but {seen}"
-    return {"picture": _jpeg(picture), "claim": claim, "file": sample.file_name}
+    return {"picture": jpeg_uri(picture), "claim": claim, "file": sample.file_name}
 
 
 def _matrix(results: SplitResults) -> dict[str, Any]:

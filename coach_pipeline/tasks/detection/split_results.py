@@ -9,10 +9,11 @@ from coach_pipeline.reporting.summary import Value
 from coach_pipeline.tasks.detection import intervals
 from coach_pipeline.tasks.detection.mistakes import ErrorAnalysis, tally
 from coach_pipeline.tasks.detection.suspects import find_suspects
-from coach_pipeline.tasks.detection.thresholds import Curve, Threshold, step_of
+from coach_pipeline.tasks.detection.thresholds import Curve, step_of
 from coach_pipeline.tasks.detection.unrelated_prompts import PromptCheck
+from coach_pipeline.tasks.intervals import share
 from coach_pipeline.tasks.options import EvaluationOptions
-from coach_pipeline.tasks.scores import Estimate, Objection
+from coach_pipeline.tasks.scores import Estimate, Objection, Threshold
 from coach_pipeline.vision.average_precision import Matches
 from coach_pipeline.vision.labels import Split
 
@@ -71,12 +72,12 @@ class SplitResults:
     @property
     def faulty_passed(self) -> Estimate:
         parts = self.tally.parts
-        return intervals.share(parts[True, False], parts[True, False] + parts[True, True])
+        return share(parts[True, False], parts[True, False] + parts[True, True])
 
     @property
     def good_rejected(self) -> Estimate:
         parts = self.tally.parts
-        return intervals.share(parts[False, True], parts[False, False] + parts[False, True])
+        return share(parts[False, True], parts[False, False] + parts[False, True])
 
     def objections(self, options: EvaluationOptions) -> Iterator[Objection]:
         """At the thresholds that the line will use."""
@@ -96,7 +97,7 @@ class SplitResults:
                 )
             if goal.least and (curve.objects or name in options.goals):
                 total = curve.objects if goal.measure == "recall" else right + wrong
-                reached = intervals.share(right, total)
+                reached = share(right, total)
                 if (reached.value or 0) < goal.least:
                     yield Objection(
                         f"It misses the goal {goal} for {name}: its {goal.measure} is {reached}.",

@@ -1,11 +1,10 @@
 """Precision and recall against confidence, at IoU 0.5, and the threshold of a threshold."""
 
-from dataclasses import dataclass
-
 import numpy as np
 from numpy.typing import NDArray
 
 from coach_pipeline.tasks.options import EvaluationOptions, Goal
+from coach_pipeline.tasks.scores import Threshold
 from coach_pipeline.vision.average_precision import UNMATCHED, Matches
 from coach_pipeline.vision.detector_graph import DEFAULT_THRESHOLD
 from coach_pipeline.vision.labels import Split
@@ -43,12 +42,6 @@ class Curve:
         curves = {"precision": self.precision, "recall": self.recall, "f1": self.f1}
         values = {name: float(curve[step_of(threshold)]) for name, curve in curves.items()}
         return {name: None if np.isnan(value) else value for name, value in values.items()}
-
-
-@dataclass(frozen=True)
-class Threshold:
-    value: float
-    reason: str
 
 
 def choose_all(split: Split, matches: Matches, options: EvaluationOptions) -> list[Threshold]:

@@ -41,7 +41,7 @@ def measure_ranges(method: Callable[[Tensor], object], images: Iterable[Tensor])
             method(image[None])
         each.append(recorder.ranges)
     ranges = np.array(each, np.float32)
-    return np.where([True, False] * 2, ranges.min(axis=0), ranges.max(axis=0))
+    return np.asarray(np.where([True, False] * 2, ranges.min(axis=0), ranges.max(axis=0)))
 
 
 def to_int8(graph: ir.Graph, ranges: Ranges) -> None:
@@ -69,12 +69,13 @@ def to_int8(graph: ir.Graph, ranges: Ranges) -> None:
             new.weight(
                 (bias / (source[0] * scales)).round().clip(-(2**30), 2**30).astype(np.int32)
             ),
+            domain=node.domain,
             **node.attributes,
         )
         new.replace(replaced, new.op("DequantizeLinear", product, *of_result))
 
 
-def _scale_and_zero(low: float, high: float) -> tuple[NDArray[np.float32], NDArray[np.uint8]]:
+def _scale_and_zero(low: float, high: float) -> tuple[NDArray[Any], ...]:
     low, high = min(low, 0), max(high, 1e-6)
     scale = (high - low) / 255
     return np.array(scale, np.float32), np.array(round(-low / scale), np.uint8)

@@ -18,6 +18,7 @@ from coach_pipeline.contract import files
 from coach_pipeline.contract.atomic import PARTIAL_SUFFIX, atomically
 
 OPSET = 20
+PACKED = "packed"
 
 
 class _Part(nn.Module):
@@ -38,13 +39,15 @@ def trace(
     outputs: Sequence[str],
     translations: Any = None,
 ) -> ir.Model:
-    """`inputs` gives each input's example, and the name of its first axis if that may vary."""
+    """`inputs` gives each input's example, and the names of its first axes if those may vary."""
     program = torch.onnx.export(
         _Part(model, method).eval(),
         tuple(example for example, _ in inputs.values()),
         input_names=list(inputs),
         output_names=list(outputs),
-        dynamic_shapes=(tuple({0: axis} if axis else None for _, axis in inputs.values()),),
+        dynamic_shapes=(
+            tuple(dict(enumerate(axes.split())) if axes else None for _, axes in inputs.values()),
+        ),
         opset_version=OPSET,
         custom_translation_table=translations,
         verbose=False,
@@ -80,7 +83,15 @@ def save_variant(run: Path, name: str, rewrite: Callable[[ir.Graph], None]) -> N
 
 
 def weight_of(value: ir.Value | None) -> NDArray[Any] | None:
-    return None if value is None or value.const_value is None else value.const_value.numpy()
+    """Also of one that `store_in_int8` has packed."""
+    if value is None:
+        return None
+    if (node := value.producer()) and node.metadata_props.get(PACKED):
+        cast, scales = node.inputs
+        widening = cast and cast.producer()
+        assert widening
+        return np.asarray(weight_of(widening.inputs[0])) * np.asarray(weight_of(scales))  # type: ignore[no-any-return]
+    return None if value.const_value is None else value.const_value.numpy()
 
 
 class Replacement:
@@ -88,7 +99,7 @@ class Replacement:
 
     def __init__(self, graph: ir.Graph, node: ir.Node) -> None:
         self._graph, self._nodes = graph, list[ir.Node]()
-        self._names = (f"{node.outputs[0].name}/{number}" for number in itertools.count())
+        self._names = (f"{node.name}/{number}" for number in itertools.count())
 
     def weight(self, array: NDArray[Any]) -> ir.Value:
         tensor = ir.tensor(np.array(array, order="C"), name=next(self._names))

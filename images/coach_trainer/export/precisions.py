@@ -7,7 +7,7 @@ import onnx_ir as ir
 import torch
 
 from coach_trainer.export.attention import DOMAIN, FUSED_OPERATOR
-from coach_trainer.export.onnx_graph import Replacement, weight_of
+from coach_trainer.export.onnx_graph import PACKED, Replacement, weight_of
 from coach_trainer.pretrained.int8 import round_weight
 
 
@@ -25,6 +25,21 @@ def to_int8(graph: ir.Graph) -> None:
                 inputs += [None, add.inputs[1]]
                 replaced.append(add)
         new.replace(replaced, new.op("DynamicQuantizeMatMul", *inputs, domain=DOMAIN))
+
+
+def store_in_int8(graph: ir.Graph) -> None:
+    """For weights that are rounded already. ONNX Runtime widens them again as it loads."""
+    for node in list(filter(_is_layer_product, graph)):
+        integers, scales = round_weight(torch.tensor(weight_of(node.inputs[1])).T)
+        new = Replacement(graph, node)
+        widened = new.op("Cast", new.weight(integers.T.numpy()), to=ir.DataType.FLOAT.value)
+        weight = new.op("Mul", widened, new.weight(scales.numpy()))
+        product = new.op("MatMul", node.inputs[0], weight)
+        for value, note in ((weight, {PACKED: "yes"}), (product, node.metadata_props)):
+            producer = value.producer()
+            assert producer
+            producer.metadata_props.update(note)
+        new.replace([node], product)
 
 
 def to_fp16(graph: ir.Graph) -> None:

@@ -32,6 +32,20 @@ class RecipeTrainer(TrainingTask):
         """Write and announce the model's files. Returns the recipe's own manifest fields."""
 
 
+class FittedTrainer(RecipeTrainer):
+    """For a model that is fitted in one go, with no loop. It keeps what it learns in buffers."""
+
+    @abstractmethod
+    def fit(self) -> dict[str, Any]:
+        """Returns results to show."""
+
+    def losses(self, examples: Sequence[int], epoch: int) -> dict[str, torch.Tensor]:
+        raise NotImplementedError
+
+    def start_from(self, weights: Path) -> None:
+        """A fit does not depend on where it starts."""
+
+
 @dataclass(frozen=True)
 class Session:
     job: Job

@@ -13,10 +13,11 @@ from coach_pipeline.contract import files
 from coach_pipeline.contract.errors import SetupError
 from coach_pipeline.contract.events import Event, Finished, Notice, Started, Warned
 from coach_pipeline.contract.job import Job
+from coach_pipeline.contract.params import Params
 from coach_trainer.host.lifeline import Lifeline
-from coach_trainer.job.session import RecipeTrainer, Session
+from coach_trainer.job.session import FittedTrainer, RecipeTrainer, Session
 from coach_trainer.loop import Loop, replicas
-from coach_trainer.loop.weights import load_weights
+from coach_trainer.loop.weights import copy_weights, load_weights, write_weights
 
 _TOO_FEW_STEPS = 150
 
@@ -71,6 +72,8 @@ def _train(recipe: RecipeTrainer, session: Session) -> dict[str, Any]:
     job = session.job
     if job.initial_sha256:
         recipe.start_from(session.run / files.INITIAL_WEIGHTS)
+    if isinstance(recipe, FittedTrainer):
+        return _fit(recipe, session) if replicas.is_leader() else {}
     loop = Loop(
         recipe,
         session.run,
@@ -101,6 +104,21 @@ def _train(recipe: RecipeTrainer, session: Session) -> dict[str, Any]:
         "changes": loop.steering.changes,
     }
     return {name: value for name, value in results.items() if value is not None}
+
+
+def _fit(recipe: FittedTrainer, session: Session) -> dict[str, Any]:
+    given, defaults = (
+        recipe.params.model_dump(),
+        Params().model_dump(exclude={"checkpoint", "seed"}),
+    )
+    if unused := [name for name, value in defaults.items() if given[name] != value]:
+        message = f"{session.job.recipe} is fitted in one go, so {', '.join(unused)} has no effect."
+        session.emit(Warned(message=message))
+    results = recipe.fit()
+    write_weights(session.run, copy_weights(recipe.model))
+    for name in (files.WEIGHTS, files.SAFETENSORS):
+        session.announce(name)
+    return results
 
 
 def _time_limit_news(steps: int, planned: int) -> Event:

@@ -5,15 +5,13 @@ import time
 from dataclasses import asdict
 from typing import Any
 
-import safetensors.torch
 from torch import Tensor
 
-from coach_pipeline.contract import files
 from coach_pipeline.contract.events import Epoch, Step
 from coach_trainer.loop import replicas
 from coach_trainer.loop.records import EpochRecord, History, StepRecord
 from coach_trainer.loop.state import LoopState
-from coach_trainer.loop.weights import FORMAT_VERSION, copy_weights, serialise, write_bytes
+from coach_trainer.loop.weights import copy_weights, write_weights
 
 
 class Callback:
@@ -62,9 +60,7 @@ class BestWeights(Callback):
 
     def _write(self, loop: LoopState) -> None:
         if replicas.is_leader():
-            write_bytes(loop.folder / files.WEIGHTS, serialise(self._weights))
-            content = safetensors.torch.save(self._weights, {"format_version": str(FORMAT_VERSION)})
-            write_bytes(loop.folder / files.SAFETENSORS, content)
+            write_weights(loop.folder, self._weights)
 
     def state_dict(self) -> dict[str, Any]:
         return {"epoch": self.epoch, "score": self._score, "weights": self._weights}

@@ -5,9 +5,11 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from coach_pipeline.contract import files
 from coach_pipeline.contract.atomic import atomically
 from coach_pipeline.contract.errors import ModelError
 
@@ -41,6 +43,12 @@ def serialise(weights: dict[str, Tensor], **more: Any) -> bytes:
 def write_bytes(path: Path, content: bytes) -> None:
     with atomically(path) as partial:
         partial.write_bytes(content)
+
+
+def write_weights(folder: Path, weights: dict[str, Tensor]) -> None:
+    write_bytes(folder / files.WEIGHTS, serialise(weights))
+    content = safetensors.torch.save(weights, {"format_version": str(FORMAT_VERSION)})
+    write_bytes(folder / files.SAFETENSORS, content)
 
 
 def read_saved(path: Path) -> dict[str, Any]:

@@ -35,6 +35,7 @@ class FoldedConv(nn.Module):
 
     def fold_gain(self) -> None:
         """While it trains, the gain stays apart, so that one learning rate suits every filter."""
+        assert self.gain is not None
         self.weight, self.gain = nn.Parameter(self.weight * self.gain), None
 
     def forward(self, x: Tensor) -> Tensor:

@@ -124,7 +124,8 @@ class Cropper:
         is_broad = (_sides(seen) >= np.minimum(_sides(whole), _sides(window) / 32)).all(axis=1)
         kept = (shows | is_long & is_broad) & (_sides(seen).min(axis=1) > 0)
         labels = np.array([a.label for a in objects], np.int64)
-        covers = np.array(masks, np.float32).reshape(-1, *cells[::-1]) / 255
+        covers = np.array(masks, np.float32).reshape(-1, *cells[::-1])
+        covers /= 255
         return boxes[kept], labels[kept], mask_rows[kept], covers
 
 

@@ -106,4 +106,5 @@ def _mask_losses(coefficients: Tensor, prototypes: Tensor, crop: Crop, matches: 
     entropy = functional.binary_cross_entropy_with_logits(logits, truth, reduction="none")
     guess, area = logits.sigmoid() * inside, (1, 2)
     dice = 2 * (guess * truth).sum(area) / ((guess.square() + truth.square()).sum(area) + 1e-3)
-    return (entropy * inside).sum(area) / inside.sum(area) + 1 - dice
+    errors: Tensor = (entropy * inside).sum(area) / inside.sum(area) + 1 - dice
+    return errors

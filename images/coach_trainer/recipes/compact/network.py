@@ -133,10 +133,12 @@ class Network(nn.Module):
     def fold_norms(self) -> None:
         """For export. It cannot be trained afterwards."""
         for module in list(self.modules()):
-            if isinstance(module, nn.Sequential) and isinstance(module[0], nn.Conv2d):
-                module[0], module[1] = fuse_conv_bn_eval(module[0], module[1]), nn.Identity()
-            elif isinstance(module, FoldedConv):
+            if isinstance(module, FoldedConv):
                 module.fold_gain()
+            elif isinstance(module, nn.Sequential):
+                match list(module):
+                    case [nn.Conv2d() as conv, nn.BatchNorm2d() as norm, _]:
+                        module[0], module[1] = fuse_conv_bn_eval(conv, norm), nn.Identity()
 
     def detect(self, images: Tensor) -> tuple[Tensor, ...]:
         """The graph's outputs."""

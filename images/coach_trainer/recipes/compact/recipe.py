@@ -1,5 +1,6 @@
 """Trains, validates and exports `compact`."""
 
+import math
 import zlib
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -140,7 +141,7 @@ class CompactTrainer(RecipeTrainer):
 
     def _calibration_images(self) -> Iterator[NDArray[np.uint8]]:
         """Inputs with objects in them, where activations are at their largest."""
-        rng, area = np.random.default_rng(0), np.prod(self._plan.preprocessing.size_wh)
+        rng, area = np.random.default_rng(0), math.prod(self._plan.preprocessing.size_wh)
         count = max(_CALIBRATION_PIXELS // area, 8)
         for position in (np.arange(count) + 0.5) / count:
             sample = self._sampler.sample(position)

@@ -1,0 +1,138 @@
+"""From class folders to images in their splits, with all that is wrong with them."""
+
+from collections import Counter, defaultdict
+
+from coach_pipeline.datasets.checks.leaks import pixels_sha256
+from coach_pipeline.datasets.formats import folders
+from coach_pipeline.datasets.formats.parts import Part
+from coach_pipeline.datasets.index.folder_names import is_good_name
+from coach_pipeline.datasets.reading import Reader
+from coach_pipeline.vision.labels import Sample, SortedImages, SortedSplit
+
+_IMBALANCE = 10
+MIN_GOOD = 6  # To train on some, and set the threshold on others.
+_WANTED_HELD_OUT, _MAX_HELD_OUT = 20, 1 / 3  # Twenty good parts can promise 5% of false rejects.
+
+
+class SortedReader(Reader):
+    @property
+    def good(self) -> list[str]:
+        return [c for c in self.labels.classes if is_good_name(c, self._how.options.good_classes)]
+
+    def sorted_images(self) -> SortedImages:
+        splits = {
+            name: SortedSplit(category_ids=one.category_ids, samples=one.samples, good=self.good)
+            for name, one in self.labels.splits.items()
+        }
+        return SortedImages(classes=self.labels.classes, splits=splits)
+
+    def _read_parts(self) -> tuple[str | None, list[Part]]:
+        if not self._tree.images:
+            self._tree.error("no-images", "", "There are no images here. Add some.")
+            return None, []
+        return "folders", folders.read(self._tree, self._how.options)
+
+    def _class_of(self, sample: Sample) -> str:
+        return self.labels.classes[sample.annotations[0].label]
+
+    def _count(self, split: str) -> Counter[str]:
+        return Counter(map(self._class_of, self._split(split).samples))
+
+    def _check_names(self) -> None:
+        """Of the user's good classes, and of pictures that lie under two."""
+        known = {name.casefold() for name in self.labels.classes}
+        for name in (n for n in self._how.options.good_classes if n.casefold() not in known):
+            message = f"`good_classes` names {name!r}, which is no class folder. Check coach.yaml."
+            self._tree.error("unknown-class", "", message)
+        alike = defaultdict[bytes, list[Sample]](list)
+        for sample in (s for split in self.labels.splits.values() for s in split.samples):
+            alike[self._hashes[sample.sha256]].append(sample)
+        same = defaultdict[object, list[Sample]](list)
+        for group in (g for g in alike.values() if len(set(map(self._class_of, g))) > 1):
+            for sample in group:
+                same[pixels_sha256(sample)].append(sample)
+        train = self._split("train")
+        for first, *others in same.values():
+            if other := next(
+                (s for s in others if self._class_of(s) != self._class_of(first)), None
+            ):
+                message = (
+                    f"The same picture is {other.file_name}, in another class, so neither is "
+                    "trained on. Remove the wrong one."
+                )
+                self._tree.warn("image-in-two-classes", first.file_name, message)
+                train.samples = [s for s in train.samples if s not in (first, *others)]
+
+
+class ClassReader(SortedReader):
+    def _complete_splits(self) -> None:
+        self._check_names()
+        tree, counts = self._tree, self._count("train")
+        if len(counts) < 2:
+            message = (
+                "A classifier needs training images in at least two class folders, and this has "
+                f"{len(counts)}. Add another, or for good parts alone, use `--model anomaly`."
+            )
+            tree.error("too-few-classes", "", message)
+            return
+        if "valid" not in self.labels.splits:
+            self._hold_out(self._how.options)
+        counts, scored = self._count("train"), self._count("valid")
+        if absent := [name for name in self.labels.classes if not counts[name]]:
+            message = f"{', '.join(absent):.500} has no training images. Add some, or `ignore` it."
+            tree.error("class-without-objects", "", message)
+        if len(scored) < 2:
+            message = (
+                "There are too few images to score the model on two classes that it has not seen. "
+                "Add images, so that each class has at least five."
+            )
+            tree.error("too-few-images", "", message)
+        if tree.problems.errors:
+            return
+        if rare := [name for name in counts if counts[name] < 10 or scored[name] < 5]:
+            names = ", ".join(rare)
+            message = f"{names:.500} has under 10 images in train or 5 in valid. Add more."
+            tree.warn("few-examples", "", message)
+        (common, most), *_, (rarest, fewest) = counts.most_common()
+        if most > _IMBALANCE * fewest:
+            message = (
+                f"{common} has {most} training images and {rarest} only {fewest}. Classes are "
+                f"weighted alike, but more of {rarest} would help most."
+            )
+            tree.warn("imbalanced-classes", "", message)
+        if not self.good:
+            message = "Every verdict will be nok. If a class is good, name it in `good_classes`."
+            tree.warn("no-good-class", "", message)
+        elif len(self.good) == len(counts):
+            message = "Every class is of good parts. Add faulty ones, or use `--model anomaly`."
+            tree.error("too-few-classes", "", message)
+
+
+class GoodPartsReader(SortedReader):
+    """Only good parts are trained on. Faulty ones that are not in test help to validate."""
+
+    def _complete_splits(self) -> None:
+        self._check_names()
+        train, valid, good = self._split("train"), self._split("valid"), self.good
+        if not good:
+            message = (
+                f"None of its folders ({', '.join(self.labels.classes):.300}) is known to hold "
+                "good parts. Name it good, or list it in `good_classes`."
+            )
+            self._tree.error("no-good-class", "", message)
+            return
+        has_own = any(self._class_of(sample) in good for sample in valid.samples)
+        valid.samples += [s for s in train.samples if self._class_of(s) not in good]
+        train.samples = [s for s in train.samples if self._class_of(s) in good]
+        if (count := len(train.samples)) >= MIN_GOOD and not has_own:
+            options = self._how.options
+            share = min(_WANTED_HELD_OUT / count, _MAX_HELD_OUT)
+            self._hold_out(
+                options.model_copy(update={"valid_share": max(share, options.valid_share)})
+            )
+        if len(train.samples) < 2 or not any(self._class_of(s) in good for s in valid.samples):
+            message = (
+                f"It has {count} good image(s) to train on, too few different ones to hold any "
+                f"out for the threshold. Add more: at least {MIN_GOOD}, and better 50."
+            )
+            self._tree.error("too-few-images", "", message)

@@ -1,0 +1,16 @@
+"""Finds what is unlike the good parts that it was shown."""
+
+from coach_pipeline.contract.recipes.patches import PatchParams
+from coach_pipeline.recipes.base import Recipe, TrainerImage
+from coach_pipeline.runtime.inspectors import AnomalyModel
+from coach_pipeline.tasks.anomaly.task import ANOMALY
+
+RECIPE = Recipe(
+    "anomaly",
+    ANOMALY,
+    PatchParams,
+    TrainerImage("coach_trainer.recipes.anomaly:AnomalyTrainer"),
+    AnomalyModel,
+    base_model="facebook/dinov2-small",
+    has_untuned=False,
+)

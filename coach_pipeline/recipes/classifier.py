@@ -1,0 +1,16 @@
+"""Sorts whole images into classes, with a linear head on frozen patch features."""
+
+from coach_pipeline.contract.recipes.patches import PatchParams
+from coach_pipeline.recipes.base import Recipe, TrainerImage
+from coach_pipeline.runtime.inspectors import ClassifierModel
+from coach_pipeline.tasks.classification.task import CLASSIFICATION
+
+RECIPE = Recipe(
+    "classifier",
+    CLASSIFICATION,
+    PatchParams,
+    TrainerImage("coach_trainer.recipes.classifier:ClassifierTrainer"),
+    ClassifierModel,
+    base_model="facebook/dinov2-small",
+    has_untuned=False,
+)

@@ -1,0 +1,1 @@
+"""Anomaly detection: learning from good parts alone."""

@@ -1,0 +1,132 @@
+"""Anomaly detection, as the pipeline sees it."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from coach_pipeline.datasets.sorted_reading import GoodPartsReader
+from coach_pipeline.reporting.summary import Summary, Value
+from coach_pipeline.runtime.inspectors import Inspector
+from coach_pipeline.tasks.anomaly import thresholds
+from coach_pipeline.tasks.anomaly.pixels import score_pixels
+from coach_pipeline.tasks.anomaly.synthetic import with_defect
+from coach_pipeline.tasks.base import Assessment, Evidence
+from coach_pipeline.tasks.inspection import report
+from coach_pipeline.tasks.inspection.parts import Parts, Predictions, percent
+from coach_pipeline.tasks.inspection.task import InspectionTask, inspect_all
+from coach_pipeline.tasks.intervals import auroc, share
+from coach_pipeline.tasks.options import EvaluationOptions
+from coach_pipeline.tasks.scores import Estimate, Threshold
+from coach_pipeline.vision.inspections import Anomaly
+from coach_pipeline.vision.labels import Sample, SortedSplit
+
+_SYNTHETIC = 20  # Images that get a synthetic defect.
+
+
+class AnomalyTask(InspectionTask):
+    name = "anomaly"
+    reader = GoodPartsReader
+    advice = "Add good images, take faulty ones out of them, or raise image_size for small defects."
+
+    def predict(self, model: Inspector[Any], split: SortedSplit) -> Predictions:
+        predictions = super().predict(model, split)
+        if not any(map(split.is_faulty, split.samples)):
+            spoilt = (partial(with_defect, sample) for sample in split.samples[:_SYNTHETIC])
+            for prediction, result in zip(predictions, inspect_all(model, spoilt), strict=False):
+                prediction["synthetic_score"] = result.score
+        return predictions
+
+    def estimate(self, split: SortedSplit, predictions: Predictions) -> Estimate:
+        parts = Parts.of(split, predictions)
+        return auroc(parts.good, _synthetic(predictions) or parts.faulty)
+
+    def score(self, split: SortedSplit, predictions: Predictions) -> Summary:
+        name = "synthetic_auroc" if _synthetic(predictions) else "auroc"
+        return Summary({name: self.estimate(split, predictions).value})
+
+    def threshold(
+        self, split: SortedSplit, predictions: Predictions, options: EvaluationOptions
+    ) -> Threshold:
+        return thresholds.choose(Parts.of(split, predictions), options.false_reject_rate)[0]
+
+    def restore(self, prediction: dict[str, Any], sample: Sample, threshold: float) -> Anomaly:
+        patch_map = np.array(prediction["patch_map"], np.float32)
+        return Anomaly(prediction["score"], threshold, (sample.width, sample.height), patch_map)
+
+    def add_details(
+        self, assessment: Assessment, evidence: Evidence, threshold: Threshold
+    ) -> dict[str, Any]:
+        values, own = assessment.summary.values, (evidence.split, evidence.predictions)
+        if synthetic := _synthetic(evidence.predictions):
+            caught = share(sum(score >= threshold.value for score in synthetic), len(synthetic))
+            assessment.findings.append(
+                f"There are no faulty parts to validate on, so it is judged on {len(synthetic)} "
+                f"synthetic defects, and rejects {percent(caught)} of those. "
+                "Real ones may be harder."
+            )
+        if evidence.run_dir:
+            _, expected = thresholds.choose(Parts.of(*own), evidence.options.false_reject_rate)
+            values.update(
+                expected_false_rejects_low=expected.low, expected_false_rejects_high=expected.high
+            )
+            # The parts that set the threshold flatter it, so their own rate must not lead.
+            faulty = Parts(np.array([]), Parts.of(*own).faulty)
+            promise = f"Expect it to reject {percent(expected)} of good parts."
+            assessment.findings[:1] = [promise, *faulty.findings(threshold.value)]
+        by_pixel, by_kind = list[dict[str, Value]](), list[dict[str, Value]]()
+        for name, pair in (("valid", own), ("test", evidence.test)):
+            if pair and (pixels := score_pixels(*pair)):
+                values.update({"test_" * (name == "test") + k: v for k, v in pixels.items()})
+                by_pixel.append(
+                    {"split": name, "pixel_AUROC": pixels["pixel_auroc"], "PRO": pixels["pro"]}
+                )
+            by_kind += _by_kind(name, *pair, threshold.value) if pair else []
+        worst = self.worst_cards(evidence, threshold.value)
+        suspects = [
+            report.card(report.thumbnail(sample), sample, f"Score {found['score']:.3f}")
+            for sample, _, found in report.training_suspects(evidence)
+            if found["score"] >= threshold.value
+        ]
+        heat = "Red is where the heat map nears the threshold."
+        galleries = {
+            "Faulty parts with the lowest scores": (heat, worst["faulty"]),
+            "Good parts with the highest scores": (heat, worst["good"]),
+        }
+        if evidence.run_dir:
+            galleries["Training images that look faulty"] = (
+                "Each would be rejected if it had not been trained on. Take out any that is "
+                "faulty, or the model will pass its like.",
+                suspects,
+            )
+        return {
+            "tables": {"Kinds of defect": by_kind, "Heat maps against masks": by_pixel},
+            "galleries": galleries,
+        }
+
+
+def _synthetic(predictions: Predictions) -> list[float]:
+    return [one["synthetic_score"] for one in predictions if "synthetic_score" in one]
+
+
+def _by_kind(
+    name: str, split: SortedSplit, predictions: Predictions, threshold: float
+) -> list[dict[str, Value]]:
+    good, scores = Parts.of(split, predictions).good, dict[str, list[float]]()
+    for sample, prediction in zip(split.samples, predictions, strict=True):
+        if split.is_faulty(sample):
+            scores.setdefault(split.class_of(sample), []).append(prediction["score"])
+    kinds = {kind: Parts(good, np.array(of_kind)) for kind, of_kind in sorted(scores.items())}
+    return [
+        {
+            "split": name,
+            "kind": kind,
+            "images": len(parts.faulty),
+            "AUROC": str(parts.auroc),
+            "passed": percent(parts.escapes(threshold)),
+        }
+        for kind, parts in kinds.items()
+    ]
+
+
+ANOMALY = AnomalyTask()

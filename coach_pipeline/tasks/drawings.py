@@ -1,0 +1,41 @@
+"""Pictures of results, as files."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from PIL import Image
+
+from coach_pipeline.contract.atomic import atomically
+from coach_pipeline.contract.errors import InputError
+from coach_pipeline.vision.drawing import shrunk
+from coach_pipeline.vision.images import open_image
+
+_MAX_SIDE = 1600
+_COMMENT = b"Drawn by coach"
+
+
+def drawing_path(folder: Path, name: str) -> Path:
+    return folder / (name if name.endswith(".jpg") else f"{name}.jpg")
+
+
+def require_own_drawing(path: Path) -> None:
+    """Only what coach drew may be replaced."""
+    if path.exists():
+        with path.open("rb") as file:
+            if _COMMENT not in file.read(1024):
+                raise InputError(f"{path} would be overwritten. Give --draw an empty folder.")
+
+
+def write_drawing(image: Path, draw: Callable[[Image.Image], Image.Image], path: Path) -> None:
+    """At the image's own size, unless its captions would then be lost in it."""
+    picture = open_image(image)
+    if max(picture.size) > _MAX_SIDE:
+        picture, _ = shrunk(picture, _MAX_SIDE)
+    save_picture(draw(picture), path, quality=90)
+
+
+def save_picture(picture: Image.Image, path: Path, quality: int) -> Path:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with atomically(path) as partial:
+        picture.save(partial, "JPEG", quality=quality, comment=_COMMENT)
+    return path

@@ -1,0 +1,1 @@
+"""What classification and anomaly detection share: one score and one verdict an image."""

@@ -1,0 +1,1 @@
+"""What `anomaly` and `classifier` share: frozen patch features, and their principal axes."""

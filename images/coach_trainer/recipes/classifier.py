@@ -1,0 +1,179 @@
+"""A linear head on each patch, trained by multiple-instance learning.
+
+A faulty class is scored by its strongest patches, since a defect is small. A good class is scored
+by the mean, since all of the part must be good.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.nn.utils.rnn import pad_sequence
+
+from coach_pipeline.contract.events import Warned
+from coach_trainer.patches.trainer import PatchModel, PatchTrainer
+from coach_trainer.pretrained.dinov2 import PatchFeatures
+
+_SHARPNESS = 2  # Of the log-sum-exp, between a mean and a maximum.
+_PENALTIES = (0.01, 0.06, 0.4)  # On the squared weights. Cross-validation chooses.
+_FOLDS, _ITERATIONS = 5, 30
+_MAX_PATCHES = 1_000_000  # They are held in memory.
+_IMAGES_AT_ONCE = 32
+
+
+class Classifier(PatchModel):
+    outputs = ("score", "heatmap", "probabilities")
+    weight: Tensor  # (axes, classes)
+    bias: Tensor
+    inverse_temperature: Tensor
+    is_good: Tensor
+
+    def __init__(self, backbone: PatchFeatures, is_good: list[bool]) -> None:
+        super().__init__(backbone)
+        self.register_buffer("weight", torch.zeros(self.axes.shape[1], len(is_good)))
+        self.register_buffer("bias", torch.zeros(len(is_good)))
+        self.register_buffer("inverse_temperature", torch.ones(()))
+        self.register_buffer("is_good", torch.tensor(is_good))
+
+    def head(self, centred: Tensor) -> tuple[Tensor, ...]:
+        evidence = centred @ (self.axes @ self.weight)
+        flat = evidence.flatten(1, 2)
+        pooled = pool(flat, torch.ones_like(flat[..., :1]), self.is_good)
+        probabilities = (pooled * self.inverse_temperature + self.bias).softmax(dim=-1)
+        faulty = probabilities * ~self.is_good
+        attention = (_SHARPNESS * (evidence - flat.amax(dim=1)[:, None, None])).exp()
+        shares = faulty / faulty.sum(dim=-1, keepdim=True).clamp(min=1e-30)
+        heatmap = (attention * shares[:, None, None]).sum(dim=-1)
+        return faulty.sum(dim=-1).clamp(max=1), heatmap, probabilities
+
+
+def pool(evidence: Tensor, is_real: Tensor, is_good: Tensor) -> Tensor:
+    """From (images, patches, ..., classes). `is_real` is 0 for padding."""
+    shares = is_real / is_real.sum(dim=1, keepdim=True)
+    strongest = (_SHARPNESS * evidence + shares.log()).logsumexp(dim=1) / _SHARPNESS
+    return torch.where(is_good, (evidence * shares).sum(dim=1), strongest)
+
+
+class ClassifierTrainer(PatchTrainer):
+    model: Classifier
+
+    def build(self, backbone: PatchFeatures) -> Classifier:
+        return Classifier(backbone, [name in self.train.good for name in self.train.classes])
+
+    def fit(self) -> dict[str, Any]:
+        model, device = self.model, self.session.device
+        rows, folds = (torch.tensor(column, device=device) for column in self._rows_and_folds())
+        samples = [self.train.samples[row] for row in rows.tolist()]
+        labels = torch.tensor([sample.annotations[0].label for sample in samples], device=device)
+        self.find_axes(samples)
+        patches = pad_sequence([(x @ model.axes).half() for x in self.centred(samples)], True)
+        spread = patches[:: max(len(patches) // 100, 1)].float().std().clamp(min=1e-6)
+        patches /= spread
+
+        # One head for each fold left out, and a last one from all the images.
+        is_seen = folds[:, None] != torch.arange(_FOLDS + 1, device=device)
+        tries = []
+        for penalty in self.session.track("Fitting the head", _PENALTIES):
+            heads, logits = _fit_heads(patches, labels, is_seen, model.is_good, penalty)
+            held_out = logits[torch.arange(len(labels)), folds]
+            tries.append((*_calibrate(held_out, labels), heads, held_out, penalty))
+        loss, scale, bias, (weight, own_bias), held_out, penalty = min(
+            tries, key=lambda one: one[0]
+        )
+        model.weight.copy_(weight[:, -1] / spread)
+        model.bias.copy_(own_bias[-1] * scale + bias)
+        model.inverse_temperature.copy_(scale)
+
+        probabilities, guesses = (held_out * scale + bias).softmax(dim=1).max(dim=1)
+        is_wrong = guesses != labels
+        self.keep_suspects(rows[is_wrong], probabilities[is_wrong], guesses[is_wrong])
+        return {
+            "images": len(samples),
+            "penalty": penalty,
+            "cross_validated_loss": loss,
+            "cross_validated_accuracy": 1 - is_wrong.float().mean().item(),
+        }
+
+    def _rows_and_folds(self) -> tuple[list[int], list[int]]:
+        """Neighbours in a folder are often alike, so they share a fold."""
+        by_class = defaultdict[int, list[int]](list)
+        for row, sample in enumerate(self.train.samples):
+            by_class[sample.annotations[0].label].append(row)
+        room = _MAX_PATCHES // (self.params.image_size // self.model.backbone.patch) ** 2
+        rows, folds = list[int](), list[int]()
+        for done, of_class in enumerate(sorted(by_class.values(), key=len)):
+            count = min(len(of_class), max((room - len(rows)) // (len(by_class) - done), _FOLDS))
+            rows += [of_class[n * len(of_class) // count] for n in range(count)]
+            folds += [n * _FOLDS // count for n in range(count)]
+        if len(rows) < len(self.train.samples):
+            message = (
+                f"The head is fitted to {len(rows):,} of {len(self.train.samples):,} training "
+                "images: an even spread of the larger classes. A lower image_size fits more."
+            )
+            self.session.emit(Warned(message=message))
+        return rows, folds
+
+
+def _minimise(variables: list[Tensor], backward: Callable[[], float]) -> None:
+    optimiser = torch.optim.LBFGS(variables, max_iter=_ITERATIONS, line_search_fn="strong_wolfe")
+
+    def evaluate() -> float:
+        optimiser.zero_grad()
+        return backward()
+
+    optimiser.step(evaluate)
+
+
+def _fit_heads(
+    patches: Tensor, labels: Tensor, is_seen: Tensor, is_good: Tensor, penalty: float
+) -> tuple[tuple[Tensor, Tensor], Tensor]:
+    """Each head's weights and biases, and the logits (images, heads, classes)."""
+    shape = is_seen.shape[1], len(is_good)
+    weight = torch.zeros(patches.shape[2], *shape, device=patches.device, requires_grad=True)
+    bias = torch.zeros(shape, device=patches.device, requires_grad=True)
+    shares = is_seen / labels.bincount()[labels, None]  # Classes weigh alike.
+    shares /= shares.sum(dim=0).clamp(min=1e-9)
+    is_real = patches.any(dim=2)[..., None, None].float()
+    chunks = [slice(n, n + _IMAGES_AT_ONCE) for n in range(0, len(labels), _IMAGES_AT_ONCE)]
+
+    def logits(some: slice) -> Tensor:
+        return (
+            pool(torch.tensordot(patches[some].float(), weight, 1), is_real[some], is_good) + bias
+        )
+
+    def backward() -> float:
+        total = penalty * (weight.square().sum() + 1e-3 * bias.square().sum())
+        total.backward()
+        for some in chunks:
+            wanted = labels[some, None].expand(-1, shape[0])
+            errors = functional.cross_entropy(logits(some).mT, wanted, reduction="none")
+            (loss := (errors * shares[some]).sum()).backward()
+            total = total.detach() + loss.detach()
+        return total.item()
+
+    _minimise([weight, bias], backward)
+    with torch.no_grad():
+        return (weight.detach(), bias.detach()), torch.cat([*map(logits, chunks)])
+
+
+def _calibrate(logits: Tensor, labels: Tensor) -> tuple[float, Tensor, Tensor]:
+    """Temperature scaling with a bias: the loss, the scale and the bias.
+
+    Targets are smoothed as Platt's are, so that few images never give certainty.
+    """
+    log_scale, bias = (logits.new_zeros(n, requires_grad=True) for n in ((), logits.shape[1:]))
+    smoothing = min(logits.shape[1] / (len(labels) + logits.shape[1]), 0.5)
+
+    def loss() -> Tensor:
+        scaled = logits * log_scale.clamp(-5, 5).exp() + bias
+        return functional.cross_entropy(scaled, labels, label_smoothing=smoothing)
+
+    def backward() -> float:
+        (value := loss()).backward()
+        return value.item()
+
+    _minimise([log_scale, bias], backward)
+    return loss().item(), log_scale.detach().clamp(-5, 5).exp(), bias.detach()

@@ -1,0 +1,155 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from coach_pipeline.datasets.index.folder_names import class_folders
+from coach_pipeline.home.layout import Home
+from coach_pipeline.pipeline.project import Project
+from tests.support.helpers import ANNOTATIONS, SHARED_DATA, coach, edit_labels
+from tests.support.pictures import save_mask, write_folders
+
+
+def check(folder, *options):
+    return json.loads(coach("check", folder, "--json", *options).stdout)
+
+
+def messages(result, severity="error"):
+    return " ".join(p["message"] for p in result["problems"] if p["severity"] == severity)
+
+
+@pytest.mark.parametrize(
+    ("folders", "model", "classes"),
+    [
+        ({"good": 9}, "anomaly", ["good"]),
+        ({"line 1/OK": 9, "line 1/NG": 2}, "anomaly", ["NG", "OK"]),
+        ({"train/good": 9, "test/good": 2, "test/crack": 2}, "anomaly", ["crack", "good"]),
+        ({"ok": 8, "nok": 8}, "classifier", ["nok", "ok"]),
+        (
+            {"day1/ok": 4, "day1/nok": 4, "day2/ok": 4, "day2/nok/dent": 4},
+            "classifier",
+            ["nok", "ok"],
+        ),
+        (
+            {f"{s}/{c}": 3 for s in ("train", "val") for c in ("dent", "pit")},
+            "classifier",
+            ["dent", "pit"],
+        ),
+    ],
+)
+def test_the_layout_gives_the_model(tmp_path, folders, model, classes):
+    result = check(write_folders(tmp_path / "d", folders))
+    assert (result["ok"], result["recommended_model"], result["classes"]) == (True, model, classes)
+    assert sum(split["images"] for split in result["splits"].values()) == sum(folders.values())
+
+
+@pytest.mark.shared_data
+@pytest.mark.parametrize(
+    ("name", "task"), [("magnetic-tile-ad", "anomaly"), ("elpv-cls", "classification")]
+)
+def test_the_shared_sets_are_told_apart(name, task):
+    result = check(SHARED_DATA / name)
+    assert (result["ok"], result["task"]) == (True, task)
+
+
+@pytest.mark.parametrize(
+    "folders",
+    [{"": 9}, {"train": 5, "valid": 3}, {"train/images": 5}, {"cam1": 5, "cam2": 5}, {"nok": 9}],
+)
+@pytest.mark.parametrize("options", [(), ("--model", "auto")])
+def test_what_may_be_a_detection_set_without_labels_asks_for_the_model(tmp_path, folders, options):
+    result = check(write_folders(tmp_path / "d", folders), *options)
+    assert (result["task"], result["recommended_model"]) == ("detection", None)
+    assert "--model anomaly" in messages(result)
+
+
+def test_stray_label_files_make_it_a_detection_set(tmp_path):
+    folder = write_folders(tmp_path / "d", {"ok": 8, "nok": 8})
+    (folder / "nok/0.txt").write_text("0 0.5 0.5 0.1 0.1")
+    assert "no labels" in messages(check(folder))
+
+
+def test_a_detection_set_keeps_the_released_model_unless_auto_is_named(dataset, home):
+    assert coach("init").exit_code == 0
+    name, notes = Home().link(dataset), []
+    (bare := Project(Home(), name, {})).emit = notes.append
+    assert (bare.recipe.name, bool(bare.dataset)) == ("owlvit", True)
+    assert "`--model auto` would train compact" in notes[0].message
+    assert Project(Home(), name, {"model": "auto"}).recipe.name == "compact"
+    prompted = {"model": "auto", "params": {"prompts": {"pit": "a dark hole"}}}
+    assert Project(Home(), name, prompted).recipe.name == "owlvit"
+    assert "stays as it is" in coach("init", "--model", "auto").stderr
+    shutil.rmtree(home)
+    coach("init", "--model", "auto")
+    assert Project(Home(), Home().link(dataset), {}).recipe.name == "compact"
+
+
+def test_check_says_when_there_will_be_no_masks(dataset):
+    assert "owlvit will give none" in coach("check", dataset).stdout
+    assert " masks" not in coach("check", dataset, "--model", "auto").stdout
+    for split in (path.parent.name for path in dataset.glob(f"*/{ANNOTATIONS}")):
+        with edit_labels(dataset, split) as coco:
+            for annotation in coco["annotations"]:
+                del annotation["segmentation"]
+    assert "it will give no masks" in coach("check", dataset, "--model", "auto").stdout
+
+
+@pytest.mark.parametrize(
+    ("model", "folders", "message"),
+    [
+        ("anomaly", {"good": 3}, "too few different ones to hold any out"),
+        ("anomaly", {"good": 0}, "There are no images"),
+        ("anomaly", {"nok": 9}, "is known to hold good parts"),
+        ("anomaly", {"dent": 9, "pit": 9}, "list it in `good_classes`"),
+        ("classifier", {"ok": 9}, "at least two class folders"),
+        ("classifier", {"ok": 9, "nok": 0}, "at least two class folders"),
+        ("classifier", {"ok": 1, "nok": 1}, "too few images"),
+        ("classifier", {"train/ok": 5, "train/a": 5, "val/ok": 2, "val/b": 2}, "b has no training"),
+    ],
+)
+def test_what_cannot_train_says_why(tmp_path, model, folders, message):
+    assert message in messages(check(write_folders(tmp_path / "d", folders), "--model", model))
+
+
+def test_a_setting_names_good_classes_and_an_ignored_class_is_left_out(tmp_path):
+    folder = write_folders(tmp_path / "d", {"A-Ware": 9, "Riss": 2, "blurred": 4})
+    result = check(folder, "--set", "good_classes=a-ware", "--set", "ignore=blurred")
+    assert (result["task"], result["good_classes"]) == ("anomaly", ["A-Ware"])
+    assert sum(split["images"] for split in result["splits"].values()) == 11
+    assert "'B-Ware', which is no class" in messages(check(folder, "--set", "good_classes=B-Ware"))
+
+
+def test_leaks_contradictions_and_imbalance_are_found(tmp_path):
+    folder = write_folders(
+        tmp_path / "d", {"train/ok": 33, "train/nok": 3, "val/ok": 2, "val/nok": 2}
+    )
+    shutil.copy(folder / "train/ok/0.png", folder / "train/nok/copy.png")
+    result = check(folder, "--model", "classifier")
+    assert {"image-in-two-classes", "imbalanced-classes"} <= {p["code"] for p in result["problems"]}
+    assert result["splits"]["train"]["images"] == 35
+    shutil.copy(folder / "train/ok/1.png", folder / "val/ok/leak.png")
+    assert "scores would be too high" in messages(check(folder, "--model", "classifier"))
+
+
+def test_mvtec_masks_are_read_and_faulty_parts_are_never_trained_on(tmp_path, home):
+    folders = {"train/good": 9, "train/crack": 1, "test/good": 1, "test/crack": 1}
+    folder = write_folders(tmp_path / "d", folders)
+    save_mask(mask := folder / "ground_truth/crack/0_mask.png", np.eye(32, 48) * 255)
+    splits = Project(Home(), "d", {}, folder).dataset._labels.splits
+    assert [sum(map(one.is_faulty, one.samples)) for one in splits.values()] == [0, 1, 1]
+    assert (splits["test"].has_masks, len(splits["test"].samples)) == (True, 2)
+    save_mask(mask, np.eye(10) * 255)
+    assert "This mask is 10 x 10, but its image is 48 x 32" in messages(check(folder))
+
+
+@given(
+    st.lists(st.sampled_from(["export", "Line 3", "train", "images"]), max_size=3),
+    st.sets(st.sampled_from(["ok", "nok", "dent", "Riß"]), min_size=2),
+    st.sampled_from(["", "/valid", "/deeper"]),
+)
+def test_wrappers_and_splits_are_no_classes(wrappers, classes, below):
+    folders = {"/".join([*wrappers, name]) + below: name for name in classes}
+    assert class_folders(f"{folder}/a.png" for folder in folders) == folders

@@ -1,0 +1,76 @@
+"""`compact` from the README's commands, in podman, judged on images that it never trained on."""
+
+import json
+import shutil
+import sys
+
+import pytest
+
+from coach_pipeline import Compact, ImagePrompt, InputError, load_model
+from coach_pipeline.tasks.detection.synthetic import write_synthetic_scratches
+from tests.support import manual
+from tests.support.helpers import ANNOTATIONS, BIN, coach, pycocotools_ap, read_json, run
+
+pytestmark = [pytest.mark.podman, pytest.mark.weights]
+SMALL = {"image_size": 160, "num_epochs": 2, "epoch_size": 320, "time_limit": 0}
+
+
+@pytest.fixture(scope="module")
+def work(tmp_path_factory):
+    work = tmp_path_factory.mktemp("compact")
+    write_synthetic_scratches(work / "parts", train=40, valid=12, boldness=3)
+    settings = {"processes": 1, "params": SMALL | {"precisions": ["int8"]}}
+    (work / "parts/coach.yaml").write_text(json.dumps(settings))
+    shutil.copytree(work / "parts/valid", work / "photos", ignore=shutil.ignore_patterns("*.json"))
+    (example,) = (e for e in manual.examples() if "coach init --model auto" in e.text)
+    script = f"cd {work}; PATH={BIN}:$PATH\n{example.text}"
+    done = run("sh", "-ec", script, COACH_HOME=work / "coach_home", DAGSTER_HOME="")
+    assert done.returncode == 0, done.stderr
+    assert "Chose compact, because" in done.stderr
+    assert "resized to 160 x 128, and gives boxes and masks" in done.stderr
+    return work
+
+
+@pytest.fixture
+def current(work):
+    return work / "coach_home/models/parts/current"
+
+
+def test_it_learns_boxes_and_masks_as_pycocotools_scores_them(work, current):
+    (run_dir,) = work.glob("coach_home/runs/parts/*/")
+    metrics, found = read_json(current / "metrics.json"), read_json(run_dir / "predictions.json")
+    truth = read_json(work / "parts/valid" / ANNOTATIONS)
+    for kind, prefix in (("bbox", ""), ("segm", "mask_")):
+        assert metrics[f"{prefix}ap50"] == pytest.approx(pycocotools_ap(truth, found, kind)[1])
+        assert metrics[f"{prefix}ap50"] > 0.8
+    (choice,) = read_json(current / "model.json")["precisions"].values()
+    assert choice["scores"]["int8"]["ap"] == pytest.approx(choice["scores"]["fp32"]["ap"], abs=0.05)
+
+
+def test_a_prompt_picks_a_class_and_free_text_lists_them(work, current):
+    model, photo = Compact.load(current), min(work.glob("photos/*"))
+    everything = model.infer(ImagePrompt(photo, min_confidence=0.1))
+    for name in model.classes:
+        own = model.infer(ImagePrompt(photo, name.upper(), min_confidence=0.1))
+        assert own.to_coco() == everything.filter(name).to_coco()
+    with pytest.raises(InputError, match=r"'a dent'\. It finds only its classes: scratch, pit"):
+        model.infer(ImagePrompt(photo, "a dent"))
+    assert "classes: scratch, pit" in coach("predict", current, photo, "--prompt", "x").stderr
+
+
+def test_the_exported_folder_is_small_and_gives_the_same_masks(work, current):
+    photo, folder = min(work.glob("photos/*")), work / "parts-v1"
+    assert sum(path.stat().st_size for path in folder.rglob("*")) < 30e6
+    theirs = json.loads(run(sys.executable, folder / "predict.py", photo).stdout)["found"]
+    ours = load_model(current).infer(photo)
+    assert [one["segmentation"] for one in theirs] == list(ours.mask_rles)
+    line = json.loads(coach("predict", current, photo, "--format", "jsonl").stdout)
+    assert [one["area"] for one in line["detections"]] == ours.masks.sum(axis=(1, 2)).tolist() != []
+
+
+def test_a_class_that_it_does_not_know_counts_as_missed(work, current):
+    result = coach("evaluate", current, work / "parts", "--json", "--set", "rename.pit=hole")
+    scores = {
+        row["class"]: row["ap50"] for row in json.loads(result.stdout)["metrics"]["per_class"]
+    }
+    assert (scores["hole"], scores["scratch"] > 0.7) == (0, True)

@@ -1,0 +1,154 @@
+"""`anomaly` and `classifier` with their real weights, from a folder to verdicts."""
+
+import json
+import shutil
+import sys
+
+import numpy as np
+import pytest
+from PIL import Image, ImageDraw
+from playwright.sync_api import sync_playwright
+
+from coach_pipeline import InputError, load_model
+from tests.support.helpers import coach, read_json, run, train
+
+pytestmark = [pytest.mark.podman, pytest.mark.weights]
+SPOT = (20, 50, 44, 74)
+
+
+def write_parts(folder, count, defect=None):
+    """Brushed metal, in mixed sizes."""
+    folder.mkdir(parents=True, exist_ok=True)
+    rng = np.random.default_rng(list("/".join(folder.parts[-2:]).encode()))
+    for number in range(count):
+        height, width = 112, int(rng.integers(112, 160))
+        pixels = 130 + rng.normal(0, 6, (height, 1)) + rng.normal(0, 3, (height, width))
+        image, mask = Image.fromarray(pixels.astype(np.uint8)), Image.new("L", (width, height))
+        for picture, colour in ((image, 30 if defect == "spot" else 250), (mask, 255)):
+            if defect == "spot":
+                ImageDraw.Draw(picture).ellipse(SPOT, colour)
+            elif defect:
+                ImageDraw.Draw(picture).line((10, 20 + number, 100, 90), colour, width=3)
+        image.save(folder / f"{number:02}.png")
+        if defect and folder.parent.name == "test":
+            (masks := folder.parents[1] / "ground_truth" / folder.name).mkdir(
+                parents=True, exist_ok=True
+            )
+            mask.save(masks / f"{number:02}_mask.png")
+
+
+@pytest.fixture(scope="module")
+def anomaly(tmp_path_factory):
+    data = tmp_path_factory.mktemp("data") / "tiles"
+    for folder, count, defect in (
+        ("train/good", 24, None),
+        ("test/good", 8, None),
+        ("test/spot", 6, "spot"),
+    ):
+        write_parts(data / folder, count, defect)
+    return data, train(data, tmp_path_factory.mktemp("home"), image_size=126)
+
+
+@pytest.fixture(scope="module")
+def classifier(tmp_path_factory):
+    data = tmp_path_factory.mktemp("data") / "sorted"
+    for split, count in (("train", 12), ("valid", 5)):
+        for name, defect in (("ok", None), ("spot", "spot"), ("<b>scratch", "scratch")):
+            write_parts(data / split / name, count, defect)
+    (data / "train/spot/11.png").rename(data / "train/ok/mistake.png")
+    return data, train(data, tmp_path_factory.mktemp("home"), image_size=126, precisions="")
+
+
+def test_anomaly_is_gated_on_synthetic_defects_and_finds_real_ones(anomaly):
+    result = anomaly[1].result
+    metrics = result["metrics"]
+    assert (result["model"], result["task"], result["promoted"]) == ("anomaly", "anomaly", True)
+    assert ("auroc" not in metrics, "synthetic defects" in metrics["verdict"]) == (True, True)
+    assert min(metrics["synthetic_auroc"], metrics["test_auroc"], metrics["test_pixel_auroc"]) > 0.9
+    assert metrics["test_pro"] > 0.7
+
+
+def test_the_threshold_is_just_above_the_held_out_good_parts(anomaly):
+    folder = anomaly[1].folder
+    held_out = read_json(folder / "predictions.json")
+    assert all(one["file_name"].startswith("train/good") for one in held_out)
+    threshold = read_json(folder / "model.json")["thresholds"]["nok"]
+    assert threshold == pytest.approx(max(one["score"] for one in held_out), abs=1e-5)
+
+
+def test_an_anomaly_has_a_heat_map_and_a_region_on_the_defect(anomaly):
+    data, trained = anomaly
+    model, photo = load_model(trained.folder), data / "test/spot/00.png"
+    result = model.inspect(photo)
+    assert (result.verdict, result.label) == ("nok", None)
+    assert result.heatmap.shape == Image.open(photo).size[::-1]
+    assert result.regions.masks[0, 62, 32]
+    assert result.regions.areas[0] == result.regions.masks[0].sum() < result.heatmap.size
+    assert model.inspect(np.zeros((112, 112), np.uint8)).verdict == "nok"
+    assert model.inspect(np.full((3, 4000), 130, np.uint8)).heatmap.shape == (3, 4000)
+    with pytest.raises(InputError, match="not an image"):
+        model.inspect(b"")
+
+
+def test_every_file_gets_a_verdict_and_the_exported_folder_agrees(anomaly, tmp_path, monkeypatch):
+    data, trained = anomaly
+    shutil.copytree(data / "test/spot", photos := tmp_path / "photos")
+    (photos / "01.png").write_bytes(b"torn")
+    done = coach(
+        "predict", trained.folder, photos, "--format=verdicts", "--draw", tmp_path / "drawn"
+    )
+    lines = list(map(json.loads, done.stdout.splitlines()))
+    assert [line["verdict"] for line in lines] == ["nok", "error", *["nok"] * 4]
+    assert (done.exit_code, len(list(tmp_path.glob("drawn/*")))) == (1, 5)
+    assert all(line.keys() >= {"file", "verdict", "score", "label"} for line in lines)
+    assert "takes no --prompt" in coach("predict", trained.folder, photos, "--prompt", "x").stderr
+
+    monkeypatch.setenv("COACH_HOME", str(trained.home))
+    out = tmp_path / "line"
+    assert coach("models", "export", "tiles", "--out", out).exit_code == 0
+    assert sum(path.stat().st_size for path in out.rglob("*")) < 60e6
+    theirs = json.loads(run(sys.executable, out / "predict.py", lines[0]["file"]).stdout)
+    assert (theirs["verdict"], theirs["score"]) == (
+        "nok",
+        pytest.approx(lines[0]["score"], abs=1e-3),
+    )
+
+
+def test_evaluate_uses_the_models_own_threshold(anomaly):
+    data, trained = anomaly
+    result = json.loads(coach("evaluate", trained.folder, data, "--split=test", "--json").stdout)
+    for name in ("auroc", "false_reject_rate"):
+        assert result["metrics"][name] == trained.result["metrics"][f"test_{name}"]
+
+
+def test_the_classifier_names_the_defect_and_looks_at_it(classifier):
+    data, trained = classifier
+    assert (trained.result["model"], trained.result["promoted"]) == ("classifier", True)
+    assert trained.result["metrics"]["accuracy"] > 0.9
+    model = load_model(trained.folder)
+    good, spot = (model.inspect(data / "valid" / name / "00.png") for name in ("ok", "spot"))
+    assert [(one.verdict, one.label) for one in (good, spot)] == [("ok", "ok"), ("nok", "spot")]
+    assert spot.score == pytest.approx(1 - spot.probabilities["ok"], abs=1e-5)
+    assert spot.heatmap[40:84, 10:54].mean() > spot.heatmap.mean()
+
+
+@pytest.mark.browser
+def test_the_reports_show_their_sections_on_a_phone(anomaly, classifier):
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        page = browser.new_page(offline=True, viewport={"width": 375, "height": 800})
+        for trained, words in (
+            (
+                anomaly[1],
+                ["cannot promise", "Heat maps against masks", "Training images that look faulty"],
+            ),
+            (
+                classifier[1],
+                ["Confusion matrix", "<b>scratch", "In ok, but looks like spot", "mistake.png"],
+            ),
+        ):
+            page.goto((trained.folder / "report.html").as_uri())
+            text = page.inner_text("body")
+            assert [word for word in words if word not in text] == []
+            assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
+            assert page.evaluate("document.documentElement.scrollWidth") <= 375

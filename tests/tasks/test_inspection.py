@@ -1,0 +1,86 @@
+import numpy as np
+import pytest
+from scipy import stats
+
+from coach_pipeline.tasks.anomaly import thresholds
+from coach_pipeline.tasks.anomaly.pixels import score_pixels
+from coach_pipeline.tasks.classification.task import CLASSIFICATION
+from coach_pipeline.tasks.inspection.parts import Parts
+from coach_pipeline.tasks.intervals import auroc, share_above
+from coach_pipeline.tasks.options import EvaluationOptions, Goal
+from coach_pipeline.vision.inspections import Anomaly, Classification
+from coach_pipeline.vision.labels import Annotation, Sample, SortedSplit
+from coach_pipeline.vision.masks import encode_mask
+
+NONE = np.array([])
+
+
+def split_of(labels, mask=None):
+    samples = [
+        Sample(n, "", "", "", 10, 10, (Annotation(label, (0, 0, 10, 10), mask=mask),))
+        for n, label in enumerate(labels)
+    ]
+    return SortedSplit(category_ids=[1, 2], samples=samples, classes=["ok", "nok"], good=["ok"])
+
+
+def test_auroc_is_mann_whitneys_and_its_interval_holds():
+    assert auroc([1, 2, 3], [2, 4]).value == stats.mannwhitneyu([2, 4], [1, 2, 3]).statistic / 6
+    assert auroc([1, 2, 3], [4, 5, 6]).low < 0.6
+    rng, true = np.random.default_rng(0), stats.norm.cdf(2 / 2**0.5)
+    draws = [auroc(rng.normal(size=20), rng.normal(2, size=20)) for _ in range(300)]
+    assert np.mean([one.low <= true <= one.high for one in draws]) > 0.93
+
+
+@pytest.mark.parametrize(("count", "mean"), [(5, 1 / 6), (23, 1 / 24), (99, 0.05)])
+def test_new_good_parts_are_rejected_as_often_as_promised(count, mean):
+    rng = np.random.default_rng(0)
+    chosen = [thresholds.choose(Parts(rng.random(count), NONE), 0.05) for _ in range(400)]
+    rates, promise = np.array([1 - one.value for one, _ in chosen]), chosen[0][1]
+    assert (rates.mean(), promise.value) == (pytest.approx(mean, rel=0.15), pytest.approx(mean))
+    assert np.mean((promise.low <= rates) & (rates <= promise.high)) == pytest.approx(
+        0.95, abs=0.03
+    )
+    assert ("cannot promise" in chosen[0][0].reason) == (count < 19)
+
+
+def test_the_promise_is_a_beta_distribution():
+    assert share_above(3, 50).high == pytest.approx(stats.beta.ppf(0.975, 3, 48), abs=1e-3)
+
+
+def test_faulty_parts_raise_the_threshold_but_let_no_more_pass():
+    parts = Parts(np.array([0.1, 0.2]), np.array([0.15, 0.4, 0.9]))
+    assert thresholds.choose(parts, 0.05)[0].value == pytest.approx(0.3, abs=1e-5)
+
+
+def test_pro_weighs_regions_alike_and_pixel_auroc_weighs_pixels():
+    mask = np.zeros((10, 10), bool)
+    mask[:3, :3] = mask[8, 8] = True
+    heat = np.full((10, 10), 0.5)
+    heat[:3, :3], heat[8, 8] = 0.9, 0.1
+    scores = score_pixels(split_of([1], encode_mask(mask)), [{"patch_map": heat}])
+    assert scores == {"pixel_auroc": pytest.approx(0.9), "pro": pytest.approx(0.5)}
+
+
+def test_a_goal_moves_a_classifiers_threshold_and_a_missed_one_is_an_objection():
+    split = split_of([0, 0, 0, 0, 1, 1, 1, 1])
+    predictions = [{"score": s} for s in (0.1, 0.3, 0.35, 0.4, 0.2, 0.7, 0.8, 0.9)]
+    for goal, value in (("f1", 0.5), ("recall >= 1", 0.15)):
+        chosen = CLASSIFICATION.threshold(split, predictions, EvaluationOptions(goal=goal))
+        assert chosen.value == pytest.approx(value)
+    (objection,) = Parts.of(split, predictions).objections(0.5, Goal("recall", 1), "")
+    assert "its recall is 0.750" in objection.reason
+
+
+def test_the_label_agrees_with_the_verdict():
+    shares = {"ok": 0.6, "dent": 0.1, "pit": 0.3}
+    results = [Classification(0.4, t, (4, 4), np.ones((2, 2)), shares, ["ok"]) for t in (0.5, 0.3)]
+    assert [(one.verdict, one.label) for one in results] == [("ok", "ok"), ("nok", "pit")]
+
+
+def test_a_rejected_part_always_has_a_region_and_a_passed_one_never():
+    patches = np.zeros((5, 5), np.float32)
+    patches[1, 3] = 0.5
+    (region,) = Anomaly(0.5, 0.5, (100, 50), patches).regions
+    assert np.mean(np.reshape(region.box, (2, 2)), axis=0) == pytest.approx([70, 15], abs=1)
+    assert len(Anomaly(0.3, 0.4, (100, 50), patches).regions) == 0
+    assert Anomaly(float("nan"), 0.4, (100, 50), patches).verdict == "nok"

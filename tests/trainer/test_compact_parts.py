@@ -1,0 +1,138 @@
+import math
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from coach_pipeline import Compact, CompactParams, SettingsError
+from coach_pipeline.contract.hashes import file_sha256
+from coach_pipeline.execution.base_weights import find_fetched
+from coach_pipeline.vision.labels import Annotation, LabelledImages, Sample, Split
+from coach_pipeline.vision.masks import encode_mask
+from coach_trainer.cache import ArrayStore
+from coach_trainer.job.steps import _time_limit_news
+from coach_trainer.loop import Loop, clock
+from coach_trainer.loop.weights import copy_weights, write_weights
+from coach_trainer.recipes.compact.crops import Cropper
+from coach_trainer.recipes.compact.plan import make_plan
+from coach_trainer.recipes.compact.recipe import recipe
+from coach_trainer.recipes.compact.sampling import Sampler
+from tests.support.sessions import make_session
+from tests.support.training_tasks import Line, fit, of_type
+
+
+def sample_of(size, *annotations, path=None):
+    return Sample(0, "a.png", str(path), file_sha256(path) if path else "", *size, annotations)
+
+
+def plan_for(size, box, **params):
+    split = Split(category_ids=[1], samples=[sample_of(size, Annotation(0, (0, 0, *box)))])
+    return make_plan(split, CompactParams(**params))
+
+
+@pytest.mark.parametrize(
+    ("size", "box", "input_size", "tile", "crop"),
+    [
+        ((200, 200), (60, 90), (224, 224), None, (224, 224)),
+        ((4000, 3000), (2000, 1500), (320, 256), None, (320, 256)),
+        ((2560, 256), (120, 60), (1280, 128), None, (160, 128)),
+        ((512, 512), (7, 7), (1024, 1024), None, (160, 160)),
+        ((4000, 3000), (20, 20), (768, 768), 768, (160, 160)),
+        ((16000, 200), (20, 20), (2048, 192), 2048, (160, 160)),
+    ],
+)
+def test_the_plan_follows_the_images_and_the_objects(size, box, input_size, tile, crop):
+    plan = plan_for(size, box)
+    assert plan.preprocessing.size_wh == input_size
+    assert (plan.tiling and plan.tiling.size, plan.crop_wh) == (tile, crop)
+
+
+def test_the_users_sizes_win():
+    plan = plan_for((4000, 3000), (20, 20), image_size=256, tile_size=500)
+    assert (plan.preprocessing.size_wh, plan.tiling.size) == ((256, 256), 500)
+
+
+@pytest.mark.parametrize("size", [(200, 150), (1500, 900)])
+def test_in_every_view_the_box_and_the_mask_lie_on_the_object(tmp_path, size):
+    mask = np.zeros(size[::-1], bool)
+    mask[20:60, 5:35], mask[30:40, 15:25] = True, False
+    Image.fromarray(mask).save(path := tmp_path / "a.png")
+    sample = sample_of(size, Annotation(0, (5, 20, 30, 40), mask=encode_mask(mask)), path=path)
+    plan = make_plan(Split(category_ids=[1], samples=[sample]), CompactParams())
+    cropper = Cropper(plan, CompactParams(), ArrayStore(tmp_path, 0, print), path.parents[-1])
+    crops = [cropper.crop(sample, *sample.annotations, np.random.default_rng(n)) for n in range(20)]
+    shown = [crop for crop in crops if len(crop.boxes)]
+    assert len(shown) >= 15
+    for crop in shown:
+        bright = (crop.pixels[..., 0] > 0.6 * crop.pixels.max()).numpy()
+        rows, columns = np.nonzero(bright)
+        corners = [columns.min(), rows.min(), columns.max() + 1, rows.max() + 1]
+        assert crop.boxes[0].tolist() == pytest.approx(corners, abs=1.6)
+        cells = torch.nn.functional.avg_pool2d(torch.tensor(bright).float()[None], 2)
+        assert (cells - crop.masks).abs().sum() < 0.2 * cells.sum()
+
+
+def test_good_parts_and_rare_classes_get_their_share():
+    labels = [0] * 64 + [1] * 4 + [None] * 900
+    samples = [sample_of((9, 9), *[Annotation(c, (0, 0, 1, 1))] * (c is not None)) for c in labels]
+    drawn = map(Sampler(samples).sample, np.linspace(0, 1, 1000))
+    counts = Counter(s.annotations[0].label if s.annotations else None for s in drawn)
+    assert counts == pytest.approx({0: 560, 1: 140, None: 300}, abs=3)
+
+
+def test_a_time_limit_skips_steps_and_still_ends_the_schedule(tmp_path, monkeypatch):
+    task = Line(batch_size=1, num_epochs=10, warmup_fraction=0)
+    monkeypatch.setattr(clock.time, "perf_counter", lambda: len(task.seen))  # A second a step.
+    task.max_seconds = 20
+    history, events = fit(task, tmp_path)
+    assert (len(task.seen), len(history.epochs), history.stop_reason) == (20, 10, None)
+    assert of_type(events, "step")[-1].learning_rate < 0.01 * task.params.learning_rate
+
+
+def test_too_short_a_time_limit_says_so():
+    with pytest.raises(SettingsError, match="too short to learn anything"):
+        CompactParams(time_limit=0.1)
+    assert [_time_limit_news(steps, 6000).type for steps in (40, 900)] == ["warning", "notice"]
+
+
+def trainer_for(tmp_path, classes, outlined=True):
+    """Ten images, of which three are empty. Masks have a hole, and a part that lies apart."""
+    mask = np.zeros((64, 64), bool)
+    mask[8:40, 8:40], mask[16:24, 16:24], mask[44:48, 8:12] = True, False, True
+    Image.fromarray(mask).save(path := tmp_path / "a.png")
+    rle = encode_mask(mask) if outlined else None
+    objects = [
+        [Annotation(n % len(classes), (8, 8, 32, 40), mask=rle)] * (n > 2) for n in range(10)
+    ]
+    samples = [
+        Sample(n, "a.png", str(path), file_sha256(path), 64, 64, tuple(o))
+        for n, o in enumerate(objects)
+    ]
+    split = Split(category_ids=list(range(len(classes))), samples=samples)
+    params = CompactParams(image_size=64, num_epochs=1, epoch_size=6, batch_size=1)
+    session = make_session(tmp_path / "run", params, base=find_fetched(Compact.base_model))
+    labels = LabelledImages(classes=classes, splits={"train": split, "valid": split})
+    labels.write(session.run / "dataset.json")
+    return recipe(session)
+
+
+@pytest.mark.weights
+@pytest.mark.parametrize("classes", [1, 200])
+def test_odd_datasets_train(tmp_path, classes):
+    history = Loop(
+        trainer_for(tmp_path, [f"c{n}" for n in range(classes)]), tmp_path / "run"
+    ).train()
+    assert math.isfinite(history.final_loss)
+    assert "mask_ap" in history.best.metrics
+
+
+@pytest.mark.weights
+def test_a_warm_start_matches_classes_by_name(tmp_path):
+    old = trainer_for(tmp_path, ["pit", "scratch"], outlined=False).model
+    old.classify.out.bias.data = torch.tensor([1.0, 2.0])
+    write_weights(tmp_path, copy_weights(old))
+    (new := trainer_for(tmp_path, ["dent", "scratch", "pit"])).start_from(tmp_path / "model.pt")
+    assert new.model.classify.out.bias.tolist() == pytest.approx([-4.595, 2, 1], abs=1e-3)
+    assert torch.equal(new.model.locate.out.weight[:4], old.locate.out.weight)

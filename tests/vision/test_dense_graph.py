@@ -1,0 +1,40 @@
+import numpy as np
+import pytest
+
+from coach_pipeline.vision.dense_graph import decode
+from coach_pipeline.vision.detector_graph import ModelClass
+
+CLASSES = [ModelClass(7, "crack", "crack"), ModelClass(9, "pit", "pit")]
+
+
+def outputs(*rows):
+    scores, boxes = zip(*rows, strict=True)
+    return {"scores": np.float32(scores), "boxes": np.float32(boxes) / 100}
+
+
+def test_overlapping_boxes_of_one_class_vote_and_other_classes_stay():
+    given = outputs(
+        ([0.6, 0], [10, 10, 50, 50]),
+        ([0.4, 0], [15, 10, 55, 50]),
+        ([0, 0.5], [10, 10, 50, 50]),
+        ([0, 0.3], [70, 70, 90, 90]),
+    )
+    found = decode(given, CLASSES, [0.5, 0.4], 10, (200, 100))
+    assert found.category_ids == (7, 9)
+    assert found.boxes.tolist() == [
+        pytest.approx([24, 10, 104, 50]),
+        pytest.approx([20, 10, 100, 50]),
+    ]
+    assert len(decode(given, CLASSES, [0, 0], 1, (200, 100))) == 1
+    assert decode(given, CLASSES, [1, 1], 10, (200, 100)).boxes.shape == (0, 4)
+
+
+def test_masks_can_give_the_boxes_and_remove_pieces():
+    prototype = np.full((1, 50, 50), -2, np.float32)
+    prototype[0, 10:12, 5:45] = 1
+    given = outputs(([0.9, 0], [14, 5, 86, 45]), ([0.8, 0], [20, 15, 40, 30]))
+    given |= {"coefficients": np.ones((2, 1), np.float32), "prototypes": prototype}
+    assert decode(given, CLASSES, [0.5] * 2, 10, (100, 100)).areas.tolist() == [72 * 4, 20 * 4]
+    found = decode(given, CLASSES, [0.5] * 2, 10, (100, 100), boxes_from_masks=True)
+    assert found.boxes.tolist() == [[10, 20, 90, 24]]
+    assert found.masks[0, 21:23, 10:90].all()
