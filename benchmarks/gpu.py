@@ -19,7 +19,8 @@ from coach_pipeline.deployment.doctor.findings import Finding, attempt
 
 PACKAGES = ["torch", "transformers", "peft", "onnx", "onnxscript", "onnxruntime", "tokenizers"]
 PACKAGES += ["scipy", "numpy", "PIL", "pydantic", "pycocotools", "yaml"]
-RECIPES = ("owlvit", "sam3", "trm")
+RECIPES = ("compact", "anomaly", "classifier", "owlvit", "sam3", "trm")
+_FITTED = ("anomaly", "classifier")  # They have no steps to vary.
 EPOCHS = 10  # Enough steps for their median to leave out the first, slow ones.
 # After the default, which goes through every stage, these are only trained.
 VARIANTS: dict[str, dict[str, Any]] = {
@@ -62,7 +63,7 @@ def recipe(name: str, device: str, out: Path, quick: bool) -> Iterator[Finding]:
     placement = Placement(runner="local", device="auto" if device == "cuda" else "cpu")
     epochs = {} if quick else {"num_epochs": EPOCHS}
     yield from Rehearsal(name, out / name, placement, ignore, **epochs).findings()
-    for variant, params in {} if quick else VARIANTS.items():
+    for variant, params in {} if quick or name in _FITTED else VARIANTS.items():
         rehearsal = Rehearsal(name, out / f"{name}-{variant}", placement, ignore, **epochs | params)
         yield attempt(f"{name} train {variant}", rehearsal.train, needed=True)
 

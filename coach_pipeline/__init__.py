@@ -1,4 +1,4 @@
-"""coach turns a folder of labelled images into a scored ONNX model.
+"""coach turns a folder of images into a scored ONNX model.
 
 The names below are the public library. Each is imported on first use, so that importing coach is
 quick, and an exported model's folder needs only the runtime. `__init__.pyi` has them for editors.
@@ -13,12 +13,15 @@ _PUBLIC = {
     "contract.params": "Params",
     "contract.recipes.compact": "CompactParams",
     "contract.recipes.owlvit": "OwlVitParams",
+    "contract.recipes.patches": "PatchParams",
     "contract.recipes.sam3": "LoraPreset Sam3Params",
     "contract.recipes.trm": "TrmParams",
     "execution.context": "RunContext",
     "execution.control": "Control",
     "pipeline.trainer": "Trainer",
+    "recipes.anomaly": "Anomaly",
     "recipes.base": "Recipe TrainerImage",
+    "recipes.classifier": "Classifier",
     "recipes.compact": "Compact",
     "recipes.legacy": "Inferable Trainable",
     "recipes.owlvit": "OwlVit",
@@ -30,6 +33,7 @@ _PUBLIC = {
     "runtime.prompts": "ImagePrompt",
     "tasks.base": "Dataset Task",
     "tasks.detection.dataset": "CocoRoboflow ImageDataset",
+    "tasks.inspection.dataset": "ClassFolders GoodParts",
     "tasks.sequences.dataset": "TokenPairs",
     "vision.detections": "Detections",
 }

@@ -13,14 +13,17 @@ from coach_pipeline.contract.events import Step as Step
 from coach_pipeline.contract.params import Params as Params
 from coach_pipeline.contract.recipes.compact import CompactParams as CompactParams
 from coach_pipeline.contract.recipes.owlvit import OwlVitParams as OwlVitParams
+from coach_pipeline.contract.recipes.patches import PatchParams as PatchParams
 from coach_pipeline.contract.recipes.sam3 import LoraPreset as LoraPreset
 from coach_pipeline.contract.recipes.sam3 import Sam3Params as Sam3Params
 from coach_pipeline.contract.recipes.trm import TrmParams as TrmParams
 from coach_pipeline.execution.context import RunContext as RunContext
 from coach_pipeline.execution.control import Control as Control
 from coach_pipeline.pipeline.trainer import Trainer as Trainer
+from coach_pipeline.recipes.anomaly import Anomaly as Anomaly
 from coach_pipeline.recipes.base import Recipe as Recipe
 from coach_pipeline.recipes.base import TrainerImage as TrainerImage
+from coach_pipeline.recipes.classifier import Classifier as Classifier
 from coach_pipeline.recipes.compact import Compact as Compact
 from coach_pipeline.recipes.legacy import Inferable as Inferable
 from coach_pipeline.recipes.legacy import Trainable as Trainable
@@ -36,5 +39,7 @@ from coach_pipeline.tasks.base import Dataset as Dataset
 from coach_pipeline.tasks.base import Task as Task
 from coach_pipeline.tasks.detection.dataset import CocoRoboflow as CocoRoboflow
 from coach_pipeline.tasks.detection.dataset import ImageDataset as ImageDataset
+from coach_pipeline.tasks.inspection.dataset import ClassFolders as ClassFolders
+from coach_pipeline.tasks.inspection.dataset import GoodParts as GoodParts
 from coach_pipeline.tasks.sequences.dataset import TokenPairs as TokenPairs
 from coach_pipeline.vision.detections import Detections as Detections

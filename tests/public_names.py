@@ -8,7 +8,7 @@ import click
 from pydantic import BaseModel
 
 import coach_pipeline
-from coach_pipeline import Model, Recipe, Task, definitions
+from coach_pipeline import ClassFolders, GoodParts, Model, Recipe, Task, definitions
 from coach_pipeline.cli import main
 from coach_pipeline.home.settings import HomeSettings, Settings
 from coach_pipeline.pipeline.evaluation import Evaluation
@@ -16,7 +16,7 @@ from coach_pipeline.pipeline.promotion import Promotion
 from coach_pipeline.runtime.detector import DetectorModel
 from coach_pipeline.runtime.inspectors import Inspector
 from coach_pipeline.runtime.recursive import RecursiveModel
-from coach_pipeline.vision.inspections import Anomaly, Classification, Inspection
+from coach_pipeline.vision.inspections import AnomalyResult, Classification, Inspection
 
 LIST = Path(__file__).with_suffix(".txt")
 # What docs/add-a-model.md does not offer.
@@ -84,7 +84,9 @@ def find():
         yield from _members(f"python {name}", getattr(coach_pipeline, name))
     yield from _members("python OwlVit.load()", DetectorModel)
     yield from _members("python load_model()", Inspector)
-    for result in (Inspection, Anomaly, Classification):
+    for kind in (GoodParts, ClassFolders):
+        yield from _arguments(f"python {kind.__name__}.validate", kind.validate)
+    for result in (Inspection, AnomalyResult, Classification):
         yield from _members(f"python inspect() {result.__name__}", result)
     yield from _members("python Trm.load()", RecursiveModel)
     yield from _members("python Trainer.evaluate()", Evaluation)

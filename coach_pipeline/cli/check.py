@@ -28,7 +28,7 @@ def check(folder: Path, model: str | None, assignments: Sequence[str], as_json: 
     folder, layers = dataset_and_layers(
         folder, [*assignments, *([f"model={model}"] if model else [])]
     )
-    layout = find_layout(folder, merge_settings(layers).good_classes)
+    layout = find_layout(folder, merge_settings(layers))
     recipe = choose_model(layers, lambda: layout).recipe
     settings, params = merge_settings(layers), merge_params(layers, recipe.params_type)
     with display() as show:

@@ -62,11 +62,14 @@ def sweep(
     from coach_pipeline.cli.progress import display
     from coach_pipeline.cli.tables import table
     from coach_pipeline.cli.train import describe_result, prepare
+    from coach_pipeline.contract.recipes.patches import PatchParams
     from coach_pipeline.home.layout import Home
 
     if not folder.exists() and str(folder) in Home().dataset_names():
         folder = Home().source(str(folder))
     project, overrides, services = prepare(folder, model, assignments)
+    if isinstance(project.params(), PatchParams):
+        raise SettingsError(f"{project.recipe.name} has no loop to tune. Use `coach train`.")
     ranges = parse_ranges(texts, project.recipe.params_type) or default_ranges(project.params())
     at_once = _at_once(services, jobs)
 

@@ -16,7 +16,7 @@ def _used(part: Part) -> list[Category]:
 
 class Classes:
     def __init__(self, tree: Tree, parts: Sequence[Part], options: DatasetOptions) -> None:
-        self._options = options
+        self._new_name = options.new_name
         categories = [category for part in parts for category in part.categories]
         labelled = {category.name for part in parts for category in _used(part)}
         # Roboflow's dummy: a parent that nothing is labelled with.
@@ -46,10 +46,6 @@ class Classes:
                         f"The categories {other.id} and {category.id} are both named "
                         f"{category.name!r}. Rename one, or label with only one.",
                     )
-
-    def _new_name(self, name: str) -> str | None:
-        new = self._options.rename.get(name, name)
-        return None if name in self._options.ignore or new in self._options.ignore else new
 
     def labels(self, part: Part) -> list[int | None]:
         """The class of each of the part's categories, if it has one."""

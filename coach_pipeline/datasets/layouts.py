@@ -2,7 +2,6 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -14,6 +13,7 @@ from coach_pipeline.datasets.index.folder_names import IMAGE_FOLDERS, class_fold
 from coach_pipeline.datasets.index.listing import list_files
 from coach_pipeline.datasets.index.split_names import split_of_folder
 from coach_pipeline.datasets.index.tree import Tree, folded, folder_of, name_of, without_suffix
+from coach_pipeline.datasets.options import DatasetOptions
 
 _FEW_FAULTY = 20  # With fewer, and three times as many good ones, a classifier learns little.
 
@@ -24,7 +24,7 @@ class Layout:
     reason: str
 
 
-def find_layout(folder: Path, good_classes: Collection[str] = ()) -> Layout:
+def find_layout(folder: Path, options: DatasetOptions) -> Layout:
     """It is unknown if it could also be a detection set that has lost its labels."""
     tree = Tree(folder, list_files(folder), Problems())
     if (found := find_format(tree)) and found[0] != "masks":
@@ -33,11 +33,13 @@ def find_layout(folder: Path, good_classes: Collection[str] = ()) -> Layout:
         return Layout("sequences", "the dataset holds token sequences")
     masks = find_masks(tree) if found else {}
     images = [image for image in tree.images if image not in masks]
-    folders = class_folders(images, good_classes)
+    good_classes = options.good_classes
+    classes = {f: options.new_name(n) for f, n in class_folders(images, good_classes).items()}
+    folders = {folder: name for folder, name in classes.items() if name is not None}
     trained = Counter(
         folders[folder]
         for folder in map(folder_of, images)
-        if split_of_folder(folder) in ("train", None)
+        if folder in folders and split_of_folder(folder) in ("train", None)
     )
     good = sum(count for name, count in trained.items() if is_good_name(name, good_classes))
     faulty, names = trained.total() - good, set(folders.values()) - {""}

@@ -25,6 +25,11 @@ class DatasetOptions(Options):
     )
     split_seed: int = Field(default=0, ge=0, description="Seeds that split.")
 
+    def new_name(self, name: str) -> str | None:
+        """None for a class that is left out."""
+        new = self.rename.get(name, name)
+        return None if name in self.ignore or new in self.ignore else new
+
     @field_validator("rename", mode="before")
     @classmethod
     def _as_the_readers_spell_them(cls, names: object) -> object:

@@ -13,8 +13,8 @@ from coach_pipeline.contract import files
 from coach_pipeline.contract.atomic import write_text
 from coach_pipeline.contract.errors import DamagedFile, DatasetError, SettingsError, SetupError
 from coach_pipeline.datasets.index.archives import is_archive, unpack
-from coach_pipeline.execution.base_weights import find_fetched
 from coach_pipeline.execution.run_folder import Run
+from coach_pipeline.home.model_choice import first_model
 from coach_pipeline.home.settings import (
     FILE_NAME,
     HomeSettings,
@@ -27,7 +27,6 @@ from coach_pipeline.home.settings import (
 from coach_pipeline.recipes.base import AnyRecipe
 from coach_pipeline.recipes.catalogue import find_recipe
 from coach_pipeline.registry.versions import Registry
-from coach_pipeline.runtime.devices import find_gpus
 from coach_pipeline.storage.locations import home_folder
 from coach_pipeline.storage.locks import holding
 
@@ -51,15 +50,6 @@ def _usable(name: str) -> str:
     if not is_usable_name(name):
         raise DatasetError(_naming_fault(name))
     return name
-
-
-def _first_model() -> tuple[str, str]:
-    """The best one for this machine, and why."""
-    if not find_gpus():
-        return "owlvit", "this machine has no GPU"
-    if not find_fetched(str(find_recipe("sam3").base_model)):
-        return "owlvit", "SAM 3's weights are not here (see `coach fetch-base sam3`)"
-    return "sam3", "this machine has a GPU and SAM 3's weights"
 
 
 @dataclass(frozen=True)
@@ -162,7 +152,7 @@ class Home:
             self.datasets.mkdir(parents=True, exist_ok=True)
             if path.exists():
                 return None
-            model, reason = (model, "you asked for it") if model else _first_model()
+            model, reason = (model, "you asked for it") if model else first_model()
             write_text(path, first_file(model, reason))
         except OSError as error:
             raise SetupError(

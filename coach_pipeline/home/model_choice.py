@@ -4,9 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from coach_pipeline.contract.errors import SettingsError
+from coach_pipeline.contract.params import Params
 from coach_pipeline.datasets.layouts import Layout
 from coach_pipeline.execution.base_weights import find_fetched
-from coach_pipeline.home.settings import Layer, merge_settings
+from coach_pipeline.home.settings import Layer, merge_params, merge_settings
 from coach_pipeline.recipes.base import AnyRecipe
 from coach_pipeline.recipes.catalogue import AUTO, find_recipe
 from coach_pipeline.runtime.devices import find_gpus
@@ -51,11 +52,24 @@ def recommend(layout: Layout, layers: Sequence[Layer]) -> tuple[str, str]:
     """What `auto` trains, and why."""
     if layout.kind in _OF_LAYOUT:
         return _OF_LAYOUT[layout.kind], layout.reason
-    if any(
-        isinstance(given := layer.values.get("params"), dict) and given.get("prompts")
-        for layer in layers
-    ):
-        if find_gpus() and find_fetched(str(find_recipe("sam3").base_model)):
-            return "sam3", "`prompts` are set, and this machine has a GPU and SAM 3's weights"
-        return "owlvit", "`prompts` are set, and SAM 3 needs a GPU and its weights"
+    given = (layer.values.get("params") for layer in layers)
+    if any(isinstance(params, dict) and params.get("prompts") for params in given):
+        name, reason = first_model()
+        return name, f"`prompts` are set, and {reason}"
     return "compact", f"{layout.reason}, and it learns those in minutes, on a CPU or a GPU"
+
+
+def prompted_model(layers: Sequence[Layer]) -> tuple[AnyRecipe, Params]:
+    """For pre-labelling by text, whatever the folder's layout."""
+    if (name := merge_settings(layers).model) == AUTO:
+        return (recipe := find_recipe(first_model()[0])), recipe.params_type()
+    return (recipe := find_recipe(name)), merge_params(layers, recipe.params_type)
+
+
+def first_model() -> tuple[str, str]:
+    """The best text-prompted detector for this machine, and why."""
+    if not find_gpus():
+        return "owlvit", "this machine has no GPU"
+    if not find_fetched(str(find_recipe("sam3").base_model)):
+        return "owlvit", "SAM 3's weights are not here (see `coach fetch-base sam3`)"
+    return "sam3", "this machine has a GPU and SAM 3's weights"

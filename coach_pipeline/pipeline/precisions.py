@@ -54,7 +54,7 @@ def choose_precisions(active: ActiveRun, folder: ModelFolder) -> Manifest:
 
 
 def _title(scores: dict[str, Overall]) -> str:
-    return next(iter(scores["fp32"])).upper()
+    return next(iter(scores["fp32"])).upper().replace("SYNTHETIC_", "Synthetic ")
 
 
 def loses_little(ours: Overall, exact: Overall) -> bool:

@@ -10,6 +10,7 @@ from coach_pipeline.contract.json_files import write_json
 from coach_pipeline.contract.manifest import Manifest
 from coach_pipeline.datasets.index.listing import UNLABELLED_FOLDERS, find_images
 from coach_pipeline.execution.device_queue import acquire_device
+from coach_pipeline.home.model_choice import prompted_model
 from coach_pipeline.pipeline.export import lineage_of
 from coach_pipeline.pipeline.project import Project
 from coach_pipeline.pipeline.training import make_plan
@@ -109,7 +110,7 @@ def _checked(project: Project, out: Path) -> Path:
 
 def zero_shot_model(project: Project) -> tuple[ModelFolder, float]:
     """The base weights as a model, and its threshold."""
-    recipe, params, context = project.recipe, project.params(), project.context
+    (recipe, params), context = prompted_model(project.layers), project.context
     if not recipe.zero_shot:
         raise SettingsError(
             "Only a text-prompted detector can pre-label untuned. Set `model` to owlvit or sam3."

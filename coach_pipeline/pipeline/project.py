@@ -44,23 +44,21 @@ class Project:
         self.folder = folder or home.dataset(name)
         self.emit: Listener = ignore
         self._runs = home.runs(name).resolve()
-        self._layers = [home.layer(), read_layer(self.folder), Layer("Run config", overrides)]
-        self.settings = merge_settings(self._layers)
+        self.layers = [home.layer(), read_layer(self.folder), Layer("Run config", overrides)]
+        self.settings = merge_settings(self.layers)
         self._resumed = self._adopt_last_run() if self.settings.resume else None
         self._active: ActiveRun | None = None
 
     @cached_property
     def _choice(self) -> ModelChoice:
-        return choose_model(
-            self._layers, lambda: find_layout(self.folder, self.settings.good_classes)
-        )
+        return choose_model(self.layers, lambda: find_layout(self.folder, self.settings))
 
     @property
     def recipe(self) -> AnyRecipe:
         return self._choice.recipe
 
     def params(self) -> Params:
-        return merge_params(self._layers, self.recipe.params_type)
+        return merge_params(self.layers, self.recipe.params_type)
 
     @cached_property
     def dataset(self) -> Dataset:
@@ -133,18 +131,18 @@ class Project:
             raise SettingsError(f"{self._runs} holds no run to resume. Train without `resume`.")
         job = run.job()
         own = {"model": job.recipe, "processes": job.processes, "params": job.params}
-        *stored, overrides = self._layers
+        *stored, overrides = self.layers
         if (model := overrides.values.get("model", AUTO)) not in (AUTO, job.recipe):
             raise SettingsError(
                 f"{run.folder} is a run of {job.recipe}, not {model}. Train without `resume`."
             )
-        self._layers = [Layer(layer.origin, {**layer.values, "params": {}}) for layer in stored]
-        self._layers += [
+        self.layers = [Layer(layer.origin, {**layer.values, "params": {}}) for layer in stored]
+        self.layers += [
             Layer(str(run.folder / files.JOB), own),
             overrides,
             Layer("resume", {"model": job.recipe}),
         ]
-        self.settings = merge_settings(self._layers)
+        self.settings = merge_settings(self.layers)
         return run
 
     def _run_doing(self, job: Job, interrupted_id: str | None) -> Run | None:

@@ -5,7 +5,7 @@ from coach_pipeline.recipes.base import Recipe, TrainerImage
 from coach_pipeline.runtime.inspectors import AnomalyModel
 from coach_pipeline.tasks.anomaly.task import ANOMALY
 
-RECIPE = Recipe(
+Anomaly = RECIPE = Recipe(
     "anomaly",
     ANOMALY,
     PatchParams,

@@ -5,7 +5,7 @@ from coach_pipeline.recipes.base import Recipe, TrainerImage
 from coach_pipeline.runtime.inspectors import ClassifierModel
 from coach_pipeline.tasks.classification.task import CLASSIFICATION
 
-RECIPE = Recipe(
+Classifier = RECIPE = Recipe(
     "classifier",
     CLASSIFICATION,
     PatchParams,

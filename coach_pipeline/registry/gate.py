@@ -12,7 +12,7 @@ from coach_pipeline.tasks.options import EvaluationOptions
 from coach_pipeline.tasks.scores import Estimate, Objection, Scores, Waivable
 
 _ROUNDING = 1e-9
-_TRAIN_MORE = "Check the labels with `coach check`, add images, or raise num_epochs."
+_TRAIN_MORE = "Check the labels with `coach check`, add images, or train for longer."
 _FORCE = "If that is intended, run `coach models promote --force`."
 
 

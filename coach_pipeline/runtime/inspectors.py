@@ -14,7 +14,7 @@ from coach_pipeline.runtime.model import Model
 from coach_pipeline.runtime.prefetch import prefetched
 from coach_pipeline.runtime.session import OnnxSession, Sessions
 from coach_pipeline.vision.images import ImageSource, open_image
-from coach_pipeline.vision.inspections import Anomaly, Classification, Inspection
+from coach_pipeline.vision.inspections import AnomalyResult, Classification, Inspection
 from coach_pipeline.vision.patch_grid import InspectorDescription
 
 _MAX_CALLS = 4
@@ -65,9 +65,11 @@ class Inspector(Model, Generic[Result]):
     ) -> Result: ...
 
 
-class AnomalyModel(Inspector[Anomaly]):
-    def _result(self, outputs: dict[str, Any], score: float, size_wh: tuple[int, int]) -> Anomaly:
-        return Anomaly(score, self.description.threshold, size_wh, outputs["heatmap"])
+class AnomalyModel(Inspector[AnomalyResult]):
+    def _result(
+        self, outputs: dict[str, Any], score: float, size_wh: tuple[int, int]
+    ) -> AnomalyResult:
+        return AnomalyResult(score, self.description.threshold, size_wh, outputs["heatmap"])
 
 
 class ClassifierModel(Inspector[Classification]):

@@ -73,7 +73,7 @@ class Classification(Inspection):
 
 
 @dataclass(frozen=True, eq=False)
-class Anomaly(Inspection):
+class AnomalyResult(Inspection):
     """Its heat map is each place's distance from the good parts, on the scale of the score."""
 
     @cached_property

@@ -10,10 +10,20 @@ from typing import Any
 
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import CLIPTokenizer, OwlViTConfig, OwlViTForObjectDetection, Sam3Config
+from transformers import (
+    CLIPTokenizer,
+    Dinov2Config,
+    Dinov2Model,
+    OwlViTConfig,
+    OwlViTForObjectDetection,
+    Sam3Config,
+)
 from transformers.models.sam3.modeling_sam3 import Sam3Model
 
 from coach_trainer.job.session import RecipeTrainer, Session
+from coach_trainer.recipes.anomaly import AnomalyTrainer
+from coach_trainer.recipes.classifier import ClassifierTrainer
+from coach_trainer.recipes.compact.recipe import recipe as compact_recipe
 from coach_trainer.recipes.owlvit import recipe as owlvit_recipe
 from coach_trainer.recipes.sam3.model import recipe as sam3_recipe
 
@@ -38,9 +48,54 @@ def sam3(session: Session) -> RecipeTrainer:
     return sam3_recipe(_with_base(session, save_small_sam3))
 
 
+def compact(session: Session) -> RecipeTrainer:
+    return compact_recipe(_with_base(session, save_small_mobilenet))
+
+
+def anomaly(session: Session) -> RecipeTrainer:
+    return AnomalyTrainer(_with_base(session, save_small_dinov2))
+
+
+def classifier(session: Session) -> RecipeTrainer:
+    return ClassifierTrainer(_with_base(session, save_small_dinov2))
+
+
 def _with_base(session: Session, save: Callable[[Path], Path]) -> Session:
     """The weights are seeded, so each process and step saves the same."""
     return replace(session, base=save(Path(tempfile.mkdtemp(dir=session.cache))))
+
+
+def save_small_dinov2(folder: Path) -> Path:
+    torch.manual_seed(0)
+    config = Dinov2Config(hidden_size=64, num_hidden_layers=2, num_attention_heads=2)
+    Dinov2Model(config).save_pretrained(folder)
+    return folder
+
+
+def save_small_mobilenet(folder: Path) -> Path:
+    """With timm's names, and one block in each stage."""
+    torch.manual_seed(0)
+    weights = {}
+
+    def add(conv: str, norm: str, outputs: int, inputs: int, kernel: int) -> None:
+        weights[f"{conv}.weight"] = (
+            torch.randn(outputs, inputs, kernel, kernel) / kernel / inputs**0.5
+        )
+        for part, value in {"weight": 1.4, "bias": 0, "running_mean": 0, "running_var": 1}.items():
+            weights[f"{norm}.{part}"] = torch.full([outputs], float(value))
+
+    add("conv_stem", "bn1", inputs := 16, 3, 3)
+    for stage, outputs in enumerate((16, 24, 40, 80, 112, 160)):
+        block = f"blocks.{stage}.0"
+        add(f"{block}.conv_pw", f"{block}.bn1", outputs, inputs, 1)
+        add(f"{block}.conv_dw", f"{block}.bn2", outputs, 1, 3)
+        add(f"{block}.conv_pwl", f"{block}.bn3", inputs := outputs, outputs, 1)
+    for part in ("reduce", "expand"):
+        weights[f"{block}.se.conv_{part}.weight"] = torch.randn(outputs, outputs, 1, 1) / outputs
+        weights[f"{block}.se.conv_{part}.bias"] = torch.ones(outputs)
+    save_file(weights, folder / "model.safetensors")
+    (folder / "config.json").write_text("{}")
+    return folder
 
 
 def save_tokenizer(folder: Path) -> None:

@@ -22,9 +22,10 @@ from coach_trainer.export.precisions import to_fp16
 from tests.gpu import cuda_stubs
 from tests.support.helpers import ROOT, run
 
-RECIPES = ["owlvit", "sam3", "trm"]
+RECIPES = ["compact", "anomaly", "classifier", "owlvit", "sam3", "trm"]
+IN_FP16 = ["compact", "anomaly", "owlvit", "sam3"]
 GRAPHS = [(name, files.ONNX) for name in RECIPES]
-GRAPHS += [(name, files.GRAPHS["fp16"]) for name in ("owlvit", "sam3")]
+GRAPHS += [(name, files.GRAPHS["fp16"]) for name in IN_FP16]
 _BARE = """
 import socket, sys
 sys.modules.update(dict.fromkeys(["dagster", "optuna", "pandas"]))
@@ -47,7 +48,7 @@ def exported(plain_command):
     done, folder = plain_command
     assert done.returncode == 0, done.stdout + done.stderr
     runs = {path.parent.name: path for path in folder.glob("coach-*/*/run")}
-    for name in ("owlvit", "sam3"):
+    for name in IN_FP16:
         save_variant(runs[name], files.GRAPHS["fp16"], to_fp16)
     return runs
 
@@ -107,7 +108,8 @@ def test_uint8_is_cast_before_anything_else_as_tensorrt_needs(exported, name, gr
 
 
 @pytest.mark.parametrize(
-    ("name", "visible", "ordinal"), [*((name, "0,1", 1) for name in RECIPES), ("owlvit", "1", 0)]
+    ("name", "visible", "ordinal"),
+    [*((name, "0,1", 1) for name in ("compact", "owlvit", "sam3", "trm")), ("owlvit", "1", 0)],
 )
 def test_a_run_on_gpu_1_is_scored_there(exported, on_stubs, stubs, name, visible, ordinal):
     script = """if True:

@@ -10,9 +10,20 @@ import pytest
 import torch
 from transformers import PreTrainedModel
 
-from coach_pipeline import LoraPreset, OwlVitParams, Sam3Params, SetupError, TrmParams
+from coach_pipeline import (
+    CompactParams,
+    LoraPreset,
+    OwlVitParams,
+    Sam3Params,
+    SetupError,
+    TrmParams,
+)
 from coach_pipeline.contract import files
+from coach_pipeline.contract.recipes.patches import PatchParams
+from coach_pipeline.recipes.catalogue import find_recipe
+from coach_pipeline.tasks.detection.synthetic import write_sorted_parts
 from coach_pipeline.vision import detector_graph
+from coach_trainer import small_models
 from coach_trainer.job.steps import confirm_device
 from coach_trainer.loop.precision import autocast, low_precision
 from coach_trainer.recipes import owlvit
@@ -23,6 +34,7 @@ from tests.support.helpers import TINY_TRM, edit_labels, read_json
 from tests.support.sessions import make_session
 
 RECIPES = {
+    "compact": (small_models.compact, CompactParams(image_size=64)),
     "owlvit": (owlvit.recipe, OwlVitParams(image_size=192, lora_layers=1, views=1)),
     "sam3": (sam3.recipe, Sam3Params(views=1, negative_prompts=1)),
     "sam3 full": (sam3.recipe, Sam3Params(lora_preset=LoraPreset.FULL, negative_prompts=0)),
@@ -35,10 +47,11 @@ RECIPES = {
 def session_for(request, tmp_path, dataset, sudoku):
     def make(name):
         kind = name.split()[0]
-        base = None if kind == "trm" else request.getfixturevalue(f"small_{kind}")
-        data = dataset if base else sudoku
+        base = request.getfixturevalue(f"small_{kind}") if kind in ("owlvit", "sam3") else None
+        data = sudoku if kind == "trm" else dataset
         run, params = tmp_path / "run", RECIPES[name][1]
         session = make_session(run, params, base=base, dataset=data, device="cuda")
+        session.cache.mkdir(exist_ok=True)
         return replace(session, device=DEVICE)
 
     return make
@@ -68,8 +81,11 @@ def test_the_stand_in_finds_a_tensor_that_was_left_on_the_cpu():
 
 @pytest.mark.parametrize(
     ("name", "capability", "dtype"),
-    [(name, (8, 6), torch.bfloat16) for name in ("owlvit", "sam3", "trm")]
-    + [(name, (7, 5), torch.float16) for name in ("owlvit", "sam3 full", "trm attention")],
+    [(name, (8, 6), torch.bfloat16) for name in ("compact", "owlvit", "sam3", "trm")]
+    + [
+        (name, (7, 5), torch.float16)
+        for name in ("compact", "owlvit", "sam3 full", "trm attention")
+    ],
     ids=str,
 )
 def test_a_recipe_computes_its_losses_and_validates_on_cuda_offline(
@@ -91,6 +107,17 @@ def test_a_recipe_computes_its_losses_and_validates_on_cuda_offline(
     assert not lookups
 
 
+def test_anomaly_is_fitted_on_cuda(tmp_path):
+    write_sorted_parts(tmp_path / "parts", 8)
+    session = make_session(tmp_path / "run", PatchParams(image_size=56), device="cuda")
+    session.cache.mkdir()
+    find_recipe("anomaly").read_dataset(tmp_path / "parts").write(session.run / files.DATASET)
+    with fake_cuda():
+        trainer = small_models.anomaly(replace(session, device=DEVICE))
+        assert trainer.fit()["patches_kept"] > 0
+        assert trainer.model.bank.is_cuda
+
+
 @pytest.mark.parametrize("name", ["owlvit", "sam3"])
 def test_with_transformers_default_a_detector_on_cuda_would_go_online(
     session_for, lookups, name, monkeypatch
@@ -107,7 +134,7 @@ def test_with_transformers_default_a_detector_on_cuda_would_go_online(
     assert lookups
 
 
-@pytest.mark.parametrize("name", ["owlvit", "sam3", "trm"])
+@pytest.mark.parametrize("name", ["compact", "owlvit", "sam3", "trm"])
 def test_an_export_from_cuda_leaves_nothing_there_to_trace(session_for, name, monkeypatch):
     class Traced(Exception):
         pass
@@ -117,7 +144,7 @@ def test_an_export_from_cuda_leaves_nothing_there_to_trace(session_for, name, mo
         if "input_ids" not in inputs or name == "trm":  # Not the text encoder, which comes first.
             raise Traced({output.device.type for output in outputs})
 
-    for module in ("detection.export", "recipes.trm.recipe"):
+    for module in ("detection.export", "export.image_graph", "recipes.trm.recipe"):
         monkeypatch.setattr(f"coach_trainer.{module}.trace", trace)
     session = session_for(name)
     with fake_cuda():

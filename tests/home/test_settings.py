@@ -14,7 +14,7 @@ from coach_pipeline import (
     SettingsError,
 )
 from coach_pipeline.cli.overrides import check_overrides, parse_assignments
-from coach_pipeline.home import layout
+from coach_pipeline.home import model_choice
 from coach_pipeline.home.layout import Home
 from coach_pipeline.home.settings import merge_params, merge_settings, read_layer
 from coach_pipeline.pipeline.project import Project
@@ -158,8 +158,8 @@ def test_a_context_is_checked_at_once(options):
     [([], "x", "owlvit"), (["GPU 0"], None, "owlvit"), (["GPU 0"], "x", "sam3")],
 )
 def test_first_use_chooses_the_model_and_says_so(home, monkeypatch, gpus, fetched, model):
-    monkeypatch.setattr(layout, "find_gpus", lambda: gpus)
-    monkeypatch.setattr(layout, "find_fetched", lambda _: fetched)
+    monkeypatch.setattr(model_choice, "find_gpus", lambda: gpus)
+    monkeypatch.setattr(model_choice, "find_fetched", lambda _: fetched)
     assert f"with the model {model}" in Home().create()
     assert merge_settings([read_layer(home)]).model == model
     assert Home().create() is None

@@ -9,7 +9,15 @@ import pytest
 from PIL import Image, ImageDraw
 from playwright.sync_api import sync_playwright
 
-from coach_pipeline import InputError, load_model
+from coach_pipeline import (
+    Anomaly,
+    GoodParts,
+    InputError,
+    PatchParams,
+    RunContext,
+    Trainer,
+    load_model,
+)
 from tests.support.helpers import coach, read_json, run, train
 
 pytestmark = [pytest.mark.podman, pytest.mark.weights]
@@ -119,6 +127,15 @@ def test_evaluate_uses_the_models_own_threshold(anomaly):
     result = json.loads(coach("evaluate", trained.folder, data, "--split=test", "--json").stdout)
     for name in ("auroc", "false_reject_rate"):
         assert result["metrics"][name] == trained.result["metrics"][f"test_{name}"]
+
+
+def test_the_library_finds_the_same_work_done(anomaly):
+    data, trained = anomaly
+    context = RunContext(trained.folder, cache_dir=trained.home / "cache")
+    events = Trainer().train(
+        Anomaly, GoodParts.validate(data), context, PatchParams(image_size=126)
+    )
+    assert "already done" in str(list(events))
 
 
 def test_the_classifier_names_the_defect_and_looks_at_it(classifier):

@@ -8,7 +8,7 @@ from coach_pipeline.tasks.classification.task import CLASSIFICATION
 from coach_pipeline.tasks.inspection.parts import Parts
 from coach_pipeline.tasks.intervals import auroc, share_above
 from coach_pipeline.tasks.options import EvaluationOptions, Goal
-from coach_pipeline.vision.inspections import Anomaly, Classification
+from coach_pipeline.vision.inspections import AnomalyResult, Classification
 from coach_pipeline.vision.labels import Annotation, Sample, SortedSplit
 from coach_pipeline.vision.masks import encode_mask
 
@@ -80,7 +80,7 @@ def test_the_label_agrees_with_the_verdict():
 def test_a_rejected_part_always_has_a_region_and_a_passed_one_never():
     patches = np.zeros((5, 5), np.float32)
     patches[1, 3] = 0.5
-    (region,) = Anomaly(0.5, 0.5, (100, 50), patches).regions
+    (region,) = AnomalyResult(0.5, 0.5, (100, 50), patches).regions
     assert np.mean(np.reshape(region.box, (2, 2)), axis=0) == pytest.approx([70, 15], abs=1)
-    assert len(Anomaly(0.3, 0.4, (100, 50), patches).regions) == 0
-    assert Anomaly(float("nan"), 0.4, (100, 50), patches).verdict == "nok"
+    assert len(AnomalyResult(0.3, 0.4, (100, 50), patches).regions) == 0
+    assert AnomalyResult(float("nan"), 0.4, (100, 50), patches).verdict == "nok"

@@ -6,18 +6,17 @@ import pytest
 import torch
 from PIL import Image
 
-from coach_pipeline import Compact, CompactParams, SettingsError
+from coach_pipeline import CompactParams, SettingsError
 from coach_pipeline.contract.hashes import file_sha256
-from coach_pipeline.execution.base_weights import find_fetched
 from coach_pipeline.vision.labels import Annotation, LabelledImages, Sample, Split
 from coach_pipeline.vision.masks import encode_mask
+from coach_trainer import small_models
 from coach_trainer.cache import ArrayStore
 from coach_trainer.job.steps import _time_limit_news
 from coach_trainer.loop import Loop, clock
 from coach_trainer.loop.weights import copy_weights, write_weights
 from coach_trainer.recipes.compact.crops import Cropper
 from coach_trainer.recipes.compact.plan import make_plan
-from coach_trainer.recipes.compact.recipe import recipe
 from coach_trainer.recipes.compact.sampling import Sampler
 from tests.support.sessions import make_session
 from tests.support.training_tasks import Line, fit, of_type
@@ -112,13 +111,13 @@ def trainer_for(tmp_path, classes, outlined=True):
     ]
     split = Split(category_ids=list(range(len(classes))), samples=samples)
     params = CompactParams(image_size=64, num_epochs=1, epoch_size=6, batch_size=1)
-    session = make_session(tmp_path / "run", params, base=find_fetched(Compact.base_model))
+    session = make_session(tmp_path / "run", params)
+    session.cache.mkdir(exist_ok=True)
     labels = LabelledImages(classes=classes, splits={"train": split, "valid": split})
     labels.write(session.run / "dataset.json")
-    return recipe(session)
+    return small_models.compact(session)
 
 
-@pytest.mark.weights
 @pytest.mark.parametrize("classes", [1, 200])
 def test_odd_datasets_train(tmp_path, classes):
     history = Loop(
@@ -128,7 +127,6 @@ def test_odd_datasets_train(tmp_path, classes):
     assert "mask_ap" in history.best.metrics
 
 
-@pytest.mark.weights
 def test_a_warm_start_matches_classes_by_name(tmp_path):
     old = trainer_for(tmp_path, ["pit", "scratch"], outlined=False).model
     old.classify.out.bias.data = torch.tensor([1.0, 2.0])

@@ -38,7 +38,7 @@ def read(tree: Tree, options: DatasetOptions) -> list[Part]:
     )
     for image in images:
         name = names[folder_of(image)]
-        if not name or {name, options.rename.get(name)} & set(options.ignore):
+        if not options.new_name(name):
             continue
         label = Label(classes.index(name), _WHOLE)
         entry = Entry(image, image, image, mask_of.get(image, image), labels=[label])

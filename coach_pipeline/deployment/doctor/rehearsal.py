@@ -21,13 +21,17 @@ from coach_pipeline.recipes.base import TrainerImage
 from coach_pipeline.recipes.catalogue import find_recipe
 from coach_pipeline.registry.gate import GateRules
 from coach_pipeline.runtime.model_folder import ModelFolder
-from coach_pipeline.tasks.detection.synthetic import write_synthetic_scratches
+from coach_pipeline.tasks.detection.synthetic import write_sorted_parts, write_synthetic_scratches
 from coach_pipeline.tasks.sequences.sudoku import write_sudoku
 
 _SCRATCHES = partial(write_synthetic_scratches, train=4, valid=2, boldness=3)
+_SORTED = partial(write_sorted_parts, count=10)
 _ALWAYS = {"num_epochs": 2, "mixed_precision": True}
 # Each recipe's dataset and parameters. Its small base is in coach_trainer.small_models.
 SMALL: dict[str, tuple[Callable[[Path], None], dict[str, Any]]] = {
+    "compact": (_SCRATCHES, {"image_size": 128, "epoch_size": 8}),
+    "anomaly": (_SORTED, {"image_size": 112}),
+    "classifier": (_SORTED, {"image_size": 112}),
     "owlvit": (_SCRATCHES, {"image_size": 192, "lora_layers": 1}),
     "sam3": (_SCRATCHES, {}),
     "trm": (partial(write_sudoku, train=64, held_out=16), {"batch_size": 32, "layers": 1}),
@@ -80,6 +84,8 @@ class Rehearsal:
         dataset = active.recipe.read_dataset(self._data)
         train(active, make_plan(active.recipe, dataset, active.context, self._params, active.emit))
         job, results = (record := active.run.record()).job, record.results
+        if "steps" not in results:
+            return f"Fitted to {results['images']} images on {job.device} ({job.runner})."
         if failure := results.get("capture_failure"):
             raise ModelError(f"Capture failed ({failure}). Leave `capture` off.")
         memory = results.get("peak_gpu_memory_gb", results["peak_memory_gb"])
@@ -91,7 +97,9 @@ class Rehearsal:
     def export(self) -> str:
         manifest = export(self._active)
         for choice in manifest.fields.get("precisions", {}).values():
-            if broken := [name for name, of in choice["scores"].items() if of["ap"] is None]:
+            if broken := [
+                name for name, of in choice["scores"].items() if set(of.values()) == {None}
+            ]:
                 raise ModelError(f"The {broken[0]} graph gives NaN. Set `precisions: []`.")
         worst = max(v for k, v in (manifest.parity or {}).items() if k.endswith("_difference"))
         return f"ONNX Runtime is within {worst:.1e} of PyTorch."

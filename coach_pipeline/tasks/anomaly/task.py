@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from coach_pipeline.datasets.sorted_reading import GoodPartsReader
 from coach_pipeline.reporting.summary import Summary, Value
 from coach_pipeline.runtime.inspectors import Inspector
 from coach_pipeline.tasks.anomaly import thresholds
@@ -13,12 +12,13 @@ from coach_pipeline.tasks.anomaly.pixels import score_pixels
 from coach_pipeline.tasks.anomaly.synthetic import with_defect
 from coach_pipeline.tasks.base import Assessment, Evidence
 from coach_pipeline.tasks.inspection import report
+from coach_pipeline.tasks.inspection.dataset import GoodParts
 from coach_pipeline.tasks.inspection.parts import Parts, Predictions, percent
 from coach_pipeline.tasks.inspection.task import InspectionTask, inspect_all
 from coach_pipeline.tasks.intervals import auroc, share
 from coach_pipeline.tasks.options import EvaluationOptions
 from coach_pipeline.tasks.scores import Estimate, Threshold
-from coach_pipeline.vision.inspections import Anomaly
+from coach_pipeline.vision.inspections import AnomalyResult
 from coach_pipeline.vision.labels import Sample, SortedSplit
 
 _SYNTHETIC = 20  # Images that get a synthetic defect.
@@ -26,7 +26,7 @@ _SYNTHETIC = 20  # Images that get a synthetic defect.
 
 class AnomalyTask(InspectionTask):
     name = "anomaly"
-    reader = GoodPartsReader
+    dataset_type = GoodParts
     advice = "Add good images, take faulty ones out of them, or raise image_size for small defects."
 
     def predict(self, model: Inspector[Any], split: SortedSplit) -> Predictions:
@@ -50,9 +50,13 @@ class AnomalyTask(InspectionTask):
     ) -> Threshold:
         return thresholds.choose(Parts.of(split, predictions), options.false_reject_rate)[0]
 
-    def restore(self, prediction: dict[str, Any], sample: Sample, threshold: float) -> Anomaly:
+    def restore(
+        self, prediction: dict[str, Any], sample: Sample, threshold: float
+    ) -> AnomalyResult:
         patch_map = np.array(prediction["patch_map"], np.float32)
-        return Anomaly(prediction["score"], threshold, (sample.width, sample.height), patch_map)
+        return AnomalyResult(
+            prediction["score"], threshold, (sample.width, sample.height), patch_map
+        )
 
     def add_details(
         self, assessment: Assessment, evidence: Evidence, threshold: Threshold

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from coach_pipeline.datasets.sorted_reading import ClassReader
 from coach_pipeline.reporting.summary import Summary, Value
 from coach_pipeline.tasks.base import Assessment, Evidence
 from coach_pipeline.tasks.inspection import report
+from coach_pipeline.tasks.inspection.dataset import ClassFolders
 from coach_pipeline.tasks.inspection.parts import Parts, Predictions
 from coach_pipeline.tasks.inspection.task import InspectionTask
 from coach_pipeline.tasks.intervals import auroc
@@ -25,7 +25,7 @@ _MATRIX_CLASSES, _BINS = 20, 5
 
 class ClassificationTask(InspectionTask):
     name = "classification"
-    reader = ClassReader
+    dataset_type = ClassFolders
     advice = "Check the folders for mistakes, add images, or raise image_size for small defects."
 
     def own_fields(self, result: Classification) -> dict[str, Any]:

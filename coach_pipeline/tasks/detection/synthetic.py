@@ -42,12 +42,26 @@ def write_synthetic_scratches(
             (partial / split / ROBOFLOW_FILE).write_text(json.dumps(coco))
 
 
+def write_sorted_parts(folder: Path, count: int) -> None:
+    """So many parts in each of ok/ and nok/."""
+    random = np.random.default_rng(0)
+    for name in ("ok", "nok"):
+        (folder / name).mkdir(parents=True)
+        for number in range(count):
+            image = _draw_part(random, 3)[0] if name == "nok" else _brushed_metal(random)
+            image.save(folder / name / f"synthetic_{number:03}.jpg", quality=90)
+
+
+def _brushed_metal(random: np.random.Generator) -> Image.Image:
+    brushing = random.normal(0, 6, (_HEIGHT, 1)) + random.normal(0, 3, (_HEIGHT, _WIDTH))
+    light = np.linspace(random.uniform(110, 170), random.uniform(110, 170), _WIDTH)
+    return Image.fromarray((light + brushing).clip(0, 255).astype(np.uint8)).convert("RGB")
+
+
 def _draw_part(
     random: np.random.Generator, boldness: float
 ) -> tuple[Image.Image, list[dict[str, Any]]]:
-    brushing = random.normal(0, 6, (_HEIGHT, 1)) + random.normal(0, 3, (_HEIGHT, _WIDTH))
-    light = np.linspace(random.uniform(110, 170), random.uniform(110, 170), _WIDTH)
-    image = Image.fromarray((light + brushing).clip(0, 255).astype(np.uint8)).convert("RGB")
+    image = _brushed_metal(random)
     defects = []
     # At most one defect to a quarter of the part, so that none hides another.
     for quarter in random.permutation(4)[: random.integers(1, 4)]:

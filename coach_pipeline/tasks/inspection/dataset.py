@@ -1,23 +1,35 @@
 """Images that are sorted into folders."""
 
+import os
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, Self
 
 from coach_pipeline.contract.hashes import json_sha256
 from coach_pipeline.datasets.index.listing import list_files
+from coach_pipeline.datasets.options import DatasetOptions
 from coach_pipeline.datasets.reading import ReadOptions
-from coach_pipeline.datasets.sorted_reading import SortedReader
+from coach_pipeline.datasets.sorted_reading import ClassReader, GoodPartsReader, SortedReader
 from coach_pipeline.reporting.summary import Summary, Value
 
 
 class SortedDataset:
-    def __init__(self, kind: type[SortedReader], folder: Path, options: ReadOptions) -> None:
+    _reader: ClassVar[type[SortedReader]]
+
+    @classmethod
+    def validate(cls, folder: str | os.PathLike[str], **options: Any) -> Self:
+        """Raises DatasetError with all that is wrong. The options are coach.yaml's."""
+        (
+            dataset := cls(Path(folder), ReadOptions(DatasetOptions(**options)))
+        ).problems.raise_errors()
+        return dataset
+
+    def __init__(self, folder: Path, options: ReadOptions) -> None:
         """Whatever is wrong with it is in `problems`."""
-        reader = kind(folder, list_files(folder), replace(options, input_size=None))
+        reader = self._reader(folder, list_files(folder), replace(options, input_size=None))
         self.problems, self._format, self._good = reader.problems, reader.format, reader.good
         self._labels = reader.sorted_images()
 
@@ -52,3 +64,15 @@ class SortedDataset:
             "splits": {n: {"images": len(one.samples)} for n, one in self._labels.splits.items()},
             "problems": [asdict(problem) for problem in self.problems],
         }
+
+
+class GoodParts(SortedDataset):
+    """A dataset for `Anomaly`. Get one from `validate`."""
+
+    _reader = GoodPartsReader
+
+
+class ClassFolders(SortedDataset):
+    """A dataset for `Classifier`. Get one from `validate`."""
+
+    _reader = ClassReader

@@ -9,7 +9,6 @@ from coach_pipeline.contract.errors import InputError
 from coach_pipeline.contract.manifest import Manifest
 from coach_pipeline.datasets.checks.problems import Problems
 from coach_pipeline.datasets.reading import ReadOptions
-from coach_pipeline.datasets.sorted_reading import SortedReader
 from coach_pipeline.reporting.page import Sections
 from coach_pipeline.reporting.summary import Parity
 from coach_pipeline.runtime.inspectors import Inspector, Opener
@@ -32,7 +31,7 @@ _PREVIEWS = 6
 class InspectionTask(Task):
     unit = "images"
     formats = outputs.FORMATS
-    reader: type[SortedReader]
+    dataset_type: type[SortedDataset]
     advice: str  # What to try when the model is too weak.
 
     @abstractmethod
@@ -55,11 +54,11 @@ class InspectionTask(Task):
         """Adds its own scores and findings. Returns the page's tables, galleries and matrix."""
 
     def read_dataset(self, folder: Path, options: ReadOptions) -> SortedDataset:
-        (dataset := SortedDataset(self.reader, folder, options)).problems.raise_errors()
+        (dataset := self.dataset_type(folder, options)).problems.raise_errors()
         return dataset
 
     def check_dataset(self, folder: Path, options: ReadOptions) -> dict[str, Any]:
-        return SortedDataset(self.reader, folder, options).check()
+        return self.dataset_type(folder, options).check()
 
     def problems(self, dataset: SortedDataset) -> Problems:
         return dataset.problems

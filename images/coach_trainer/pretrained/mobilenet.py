@@ -12,7 +12,7 @@ from coach_trainer.job.session import Session
 from coach_trainer.pretrained.loading import unusable
 
 Weights = Mapping[str, Tensor]
-_DEPTHS = (1, 2, 3, 4, 2, 3)  # Blocks in each stage.
+_STAGES = 6
 _HALVING = (1, 2, 3, 5)  # The stages that begin with a stride of 2.
 _NORM_EPSILON = 1e-5
 
@@ -91,7 +91,8 @@ class MobileNet(nn.Module):
         super().__init__()
         stem = nn.Sequential(FoldedConv(weights, "conv_stem", "bn1", 2), nn.Hardswish(inplace=True))
         stages = []
-        for stage, depth in enumerate(_DEPTHS):
+        for stage in range(_STAGES):
+            depth = sum(n.startswith(f"blocks.{stage}.") and "conv_dw" in n for n in weights)
             strides = [2 if stage in _HALVING else 1] + [1] * (depth - 1)
             activation = nn.ReLU if stage < 3 else nn.Hardswish
             blocks = (
@@ -122,7 +123,12 @@ class MobileNet(nn.Module):
 
 def load_mobilenet(session: Session) -> MobileNet:
     try:
-        return MobileNet(load_file(f"{session.base}/model.safetensors"))
-    except (OSError, SafetensorError, KeyError) as error:
+        backbone = MobileNet(load_file(f"{session.base}/model.safetensors"))
+        if (
+            widths := tuple(x.shape[1] for x in backbone(torch.zeros(1, 3, 32, 32)))
+        ) != backbone.widths:
+            raise ValueError(f"its widths are {widths}")
+    except (OSError, SafetensorError, KeyError, RuntimeError, ValueError) as error:
         reason = f"it is not timm's mobilenetv3_large_100 ({error!r:.200})"
         raise unusable(session, reason) from error
+    return backbone
