@@ -30,7 +30,8 @@ class SortedReader(Reader):
         if not self._tree.images:
             self._tree.error("no-images", "", "There are no images here. Add some.")
             return None, []
-        return "folders", folders.read(self._tree, self._how.options)
+        options = self._how.options
+        return "folders", folders.read(self._tree, options.good_classes, options.new_name)
 
     def _class_of(self, sample: Sample) -> str:
         return self.labels.classes[sample.annotations[0].label]

@@ -38,14 +38,12 @@ def choose_model(layers: Sequence[Layer], layout_of_dataset: Callable[[], Layout
             raise SettingsError(f"{origin}: {error}") from None
     layout = layout_of_dataset()
     best, reason = recommend(layout, layers)
-    if name != AUTO and layout.kind in ("objects", "unknown"):
-        is_better = layout.kind == "objects" and best == "compact"
-        return ModelChoice(
-            find_recipe(name), f"The model is {name}. {_BETTER}" if is_better else None
-        )
-    return ModelChoice(
-        find_recipe(best), f"Chose {best}, because {reason}." if layout.kind != "unknown" else None
-    )
+    if layout.kind == "unknown":  # Reading it will say what is missing.
+        return ModelChoice(find_recipe(best if name == AUTO else name))
+    if name != AUTO and layout.kind == "objects":
+        note = f"The model is {name}. {_BETTER}" if best == "compact" else None
+        return ModelChoice(find_recipe(name), note)
+    return ModelChoice(find_recipe(best), f"Chose {best}, because {reason}.")
 
 
 def recommend(layout: Layout, layers: Sequence[Layer]) -> tuple[str, str]:

@@ -36,9 +36,13 @@ def auroc(good: ArrayLike, faulty: ArrayLike) -> Estimate:
 
 
 def share_above(rank: int, count: int) -> Estimate:
-    """The share of new values above the `rank`-th highest of `count`: a beta distribution."""
-    inner = (_GRID[1:] + _GRID[:-1]) / 2
-    log_density = (rank - 1) * np.log(inner) + (count - rank) * np.log1p(-inner)
-    mass = np.exp(log_density - log_density.max()).cumsum()
-    low, high = inner[mass.searchsorted(np.array([0.025, 0.975]) * mass[-1])].tolist()
-    return Estimate(rank / (count + 1), low, high)
+    """The share of new values above the `rank`-th highest of `count` (Clopper-Pearson)."""
+
+    def quantile(rank: int, level: float) -> float:
+        inner = (_GRID[1:] + _GRID[:-1]) / 2
+        log_density = (rank - 1) * np.log(inner) + (count - rank) * np.log1p(-inner)
+        mass = np.exp(log_density - log_density.max()).cumsum()
+        return float(inner[mass.searchsorted(level * mass[-1])])
+
+    low = quantile(rank - 1, 0.025) if rank > 1 else 0.0
+    return Estimate(rank / (count + 1), low, quantile(rank, 0.975))

@@ -37,14 +37,13 @@ def test_new_good_parts_are_rejected_as_often_as_promised(count, mean):
     chosen = [thresholds.choose(Parts(rng.random(count), NONE), 0.05) for _ in range(400)]
     rates, promise = np.array([1 - one.value for one, _ in chosen]), chosen[0][1]
     assert (rates.mean(), promise.value) == (pytest.approx(mean, rel=0.15), pytest.approx(mean))
-    assert np.mean((promise.low <= rates) & (rates <= promise.high)) == pytest.approx(
-        0.95, abs=0.03
-    )
+    assert np.mean((promise.low <= rates) & (rates <= promise.high)) >= 0.95
     assert ("cannot promise" in chosen[0][0].reason) == (count < 19)
 
 
-def test_the_promise_is_a_beta_distribution():
-    assert share_above(3, 50).high == pytest.approx(stats.beta.ppf(0.975, 3, 48), abs=1e-3)
+def test_the_promise_is_the_exact_binomial_interval():
+    ours, exact = share_above(3, 50), stats.binomtest(2, 50).proportion_ci()
+    assert (ours.low, ours.high) == pytest.approx(tuple(exact), abs=1e-3)
 
 
 def test_faulty_parts_raise_the_threshold_but_let_no_more_pass():

@@ -1,6 +1,7 @@
 """Labels as folders: each image has one class, as a box over all of it."""
 
 from collections import defaultdict
+from collections.abc import Callable, Collection
 
 from coach_pipeline.datasets.formats import parts
 from coach_pipeline.datasets.formats.mask_files import find_masks, read_values
@@ -9,18 +10,17 @@ from coach_pipeline.datasets.formats.parts import Category, Entry, Label, Part
 from coach_pipeline.datasets.index.folder_names import class_folders
 from coach_pipeline.datasets.index.split_names import split_of_folder
 from coach_pipeline.datasets.index.tree import Tree, folder_of
-from coach_pipeline.datasets.options import DatasetOptions
 from coach_pipeline.vision.masks import encode_mask
 
 GOOD = "good"  # The class of images in a dataset that has no class folders.
 _WHOLE = (0.0, 0.0, 1.0, 1.0)
 
 
-def read(tree: Tree, options: DatasetOptions) -> list[Part]:
+def read(tree: Tree, good: Collection[str], is_kept: Callable[[str], object]) -> list[Part]:
     masks = find_masks(tree)
     mask_of = {image: mask for mask, image in masks.items() if image}
     images = [image for image in tree.images if image not in masks]
-    folders = class_folders(images, options.good_classes)
+    folders = class_folders(images, good)
     try:
         names = {folder: name and parts.class_name(name) for folder, name in folders.items()}
     except ValueError as error:
@@ -38,7 +38,7 @@ def read(tree: Tree, options: DatasetOptions) -> list[Part]:
     )
     for image in images:
         name = names[folder_of(image)]
-        if not options.new_name(name):
+        if not (name and is_kept(name)):
             continue
         label = Label(classes.index(name), _WHOLE)
         entry = Entry(image, image, image, mask_of.get(image, image), labels=[label])
