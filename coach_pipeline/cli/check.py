@@ -40,8 +40,8 @@ def check(folder: Path, model: str | None, assignments: Sequence[str], as_json: 
         result["advice"] = [f"The recommended model is {best}, because {reason}."]
     if result.get("has_masks") is False:
         result["advice"].append("The labels are boxes alone, so it will give no masks.")
-    elif result.get("has_masks") and recipe.name == "owlvit":
-        result["advice"].append("The labels have masks, but owlvit will give none.")
+    elif result.get("has_masks") and not recipe.has_masks:
+        result["advice"].append(f"The labels have masks, but {recipe.name} will give none.")
     if as_json:
         print_json(result)
     else:

@@ -41,7 +41,7 @@ def choose_model(layers: Sequence[Layer], layout_of_dataset: Callable[[], Layout
     if layout.kind == "unknown":  # Reading it will say what is missing.
         return ModelChoice(find_recipe(best if name == AUTO else name))
     if name != AUTO and layout.kind == "objects":
-        note = f"The model is {name}. {_BETTER}" if best == "compact" else None
+        note = f"The model is {name}. {_BETTER}" if best != first_model()[0] else None
         return ModelChoice(find_recipe(name), note)
     return ModelChoice(find_recipe(best), f"Chose {best}, because {reason}.")
 

@@ -52,6 +52,7 @@ class Recipe(Generic[M]):
     untuned_params: tuple[str, ...] | None = None
     zero_shot: ZeroShot | None = None
     has_untuned: bool = True  # Whether the model is worth scoring before it is trained.
+    has_masks: bool = True  # For a detector: whether it learns masks, where the labels have them.
     cpu_processes: int = 1  # By default, where there are that many cores.
 
     def load(

@@ -13,5 +13,6 @@ OwlVit = RECIPE = Recipe(
     DetectorModel,
     base_model="google/owlvit-base-patch32",
     untuned_params=("image_size",),
+    has_masks=False,
     zero_shot=ZeroShot({"image_size": 768}, threshold=0.1),
 )

@@ -107,9 +107,8 @@ def test_the_wheel_follows_the_released_manual(wheel, tmp_path):
     """An example that today's manual has word for word is run as today's."""
     release = unpack(RELEASE, tmp_path / "stored").folder / "release"
     pages, today = sorted(release.rglob("*.md")), {example.text for example in manual.examples()}
-    runnable = [
-        e for page in (*manual.ON_IMAGES, *manual.ON_PUZZLES) for e in manual.runnable(page, pages)
-    ]
+    followed = ("README", *manual.ON_IMAGES, *manual.ON_PUZZLES)
+    runnable = [e for page in followed for e in manual.runnable(page, pages)]
     assert len(runnable) > 10
     wheel.follow(example for example in runnable if example.text not in today)
     assert manual.examples([release / "README.md"])[2].text in today  # It needs SAM 3.
