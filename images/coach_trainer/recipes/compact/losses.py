@@ -12,7 +12,7 @@ from coach_trainer.detection.boxes import iou_and_giou
 from coach_trainer.recipes.compact.crops import Crop
 from coach_trainer.recipes.compact.network import MASK_STRIDE, REACH, Candidates
 
-_WEIGHTS = {"class": 1.0, "giou": 2.0, "l1": 0.25, "mask": 1.0}
+_WEIGHTS = {"class": 1.0, "giou": 2.0, "l1": 0.25, "mask": 3.0}
 _MAX_POINTS = 13  # For one object.
 _IOU_COST, _CENTRE_RADIUS = 3.0, 3.0  # The radius is in strides.
 _MASKS_PER_CROP = 6

@@ -96,6 +96,7 @@ class _Prototypes(nn.Module):
         self.fine, self.context = _conv(widths[1], _MASK_WIDTH, 1), _conv(_WIDTH, _MASK_WIDTH, 1)
         self.out = nn.Sequential(
             _conv(_MASK_WIDTH, _MASK_WIDTH),
+            _conv(_MASK_WIDTH, _MASK_WIDTH, dilation=2),
             nn.Conv2d(_MASK_WIDTH, 4 * _PROTOTYPES, 1),
             nn.PixelShuffle(2),
         )
