@@ -18,12 +18,12 @@ setup: .venv/ready
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet uv
 ifeq ($(HAS_GPU),yes)
-	@$(INSTALL) 'torch==2.13.0,!=2.13.0+cpu' --editable '.[train,dev,fleet,cuda]'
+	@$(INSTALL) 'torch==2.13.0,!=2.13.0+cpu' --editable '.[train,dev,fleet,video,cuda]'
 else
 	@$(INSTALL) --no-deps --no-index torch==2.13.0+cpu 2>/dev/null || \
 		$(INSTALL) --no-deps --torch-backend cpu torch==2.13.0 || \
 		echo "PyTorch's CPU build is out of reach, so this takes the larger one from PyPI."
-	@$(INSTALL) torch==2.13.0 --editable '.[train,dev,fleet]'
+	@$(INSTALL) torch==2.13.0 --editable '.[train,dev,fleet,video]'
 endif
 	@touch $@
 

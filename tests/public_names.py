@@ -14,9 +14,17 @@ from coach_pipeline.home.settings import HomeSettings, Settings
 from coach_pipeline.pipeline.evaluation import Evaluation
 from coach_pipeline.pipeline.promotion import Promotion
 from coach_pipeline.runtime.detector import DetectorModel
+from coach_pipeline.runtime.image_model import ImageModel
 from coach_pipeline.runtime.inspectors import Inspector
 from coach_pipeline.runtime.recursive import RecursiveModel
-from coach_pipeline.vision.inspections import AnomalyResult, Classification, Inspection
+from coach_pipeline.tasks.options import RuleSettings
+from coach_pipeline.vision.inspections import (
+    AnomalyResult,
+    Classification,
+    DetectionResult,
+    HeatmapResult,
+    Inspection,
+)
 
 LIST = Path(__file__).with_suffix(".txt")
 # What docs/add-a-model.md does not offer.
@@ -86,8 +94,11 @@ def find():
     yield from _members("python load_model()", Inspector)
     for kind in (GoodParts, ClassFolders):
         yield from _arguments(f"python {kind.__name__}.validate", kind.validate)
-    for result in (Inspection, AnomalyResult, Classification):
+    for result in (Inspection, DetectionResult, AnomalyResult, Classification):
         yield from _members(f"python inspect() {result.__name__}", result)
+    yield from _members("python inspect() Inspection", HeatmapResult)
+    yield from _members("python load_model()", ImageModel)
+    yield from (f"rule {name}" for name in RuleSettings.model_fields)
     yield from _members("python Trm.load()", RecursiveModel)
     yield from _members("python Trainer.evaluate()", Evaluation)
     yield from _members("python Trainer.promote()", Promotion)

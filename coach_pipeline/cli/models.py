@@ -11,6 +11,10 @@ from coach_pipeline.contract.errors import SettingsError
 if TYPE_CHECKING:
     from coach_pipeline.home.layout import Home
 
+reason_option = click.option(
+    "--reason", help="Why. It is kept, with who and when, for `coach trace`."
+)
+
 
 @click.group()
 def models() -> None:
@@ -43,8 +47,9 @@ def list_versions(name: str | None, as_json: bool) -> None:
 @click.argument("name")
 @click.argument("which", metavar="[RUN|VERSION]", required=False)
 @click.option("--force", is_flag=True, help="Promote the run even if the gate refuses it.")
+@reason_option
 @json_option
-def promote(name: str, which: str | None, force: bool, as_json: bool) -> None:
+def promote(name: str, which: str | None, force: bool, reason: str | None, as_json: bool) -> None:
     """Promote a run of NAME (by default the last) if it passes the gate, or a stored version."""
     from coach_pipeline.automation.webhook import announce
     from coach_pipeline.cli.progress import display
@@ -55,7 +60,7 @@ def promote(name: str, which: str | None, force: bool, as_json: bool) -> None:
 
     home = Home()
     if which and (digits := which.removeprefix("v")).isdecimal() and len(digits) < 10:
-        home.registry(name).make_current(int(digits))
+        home.registry(name).make_current(int(digits), "promote", reason)
         _switched(home, name, int(digits), as_json)
         return
     project = Project(home, name, {})
@@ -63,7 +68,7 @@ def promote(name: str, which: str | None, force: bool, as_json: bool) -> None:
         run = home.find_run(which) if which else project.find_run()
         if run.folder.parent != home.runs(name).resolve():
             raise SettingsError(f"{run.folder} is not a run of {name}. See `coach runs list`.")
-        result = promotion.promote(project.activate(run), project.registry, force)
+        result = promotion.promote(project.activate(run), project.registry, force, reason)
     scores = result.decision.table()
     fields: dict[str, object] = {
         "ok": result.promoted,
@@ -83,17 +88,40 @@ def promote(name: str, which: str | None, force: bool, as_json: bool) -> None:
 @models.command(cls=Command)
 @click.argument("name")
 @click.option("--to", type=int, metavar="VERSION", help="Default: the one that was current before.")
+@reason_option
 @json_option
-def rollback(name: str, to: int | None, as_json: bool) -> None:
+def rollback(name: str, to: int | None, reason: str | None, as_json: bool) -> None:
     """Make an earlier version of NAME current. The gate will not promote this one again."""
     from coach_pipeline.home.layout import Home
 
     home = Home()
     if to is None:
-        to = home.registry(name).roll_back()
+        to = home.registry(name).roll_back(reason)
     else:
-        home.registry(name).make_current(to, "rollback")
+        home.registry(name).make_current(to, "rollback", reason)
     _switched(home, name, to, as_json)
+
+
+@models.command(cls=Command)
+@click.argument("name")
+@click.argument("value", type=float)
+@click.option("--class", "class_name", help="Default: every class.")
+@reason_option
+@json_option
+def threshold(
+    name: str, value: float, class_name: str | None, reason: str | None, as_json: bool
+) -> None:
+    """Pin the threshold of NAME's current model to VALUE, as a new version that goes live."""
+    from coach_pipeline.home.layout import Home
+    from coach_pipeline.home.settings import merge_settings, read_layer
+    from coach_pipeline.pipeline.pinning import pin_threshold
+
+    home = Home()
+    registry = home.registry(name)
+    settings = merge_settings([home.layer(), read_layer(home.datasets / name)])
+    pinned = pin_threshold(registry, value, class_name, settings, reason)
+    say(pinned.finding)
+    _switched(home, name, pinned.version, as_json)
 
 
 @models.command(cls=Command)

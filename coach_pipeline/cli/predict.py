@@ -58,7 +58,7 @@ def predict(
     draw: Path | None,
     as_json: bool,
 ) -> None:
-    """Find objects in IMAGES, or judge each as a part. They are files or folders.
+    """Find objects in IMAGES, or judge each as a part. They are images, folders or videos.
 
     A trm model takes JSON Lines files instead, and writes JSON Lines.
     """

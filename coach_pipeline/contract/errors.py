@@ -53,6 +53,10 @@ class InputError(CoachError):
     """An image, prompt or limit given for inference cannot be used."""
 
 
+class TooLarge(InputError):
+    """An input is past a stated limit."""
+
+
 BY_NAME = {error.__name__: error for error in (*CoachError.__subclasses__(), Interrupted)}
 
 

@@ -201,6 +201,7 @@ device: auto  # auto, cuda or cpu
 # timezone: UTC
 # start_from: current  # retrain from the live model, which is quicker
 # goal: recall >= 0.98  # how thresholds are chosen; the default is f1
+# rules: {{min_size: 5}}  # what makes a part faulty; the default is any detection
 # promote: false  # only `coach models promote` then changes the live model
 params:
   # num_epochs: 10

@@ -27,6 +27,8 @@ from coach_pipeline.runtime.model_folder import ModelFolder
 from coach_pipeline.runtime.session import Sessions
 from coach_pipeline.tasks.base import Task
 
+_AFTER_PREDICTION = ("thresholds", "precisions", "rules", "frame_limits")
+
 
 class Predicted(Stored):
     """One model's predictions for one split."""
@@ -110,7 +112,7 @@ class ActiveRun:
         unused = set(files.GRAPHS.values()) - {files.GRAPHS.get(model.precision, files.ONNX)}
         key = [
             {name: h for name, h in manifest.runtime_hashes.items() if name not in unused},
-            {k: v for k, v in manifest.fields.items() if k not in ("thresholds", "precisions")},
+            {k: v for k, v in manifest.fields.items() if k not in _AFTER_PREDICTION},
             [file_sha256(Path(inspect.getfile(type(code)))) for code in (task, model)],
             [manifest.recipe, model.provider, task.split_key(split)],
         ]

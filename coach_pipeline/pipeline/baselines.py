@@ -41,6 +41,9 @@ def score_current(
         folder = ModelFolder.open(registry.path(number))
         fingerprint = folder.manifest.lineage.get("dataset_fingerprint")
         current.has_the_same_data = fingerprint == active.run.job().dataset_fingerprint
+        weights = active.manifest and active.manifest.weights_sha256
+        is_pinned = bool(record and record.pinned_from)
+        current.pins_these_weights = is_pinned and folder.manifest.weights_sha256 == weights
         baseline = _score(active, f"the current model (version {number})", folder)
         current.now = baseline.scores
     except NewerFormat:

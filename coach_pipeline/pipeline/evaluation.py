@@ -90,9 +90,9 @@ def evaluate(active: ActiveRun) -> Evaluation:
             else "It is not live.",
             curves=active.path(files.CURVES) if run.has(files.CURVES) else None,
             speed=valid.speed,
-            lineage=_lineage(manifest),
+            lineage=lineage_facts(manifest),
         )
-        evaluation = _conclude(assessment, decision, background, run.folder)
+        evaluation = conclude(assessment, decision, background, run.folder)
         run.write_metrics(evaluation.metrics)
         write_text(active.path(files.EVALUATION_PAGE), evaluation.page)
         remove(evaluation.report)  # Until the gate has written its own.
@@ -162,11 +162,11 @@ def evaluate_on(
             test = splits["test"], task.predict_unseen(model, splits["test"])
         assessment = task.assess(Evidence(model, splits[name], predictions, rules, test))
     title = f"{folder.resolve().name}: {recipe.name}, from {Path(*source.path.parts[-3:])}"
-    background = Background(title, name, False, speed=speed, lineage=_lineage(source.manifest))
-    return name, _conclude(assessment, decide(assessment, rules), background, source.path)
+    background = Background(title, name, False, speed=speed, lineage=lineage_facts(source.manifest))
+    return name, conclude(assessment, decide(assessment, rules), background, source.path)
 
 
-def _conclude(
+def conclude(
     assessment: Assessment, decision: Decision, background: Background, folder: Path
 ) -> Evaluation:
     verdict, summary = verdict_of(assessment, decision), assessment.summary
@@ -176,7 +176,7 @@ def _conclude(
     return Evaluation(assessment, decision, page, folder)
 
 
-def _lineage(manifest: Manifest) -> dict[str, Value]:
+def lineage_facts(manifest: Manifest) -> dict[str, Value]:
     return {
         name: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
         for name, value in manifest.lineage.items()

@@ -33,7 +33,7 @@ class ParityError(ModelError):
 
 
 def export(active: ActiveRun, keeps_thresholds: bool = False) -> Manifest:
-    """What is there already stays, but for thresholds that another goal has outdated."""
+    """What is there already stays, but for thresholds and rules that settings have outdated."""
     with active.working_on("export"):
         manifest = active.manifest or _exported_before(active)
         if manifest and keeps_thresholds:
@@ -49,6 +49,8 @@ def export(active: ActiveRun, keeps_thresholds: bool = False) -> Manifest:
         if chosen != manifest:
             active.run.remove(files.GATE, files.REPORT, files.EVALUATION, files.METRICS)
             chosen.write(active.run.folder)
+        if active.model and chosen.fields.get("rules") != active.manifest.fields.get("rules"):
+            active.model = None  # It holds the rules that it was loaded with.
         active.manifest = chosen
         return chosen
 
@@ -99,10 +101,15 @@ def _export_anew(active: ActiveRun) -> Manifest:
 
 
 def _with_thresholds(active: ActiveRun, manifest: Manifest) -> Manifest:
+    if rules := active.rules.rules.as_fields():
+        active.task.check_rules(active.splits["valid"], active.rules.rules)
     thresholds = active.task.choose_thresholds(
         active.splits["valid"], lambda: valid_predictions(active).predictions, active.rules
     )
-    return manifest.with_fields(thresholds=thresholds) if thresholds else manifest
+    if not thresholds:
+        return manifest
+    fields = {name: value for name, value in manifest.fields.items() if name != "rules"}
+    return replace(manifest, fields=fields | {"thresholds": thresholds} | rules)
 
 
 def lineage_of(job: Job, changes: list[dict[str, Any]]) -> dict[str, Any]:

@@ -65,7 +65,10 @@ class Project:
         if self._choice.note:
             self.emit(Notice(message=self._choice.note))
         options = read_options(self.settings, self.params(), self.emit)
-        return self.recipe.task.read_dataset(self.folder, options)
+        dataset = self.recipe.task.read_dataset(self.folder, options)
+        if self.settings.rules.as_fields():
+            self.recipe.task.check_rules(dataset, self.settings.rules)
+        return dataset
 
     def train(
         self, interrupted_id: str | None = None, on_start: Callable[[Run], None] = lambda run: None

@@ -54,7 +54,9 @@ class Promotion:
         return f"Run {run} is {when} current, as version {self.version} of {self.name}.{forced}"
 
 
-def promote(active: ActiveRun, registry: Registry, force: bool = False) -> Promotion:
+def promote(
+    active: ActiveRun, registry: Registry, force: bool = False, reason: str | None = None
+) -> Promotion:
     active.registry, active.compares = registry, True
     with active.working_on("the gate"):
         while True:
@@ -70,7 +72,7 @@ def promote(active: ActiveRun, registry: Registry, force: bool = False) -> Promo
                 if decision.version:
                     if not known:
                         registry.add(active.run.folder, decision, page)
-                    registry.switch(decision.version, "promote")
+                    registry.switch(decision.version, "promote", reason)
             try:
                 decision.write(active.path(files.GATE))
                 write_text(promotion.report, page)

@@ -48,6 +48,8 @@ class Trainer:
         chosen = self._recipe = as_recipe(recipe)
 
         def work(emit: Listener, stop: threading.Event) -> None:
+            if self._rules.rules.as_fields():
+                chosen.task.check_rules(dataset, self._rules.rules)
             plan = training.make_plan(
                 chosen, dataset, context, params or chosen.params_type(), emit
             )
@@ -58,7 +60,7 @@ class Trainer:
             with active.working_on("training"):
                 training.train(active, plan)
                 has_a_goal = bool(
-                    self._rules.model_fields_set & {"goal", "goals", "false_reject_rate"}
+                    self._rules.model_fields_set & {"goal", "goals", "false_reject_rate", "rules"}
                 )
                 manifest = export(active, keeps_thresholds=not has_a_goal)
                 if "thresholds" in manifest.fields:  # Then valid has been inferred already.
@@ -72,9 +74,16 @@ class Trainer:
         active.registry = Registry(Path(registry).absolute()) if registry else None
         return evaluate(active)
 
-    def promote(self, context: RunContext, registry: Folder, *, force: bool = False) -> Promotion:
+    def promote(
+        self,
+        context: RunContext,
+        registry: Folder,
+        *,
+        force: bool = False,
+        reason: str | None = None,
+    ) -> Promotion:
         """Make the run's model `current` in that folder, if it passes the gate."""
-        return promote(self._activate(context), Registry(Path(registry).absolute()), force)
+        return promote(self._activate(context), Registry(Path(registry).absolute()), force, reason)
 
     def _activate(self, context: RunContext, recipe: AnyRecipe | None = None) -> ActiveRun:
         run = Run(Path(context.run_dir).resolve())

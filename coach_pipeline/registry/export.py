@@ -11,8 +11,7 @@ from coach_pipeline.contract.errors import InputError, SettingsError, unknown_na
 from coach_pipeline.contract.hashes import file_sha256
 from coach_pipeline.execution import sources
 from coach_pipeline.registry.versions import Registry, Version
-from coach_pipeline.runtime.detector import DetectorModel
-from coach_pipeline.runtime.inspectors import Inspector
+from coach_pipeline.runtime.image_model import ImageModel
 from coach_pipeline.runtime.loading import BUILT_IN
 from coach_pipeline.runtime.model_folder import ModelFolder, require_whole
 from coach_pipeline.storage.outputs import check_output_folder, remove_partial_copies
@@ -52,9 +51,14 @@ def _runtime_files(recipe: str) -> dict[str, Path]:
     code = sources.package_files("contract", "vision", "storage", "runtime")
     code["coach_pipeline/__init__.py"] = sources.PACKAGE / "__init__.py"
     script = code.pop("coach_pipeline/runtime/predict.py")
-    return code | (
-        {script.name: script} if issubclass(BUILT_IN[recipe], DetectorModel | Inspector) else {}
-    )
+    if not issubclass(BUILT_IN[recipe], ImageModel):
+        return code
+    code |= sources.package_files("serving")
+    code["coach_pipeline/cli/common.py"] = sources.PACKAGE / "cli" / "common.py"
+    beside = [
+        code.pop(f"coach_pipeline/serving/{n}") for n in ("Containerfile", "requirements.txt")
+    ]
+    return code | {path.name: path for path in (script, sources.PACKAGE / "cli/serve.py", *beside)}
 
 
 def _write_alone(model: ModelFolder, precision: str, folder: Path) -> None:

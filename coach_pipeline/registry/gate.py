@@ -44,6 +44,7 @@ class CurrentModel(BaseModel):
     now: Scores | None  # On the candidate's validation split, or None if it cannot be scored.
     is_damaged: bool = False
     has_the_same_data: bool = False
+    pins_these_weights: bool = False  # It is the candidate, with thresholds set by hand.
     lead: Estimate | None = None  # The candidate's score, less this one's.
 
 
@@ -133,6 +134,8 @@ def _worse_than(current: CurrentModel, candidate: Scores, rules: GateRules) -> I
         if current.has_the_same_data
         else "The data has changed, so check the new images and labels."
     )
+    if current.pins_these_weights:
+        yield Objection(f"It would undo the threshold that {version} pins by hand.", _FORCE)
     if then and (lost := [name for name in then.per_class if name not in candidate.per_class]):
         yield Objection(f"It no longer finds {', '.join(lost)}, as {version} does.", _FORCE)
     # Bad validation labels drag both models down, and can favour the one trained on their like.

@@ -1,5 +1,8 @@
 """`history.json`: every change of a registry's current version."""
 
+import os
+import pwd
+import socket
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from itertools import pairwise
@@ -21,6 +24,8 @@ class Switch(BaseModel):
     version: int
     previous: int | None
     time: datetime = Field(default_factory=lambda: datetime.now(UTC))
+    user: str | None = None  # Earlier releases kept neither.
+    reason: str | None = None
 
 
 class SwitchLog(Stored):
@@ -45,8 +50,13 @@ class SwitchLog(Stored):
         ]
         return cls(switches=switches)
 
-    def append(self, folder: Path, action: Action, version: int, previous: int | None) -> None:
-        self.switches.append(Switch(action=action, version=version, previous=previous))
+    def append(
+        self, folder: Path, action: Action, version: int, previous: int | None, reason: str | None
+    ) -> None:
+        reason = reason and reason.encode(errors="backslashreplace").decode()
+        self.switches.append(
+            Switch(action=action, version=version, previous=previous, user=_user(), reason=reason)
+        )
         self.write(folder / _FILE_NAME)
 
     def was_rolled_back(self, number: int) -> bool:
@@ -60,3 +70,12 @@ class SwitchLog(Stored):
         for switch in reversed(self.switches):
             if (switch.action, switch.version) == ("promote", number) and switch.previous:
                 yield (number := switch.previous)
+
+
+def _user() -> str:
+    """The account itself, since anyone can set $USER."""
+    try:
+        name = pwd.getpwuid(os.getuid()).pw_name
+    except KeyError:
+        name = str(os.getuid())
+    return f"{name}@{socket.gethostname()}"

@@ -20,8 +20,8 @@ from coach_pipeline.registry.switches import Action, SwitchLog
 from coach_pipeline.runtime.model_folder import ModelFolder, log, require_whole
 from coach_pipeline.storage.locks import holding
 
-# Beside the model: its scores, and what a later run needs to start from it.
-_KEPT = (files.MANIFEST, files.METRICS, files.WEIGHTS, files.JOB)
+# Beside the model: its scores, what a later run starts from, and its images' hashes and labels.
+_KEPT = (files.MANIFEST, files.METRICS, files.WEIGHTS, files.JOB, files.DATASET)
 
 
 class Version(Stored):
@@ -31,6 +31,7 @@ class Version(Stored):
     created: datetime
     verdict: Decision  # With faults, if it was forced through.
     hashes: dict[str, str] = Field(default_factory=dict)  # Of the files that the manifest omits.
+    pinned_from: int | None = None  # The version whose thresholds were changed by hand.
 
 
 @dataclass(frozen=True)
@@ -124,7 +125,9 @@ class Registry:
     def next_number(self) -> int:
         return max(self.numbers(), default=0) + 1
 
-    def add(self, run_dir: Path, decision: Decision, report: str) -> None:
+    def add(
+        self, run_dir: Path, decision: Decision, report: str, pinned_from: Version | None = None
+    ) -> None:
         """Copy a run's model in, as the version that the decision gives, whole or not at all."""
         self.switches()  # One of a newer version is refused before anything is written.
         manifest, number = Manifest.read(run_dir), decision.version or self.next_number()
@@ -139,7 +142,8 @@ class Registry:
             (partial / files.REPORT).write_text(report, encoding="utf-8")
             Version(
                 number=number,
-                run=run_dir.name,
+                run=pinned_from.run if pinned_from else run_dir.name,
+                pinned_from=pinned_from.number if pinned_from else None,
                 identity=manifest.identity,
                 created=datetime.now(UTC),
                 verdict=decision,
@@ -149,32 +153,34 @@ class Registry:
                 path.chmod(0o444)
         flush(self.path(number).parent)
 
-    def switch(self, number: int, action: Action) -> None:
+    def switch(self, number: int, action: Action, reason: str | None = None) -> None:
         """If this raises, `current` has not moved. The caller has checked the version."""
         if (previous := self.current_number()) == number:
             return
         link = partial_path(self.current)
         try:
             link.symlink_to(self.path(number).relative_to(self.folder))
-            self.switches().append(self.folder, action, number, previous)
+            self.switches().append(self.folder, action, number, previous, reason)
             link.replace(self.current)
         finally:
             remove(link)
         flush(self.folder)
 
-    def make_current(self, number: int, action: Action = "promote") -> None:
+    def make_current(
+        self, number: int, action: Action = "promote", reason: str | None = None
+    ) -> None:
         self.open(number)  # Before the lock makes a folder for a name that is misspelt.
         with self.locked():
-            self.switch(number, action)
+            self.switch(number, action, reason)
 
-    def roll_back(self) -> int:
+    def roll_back(self, reason: str | None = None) -> int:
         """To the version that the current one was promoted over, or the nearest whole one."""
         if not self.numbers():
             raise ModelError(f"Nothing has been promoted to {self.folder}. Check the name.")
         with self.locked():
             for number in self.switches().predecessors(self.current_number()):
                 if self.is_whole(number):
-                    self.switch(number, "rollback")
+                    self.switch(number, "rollback", reason)
                     return number
         raise ModelError(
             f"{self.folder} has no earlier version to go back to. See `coach models list`."

@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,20 +13,22 @@ from coach_pipeline.contract.errors import InputError
 from coach_pipeline.contract.manifest import require_number
 from coach_pipeline.runtime.engine import Engine, Request
 from coach_pipeline.runtime.graphs import DenseGraph, Graph, PromptedGraph
-from coach_pipeline.runtime.model import Model
+from coach_pipeline.runtime.image_model import ImageModel
 from coach_pipeline.runtime.model_folder import log
-from coach_pipeline.runtime.prompts import ImagePrompt, prompt_texts
-from coach_pipeline.runtime.session import Sessions
+from coach_pipeline.runtime.prompts import ImagePrompt, PromptBatch, prompt_texts
+from coach_pipeline.runtime.session import OnnxSession, Sessions
 from coach_pipeline.vision.detections import Detections
 from coach_pipeline.vision.detector_graph import NO_LIMIT
 from coach_pipeline.vision.images import ImageSource, open_image
+from coach_pipeline.vision.inspections import DetectionResult
 
+_NEAR_MISS = 0.5  # A part's score looks at candidates from this share of their threshold up.
 _UNLIKE = 2  # A side this many times longer or shorter than any in training.
 # For a model that records no sizes: these are past what stretching to a square can take.
 _MAX_ASPECT, _MAX_SHRINK = 4, 16
 
 
-class DetectorModel(Model):
+class DetectorModel(ImageModel):
     _graph_type: type[Graph] = PromptedGraph
 
     def __init__(self, sessions: Sessions) -> None:
@@ -57,6 +60,16 @@ class DetectorModel(Model):
         limits = {"min_confidence": min_confidence, "max_detections": max_detections}
         requests = (_as_prompt(image, prompt=prompts, **limits) for image in images)
         return list(map(_raised, self._stream(requests)))
+
+    @cached_property
+    def _with_near_misses(self) -> PromptBatch:
+        floors = (_NEAR_MISS * t for t in self.engine.description.thresholds.values())
+        return self.engine.encode_prompts(None, tuple(floors), NO_LIMIT)
+
+    def _judge(self, session: OnnxSession, image: Image.Image) -> DetectionResult:
+        candidates = self.engine.detect_one(session, image, self._with_near_misses)
+        self._warn_of(candidates)
+        return DetectionResult._of(candidates, self.engine.description.thresholds, self._rules)
 
     def _stream(
         self, requests: Iterable[ImagePrompt], for_latency: bool = False

@@ -69,14 +69,26 @@ class Engine:
                 yield _joined(found, piece)
                 found = []
 
+    def detect_one(
+        self, session: OnnxSession, image: Image.Image, prompts: PromptBatch
+    ) -> Detections:
+        """In the caller's own thread."""
+        pieces = self._pieces(image, prompts)
+        results = (
+            r for one in self._batches(pieces, session) for r in _run(self.graph, session, one)
+        )
+        return _joined([r[1] for r in results if isinstance(r, tuple)], pieces[0])
+
     def _load(self, request: Request) -> Sequence[_Piece | InputError]:
         try:
-            image = request[0]()
+            return self._pieces(request[0](), request[1])
         except InputError as error:
             return [error]
+
+    def _pieces(self, image: Image.Image, prompts: PromptBatch) -> list[_Piece]:
         tiles = tiles_of(image.size, self.description.tiling)
         return [
-            _Piece(request[1], pixels, tile, tiles, image.size)
+            _Piece(prompts, pixels, tile, tiles, image.size)
             for tile, pixels in self.description.inputs(image)
         ]
 

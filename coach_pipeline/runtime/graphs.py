@@ -12,7 +12,13 @@ from coach_pipeline.contract import files
 from coach_pipeline.contract.errors import DamagedFile, InputError, ModelError
 from coach_pipeline.contract.prompts import read_tokenizer
 from coach_pipeline.runtime.model_folder import ModelFolder
-from coach_pipeline.runtime.prompts import PromptBatch, PromptChunk, choose_classes, tokenized
+from coach_pipeline.runtime.prompts import (
+    MinConfidence,
+    PromptBatch,
+    PromptChunk,
+    choose_classes,
+    tokenized,
+)
 from coach_pipeline.runtime.session import OnnxSession
 from coach_pipeline.vision import dense_graph, detector_graph
 from coach_pipeline.vision.detections import Detections
@@ -37,7 +43,7 @@ class Graph(ABC):
 
     @abstractmethod
     def encode_prompts(
-        self, prompts: tuple[str, ...] | None, min_confidence: float | None, limit: int
+        self, prompts: tuple[str, ...] | None, min_confidence: MinConfidence, limit: int
     ) -> PromptBatch: ...
 
     @abstractmethod
@@ -62,7 +68,7 @@ class PromptedGraph(Graph):
         self.is_light = not description.masks
 
     def encode_prompts(
-        self, prompts: tuple[str, ...] | None, min_confidence: float | None, limit: int
+        self, prompts: tuple[str, ...] | None, min_confidence: MinConfidence, limit: int
     ) -> PromptBatch:
         batch = choose_classes(self._description, prompts, min_confidence, limit)
         return tokenized(batch, self._tokenizer, self._description.masks)
@@ -101,7 +107,7 @@ class DenseGraph(Graph):
         self._boxes_from_masks = bool(folder.manifest.fields.get("boxes_from_masks"))
 
     def encode_prompts(
-        self, prompts: tuple[str, ...] | None, min_confidence: float | None, limit: int
+        self, prompts: tuple[str, ...] | None, min_confidence: MinConfidence, limit: int
     ) -> PromptBatch:
         batch = choose_classes(self._description, prompts, min_confidence, limit)
         trained = self._description.classes

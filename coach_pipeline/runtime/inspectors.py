@@ -1,28 +1,26 @@
 """Exported models that give one verdict for each image: `anomaly` and `classifier`."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from collections.abc import Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
 from PIL import Image
 
 from coach_pipeline.contract import files
-from coach_pipeline.contract.errors import DamagedFile, InputError
+from coach_pipeline.contract.errors import DamagedFile
 from coach_pipeline.runtime.devices import usable_cores
-from coach_pipeline.runtime.model import Model
+from coach_pipeline.runtime.image_model import ImageModel, Opener
 from coach_pipeline.runtime.prefetch import prefetched
 from coach_pipeline.runtime.session import OnnxSession, Sessions
 from coach_pipeline.vision.images import ImageSource, open_image
-from coach_pipeline.vision.inspections import AnomalyResult, Classification, Inspection
+from coach_pipeline.vision.inspections import AnomalyResult, Classification, HeatmapResult
 from coach_pipeline.vision.patch_grid import InspectorDescription
 
 _MAX_CALLS = 4
-Result = TypeVar("Result", bound=Inspection)
-Opener = Callable[[], Image.Image]
+Result = TypeVar("Result", bound=HeatmapResult)
 
 
-class Inspector(Model, Generic[Result]):
+class Inspector(ImageModel, Generic[Result]):
     def __init__(self, sessions: Sessions) -> None:
         super().__init__(sessions)
         folder = sessions.folder
@@ -33,27 +31,16 @@ class Inspector(Model, Generic[Result]):
     def classes(self) -> list[str]:
         return list(self.description.classes)
 
-    def inspect(self, image: ImageSource) -> Result:
-        """A path, a file's bytes, a Pillow image or an RGB array. A bad one is an InputError."""
-        return self._inspect(self.sessions.get(1), partial(open_image, image))
-
     def infer(self, request: ImageSource, /) -> Result:
-        return self.inspect(request)
+        """As `inspect`, but it judges any image that it can read, and raises for the others."""
+        return self._judge(self.sessions.get(1), open_image(request))
 
-    def _stream(self, openers: Iterable[Opener]) -> Iterator[Result | InputError]:
-        """Several at once, in order. An image that cannot be read yields its error."""
+    def _stream(self, openers: Iterable[Opener]) -> Iterator[Result]:
+        """`infer` for several at once, in order."""
         session = self.sessions.get(self.sessions.batch_calls)
+        return prefetched(lambda one: self._judge(session, one()), openers, max(session.calls, 2))
 
-        def attempt(opener: Opener) -> Result | InputError:
-            try:
-                return self._inspect(session, opener)
-            except InputError as error:
-                return error
-
-        return prefetched(attempt, openers, max(session.calls, 2))
-
-    def _inspect(self, session: OnnxSession, opener: Opener) -> Result:
-        image = opener()
+    def _judge(self, session: OnnxSession, image: Image.Image) -> Result:
         outputs = session.run({"images": self.description.preprocessing.apply(image)[None]})
         session.require_finite(*outputs.values())
         first = {name: values[0] for name, values in outputs.items()}
@@ -69,7 +56,8 @@ class AnomalyModel(Inspector[AnomalyResult]):
     def _result(
         self, outputs: dict[str, Any], score: float, size_wh: tuple[int, int]
     ) -> AnomalyResult:
-        return AnomalyResult(score, self.description.threshold, size_wh, outputs["heatmap"])
+        threshold = self.description.threshold
+        return AnomalyResult(score, threshold, size_wh, outputs["heatmap"], self._rules)
 
 
 class ClassifierModel(Inspector[Classification]):

@@ -35,6 +35,14 @@ class ModelFolder:
             log.warning("%s This may not be the model that was evaluated.", change)
         return folder
 
+    def record(self) -> dict[str, Any]:
+        """A version's `version.json`. Empty for a run, or if it is damaged."""
+        try:
+            record = read_versioned(self.path / files.VERSION, 1)
+        except ModelError:
+            return {}
+        return record if type(record.get("number")) is int else {}
+
     def change_since_promotion(self) -> str | None:
         """Of a version, or a copy of one."""
         if not (path := self.path / files.VERSION).exists():

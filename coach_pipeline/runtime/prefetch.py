@@ -11,10 +11,12 @@ In = TypeVar("In")
 Out = TypeVar("Out")
 
 
-def prefetched(work: Callable[[In], Out], items: Iterable[In], ahead: int) -> Iterator[Out]:
+def prefetched(
+    work: Callable[[In], Out], items: Iterable[In], ahead: int, threads: int | None = None
+) -> Iterator[Out]:
     """Like `map`, but never more than `ahead` items in front, so memory stays flat."""
     pending: deque[Future[Out]] = deque()
-    with ThreadPoolExecutor(min(usable_cores(), ahead)) as pool:
+    with ThreadPoolExecutor(threads or min(usable_cores(), ahead)) as pool:
         for item in items:
             pending.append(pool.submit(work, item))
             if len(pending) > ahead:

@@ -20,6 +20,8 @@ from coach_pipeline.vision.tiling import MIN_FRACTION
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
 
+MinConfidence = float | tuple[float, ...] | None  # One for all, one for each, or the stored ones.
+
 
 @dataclass(frozen=True, eq=False)
 class ImagePrompt:
@@ -84,7 +86,7 @@ class PromptBatch:
 def choose_classes(
     description: DetectorDescription,
     prompts: tuple[str, ...] | None,
-    min_confidence: float | None,
+    min_confidence: MinConfidence,
     limit: int,
 ) -> PromptBatch:
     classes = description.classes if prompts is None else _classes_for(description.classes, prompts)
@@ -92,7 +94,7 @@ def choose_classes(
         stored = description.thresholds
         thresholds = [stored.get(c.name, detector_graph.DEFAULT_THRESHOLD) for c in classes]
     else:
-        thresholds = [min_confidence] * len(classes)
+        thresholds = np.broadcast_to(min_confidence, len(classes)).tolist()
     floors = [MIN_FRACTION * t for t in thresholds] if description.tiling else thresholds
     # One over the limit shows that it was reached. The graph knows only one threshold, so where
     # they differ, its limit would let one class's weak candidates push out another's defects.

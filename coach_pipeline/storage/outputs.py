@@ -14,7 +14,7 @@ from coach_pipeline.vision.images import IMAGE_SUFFIXES
 
 MODEL_LABELLED = "Model-labelled by coach."
 _OWN_OUTPUT = re.compile(
-    rb'^\{"file_name": |^"file_name","label"|"output_ids": |How it was made|'
+    rb'^\{"file(_name)?": |^"file_name","label"|^"file","frame"|"output_ids": |How it was made|'
     + MODEL_LABELLED.encode()
 )
 _LABELS = re.compile(

@@ -22,7 +22,7 @@ from coach_pipeline.datasets.index.split_names import SPLIT_NAMES
 from coach_pipeline.datasets.reading import ReadOptions
 from coach_pipeline.reporting.page import Sections
 from coach_pipeline.reporting.summary import Parity, Summary, Value
-from coach_pipeline.tasks.options import EvaluationOptions
+from coach_pipeline.tasks.options import EvaluationOptions, RuleSettings
 from coach_pipeline.tasks.scores import Estimate, Objection, Scores
 
 Timed = tuple[Any, dict[str, Value]]  # Predictions, and where and how fast they were made.
@@ -118,6 +118,10 @@ class Task(ABC):
     def problems(self, dataset: Any) -> Problems | None:
         """Its warnings, for Dagster's checks, if the task lists them."""
         return None
+
+    def check_rules(self, data: Any, rules: RuleSettings) -> None:
+        """Raises SettingsError if they do not fit the dataset or split. There are some."""
+        raise SettingsError(f"A model for {self.name} takes no `rules`. Remove them.")
 
     def write_demo(self, folder: Path) -> None:
         raise NotImplementedError

@@ -8,7 +8,6 @@ from PIL import Image
 from coach_pipeline.contract.atomic import atomically
 from coach_pipeline.contract.errors import InputError
 from coach_pipeline.vision.drawing import shrunk
-from coach_pipeline.vision.images import open_image
 
 _MAX_SIDE = 1600
 _COMMENT = b"Drawn by coach"
@@ -26,9 +25,10 @@ def require_own_drawing(path: Path) -> None:
                 raise InputError(f"{path} would be overwritten. Give --draw an empty folder.")
 
 
-def write_drawing(image: Path, draw: Callable[[Image.Image], Image.Image], path: Path) -> None:
+def write_drawing(
+    picture: Image.Image, draw: Callable[[Image.Image], Image.Image], path: Path
+) -> None:
     """At the image's own size, unless its captions would then be lost in it."""
-    picture = open_image(image)
     if max(picture.size) > _MAX_SIDE:
         picture, _ = shrunk(picture, _MAX_SIDE)
     save_picture(draw(picture), path, quality=90)

@@ -46,3 +46,9 @@ def share_above(rank: int, count: int) -> Estimate:
 
     low = quantile(rank - 1, 0.025) if rank > 1 else 0.0
     return Estimate(rank / (count + 1), low, quantile(rank, 0.975))
+
+
+def percent(rate: Estimate) -> str:
+    if rate.value is None:
+        return str(rate)
+    return f"{rate.value:.1%} ({rate.low:.1%} to {rate.high:.1%})"

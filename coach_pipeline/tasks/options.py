@@ -2,13 +2,18 @@
 
 import re
 from dataclasses import dataclass
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, Field, field_validator
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from coach_pipeline.contract.params import Options
+from coach_pipeline.vision.rules import require_box
 
-_GOAL = re.compile(r"(recall|precision) *(?:>=|≥) *(\d*[.,]?\d+) *(%?)", re.ASCII)
+_GOAL = re.compile(
+    r"(?:(recall|precision) *(?:>=|≥)|(escapes|false_rejects) *(?:<=|≤)) *(\d*[.,]?\d+) *(%?)",
+    re.ASCII,
+)
+_AND = re.compile(r",? and |, ?(?=[a-z])")
 _UNRELATED = "car dog bicycle chair bottle airplane banana horse laptop umbrella"
 
 
@@ -16,19 +21,41 @@ _UNRELATED = "car dog bicycle chair bottle airplane banana horse laptop umbrella
 class Goal:
     measure: str = "f1"
     least: float | None = None
+    # For parts: the most that each rate may be.
+    escapes: float | None = None
+    false_rejects: float | None = None
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        if (text := " ".join(text.lower().split())) == "f1":
-            return cls()
-        match = _GOAL.fullmatch(text)
-        least = float(match[2].replace(",", ".")) / (100 if match[3] else 1) if match else 0
-        if not (match and 0 < least <= 1):
-            raise ValueError("write f1, or a goal such as `recall >= 0.98` or `precision >= 0.9`")
-        return cls(match[1], least)
+        fields: dict[str, Any] = {}
+        for part in _AND.split(" ".join(text.lower().split())):
+            if (new := _parse_one(part)).keys() & fields.keys():
+                raise ValueError("give each goal once, and only one of f1, recall and precision")
+            fields |= new
+        return cls(**fields)
+
+    @property
+    def for_parts(self) -> dict[str, float]:
+        limits = {"escapes": self.escapes, "false_rejects": self.false_rejects}
+        return {name: limit for name, limit in limits.items() if limit is not None}
 
     def __str__(self) -> str:
         return f"{self.measure} >= {self.least:g}" if self.least else "the best F1"
+
+
+def _parse_one(text: str) -> dict[str, Any]:
+    if text == "f1":
+        return {"measure": text}
+    if match := _GOAL.fullmatch(text):
+        value = float(match[3].replace(",", ".")) / (100 if match[4] else 1)
+        if match[1] and 0 < value <= 1:
+            return {"measure": match[1], "least": value}
+        if match[2] and value < 1:
+            return {match[2]: value}
+    raise ValueError(
+        "write f1, or a goal such as `recall >= 0.98`, `precision >= 0.9`, `escapes <= 1%` or "
+        "`false_rejects <= 5%`"
+    )
 
 
 def _checked(text: str) -> str:
@@ -36,15 +63,61 @@ def _checked(text: str) -> str:
     return text
 
 
-GoalText = Annotated[str, AfterValidator(_checked)]
+def _checked_for_a_class(text: str) -> str:
+    if Goal.parse(text).for_parts:
+        raise ValueError("escapes and false_rejects are of whole parts, so put them in `goal`")
+    return text
+
+
+def _split_at_commas(value: object) -> object:
+    """As `--set` gives a list."""
+    return [*filter(None, map(str.strip, value.split(",")))] if isinstance(value, str) else value
+
+
+class RuleSettings(Options):
+    _noun = "rule"
+
+    ignore: Annotated[list[str], BeforeValidator(_split_at_commas)] = Field(default_factory=list)
+    min_size: float = Field(default=0, ge=0, le=1e12)
+    min_area: float = Field(default=0, ge=0, le=1e12)
+    region: Annotated[list[float] | None, BeforeValidator(_split_at_commas)] = None
+    count: dict[str, Annotated[int, Field(ge=0, le=10**6)]] = Field(default_factory=dict)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _nest_the_counts(cls, values: Any) -> Any:
+        """`--set rules.count.screw=4` gives a key with a dot."""
+        if not isinstance(values, dict):
+            return values or {}
+        dotted = [key for key in values if str(key).startswith("count.")]
+        counts = {"count": {key.removeprefix("count."): values[key] for key in dotted}}
+        return {k: v for k, v in values.items() if k not in dotted} | (counts if dotted else {})
+
+    @field_validator("region")
+    @classmethod
+    def _require_a_box(cls, corners: list[float] | None) -> list[float] | None:
+        if corners is not None:
+            require_box(corners)
+        return corners
+
+    def as_fields(self) -> dict[str, Any]:
+        """For the manifest."""
+        given = self.model_dump(exclude_defaults=True)
+        return {"rules": given} if given else {}
 
 
 class EvaluationOptions(Options):
-    goal: GoalText = Field(
-        default="f1", description="How thresholds are chosen: `f1`, or such as `recall >= 0.98`."
+    goal: Annotated[str, AfterValidator(_checked)] = Field(
+        default="f1",
+        description="How thresholds are chosen: `f1`, or such as `recall >= 0.98` or "
+        "`escapes <= 1% and false_rejects <= 5%`.",
     )
-    goals: dict[str, GoalText] = Field(
+    goals: dict[str, Annotated[str, AfterValidator(_checked_for_a_class)]] = Field(
         default_factory=dict, description="A class's own goal, such as `crack: recall >= 0.99`."
+    )
+    rules: RuleSettings = Field(
+        default_factory=RuleSettings,
+        description="For the verdict: `ignore`, `min_size`, `min_area`, `region` and `count`.",
     )
     false_reject_rate: float = Field(
         default=0.05, gt=0, lt=1, description="The share of good parts that `anomaly` may reject."
@@ -62,6 +135,11 @@ class EvaluationOptions(Options):
     @classmethod
     def _accept_a_bare_key(cls, value: object) -> object:
         return {} if value is None else value
+
+    @field_validator("goal", mode="before")
+    @classmethod
+    def _accept_a_list(cls, value: object) -> object:
+        return " and ".join(map(str, value)) if isinstance(value, list) else value
 
     def goal_of(self, name: str) -> Goal:
         return Goal.parse(self.goals.get(name, self.goal))

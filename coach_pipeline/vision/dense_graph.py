@@ -162,16 +162,17 @@ def _ranked(
             heapq.heappush(waiting, (-one.score, one.row, False, one))
             continue
         *_, is_decayed, one = heapq.heappop(waiting)
-        assert one.mask
+        mask = one.mask
+        assert mask
         others = kept[labels[one.row]]
-        iou, covered = _overlaps(one.mask, others) if suppresses else (0, 0)
+        iou, covered = _overlaps(mask, others) if suppresses else (0, 0)
         if iou > _SAME_MASK:
             continue
         if covered > _PIECE and not is_decayed:
             one = one._replace(score=one.score * _PIECE_DECAY)
             heapq.heappush(waiting, (-one.score, one.row, True, one))
         else:
-            others.append(one.mask)
+            others.append(mask)
             yield one
 
 

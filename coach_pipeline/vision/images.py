@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from coach_pipeline.contract.errors import InputError
+from coach_pipeline.contract.errors import InputError, TooLarge
 from coach_pipeline.contract.manifest import require_number
 
 ImageSource = str | os.PathLike[str] | bytes | Image.Image | NDArray[Any]
@@ -68,6 +68,12 @@ def open_image(source: ImageSource, name: str | None = None) -> Image.Image:
             return _upright_rgb(image)
 
 
+def read_header(content: bytes) -> tuple[str, tuple[int, int]]:
+    """Its format and its size as stored, with no pixel decoded."""
+    with _explaining("the image"), Image.open(io.BytesIO(content), formats=_FORMATS) as image:
+        return image.format or "", image.size
+
+
 def glance(content: bytes, name: str) -> tuple[tuple[int, int], Image.Image]:
     """What `open_image` would give: its size, and the picture itself, perhaps much smaller.
 
@@ -91,7 +97,7 @@ def _explaining(name: str) -> Iterator[None]:
         ) from error
     except Image.DecompressionBombError as error:
         limit = 2 * (Image.MAX_IMAGE_PIXELS or 0) // 10**6
-        raise InputError(
+        raise TooLarge(
             f"Cannot read {name}: it has over {limit} megapixels. Cut it into smaller images."
         ) from error
     except (OSError, ValueError, TypeError, SyntaxError, EOFError) as error:

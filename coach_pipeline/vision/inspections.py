@@ -1,11 +1,13 @@
 """The verdict on one part, with what led to it."""
 
-from dataclasses import dataclass, field
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from PIL import Image
 
 from coach_pipeline.vision.components import components
@@ -13,7 +15,9 @@ from coach_pipeline.vision.detections import Detections
 from coach_pipeline.vision.drawing import with_heatmap
 from coach_pipeline.vision.images import ImageSource, open_image
 from coach_pipeline.vision.masks import encode_window
+from coach_pipeline.vision.rules import Rules
 
+Verdict = Literal["ok", "nok", "error"]
 ANOMALY = "anomaly"
 _COLD = 0.75  # An anomaly's heat map is drawn from this share of the threshold up.
 
@@ -24,20 +28,135 @@ def enlarged(patch_map: NDArray[Any], size_wh: tuple[int, int]) -> NDArray[np.fl
 
 
 @dataclass(frozen=True, eq=False)
-class Inspection:
-    score: float  # From 0 to 1. Higher is more surely faulty.
-    threshold: float
-    image_size_wh: tuple[int, int]
-    _patch_map: NDArray[np.float32] = field(repr=False)
+class Inspection(ABC):
+    score: float | None  # From 0 to 1. Higher is more surely faulty.
+    _: KW_ONLY
+    model_version: int | None = None  # None for a run's model.
+    model_sha256: str | None = None
 
     @property
-    def verdict(self) -> Literal["ok", "nok"]:
-        return "ok" if self.score < self.threshold else "nok"
+    @abstractmethod
+    def verdict(self) -> Verdict: ...
+
+    @property
+    @abstractmethod
+    def reason(self) -> str: ...
 
     @property
     def label(self) -> str | None:
         """The class that decided."""
         return None
+
+    def draw(self, image: ImageSource) -> Image.Image:
+        """A copy of the image, which may have been resized, with what was found over it."""
+        return open_image(image).copy()
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "verdict": self.verdict,
+            "score": self.score and round(self.score, 6),
+            "label": self.label,
+            "reason": self.reason,
+            "model_version": self.model_version,
+            "model_sha256": self.model_sha256,
+        }
+
+
+@dataclass(frozen=True, eq=False)
+class FailedInspection(Inspection):
+    """Of a part that could not be judged."""
+
+    score: None = field(default=None, init=False)
+    _cause: str
+
+    @property
+    def verdict(self) -> Verdict:
+        return "error"
+
+    @property
+    def reason(self) -> str:
+        return self._cause
+
+
+@dataclass(frozen=True, eq=False)
+class DetectionResult(Inspection):
+    """Its score is that of the surest defect, scaled so that its class's threshold gives 0.5."""
+
+    score: float
+    detections: Detections  # As `infer` gives them, whether or not they count.
+    _label: str | None
+    _reason: str
+    threshold = 0.5
+
+    @classmethod
+    def _of(cls, candidates: Detections, thresholds: Mapping[str, float], rules: Rules) -> Self:
+        """Candidates under their thresholds show how near a good part came to being rejected."""
+
+        def limits(some: Detections) -> NDArray[np.float32]:
+            return np.array([thresholds[name] for name in some.labels.tolist()], np.float32)
+
+        found, kept = candidates[candidates.scores >= limits(candidates)], rules.kept(candidates)
+        if miscount := rules.miscount(kept[kept.scores >= limits(kept)]):
+            name, count = miscount
+            return cls(1, found, name, f"It has {count} of {name}, and needs {rules.count[name]}.")
+        defects = rules.defects(kept)
+        scores = relative_scores(defects.scores, limits(defects))
+        if (score := float(scores.max(initial=0))) < cls.threshold:
+            return cls(score, found, None, f"No defect{' that counts' * bool(found)} was found.")
+        surest = defects[int(scores.argmax())]
+        reason = f"Found {surest.label}, with confidence {surest.score:.2f}."
+        return cls(score, found, surest.label, reason)
+
+    @property
+    def verdict(self) -> Verdict:
+        return "ok" if self.score < self.threshold else "nok"
+
+    @property
+    def label(self) -> str | None:
+        return self._label
+
+    @property
+    def reason(self) -> str:
+        return self._reason
+
+    def draw(self, image: ImageSource) -> Image.Image:
+        return self.detections.draw(image)
+
+    def to_dict(self) -> dict[str, Any]:
+        return super().to_dict() | {"detections": _described(self.detections)}
+
+
+def relative_scores(scores: ArrayLike, thresholds: ArrayLike) -> NDArray[np.float64]:
+    """With their odds divided by those of their thresholds. Reaching one gives 0.5 or more."""
+    score, threshold = np.asarray(scores, np.float64), np.asarray(thresholds, np.float64)
+    above, below = score * (1 - threshold), threshold * (1 - score)
+    return np.divide(above, above + below, np.full_like(above, 0.5), where=above + below > 0)
+
+
+def _described(found: Detections) -> list[dict[str, Any]]:
+    return [
+        {"label": one.label, "score": round(one.score, 6), "box": [round(v, 2) for v in one.box]}
+        | {"area": round(area)}
+        | ({"segmentation": one.mask_rle} if one.mask_rle else {})
+        for one, area in zip(found, found.areas.tolist(), strict=True)
+    ]
+
+
+@dataclass(frozen=True, eq=False)
+class HeatmapResult(Inspection):
+    score: float
+    threshold: float
+    image_size_wh: tuple[int, int]
+    _patch_map: NDArray[np.float32] = field(repr=False)
+
+    @property
+    def verdict(self) -> Verdict:
+        return "ok" if self.score < self.threshold else "nok"
+
+    @property
+    def reason(self) -> str:
+        relation = "is under" if self.score < self.threshold else "reaches"
+        return f"Its score, {self.score:.3f}, {relation} the threshold, {self.threshold:.3f}."
 
     @cached_property
     def heatmap(self) -> NDArray[np.float32]:
@@ -45,15 +164,11 @@ class Inspection:
         return enlarged(self._patch_map, self.image_size_wh)
 
     def draw(self, image: ImageSource) -> Image.Image:
-        """A copy of the image, which may have been resized, with the heat map over it."""
         return with_heatmap(open_image(image), self._patch_map)
-
-    def to_dict(self) -> dict[str, Any]:
-        return {"verdict": self.verdict, "score": round(self.score, 6), "label": self.label}
 
 
 @dataclass(frozen=True, eq=False)
-class Classification(Inspection):
+class Classification(HeatmapResult):
     """Its score is the probability of all faulty classes. Its heat map is where it looked."""
 
     probabilities: dict[str, float]
@@ -73,14 +188,28 @@ class Classification(Inspection):
 
 
 @dataclass(frozen=True, eq=False)
-class AnomalyResult(Inspection):
+class AnomalyResult(HeatmapResult):
     """Its heat map is each place's distance from the good parts, on the scale of the score."""
+
+    _rules: Rules = field(default_factory=Rules, repr=False)
+
+    @property
+    def verdict(self) -> Verdict:
+        return "ok" if self.score < self.threshold or self._is_excused else "nok"
+
+    @property
+    def reason(self) -> str:
+        return super().reason + " By the rules, none of its regions counts." * self._is_excused
+
+    @cached_property
+    def _is_excused(self) -> bool:
+        return self._rules != Rules() and bool(self.regions) and not self._rules.kept(self.regions)
 
     @cached_property
     def regions(self) -> Detections:
-        """Where the heat map reaches the threshold, with boxes, masks and areas. None if ok."""
+        """Where the heat map of a part over the threshold reaches it: boxes, masks and areas."""
         found, size = [], self.image_size_wh
-        if self.verdict == "nok":  # Enlarging can flatten a peak to just under the threshold.
+        if self.score >= self.threshold:  # Enlarging can flatten a peak to just under it.
             found = list(components(self.heatmap >= min(self.threshold, self.heatmap.max())))
         peaks = [
             self.heatmap[one.top : one.box[3], one.left : one.box[2]][one.mask].max()
@@ -101,8 +230,4 @@ class AnomalyResult(Inspection):
         return with_heatmap(open_image(image), heat)
 
     def to_dict(self) -> dict[str, Any]:
-        regions = [
-            {"box": list(one.box), "area": int(area), "score": round(one.score, 6)}
-            for one, area in zip(self.regions, self.regions.areas, strict=True)
-        ]
-        return super().to_dict() | {"regions": regions}
+        return super().to_dict() | {"regions": _described(self.regions)}

@@ -5,8 +5,10 @@ import shutil
 import sys
 
 import pytest
+from PIL import Image
 
 from coach_pipeline import Compact, ImagePrompt, InputError, load_model
+from coach_pipeline.contract.hashes import file_sha256
 from coach_pipeline.tasks.detection.synthetic import write_synthetic_scratches
 from tests.support import manual
 from tests.support.helpers import ANNOTATIONS, BIN, coach, pycocotools_ap, read_json, run
@@ -74,3 +76,36 @@ def test_a_class_that_it_does_not_know_counts_as_missed(work, current):
         row["class"]: row["ap50"] for row in json.loads(result.stdout)["metrics"]["per_class"]
     }
     assert (scores["hole"], scores["scratch"] > 0.7) == (0, True)
+
+
+def test_rules_and_a_pinned_threshold_travel_with_new_versions(work, home):
+    shutil.copytree(work / "coach_home", home, symlinks=True)
+    current, photos = home / "models/parts/current", sorted(work.glob("photos/*"))
+
+    def train(*settings):
+        return coach("train", work / "parts", "--json", *(f"--set={one}" for one in settings))
+
+    assert "Did you mean 'pit'" in train("rules.ignore=pits").stderr
+    rules = "rules.ignore=pit", "goal=escapes <= 10%"
+    result, model = json.loads(train(*rules).stdout), load_model(current)
+    truth = read_json(work / "parts/valid" / ANNOTATIONS)["annotations"]
+    is_faulty = [
+        any(a["image_id"] == n and a["category_id"] == 1 for a in truth) for n in range(1, 13)
+    ]
+    pairs = [
+        (faulty, model.inspect(p).verdict) for faulty, p in zip(is_faulty, photos, strict=True)
+    ]
+    assert (result["promoted"], (False, "ok") in pairs) == (True, True)
+    assert result["metrics"]["escape_rate"] == pairs.count((True, "ok")) / sum(is_faulty)
+    assert result["metrics"]["false_reject_rate"] == pairs.count((False, "nok")) / (
+        12 - sum(is_faulty)
+    )
+    assert "black" in model.inspect(Image.open(photos[0]).point(lambda v: v // 6)).reason
+
+    assert "It passes 100.0%" in coach("models", "threshold", "parts", 0.999).stderr
+    pinned = load_model(current).inspect(photos[is_faulty.index(True)])
+    assert (pinned.verdict, pinned.model_version) == ("ok", 3)
+    assert "pins by hand" in json.loads(train(*rules).stdout)["reasons"][0]
+    assert coach("clean", "--keep=0").exit_code == 0
+    listed = read_json(current / "dataset.json")["splits"]["valid"]["samples"]
+    assert [sample["sha256"] for sample in listed] == [*map(file_sha256, photos)]

@@ -92,10 +92,11 @@ def test_an_anomaly_has_a_heat_map_and_a_region_on_the_defect(anomaly):
     assert result.heatmap.shape == Image.open(photo).size[::-1]
     assert result.regions.masks[0, 62, 32]
     assert result.regions.areas[0] == result.regions.masks[0].sum() < result.heatmap.size
-    assert model.inspect(np.zeros((112, 112), np.uint8)).verdict == "nok"
-    assert model.inspect(np.full((3, 4000), 130, np.uint8)).heatmap.shape == (3, 4000)
+    assert model.inspect(np.zeros((112, 112), np.uint8)).verdict == "error"
+    assert model.inspect(b"").verdict == "error"
+    assert model.infer(np.full((3, 4000), 130, np.uint8)).heatmap.shape == (3, 4000)
     with pytest.raises(InputError, match="not an image"):
-        model.inspect(b"")
+        model.infer(b"")
 
 
 def test_every_file_gets_a_verdict_and_the_exported_folder_agrees(anomaly, tmp_path, monkeypatch):

@@ -11,6 +11,7 @@ import pytest
 from PIL import Image
 
 from benchmarks.deployment import Deployment
+from benchmarks.line import Server
 from coach_pipeline import load_model
 from coach_pipeline.registry.export import export_version
 from tests.stored import RELEASE, unpack
@@ -182,6 +183,18 @@ def test_an_exported_tiled_model_runs_on_four_packages_and_agrees_with_coach(whe
         for one, other in zip(found, expected, strict=True):
             left, top, right, bottom = one["box"]
             assert [left, top, right - left, bottom - top] == pytest.approx(other["bbox"], abs=0.1)
+
+
+def test_an_exported_folder_serves_on_its_own_requirements(wheel, tmp_path):
+    model, place = tmp_path / "model", Place(tmp_path)
+    wheel.run(f"coach models export scratches --out {model}")
+    place.install("--requirements", model / "requirements.txt")
+    command, photo = [place.bin / "python", model / "serve.py"], wheel.work / "part.jpg"
+    with Server(tmp_path / "log", command=command, PYTHONPATH="") as server:
+        answer = server.ask("/inspect?part_id=7", photo.read_bytes())[1]
+    assert answer["score"] == pytest.approx(load_model(model).inspect(photo).score, abs=1e-3)
+    (part,) = json.loads(wheel.run(f"coach trace 7 --log {server.folder} --json"))["inspections"]
+    assert (part["data"]["images"]["train"], part["put_live"]["action"]) == (8, "promote")
 
 
 def test_an_exported_folder_of_any_recipe_has_load_model(line):

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from coach_pipeline.contract.errors import SettingsError
 from coach_pipeline.reporting.summary import Summary, Value
 from coach_pipeline.runtime.inspectors import Inspector
 from coach_pipeline.tasks.anomaly import thresholds
@@ -13,13 +14,14 @@ from coach_pipeline.tasks.anomaly.synthetic import with_defect
 from coach_pipeline.tasks.base import Assessment, Evidence
 from coach_pipeline.tasks.inspection import report
 from coach_pipeline.tasks.inspection.dataset import GoodParts
-from coach_pipeline.tasks.inspection.parts import Parts, Predictions, percent
-from coach_pipeline.tasks.inspection.task import InspectionTask, inspect_all
-from coach_pipeline.tasks.intervals import auroc, share
-from coach_pipeline.tasks.options import EvaluationOptions
+from coach_pipeline.tasks.inspection.parts import Parts, Predictions
+from coach_pipeline.tasks.inspection.task import InspectionTask
+from coach_pipeline.tasks.intervals import auroc, percent, share
+from coach_pipeline.tasks.options import EvaluationOptions, Goal, RuleSettings
 from coach_pipeline.tasks.scores import Estimate, Threshold
 from coach_pipeline.vision.inspections import AnomalyResult
 from coach_pipeline.vision.labels import Sample, SortedSplit
+from coach_pipeline.vision.rules import Rules
 
 _SYNTHETIC = 20  # Images that get a synthetic defect.
 
@@ -29,11 +31,17 @@ class AnomalyTask(InspectionTask):
     dataset_type = GoodParts
     advice = "Add good images, take faulty ones out of them, or raise image_size for small defects."
 
+    def check_rules(self, data: object, rules: RuleSettings) -> None:
+        if rules.ignore or rules.count:
+            raise SettingsError(
+                "`anomaly` has no classes, so its `rules` take no ignore or count. Remove them."
+            )
+
     def predict(self, model: Inspector[Any], split: SortedSplit) -> Predictions:
         predictions = super().predict(model, split)
         if not any(map(split.is_faulty, split.samples)):
             spoilt = (partial(with_defect, sample) for sample in split.samples[:_SYNTHETIC])
-            for prediction, result in zip(predictions, inspect_all(model, spoilt), strict=False):
+            for prediction, result in zip(predictions, model._stream(spoilt), strict=False):
                 prediction["synthetic_score"] = result.score
         return predictions
 
@@ -48,14 +56,14 @@ class AnomalyTask(InspectionTask):
     def threshold(
         self, split: SortedSplit, predictions: Predictions, options: EvaluationOptions
     ) -> Threshold:
-        return thresholds.choose(Parts.of(split, predictions), options.false_reject_rate)[0]
+        return thresholds.choose(Parts.of(split, predictions), _rate(options))[0]
 
     def restore(
-        self, prediction: dict[str, Any], sample: Sample, threshold: float
+        self, prediction: dict[str, Any], sample: Sample, threshold: float, rules: Rules
     ) -> AnomalyResult:
         patch_map = np.array(prediction["patch_map"], np.float32)
         return AnomalyResult(
-            prediction["score"], threshold, (sample.width, sample.height), patch_map
+            prediction["score"], threshold, (sample.width, sample.height), patch_map, rules
         )
 
     def add_details(
@@ -69,15 +77,13 @@ class AnomalyTask(InspectionTask):
                 f"synthetic defects, and rejects {percent(caught)} of those. "
                 "Real ones may be harder."
             )
-        if evidence.run_dir:
-            _, expected = thresholds.choose(Parts.of(*own), evidence.options.false_reject_rate)
+        chosen, expected = thresholds.choose(Parts.of(*own), _rate(evidence.options))
+        if evidence.run_dir and chosen == threshold:
             values.update(
                 expected_false_rejects_low=expected.low, expected_false_rejects_high=expected.high
             )
-            # The parts that set the threshold flatter it, so their own rate must not lead.
-            faulty = Parts(np.array([]), Parts.of(*own).faulty)
-            promise = f"Expect it to reject {percent(expected)} of good parts."
-            assessment.findings[:1] = [promise, *faulty.findings(threshold.value)]
+            # The parts that set the threshold flatter it, so their own rate must not stand alone.
+            assessment.findings[0] += f" Expect it to reject {percent(expected)} of new good parts."
         by_pixel, by_kind = list[dict[str, Value]](), list[dict[str, Value]]()
         for name, pair in (("valid", own), ("test", evidence.test)):
             if pair and (pixels := score_pixels(*pair)):
@@ -107,6 +113,11 @@ class AnomalyTask(InspectionTask):
             "tables": {"Kinds of defect": by_kind, "Heat maps against masks": by_pixel},
             "galleries": galleries,
         }
+
+
+def _rate(options: EvaluationOptions) -> float:
+    goal = Goal.parse(options.goal).false_rejects
+    return options.false_reject_rate if goal is None else max(goal, 1e-6)
 
 
 def _synthetic(predictions: Predictions) -> list[float]:

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from coach_pipeline.tasks.inspection.parts import Parts, percent
-from coach_pipeline.tasks.intervals import share_above
+from coach_pipeline.tasks.inspection.parts import Parts
+from coach_pipeline.tasks.intervals import percent, share_above
 from coach_pipeline.tasks.scores import Estimate, Threshold
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from coach_pipeline.contract.errors import SettingsError
 from coach_pipeline.reporting.summary import Summary, Value
 from coach_pipeline.tasks.base import Assessment, Evidence
 from coach_pipeline.tasks.inspection import report
@@ -13,10 +14,11 @@ from coach_pipeline.tasks.inspection.dataset import ClassFolders
 from coach_pipeline.tasks.inspection.parts import Parts, Predictions
 from coach_pipeline.tasks.inspection.task import InspectionTask
 from coach_pipeline.tasks.intervals import auroc
-from coach_pipeline.tasks.options import EvaluationOptions, Goal
+from coach_pipeline.tasks.options import EvaluationOptions, Goal, RuleSettings
 from coach_pipeline.tasks.scores import Estimate, Objection, Threshold
 from coach_pipeline.vision.inspections import Classification
 from coach_pipeline.vision.labels import Sample, SortedSplit
+from coach_pipeline.vision.rules import Rules
 
 _SURE = 0.7  # A wrong class with this probability is more likely a mistake in the labels.
 _MIN_IMAGES = 5
@@ -28,11 +30,17 @@ class ClassificationTask(InspectionTask):
     dataset_type = ClassFolders
     advice = "Check the folders for mistakes, add images, or raise image_size for small defects."
 
+    def check_rules(self, data: object, rules: RuleSettings) -> None:
+        raise SettingsError(
+            "`classifier` judges whole images, so it takes no `rules`. Remove them, and list the "
+            "classes that do not count in `good_classes`."
+        )
+
     def own_fields(self, result: Classification) -> dict[str, Any]:
         return {"probabilities": result.probabilities, "good_classes": result._good_classes}
 
     def restore(
-        self, prediction: dict[str, Any], sample: Sample, threshold: float
+        self, prediction: dict[str, Any], sample: Sample, threshold: float, rules: Rules
     ) -> Classification:
         return Classification(
             prediction["score"],
@@ -97,7 +105,7 @@ class ClassificationTask(InspectionTask):
     ) -> dict[str, Any]:
         split = evidence.split
         results = [
-            (sample, split.class_of(sample), self.restore(one, sample, threshold.value))
+            (sample, split.class_of(sample), self.restore(one, sample, threshold.value, Rules()))
             for sample, one in zip(split.samples, evidence.predictions, strict=True)
         ]
         pairs = Counter((name, result.label) for _, name, result in results)

@@ -86,12 +86,11 @@ class Tally:
     mistakes: list[Counter[tuple[int, int]]] = field(
         default_factory=list
     )  # (kind, class) by image.
-    parts: Counter[tuple[bool, bool]] = field(default_factory=Counter)  # (is faulty, is rejected).
 
 
 def tally(analysis: ErrorAnalysis, thresholds: Sequence[float]) -> Tally:
-    result, floors, matches = Tally(), np.array(thresholds, np.float64), analysis.matches
-    for image, sample in enumerate(analysis.split.samples):
+    result, floors = Tally(), np.array(thresholds, np.float64)
+    for image in range(len(analysis.split.samples)):
         result.mistakes.append(mistakes := Counter[tuple[int, int]]())
         for outcome in analysis.outcomes(image, floors):
             result.by_size[outcome.size, outcome.kind] += 1
@@ -99,7 +98,4 @@ def tally(analysis: ErrorAnalysis, thresholds: Sequence[float]) -> Tally:
             if outcome.kind != RIGHT:
                 label = outcome.found if outcome.labelled is None else outcome.labelled
                 mistakes[outcome.kind, label or 0] += 1
-        rows = analysis.rows_by_image[image]
-        is_rejected = (matches.scores[rows] >= floors[matches.labels[rows]]).any()
-        result.parts[bool(sample.annotations), bool(is_rejected)] += 1
     return result

@@ -6,13 +6,11 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from coach_pipeline.contract.errors import InputError
-from coach_pipeline.contract.events import Progress
 from coach_pipeline.reporting.spreadsheet import write_csv
 from coach_pipeline.runtime.prompts import ImagePrompt
 from coach_pipeline.storage.outputs import MODEL_LABELLED
-from coach_pipeline.tasks import drawings
 from coach_pipeline.tasks.base import PredictRequest
-from coach_pipeline.tasks.inputs import name_inputs
+from coach_pipeline.tasks.inputs import Input, Inputs
 from coach_pipeline.vision.detections import Detections, Id
 from coach_pipeline.vision.masks import mask_area
 
@@ -24,32 +22,35 @@ class FileDetections:
 
     def __init__(self, detect: Detect, request: PredictRequest, root: Path | None = None) -> None:
         self._detect, self._request = detect, request
-        self._names = name_inputs(request, root)
+        self._inputs = Inputs(request, root)
         self.categories: dict[Id, str] = {}
         self.images = self.detections = self.truncated = 0
         self.errors: list[str] = []  # An unreadable image is left out.
 
     def __iter__(self) -> Iterator[tuple[str, Detections]]:
-        request, total = self._request, len(self._names)
-        limits: dict[str, Any] = {
-            "min_confidence": request.min_confidence,
-            "max_detections": request.max_detections,
-        }
-        results = self._detect(
-            ImagePrompt(p, request.prompts or None, **limits) for p in self._names
-        )
-        for done, (path, found) in enumerate(zip(self._names, results, strict=True), start=1):
-            request.emit(Progress(task="Predicting", done=done, total=total))
+        for one, found in self._inputs.with_results(self._detect_all):
+            if isinstance(one.source, InputError):
+                found = one.source
             if isinstance(found, InputError):
                 self.errors.append(str(found))
                 continue
             self.images, self.detections = self.images + 1, self.detections + len(found)
             self.truncated += found.truncated
             self.categories.update(zip(found.category_ids, found.labels.tolist(), strict=True))
-            if request.draw:
-                drawing = drawings.drawing_path(request.draw, self._names[path])
-                drawings.write_drawing(path, found.draw, drawing)
-            yield self._names[path], found
+            self._inputs.draw(one, found.draw)
+            yield one.name, found
+
+    def _detect_all(self, inputs: Iterable[Input]) -> Iterator[Detections | InputError]:
+        request = self._request
+        return self._detect(
+            ImagePrompt(
+                b"" if isinstance(one.source, InputError) else one.source,
+                request.prompts or None,
+                min_confidence=request.min_confidence,
+                max_detections=request.max_detections,
+            )
+            for one in inputs
+        )
 
     def write(self, file: TextIO) -> dict[str, Any]:
         """Returns the counts."""

@@ -12,9 +12,11 @@ from coach_pipeline.reporting.plots import figure, panel
 from coach_pipeline.reporting.spreadsheet import write_csv
 from coach_pipeline.reporting.summary import Value
 from coach_pipeline.tasks.detection import mistakes
+from coach_pipeline.tasks.detection.parts import DetectedParts
 from coach_pipeline.tasks.detection.split_results import ModelScores, SplitResults
 from coach_pipeline.tasks.detection.suspects import MAX_SUSPECTS, Suspect
 from coach_pipeline.tasks.detection.thresholds import STEPS, step_of, steps_of
+from coach_pipeline.tasks.verdicts import Verdicts
 from coach_pipeline.vision.drawing import draw_box, shrunk
 
 _GALLERY, _GALLERY_SIDE, _GALLERY_BYTES = 60, 520, 4_000_000
@@ -25,12 +27,17 @@ _SUSPECT_COLUMNS = "rank file_name image_id kind labelled found score left top w
 
 
 def sections(
-    results: SplitResults, test: ModelScores | None, previews: Sequence[Path] = ()
+    results: SplitResults,
+    parts: DetectedParts,
+    verdicts: Verdicts,
+    test: ModelScores | None,
+    previews: Sequence[Path] = (),
 ) -> Sections:
     csv = suspects_csv(results).encode("utf-8-sig")
     values = {
         "results": results,
         "test": test,
+        "verdicts": verdicts,
         "max_suspects": MAX_SUSPECTS,
         "matrix": _matrix(results),
         "by_size": _by_size(results),
@@ -41,7 +48,7 @@ def sections(
             "steps": STEPS,
             "kinds": mistakes.KINDS,
             "classes": _classes(results),
-            "parts": _parts(results),
+            "parts": _parts(results, parts),
             "gallery": _gallery(results),
         },
     }
@@ -96,18 +103,19 @@ def _classes(results: SplitResults) -> list[dict[str, Any]]:
     return classes
 
 
-def _parts(results: SplitResults) -> list[list[Any]]:
-    """For each image: whether it is faulty, and the best score of each class found in it."""
-    matches, samples = results.analysis.matches, results.split.samples
+def _parts(results: SplitResults, parts: DetectedParts) -> list[list[Any]]:
+    """For each image: whether it is faulty, each class's best defect, and whether it miscounts."""
     stored = np.array([step_of(threshold.value) for threshold in results.thresholds])
-    parts = []
-    for sample, rows in zip(samples, results.analysis.rows_by_image, strict=True):
-        labels, firsts = np.unique(matches.labels[rows], return_index=True)
-        steps = steps_of(matches.scores[rows[firsts]])
+    place, rows = {name: label for label, name in enumerate(results.classes)}, []
+    for is_faulty, miscounts, defects in parts.for_sliders(results.thresholds):
+        defects = defects[np.argsort(-defects.scores)]
+        labels, firsts = np.unique(np.array([place[n] for n in defects.labels], int), True)
+        steps = steps_of(defects.scores[firsts].astype(float).round(7))
         # In a vast split, only the classes that come nearest to their thresholds.
-        kept = (stored[labels] - steps).argsort()[: max(_PART_CELLS // len(samples), 1)]
-        parts.append([int(bool(sample.annotations)), labels[kept].tolist(), steps[kept].tolist()])
-    return parts
+        most = max(_PART_CELLS // len(results.split.samples), 1)
+        kept = (stored[labels] - steps).argsort()[:most]
+        rows.append([int(is_faulty), labels[kept].tolist(), steps[kept].tolist(), int(miscounts)])
+    return rows
 
 
 def _worst_images(results: SplitResults) -> list[int]:

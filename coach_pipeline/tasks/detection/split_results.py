@@ -69,16 +69,6 @@ class SplitResults:
         self.tally = tally(self.analysis, [threshold.value for threshold in thresholds])
         self.suspects = find_suspects(self.analysis)
 
-    @property
-    def faulty_passed(self) -> Estimate:
-        parts = self.tally.parts
-        return share(parts[True, False], parts[True, False] + parts[True, True])
-
-    @property
-    def good_rejected(self) -> Estimate:
-        parts = self.tally.parts
-        return share(parts[False, True], parts[False, False] + parts[False, True])
-
     def objections(self, options: EvaluationOptions) -> Iterator[Objection]:
         """At the thresholds that the line will use."""
         ap50 = self.analysis.matches.precision()[0, :, 0]

@@ -18,20 +18,24 @@ from coach_pipeline.tasks.base import Assessment, Evidence, PredictRequest, Task
 from coach_pipeline.tasks.detection import assessment, dataset, parity, prelabels, thresholds
 from coach_pipeline.tasks.detection.metrics import score_detections
 from coach_pipeline.tasks.detection.outputs import FileDetections
+from coach_pipeline.tasks.detection.parts import DetectedParts
 from coach_pipeline.tasks.detection.predictions import Results, predict_split
 from coach_pipeline.tasks.detection.previews import write_previews
 from coach_pipeline.tasks.detection.synthetic import write_synthetic_scratches
-from coach_pipeline.tasks.options import EvaluationOptions
+from coach_pipeline.tasks.options import EvaluationOptions, Goal, RuleSettings
 from coach_pipeline.tasks.reference import check_outputs
 from coach_pipeline.tasks.scores import Scores
+from coach_pipeline.tasks.verdict_lines import write_verdicts
+from coach_pipeline.tasks.verdicts import measure_frames, require_known_classes
 from coach_pipeline.vision.average_precision import Matches
 from coach_pipeline.vision.labels import LabelledImages, Split
+from coach_pipeline.vision.rules import Rules
 
 
 class DetectionTask(Task):
     name = "detection"
     unit = "images"
-    formats = ("coco", "csv", "jsonl")
+    formats = ("coco", "csv", "jsonl", "verdicts")
     demo_name = "synthetic-scratches"
 
     def read_dataset(self, folder: Path, options: ReadOptions) -> dataset.ImageDataset:
@@ -61,7 +65,10 @@ class DetectionTask(Task):
         return {
             "max_detections": max(splits[name].detection_limit for name in ("train", "valid")),
             "image_sizes": [sizes.min(axis=0).tolist(), sizes.max(axis=0).tolist()],
-        }
+        } | measure_frames(splits["train"])
+
+    def check_rules(self, data: dataset.ImageDataset | Split, rules: RuleSettings) -> None:
+        require_known_classes(rules, data.classes)
 
     def predict(self, model: DetectorModel, split: Split) -> Results:
         return predict_split(model.engine, split)
@@ -91,6 +98,9 @@ class DetectionTask(Task):
         self, split: Split, predictions: Callable[[], Results], options: EvaluationOptions
     ) -> dict[str, float]:
         chosen = thresholds.choose_all(split, Matches(split, predictions()), options)
+        if (goal := Goal.parse(options.goal)).for_parts:
+            rules = Rules.parse(options.rules.as_fields())
+            chosen = DetectedParts(split, predictions(), rules).meeting(goal, chosen)
         return {name: one.value for name, one in zip(split.classes, chosen, strict=True)}
 
     def draw_previews(
@@ -110,6 +120,8 @@ class DetectionTask(Task):
     def predict_files(
         self, model: DetectorModel, request: PredictRequest, out: TextIO
     ) -> dict[str, Any]:
+        if request.format == "verdicts":
+            return write_verdicts(model, request, out)
         found = FileDetections(model._stream, request)
         classes = model.engine.encode_prompts(
             prompt_texts(request.prompts or None), None, 1

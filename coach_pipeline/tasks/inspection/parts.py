@@ -14,7 +14,6 @@ from coach_pipeline.vision.labels import SortedSplit
 
 Predictions = list[dict[str, Any]]  # One for each image, with its `score` and `patch_map`.
 MIN_AUROC = 0.65  # Chance gives 0.5.
-_MIN_PARTS = 5  # With none rejected of so many, the interval lies below a half.
 _FEW = 15
 
 
@@ -36,9 +35,6 @@ class Parts:
     def escapes(self, threshold: float) -> Estimate:
         return share(int((self.faulty < threshold).sum()), len(self.faulty))
 
-    def false_rejects(self, threshold: float) -> Estimate:
-        return share(int((self.good >= threshold).sum()), len(self.good))
-
     def measures(self, thresholds: Sequence[float]) -> dict[str, NDArray[np.float64]]:
         """Of finding the faulty parts."""
         right, wrong = (
@@ -51,9 +47,6 @@ class Parts:
         }
 
     def objections(self, threshold: float, goal: Goal, advice: str) -> Iterator[Objection]:
-        if len(self.faulty) >= _MIN_PARTS and self.escapes(threshold).value == 1:
-            reason = f"It passes all {len(self.faulty)} faulty parts."
-            yield Objection(reason, advice, "missed_class")
         if goal.least and not len(self.faulty):
             reason = f"The goal {goal} is not measurable, as there are no faulty parts."
             yield Objection(reason, "Add faulty parts, or remove the goal.", "missed_goal")
@@ -61,24 +54,6 @@ class Parts:
             reason = f"It misses the goal {goal}: its {goal.measure} is {reached:.3f}."
             yield Objection(reason, f"{advice} Or lower the goal.", "missed_goal")
 
-    def findings(self, threshold: float) -> Iterator[str]:
-        rates = [
-            f"{verb} {percent(rate)} of {len(scores)} {kind} parts"
-            for verb, rate, kind, scores in (
-                ("passes", self.escapes(threshold), "faulty", self.faulty),
-                ("rejects", self.false_rejects(threshold), "good", self.good),
-            )
-            if len(scores)
-        ]
-        if rates:
-            yield f"It {', and '.join(rates)}."
-
     @property
     def are_few(self) -> bool:
         return min(len(self.good), len(self.faulty)) < _FEW
-
-
-def percent(rate: Estimate) -> str:
-    return (
-        str(rate) if rate.value is None else f"{rate.value:.1%} ({rate.low:.1%} to {rate.high:.1%})"
-    )

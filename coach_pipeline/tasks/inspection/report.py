@@ -12,7 +12,9 @@ from coach_pipeline.reporting.page import as_data_uri, jpeg_uri
 from coach_pipeline.reporting.plots import figure, panel
 from coach_pipeline.reporting.summary import Value
 from coach_pipeline.tasks.base import Evidence
-from coach_pipeline.tasks.inspection.parts import Parts, percent
+from coach_pipeline.tasks.inspection.parts import Parts
+from coach_pipeline.tasks.intervals import percent
+from coach_pipeline.tasks.verdicts import Verdicts
 from coach_pipeline.vision.drawing import shrunk
 from coach_pipeline.vision.labels import Sample, SortedImages
 
@@ -29,13 +31,15 @@ def thumbnail(sample: Sample) -> Image.Image:
     return shrunk(sample.open(), CARD_SIDE)[0]
 
 
-def standings(parts: Mapping[str, Parts], threshold: float) -> list[dict[str, Value]]:
+def standings(
+    parts: Mapping[str, Parts], verdicts: Mapping[str, Verdicts]
+) -> list[dict[str, Value]]:
     return [
         {
             "split": name,
             "AUROC": str(one.auroc),
-            "faulty_parts_passed": percent(one.escapes(threshold)),
-            "good_parts_rejected": percent(one.false_rejects(threshold)),
+            "faulty_parts_passed": percent(verdicts[name].rate("escapes")),
+            "good_parts_rejected": percent(verdicts[name].rate("false_rejects")),
         }
         for name, one in parts.items()
     ]

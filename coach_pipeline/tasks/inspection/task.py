@@ -1,36 +1,45 @@
 """The pipeline's view of a task that gives one score for each image."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TextIO
 
-from coach_pipeline.contract.errors import InputError
+import numpy as np
+
 from coach_pipeline.contract.manifest import Manifest
 from coach_pipeline.datasets.checks.problems import Problems
 from coach_pipeline.datasets.reading import ReadOptions
 from coach_pipeline.reporting.page import Sections
 from coach_pipeline.reporting.summary import Parity
-from coach_pipeline.runtime.inspectors import Inspector, Opener
+from coach_pipeline.runtime.inspectors import Inspector
 from coach_pipeline.tasks.base import Assessment, Evidence, PredictRequest, Task
 from coach_pipeline.tasks.drawings import save_picture
-from coach_pipeline.tasks.inspection import outputs, report
+from coach_pipeline.tasks.inspection import report
 from coach_pipeline.tasks.inspection.dataset import SortedDataset
 from coach_pipeline.tasks.inspection.parts import MIN_AUROC, Parts, Predictions
 from coach_pipeline.tasks.options import EvaluationOptions, Goal
 from coach_pipeline.tasks.reference import check_outputs
 from coach_pipeline.tasks.scores import Estimate, Objection, Scores, Threshold
+from coach_pipeline.tasks.verdict_lines import write_verdicts
+from coach_pipeline.tasks.verdicts import (
+    Verdicts,
+    lead_with_verdicts,
+    measure_frames,
+    nearest_to_meet,
+)
 from coach_pipeline.vision.drawing import contact_sheet
 from coach_pipeline.vision.inspections import Inspection
 from coach_pipeline.vision.labels import Sample, SortedImages, SortedSplit
 from coach_pipeline.vision.patch_grid import NOK
+from coach_pipeline.vision.rules import Rules
 
 _PREVIEWS = 6
 
 
 class InspectionTask(Task):
     unit = "images"
-    formats = outputs.FORMATS
+    formats = ("verdicts", "csv", "jsonl")
     dataset_type: type[SortedDataset]
     advice: str  # What to try when the model is too weak.
 
@@ -44,7 +53,9 @@ class InspectionTask(Task):
         """Of the first score."""
 
     @abstractmethod
-    def restore(self, prediction: dict[str, Any], sample: Sample, threshold: float) -> Inspection:
+    def restore(
+        self, prediction: dict[str, Any], sample: Sample, threshold: float, rules: Rules
+    ) -> Inspection:
         """What the model gave for that image."""
 
     @abstractmethod
@@ -72,8 +83,11 @@ class InspectionTask(Task):
     def split_size(self, split: SortedSplit) -> int:
         return len(split.samples)
 
+    def describe_data(self, splits: Mapping[str, SortedSplit]) -> dict[str, Any]:
+        return measure_frames(splits["train"])
+
     def predict(self, model: Inspector[Any], split: SortedSplit) -> Predictions:
-        results = inspect_all(model, (sample.open for sample in split.samples))
+        results = model._stream(sample.open for sample in split.samples)
         return [
             {"file_name": sample.file_name, "score": result.score}
             | {"patch_map": result._patch_map.astype(float).round(4).tolist()}
@@ -97,14 +111,14 @@ class InspectionTask(Task):
     def choose_thresholds(
         self, split: SortedSplit, predictions: Callable[[], Predictions], options: EvaluationOptions
     ) -> dict[str, float]:
-        return {NOK: self.threshold(split, predictions(), options).value}
+        return {NOK: self._chosen_threshold(split, predictions(), options).value}
 
     def draw_previews(
         self, split: SortedSplit, predictions: Predictions, manifest: Manifest, folder: Path
     ) -> dict[str, Path]:
         ranked = sorted(zip(split.samples, predictions, strict=True), key=lambda p: -p[1]["score"])
         pictures = [
-            self.restore(one, sample, manifest.fields["thresholds"][NOK]).draw(
+            self.restore(one, sample, manifest.fields["thresholds"][NOK], Rules()).draw(
                 report.thumbnail(sample)
             )
             for sample, one in ranked[:_PREVIEWS]
@@ -116,33 +130,33 @@ class InspectionTask(Task):
         split, predictions = evidence.split, evidence.predictions
         threshold = Threshold(evidence.model.description.threshold, "It is the model's own.")
         if evidence.run_dir:
-            threshold = self.threshold(split, predictions, evidence.options)
+            threshold = self._chosen_threshold(split, predictions, evidence.options)
         own, summary = Parts.of(split, predictions), self.score(split, predictions)
         scores = Scores.of(summary).model_copy(
             update={"estimate": self.estimate(split, predictions)}
         )
         parts = {"valid" if evidence.run_dir or evidence.test else "these images": own}
-        summary.values.update(threshold=threshold.value, **_rates(own, threshold.value))
+        verdicts = {next(iter(parts)): self._verdicts(evidence, split, predictions, threshold)}
+        summary.values["threshold"] = threshold.value
         if evidence.test:
             parts["test"] = Parts.of(*evidence.test)
-            values = self.score(*evidence.test).values | _rates(parts["test"], threshold.value)
-            summary.values.update({f"test_{name}": value for name, value in values.items()})
+            verdicts["test"] = self._verdicts(evidence, *evidence.test, threshold)
+            on_test = self.score(*evidence.test).values
+            summary.values.update({f"test_{name}": value for name, value in on_test.items()})
 
-        goal = Goal.parse(evidence.options.goal)
-        objections = list(own.objections(threshold.value, goal, self.advice))
+        goal, first = Goal.parse(evidence.options.goal), next(iter(verdicts.values()))
+        objections = [*own.objections(threshold.value, goal, self.advice)]
+        objections += first.always_wrong(self.advice)
         if scores.score is not None and scores.score < MIN_AUROC:
             reason = f"Its {scores.metric}, {scores.estimate}, is too near the 0.5 of guessing."
             objections.append(Objection(reason, self.advice))
-        findings = [*own.findings(threshold.value), f"Its {scores.metric} is {scores.estimate}."]
-        if "test" in parts:
-            findings += [
-                f"On test, i{line[1:]}" for line in parts["test"].findings(threshold.value)
-            ]
+        findings = [f"Its {scores.metric} is {scores.estimate}."]
         assessment = Assessment(
             summary, scores, objections, findings=findings, is_sure=not own.are_few
         )
+        lead_with_verdicts(assessment, first, verdicts.get("test"), goal)
         values = {
-            "standings": report.standings(parts, threshold.value),
+            "standings": report.standings(parts, verdicts),
             "threshold": threshold,
             "histograms": report.histograms(parts, threshold.value),
             "matrix": None,
@@ -154,7 +168,7 @@ class InspectionTask(Task):
     def predict_files(
         self, model: Inspector[Any], request: PredictRequest, out: TextIO
     ) -> dict[str, Any]:
-        return outputs.write_verdicts(model, request, out)
+        return write_verdicts(model, request, out)
 
     def worst_cards(self, evidence: Evidence, threshold: float) -> dict[str, list[dict[str, str]]]:
         """The faulty parts with the lowest scores and the good ones with the highest."""
@@ -170,7 +184,7 @@ class InspectionTask(Task):
             for one, sample, split in sorted(own, key=lambda row: sign * row[0]["score"])[
                 : report.CARDS
             ]:
-                result = self.restore(one, sample, threshold)
+                result = self.restore(one, sample, threshold, evidence.model._rules)
                 claim = (
                     f"{split.class_of(sample)}: judged {result.verdict}, score {result.score:.3f}"
                 )
@@ -179,17 +193,24 @@ class InspectionTask(Task):
                 )
         return cards
 
+    def _verdicts(
+        self, evidence: Evidence, split: SortedSplit, predictions: Predictions, threshold: Threshold
+    ) -> Verdicts:
+        model = evidence.model
+        is_rejected = [
+            self.restore(one, sample, threshold.value, model._rules).verdict != "ok"
+            for sample, one in zip(split.samples, predictions, strict=True)
+        ]
+        is_faulty = np.array([*map(split.is_faulty, split.samples)])
+        return Verdicts(is_faulty, np.array(is_rejected)).with_frame_checks(model, split)
 
-def inspect_all(model: Inspector[Any], openers: Iterable[Opener]) -> Iterator[Any]:
-    for result in model._stream(openers):
-        if isinstance(result, InputError):
-            raise result
-        yield result
-
-
-def _rates(parts: Parts, threshold: float) -> dict[str, Any]:
-    rates = {
-        "escape_rate": parts.escapes(threshold),
-        "false_reject_rate": parts.false_rejects(threshold),
-    }
-    return {name: rate.value for name, rate in rates.items()}
+    def _chosen_threshold(
+        self, split: SortedSplit, predictions: Predictions, options: EvaluationOptions
+    ) -> Threshold:
+        own, goal = self.threshold(split, predictions, options), Goal.parse(options.goal)
+        is_faulty = np.array([*map(split.is_faulty, split.samples)])
+        scores = np.array([one["score"] for one in predictions])
+        value = nearest_to_meet(goal, is_faulty, scores, own.value)
+        if value is None or value == own.value:
+            return own
+        return Threshold(value, "It was moved to meet the goal for parts.")

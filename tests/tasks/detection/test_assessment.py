@@ -18,6 +18,7 @@ from coach_pipeline.contract.hashes import file_sha256
 from coach_pipeline.reporting.page import Background, Verdict, render
 from coach_pipeline.tasks.detection import mistakes
 from coach_pipeline.tasks.detection.metrics import score_detections
+from coach_pipeline.tasks.detection.parts import DetectedParts
 from coach_pipeline.tasks.detection.report import sections, suspects_csv
 from coach_pipeline.tasks.detection.split_results import SplitResults
 from coach_pipeline.tasks.detection.thresholds import Curve, Threshold, choose
@@ -25,6 +26,7 @@ from coach_pipeline.tasks.detection.unrelated_prompts import PromptCheck, Unrela
 from coach_pipeline.tasks.options import EvaluationOptions, Goal
 from coach_pipeline.vision.average_precision import Matches, average_precision
 from coach_pipeline.vision.labels import Annotation, Sample, Split
+from coach_pipeline.vision.rules import Rules
 from tests.tasks.detection.test_metrics import random_case
 
 NAMES = ["<img src=x onerror=alert(1)>", "=1+1", "</script>**b**"]
@@ -63,7 +65,9 @@ def page_of(tmp_path):
             score_detections(split, results),
             Verdict("good", assessment.findings()[0]),
         )
-        return assessment, render(Background(NAMES[0]), verdict, scores, sections(assessment, None))
+        parts = DetectedParts(split, results, Rules())
+        shown = sections(assessment, parts, parts.verdicts(assessment.thresholds), None)
+        return assessment, render(Background(NAMES[0]), verdict, scores, shown)
 
     return page_of
 
@@ -163,13 +167,20 @@ def test_a_threshold_meets_its_goal_or_says_that_it_cannot(goal, least, most, is
     assert ("cannot be met: the most is 0.750" not in choice.reason) == is_met
 
 
-@given(st.lists(st.sampled_from(["recall", "f1", ">=", " ", "0", "9", ".", "%", "٣", "e"])))
+@given(
+    st.lists(
+        st.sampled_from(
+            ["recall", "f1", "escapes", "<=", " and ", ",", ">=", " ", "0", "9", ".", "%", "٣", "e"]
+        )
+    )
+)
 def test_any_text_is_a_goal_or_is_refused(words):
     try:
         goal = Goal.parse("".join(words))
     except ValueError:
         return
-    assert goal == Goal() or 0 < goal.least <= 1
+    assert goal.measure == "f1" or 0 < goal.least <= 1
+    assert 0 <= (goal.escapes or 0) < 1
 
 
 def test_each_kind_of_mistake_is_counted_once():
@@ -201,7 +212,8 @@ def test_each_kind_of_mistake_is_counted_once():
         (0, 1): 1,
         (1, 1): 1,
     }
-    assert (assessment.faulty_passed.value, assessment.good_rejected.value) == (0.5, 0.5)
+    verdicts = DetectedParts(split, results, Rules()).verdicts(assessment.thresholds)
+    assert verdicts.values() == {"escape_rate": 0.5, "false_reject_rate": 0.5}
 
 
 def test_a_deleted_and_a_swapped_label_head_the_suspects_and_stay_text_in_csv():
@@ -279,6 +291,7 @@ def test_the_page_works_offline_and_keeps_names_as_text(page_of, tmp_path, monke
             pictures.append(page.locator("#gallery").inner_html())
         assert pictures[0] != pictures[1]
         page.get_by_role("button", name="Back to the stored ones").click()
-        expect(page.locator("#passed")).to_contain_text(f"{assessment.faulty_passed.value:.1%}")
+        verdicts = DetectedParts(split, results, Rules()).verdicts(assessment.thresholds)
+        expect(page.locator("#passed")).to_contain_text(f"{verdicts.rate('escapes').value:.1%}")
         assert page.evaluate("document.documentElement.scrollWidth") <= 375
         assert not trouble

@@ -76,7 +76,8 @@ function classCard(item, label) {
 }
 
 function updateInspector() {
-  const isRejected = ([, labels, steps]) => labels.some((label, n) => steps[n] >= thresholds[label]);
+  const isRejected = ([, labels, steps, miscounts]) =>
+    miscounts === 1 || labels.some((label, n) => steps[n] >= thresholds[label]);
   for (const [id, faulty, words] of [["passed", 1, "Faulty"], ["rejected", 0, "Good"]]) {
     const parts = data.parts.filter((part) => part[0] === faulty);
     const count = parts.filter((part) => isRejected(part) === !faulty).length;

@@ -1,0 +1,65 @@
+"""A real `coach serve` on loopback, and a client that keeps its connection."""
+
+import json
+import os
+import re
+import sqlite3
+import subprocess
+import sys
+from collections.abc import Sequence
+from contextlib import closing
+from http.client import HTTPConnection
+from pathlib import Path
+from typing import Any, Self
+
+from benchmarks.deployment import wait_until
+
+_SERVE = (sys.executable, "-m", "coach_pipeline", "serve")
+
+
+class Client:
+    def __init__(self, port: int) -> None:
+        self._connection = HTTPConnection("127.0.0.1", port, timeout=120)
+
+    def ask(self, path: str, body: Any = None, **headers: str) -> tuple[int, Any]:
+        named = {name.replace("_", "-"): value for name, value in headers.items()}
+        self._connection.request("GET" if body is None else "POST", path, body, named)
+        content = (response := self._connection.getresponse()).read()
+        is_json = response.getheader("content-type") == "application/json"
+        return response.status, json.loads(content) if is_json else content
+
+
+class Server:
+    def __init__(
+        self, folder: Path, *arguments: object, command: Sequence[object] = _SERVE, **variables: str
+    ) -> None:
+        """Its log and its messages go into `folder`, unless the arguments name another log."""
+        folder.mkdir(parents=True, exist_ok=True)
+        self.folder, self._environment = folder, os.environ | variables
+        self._command = [*map(str, [*command, "--port=0", f"--log={folder}", *arguments])]
+
+    def __enter__(self) -> Self:
+        with (self.folder / "messages").open("w") as out:
+            self.process = subprocess.Popen(
+                self._command, env=self._environment, stdout=subprocess.DEVNULL, stderr=out
+            )
+        wait_until(lambda: "Serving" in self.messages or self.process.poll() is not None, 120)
+        if not (address := re.search(r"http://[\d.]+:(\d+)", self.messages)):
+            raise RuntimeError(self.messages)
+        self.port, self.url = int(address[1]), address[0]
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.process.terminate()
+        self.process.wait(60)
+
+    @property
+    def messages(self) -> str:
+        return (self.folder / "messages").read_text()
+
+    def ask(self, path: str, body: Any = None, **headers: str) -> tuple[int, Any]:
+        return Client(self.port).ask(path, body, **headers)
+
+    def logged(self, columns: str) -> list[tuple[Any, ...]]:
+        with closing(sqlite3.connect(self.folder / "log.sqlite")) as database:
+            return database.execute(f"SELECT {columns} FROM parts ORDER BY id").fetchall()

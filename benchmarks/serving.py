@@ -1,0 +1,200 @@
+"""`coach serve` beside the library and `coach predict`, under promotions, junk and kills."""
+
+import json
+import os
+import random
+import shutil
+import subprocess
+import sys
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import cycle, islice
+from pathlib import Path
+from statistics import median
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import psutil
+
+from benchmarks.deployment import wait_until
+from benchmarks.figures import Row, Workplace, spread, timed
+from benchmarks.line import Client, Server
+from benchmarks.measure import COACH, coach
+from benchmarks.runs import shared, trained
+from coach_pipeline import load_model
+from coach_pipeline.registry.versions import Registry
+
+_SET, _CLIENTS, _TURNS = "crack-seg", 8, 3
+_SWITCHES, _REQUESTS, _FILES, _KILLS = 20, 20_000, 1000, 10
+
+
+class _Line:
+    """A copy of a registry, and the test images."""
+
+    def __init__(self, place: Workplace, part: str) -> None:
+        run, self.folder = trained(place, shared(place, _SET), "auto"), place.folder / part
+        shutil.rmtree(self.folder, ignore_errors=True)
+        shutil.copytree(run.home / "models", self.folder / "models", symlinks=True)
+        self.registry = Registry(self.folder / "models" / _SET)
+        self.images = sorted(shared(place, _SET).glob("test/images/*"))
+        self.bodies = [image.read_bytes() for image in self.images]
+
+    def coach(self, *arguments: str | Path) -> None:
+        with mock.patch.dict(os.environ, COACH_HOME=str(self.folder)):
+            coach(*arguments)
+
+    def server(self, *arguments: object) -> Server:
+        return Server(self.folder / "log", self.registry.current, *arguments)
+
+
+def _load(port: int, bodies: Sequence[bytes]) -> list[tuple[int, Any]]:
+    own = threading.local()
+
+    def send(body: bytes) -> tuple[int, Any]:
+        own.client = client = getattr(own, "client", None) or Client(port)
+        status, answer = client.ask("/inspect", body)
+        return status, _essence(answer)
+
+    with ThreadPoolExecutor(_CLIENTS) as pool:
+        return list(pool.map(send, bodies))
+
+
+def _essence(answer: dict[str, Any]) -> tuple[Any, ...]:
+    boxes = [one["box"] for one in answer.get("detections", ())]
+    return answer["model_sha256"], answer["verdict"], answer["score"], boxes
+
+
+def measure(place: Workplace) -> Iterator[Row]:
+    line = _Line(place, "serving")
+    line.coach("models", "threshold", _SET, "0.1")
+    line.registry.roll_back()
+    with line.server() as server:
+        yield _latency(line, server)
+        yield _throughput(line, server)
+        yield _switches(line, server)
+
+
+def _latency(line: _Line, server: Server) -> Row:
+    model, client = load_model(line.registry.current), Client(server.port)
+    model.inspect(line.bodies[0])
+    pairs = [
+        (timed(partial(client.ask, "/inspect", body)), timed(partial(model.inspect, body)))
+        for body in line.bodies * _TURNS
+    ]
+    (p50, own_p50), (p99, own_p99) = 1000 * np.percentile(pairs, [50, 99], axis=0)
+    return Row(
+        "One client, against `model.inspect`: p50, p99",
+        f"{p50:.1f} ms, {p99:.1f} ms",
+        f"{own_p50:.1f} ms, {own_p99:.1f} ms",
+        f"{p50 - own_p50:+.1f} ms, {p50 / own_p50 - 1:+.0%}",
+        "10% or 3 ms",
+    )
+
+
+def _throughput(line: _Line, server: Server) -> Row:
+    """`coach predict` is timed from its first line to its last, so its start does not count."""
+    (photos := line.folder / "photos").mkdir()
+    for number, image in enumerate(line.images * 3):
+        (photos / f"{number:04}{image.suffix}").symlink_to(image)
+    command = [COACH, "predict", line.registry.current, photos, "--format=verdicts"]
+    ours, theirs, differing = [], [], 0
+    for _ in range(_TURNS):
+        with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+            lines = [(time.perf_counter(), text) for text in process.stdout or ()]
+        theirs.append((len(lines) - 1) / (lines[-1][0] - lines[0][0]))
+        began, answers = time.perf_counter(), _load(server.port, line.bodies * 3)
+        ours.append(len(answers) / (time.perf_counter() - began))
+        expected = [(200, _essence(json.loads(text))) for _, text in lines]
+        differing += sum(a != b for a, b in zip(answers, expected, strict=True))
+    return Row(
+        "Eight clients, against `coach predict`",
+        f"{median(ours):.1f} images/s; {differing} answers differ",
+        f"{median(theirs):.1f} images/s",
+        spread(ours, theirs),
+        "0.9x",
+    )
+
+
+def _switches(line: _Line, server: Server) -> Row:
+    bodies, models = line.bodies[:24], [load_model(line.registry.path(n)) for n in (1, 2)]
+    right = [[(200, _essence(m.inspect(body).to_dict())) for m in models] for body in bodies]
+
+    def switch() -> None:
+        for number in islice(cycle((2, 1)), _SWITCHES):
+            line.registry.make_current(number, "promote" if number == 2 else "rollback")
+            wait_until(partial(lambda n: server.ask("/health")[1]["model_version"] == n, number))
+
+    answers = list[tuple[int, Any]]()
+    with ThreadPoolExecutor(1) as pool:
+        switching = pool.submit(switch)
+        while not switching.done():
+            answers += _load(server.port, bodies * 4)
+        switching.result()
+    failed = sum(status != 200 for status, _ in answers)
+    mixed = sum(answer not in pair for answer, pair in zip(answers, cycle(right)))
+    return Row(
+        f"{_SWITCHES} promotions and rollbacks under that load",
+        f"{len(answers):,} requests: {failed} failed, {mixed} unlike their version's own answer",
+        target="none",
+    )
+
+
+def measure_junk(place: Workplace) -> Iterator[Row]:
+    line, chance = _Line(place, "serving-junk"), random.Random(0)
+
+    def body(number: int) -> bytes:
+        whole = line.bodies[number % len(line.bodies)]
+        cut = whole[: chance.randrange(len(whole) // 2)]
+        return whole if number % 10 else chance.choice([cut, chance.randbytes(len(cut)), b""])
+
+    statuses, megabytes = Counter[int](), list[float]()
+    with line.server() as server:
+        for _ in range(10):
+            answers = _load(server.port, [*map(body, range(_REQUESTS // 10))])
+            statuses.update(status for status, _ in answers)
+            megabytes.append(psutil.Process(server.process.pid).memory_info().rss / 1e6)
+    yield Row(
+        f"{_REQUESTS:,} requests, a tenth of them junk: memory at the end, against after a tenth",
+        f"{megabytes[-1]:.0f} MB; statuses {dict(statuses)}",
+        f"{megabytes[0]:.0f} MB",
+        f"{megabytes[-1] / megabytes[0]:.2f}x",
+        "flat, no 500",
+    )
+
+
+def measure_kills(place: Workplace) -> Iterator[Row]:
+    line, chance = _Line(place, "serving-kills"), random.Random(0)
+    (hot := line.folder / "hot").mkdir()
+    for number, body in zip(range(_FILES), cycle(line.bodies)):
+        (hot / f"{number:04}.jpg").write_bytes(body)
+    for goal in [*sorted(chance.sample(range(_FILES * 3 // 4), _KILLS)), _FILES]:
+        with line.server("--watch", hot) as server:
+            wait_until(partial(lambda s, n: len(s.logged("id")) >= n, server, goal), 600)
+            time.sleep(2 if goal == _FILES else chance.random() / 10)
+            server.process.kill()
+    times = Counter(server.logged("file"))
+    once = sum(count == 1 for count in times.values())
+    yield Row(
+        f"`kill -9` {_KILLS} times while watching {_FILES:,} files",
+        f"{once:,} logged once, {len(times) - once} more often, {_FILES - len(times)} never",
+        target="each once",
+    )
+
+
+def measure_install(place: Workplace) -> Iterator[Row]:
+    line = _Line(place, "serving-install")
+    out, venv = line.folder / "exported", line.folder / "venv"
+    line.coach("models", "export", _SET, "--out", out)
+    subprocess.run([sys.executable, "-m", "venv", venv], check=True)
+    subprocess.run([venv / "bin/pip", "install", "-qr", out / "requirements.txt"], check=True)
+    with Server(line.folder / "log", command=[venv / "bin/python", out / "serve.py"]) as server:
+        status, _ = server.ask("/inspect", line.bodies[0])
+    size = sum(path.lstat().st_size for path in venv.rglob("*")) / 1e6
+    yield Row(
+        "The line's install, with pip", f"{size:.0f} MB; it answers {status}", target="250 MB"
+    )

@@ -1,0 +1,92 @@
+"""`coach serve`. An exported folder has it as serve.py, beside its requirements.txt."""
+
+import logging
+import os
+import sys
+from pathlib import Path
+
+import click
+
+from coach_pipeline.cli import common
+from coach_pipeline.contract.errors import InputError
+
+_POSITIVE = click.FloatRange(0, min_open=True)
+
+
+@click.command(cls=common.Command, context_settings={"show_default": True})
+@click.argument("model")
+@click.option(
+    "--host", default="127.0.0.1", envvar="COACH_HOST", help="Any other needs COACH_TOKEN."
+)
+@click.option("--port", type=click.IntRange(0, 65535), default=8000, envvar="COACH_PORT")
+@click.option("--watch", type=Path, metavar="DIR", help="Also judge each image that appears there.")
+@click.option(
+    "--log", "log_dir", type=Path, metavar="DIR", help="Default: inspections/NAME in the home."
+)
+@click.option(
+    "--keep-gb", type=click.FloatRange(0, 1e6), default=5.0, help="The cap on kept images."
+)
+@click.option(
+    "--keep-every",
+    type=click.IntRange(0),
+    default=20,
+    help="Keep one ok image in so many. 0: none.",
+)
+@click.option("--max-megabytes", type=_POSITIVE, default=64.0, help="Of a request or a file.")
+@click.option("--max-megapixels", type=_POSITIVE, default=64.0, help="Of an image.")
+@click.option("--max-queue", type=click.IntRange(1), default=32, help="Requests under way.")
+@common.device_option
+@click.option("--precision", type=click.Choice(["auto", "fp32", "fp16", "int8"]), default="auto")
+def serve(
+    model: str,
+    host: str,
+    port: int,
+    watch: Path | None,
+    log_dir: Path | None,
+    keep_gb: float,
+    keep_every: int,
+    max_megabytes: float,
+    max_megapixels: float,
+    max_queue: int,
+    device: str,
+    precision: str,
+) -> None:
+    """Give a verdict on each part, over HTTP. MODEL is a dataset's name or a model's folder."""
+    from coach_pipeline.serving import server
+    from coach_pipeline.serving.hot_folder import HotFolder
+    from coach_pipeline.serving.live_model import LiveModel, find_model
+    from coach_pipeline.serving.part_log import PartLog
+    from coach_pipeline.serving.station import Limits, Station
+    from coach_pipeline.storage.locations import inspections_folder
+
+    name, path = find_model(model)
+    log_dir, token = (log_dir or inspections_folder() / name).resolve(), os.getenv("COACH_TOKEN")
+    if watch and not watch.is_dir():
+        raise InputError(f"{watch} is not a folder. Give --watch the one that the camera fills.")
+    if watch and (log_dir / "images").is_relative_to(watch.resolve()):
+        raise InputError(f"The log, {log_dir}, is inside {watch}. Give --log another folder.")
+    _show_every_message()
+    common.stop_on_signals()
+    with server.reserve(host, port, token) as listener:
+        live = LiveModel(name, path, device, precision)
+        part_log = PartLog(log_dir, round(keep_gb * 1e9), keep_every)
+        station = Station(live, part_log, Limits(max_megabytes, max_megapixels, max_queue))
+        chores = [live.follow]
+        if watch:
+            chores.append(HotFolder(watch.resolve(), station, common.print_json).watch)
+        listener.listen()
+        address = f"{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+        common.say(f"Serving {path} at http://{address}, with its log in {log_dir}.")
+        server.run(station, listener, token, chores)
+
+
+def _show_every_message() -> None:
+    """With its time, where other commands show each only once."""
+    handler, log = logging.StreamHandler(), logging.getLogger("coach")
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    log.handlers[:] = [handler]
+    log.setLevel(logging.INFO)
+
+
+if __name__ == "__main__":
+    serve([str(Path(__file__).absolute().parent), *sys.argv[1:]])

@@ -1,0 +1,58 @@
+"""`coach trace`."""
+
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from coach_pipeline.cli.common import Command, json_option, print_result
+
+
+@click.command(cls=Command)
+@click.argument("part", metavar="PART_ID_OR_IMAGE")
+@click.option(
+    "--log", "logs", type=Path, metavar="DIR", multiple=True, help="Default: all in the home."
+)
+@json_option
+def trace(part: str, logs: Sequence[Path], as_json: bool) -> None:
+    """Say which model judged a part, from which data and settings, and who put it live."""
+    from coach_pipeline.home.layout import Home
+    from coach_pipeline.pipeline import tracing
+
+    found = tracing.trace(Home(), part, logs)
+    blocks = (
+        "\n".join(f"{title:<10}{_printable(text)}" for title, text in _lines(one)) for one in found
+    )
+    print_result({"ok": True, "inspections": found}, "\n\n".join(blocks), as_json)
+
+
+def _lines(part: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    model, data, switch = part["model"], part["data"], part["put_live"]
+    yield "Part", f"{part['part_id'] or '(no id)'}, at {part['time']}"
+    yield "Verdict", f"{part['verdict']}. {part['reason']}"
+    yield "Image", f"{part['image'] or 'Not kept'}, SHA-256 {part['image_sha256']}"
+    version = f"version {part['model_version']} of " * bool(part["model_version"])
+    name = data["dataset"] if data else model["name"]
+    yield "Model", f"{version}{name}: {model['recipe']}, run {model['run']}, {model['sha256']}"
+    yield "Data", f"fingerprint {model['lineage'].get('dataset_fingerprint')}"
+    if data and data["file"]:
+        counts = ", ".join(f"{count:,} in {split}" for split, count in data["images"].items())
+        yield "", f"Images: {counts}. Their hashes and labels are in {data['file']}"
+    yield "Settings", json.dumps({name: model[name] for name in ("thresholds", "rules")})
+    yield "", json.dumps(model["lineage"].get("params"))
+    if not switch:
+        yield "Put live", "Not known: this home's registry does not have that version."
+        return
+    user, why = switch["user"] or "an unrecorded user", switch["reason"]
+    yield "Put live", f"{switch['action']} by {user} at {switch['time']}" + f": {why}" * bool(why)
+    if switch["pinned_from"]:
+        yield "", f"It is version {switch['pinned_from']}, with a threshold pinned by hand."
+    if switch["gate_faults"]:
+        yield "", f"The gate would have refused it: {' '.join(switch['gate_faults'])}"
+
+
+def _printable(text: str) -> str:
+    """A caller's part id must not steer the terminal."""
+    return "".join(one if one.isprintable() else ascii(one)[1:-1] for one in text)

@@ -1,0 +1,68 @@
+"""What every model of images has: one verdict for each part."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from functools import partial
+
+from PIL import Image
+
+from coach_pipeline.contract.errors import CoachError, InputError
+from coach_pipeline.runtime.model import Model
+from coach_pipeline.runtime.prefetch import prefetched
+from coach_pipeline.runtime.session import OnnxSession, Sessions
+from coach_pipeline.vision.frames import FrameLimits
+from coach_pipeline.vision.images import ImageSource, open_image
+from coach_pipeline.vision.inspections import FailedInspection, Inspection
+from coach_pipeline.vision.rules import Rules
+
+Opener = Callable[[], Image.Image]
+
+
+class ImageModel(Model):
+    def __init__(self, sessions: Sessions) -> None:
+        super().__init__(sessions)
+        folder = sessions.folder
+        self._limits = folder.manifest.parse(folder.path, FrameLimits.parse)
+        self._rules = folder.manifest.parse(folder.path, Rules.parse)
+        self._version, self._sha256 = folder.record().get("number"), folder.manifest.identity
+
+    def inspect(self, image: ImageSource) -> Inspection:
+        """From a path, a file's bytes, a Pillow image or an RGB array. A bad one gives `error`."""
+        return self._inspect(self.sessions.get(1), partial(open_image, image))
+
+    @abstractmethod
+    def _judge(self, session: OnnxSession, image: Image.Image) -> Inspection:
+        """Whatever the image shows."""
+
+    def _inspect(self, session: OnnxSession, opener: Opener) -> Inspection:
+        return self._conclude(session, self._read(opener))
+
+    def _inspect_all(self, openers: Iterable[Opener]) -> Iterator[Inspection]:
+        """Several at once, in order."""
+        session = self.sessions.get(self.sessions.batch_calls)
+        images = prefetched(self._read, openers, 2)
+        return prefetched(partial(self._conclude, session), images, 4, session.calls)
+
+    def _fault(self, image: Image.Image) -> str | None:
+        return self._limits.fault(image) or self._rules.fault(image.size)
+
+    def _failed(self, cause: str) -> Inspection:
+        return FailedInspection(cause, model_version=self._version, model_sha256=self._sha256)
+
+    def _read(self, opener: Opener) -> Image.Image | str:
+        """The image, or else what is wrong with it."""
+        try:
+            image = opener()
+        except InputError as error:
+            return str(error)
+        return self._fault(image) or image
+
+    def _conclude(self, session: OnnxSession, image: Image.Image | str) -> Inspection:
+        if isinstance(image, str):
+            return self._failed(image)
+        try:
+            result = self._judge(session, image)
+        except CoachError as error:
+            return self._failed(str(error))
+        return replace(result, model_version=self._version, model_sha256=self._sha256)

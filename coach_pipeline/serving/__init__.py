@@ -1,0 +1,1 @@
+"""The server on the production line. It needs neither Dagster nor torch."""

@@ -1,0 +1,100 @@
+"""The server's own routes."""
+
+import asyncio
+from pathlib import Path
+from typing import Annotated, Any
+
+import prometheus_client as prometheus
+from fastapi import FastAPI, Header, Request, Response
+from fastapi.responses import HTMLResponse
+from pydantic import BaseModel, ConfigDict, Field
+
+from coach_pipeline.serving.access import Access
+from coach_pipeline.serving.intake import Json, Refused, receiving, require_short_id
+from coach_pipeline.serving.open_inference import open_inference_routes
+from coach_pipeline.serving.station import Part, Station
+from coach_pipeline.vision.inspections import Verdict
+
+_FILE = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
+_REFUSALS = {400: "A bad request", 413: "Past a limit", 503: "The queue is full"}
+
+
+class Result(BaseModel):
+    """It also has the task's own result: `detections`, `regions` or `probabilities`."""
+
+    model_config = ConfigDict(extra="allow")
+
+    verdict: Verdict = Field(description="Let a part pass only if this is `ok`.")
+    score: float | None = Field(description="From 0 to 1. Higher is more surely faulty.")
+    label: str | None = Field(description="The class that decided.")
+    reason: str
+    model_version: int | None
+    model_sha256: str
+    part_id: str | None
+    time: str
+    image_sha256: str | None
+    milliseconds: float
+    logged: bool
+
+
+def make_app(station: Station, token: str | None) -> FastAPI:
+    app = FastAPI(
+        title=f"coach: {station.live.name}",
+        version="1",
+        redoc_url=None,
+        default_response_class=Json,
+    )
+    app.add_middleware(Access, token=token)
+    page = Path(__file__).with_name("page.html").read_text("utf-8")
+
+    @app.exception_handler(Refused)
+    async def refused(request: Request, error: Refused) -> Response:
+        return error.response
+
+    @app.post(
+        "/inspect",
+        response_model=Result,
+        responses={status: {"model": Result, "description": d} for status, d in _REFUSALS.items()},
+        openapi_extra={"requestBody": {"required": True, "content": _FILE}},
+    )
+    async def inspect(
+        request: Request,
+        part_id: str | None = None,
+        x_part_id: Annotated[str | None, Header()] = None,
+    ) -> Response:
+        """The verdict on one part. The body is an image file's bytes."""
+        part = Part(part_id or x_part_id)
+        async with receiving(request, station, part) as part.content:
+            require_short_id(part.part_id)
+            station.admit(part)
+            work = station.workers.submit(lambda: station.inspect(part, station.live.loaded))
+            return Json(await asyncio.wrap_future(work))
+
+    @app.get("/health")
+    async def health() -> dict[str, Any]:
+        """`degraded` still gives verdicts, and `problems` says what needs seeing to."""
+        problems, model = station.problems, station.live.loaded.facts
+        state = {"status": "degraded" if problems else "ok", "problems": problems}
+        return state | {"model_version": model["version"], "model_sha256": model["sha256"]}
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        text = prometheus.generate_latest(station.monitor.registry)
+        return Response(text, media_type=prometheus.CONTENT_TYPE_LATEST)
+
+    @app.get("/", include_in_schema=False)
+    async def show_page() -> Response:
+        return HTMLResponse(page)
+
+    @app.get("/status", include_in_schema=False)
+    async def status() -> Response:
+        about = {"model": station.live.loaded.facts, "problems": station.problems}
+        return Json(about | station.monitor.status())
+
+    @app.get("/pictures/{number}", include_in_schema=False)
+    def picture(number: int) -> Response:
+        content, headers = station.monitor.picture(number), {"Cache-Control": "no-store"}
+        return Response(content, 200 if content else 404, headers, "image/jpeg")
+
+    app.include_router(open_inference_routes(station))
+    return app

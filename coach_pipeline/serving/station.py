@@ -1,0 +1,139 @@
+"""Judges, logs and counts each part, however it arrived."""
+
+import hashlib
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import Any
+
+import prometheus_client as prometheus
+from PIL import Image
+
+from coach_pipeline.contract.errors import InputError, TooLarge
+from coach_pipeline.runtime.model_folder import log
+from coach_pipeline.serving.live_model import LiveModel, Loaded
+from coach_pipeline.serving.monitor import Monitor
+from coach_pipeline.serving.part_log import PartLog
+from coach_pipeline.vision.images import open_image, read_header
+from coach_pipeline.vision.inspections import Inspection
+
+Answer = dict[str, Any]
+_SUFFIXES = {"JPEG": ".jpg", "MPO": ".jpg", "JPEG2000": ".jp2", "": ".bin"}
+
+
+@dataclass(frozen=True)
+class Limits:
+    megabytes: float
+    megapixels: float
+    queue: int
+
+    def require_bytes(self, count: int) -> None:
+        if count > self.megabytes * 1e6:
+            raise TooLarge(
+                f"It is over the limit of {self.megabytes:g} MB. Send less, or raise "
+                "--max-megabytes."
+            )
+
+    def require_pixels(self, size_wh: tuple[int, int]) -> None:
+        if size_wh[0] * size_wh[1] > self.megapixels * 1e6:
+            raise TooLarge(
+                f"The image has {size_wh[0]} x {size_wh[1]} pixels, over the limit of "
+                f"{self.megapixels:g} megapixels. Send less, or raise --max-megapixels."
+            )
+
+
+class Busy(Exception):
+    """The queue is full."""
+
+
+@dataclass
+class Part:
+    part_id: str | None
+    content: bytes = b""  # An image file's.
+    file: str | None = None  # In the watched folder.
+    file_stamp: str | None = None
+    arrived: float = field(default_factory=time.perf_counter)
+    format: str = ""  # Once its header has been read.
+
+
+class Station:
+    def __init__(self, live: LiveModel, part_log: PartLog, limits: Limits) -> None:
+        self.live, self.log, self.limits, self.monitor = live, part_log, limits, Monitor()
+        self.watch_error: str | None = None
+        self.calls = live.loaded.model.sessions.batch_calls
+        self.workers = ThreadPoolExecutor(self.calls)
+        self._waiting, self._lock = 0, threading.Lock()
+        for name, meaning, read in (
+            ("model_version", "The live version, or 0.", lambda: live.loaded.facts["version"] or 0),
+            ("queue", "Parts that are waiting or being judged.", lambda: self._waiting),
+            ("problems", "How many problems /health lists.", lambda: len(self.problems)),
+        ):
+            gauge = prometheus.Gauge(f"coach_{name}", meaning, registry=self.monitor.registry)
+            gauge.set_function(read)
+
+    @property
+    def problems(self) -> list[str]:
+        return [error for error in (self.live.error, self.log.error, self.watch_error) if error]
+
+    @contextmanager
+    def queued(self, may_refuse: bool = True) -> Iterator[None]:
+        with self._lock:
+            if may_refuse and self._waiting >= self.limits.queue:
+                raise Busy(
+                    f"The queue is full, with {self.limits.queue} requests. Send it again, or "
+                    "raise --max-queue."
+                )
+            self._waiting += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._waiting -= 1
+
+    def admit(self, part: Part) -> None:
+        """Raises TooLarge, at the cost of reading a header."""
+        try:
+            part.format, size = read_header(part.content)
+        except TooLarge:
+            raise
+        except InputError:
+            return  # Its verdict will say so.
+        self.limits.require_pixels(size)
+
+    def inspect(self, part: Part, loaded: Loaded, image: Image.Image | None = None) -> Answer:
+        """Run it in `workers`. `image` is the part's content, if that is decoded already."""
+        model, decoded = loaded.model, [image] if image else []
+
+        def opener() -> Image.Image:
+            decoded[:] = decoded or [open_image(part.content)]
+            return decoded[0]
+
+        try:
+            # Alone, a part gets every core. Side by side, each is quicker on cores of its own.
+            calls = model.sessions.batch_calls if self._waiting > 1 else 1
+            result = model._inspect(model.sessions.get(calls), opener)
+            return self._record(part, loaded, result, is_readable=bool(decoded))
+        except Exception as error:  # The caller must get a verdict, and it must not be ok.
+            log.exception("A part could not be judged: %r", error)
+            return self.refuse(part, f"It could not be judged: {error!r:.300}")
+
+    def refuse(self, part: Part, cause: str) -> Answer:
+        loaded = self.live.loaded
+        return self._record(part, loaded, loaded.model._failed(cause), is_readable=False)
+
+    def _record(self, part: Part, loaded: Loaded, result: Inspection, is_readable: bool) -> Answer:
+        answer = result.to_dict() | {
+            "part_id": part.part_id,
+            "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
+            "image_sha256": hashlib.sha256(part.content).hexdigest() if part.content else None,
+            "milliseconds": round(1000 * (time.perf_counter() - part.arrived), 2),
+        }
+        row = answer | {"file": part.file, "file_stamp": part.file_stamp}
+        suffix = _SUFFIXES.get(part.format, f".{part.format.lower()}")
+        answer["logged"] = self.log.add(row, loaded.facts, part.content, suffix)
+        self.monitor.add(answer, result, part.content if is_readable else b"")
+        return answer

@@ -1,0 +1,202 @@
+"""One real server, asked as its clients ask."""
+
+import base64
+import hashlib
+import io
+import json
+import shutil
+import socket
+from contextlib import ExitStack
+
+import numpy as np
+import pytest
+import tritonclient.http as triton
+from PIL import Image
+from playwright.sync_api import expect, sync_playwright
+from prometheus_client.parser import text_string_to_metric_families
+from tritonclient.utils import InferenceServerException
+
+from benchmarks.line import Server
+from coach_pipeline import load_model
+from tests.stored import RELEASE, unpack
+from tests.support.helpers import coach, wait_until
+
+QUEUE = 3
+
+
+def saved(image, kind="PNG"):
+    image.save(file := io.BytesIO(), kind)
+    return file.getvalue()
+
+
+@pytest.fixture(scope="module")
+def released(tmp_path_factory):
+    return unpack(RELEASE, tmp_path_factory.mktemp("served") / "home")
+
+
+@pytest.fixture(scope="module")
+def server(released):
+    limits = "--max-megabytes=1", "--max-megapixels=1", f"--max-queue={QUEUE}"
+    folder = released.folder / "inspections/parts"
+    with Server(folder, "parts", *limits, COACH_HOME=str(released.folder)) as running:
+        yield running
+    assert "Traceback" not in running.messages
+
+
+@pytest.fixture
+def photo(released):
+    return min(released.datasets.glob("parts/valid/*.jpg"))
+
+
+@pytest.fixture
+def expected(released, photo):
+    return load_model(released.registry("parts").current).inspect(photo).to_dict()
+
+
+def test_the_answer_is_the_librarys_and_predicts_and_is_logged(released, server, photo, expected):
+    status, answer = server.ask("/inspect?part_id=A%2F1%27", photo.read_bytes())
+    assert (status, answer["verdict"], answer["model_version"]) == (200, "nok", 1)
+    assert expected.items() <= answer.items()
+    done = coach("predict", released.registry("parts").current, photo, "--format=verdicts")
+    assert json.loads(done.stdout) == {"file": str(photo), **expected}
+    sha256 = hashlib.sha256(photo.read_bytes()).hexdigest()
+    row = server.logged("part_id, image_sha256, verdict, score, model_version, time")[-1]
+    assert row == ("A/1'", sha256, "nok", expected["score"], 1, answer["time"])
+
+
+@pytest.mark.parametrize(
+    ("body", "reason"),
+    [
+        (b"", "not an image"),
+        (saved(Image.effect_noise((99, 99), 50), "JPEG")[:2000], "truncated"),
+        (saved(Image.new("L", (99, 99), 2)), "black"),
+        (saved(Image.new("L", (99, 99), 255)), "blown out"),
+        (saved(Image.new("L", (99, 99), 128)), "blank"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_frame_is_an_error(server, body, reason):
+    status, answer = server.ask("/inspect", body, x_part_id="bad")
+    assert (status, answer["verdict"], reason in answer["reason"]) == (200, "error", True)
+    assert server.logged("part_id, verdict")[-1] == ("bad", "error")
+
+
+def test_what_is_past_a_limit_is_refused_and_logged(server, photo):
+    for status, path, body, headers in (
+        (413, "/inspect", b"", {"content_length": str(10**12)}),
+        (413, "/inspect", iter([bytes(600_000)] * 2), {}),
+        (413, "/inspect", saved(Image.new("1", (1001, 1000))), {}),
+        (413, "/inspect", b"P5 90000 90000 255 ", {}),
+        (400, f"/inspect?part_id={'x' * 201}", photo.read_bytes(), {}),
+        (400, "/inspect", b"--x", {"content_type": "multipart/form-data; boundary=x"}),
+    ):
+        given, answer = server.ask(path, body, **headers)
+        assert (given, answer["verdict"]) == (status, "error")
+        assert server.logged("reason")[-1] == (answer["reason"],)
+
+
+def test_a_full_queue_is_refused_until_it_has_room(server, photo):
+    with ExitStack() as stack:
+        for _ in range(QUEUE):
+            stalled = stack.enter_context(socket.create_connection(("127.0.0.1", server.port)))
+            stalled.sendall(
+                b"POST /inspect HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n"
+            )
+        wait_until(lambda: b"coach_queue 3" in server.ask("/metrics")[1])
+        status, answer = server.ask("/inspect", photo.read_bytes())
+        assert (status, answer["verdict"]) == (503, "error")
+    wait_until(lambda: b"coach_queue 0" in server.ask("/metrics")[1])
+    assert server.ask("/inspect", photo.read_bytes())[0] == 200
+
+
+def test_metrics_health_and_openapi(server, photo):
+    def rejected():
+        families = text_string_to_metric_families(server.ask("/metrics")[1].decode())
+        samples = [sample for family in families for sample in family.samples]
+        return next(s.value for s in samples if s.labels == {"verdict": "nok"})
+
+    before = rejected()
+    answer = server.ask("/inspect", photo.read_bytes())[1]
+    assert (rejected(), server.ask("/health")[1]["status"]) == (before + 1, "ok")
+    documented = server.ask("/openapi.json")[1]["components"]["schemas"]["Result"]["properties"]
+    assert answer.keys() - documented.keys() == {"detections"}
+
+
+def test_tritons_client(server, photo, expected):
+    client = triton.InferenceServerClient(f"127.0.0.1:{server.port}")
+    assert all([client.is_server_live(), client.is_server_ready(), client.is_model_ready("parts")])
+    assert not client.is_model_ready("parts", "2")
+    assert client.get_model_metadata("parts")["inputs"][0]["name"] == "image"
+
+    files = triton.InferInput("image", [2], "BYTES")
+    files.set_data_from_numpy(np.array([photo.read_bytes(), b"junk"], object))
+    result = client.infer("parts", [files], model_version="1", request_id="T7")
+    assert result.as_numpy("verdict").tolist() == [b"nok", b"error"]
+    assert result.as_numpy("score").tolist() == pytest.approx([expected["score"], 1])
+    assert expected.items() <= json.loads(result.as_numpy("result")[0]).items()
+    assert server.logged("part_id")[-1] == ("T7",)
+
+    pixels = np.asarray(Image.open(photo).convert("RGB"))
+    raw = triton.InferInput("image", list(pixels.shape), "UINT8").set_data_from_numpy(pixels)
+    wanted = [triton.InferRequestedOutput("score", binary_data=False)]
+    (score,) = client.infer("parts", [raw], outputs=wanted).get_response()["outputs"]
+    assert score["data"] == [expected["score"]]
+    with pytest.raises(InferenceServerException, match="has only parts"):
+        client.infer("other", [files])
+    with pytest.raises(InferenceServerException, match="Unknown output 'boxes'"):
+        client.infer("parts", [files], outputs=[triton.InferRequestedOutput("boxes")])
+
+
+def test_other_sites_are_refused(server, photo):
+    assert server.ask("/inspect", photo.read_bytes(), origin="http://example.com")[0] == 403
+    assert server.ask("/status", host="example.com")[0] == 403
+
+
+def test_another_address_needs_a_token(released, tmp_path, photo):
+    current = released.registry("parts").current
+    assert "COACH_TOKEN" in coach("serve", current, "--host=0.0.0.0").stderr
+    with Server(tmp_path, current, COACH_TOKEN="secret") as server:
+        basic = f"Basic {base64.b64encode(b'anyone:secret').decode()}"
+        given = ("", "Bearer wrong", "Basic é", "secret", "Bearer secret", basic)
+        statuses = [server.ask("/inspect", photo.read_bytes(), authorization=a)[0] for a in given]
+        assert statuses == [401, 401, 401, 401, 200, 200]
+        assert [server.ask(path)[0] for path in ("/", "/v2/health/ready")] == [401, 200]
+
+
+def test_mistakes_at_the_start_name_their_cause(released, server):
+    current = released.registry("parts").current
+    for arguments, words in (
+        (["missing"], "neither a model's folder"),
+        ([released.registry("puzzles").current, "--port=0"], "gives no verdicts"),
+        ([current, f"--port={server.port}"], "already in use"),
+        ([current, "--watch=missing"], "not a folder"),
+        ([current, f"--watch={released.folder}", f"--log={server.folder}"], "is inside"),
+    ):
+        done = coach("serve", *arguments)
+        assert (done.exit_code, words in done.stderr) == (1, True), done.stderr
+
+
+@pytest.mark.browser
+def test_the_page_shows_a_dropped_part_on_a_phone(server, photo):
+    name = "<img src=x onerror=alert(1)>.jpg"
+    drop = """([name, bytes]) => {
+        const dataTransfer = new DataTransfer();
+        dataTransfer.items.add(new File([new Uint8Array(bytes)], name));
+        document.body.dispatchEvent(new DragEvent("drop", { dataTransfer, bubbles: true }));
+    }"""
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        page, trouble = browser.new_page(viewport={"width": 375, "height": 800}), []
+        for event in ("pageerror", "dialog"):
+            page.on(event, lambda what: trouble.append(str(what)))
+        page.goto(server.url)
+        expect(page.locator("h1")).to_have_text("parts, version 1")
+        page.evaluate(drop, [name, list(photo.read_bytes())])
+        expect(page.locator("#answer")).to_contain_text(f"{name}: nok", timeout=30_000)
+        expect(page.locator("figure").first).to_contain_text(name)
+        expect(page.locator("figure img").first).to_have_js_property("naturalWidth", 560)
+        counts = server.ask("/status")[1]["counts"]
+        rate = counts["nok"] / sum(counts.values())
+        assert float(page.inner_text("#rejected")[:-1]) == pytest.approx(100 * rate, abs=0.06)
+        assert page.evaluate("document.documentElement.scrollWidth") <= 375
+        assert not trouble
