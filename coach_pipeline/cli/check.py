@@ -16,23 +16,36 @@ _MAX_SHOWN = 20  # Of each kind.
 @click.argument("folder", metavar="DIR", type=Path)
 @model_option
 @set_option
+@click.option(
+    "--draw", type=Path, metavar="DIR", help="Save some of each class's images, with labels."
+)
 @json_option
-def check(folder: Path, model: str | None, assignments: Sequence[str], as_json: bool) -> None:
+def check(
+    folder: Path, model: str | None, assignments: Sequence[str], draw: Path | None, as_json: bool
+) -> None:
     """Read a dataset, decode every image and list what is wrong."""
     from coach_pipeline.cli.overrides import dataset_and_layers
     from coach_pipeline.cli.progress import display
     from coach_pipeline.datasets.layouts import find_layout
     from coach_pipeline.home.model_choice import choose_model, recommend
     from coach_pipeline.home.settings import merge_params, merge_settings, read_options
+    from coach_pipeline.storage.outputs import check_output_folder
+    from coach_pipeline.tasks.label_sheets import draw_classes
 
     folder, layers = dataset_and_layers(
         folder, [*assignments, *([f"model={model}"] if model else [])]
     )
+    if draw:
+        check_output_folder(draw, [folder])
     layout = find_layout(folder, merge_settings(layers))
     recipe = choose_model(layers, lambda: layout).recipe
     settings, params = merge_settings(layers), merge_params(layers, recipe.params_type)
     with display() as show:
-        result = recipe.task.check_dataset(folder, read_options(settings, params, show))
+        task, options = recipe.task, read_options(settings, params, show)
+        result = task.check_dataset(folder, options)
+        if draw and result["ok"]:
+            labels = task.labelled_images(task.read_dataset(folder, options))
+            result = {**result, "drawn": draw_classes(labels, draw, options.stretched_size)}
     best, reason = recommend(layout, layers)
     result = {**result, "task": recipe.task.name, "recommended_model": None, "advice": []}
     if layout.kind != "unknown":
@@ -69,4 +82,6 @@ def _print_result(result: dict[str, Any]) -> None:
             click.echo(f"  and {'over ' * (len(kind) == MAX_PER_CODE)}{more} more: see --json.")
     if result["advice"]:
         click.echo(f"\n{' '.join(result['advice'])}")
+    for path in result.get("drawn", ()):
+        click.echo(f"Drew {path}")
     click.echo("\nReady to train." if result["ok"] else "\nFix the errors before training.")

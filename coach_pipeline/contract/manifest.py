@@ -10,7 +10,8 @@ from coach_pipeline.contract.errors import DamagedFile, ModelError
 from coach_pipeline.contract.hashes import json_sha256
 from coach_pipeline.contract.json_files import read_versioned, write_json
 
-FORMAT_VERSION = 2  # Version 1 had neither tiling nor precisions.
+# Version 1 had neither tiling nor precisions, and 2 no rules, frame limits or bit depth.
+FORMAT_VERSION = 3
 _COMMON = {"recipe": str, "hashes": dict, "parity": dict, "lineage": dict}
 T = TypeVar("T")
 

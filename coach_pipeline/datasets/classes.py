@@ -9,6 +9,10 @@ from coach_pipeline.datasets.options import DatasetOptions
 from coach_pipeline.vision.detections import Id
 
 
+def is_placeholder(name: str) -> bool:
+    return name.strip("_").lower() == "background" or name == "__ignore__"
+
+
 def _used(part: Part) -> list[Category]:
     places = {label.category for entry in part.entries for label in entry.labels}
     return [part.categories[place] for place in sorted(places)]
@@ -19,8 +23,10 @@ class Classes:
         self._new_name = options.new_name
         categories = [category for part in parts for category in part.categories]
         labelled = {category.name for part in parts for category in _used(part)}
-        # Roboflow's dummy: a parent that nothing is labelled with.
-        dummies = {c.parent for c in categories if c.parent != c.name} - labelled
+        # What nothing is labelled with: Roboflow's parent category, and labelme's background.
+        dummies = {c.parent for c in categories if c.parent != c.name}
+        dummies |= {c.name for c in categories if is_placeholder(c.name)}
+        dummies -= labelled
         names = (self._new_name(c.name) for c in categories if c.name not in dummies)
         self.names = list(dict.fromkeys(filter(None, names)))
         self._label_of = {name: label for label, name in enumerate(self.names)}

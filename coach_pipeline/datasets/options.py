@@ -1,5 +1,7 @@
 """The settings that say how a dataset's labels are read."""
 
+from typing import Annotated
+
 from pydantic import Field, field_validator
 
 from coach_pipeline.contract.params import Options
@@ -24,6 +26,10 @@ class DatasetOptions(Options):
         default=0.2, gt=0, le=0.5, description="With no validation split, the share to hold out."
     )
     split_seed: int = Field(default=0, ge=0, description="Seeds that split.")
+    bit_depth: Annotated[int, Field(ge=8, le=16)] | None = Field(
+        default=None,
+        description="The bits in use in 16-bit images, such as 12 for Mono12. By default, found.",
+    )
 
     def new_name(self, name: str) -> str | None:
         """None for a class that is left out."""

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from coach_pipeline.contract.events import Event, Notice
-from coach_pipeline.datasets.checks import similarity
+from coach_pipeline.datasets.bit_depth import choose_bit_depth
+from coach_pipeline.datasets.checks import coverage, similarity
 from coach_pipeline.datasets.checks.leaks import find_leaks
 from coach_pipeline.datasets.checks.object_size import InputScale
 from coach_pipeline.datasets.checks.problems import Problems
@@ -17,7 +18,7 @@ from coach_pipeline.datasets.holdout import choose_valid
 from coach_pipeline.datasets.index.image_facts import inspect_images
 from coach_pipeline.datasets.index.listing import MAX_FILES, Stamp
 from coach_pipeline.datasets.index.split_names import SPLIT_NAMES, split_of_folder
-from coach_pipeline.datasets.index.tree import Tree, folded, folder_of, name_of
+from coach_pipeline.datasets.index.tree import Tree, folder_of
 from coach_pipeline.datasets.options import DatasetOptions
 from coach_pipeline.datasets.samples import SampleReader, refuse_crowded
 from coach_pipeline.vision.labels import LabelledImages, Sample, Split
@@ -34,6 +35,7 @@ class ReadOptions:
     is_for_training: bool = True  # If not, any splits will do, and none is made.
     tile_size: int | None = None  # The side of the tiles that the model is given, if it is.
     max_objects: int | None = None  # The most that the model can find in an image or tile.
+    stretched_size: int | None = None  # `input_size`, if whole images are stretched to it.
 
 
 def count_objects(split: Split) -> Counter[int]:
@@ -79,17 +81,23 @@ class Reader:
         self.format, whole = self._read_parts()
         parts = [part for one in whole for part in _by_folder(one)]
         were_parsed = not self.problems.errors
-        self._check_coverage(parts, were_parsed)
+        coverage.check_other_pictures(tree)
+        if were_parsed:
+            coverage.check_unread_labels(tree, parts)
+        coverage.check_unlisted_images(tree, parts, how.is_for_training)
         parts = self._chosen(parts)
         refuse_crowded(tree, parts)
         classes = Classes(tree, parts, how.options)
         self.labels.classes = classes.names
         facts = inspect_images(tree, [e.file for part in parts for e in part.entries], how.report)
         self._hashes = {one.sha256: one.look for one in facts.values()}
+        coverage.check_pages(tree, facts)
+        trained = {e.file for part in parts if part.split in ("train", None) for e in part.entries}
+        bit_depth = choose_bit_depth(tree, facts, trained, how.options.bit_depth)
 
         how.report(Notice(message="Checking the labels."))
         reader, splits = (
-            SampleReader(tree, facts, InputScale(how.input_size, how.tile_size)),
+            SampleReader(tree, facts, InputScale(how.input_size, how.tile_size), bit_depth),
             self.labels.splits,
         )
         for part in parts:
@@ -116,40 +124,12 @@ class Reader:
             self._tree.warn("unused-annotations", part.origin, message)
         return [part for part in parts if part.split]
 
-    def _check_coverage(self, parts: Sequence[Part], were_parsed: bool) -> None:
-        """Of images that no label file lists."""
-        listed = {entry.file for part in parts for entry in part.entries}
-        listed |= {entry.origin for part in parts for entry in part.entries}  # Masks.
-        used, named = set(map(folder_of, listed)), {part.split for part in parts}
-        unlisted: dict[str, list[str]] = {}
-        for image in (image for image in self._tree.images if image not in listed):
-            unlisted.setdefault(folder_of(image), []).append(image)
-        for folder, images in unlisted.items():
-            split = split_of_folder(folder)
-            if split and split not in named and folder not in used:
-                message = f"No label file covers the {split} split. Add one, or remove this folder."
-                if split == "test":
-                    self._tree.warn("unlabelled-test", folder, "It has no labels, so it is unused.")
-                elif were_parsed and self._how.is_for_training:
-                    self._tree.error("missing-split", folder, message)
-            elif folder in used or (split and were_parsed and "segmentation" not in folded(folder)):
-                self._tree.warn(
-                    "unlisted-images",
-                    folder,
-                    f"{len(images)} image(s) in this folder are not listed and will not be used, "
-                    f"such as {name_of(images[0])!r}. Label them, or move good parts to a folder "
-                    "named good.",
-                )
-
     def _add(self, split: Split, part: Part, found: Sequence[tuple[str, Sample]]) -> None:
         ids, earlier = {str(s.id) for s in split.samples}, {s.path for s in split.samples}
-        names: dict[str, str] = {}
+        names: dict[str, Sample] = {}
         for file, sample in found:
             self._files[sample.path] = file
-            if (
-                sample.path in earlier
-                or names.setdefault(file, sample.file_name) != sample.file_name
-            ):
+            if sample.path in earlier or names.setdefault(file, sample) is not sample:
                 self._tree.error(
                     "ambiguous-image",
                     part.origin,

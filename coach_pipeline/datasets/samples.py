@@ -14,7 +14,7 @@ from coach_pipeline.datasets.index.tree import Tree, folder_of, name_of, suffix_
 from coach_pipeline.vision.images import IMAGE_SUFFIXES
 from coach_pipeline.vision.labels import Annotation, Sample
 
-_NEARLY_ALL = 0.9
+_NEARLY_ALL, _MOSTLY_INSIDE = 0.9, 0.8
 
 _CHECK = "Check their labels"
 _FLAWS = {
@@ -30,9 +30,10 @@ _FLAWS = {
 
 class SampleReader:
     def __init__(
-        self, tree: Tree, facts: Mapping[str, ImageFacts], input_scale: InputScale
+        self, tree: Tree, facts: Mapping[str, ImageFacts], input_scale: InputScale, bit_depth: int
     ) -> None:
         self._tree, self._facts, self._input_scale = tree, facts, input_scale
+        self._bit_depth = bit_depth
         self._helpful_tiles: list[int] = []
         self._real_folder = lru_cache(None)(lambda folder: os.path.realpath(tree.root / folder))
         self._flaws: Counter[tuple[str, str, str]] = Counter()
@@ -51,9 +52,12 @@ class SampleReader:
                 entry.labels = []  # So that no polygon is held beside its mask.
                 self._note_flaws(annotations, entry, facts, shapes)
                 size, path = (facts.width, facts.height), self._real_path(entry.file)
+                depth = None if facts.peak is None else min(self._bit_depth, facts.declared_bits)
                 yield (
                     entry.file,
-                    Sample(entry.id, entry.file_name, path, facts.sha256, *size, annotations),
+                    Sample(
+                        entry.id, entry.file_name, path, facts.sha256, *size, annotations, depth
+                    ),
                 )
         self._report(part, shapes)
 
@@ -98,6 +102,12 @@ class SampleReader:
                     entry, "bad-mask", f"keep their box and lose their mask, as {error}", _CHECK
                 )
         left, top, width, height = box or bounds(outline, mask)
+        if width < 0 or height < 0:
+            self._note(
+                entry, "swapped-corners", "have their corners swapped, and are put in order", _CHECK
+            )
+            left, top = min(left, left + width), min(top, top + height)
+            width, height = abs(width), abs(height)
         return Annotation(class_, (left, top, width, height), label.crowd, mask)
 
     def _note_flaws(
@@ -123,14 +133,18 @@ class SampleReader:
                 code = "small-objects"
                 self._helpful_tiles += filter(None, [self._input_scale.tile_for(annotation, size)])
             seen.add((annotation.label, box))
+            if code == "box-outside-image":
+                inside = (min(right, facts.width) - max(left, 0)) * (
+                    min(bottom, facts.height) - max(top, 0)
+                )
+                shapes["far outside"] += inside < _MOSTLY_INSIDE * width * height
             if code:
                 self._note(entry, code, *_FLAWS[code])
                 shapes[code] += 1
-                shapes["shares"] += max(box) <= 1.01
             shapes["corners"] += (
                 left < width <= facts.width + 1 and top < height <= facts.height + 1
             )
-            shapes["shares"] += not code and width <= 1 and max(box) <= 1.01
+            shapes["shares"] += max(box) <= 1.01 and any(value % 1 for value in box)
         shapes["all"] += len(annotations)
 
     def _note(self, entry: Entry, code: str, flaw: str, fix: str) -> None:
@@ -142,10 +156,19 @@ class SampleReader:
         most = max(_NEARLY_ALL * shapes["all"], 1)
         if shapes["shares"] >= most:
             message = "Its boxes look normalised, from 0 to 1. Write them in pixels."
-            self._tree.warn("boxes-look-normalised", part.origin, message)
+            self._tree.error("boxes-look-normalised", part.origin, message)
         elif shapes["corners"] >= most and shapes["box-outside-image"] >= shapes["all"] / 10:
             message = "Its boxes look like two corners. Give each a width and a height instead."
-            self._tree.warn("boxes-look-like-corners", part.origin, message)
+            is_sure = shapes["far outside"] >= shapes["all"] / 10
+            report = self._tree.error if is_sure else self._tree.warn
+            report("boxes-look-like-corners", part.origin, message)
+        elif (lost := shapes["empty-box"] + shapes["far outside"]) > max(shapes["all"] / 2, 1):
+            message = (
+                f"{lost:,} of its {shapes['all']:,} boxes are empty or lie well outside their "
+                "image. Check that they are in this format's units and order, and were drawn on "
+                "images of this size."
+            )
+            self._tree.error("most-boxes-lost", part.origin, message)
         for (code, flaw, fix), count in self._flaws.items():
             first = self._firsts[code, flaw, fix]
             if code == "small-objects" and 2 * len(self._helpful_tiles) >= count:

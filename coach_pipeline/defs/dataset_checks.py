@@ -16,7 +16,8 @@ _CHECKS = {
     "images_open": (
         "Every labelled image is there, decodes, and has the size that it was labelled at.",
         "missing-image corrupt-image size-mismatch image-outside-dataset ambiguous-image "
-        "unlisted-images unreadable-folder",
+        "unlisted-images unreadable-folder unread-images further-pages bit-depth dark-images "
+        "clipped-images",
     ),
     _REST: ("The label files can be read, and their boxes and masks make sense.", ""),
     "splits_are_apart": (

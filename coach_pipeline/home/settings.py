@@ -13,6 +13,7 @@ from pydantic import Field, field_validator
 from coach_pipeline.contract.errors import SettingsError, unknown_name
 from coach_pipeline.contract.events import Listener
 from coach_pipeline.contract.params import Options, Params
+from coach_pipeline.contract.recipes.detector import DetectorParams
 from coach_pipeline.datasets.formats.yaml_text import parse_yaml
 from coach_pipeline.datasets.index.tree import read_plain_file
 from coach_pipeline.datasets.options import DatasetOptions
@@ -125,7 +126,10 @@ def read_options(settings: Settings, params: Params, emit: Listener) -> ReadOpti
     size, tile, most = (
         getattr(params, n, None) for n in ("image_size", "tile_size", "max_objects")
     )
-    return ReadOptions(options, size, emit, tile_size=tile, max_objects=most)
+    stretched = size if isinstance(params, DetectorParams) and not tile else None
+    return ReadOptions(
+        options, size, emit, tile_size=tile, max_objects=most, stretched_size=stretched
+    )
 
 
 def _overlay(merged: dict[str, Any], values: Mapping[str, Any]) -> None:

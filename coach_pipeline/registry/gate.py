@@ -1,10 +1,12 @@
 """Whether a model may go live."""
 
 from collections.abc import Iterable, Iterator
+from itertools import filterfalse
 
 from pydantic import BaseModel, Field
 
 from coach_pipeline.contract.stored import Stored
+from coach_pipeline.datasets.classes import is_placeholder
 from coach_pipeline.reporting.page import Verdict
 from coach_pipeline.reporting.summary import Value
 from coach_pipeline.tasks.base import Assessment
@@ -136,7 +138,8 @@ def _worse_than(current: CurrentModel, candidate: Scores, rules: GateRules) -> I
     )
     if current.pins_these_weights:
         yield Objection(f"It would undo the threshold that {version} pins by hand.", _FORCE)
-    if then and (lost := [name for name in then.per_class if name not in candidate.per_class]):
+    known = filterfalse(is_placeholder, then.per_class if then else ())
+    if lost := [name for name in known if name not in candidate.per_class]:
         yield Objection(f"It no longer finds {', '.join(lost)}, as {version} does.", _FORCE)
     # Bad validation labels drag both models down, and can favour the one trained on their like.
     before, score = (then and then.overall.get(metric)) or 0, candidate.score

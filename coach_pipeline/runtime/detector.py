@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -19,7 +20,7 @@ from coach_pipeline.runtime.prompts import ImagePrompt, PromptBatch, prompt_text
 from coach_pipeline.runtime.session import OnnxSession, Sessions
 from coach_pipeline.vision.detections import Detections
 from coach_pipeline.vision.detector_graph import NO_LIMIT
-from coach_pipeline.vision.images import ImageSource, open_image
+from coach_pipeline.vision.images import ImageSource
 from coach_pipeline.vision.inspections import DetectionResult
 
 _NEAR_MISS = 0.5  # A part's score looks at candidates from this share of their threshold up.
@@ -33,7 +34,7 @@ class DetectorModel(ImageModel):
 
     def __init__(self, sessions: Sessions) -> None:
         super().__init__(sessions)
-        self.engine, folder = Engine(sessions, self._graph_type), sessions.folder
+        self.engine, folder = Engine(sessions, self._graph_type, self._reader), sessions.folder
         self._limit, self._trained_sizes = folder.manifest.parse(folder.path, _read_limits)
         self._warned: set[str] = set()
 
@@ -71,12 +72,17 @@ class DetectorModel(ImageModel):
         self._warn_of(candidates)
         return DetectionResult._of(candidates, self.engine.description.thresholds, self._rules)
 
+    def _usual_size(self) -> tuple[int, int]:
+        width, height = (self._trained_sizes or [self.engine.description.preprocessing.size_wh])[0]
+        return width, height
+
     def _stream(
         self, requests: Iterable[ImagePrompt], for_latency: bool = False
     ) -> Iterator[Detections | InputError]:
         for found in self.engine.detect(map(self._request, requests), for_latency):
             if isinstance(found, Detections):
                 self._warn_of(found)
+                found = replace(found, _bit_depth=self._reader.bit_depth)
             yield found
 
     def _request(self, asked: ImagePrompt) -> Request:
@@ -84,7 +90,7 @@ class DetectorModel(ImageModel):
         prompts = self.engine.encode_prompts(
             prompt_texts(asked.prompt), asked.min_confidence, limit
         )
-        return lambda: open_image(asked.image), prompts
+        return lambda: self._reader.open(asked.image), prompts
 
     def _warn_of(self, found: Detections) -> None:
         """Once for each kind, since a line repeats itself at every part."""

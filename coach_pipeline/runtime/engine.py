@@ -12,6 +12,7 @@ from PIL import Image
 from coach_pipeline.contract.errors import InputError
 from coach_pipeline.runtime.devices import usable_cores
 from coach_pipeline.runtime.graphs import Graph, Part
+from coach_pipeline.runtime.image_reader import ImageReader
 from coach_pipeline.runtime.prefetch import prefetched
 from coach_pipeline.runtime.prompts import PromptBatch
 from coach_pipeline.runtime.providers import CPU, TENSORRT
@@ -43,7 +44,8 @@ _Batch = tuple[list[_Piece], int] | InputError  # With the number of rows to run
 
 
 class Engine:
-    def __init__(self, sessions: Sessions, kind: type[Graph]) -> None:
+    def __init__(self, sessions: Sessions, kind: type[Graph], reader: ImageReader) -> None:
+        self.reader = reader
         folder, self._sessions = sessions.folder, sessions
         self.description = folder.manifest.parse(folder.path, DetectorDescription.parse)
         self.graph = kind(folder, self.description)

@@ -4,15 +4,17 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from PIL import Image
 
 from coach_pipeline.contract.errors import CoachError, InputError
+from coach_pipeline.runtime.image_reader import ImageReader
 from coach_pipeline.runtime.model import Model
 from coach_pipeline.runtime.prefetch import prefetched
 from coach_pipeline.runtime.session import OnnxSession, Sessions
 from coach_pipeline.vision.frames import FrameLimits
-from coach_pipeline.vision.images import ImageSource, open_image
+from coach_pipeline.vision.images import ImageSource
 from coach_pipeline.vision.inspections import FailedInspection, Inspection
 from coach_pipeline.vision.rules import Rules
 
@@ -23,17 +25,25 @@ class ImageModel(Model):
     def __init__(self, sessions: Sessions) -> None:
         super().__init__(sessions)
         folder = sessions.folder
+        self._reader = ImageReader(folder)
         self._limits = folder.manifest.parse(folder.path, FrameLimits.parse)
         self._rules = folder.manifest.parse(folder.path, Rules.parse)
         self._version, self._sha256 = folder.record().get("number"), folder.manifest.identity
 
     def inspect(self, image: ImageSource) -> Inspection:
         """From a path, a file's bytes, a Pillow image or an RGB array. A bad one gives `error`."""
-        return self._inspect(self.sessions.get(1), partial(open_image, image))
+        return self._inspect(self.sessions.get(1), partial(self._reader.open, image))
 
     @abstractmethod
     def _judge(self, session: OnnxSession, image: Image.Image) -> Inspection:
         """Whatever the image shows."""
+
+    def _warm_up(self) -> None:
+        for calls in {1, self.sessions.batch_calls}:
+            self._judge(self.sessions.get(calls), Image.new("RGB", self._usual_size()))
+
+    def _usual_size(self) -> tuple[int, int]:
+        return 64, 64
 
     def _inspect(self, session: OnnxSession, opener: Opener) -> Inspection:
         return self._conclude(session, self._read(opener))
@@ -65,4 +75,5 @@ class ImageModel(Model):
             result = self._judge(session, image)
         except CoachError as error:
             return self._failed(str(error))
-        return replace(result, model_version=self._version, model_sha256=self._sha256)
+        origin: dict[str, Any] = {"model_version": self._version, "model_sha256": self._sha256}
+        return replace(result, _bit_depth=self._reader.bit_depth, **origin)

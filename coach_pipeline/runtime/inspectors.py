@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
 from PIL import Image
@@ -12,7 +13,7 @@ from coach_pipeline.runtime.devices import usable_cores
 from coach_pipeline.runtime.image_model import ImageModel, Opener
 from coach_pipeline.runtime.prefetch import prefetched
 from coach_pipeline.runtime.session import OnnxSession, Sessions
-from coach_pipeline.vision.images import ImageSource, open_image
+from coach_pipeline.vision.images import ImageSource
 from coach_pipeline.vision.inspections import AnomalyResult, Classification, HeatmapResult
 from coach_pipeline.vision.patch_grid import InspectorDescription
 
@@ -33,7 +34,8 @@ class Inspector(ImageModel, Generic[Result]):
 
     def infer(self, request: ImageSource, /) -> Result:
         """As `inspect`, but it judges any image that it can read, and raises for the others."""
-        return self._judge(self.sessions.get(1), open_image(request))
+        result = self._judge(self.sessions.get(1), self._reader.open(request))
+        return replace(result, _bit_depth=self._reader.bit_depth)
 
     def _stream(self, openers: Iterable[Opener]) -> Iterator[Result]:
         """`infer` for several at once, in order."""

@@ -12,11 +12,12 @@ from pathlib import Path
 from coach_pipeline.contract.errors import InputError, TooLarge
 from coach_pipeline.runtime.model_folder import log
 from coach_pipeline.serving.station import Answer, Part, Station
-from coach_pipeline.vision.images import IMAGE_SUFFIXES, open_image
+from coach_pipeline.vision.images import IMAGE_SUFFIXES, UNREAD_SUFFIXES
 
 # A file is whole once it has stopped changing, and decodes. One that never does gets `error`.
 SETTLE_SECONDS, PATIENCE_SECONDS = 1.0, 10.0
 _POLL_SECONDS = 0.2
+_SUFFIXES = IMAGE_SUFFIXES | UNREAD_SUFFIXES
 
 
 class HotFolder:
@@ -42,7 +43,7 @@ class HotFolder:
         for parent, folders, names in os.walk(self._folder, onerror=errors.append):
             folders[:] = (name for name in folders if name[0] != ".")
             for path in (Path(parent, name) for name in names if name[0] != "."):
-                if path.suffix.lower() in IMAGE_SUFFIXES and (stamp := _stamp(path)):
+                if path.suffix.lower() in _SUFFIXES and (stamp := _stamp(path)):
                     yield str(path), stamp
 
     def _complain(self, errors: list[OSError]) -> None:
@@ -74,14 +75,14 @@ class HotFolder:
 
     def _judge(self, file: str, stamp: str) -> Answer | None:
         """None if it is not whole yet."""
-        station, path = self._station, Path(file)
+        station, path, loaded = self._station, Path(file), self._station.live.loaded
         part, image, cause = Part(path.stem, file=file, file_stamp=stamp), None, ""
         with station.queued(may_refuse=False):
             try:
                 station.limits.require_bytes(path.stat().st_size)
                 part.content = path.read_bytes()
                 station.admit(part)
-                image = open_image(part.content, file)
+                image = loaded.model._reader.open(part.content, file)
             except TooLarge as error:
                 cause = str(error)
             except Exception as error:  # Whatever a torn file does to a decoder.
@@ -90,7 +91,6 @@ class HotFolder:
                 cause = str(error) if isinstance(error, InputError) else f"Cannot read it: {error}"
             if _stamp(path) not in (stamp, None):
                 return None
-            loaded = station.live.loaded
             answer = station.inspect(part, loaded, image) if image else station.refuse(part, cause)
         self._judged[file] = stamp
         return {"file": file, **answer}

@@ -8,8 +8,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
-from PIL import Image
-
 from coach_pipeline.contract import files
 from coach_pipeline.contract.errors import ModelError
 from coach_pipeline.runtime.image_model import ImageModel
@@ -53,8 +51,7 @@ class Loaded:
         folder = model.sessions.folder
         if change := folder.change_since_promotion():
             raise ModelError(f"{change} Restore it, or choose another version.")
-        for calls in {1, model.sessions.batch_calls}:
-            model._judge(model.sessions.get(calls), Image.new("RGB", (64, 64)))
+        model._warm_up()
         fields, record = folder.manifest.fields, folder.record()
         facts = {
             "name": name,

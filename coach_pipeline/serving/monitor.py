@@ -11,7 +11,6 @@ import numpy as np
 import prometheus_client as prometheus
 
 from coach_pipeline.vision.drawing import shrunk
-from coach_pipeline.vision.images import open_image
 from coach_pipeline.vision.inspections import Inspection
 
 VERDICTS = ("ok", "nok", "error")
@@ -79,6 +78,6 @@ class Monitor:
             one = next((one for one in self._latest if one.number == number), None)
         if not (one and one.image):
             return None
-        picture = one.result.draw(shrunk(open_image(one.image), _PICTURE_SIDE)[0])
+        picture = one.result.draw(shrunk(one.result._open(one.image), _PICTURE_SIDE)[0])
         picture.save(content := io.BytesIO(), "JPEG", quality=80)
         return content.getvalue()

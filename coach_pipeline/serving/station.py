@@ -18,7 +18,7 @@ from coach_pipeline.runtime.model_folder import log
 from coach_pipeline.serving.live_model import LiveModel, Loaded
 from coach_pipeline.serving.monitor import Monitor
 from coach_pipeline.serving.part_log import PartLog
-from coach_pipeline.vision.images import open_image, read_header
+from coach_pipeline.vision.images import read_header
 from coach_pipeline.vision.inspections import Inspection
 
 Answer = dict[str, Any]
@@ -109,7 +109,7 @@ class Station:
         model, decoded = loaded.model, [image] if image else []
 
         def opener() -> Image.Image:
-            decoded[:] = decoded or [open_image(part.content)]
+            decoded[:] = decoded or [model._reader.open(part.content)]
             return decoded[0]
 
         try:

@@ -24,6 +24,7 @@ from coach_pipeline.reporting.page import Sections
 from coach_pipeline.reporting.summary import Parity, Summary, Value
 from coach_pipeline.tasks.options import EvaluationOptions, RuleSettings
 from coach_pipeline.tasks.scores import Estimate, Objection, Scores
+from coach_pipeline.vision.labels import LabelledImages
 
 Timed = tuple[Any, dict[str, Value]]  # Predictions, and where and how fast they were made.
 _TOLERANCE = 1e-3
@@ -122,6 +123,10 @@ class Task(ABC):
     def check_rules(self, data: Any, rules: RuleSettings) -> None:
         """Raises SettingsError if they do not fit the dataset or split. There are some."""
         raise SettingsError(f"A model for {self.name} takes no `rules`. Remove them.")
+
+    def labelled_images(self, dataset: Any) -> LabelledImages:
+        """For `coach check --draw`."""
+        raise InputError(f"A dataset for {self.name} has no labelled images. Leave out --draw.")
 
     def write_demo(self, folder: Path) -> None:
         raise NotImplementedError

@@ -12,6 +12,7 @@ from PIL import Image
 from coach_pipeline.contract.errors import InputError
 from coach_pipeline.contract.events import Progress
 from coach_pipeline.datasets.index.listing import find_images
+from coach_pipeline.runtime.image_reader import ImageReader
 from coach_pipeline.storage.outputs import check_output_folder
 from coach_pipeline.tasks import drawings, videos
 from coach_pipeline.tasks.base import PredictRequest
@@ -29,10 +30,10 @@ class Input:
     source: Path | Image.Image | InputError
     position: dict[str, Any] = field(default_factory=dict)  # In its video.
 
-    def open(self) -> Image.Image:
+    def open(self, reader: ImageReader) -> Image.Image:
         if isinstance(self.source, InputError):
             raise self.source
-        return open_image(self.source)
+        return reader.open(self.source)
 
 
 class Inputs:
@@ -67,11 +68,14 @@ class Inputs:
             )
             yield one, result
 
-    def draw(self, one: Input, draw: Callable[[Image.Image], Image.Image]) -> None:
+    def draw(
+        self, one: Input, draw: Callable[[Image.Image], Image.Image], bit_depth: int | None
+    ) -> None:
         """If drawings were asked for."""
         if folder := self._request.draw:
             drawings.require_own_drawing(path := drawings.drawing_path(folder, one.name))
-            drawings.write_drawing(one.open(), draw, path)
+            assert not isinstance(one.source, InputError)
+            drawings.write_drawing(open_image(one.source, bit_depth=bit_depth), draw, path)
 
     def _all(self) -> Iterator[Input]:
         for path, name in self._names.items():

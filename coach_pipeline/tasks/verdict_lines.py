@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, TextIO
 
 from coach_pipeline.contract.errors import InputError
@@ -25,14 +26,14 @@ def write_verdicts(model: ImageModel, request: PredictRequest, out: TextIO) -> d
 
     def lines() -> Iterator[dict[str, Any]]:
         for one, result in inputs.with_results(
-            lambda all_: model._inspect_all(i.open for i in all_)
+            lambda all_: model._inspect_all(partial(i.open, model._reader) for i in all_)
         ):
             if result.verdict == "error":
                 is_named = str(one.path) in result.reason
                 errors.append(result.reason if is_named else f"{one.name}: {result.reason}")
             else:
                 counts[result.verdict] += 1
-                inputs.draw(one, result.draw)
+                inputs.draw(one, result.draw, result._bit_depth)
             yield {"file": str(one.path), **one.position, **result.to_dict()}
 
     if request.format == "csv":

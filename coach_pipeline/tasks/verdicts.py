@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,12 +13,11 @@ from coach_pipeline.runtime.image_model import ImageModel
 from coach_pipeline.tasks.base import Assessment
 from coach_pipeline.tasks.intervals import Z, percent, share
 from coach_pipeline.tasks.options import Goal, RuleSettings
+from coach_pipeline.tasks.sample_images import opener
 from coach_pipeline.tasks.scores import Estimate, Objection
-from coach_pipeline.vision.frames import FrameLimits
 from coach_pipeline.vision.labels import Split
 
 _MIN_PARTS = 5  # With none right of so many, the interval lies below a half.
-_MEASURED_IMAGES = 100
 _KINDS = {"escapes": ("passes", "faulty"), "false_rejects": ("rejects", "good")}
 
 
@@ -31,7 +29,7 @@ class Verdicts:
     is_rejected: NDArray[np.bool_]
 
     def with_frame_checks(self, model: ImageModel, split: Split) -> "Verdicts":
-        is_error = [bool(model._fault(sample.open())) for sample in split.samples]
+        is_error = [bool(model._fault(opener(model._reader, sample)())) for sample in split.samples]
         return Verdicts(self.is_faulty, self.is_rejected | is_error)
 
     def counts(self, name: str) -> tuple[int, int]:
@@ -119,12 +117,6 @@ def nearest_to_meet(
         passed = among.searchsorted(candidates)
         meets &= (passed if name == "escapes" else len(among) - passed) / max(len(among), 1) <= most
     return min(candidates[meets].tolist(), key=lambda one: abs(one - threshold), default=None)
-
-
-def measure_frames(train: Split) -> dict[str, Any]:
-    """The manifest's limits for a frame."""
-    spread = train.samples[:: math.ceil(len(train.samples) / _MEASURED_IMAGES)]
-    return FrameLimits.of(sample.open() for sample in spread).as_fields()
 
 
 def require_known_classes(rules: RuleSettings, classes: Sequence[str]) -> None:

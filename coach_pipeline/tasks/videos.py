@@ -6,14 +6,14 @@ from pathlib import Path
 from PIL import Image
 
 from coach_pipeline.contract.errors import InputError, SetupError
+from coach_pipeline.datasets.index.listing import VIDEO_SUFFIXES
 
-SUFFIXES = (".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".ts", ".wmv")
 # No playlist, which could name other files or hosts.
 _CONTAINERS = "mov,avi,matroska,mpeg,mpegts,asf"
 
 
 def is_video(path: Path) -> bool:
-    return path.suffix.lower() in SUFFIXES
+    return path.suffix.lower() in VIDEO_SUFFIXES
 
 
 def require_decoder(path: Path) -> None:

@@ -1,7 +1,7 @@
 """What a detector finds in one image."""
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, overload
 
@@ -39,6 +39,7 @@ class Detections:
     image_size_wh: tuple[int, int]
     mask_rles: tuple[Rle, ...] | None = None
     truncated: bool = False  # There were more than `max_detections`.
+    _bit_depth: int | None = field(default=None, repr=False)  # The model's, for `draw`.
 
     def __post_init__(self) -> None:
         count = len(self.scores)
@@ -85,7 +86,7 @@ class Detections:
 
     def draw(self, image: ImageSource) -> Image.Image:
         """A copy of the image, which may have been resized, with the masks, boxes and captions."""
-        picture = open_image(image).copy()
+        picture = open_image(image, bit_depth=self._bit_depth).copy()
         scale = np.tile(np.divide(picture.size, self.image_size_wh), 2)
         rising = list(self)[::-1]  # So that the most confident lie on top.
         for one in rising:

@@ -3,10 +3,12 @@
 import io
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
-from typing import Any, Literal
+from functools import partial
+from pathlib import PurePath
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,15 +16,21 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from coach_pipeline.contract.errors import InputError, TooLarge
 from coach_pipeline.contract.manifest import require_number
+from coach_pipeline.vision.deep_images import DeepPixels, read_deep
 
 ImageSource = str | os.PathLike[str] | bytes | Image.Image | NDArray[Any]
 
 IMAGE_SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp"}
 IMAGE_SUFFIXES |= {".pgm", ".ppm", ".gif", ".jp2", ".avif"}
+IMAGE_SUFFIXES |= {".jfif", ".jpe", ".jif", ".pjpeg", ".mpo", ".apng", ".pnm", ".pbm", ".j2k"}
+IMAGE_SUFFIXES |= {".jpx", ".jpf", ".dib"}
+# Pictures that coach cannot read, and so must name.
+UNREAD_SUFFIXES = {".heic", ".heif", ".hif", ".jxl", ".jxr", ".psd", ".tga", ".pcx", ".exr", ".dcm"}
+UNREAD_SUFFIXES |= {".raw", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf", ".rw2", ".fits"}
 
 _FILTERS = {"bilinear": Image.Resampling.BILINEAR, "bicubic": Image.Resampling.BICUBIC}
 # Pillow hands some other formats, such as EPS, to outside programs.
-_FORMATS = ("JPEG", "PNG", "BMP", "TIFF", "WEBP", "PPM", "GIF", "JPEG2000", "AVIF")
+_FORMATS = ("JPEG", "PNG", "BMP", "DIB", "TIFF", "WEBP", "PPM", "GIF", "JPEG2000", "AVIF")
 # Pillow warns at half of the size that it refuses, which an ordinary line scan reaches.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
@@ -54,37 +62,83 @@ class Preprocessing:
         return np.array(image.resize(self.size_wh, _FILTERS[self.resample]))
 
 
-def open_image(source: ImageSource, name: str | None = None) -> Image.Image:
+class Decoded(NamedTuple):
+    image: Image.Image  # 8-bit RGB, upright.
+    has_more_pages: bool = False
+    peak: int | None = None  # A deep image's brightest value.
+    depth: int = 8  # The bits that were scaled to 8.
+
+
+def open_image(
+    source: ImageSource, name: str | None = None, bit_depth: int | None = None
+) -> Image.Image:
     """Decode to 8-bit RGB, turned upright by its EXIF orientation, as image viewers show it."""
-    if name is None:
-        name = os.fspath(source) if isinstance(source, str | os.PathLike) else "the image"
-    with _explaining(name):
+    return decode(source, name, bit_depth).image
+
+
+def decode(source: ImageSource, name: str | None = None, bit_depth: int | None = None) -> Decoded:
+    """`bit_depth` is how many bits of a deep image are in use. By default, all 16."""
+    with _explaining(name or name_of_source(source)):
         if isinstance(source, np.ndarray):
-            return _upright_rgb(_from_array(source))
+            return _from_array(source, bit_depth)
         if isinstance(source, Image.Image):
-            return _upright_rgb(source)
-        file = io.BytesIO(source) if isinstance(source, bytes) else os.fspath(source)
-        with Image.open(file, formats=_FORMATS) as image:
-            return _upright_rgb(image)
+            return _decoded(source, None, bit_depth)
+        with (reopen := partial(_open, source))() as image:
+            return _decoded(image, reopen, bit_depth)
+
+
+def name_of_source(source: ImageSource) -> str:
+    return os.fspath(source) if isinstance(source, str | os.PathLike) else "the image"
 
 
 def read_header(content: bytes) -> tuple[str, tuple[int, int]]:
     """Its format and its size as stored, with no pixel decoded."""
-    with _explaining("the image"), Image.open(io.BytesIO(content), formats=_FORMATS) as image:
+    with _explaining("the image"), _open(content) as image:
         return image.format or "", image.size
 
 
-def glance(content: bytes, name: str) -> tuple[tuple[int, int], Image.Image]:
-    """What `open_image` would give: its size, and the picture itself, perhaps much smaller.
+def glance(content: bytes, name: str) -> tuple[tuple[int, int], Decoded]:
+    """What `decode` would give, perhaps much smaller, and its full size.
 
-    It fails where that would. A JPEG is read to its end, but several times faster.
+    It fails where that would. A JPEG is read to its end, but several times faster. A deep image is
+    scaled by its own range, and `depth` is what its file declares.
     """
-    with _explaining(name), Image.open(io.BytesIO(content), formats=_FORMATS) as image:
+    with _explaining(name), (reopen := partial(_open, content))() as image:
         width, height = image.size
-        if not image.draft(None, (64, 64)):
-            return (upright := _upright_rgb(image)).size, upright
-        is_turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-        return (height, width) if is_turned else (width, height), _upright_rgb(image)
+        if image.draft(None, (64, 64)):
+            is_turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+            return (height, width) if is_turned else (width, height), Decoded(_upright_rgb(image))
+        has_more_pages = _has_more_pages(image)
+        if not (deep := read_deep(image, reopen)):
+            return (upright := _upright_rgb(image)).size, Decoded(upright, has_more_pages)
+        upright = deep.to_8_bits(max((peak := int(deep.values.max())).bit_length(), 8))
+        return upright.size, Decoded(upright, has_more_pages, peak, deep.declared_bits)
+
+
+def _open(source: str | os.PathLike[str] | bytes) -> Image.Image:
+    file = io.BytesIO(source) if isinstance(source, bytes) else os.fspath(source)
+    return Image.open(file, formats=_FORMATS)
+
+
+def _has_more_pages(image: Image.Image) -> bool:
+    """A JPEG's further pictures are previews and depth maps."""
+    return image.format != "MPO" and getattr(image, "is_animated", False)
+
+
+def _decoded(
+    image: Image.Image, reopen: Callable[[], Image.Image] | None, bit_depth: int | None
+) -> Decoded:
+    if 0 in image.size:
+        raise ValueError("it has no pixels")
+    has_more_pages = bool(reopen) and _has_more_pages(image)
+    if deep := read_deep(image, reopen):
+        return _scaled(deep, bit_depth)._replace(has_more_pages=has_more_pages)
+    return Decoded(_upright_rgb(image), has_more_pages)
+
+
+def _scaled(deep: DeepPixels, bit_depth: int | None) -> Decoded:
+    depth = deep.depth(bit_depth)
+    return Decoded(deep.to_8_bits(depth).convert("RGB"), False, int(deep.values.max()), depth)
 
 
 @contextmanager
@@ -92,9 +146,12 @@ def _explaining(name: str) -> Iterator[None]:
     try:
         yield
     except UnidentifiedImageError as error:
-        raise InputError(
-            f"Cannot read {name}: it is not an image. Use one of {', '.join(_FORMATS)}."
-        ) from error
+        cause = f"it is not an image. Use one of {', '.join(_FORMATS)}"
+        if (suffix := PurePath(name).suffix.lower()) in UNREAD_SUFFIXES:
+            cause = (
+                f"{suffix[1:].upper()} is not read, so it is left out. Convert it to PNG or JPEG"
+            )
+        raise InputError(f"Cannot read {name}: {cause}.") from error
     except Image.DecompressionBombError as error:
         limit = 2 * (Image.MAX_IMAGE_PIXELS or 0) // 10**6
         raise TooLarge(
@@ -105,29 +162,22 @@ def _explaining(name: str) -> Iterator[None]:
         raise InputError(f"Cannot read {name}: {reason}. Replace it or leave it out.") from error
 
 
-def _from_array(array: NDArray[Any]) -> Image.Image:
+def _from_array(array: NDArray[Any], bit_depth: int | None) -> Decoded:
     if array.ndim == 3 and array.shape[2] == 1:
         array = array[..., 0]
-    if array.dtype == np.uint16:
-        array = (array >> 8).astype(np.uint8)
-    if array.dtype != np.uint8 or not (array.ndim == 2 or array.shape[2:] in ((3,), (4,))):
+    has_shape = array.ndim == 2 or array.shape[2:] in ((3,), (4,))
+    if array.dtype not in (np.uint8, np.uint16) or not has_shape:
         raise ValueError(
             "an array must be uint8 or uint16, shaped (height, width) or (height, width, 3 or 4), "
             f"not {array.dtype} {array.shape}"
         )
-    return Image.fromarray(array)
+    if array.dtype == np.uint16 and array.size:
+        return _scaled(DeepPixels(array[..., :3] if array.ndim == 3 else array), bit_depth)
+    return _decoded(Image.fromarray(array.astype(np.uint8, copy=False)), None, None)
 
 
 def _upright_rgb(image: Image.Image) -> Image.Image:
-    if 0 in image.size:
-        raise ValueError("it has no pixels")
     image = ImageOps.exif_transpose(image)
-    if image.mode.startswith(("I", "F")):
-        # Pillow's own conversion clips deep images at 255, which turns most of them white.
-        deep = np.asarray(image)
-        if image.mode == "F" or deep.min() < 0 or deep.max() > 0xFFFF:
-            raise ValueError("its pixels are neither 8-bit nor 16-bit")
-        image = Image.fromarray((deep >> 8).astype(np.uint8))
     if image.mode == "P":
         image = image.convert("RGBA")
     return image if image.mode == "RGB" else image.convert("RGB")

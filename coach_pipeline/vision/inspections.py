@@ -33,6 +33,7 @@ class Inspection(ABC):
     _: KW_ONLY
     model_version: int | None = None  # None for a run's model.
     model_sha256: str | None = None
+    _bit_depth: int | None = field(default=None, repr=False)
 
     @property
     @abstractmethod
@@ -49,7 +50,10 @@ class Inspection(ABC):
 
     def draw(self, image: ImageSource) -> Image.Image:
         """A copy of the image, which may have been resized, with what was found over it."""
-        return open_image(image).copy()
+        return self._open(image).copy()
+
+    def _open(self, image: ImageSource) -> Image.Image:
+        return open_image(image, bit_depth=self._bit_depth)
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -120,7 +124,7 @@ class DetectionResult(Inspection):
         return self._reason
 
     def draw(self, image: ImageSource) -> Image.Image:
-        return self.detections.draw(image)
+        return self.detections.draw(self._open(image))
 
     def to_dict(self) -> dict[str, Any]:
         return super().to_dict() | {"detections": _described(self.detections)}
@@ -164,7 +168,7 @@ class HeatmapResult(Inspection):
         return enlarged(self._patch_map, self.image_size_wh)
 
     def draw(self, image: ImageSource) -> Image.Image:
-        return with_heatmap(open_image(image), self._patch_map)
+        return with_heatmap(self._open(image), self._patch_map)
 
 
 @dataclass(frozen=True, eq=False)
@@ -227,7 +231,7 @@ class AnomalyResult(HeatmapResult):
 
     def draw(self, image: ImageSource) -> Image.Image:
         heat = (self._patch_map / max(self.threshold, 1e-6) - _COLD) / (1.1 - _COLD)
-        return with_heatmap(open_image(image), heat)
+        return with_heatmap(self._open(image), heat)
 
     def to_dict(self) -> dict[str, Any]:
         return super().to_dict() | {"regions": _described(self.regions)}

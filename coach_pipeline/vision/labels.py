@@ -13,6 +13,7 @@ from coach_pipeline.contract.atomic import write_text
 from coach_pipeline.contract.errors import DatasetError
 from coach_pipeline.contract.hashes import json_sha256
 from coach_pipeline.contract.stored import Stored
+from coach_pipeline.vision.deep_images import FULL_DEPTH
 from coach_pipeline.vision.detections import Id
 from coach_pipeline.vision.images import open_image
 from coach_pipeline.vision.masks import Rle
@@ -39,9 +40,18 @@ class Sample:
     width: int
     height: int
     annotations: tuple[Annotation, ...]
+    bit_depth: int | None = None  # Of a deep image: the bits that are scaled to 8.
+
+    @property
+    def pixels_key(self) -> str:
+        """Equal for samples that `open` gives the same pixels for."""
+        return self.sha256 + f"/{self.bit_depth}" * (self.bit_depth not in (None, FULL_DEPTH))
 
     def open(self, host_root: Path = Path("/")) -> Image.Image:
-        """The image, provided that it is still the one that the fingerprint covers."""
+        return open_image(self.read(host_root), self.path, self.bit_depth)
+
+    def read(self, host_root: Path = Path("/")) -> bytes:
+        """The file, provided that it is still the one that the fingerprint covers."""
         try:
             content = (host_root / self.path.lstrip("/")).read_bytes()
         except OSError as error:
@@ -50,7 +60,7 @@ class Sample:
             ) from error
         if hashlib.sha256(content).hexdigest() != self.sha256:
             raise DatasetError(f"{self.path} changed after the dataset was checked. Train again.")
-        return open_image(content, self.path)
+        return content
 
 
 class Split(BaseModel):
@@ -62,6 +72,10 @@ class Split(BaseModel):
     def detection_limit(self) -> int:
         """The most detections in an image that are scored: COCO's 100, or more for dense images."""
         return max([COCO_MAX_DETECTIONS, *(2 * len(sample.annotations) for sample in self.samples)])
+
+    @property
+    def bit_depth(self) -> int:
+        return max(filter(None, (sample.bit_depth for sample in self.samples)), default=FULL_DEPTH)
 
     @property
     def has_masks(self) -> bool:
@@ -76,7 +90,7 @@ class Split(BaseModel):
     def add_to(self, update: Callable[[bytes], None]) -> None:
         for s in self.samples:
             objects = [(a.label, a.box_xywh, a.crowd, a.mask) for a in s.annotations]
-            update(json_sha256([s.id, s.file_name, s.sha256, objects]).encode())
+            update(json_sha256([s.id, s.file_name, s.pixels_key, objects]).encode())
 
 
 class LabelledImages(Stored):

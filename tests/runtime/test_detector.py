@@ -126,7 +126,7 @@ def test_a_bad_request_names_its_cause(model, images, options, cause):
         ("model.onnx", b"\x08", "model.onnx is truncated"),
         ("model.json", None, "has no model.json"),
         ("model.json", b"{", "model.json is damaged"),
-        ("model.json", b'{"format_version": 3}', "Upgrade coach"),
+        ("model.json", b'{"format_version": 4}', "Upgrade coach"),
     ],
 )
 def test_a_damaged_model_is_refused(shipped, name, content, cause):

@@ -13,7 +13,7 @@ from coach_pipeline.datasets.formats import parts
 from coach_pipeline.datasets.formats.locate import Locator, NotFound
 from coach_pipeline.datasets.formats.parts import Category, Entry, Label, Part
 from coach_pipeline.datasets.index.split_names import split_of_file
-from coach_pipeline.datasets.index.tree import Tree, folder_of, name_of, read_plain_file
+from coach_pipeline.datasets.index.tree import Tree, folder_of, name_of
 from coach_pipeline.vision.detections import Id
 
 T = TypeVar("T")
@@ -42,10 +42,9 @@ def find_files(tree: Tree, by_name: bool) -> list[str]:
 
 
 def _looks_like_coco(tree: Tree, file: str) -> bool:
-    with suppress(OSError):
-        start = read_plain_file(tree.root / file, 1 << 20).replace(b"\0", b"")
-        return b'"images"' in start or b'"annotations"' in start
-    return False
+    start = tree.start_of(file, 1 << 20)
+    is_another = b'"from_name"' in start or b'"coordinates"' in start  # Label Studio, Create ML.
+    return b'"images"' in start or (b'"annotations"' in start and not is_another)
 
 
 def read(tree: Tree, files: list[str]) -> list[Part]:
@@ -64,6 +63,7 @@ class _Object:
     bbox: Any
     iscrowd: Any
     segmentation: Any
+    rotation: Any  # CVAT's, in degrees. Its bbox is the box before it was turned.
 
 
 def _shrink(fields: dict[str, Any]) -> Any:
@@ -73,9 +73,9 @@ def _shrink(fields: dict[str, Any]) -> Any:
     if (outline := get("segmentation")) and type(outline) is list:
         with suppress(TypeError, OverflowError):
             outline = [array("d", polygon) for polygon in outline]
-    return _Object(
-        get("image_id"), get("category_id"), get("bbox"), get("iscrowd"), outline or None
-    )
+    rotation = extra.get("rotation") if type(extra := get("attributes")) is dict else None
+    ids = get("image_id"), get("category_id")
+    return _Object(*ids, get("bbox"), get("iscrowd"), outline or None, rotation)
 
 
 def _id(value: Any) -> Id:
@@ -116,6 +116,8 @@ def _annotation(item: Any) -> tuple[str, str, Label]:
             raise ValueError("its bbox is not [left, top, width, height]")
         left, top, width, height = map(parts.number, item.bbox)
         box = (left, top, width, height)
+        if item.rotation and not item.segmentation:  # An outline is written as it lies.
+            box = parts.turned(box, parts.number(item.rotation))
     crowd = str(item.iscrowd).lower()
     if crowd not in ("none", "0", "false", "0.0", "", "1", "true", "1.0"):
         raise ValueError("its iscrowd is not 0 or 1")
@@ -215,4 +217,14 @@ class _File:
                 entry.file = locator.find(entry.file_name, self._file)
             except NotFound as fault:
                 self._tree.error(fault.code, fault.file, str(fault))
-        return [entry for entry in entries if entry.file]
+        firsts: dict[tuple[object, ...], Entry] = {}
+        for entry in filter(lambda entry: entry.file, entries):
+            # Merged exports list an image once for each, with a part of its objects.
+            if (first := firsts.setdefault((entry.file_name, entry.size_wh), entry)) is not entry:
+                known = {
+                    (label.category, label.box_xywh) for label in first.labels if label.box_xywh
+                }
+                first.labels += [
+                    one for one in entry.labels if (one.category, one.box_xywh) not in known
+                ]
+        return list(firsts.values())

@@ -3,6 +3,7 @@
 import os
 import posixpath
 import re
+from collections import defaultdict
 from functools import cached_property
 from itertools import takewhile
 from operator import eq
@@ -10,7 +11,14 @@ from urllib.parse import unquote
 
 from coach_pipeline.datasets.index.folder_names import IMAGE_FOLDERS
 from coach_pipeline.datasets.index.split_names import split_of_folder
-from coach_pipeline.datasets.index.tree import Tree, folded, folder_of, name_of, without_suffix
+from coach_pipeline.datasets.index.tree import (
+    Tree,
+    folded,
+    folder_of,
+    name_of,
+    stem_of,
+    without_suffix,
+)
 
 _ABSOLUTE = re.compile(r"/|[a-zA-Z]:/|\w+://")
 
@@ -97,3 +105,32 @@ class Locator:
             any(part in IMAGE_FOLDERS for part in parts),
             name_of(file) == name_of(path),
         )
+
+
+class ImagesByStem:
+    """For formats with a label file for each image."""
+
+    def __init__(self, tree: Tree) -> None:
+        self._tree = tree
+        self._locators: dict[tuple[str, str | None], Locator] = {}
+        self._names: dict[str, set[str]] = defaultdict(set)
+        for image in tree.images:
+            if "segmentation" not in folder_of(image).lower():  # VOC's masks share their names.
+                self._names[stem_of(image)].add(name_of(image))
+
+    def find(self, origin: str, stem: str, named: str | None, split: str | None) -> str | None:
+        """By the file's own name first: the one inside goes stale when pairs are renamed."""
+        if names := self._names.get(folded(name_of(stem))):
+            name = named if named in names else min(names)
+            named = f"{name_of(folder_of(stem))}/{name}".lstrip("/")
+        key = (folder_of(origin), split)
+        if key not in self._locators:
+            self._locators[key] = Locator(self._tree, *key)
+        try:
+            return self._locators[key].find(named or name_of(stem), origin)
+        except NotFound as fault:
+            message = str(fault)
+            if fault.code == "missing-image":
+                message = f"Its image, {named or stem!r:.200}, is missing. Restore it."
+            self._tree.error(fault.code, origin, message)
+            return None

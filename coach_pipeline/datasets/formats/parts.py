@@ -2,6 +2,7 @@
 
 import math
 import unicodedata
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -84,3 +85,39 @@ def name_by_stem(entries: list[Entry]) -> None:
     are_unique = len(set(stems)) == len(stems)
     for entry, stem in zip(entries, stems, strict=True):
         entry.id = stem if are_unique else entry.file
+
+
+def turned(box: Box, degrees: float) -> Box:
+    """The box that encloses this one, once it is turned about its centre."""
+    if not degrees % 180:
+        return box
+    left, top, width, height = box
+    cos, sin = abs(math.cos(math.radians(degrees))), abs(math.sin(math.radians(degrees)))
+    across, down = abs(width) * cos + abs(height) * sin, abs(width) * sin + abs(height) * cos
+    corner = left + (width - across) / 2, top + (height - down) / 2
+    return round(corner[0], 3), round(corner[1], 3), round(across, 3), round(down, 3)
+
+
+def between(left: float, top: float, right: float, bottom: float) -> Box:
+    return left, top, right - left, bottom - top
+
+
+class ClassNames:
+    """For formats that label by name. Classes are numbered from 1, in the order of their names."""
+
+    def __init__(self) -> None:
+        self._places: dict[str, int] = {}
+
+    def place(self, name: Any) -> int:
+        """Raises ValueError."""
+        return self._places.setdefault(class_name(name), len(self._places))
+
+    def parts(self, entries: Mapping[str | None, list[Entry]]) -> list[Part]:
+        names = sorted(self._places)
+        places = {self._places[name]: place for place, name in enumerate(names)}
+        for found in entries.values():
+            name_by_stem(found)
+            for label in (label for entry in found for label in entry.labels):
+                label.category = places[label.category]
+        categories = [Category(id_, name) for id_, name in enumerate(names, start=1)]
+        return [Part(s, e[0].origin.rpartition("/")[0], categories, e) for s, e in entries.items()]

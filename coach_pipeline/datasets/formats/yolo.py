@@ -3,13 +3,14 @@
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from coach_pipeline.datasets.formats import parts
 from coach_pipeline.datasets.formats.locate import Locator, NotFound
-from coach_pipeline.datasets.formats.parts import Category, Entry, Label, Part
+from coach_pipeline.datasets.formats.parts import Part
 from coach_pipeline.datasets.formats.yaml_text import parse_yaml
+from coach_pipeline.datasets.formats.yolo_classes import ClassLists, categories_of, name_lists
+from coach_pipeline.datasets.formats.yolo_labels import MAX_LABEL_MEGABYTES, LabelFiles
 from coach_pipeline.datasets.index.split_names import SPLIT_NAMES, split_of_file, split_of_folder
 from coach_pipeline.datasets.index.tree import (
     Tree,
@@ -17,70 +18,79 @@ from coach_pipeline.datasets.index.tree import (
     folder_of,
     name_of,
     suffix_of,
-    without_suffix,
 )
 
-MAX_YAML_MEGABYTES, MAX_LABEL_MEGABYTES = 1, 50
+MAX_YAML_MEGABYTES = 1
 _USUAL_YAML = ("data.yaml", "data.yml", "dataset.yaml", "dataset.yml")
-_NAME_LISTS = ("classes.txt", "obj.names", "_darknet.labels", "classes.names")
-_NOT_LABELS = re.compile(r"classes|readme.*|licen[sc]e.*|notes?|labels|labelmap")
-_MAX_FAULTS = 3  # In one file.
 
 
-def find_file(tree: Tree) -> str | None:
-    """The outermost file that names the classes."""
+def find_files(tree: Tree) -> list[str]:
+    """The outermost file that names the classes. Of exports that lie side by side, each one's."""
     yamls = [file for file in tree.ending_in(".yaml", ".yml") if name_of(file) != "coach.yaml"]
     usual = [file for file in yamls if name_of(file).lower() in _USUAL_YAML]
-    lists = [file for name in _NAME_LISTS for file in tree.by_name.get(name, ())]
-    if not usual:
-        usual = [file for file in yamls[:50] if _has_names(tree, file)]
-    return min(usual or lists, key=lambda file: file.count("/"), default=None)
+    if usual := usual or [file for file in yamls[:50] if _has_names(tree, file)]:
+        depth = min(file.count("/") for file in usual)
+        return sorted({folder_of(f): f for f in usual[::-1] if f.count("/") == depth}.values())
+    darknet = [file for file in tree.ending_in(".data")[:50] if _darknet_names(tree, file)]
+    return sorted(darknet or name_lists(tree), key=lambda file: file.count("/"))[:1]
+
+
+def _darknet_names(tree: Tree, file: str) -> str | None:
+    named = _darknet_settings(tree, file).get("names", "").replace("\\", "/")
+    return min(tree.by_name.get(folded(name_of(named)), ()), key=len, default=None)
+
+
+def _darknet_settings(tree: Tree, file: str) -> dict[str, str]:
+    lines = tree.start_of(file).decode("utf-8-sig", "replace").splitlines()
+    return {key.strip(): value.strip() for key, _, value in (line.partition("=") for line in lines)}
 
 
 def _has_names(tree: Tree, file: str) -> bool:
     if not 0 < tree.stamps[file][0] <= MAX_YAML_MEGABYTES * 10**6:
         return False
-    content = (tree.read_bytes(file, MAX_YAML_MEGABYTES) or b"").replace(b"\0", b"")
-    return bool(re.search(rb"(^|\W)names\W*:", content))
+    return bool(re.search(rb"(^|\W)names\W*:", tree.start_of(file, MAX_YAML_MEGABYTES * 10**6)))
 
 
-def read(tree: Tree, file: str) -> list[Part]:
-    if (text := tree.read_text(file, MAX_YAML_MEGABYTES)) is None:
-        return []
+def read(tree: Tree, files: Sequence[str]) -> list[Part]:
+    if len(files) == 1:
+        return _read_export(tree, files[0])
+    owns = ([f for f in tree.stamps if f.startswith(f"{folder_of(file)}/")] for file in files)
+    return [
+        part
+        for own, file in zip(owns, files, strict=True)
+        for part in _read_export(tree.only(own), file)
+    ]
+
+
+def _read_export(tree: Tree, file: str) -> list[Part]:
+    data: Any = {}
     try:
-        is_yaml = suffix_of(file) in (".yaml", ".yml")
-        data = parse_yaml(text) if is_yaml else {"names": text.rstrip().splitlines()}
-        categories = _categories(data)
+        if suffix_of(file) in (".yaml", ".yml"):
+            if (text := tree.read_text(file, MAX_YAML_MEGABYTES)) is None:
+                return []
+            classes = ClassLists(tree, file, categories_of(data := parse_yaml(text)))
+        else:
+            classes = ClassLists(
+                tree, (suffix_of(file) == ".data" and _darknet_names(tree, file)) or file
+            )
     except ValueError as error:
         tree.error("not-yolo", file, f"{str(error)[0].upper()}{str(error)[1:]}")
+    if tree.problems.errors:
         return []
-    reader = _Labels(tree, categories, has_keypoints="kpt_shape" in data)
+    if suffix_of(file) == ".data":  # Its lists may not have been exported.
+        named = _darknet_settings(tree, file).items()
+        data = {key: path for key, path in named if folded(name_of(path)) in tree.by_name}
+    reader = LabelFiles(tree, classes)
     splits = _named_splits(tree, file, data) or _splits_by_folder(tree, reader)
     taken = {image for images in splits.values() for image in images}
     for split, images in _in_folders(tree, reader).items():  # One that data.yaml does not name.
         is_labelled = any(map(reader.file_for, images))
         if split and split not in splits and is_labelled and taken.isdisjoint(images):
             splits[split] = images
-    found = [
-        Part(split, file, categories, reader.entries(images), is_normalised=True)
-        for split, images in splits.items()
-    ]
+    entries = {split: reader.entries(images) for split, images in splits.items()}
+    reader.read_labels([e for some in entries.values() for e in some], "kpt_shape" in data)
     reader.report_orphans()
-    return found
-
-
-def _categories(data: Any) -> list[Category]:
-    names = data.get("names") if isinstance(data, dict) else None
-    if not (names and isinstance(names, list | dict)):
-        raise ValueError("it does not name the classes. Add them, as in `names: [scratch, dent]`.")
-    try:
-        numbered = names.items() if isinstance(names, dict) else enumerate(names)
-        found = {int(id_): parts.class_name(name) for id_, name in numbered}
-    except (ValueError, TypeError) as error:
-        raise ValueError(f"in `names`, {error}. Give each class's number a name.") from None
-    if len(found) != len(names):
-        raise ValueError("in `names`, a number is given twice. Give each class its own.")
-    return [Category(id_, name) for id_, name in sorted(found.items())]
+    return [Part(s, file, classes.categories, e, is_normalised=True) for s, e in entries.items()]
 
 
 def _named_splits(tree: Tree, file: str, data: dict[Any, Any]) -> dict[str | None, list[str]]:
@@ -133,7 +143,7 @@ def _listed_images(tree: Tree, listing: str, split: str) -> list[str]:
     return images
 
 
-def _splits_by_folder(tree: Tree, reader: "_Labels") -> dict[str | None, list[str]]:
+def _splits_by_folder(tree: Tree, reader: LabelFiles) -> dict[str | None, list[str]]:
     """Darknet's train.txt and valid.txt where there are such, or else the folders' own names."""
     if tree.problems.errors:
         return {}
@@ -145,7 +155,7 @@ def _splits_by_folder(tree: Tree, reader: "_Labels") -> dict[str | None, list[st
     return splits or _in_folders(tree, reader)
 
 
-def _in_folders(tree: Tree, reader: "_Labels") -> dict[str | None, list[str]]:
+def _in_folders(tree: Tree, reader: LabelFiles) -> dict[str | None, list[str]]:
     splits: dict[str | None, list[str]] = defaultdict(list)
     labelled = {folder_of(image) for image in tree.images if reader.file_for(image)}
     for image in tree.images:
@@ -153,75 +163,3 @@ def _in_folders(tree: Tree, reader: "_Labels") -> dict[str | None, list[str]]:
         if folder in labelled or split in ("train", "valid"):
             splits[split].append(image)
     return dict(splits)
-
-
-def _label_stems(image: str) -> Iterator[str]:
-    """Below `labels` in place of the last `images`, or beside the image."""
-    steps = folded(without_suffix(image)).split("/")
-    for place in reversed(range(len(steps) - 1)):
-        if "images" in steps[place]:
-            renamed = steps[place].replace("jpegimages", "images").replace("images", "labels")
-            yield "/".join([*steps[:place], renamed, *steps[place + 1 :]])
-    yield "/".join(steps)
-    yield "/".join([*steps[:-1], "labels", steps[-1]])
-
-
-class _Labels:
-    def __init__(self, tree: Tree, categories: Sequence[Category], has_keypoints: bool) -> None:
-        self._tree, self._has_keypoints = tree, has_keypoints
-        self._place_of = {category.id: place for place, category in enumerate(categories)}
-        self._files = {folded(without_suffix(file)): file for file in tree.ending_in(".txt")}
-        self._folders: set[str] = set()
-
-    def file_for(self, image: str) -> str | None:
-        if (twin := f"{without_suffix(image)}.txt") in self._tree.stamps:
-            return twin
-        return next(filter(None, map(self._files.get, _label_stems(image))), None)
-
-    def is_a_label(self, file: str) -> bool:
-        return file in map(self.file_for, self._tree.images)
-
-    def entries(self, images: Sequence[str]) -> list[Entry]:
-        found = []
-        for image in images:
-            file = self.file_for(image)
-            found.append(entry := Entry("", name_of(image), image, file or image))
-            if file:
-                self._folders.add(folder_of(file))
-                entry.labels = self._read(file)
-        parts.name_by_stem(found)
-        return found
-
-    def report_orphans(self) -> None:
-        claimed = set(map(self.file_for, self._tree.images))
-        for stem, file in self._files.items():
-            is_other = _NOT_LABELS.fullmatch(name_of(stem)) or split_of_folder(name_of(stem))
-            if folder_of(file) in self._folders and file not in claimed and not is_other:
-                report = self._tree.error if self._tree.stamps[file][0] else self._tree.warn
-                report("missing-image", file, "It labels no image. Restore that, or remove this.")
-
-    def _read(self, file: str) -> list[Label]:
-        labels, faults = list[Label](), 0
-        lines = (self._tree.read_text(file, MAX_LABEL_MEGABYTES) or "").splitlines()
-        for count, line in enumerate(lines, start=1):
-            if faults == _MAX_FAULTS or len(labels) > parts.MAX_OBJECTS:
-                break
-            if words := line.partition("#")[0].strip("\ufeff\x1a").split():
-                try:
-                    labels.append(self._label(words))
-                except ValueError as error:
-                    faults += 1
-                    self._tree.error("bad-line", file, f"Line {count}: {error}. Fix or remove it.")
-        return labels
-
-    def _label(self, words: Sequence[str]) -> Label:
-        id_, *values = map(parts.number, words)
-        if (place := self._place_of.get(id_)) is None:  # type: ignore[call-overload]
-            raise ValueError(f"the dataset names no class {words[0]:.40}")
-        # A fifth number is a confidence, or a track's id.
-        if len(values) in (4, 5) or (self._has_keypoints and len(values) > 4):
-            x, y, width, height = values[:4]
-            return Label(place, (x - width / 2, y - height / 2, width, height))
-        if len(values) >= 6 and len(values) % 2 == 0:
-            return Label(place, None, [values])
-        raise ValueError("this is neither `class x y width height` nor a class and a polygon")

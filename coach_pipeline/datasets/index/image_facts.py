@@ -28,6 +28,9 @@ class ImageFacts(NamedTuple):
     width: int  # Upright.
     height: int
     encoded_hash: str
+    has_more_pages: bool
+    peak: int | None  # A deep image's brightest value.
+    declared_bits: int
 
     @property
     def look(self) -> bytes:
@@ -83,5 +86,5 @@ def _inspect(tree: Tree, file: str) -> ImageFacts | tuple[str, str]:
         return "missing-image", f"It cannot be opened ({error.strerror}). Restore it."
     except InputError as error:
         return "corrupt-image", str(error)
-    look = base64.b64encode(perceptual_hash(small)).decode()
-    return ImageFacts(stamp, hashlib.sha256(content).hexdigest(), *size, look)
+    look = base64.b64encode(perceptual_hash(small.image)).decode()
+    return ImageFacts(stamp, hashlib.sha256(content).hexdigest(), *size, look, *small[1:])

@@ -2,18 +2,27 @@
 
 import hashlib
 import os
+import re
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from coach_pipeline.contract.errors import InputError
+from coach_pipeline.runtime.model_folder import log
 from coach_pipeline.storage.locations import home_folder
-from coach_pipeline.vision.images import IMAGE_SUFFIXES
+from coach_pipeline.vision.images import IMAGE_SUFFIXES, UNREAD_SUFFIXES
 
 Stamp = tuple[int, int, int]  # Size, mtime and ctime. A copy can set mtime back, but not ctime.
 
 UNREADABLE: Stamp = (-1, 0, 0)
 MAX_FILES = 3_000_000  # A link to the root of a disk must not be followed for ever.
 UNLABELLED_FOLDERS = ("unlabeled", "unlabelled")
+VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".ts", ".wmv")
+NO_PICTURES = {".txt", ".xml", ".json", ".jsonl", ".yaml", ".yml", ".csv", *VIDEO_SUFFIXES}
+_SIGNATURE = re.compile(
+    rb"(?s)\xff\xd8\xff|\x89PNG|II\*\0|MM\0\*|GIF8[79]a|"
+    rb"BM....\0\0\0\0|RIFF....WEBP|....ftyp(hei|avi|mif)"
+)
 _LITTER_FOLDERS = ("__macosx", "@eadir")
 _NOT_THE_DATASETS = (*_LITTER_FOLDERS, *UNLABELLED_FOLDERS)
 
@@ -66,14 +75,31 @@ def find_images(paths: Sequence[Path]) -> list[Path]:
             continue
         if len(names := list_files(path, _LITTER_FOLDERS)) > MAX_FILES:
             raise InputError(f"{path} has over {MAX_FILES:,} files. Give its folders one by one.")
-        if not (
-            inside := sorted(path / name.removeprefix("/") for name in filter(_is_input, names))
-        ):
+        inside = sorted(path / name.removeprefix("/") for name in names if _is_input(path, name))
+        if videos := sorted(name for name in names if Path(name).suffix.lower() in VIDEO_SUFFIXES):
+            log.warning(
+                "%d video(s) in %s are left out, such as %s. Name those that you want read.",
+                *(len(videos), path, videos[0]),
+            )
+        if not inside:
             raise InputError(f"There are no images in {path}. Give image files or their folder.")
         found += inside
     return list(dict.fromkeys(found))
 
 
-def _is_input(name: str) -> bool:
-    path = Path(name)
-    return name.endswith("/") or (path.suffix.lower() in IMAGE_SUFFIXES and path.name[0] != ".")
+def _is_input(root: Path, name: str) -> bool:
+    path = root / name
+    if name.endswith("/") or path.name[0] == ".":
+        return name.endswith("/")
+    return path.suffix.lower() in IMAGE_SUFFIXES or is_other_picture(path)
+
+
+def is_other_picture(path: Path) -> bool:
+    """In a format that is not read, or with a name that hides what it is."""
+    if (suffix := path.suffix.lower()) in UNREAD_SUFFIXES or suffix in NO_PICTURES:
+        return suffix in UNREAD_SUFFIXES
+    with suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return bool(_SIGNATURE.match(file.read(16)))
+    return False

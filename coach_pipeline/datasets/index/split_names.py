@@ -11,9 +11,8 @@ SPLIT_NAMES = {
 }
 _SPLIT_OF = {name: split for split, names in SPLIT_NAMES.items() for name in names}
 _WORD = f"({'|'.join(_SPLIT_OF)})"
-_FOLDER = re.compile(
-    rf"(?:(?:images|labels)[-_ ])?{_WORD}[-_ ]?(?:\d{{4}}|set|data|images|labels)?"
-)
+_CONTENT = "images?|imgs?|photos|labels?|annotations?|annots?|anns?|xmls?|masks?"
+_FOLDER = re.compile(rf"(?:(?:{_CONTENT})[-_ ])?{_WORD}[-_ ]?(?:\d{{4}}|set|data|{_CONTENT})?")
 _IN_A_FILE_NAME = re.compile(rf"(?<![a-z]){_WORD}(?![a-z])")
 
 

@@ -5,11 +5,12 @@ import posixpath
 import stat
 import unicodedata
 from collections import defaultdict
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 
 from coach_pipeline.datasets.checks.problems import Problems
-from coach_pipeline.datasets.index.listing import Stamp
+from coach_pipeline.datasets.index.listing import NO_PICTURES, Stamp
 from coach_pipeline.vision.images import IMAGE_SUFFIXES
 
 
@@ -30,6 +31,15 @@ def without_suffix(file: str) -> str:
     return posixpath.splitext(file)[0]
 
 
+def stem_of(file: str) -> str:
+    """What an image and its label file share."""
+    return folded(without_suffix(name_of(file)))
+
+
+def spread(files: list[str], count: int) -> list[str]:
+    return files[:: len(files) // count + 1]
+
+
 def suffix_of(file: str) -> str:
     return posixpath.splitext(file)[1].lower()
 
@@ -40,6 +50,7 @@ class Tree:
     def __init__(self, root: Path, stamps: dict[str, Stamp], problems: Problems) -> None:
         self.root, self.problems = root, problems
         self.stamps = {file: stamps[file] for file in sorted(stamps) if name_of(file)[:1] != "."}
+        self.opened: set[str] = set()  # The label files that a reader took.
         self._by_suffix: dict[str, list[str]] = defaultdict(list)
         for file in self.stamps:
             self._by_suffix[suffix_of(file)].append(file)
@@ -59,6 +70,22 @@ class Tree:
             found[folded(name_of(file))].append(file)
         return dict(found)
 
+    def others(self) -> list[str]:
+        """Files whose suffix is neither a label file's nor a readable image's."""
+        return self.ending_in(*self._by_suffix.keys() - IMAGE_SUFFIXES - NO_PICTURES)
+
+    def only(self, files: Iterable[str]) -> "Tree":
+        part = Tree(self.root, {file: self.stamps[file] for file in files}, self.problems)
+        part.opened = self.opened
+        return part
+
+    def start_of(self, file: str, size: int = 4096) -> bytes:
+        """To tell its format by, in any UTF. Empty if it cannot be read."""
+        try:
+            return read_plain_file(self.root / file, size).replace(b"\0", b"")
+        except OSError:
+            return b""
+
     def error(self, code: str, file: str, message: str) -> None:
         self.problems.error(code, self.root / file, message)
 
@@ -66,6 +93,7 @@ class Tree:
         self.problems.warn(code, self.root / file, message)
 
     def read_bytes(self, file: str, max_megabytes: int) -> bytes | None:
+        self.opened.add(file)
         if self.stamps[file][0] > max_megabytes * 10**6:
             self.error("too-large", file, f"It is over the limit of {max_megabytes} MB. Split it.")
             return None

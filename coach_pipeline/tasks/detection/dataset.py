@@ -16,7 +16,8 @@ from coach_pipeline.datasets.index.listing import list_files, signature
 from coach_pipeline.datasets.options import DatasetOptions
 from coach_pipeline.datasets.reading import Reader, ReadOptions, count_objects
 from coach_pipeline.reporting.summary import Summary, Value
-from coach_pipeline.tasks.detection import overview
+from coach_pipeline.tasks.detection.overview import plot_box_sizes
+from coach_pipeline.tasks.label_sheets import draw_overview
 from coach_pipeline.vision.labels import LabelledImages
 
 
@@ -28,12 +29,14 @@ class ImageDataset:
     _problems: Problems
     _folder: Path
     _format: str | None
+    _input_size: int | None
 
     @classmethod
     def validate(cls, folder: str | os.PathLike[str], **options: Any) -> Self:
         """Read the labels and every image. Raises DatasetError with all that is wrong.
 
-        The options are coach.yaml's: rename, ignore, drop_leaks, valid_share and split_seed.
+        The options are coach.yaml's: rename, ignore, drop_leaks, valid_share, split_seed and
+        bit_depth.
         """
         return cls._read(Path(folder), ReadOptions(DatasetOptions(**options)))
 
@@ -41,7 +44,9 @@ class ImageDataset:
     def _read(cls, folder: Path, read_options: ReadOptions) -> Self:
         reader = Reader(folder, list_files(folder), read_options)
         reader.problems.raise_errors()
-        return cls(reader.labels, reader.problems, folder, reader.format)
+        return cls(
+            reader.labels, reader.problems, folder, reader.format, read_options.stretched_size
+        )
 
     @property
     def classes(self) -> list[str]:
@@ -75,9 +80,11 @@ class ImageDataset:
             {"class": class_, **{name: count[label] for name, count in counts.items()}}
             for label, class_ in enumerate(self.classes)
         ]
-        drawn = overview.draw_overview(
-            self.classes, splits["train"], cache.folder_for(self._folder)
-        )
+        folder = cache.folder_for(self._folder)
+        drawn = {
+            "box_sizes": plot_box_sizes(self.classes, splits["train"], folder / "box_sizes.svg"),
+            "samples": draw_overview(self._labels, folder / "samples.jpg", self._input_size),
+        }
         return Summary(values, {"objects_per_class": rows}, drawn, list(map(str, self._problems)))
 
 

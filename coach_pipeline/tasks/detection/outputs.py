@@ -37,7 +37,7 @@ class FileDetections:
             self.images, self.detections = self.images + 1, self.detections + len(found)
             self.truncated += found.truncated
             self.categories.update(zip(found.category_ids, found.labels.tolist(), strict=True))
-            self._inputs.draw(one, found.draw)
+            self._inputs.draw(one, found.draw, found._bit_depth)
             yield one.name, found
 
     def _detect_all(self, inputs: Iterable[Input]) -> Iterator[Detections | InputError]:

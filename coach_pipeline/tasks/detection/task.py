@@ -24,9 +24,10 @@ from coach_pipeline.tasks.detection.previews import write_previews
 from coach_pipeline.tasks.detection.synthetic import write_synthetic_scratches
 from coach_pipeline.tasks.options import EvaluationOptions, Goal, RuleSettings
 from coach_pipeline.tasks.reference import check_outputs
+from coach_pipeline.tasks.sample_images import describe_images
 from coach_pipeline.tasks.scores import Scores
 from coach_pipeline.tasks.verdict_lines import write_verdicts
-from coach_pipeline.tasks.verdicts import measure_frames, require_known_classes
+from coach_pipeline.tasks.verdicts import require_known_classes
 from coach_pipeline.vision.average_precision import Matches
 from coach_pipeline.vision.labels import LabelledImages, Split
 from coach_pipeline.vision.rules import Rules
@@ -47,6 +48,9 @@ class DetectionTask(Task):
     def problems(self, dataset: dataset.ImageDataset) -> Problems:
         return dataset._problems
 
+    def labelled_images(self, dataset: dataset.ImageDataset) -> LabelledImages:
+        return dataset._labels
+
     def write_demo(self, folder: Path) -> None:
         write_synthetic_scratches(folder)
 
@@ -65,7 +69,7 @@ class DetectionTask(Task):
         return {
             "max_detections": max(splits[name].detection_limit for name in ("train", "valid")),
             "image_sizes": [sizes.min(axis=0).tolist(), sizes.max(axis=0).tolist()],
-        } | measure_frames(splits["train"])
+        } | describe_images(splits["train"])
 
     def check_rules(self, data: dataset.ImageDataset | Split, rules: RuleSettings) -> None:
         require_known_classes(rules, data.classes)

@@ -9,11 +9,13 @@ from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from coach_pipeline.contract.hashes import json_sha256
+from coach_pipeline.datasets.index import cache
 from coach_pipeline.datasets.index.listing import list_files
 from coach_pipeline.datasets.options import DatasetOptions
 from coach_pipeline.datasets.reading import ReadOptions
 from coach_pipeline.datasets.sorted_reading import ClassReader, GoodPartsReader, SortedReader
 from coach_pipeline.reporting.summary import Summary, Value
+from coach_pipeline.tasks.label_sheets import draw_overview
 
 
 class SortedDataset:
@@ -31,7 +33,7 @@ class SortedDataset:
         """Whatever is wrong with it is in `problems`."""
         reader = self._reader(folder, list_files(folder), replace(options, input_size=None))
         self.problems, self._format, self._good = reader.problems, reader.format, reader.good
-        self._labels = reader.sorted_images()
+        self._labels, self._folder = reader.sorted_images(), folder
 
     @cached_property
     def fingerprint(self) -> str:
@@ -53,7 +55,9 @@ class SortedDataset:
             | {split: count[name] for split, count in counts.items()}
             for name in self._labels.classes
         ]
-        return Summary(values, {"images_per_class": rows}, warnings=list(map(str, self.problems)))
+        sheet = draw_overview(self._labels, cache.folder_for(self._folder) / "samples.jpg", None)
+        warnings = list(map(str, self.problems))
+        return Summary(values, {"images_per_class": rows}, {"samples": sheet}, warnings)
 
     def check(self) -> dict[str, Any]:
         return {

@@ -20,12 +20,12 @@ from coach_pipeline.tasks.inspection.dataset import SortedDataset
 from coach_pipeline.tasks.inspection.parts import MIN_AUROC, Parts, Predictions
 from coach_pipeline.tasks.options import EvaluationOptions, Goal
 from coach_pipeline.tasks.reference import check_outputs
+from coach_pipeline.tasks.sample_images import describe_images, opener
 from coach_pipeline.tasks.scores import Estimate, Objection, Scores, Threshold
 from coach_pipeline.tasks.verdict_lines import write_verdicts
 from coach_pipeline.tasks.verdicts import (
     Verdicts,
     lead_with_verdicts,
-    measure_frames,
     nearest_to_meet,
 )
 from coach_pipeline.vision.drawing import contact_sheet
@@ -74,6 +74,9 @@ class InspectionTask(Task):
     def problems(self, dataset: SortedDataset) -> Problems:
         return dataset.problems
 
+    def labelled_images(self, dataset: SortedDataset) -> SortedImages:
+        return dataset._labels
+
     def read_splits(self, path: Path) -> dict[str, SortedSplit]:
         return {name: one for name, one in SortedImages.read(path).splits.items() if one.samples}
 
@@ -84,10 +87,10 @@ class InspectionTask(Task):
         return len(split.samples)
 
     def describe_data(self, splits: Mapping[str, SortedSplit]) -> dict[str, Any]:
-        return measure_frames(splits["train"])
+        return describe_images(splits["train"])
 
     def predict(self, model: Inspector[Any], split: SortedSplit) -> Predictions:
-        results = model._stream(sample.open for sample in split.samples)
+        results = model._stream(opener(model._reader, sample) for sample in split.samples)
         return [
             {"file_name": sample.file_name, "score": result.score}
             | {"patch_map": result._patch_map.astype(float).round(4).tolist()}

@@ -95,7 +95,7 @@ class FeatureCache:
             yield [self.look(*one) for one in batch]
 
     def _keys(self, sample: Sample, view: View) -> tuple[str, str]:
-        of_pixels = json_sha256([self._of_pixels, sample.sha256, astuple(view)])
+        of_pixels = json_sha256([self._of_pixels, sample.pixels_key, astuple(view)])
         return of_pixels, json_sha256([of_pixels, self._of_features, self.precision])
 
     @torch.no_grad()

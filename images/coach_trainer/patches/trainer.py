@@ -119,7 +119,7 @@ class PatchTrainer(FittedTrainer):
     def _features(self, sample: Sample) -> Tensor:
         base, device = self.session.job.base, self.session.device
         origin = [FORMAT_VERSION, base and base.sha256, vars(self._grid), self._is_int8]
-        key = json_sha256(["patches", *origin, sample.sha256])
+        key = json_sha256(["patches", *origin, sample.pixels_key])
         if (features := self._store.get(key)) is None:
             with self._precision:
                 computed = self.model.backbone(

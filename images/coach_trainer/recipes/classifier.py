@@ -18,7 +18,7 @@ from coach_trainer.patches.trainer import PatchModel, PatchTrainer
 from coach_trainer.pretrained.dinov2 import PatchFeatures
 
 _SHARPNESS = 2  # Of the log-sum-exp, between a mean and a maximum.
-_PENALTIES = (0.01, 0.06, 0.4)  # On the squared weights. Cross-validation chooses.
+_PENALTIES = (0.01, 0.06, 0.4)  # On the squared weights. Each gives a head.
 _FOLDS, _ITERATIONS = 5, 30
 _MAX_PATCHES = 1_000_000  # They are held in memory.
 _IMAGES_AT_ONCE = 32
@@ -26,25 +26,30 @@ _IMAGES_AT_ONCE = 32
 
 class Classifier(PatchModel):
     outputs = ("score", "heatmap", "probabilities")
-    weight: Tensor  # (axes, classes)
+    weight: Tensor  # (axes, heads, classes)
     bias: Tensor
-    inverse_temperature: Tensor
+    scales: Tensor  # (heads,): what each head's logits count for.
     is_good: Tensor
 
     def __init__(self, backbone: PatchFeatures, is_good: list[bool]) -> None:
         super().__init__(backbone)
-        self.register_buffer("weight", torch.zeros(self.axes.shape[1], len(is_good)))
+        self.register_buffer(
+            "weight", torch.zeros(self.axes.shape[1], len(_PENALTIES), len(is_good))
+        )
         self.register_buffer("bias", torch.zeros(len(is_good)))
-        self.register_buffer("inverse_temperature", torch.ones(()))
+        self.register_buffer("scales", torch.ones(len(_PENALTIES)))
         self.register_buffer("is_good", torch.tensor(is_good))
 
     def head(self, centred: Tensor) -> tuple[Tensor, ...]:
-        evidence = centred @ (self.axes @ self.weight)
-        flat = evidence.flatten(1, 2)
-        pooled = pool(flat, torch.ones_like(flat[..., :1]), self.is_good)
-        probabilities = (pooled * self.inverse_temperature + self.bias).softmax(dim=-1)
+        by_head = (centred @ (self.axes @ self.weight.flatten(1))).unflatten(
+            3, self.weight.shape[1:]
+        )
+        flat, scales = by_head.flatten(1, 2), self.scales[:, None]
+        pooled = pool(flat, torch.ones_like(flat[..., :1, :1]), self.is_good)
+        probabilities = ((pooled * scales).sum(dim=1) + self.bias).softmax(dim=-1)
+        evidence = (by_head * scales / scales.sum()).sum(dim=3)
         faulty = probabilities * ~self.is_good
-        attention = (_SHARPNESS * (evidence - flat.amax(dim=1)[:, None, None])).exp()
+        attention = (_SHARPNESS * (evidence - evidence.amax(dim=(1, 2), keepdim=True))).exp()
         shares = faulty / faulty.sum(dim=-1, keepdim=True).clamp(min=1e-30)
         heatmap = (attention * shares[:, None, None]).sum(dim=-1)
         return faulty.sum(dim=-1).clamp(max=1), heatmap, probabilities
@@ -75,24 +80,27 @@ class ClassifierTrainer(PatchTrainer):
 
         # One head for each fold left out, and a last one from all the images.
         is_seen = folds[:, None] != torch.arange(_FOLDS + 1, device=device)
-        tries = []
-        for penalty in self.session.track("Fitting the head", _PENALTIES):
-            heads, logits = _fit_heads(patches, labels, is_seen, model.is_good, penalty)
-            held_out = logits[torch.arange(len(labels)), folds]
-            tries.append((*_calibrate(held_out, labels), heads, held_out, penalty))
-        loss, scale, bias, (weight, own_bias), held_out, penalty = min(
-            tries, key=lambda one: one[0]
-        )
-        model.weight.copy_(weight[:, -1] / spread)
-        model.bias.copy_(own_bias[-1] * scale + bias)
-        model.inverse_temperature.copy_(scale)
+        biases, held_out, losses = [], [], []
+        for n, penalty in enumerate(self.session.track("Fitting the head", _PENALTIES)):
+            (weight, bias), logits = _fit_heads(patches, labels, is_seen, model.is_good, penalty)
+            unseen = logits[torch.arange(len(labels)), folds]
+            _, model.scales[n], shift = _calibrate(unseen, labels)
+            model.weight[:, n] = weight[:, -1] / spread
+            biases.append(bias[-1] * model.scales[n] + shift)
+            held_out.append(unseen * model.scales[n] + shift)
+            losses.append(functional.cross_entropy(held_out[-1], labels, reduction="none"))
+        shares = _shares_of_the_best(torch.stack(losses))
+        averaged = torch.tensordot(shares, torch.stack(held_out), 1)
+        loss, scale, shift = _calibrate(averaged, labels)
+        model.scales *= shares * scale
+        model.bias.copy_(shares @ torch.stack(biases) * scale + shift)
 
-        probabilities, guesses = (held_out * scale + bias).softmax(dim=1).max(dim=1)
+        probabilities, guesses = (averaged * scale + shift).softmax(dim=1).max(dim=1)
         is_wrong = guesses != labels
         self.keep_suspects(rows[is_wrong], probabilities[is_wrong], guesses[is_wrong])
         return {
             "images": len(samples),
-            "penalty": penalty,
+            "penalties": [p for p, share in zip(_PENALTIES, shares, strict=True) if share],
             "cross_validated_loss": loss,
             "cross_validated_accuracy": 1 - is_wrong.float().mean().item(),
         }
@@ -115,6 +123,17 @@ class ClassifierTrainer(PatchTrainer):
             )
             self.session.emit(Warned(message=message))
         return rows, folds
+
+
+def _shares_of_the_best(losses: Tensor) -> Tensor:
+    """From (heads, images). Those within a standard error of the best count alike.
+
+    On few images, the very best is a matter of chance, down to the processor's rounding.
+    """
+    means = losses.mean(dim=1)
+    error = losses[means.argmin()].std(correction=0) / losses.shape[1] ** 0.5
+    is_near = (means <= means.min() + error).float()
+    return is_near / is_near.sum()
 
 
 def _minimise(variables: list[Tensor], backward: Callable[[], float]) -> None:

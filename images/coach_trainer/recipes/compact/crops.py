@@ -85,7 +85,7 @@ class Cropper:
         """Kept on disk, so that a large image is decoded once and memory stays flat."""
         width, height = self._plan.working_size(sample)
         size = min(width, sample.width), min(height, sample.height)
-        key = json_sha256(["resized", sample.sha256, size])
+        key = json_sha256(["resized", sample.pixels_key, size])
         if (pixels := self._store.get(key)) is None:
             pixels = np.asarray(sample.open(self._host_root).resize(size, _BILINEAR))
             self._store.put(key, pixels)

@@ -1,0 +1,91 @@
+"""Names every file that looks like an image or a label, and is not used."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+
+from coach_pipeline.datasets.formats.parts import Part
+from coach_pipeline.datasets.index.image_facts import ImageFacts
+from coach_pipeline.datasets.index.listing import is_other_picture
+from coach_pipeline.datasets.index.split_names import split_of_folder
+from coach_pipeline.datasets.index.tree import Tree, folded, folder_of, name_of, stem_of, suffix_of
+from coach_pipeline.vision.images import UNREAD_SUFFIXES
+
+
+def _by_folder(files: Iterable[str]) -> dict[str, list[str]]:
+    folders = defaultdict(list)
+    for file in files:
+        folders[folder_of(file)].append(file)
+    return folders
+
+
+def check_other_pictures(tree: Tree) -> None:
+    for file in (file for file in tree.others() if is_other_picture(tree.root / file)):
+        if (suffix := suffix_of(file)) in UNREAD_SUFFIXES:
+            fix = f"{suffix[1:].upper()} is not read, so it is left out. Convert it to PNG or JPEG."
+        else:
+            fix = "It is a picture, but is left out for its name. Give it its format's suffix."
+        tree.warn("unread-images", file, fix)
+
+
+def check_pages(tree: Tree, facts: Mapping[str, ImageFacts]) -> None:
+    if files := [file for file, one in facts.items() if one.has_more_pages]:
+        message = (
+            f"{len(files):,} image(s) such as this have several pages or frames, and only the "
+            "first is used. Save each as a file, or three channels as one RGB image."
+        )
+        tree.warn("further-pages", files[0], message)
+
+
+def check_unread_labels(tree: Tree, parts: Sequence[Part]) -> None:
+    """Files that share a name with an image. It is an error if that image then has no labels."""
+    if not (unread := [f for f in tree.ending_in(".txt", ".xml", ".json") if f not in tree.opened]):
+        return
+    entries = [entry for part in parts for entry in part.entries]
+    labelled = {entry.file for entry in entries if entry.origin != entry.file}
+    labelled |= {entry.origin for entry in entries if entry.origin != entry.file}  # Masks.
+    stems, bare = (
+        set(map(stem_of, tree.images)),
+        {stem_of(f) for f in tree.images if f not in labelled},
+    )
+    used = {stem_of(entry.file) for entry in entries if entry.file not in labelled}
+    named = (file for file in unread if stem_of(file) in stems and tree.stamps[file][0])
+    for folder, files in _by_folder(named).items():
+        lost = [file for file in files if stem_of(file) in bare]
+        is_taught_wrong = sum(stem_of(file) in used for file in lost) > len(files) / 2
+        effect = (
+            "their images count as having no objects" if is_taught_wrong else "they are not used"
+        )
+        (tree.error if is_taught_wrong else tree.warn)(
+            "unused-annotations",
+            folder,
+            f"{len(files):,} file(s) here look like labels, such as "
+            f"{name_of((lost or files)[0])!r}, but lie elsewhere or are in another format than the "
+            f"rest, so {effect}. Put them with the other labels, in that format, "
+            "or remove them.",
+        )
+
+
+def check_unlisted_images(tree: Tree, parts: Sequence[Part], may_fail: bool) -> None:
+    """Of images that no label file lists."""
+    listed = {file for part in parts for e in part.entries for file in (e.file, e.origin)}
+    used, named = set(map(folder_of, listed)), {part.split for part in parts}
+    were_parsed = not tree.problems.errors
+    for folder, images in _by_folder(f for f in tree.images if f not in listed).items():
+        split = split_of_folder(folder)
+        if split and split not in named and folder not in used:
+            if split == "test":
+                tree.warn("unlabelled-test", folder, "It has no labels, so it is unused.")
+            elif were_parsed and may_fail:
+                message = (
+                    f"No label file covers the {split} split. Add one in the format of the others, "
+                    "or remove this folder."
+                )
+                tree.error("missing-split", folder, message)
+        elif folder in used or (were_parsed and "segmentation" not in folded(folder)):
+            tree.warn(
+                "unlisted-images",
+                folder,
+                f"{len(images)} image(s) in this folder are not listed and will not be used, "
+                f"such as {name_of(images[0])!r}. Label them, or move good parts to a folder "
+                "named good.",
+            )

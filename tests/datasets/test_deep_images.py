@@ -1,0 +1,103 @@
+import json
+import struct
+import zlib
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from coach_pipeline import ImageDataset, load_model
+from coach_pipeline.contract.manifest import Manifest
+from coach_pipeline.tasks.detection.dataset import check
+from coach_pipeline.tasks.sample_images import describe_images
+from coach_pipeline.vision.images import open_image
+from tests.stored import RELEASE, unpack
+from tests.support.helpers import coach
+
+
+def grey(seed):
+    pixels = np.random.default_rng(seed).integers(0, 256, (24, 32))
+    return pixels // 5 if seed == 1 else pixels  # One frame is darker than the others.
+
+
+def png(values, path):
+    if values.ndim == 2:
+        Image.fromarray(values.astype(np.uint16)).save(path.with_suffix(".png"))
+        return
+    rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in values)
+    header = b"IHDR" + struct.pack(">IIBBBBB", *values.shape[1::-1], 16, 2, 0, 0, 0)
+    chunks = (
+        struct.pack(">I", len(one) - 4) + one + struct.pack(">I", zlib.crc32(one))
+        for one in (header, b"IDAT" + zlib.compress(rows), b"IEND")
+    )
+    path.with_suffix(".png").write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(chunks))
+
+
+def tiff(values, path):
+    """Grey in 12 bits, or colour in 16."""
+    (height, width), is_grey = values.shape[:2], values.ndim == 2
+    bits = np.unpackbits(values.astype(">u2").view(np.uint8)).reshape(-1, 16)
+    pixels = np.packbits(bits[:, 4:]).tobytes() if is_grey else values.astype("<u2").tobytes()
+    tags = {256: width, 257: height, 258: 12 if is_grey else 16, 262: 2 - is_grey, 273: 8}
+    tags |= {277: 1 if is_grey else 3, 279: len(pixels)}
+    table = b"".join(struct.pack("<HHII", tag, 4, 1, value) for tag, value in tags.items())
+    start = b"II*\0" + struct.pack("<I", 8 + len(pixels))
+    path.with_suffix(".tif").write_bytes(start + pixels + struct.pack("<H", 7) + table + bytes(4))
+
+
+def write(root, save, shift, is_colour=False):
+    for seed in range(5):
+        (folder := root / ("train" if seed < 3 else "valid")).mkdir(parents=True, exist_ok=True)
+        values = grey(seed) << shift
+        save(np.dstack([values] * 3) if is_colour else values, folder / str(seed))
+        (folder / f"{seed}.txt").write_text("0 .5 .5 .5 .5")
+    (root / "classes.txt").write_text("pit")
+    return root
+
+
+@pytest.mark.parametrize(
+    ("save", "shift", "is_colour", "source"),
+    [
+        *((png, shift, False, "brightest training") for shift in (0, 2, 4, 6, 8)),
+        (png, 4, True, "brightest training"),
+        (tiff, 2, True, "brightest training"),
+        (tiff, 4, False, "files declare"),
+    ],
+)
+def test_one_scale_gives_the_8_bit_twin(tmp_path, save, shift, is_colour, source):
+    dataset = ImageDataset.validate(write(tmp_path / "data", save, shift, is_colour))
+    splits = dataset._labels.splits
+    for seed, sample in enumerate([*splits["train"].samples, *splits["valid"].samples]):
+        assert np.array_equal(sample.open().convert("L"), grey(seed))
+    assert describe_images(splits["train"])["bit_depth"] == 8 + shift
+    (said,) = (p.message for p in dataset._problems if p.code == "bit-depth")
+    assert (f"{8 + shift} bits" in said, source in said) == (True, True)
+
+
+def test_a_hot_pixel_stops_the_check_until_the_depth_is_set(tmp_path):
+    root = write(tmp_path / "data", png, 4)
+    (values := grey(0) << 4)[0, 0] = 0xFFFF
+    png(values, root / "train/0")
+    (error,) = (p for p in check(root)["problems"] if p["severity"] == "error")
+    assert (error["file"].endswith("0.png"), "`bit_depth`" in error["message"]) == (True, True)
+    twelve, fourteen = (ImageDataset.validate(root, bit_depth=bits) for bits in (12, 14))
+    assert "clipped-images" in twelve._problems.counts
+    assert twelve._labels.splits["train"].samples[0].open().getpixel((0, 0)) == (255,) * 3
+    assert twelve.fingerprint != fourteen.fingerprint
+
+
+def test_a_model_reads_by_its_own_depth_and_an_older_one_warns(home, tmp_path, caplog):
+    stored = unpack(RELEASE, home)
+    twin = np.asarray(open_image(min(stored.datasets.glob("parts/valid/*.jpg"))).convert("L"))
+    deep, folder = twin.astype(np.uint16) << 4, stored.all_runs("parts")[0].folder
+    older = load_model(folder)
+    assert older.infer(deep).to_coco() == older.infer(twin >> 4).to_coco()
+    assert "almost black" in caplog.text
+
+    Manifest.read(folder).with_fields(bit_depth=12).write(folder)
+    model, expected = load_model(folder), older.inspect(twin).to_dict()["detections"]
+    assert model.infer(deep).to_coco() == model.infer(twin).to_coco()
+    assert model.infer(deep).draw(deep) == model.infer(twin).draw(twin)
+    png(deep, tmp_path / "deep")
+    done = coach("predict", folder, tmp_path / "deep.png", "--format=verdicts")
+    assert json.loads(done.stdout)["detections"] == expected != []
