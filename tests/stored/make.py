@@ -1,7 +1,7 @@
 """Has a release make a tiny home from synthetic data: python -m tests.stored.make NAME CHECKOUT
 
-Run it at each release that changes a format, and never change an older sample. The sample also
-holds that release's manual and examples, in `release/`.
+Run it at each release that changes a format, and never change an older sample. One named
+`release-...` also holds a stopped run, a second version, and that release's manual and examples.
 """
 
 import json
@@ -23,7 +23,7 @@ HOME = Path("/tmp/coach-sample")  # The files record it.
 DETECTOR = {"image_size": 96, "num_epochs": 8, "learning_rate": 0.003, "refiner_crops": 0}
 
 
-def make(checkout):
+def make(checkout, is_release):
     def start(*arguments):
         variables = {"COACH_HOME": str(HOME), "PYTHONPATH": str(checkout)}
         command = [sys.executable, "-P", "-m", "coach_pipeline", *arguments]
@@ -45,6 +45,17 @@ def make(checkout):
         (HOME / "datasets" / name / "coach.yaml").write_text(json.dumps(settings))
         coach(*train(name))
         coach("models", "promote", name, "--force")
+    if is_release:
+        add_the_rest(checkout, start, coach, train)
+    for path in (HOME / "cache", HOME / "dagster", *HOME.glob("runs/*/*/previews")):
+        shutil.rmtree(path)
+    for path in HOME.rglob("report.html"):
+        path.unlink()
+    for path in HOME.rglob("events.jsonl"):  # Libraries' warnings say where they are installed.
+        path.write_text(path.read_text().replace(sys.prefix, "").replace(sys.base_prefix, ""))
+
+
+def add_the_rest(checkout, start, coach, train):
     coach(*train("puzzles", "--set=seed=1"))
     coach("models", "promote", "puzzles", "--force")
 
@@ -62,12 +73,6 @@ def make(checkout):
     for name in ("docs", "examples"):
         shutil.copytree(checkout / name, HOME / "release" / name, ignore=ignored)
     shutil.copy(checkout / "README.md", HOME / "release")
-    for path in (HOME / "cache", HOME / "dagster", *HOME.glob("runs/*/*/previews")):
-        shutil.rmtree(path)
-    for path in HOME.rglob("report.html"):
-        path.unlink()
-    for path in HOME.rglob("events.jsonl"):  # Libraries' warnings say where they are installed.
-        path.write_text(path.read_text().replace(sys.prefix, "").replace(sys.base_prefix, ""))
 
 
 def anonymous(entry):
@@ -77,7 +82,7 @@ def anonymous(entry):
 if __name__ == "__main__":
     HOME.mkdir()
     try:
-        make(Path(sys.argv[2]).resolve())
+        make(Path(sys.argv[2]).resolve(), sys.argv[1].startswith("release"))
         path = Path(__file__).with_name(f"{sys.argv[1]}.tar.xz")
         with tarfile.open(path, "x:xz", preset=9) as out:
             out.add(HOME, ".", filter=anonymous)
