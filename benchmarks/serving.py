@@ -101,7 +101,13 @@ def _throughput(line: _Line, server: Server) -> Row:
     (photos := line.folder / "photos").mkdir()
     for number, image in enumerate(line.images * 3):
         (photos / f"{number:04}{image.suffix}").symlink_to(image)
-    command = [COACH, "predict", line.registry.current, photos, "--format=verdicts"]
+    command: list[str | Path] = [
+        COACH,
+        "predict",
+        line.registry.current,
+        photos,
+        "--format=verdicts",
+    ]
     ours, theirs, differing = [], [], 0
     for _ in range(_TURNS):
         with subprocess.Popen(command, stdout=subprocess.PIPE) as process:

@@ -73,7 +73,9 @@ class DetectorModel(ImageModel):
         return DetectionResult._of(candidates, self.engine.description.thresholds, self._rules)
 
     def _usual_size(self) -> tuple[int, int]:
-        width, height = (self._trained_sizes or [self.engine.description.preprocessing.size_wh])[0]
+        if not self._trained_sizes:
+            return self.engine.description.preprocessing.size_wh
+        width, height = self._trained_sizes[0]
         return width, height
 
     def _stream(

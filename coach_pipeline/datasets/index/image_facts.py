@@ -87,4 +87,5 @@ def _inspect(tree: Tree, file: str) -> ImageFacts | tuple[str, str]:
     except InputError as error:
         return "corrupt-image", str(error)
     look = base64.b64encode(perceptual_hash(small.image)).decode()
-    return ImageFacts(stamp, hashlib.sha256(content).hexdigest(), *size, look, *small[1:])
+    sha256 = hashlib.sha256(content).hexdigest()
+    return ImageFacts(stamp, sha256, *size, look, small.has_more_pages, small.peak, small.depth)

@@ -132,7 +132,7 @@ def _shares_of_the_best(losses: Tensor) -> Tensor:
     """
     means = losses.mean(dim=1)
     error = losses[means.argmin()].std(correction=0) / losses.shape[1] ** 0.5
-    is_near = (means <= means.min() + error).float()
+    is_near: Tensor = (means <= means.min() + error).float()
     return is_near / is_near.sum()
 
 
