@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from coach_pipeline.contract.events import Event, Notice
+from coach_pipeline.datasets import coverage
 from coach_pipeline.datasets.bit_depth import choose_bit_depth
-from coach_pipeline.datasets.checks import coverage, similarity
+from coach_pipeline.datasets.checks import similarity
 from coach_pipeline.datasets.checks.leaks import find_leaks
 from coach_pipeline.datasets.checks.object_size import InputScale
 from coach_pipeline.datasets.checks.problems import Problems
