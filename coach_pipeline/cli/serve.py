@@ -56,6 +56,7 @@ def serve(
     from coach_pipeline.serving.hot_folder import HotFolder
     from coach_pipeline.serving.live_model import LiveModel, find_model
     from coach_pipeline.serving.part_log import PartLog
+    from coach_pipeline.serving.printer import Printer
     from coach_pipeline.serving.station import Limits, Station
     from coach_pipeline.storage.locations import inspections_folder
 
@@ -73,7 +74,7 @@ def serve(
         station = Station(live, part_log, Limits(max_megabytes, max_megapixels, max_queue))
         chores = [live.follow]
         if watch:
-            chores.append(HotFolder(watch.resolve(), station, common.print_json).watch)
+            chores.append(HotFolder(watch.resolve(), station, Printer().print).watch)
         listener.listen()
         address = f"{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
         common.say(f"Serving {path} at http://{address}, with its log in {log_dir}.")

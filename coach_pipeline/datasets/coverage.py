@@ -1,5 +1,6 @@
 """Names every file that looks like an image or a label, and is not used."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -7,8 +8,18 @@ from coach_pipeline.datasets.formats.parts import Part
 from coach_pipeline.datasets.index.image_facts import ImageFacts
 from coach_pipeline.datasets.index.listing import is_other_picture
 from coach_pipeline.datasets.index.split_names import split_of_folder
-from coach_pipeline.datasets.index.tree import Tree, folded, folder_of, name_of, stem_of, suffix_of
+from coach_pipeline.datasets.index.tree import (
+    Tree,
+    folded,
+    folder_of,
+    name_of,
+    spread,
+    stem_of,
+    suffix_of,
+)
 from coach_pipeline.vision.images import UNREAD_SUFFIXES
+
+_OBJECTS = re.compile(rb'(?m)([\s,][-\d.,e]+){4}|<object|"(shapes|bbox|points|objects|regions)"')
 
 
 def _by_folder(files: Iterable[str]) -> dict[str, list[str]]:
@@ -48,8 +59,10 @@ def check_unread_labels(tree: Tree, parts: Sequence[Part]) -> None:
         {stem_of(f) for f in tree.images if f not in labelled},
     )
     used = {stem_of(entry.file) for entry in entries if entry.file not in labelled}
-    named = (file for file in unread if stem_of(file) in stems and tree.stamps[file][0])
+    named = (file for file in unread if stem_of(file) in stems)
     for folder, files in _by_folder(named).items():
+        if not any(_OBJECTS.search(tree.start_of(file)) for file in spread(files, 20)):
+            continue  # Such as a camera's notes on each frame.
         lost = [file for file in files if stem_of(file) in bare]
         is_taught_wrong = sum(stem_of(file) in used for file in lost) > len(files) / 2
         effect = (

@@ -83,7 +83,7 @@ class Reader:
         parts = [part for one in whole for part in _by_folder(one)]
         were_parsed = not self.problems.errors
         coverage.check_other_pictures(tree)
-        if were_parsed:
+        if were_parsed and self.format != "folders":  # There, the folder is the label.
             coverage.check_unread_labels(tree, parts)
         coverage.check_unlisted_images(tree, parts, how.is_for_training)
         parts = self._chosen(parts)

@@ -77,7 +77,7 @@ def test_boxes_in_another_form_are_pointed_out(dataset, rewrite, code):
     with edit_labels(dataset) as coco:
         for annotation in coco["annotations"]:
             annotation["bbox"] = rewrite(*annotation["bbox"])
-    assert problems(dataset)[code]["severity"] == "error"
+    assert problems(dataset)[code]["severity"] == ("warning" if "small" in code else "error")
 
 
 def test_doubled_boxes_and_rare_classes_are_counted(dataset):

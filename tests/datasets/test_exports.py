@@ -205,6 +205,9 @@ def test_labels_that_were_not_searched_for_stop_the_check(root):
         save_noise(root / f"train/{stem}.jpg", SIZE)
         put(root / f"returned/{stem}.txt", YOLO_PIT)
     assert problem(root, "unused-annotations")[:2] == ("error", "returned")
+    for path in root.glob("returned/*"):
+        path.write_text("exposure: 1200 us")
+    assert check(root)["ok"]
 
 
 def test_every_picture_is_used_or_named(root, home):

@@ -205,6 +205,7 @@ def test_another_project_hangs_its_own_asset_on_a_prefixed_promotion(home):
     (run,) = Home().all_runs("parts")
     labels = run.folder / "dataset.json"
     labels.write_text(labels.read_text().replace("/tmp/coach-sample", str(home)))
+    run.job().model_copy(update={"dataset_sha256": None}).write(run.folder / "job.json")
     result = merged.resolve_job_def("vision_train_and_promote").execute_in_process(
         instance=instance, partition_key="parts", asset_selection=chosen
     )

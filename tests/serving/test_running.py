@@ -3,8 +3,11 @@
 import json
 import shutil
 import sqlite3
+import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from subprocess import PIPE
 
 import pytest
 
@@ -112,6 +115,22 @@ def test_a_full_disk_stops_the_log_and_not_the_line(stored, photos, tmp_path):
             assert server.ask("/health")[1]["status"] == "ok"
     finally:
         run("umount", disk)
+
+
+def test_watched_parts_are_printed_and_a_stalled_reader_stops_nothing():
+    script = """if True:
+        import time
+        from coach_pipeline.serving.printer import Printer
+        printer = Printer()
+        printer.print({"verdict": "ok"})
+        time.sleep(0.5)
+        for _ in range(3000):
+            printer.print({"reason": "x" * 1000})
+    """
+    with subprocess.Popen([sys.executable, "-c", script], stdout=PIPE, stderr=PIPE) as process:
+        assert process.wait(60) == 0
+        assert json.loads(process.stdout.readline()) == {"verdict": "ok"}
+        assert b"missing from stdout" in process.stderr.read()
 
 
 def add(log, verdict, size=4096, part_id=None):
