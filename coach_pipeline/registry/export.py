@@ -16,6 +16,8 @@ from coach_pipeline.runtime.loading import BUILT_IN
 from coach_pipeline.runtime.model_folder import ModelFolder, require_whole
 from coach_pipeline.storage.outputs import check_output_folder, remove_partial_copies
 
+_REQUIREMENTS = "requirements.txt"
+
 
 def export_version(
     registry: Registry, number: int, out: Path, precision: str | None = None
@@ -39,6 +41,8 @@ def export_version(
         for name, path in (chosen | _runtime_files(model.manifest.recipe)).items():
             (partial / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(path, partial / name)
+        if files.TOKENIZER in names and (requirements := partial / _REQUIREMENTS).exists():
+            requirements.write_text(f"{requirements.read_text()}tokenizers>=0.22,<2\n")
         if precision:
             _write_alone(model, precision, partial)
     return sorted(path.name for path in out.iterdir())
@@ -55,9 +59,7 @@ def _runtime_files(recipe: str) -> dict[str, Path]:
         return code
     code |= sources.package_files("serving")
     code["coach_pipeline/cli/common.py"] = sources.PACKAGE / "cli" / "common.py"
-    beside = [
-        code.pop(f"coach_pipeline/serving/{n}") for n in ("Containerfile", "requirements.txt")
-    ]
+    beside = [code.pop(f"coach_pipeline/serving/{n}") for n in ("Containerfile", _REQUIREMENTS)]
     return code | {path.name: path for path in (script, sources.PACKAGE / "cli/serve.py", *beside)}
 
 
