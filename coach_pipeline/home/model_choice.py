@@ -15,7 +15,7 @@ from coach_pipeline.runtime.devices import find_gpus
 # A new home names one of these by itself, so there it says nothing about a dataset's task.
 _FIRST_MODELS = ("owlvit", "sam3")
 _OF_LAYOUT = {"sequences": "trm", "classes": "classifier", "good": "anomaly"}
-_BETTER = "`--model auto` would train compact, which is smaller and faster, and scores higher on most sets."
+_BETTER = "`--model auto` would train compact, which is smaller, faster and mostly better."
 
 
 @dataclass(frozen=True)
