@@ -15,6 +15,9 @@ from coach_pipeline.contract.hashes import json_sha256
 from coach_pipeline.runtime.devices import PCI_ORDER, VISIBLE, find_gpus, usable_cores
 from coach_pipeline.storage.locations import home_folder
 
+# ONNX Runtime's Linux builds have telemetry, which is on by default. A line's PC must not call out.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
 CPU, CUDA, TENSORRT = (f"{name}ExecutionProvider" for name in ("CPU", "CUDA", "Tensorrt"))
 _CUDA_OPTIONS = {
     "use_tf32": "0",  # TF32 moves scores in the third decimal, away from what was checked.
