@@ -130,6 +130,14 @@ def test_evaluate_uses_the_models_own_threshold(anomaly):
         assert result["metrics"][name] == trained.result["metrics"][f"test_{name}"]
 
 
+def test_evaluate_takes_faulty_parts_alone(anomaly, tmp_path):
+    data, trained = anomaly
+    shutil.copytree(data / "test/spot", tmp_path / "returns/test/nok")
+    done = coach("evaluate", trained.folder, tmp_path / "returns", "--json")
+    metrics = json.loads(done.stdout)["metrics"]
+    assert (metrics["escape_rate"], metrics["false_reject_rate"]) == (0, None)
+
+
 def test_the_library_finds_the_same_work_done(anomaly):
     data, trained = anomaly
     context = RunContext(trained.folder, cache_dir=trained.home / "cache")

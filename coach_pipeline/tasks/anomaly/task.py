@@ -77,13 +77,8 @@ class AnomalyTask(InspectionTask):
                 f"synthetic defects, and rejects {percent(caught)} of those. "
                 "Real ones may be harder."
             )
-        chosen, expected = thresholds.choose(Parts.of(*own), _rate(evidence.options))
-        if evidence.run_dir and chosen == threshold:
-            values.update(
-                expected_false_rejects_low=expected.low, expected_false_rejects_high=expected.high
-            )
-            # The parts that set the threshold flatter it, so their own rate must not stand alone.
-            assessment.findings[0] += f" Expect it to reject {percent(expected)} of new good parts."
+        if evidence.run_dir:
+            _add_expected_rate(assessment, evidence, threshold)
         by_pixel, by_kind = list[dict[str, Value]](), list[dict[str, Value]]()
         for name, pair in (("valid", own), ("test", evidence.test)):
             if pair and (pixels := score_pixels(*pair)):
@@ -113,6 +108,18 @@ class AnomalyTask(InspectionTask):
             "tables": {"Kinds of defect": by_kind, "Heat maps against masks": by_pixel},
             "galleries": galleries,
         }
+
+
+def _add_expected_rate(assessment: Assessment, evidence: Evidence, threshold: Threshold) -> None:
+    """Unless a goal for parts has moved the threshold, which the rate then says nothing of."""
+    parts = Parts.of(evidence.split, evidence.predictions)
+    chosen, expected = thresholds.choose(parts, _rate(evidence.options))
+    if chosen == threshold:
+        assessment.summary.values.update(
+            expected_false_rejects_low=expected.low, expected_false_rejects_high=expected.high
+        )
+        # The parts that set the threshold flatter it, so their own rate must not stand alone.
+        assessment.findings[0] += f" Expect it to reject {percent(expected)} of new good parts."
 
 
 def _rate(options: EvaluationOptions) -> float:
