@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
-from coach_pipeline.datasets.formats.parts import Part
+from coach_pipeline.datasets.formats.parts import Part, labelled_files
 from coach_pipeline.datasets.index.image_facts import ImageFacts
 from coach_pipeline.datasets.index.listing import is_other_picture
 from coach_pipeline.datasets.index.split_names import split_of_folder
@@ -52,12 +52,8 @@ def check_unread_labels(tree: Tree, parts: Sequence[Part]) -> None:
     if not (unread := [f for f in tree.ending_in(".txt", ".xml", ".json") if f not in tree.opened]):
         return
     entries = [entry for part in parts for entry in part.entries]
-    labelled = {entry.file for entry in entries if entry.origin != entry.file}
-    labelled |= {entry.origin for entry in entries if entry.origin != entry.file}  # Masks.
-    stems, bare = (
-        set(map(stem_of, tree.images)),
-        {stem_of(f) for f in tree.images if f not in labelled},
-    )
+    labelled, stems = labelled_files(parts), set(map(stem_of, tree.images))
+    bare = {stem_of(file) for file in tree.images if file not in labelled}
     used = {stem_of(entry.file) for entry in entries if entry.file not in labelled}
     named = (file for file in unread if stem_of(file) in stems)
     for folder, files in _by_folder(named).items():

@@ -36,12 +36,11 @@ def trace(home: Home, words: str, logs: Sequence[Path] = ()) -> list[dict[str, A
     origins = {p["model_sha256"]: p["model"] for p in parts}
     found = {sha256: _find_version(home, facts) for sha256, facts in origins.items()}
     data = {sha256: one and _data(*one) for sha256, one in found.items()}
-    return [
-        part
-        | {"data": data[key], "put_live": (one := found[key]) and _put_live(*one, part["time"])}
-        for part in sorted(parts, key=lambda part: part["time"])
-        for key in [part["model_sha256"]]
-    ]
+    for part in parts:
+        version = found[part["model_sha256"]]
+        part["data"] = data[part["model_sha256"]]
+        part["put_live"] = version and _put_live(*version, part["time"])
+    return sorted(parts, key=lambda part: part["time"])
 
 
 def _find_version(home: Home, facts: dict[str, Any]) -> tuple[Registry, Version] | None:

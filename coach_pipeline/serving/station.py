@@ -106,17 +106,15 @@ class Station:
 
     def inspect(self, part: Part, loaded: Loaded, image: Image.Image | None = None) -> Answer:
         """Run it in `workers`. `image` is the part's content, if that is decoded already."""
-        model, decoded = loaded.model, [image] if image else []
-
-        def opener() -> Image.Image:
-            decoded[:] = decoded or [model._reader.open(part.content)]
-            return decoded[0]
-
+        model = loaded.model
         try:
+            image = image or model._reader.open(part.content)
             # Alone, a part gets every core. Side by side, each is quicker on cores of its own.
             calls = model.sessions.batch_calls if self._waiting > 1 else 1
-            result = model._inspect(model.sessions.get(calls), opener)
-            return self._record(part, loaded, result, is_readable=bool(decoded))
+            result = model._inspect(model.sessions.get(calls), lambda: image)
+            return self._record(part, loaded, result, is_readable=True)
+        except InputError as error:
+            return self._record(part, loaded, model._failed(str(error)), is_readable=False)
         except Exception as error:  # The caller must get a verdict, and it must not be ok.
             log.exception("A part could not be judged: %r", error)
             return self.refuse(part, f"It could not be judged: {error!r:.300}")

@@ -7,9 +7,9 @@ from itertools import groupby
 
 from coach_pipeline.datasets.formats import coco, cvat, labelme, masks, voc, yolo
 from coach_pipeline.datasets.formats.mask_files import find_masks
-from coach_pipeline.datasets.formats.parts import Entry, Part
+from coach_pipeline.datasets.formats.parts import Entry, Part, labelled_files
 from coach_pipeline.datasets.formats.unread import find_unread
-from coach_pipeline.datasets.index.folder_names import is_good_name
+from coach_pipeline.datasets.index.folder_names import is_good_name, is_in_good_folder
 from coach_pipeline.datasets.index.split_names import split_of_folder
 from coach_pipeline.datasets.index.tree import (
     Tree,
@@ -88,14 +88,13 @@ def _add_other_formats(tree: Tree, first: str, parts: list[Part]) -> list[str]:
             message = f"Files such as this are read as {name}, beside the {first} labels."
             tree.warn("two-formats", files[0], message)
             names.append(name)
-    if rest := [image for image in _unlabelled(tree, parts) if not _is_good(image)]:
+    if rest := [image for image in _unlabelled(tree, parts) if not is_in_good_folder(image)]:
         _refuse_unread_labels(tree, first, rest)
     return names
 
 
 def _unlabelled(tree: Tree, parts: list[Part]) -> list[str]:
-    entries = (entry for part in parts for entry in part.entries if entry.origin != entry.file)
-    covered = {file for entry in entries for file in (entry.file, entry.origin)}
+    covered = labelled_files(parts)
     return [image for image in tree.images if image not in covered]
 
 
@@ -127,10 +126,6 @@ def _refuse_unread_labels(tree: Tree, first: str, images: list[str]) -> None:
 
 def _has_text_labels(tree: Tree, images: list[str]) -> bool:
     return not set(map(stem_of, tree.ending_in(".txt"))).isdisjoint(map(stem_of, images))
-
-
-def _is_good(image: str) -> bool:
-    return any(map(is_good_name, folder_of(image).split("/")))
 
 
 def _add_good_parts(tree: Tree, parts: list[Part]) -> None:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from coach_pipeline.datasets.formats import parts
 from coach_pipeline.datasets.formats.mask_files import COLOUR, read_values
 from coach_pipeline.datasets.formats.parts import MAX_OBJECTS, Category, Entry, Label, Part
-from coach_pipeline.datasets.index.folder_names import class_folders, is_good_name
+from coach_pipeline.datasets.index.folder_names import class_folders, is_in_good_folder
 from coach_pipeline.datasets.index.split_names import split_of_folder
 from coach_pipeline.datasets.index.tree import Tree, folder_of, name_of
 from coach_pipeline.vision.components import components
@@ -90,7 +90,7 @@ def _name_classes(labelled: list[Entry], values: list[int]) -> list[Category]:
 
 
 def _warn_of_bare(tree: Tree, images: list[str]) -> None:
-    if doubtful := [f for f in images if not any(map(is_good_name, folder_of(f).split("/")))]:
+    if doubtful := [f for f in images if not is_in_good_folder(f)]:
         message = (
             f"{len(doubtful)} image(s) such as this have no mask, and count as good parts. Add "
             "their masks, or move them to a folder named good."

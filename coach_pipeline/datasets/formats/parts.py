@@ -2,10 +2,11 @@
 
 import math
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from coach_pipeline.datasets.index.tree import folder_of
 from coach_pipeline.vision.detections import Id
 
 Box = tuple[float, float, float, float]
@@ -46,6 +47,12 @@ class Part:
     categories: list[Category]
     entries: list[Entry]
     is_normalised: bool = False  # Coordinates are shares of the image's sides.
+
+
+def labelled_files(parts: Iterable[Part]) -> set[str]:
+    """The images that a label file speaks of, and those label files, which may be masks."""
+    entries = (entry for part in parts for entry in part.entries if entry.origin != entry.file)
+    return {file for entry in entries for file in (entry.file, entry.origin)}
 
 
 def number(value: Any) -> float:
@@ -120,4 +127,4 @@ class ClassNames:
             for label in (label for entry in found for label in entry.labels):
                 label.category = places[label.category]
         categories = [Category(id_, name) for id_, name in enumerate(names, start=1)]
-        return [Part(s, e[0].origin.rpartition("/")[0], categories, e) for s, e in entries.items()]
+        return [Part(s, folder_of(e[0].origin), categories, e) for s, e in entries.items()]

@@ -29,7 +29,7 @@ def folder_for(dataset: Path) -> Path:
 def rules_version() -> str:
     """Changes with the code that reads datasets."""
     sources = [
-        *sorted(Path(__file__).parents[1].rglob("*.py")),
+        *Path(__file__).parents[1].rglob("*.py"),
         *Path(images.__file__).parent.glob("*images.py"),
     ]
     return json_sha256([file_sha256(path) for path in sorted(sources)])

@@ -23,6 +23,10 @@ def is_good_name(name: str, others: Collection[str] = ()) -> bool:
     return bool(_GOOD.fullmatch(_letters(name))) or folded(name) in map(folded, others)
 
 
+def is_in_good_folder(image: str) -> bool:
+    return any(map(is_good_name, folder_of(image).split("/")))
+
+
 def class_folders(images: Iterable[str], good: Collection[str] = ()) -> dict[str, str]:
     """For each folder with images, its class, or nothing.
 

@@ -35,11 +35,12 @@ class DetectedParts:
 
     def meeting(self, goal: Goal, thresholds: Sequence[Threshold]) -> list[Threshold]:
         """All defects' thresholds move together, by the least that meets the goals for parts."""
+        if not goal.for_parts:
+            return list(thresholds)
         scores = self._scores(self._found, [one.value for one in thresholds])
         cut = nearest_to_meet(goal, self._is_faulty, scores, DetectionResult.threshold)
-        if cut in (None, DetectionResult.threshold):
+        if cut is None or cut == DetectionResult.threshold:
             return list(thresholds)
-        assert cut is not None
         moved = relative_scores([one.value for one in thresholds], 1 - cut)
         # Whole steps, as the report counts in, on the side that keeps the goal.
         steps = (np.floor if cut < DetectionResult.threshold else np.ceil)(moved * STEPS)
