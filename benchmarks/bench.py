@@ -13,8 +13,10 @@ from pathlib import Path
 
 from benchmarks import (
     defects,
+    drift,
     inference,
     inspection,
+    labelling,
     overhead,
     presets,
     sam3_prompts,
@@ -40,6 +42,11 @@ PARTS: dict[str, Callable[[Workplace], Iterable[Row]]] = {
     "serving-junk": serving.measure_junk,
     "serving-kills": serving.measure_kills,
     "serving-install": serving.measure_install,
+    "drift": drift.measure,
+    "drift-cost": drift.measure_cost,
+    "batches": labelling.measure_batches,
+    "rounds": labelling.measure_rounds,
+    "new-class": labelling.measure_new_class,
     "presets": presets.measure,
     "overhead": overhead.measure,
     "retraining": training.measure_retraining,

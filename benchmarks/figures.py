@@ -17,6 +17,10 @@ from coach_pipeline.vision.labels import Split
 class Workplace:
     dataset: Path
     folder: Path
+    is_short: bool = False  # It then shows only that the benchmark works.
+
+    def scaled(self, count: int, least: int = 1) -> int:
+        return max(count // 50, least) if self.is_short else count
 
     def split(self, name: str) -> Split:
         return ImageDataset.validate(self.dataset)._labels.splits[name]

@@ -30,6 +30,7 @@ class Listing:
     source: Path
     stamps: dict[str, Stamp]  # With hidden files, which are where rsync writes.
     index: Path
+    labels: Path  # The names of its files start with a slash, as none of a dataset's can.
 
     @cached_property
     def signature(self) -> str:
@@ -47,9 +48,10 @@ class Listing:
             if _is_litter(name):
                 continue
             key = ascii(name)
+            path = self.labels / name[1:] if name.startswith("/") else self.source / name
             entry = known[key] if key in known and known[key][0] == stamp else (stamp, 0, "")
             while entry[1] < stamp[0] and is_whole:
-                entry = _hash_more(self.source / name, *entry)
+                entry = _hash_more(path, *entry)
                 is_whole = time.monotonic() < deadline
             found[key] = entry
         if found != known:
@@ -78,7 +80,8 @@ def _hash_more(path: Path, stamp: Stamp, done: int, digest: str) -> tuple[Stamp,
 
 
 def list_dataset(home: Home, name: str) -> Listing:
-    source, index = home.source(name), home.state(name) / "files.json"
+    source, index, labels = home.source(name), home.state(name) / "files.json", home.labels(name)
+    stamps = {f"/{path.name}": stamp_of(path) for path in labels.paths()}
     if source.is_dir():
-        return Listing(source, list_files(source), index)
-    return Listing(source.parent, {source.name: stamp_of(source)}, index)
+        return Listing(source, list_files(source) | stamps, index, labels.folder)
+    return Listing(source.parent, {source.name: stamp_of(source)} | stamps, index, labels.folder)

@@ -6,10 +6,12 @@ from coach_pipeline.cli import (
     check,
     control,
     doctor,
+    drift,
     evaluate,
     fleet,
     image,
     init,
+    labels,
     models,
     predict,
     prelabel,
@@ -26,7 +28,7 @@ from coach_pipeline.cli import (
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="coach-pipeline")
 def main() -> None:
-    """Turn a folder of labelled images into a scored ONNX model."""
+    """Turn a folder of images into a scored ONNX model."""
 
 
 for _command in (
@@ -42,6 +44,9 @@ for _command in (
     evaluate.evaluate,
     evaluate.report,
     prelabel.prelabel,
+    drift.drift,
+    labels.review,
+    labels.labels,
     models.models,
     runs.runs,
     runs.clean,

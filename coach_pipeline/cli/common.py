@@ -79,7 +79,9 @@ def open_model(model_dir: Path, device: str, precision: str = "auto") -> tuple["
     from coach_pipeline.recipes.catalogue import find_recipe
     from coach_pipeline.runtime.model_folder import ModelFolder
     from coach_pipeline.runtime.session import Sessions
+    from coach_pipeline.storage.locations import find_model
 
+    _, model_dir = find_model(str(model_dir))
     recipe = find_recipe((folder := ModelFolder.open(model_dir)).manifest.recipe)
     return recipe, recipe.model_type(Sessions(folder, device, precision))
 

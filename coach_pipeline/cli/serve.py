@@ -54,11 +54,11 @@ def serve(
     """Give a verdict on each part, over HTTP. MODEL is a dataset's name or a model's folder."""
     from coach_pipeline.serving import server
     from coach_pipeline.serving.hot_folder import HotFolder
-    from coach_pipeline.serving.live_model import LiveModel, find_model
+    from coach_pipeline.serving.live_model import LiveModel
     from coach_pipeline.serving.part_log import PartLog
     from coach_pipeline.serving.printer import Printer
     from coach_pipeline.serving.station import Limits, Station
-    from coach_pipeline.storage.locations import inspections_folder
+    from coach_pipeline.storage.locations import find_model, inspections_folder
 
     name, path = find_model(model)
     log_dir, token = (log_dir or inspections_folder() / name).resolve(), os.getenv("COACH_TOKEN")

@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Iterable
 
-_RESTORE = "Restore it, or delete it and train again."
+RESTORE = "Restore it, or delete it and train again."
 
 
 class CoachError(Exception):
@@ -35,7 +35,7 @@ class ModelError(CoachError):
 
 
 class DamagedFile(ModelError):
-    def __init__(self, path: object, cause: str, fix: str = _RESTORE) -> None:
+    def __init__(self, path: object, cause: str, fix: str = RESTORE) -> None:
         super().__init__(f"{path} is damaged ({cause}). {fix}")
 
 

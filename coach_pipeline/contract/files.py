@@ -19,6 +19,7 @@ GRAPHS = {"fp32": ONNX, "int8": "model.int8.onnx", "fp16": "model.fp16.onnx"}
 TOKENIZER = "tokenizer.json"
 BASE_LICENCE = "BASE_MODEL_LICENSE"
 REFERENCE = "reference.json"
+PROFILE = "profile.npz"
 MANIFEST = "model.json"
 
 PREDICTIONS = "predictions.json"

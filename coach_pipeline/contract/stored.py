@@ -6,7 +6,7 @@ from typing import Self
 from pydantic import BaseModel, ValidationError
 
 from coach_pipeline.contract.atomic import write_text
-from coach_pipeline.contract.errors import DamagedFile, ModelError, NewerFormat
+from coach_pipeline.contract.errors import RESTORE, DamagedFile, ModelError, NewerFormat
 from coach_pipeline.contract.json_files import read_bytes
 
 
@@ -19,7 +19,7 @@ class Stored(BaseModel):
         write_text(path, self.model_dump_json(indent=1) + "\n")
 
     @classmethod
-    def read(cls, path: Path) -> Self:
+    def read(cls, path: Path, fix: str = RESTORE) -> Self:
         content, known = read_bytes(path), cls.model_fields["format_version"].default
         try:
             if (version := Stored.model_validate_json(content).format_version) > known:
@@ -28,7 +28,7 @@ class Stored(BaseModel):
         except ValidationError as error:
             first = error.errors()[0]
             where = ".".join(map(str, first["loc"])) or "the file"
-            raise DamagedFile(path, f"{where}: {first['msg']}") from error
+            raise DamagedFile(path, f"{where}: {first['msg']}", fix) from error
 
     @classmethod
     def read_or_none(cls, path: Path) -> Self | None:

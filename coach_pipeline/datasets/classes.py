@@ -1,12 +1,16 @@
 """Matches the parts' categories by name, since their ids need not agree."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import count
+from typing import Any
 
 from coach_pipeline.datasets.formats.parts import Category, Part
 from coach_pipeline.datasets.index.tree import Tree
 from coach_pipeline.datasets.options import DatasetOptions
 from coach_pipeline.vision.detections import Id
+
+# The classes of earlier versions, in the current one's order. A classifier's have no ids.
+KnownIds = Mapping[str, Id | None]
 
 
 def is_placeholder(name: str) -> bool:
@@ -19,8 +23,10 @@ def _used(part: Part) -> list[Category]:
 
 
 class Classes:
-    def __init__(self, tree: Tree, parts: Sequence[Part], options: DatasetOptions) -> None:
-        self._new_name = options.new_name
+    def __init__(
+        self, tree: Tree, parts: Sequence[Part], options: DatasetOptions, known_ids: KnownIds
+    ) -> None:
+        self._new_name, self._known_ids = options.new_name, known_ids
         categories = [category for part in parts for category in part.categories]
         labelled = {category.name for part in parts for category in _used(part)}
         # What nothing is labelled with: Roboflow's parent category, and labelme's background.
@@ -29,6 +35,9 @@ class Classes:
         dummies -= labelled
         names = (self._new_name(c.name) for c in categories if c.name not in dummies)
         self.names = list(dict.fromkeys(filter(None, names)))
+        if not any(part.has_own_ids for part in parts):
+            places = {name: place for place, name in enumerate(known_ids)}
+            self.names.sort(key=lambda name: places.get(name, len(places)))
         self._label_of = {name: label for label, name in enumerate(self.names)}
 
         known = {category.name for category in categories} | {*options.rename.values()}
@@ -59,6 +68,8 @@ class Classes:
 
     def own_ids(self, part: Part) -> list[Id]:
         """The part's id for each class. A class that it does not list gets an id that is free."""
+        if not part.has_own_ids and any(id_ is not None for id_ in self._known_ids.values()):
+            return ids_for(self.names, [], self._known_ids)
         used, ids = set(_used(part)), dict[str | None, Id]()
         # Roboflow's dummy can share its name with a real class. A merged class keeps its own id.
         for c in sorted(
@@ -68,3 +79,35 @@ class Classes:
         taken = {str(category.id) for category in part.categories}
         free = (id_ for id_ in count(1) if str(id_) not in taken)
         return [ids[name] if name in ids else next(free) for name in self.names]
+
+
+def ids_for(names: Sequence[str], taken: Iterable[Id], known_ids: KnownIds) -> list[Id]:
+    """Each keeps the id that it had. A new class gets one that no class has ever had."""
+    used = set(map(str, taken))
+    kept = {n: id_ for n, id_ in known_ids.items() if id_ is not None and str(id_) not in used}
+    numbers = [int(id_) for id_ in (*used, *map(str, kept.values())) if id_.isdecimal()]
+    free = count(max(numbers, default=0) + 1)
+    return [kept[name] if name in kept else next(free) for name in names]
+
+
+def changed_ids(ids: Mapping[str, Id], known_ids: KnownIds) -> str | None:
+    """A warning, if any class has another id than it had."""
+    changes = [
+        f"{name} from {known_ids[name]} to {id_}"
+        for name, id_ in ids.items()
+        if known_ids.get(name) is not None and str(known_ids[name]) != str(id_)
+    ]
+    if not changes:
+        return None
+    return (
+        f"Class ids have changed since the last promoted model: {', '.join(changes):.500}. "
+        "Restore them in the labels, or update whatever reads the ids, such as a PLC."
+    )
+
+
+def class_ids_of(fields: dict[str, Any]) -> KnownIds:
+    """From a manifest. A model of good parts alone has none to keep."""
+    classes = fields.get("classes", [])
+    if "good_classes" in fields:
+        return dict.fromkeys(classes if classes != fields["good_classes"] else ())
+    return {class_["name"]: class_["id"] for class_ in classes}

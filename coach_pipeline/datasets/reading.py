@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from coach_pipeline.contract.events import Event, Notice
@@ -12,7 +12,8 @@ from coach_pipeline.datasets.checks import similarity
 from coach_pipeline.datasets.checks.leaks import find_leaks
 from coach_pipeline.datasets.checks.object_size import InputScale
 from coach_pipeline.datasets.checks.problems import Problems
-from coach_pipeline.datasets.classes import Classes
+from coach_pipeline.datasets.classes import Classes, KnownIds, changed_ids, ids_for
+from coach_pipeline.datasets.corrections import LabelSet
 from coach_pipeline.datasets.formats.detect import LAYOUTS, read_parts
 from coach_pipeline.datasets.formats.parts import Entry, Part
 from coach_pipeline.datasets.holdout import choose_valid
@@ -20,6 +21,7 @@ from coach_pipeline.datasets.index.image_facts import inspect_images
 from coach_pipeline.datasets.index.listing import MAX_FILES, Stamp
 from coach_pipeline.datasets.index.split_names import SPLIT_NAMES, split_of_folder
 from coach_pipeline.datasets.index.tree import Tree, folder_of
+from coach_pipeline.datasets.merging import hashes_in, merge
 from coach_pipeline.datasets.options import DatasetOptions
 from coach_pipeline.datasets.samples import SampleReader, refuse_crowded
 from coach_pipeline.vision.labels import LabelledImages, Sample, Split
@@ -37,6 +39,8 @@ class ReadOptions:
     tile_size: int | None = None  # The side of the tiles that the model is given, if it is.
     max_objects: int | None = None  # The most that the model can find in an image or tile.
     stretched_size: int | None = None  # `input_size`, if whole images are stretched to it.
+    corrections: Sequence[LabelSet] = ()
+    known_ids: KnownIds = field(default_factory=dict)
 
 
 def count_objects(split: Split) -> Counter[int]:
@@ -61,7 +65,7 @@ class Reader:
         self._tree = Tree(folder, stamps, self.problems)
         self._origins: dict[str, str] = {}
         self._files: dict[str, str] = {}  # In the tree, by real path.
-        self._hashes: dict[str, bytes] = {}
+        self.hashes: dict[str, bytes] = {}  # Perceptual, by SHA-256.
         if self._is_listed(stamps):
             self._read()
         self.problems.group()
@@ -88,10 +92,10 @@ class Reader:
         coverage.check_unlisted_images(tree, parts, how.is_for_training)
         parts = self._chosen(parts)
         refuse_crowded(tree, parts)
-        classes = Classes(tree, parts, how.options)
-        self.labels.classes = classes.names
+        classes = Classes(tree, parts, how.options, how.known_ids)
+        self.labels.classes = list(classes.names)
         facts = inspect_images(tree, [e.file for part in parts for e in part.entries], how.report)
-        self._hashes = {one.sha256: one.look for one in facts.values()}
+        self.hashes = {one.sha256: one.look for one in facts.values()}
         coverage.check_pages(tree, facts)
         trained = {e.file for part in parts if part.split in ("train", None) for e in part.entries}
         bit_depth = choose_bit_depth(tree, facts, trained, how.options.bit_depth)
@@ -110,7 +114,7 @@ class Reader:
             self._check_splits(were_parsed)
         self._check_density()
         ordered = {name: splits[name] for name in SPLIT_NAMES if name in splits}
-        self.labels = LabelledImages(classes=classes.names, splits=ordered)
+        self.labels = LabelledImages(classes=self.labels.classes, splits=ordered)
 
     def _read_parts(self) -> tuple[str | None, list[Part]]:
         return read_parts(self._tree)
@@ -141,7 +145,7 @@ class Reader:
             split.samples.append(replace(sample, id=file) if str(sample.id) in ids else sample)
 
     def _hashes_of(self, samples: Sequence[Sample]) -> similarity.PerceptualHashes:
-        return similarity.stack([self._hashes[sample.sha256] for sample in samples])
+        return similarity.stack([self.hashes[sample.sha256] for sample in samples])
 
     def _check_splits(self, were_parsed: bool) -> None:
         splits, tree = self.labels.splits, self._tree
@@ -159,9 +163,34 @@ class Reader:
         splits = self.labels.splits
         if "valid" not in splits and splits["train"].samples:
             self._hold_out(self._how.options)
+        self._add_corrections()
         for name, fewest in MIN_OBJECTS.items():
             if name in splits:
                 self._check_counts(name, fewest)
+        if "valid" in splits:  # A model takes its ids from there.
+            ids = dict(zip(self.labels.classes, splits["valid"].category_ids, strict=True))
+            if warning := changed_ids(ids, self._how.known_ids):
+                self._tree.warn("changed-class-ids", self._origins["valid"], warning)
+
+    def _add_corrections(self, is_wanted: Callable[[list[str]], bool] = lambda names: True) -> None:
+        """After any images have been held out, so that none of these is."""
+        how, labels = self._how, self.labels
+        if not how.corrections:
+            return
+        merged = merge(labels, how.corrections, self.hashes, how.options, is_wanted)
+        taken = [id_ for split in labels.splits.values() for id_ in split.category_ids]
+        new_ids = ids_for(merged.new_classes, taken, how.known_ids)
+        self.hashes |= hashes_in(how.corrections)
+        labels.splits["train"].samples = merged.train
+        labels.classes += merged.new_classes
+        for split in labels.splits.values():
+            split.category_ids = [*split.category_ids, *new_ids]
+        for sample in merged.held_out:
+            message = (
+                f"The corrected image {sample.file_name} is also in valid or test, so it is not "
+                "trained on. If its labels are wrong there, fix them in the dataset."
+            )
+            self._tree.warn("correction-held-out", "", message)
 
     def _hold_out(self, options: DatasetOptions) -> None:
         train = self.labels.splits["train"]
@@ -229,7 +258,7 @@ class Reader:
         if dense:
             self._tree.warn(
                 "dense-objects",
-                self._files[dense[0].path],
+                self._files.get(dense[0].path, ""),
                 f"{len(dense)} image(s) such as this have more objects than the {most} that the "
                 "model can find at once, so some will be missed. Set a smaller `tile_size`.",
             )

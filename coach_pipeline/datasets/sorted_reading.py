@@ -47,7 +47,7 @@ class SortedReader(Reader):
             self._tree.error("unknown-class", "", message)
         alike = defaultdict[bytes, list[Sample]](list)
         for sample in (s for split in self.labels.splits.values() for s in split.samples):
-            alike[self._hashes[sample.sha256]].append(sample)
+            alike[self.hashes[sample.sha256]].append(sample)
         same = defaultdict[object, list[Sample]](list)
         for group in (g for g in alike.values() if len(set(map(self._class_of, g))) > 1):
             for sample in group:
@@ -78,6 +78,7 @@ class ClassReader(SortedReader):
             return
         if "valid" not in self.labels.splits:
             self._hold_out(self._how.options)
+        self._add_corrections(lambda names: len(names) == 1)
         counts, scored = self._count("train"), self._count("valid")
         if absent := [name for name in self.labels.classes if not counts[name]]:
             message = f"{', '.join(absent):.500} has no training images. Add some, or `ignore` it."
@@ -131,6 +132,7 @@ class GoodPartsReader(SortedReader):
             self._hold_out(
                 options.model_copy(update={"valid_share": max(share, options.valid_share)})
             )
+        self._add_corrections(lambda names: len(names) == 1 and names[0] in good)
         if len(train.samples) < 2 or not any(self._class_of(s) in good for s in valid.samples):
             message = (
                 f"It has {count} good image(s) to train on, too few different ones to hold any "

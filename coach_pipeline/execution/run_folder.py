@@ -28,6 +28,7 @@ EXPORTED = (
     files.ONNX_DATA,
     files.TOKENIZER,
     files.REFERENCE,
+    files.PROFILE,
 )
 SCORED = (
     *(files.GATE, files.REPORT, files.EVALUATION, files.EVALUATION_PAGE, files.METRICS),

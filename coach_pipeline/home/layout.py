@@ -6,13 +6,21 @@ import hashlib
 import os
 import re
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from coach_pipeline.contract import files
 from coach_pipeline.contract.atomic import write_text
-from coach_pipeline.contract.errors import DamagedFile, DatasetError, SettingsError, SetupError
+from coach_pipeline.contract.errors import (
+    DamagedFile,
+    DatasetError,
+    SettingsError,
+    SetupError,
+    unknown_name,
+)
+from coach_pipeline.datasets.corrections import LabelStore
 from coach_pipeline.datasets.index.archives import is_archive, unpack
+from coach_pipeline.datasets.reading import ReadOptions
 from coach_pipeline.execution.run_folder import Run
 from coach_pipeline.home.model_choice import first_model
 from coach_pipeline.home.settings import (
@@ -88,6 +96,20 @@ class Home:
     def registry(self, name: str) -> Registry:
         return Registry(self.folder / "models" / _usable(name))
 
+    def labels(self, name: str) -> LabelStore:
+        return LabelStore(self.folder / "labels" / _usable(name))
+
+    def inspections(self, name: str) -> Path:
+        return self.folder / "inspections" / _usable(name)
+
+    def batches(self, name: str) -> Path:
+        return self.folder / "review" / _usable(name)
+
+    def with_history(self, name: str, options: ReadOptions) -> ReadOptions:
+        """With the dataset's corrections, and the ids that its classes have had."""
+        corrections, ids = self.labels(name).in_use(), self.registry(name).class_ids()
+        return replace(options, corrections=corrections, known_ids=ids)
+
     def use_lock(self, name: str) -> Path:
         return self.state(name) / "in-use.lock"
 
@@ -137,8 +159,7 @@ class Home:
         for folder in (path, runs / path, *by_id):
             if (folder / files.JOB).is_file():
                 return Run(folder.resolve())
-        linked = [n for n in self.dataset_names() if self.source(n).resolve() == path.resolve()]
-        for name in (*linked, words):
+        for name in (self.linked_as(path) or "", words):
             if is_usable_name(name) and (run := self.last_started(name)):
                 return run
         raise SettingsError(
@@ -172,6 +193,18 @@ class Home:
         paths = list(self.datasets.iterdir()) if self.datasets.is_dir() else []
         folders = {path.name for path in paths if os.path.isdir(path)}  # noqa: PTH112
         return sorted(folders | {p.stem for p in paths if p.name not in folders and is_archive(p)})
+
+    def find_name(self, words: str) -> str:
+        """From a dataset's name, or the folder that it links to."""
+        if name := words if words in self.dataset_names() else self.linked_as(Path(words)):
+            return name
+        if not (names := self.dataset_names()):
+            raise DatasetError(f"{self.datasets} has no dataset {words!r}. Train it first.")
+        raise DatasetError(unknown_name("dataset", words, names))
+
+    def linked_as(self, folder: Path) -> str | None:
+        real = folder.resolve()
+        return next((n for n in self.dataset_names() if self.source(n).resolve() == real), None)
 
     def source(self, name: str) -> Path:
         """The folder of that name, or else the zip file."""

@@ -22,6 +22,7 @@ from coach_pipeline.execution.run_folder import Run
 from coach_pipeline.recipes.base import AnyRecipe
 from coach_pipeline.registry.gate import GateRules
 from coach_pipeline.registry.versions import Registry
+from coach_pipeline.runtime.image_model import ImageModel
 from coach_pipeline.runtime.model import Model
 from coach_pipeline.runtime.model_folder import ModelFolder
 from coach_pipeline.runtime.session import Sessions
@@ -98,6 +99,13 @@ class ActiveRun:
             self.model = None
         model: Model = recipe.model_type(sessions)
         return model
+
+    def adopt(self, manifest: Manifest) -> None:
+        """With other thresholds or rules. The graph that is loaded stays so."""
+        self.manifest = manifest
+        if isinstance(self.model, ImageModel):
+            self.model.sessions.folder = ModelFolder(self.run.folder, manifest)
+            self.model = self.recipe.model_type(self.model.sessions)
 
     def own_model(self) -> Model:
         assert self.manifest, "the export stage comes first"

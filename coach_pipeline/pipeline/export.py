@@ -1,4 +1,4 @@
-"""The export stage: ONNX graphs, their check against PyTorch, a precision and thresholds.
+"""The export stage: ONNX graphs, their check against PyTorch, a precision, thresholds, a profile.
 
 Only then is model.json written, so a folder that has one holds a whole model.
 """
@@ -41,6 +41,11 @@ def export(active: ActiveRun, keeps_thresholds: bool = False) -> Manifest:
         try:
             active.manifest = manifest or _export_anew(active)
             chosen = _with_thresholds(active, active.manifest)
+            if chosen != manifest:
+                active.adopt(chosen)
+                active.task.write_profile(
+                    active.own_model, active.splits, active.path(files.PROFILE)
+                )
         except BaseException:
             if not manifest:
                 active.run.remove(*EXPORTED)
@@ -49,9 +54,6 @@ def export(active: ActiveRun, keeps_thresholds: bool = False) -> Manifest:
         if chosen != manifest:
             active.run.remove(files.GATE, files.REPORT, files.EVALUATION, files.METRICS)
             chosen.write(active.run.folder)
-        if active.model and chosen.fields.get("rules") != active.manifest.fields.get("rules"):
-            active.model = None  # It holds the rules that it was loaded with.
-        active.manifest = chosen
         return chosen
 
 

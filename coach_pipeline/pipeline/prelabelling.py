@@ -19,7 +19,7 @@ from coach_pipeline.recipes.catalogue import find_recipe
 from coach_pipeline.reporting.summary import Summary
 from coach_pipeline.runtime.model_folder import ModelFolder
 from coach_pipeline.runtime.session import Sessions
-from coach_pipeline.storage.outputs import MODEL_LABELLED, check_output_file
+from coach_pipeline.storage.outputs import check_output_file
 from coach_pipeline.tasks.base import PredictRequest
 from coach_pipeline.vision.labels import LabelledImages, Split
 
@@ -92,10 +92,7 @@ def prelabel(
             [images], "coco", [*asked.values()], min_confidence, emit=project.emit
         )
         coco, errors = recipe.task.prelabel(model, request, list(asked))
-    source = f"{recipe.name}, {folder.manifest.weights_sha256!s:.12}"
-    write_json(
-        out, coco | {"info": {"description": f"{MODEL_LABELLED} Check every box.", "model": source}}
-    )
+    write_json(out, coco)
     return Prelabelled(out, len(coco["images"]), len(coco["annotations"]), errors)
 
 

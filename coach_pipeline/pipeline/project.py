@@ -15,6 +15,7 @@ from coach_pipeline.contract.events import Listener, Notice, ignore
 from coach_pipeline.contract.job import Job
 from coach_pipeline.contract.params import Params
 from coach_pipeline.datasets.layouts import find_layout
+from coach_pipeline.datasets.reading import ReadOptions
 from coach_pipeline.execution.context import Placement, RunContext
 from coach_pipeline.execution.device_queue import acquire_device
 from coach_pipeline.execution.run_folder import Run, as_if_keyed, describe_work, work_key
@@ -60,12 +61,15 @@ class Project:
     def params(self) -> Params:
         return merge_params(self.layers, self.recipe.params_type)
 
+    def reading(self) -> ReadOptions:
+        options = read_options(self.settings, self.params(), self.emit)
+        return self.home.with_history(self.name, options)
+
     @cached_property
     def dataset(self) -> Dataset:
         if self._choice.note:
             self.emit(Notice(message=self._choice.note))
-        options = read_options(self.settings, self.params(), self.emit)
-        dataset = self.recipe.task.read_dataset(self.folder, options)
+        dataset = self.recipe.task.read_dataset(self.folder, self.reading())
         if self.settings.rules.as_fields():
             self.recipe.task.check_rules(dataset, self.settings.rules)
         return dataset

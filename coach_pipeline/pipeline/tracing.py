@@ -11,7 +11,8 @@ from coach_pipeline.contract.errors import InputError
 from coach_pipeline.contract.hashes import file_sha256
 from coach_pipeline.home.layout import Home
 from coach_pipeline.registry.versions import Registry, Version
-from coach_pipeline.serving.part_log import FILE_NAME, find_parts
+from coach_pipeline.serving.log_history import find_parts
+from coach_pipeline.serving.part_log import FILE_NAME
 from coach_pipeline.storage.locations import inspections_folder
 from coach_pipeline.vision.images import IMAGE_SUFFIXES
 from coach_pipeline.vision.labels import LabelledImages

@@ -32,7 +32,7 @@ def export_version(
         raise SettingsError(
             f"{model.path}: {unknown_name('precision', precision, model.precisions)}"
         )
-    names = {files.MANIFEST, *model.manifest.hashes, files.VERSION, files.METRICS}
+    names = {files.MANIFEST, *model.manifest.hashes, files.VERSION, files.METRICS, files.PROFILE}
     if precision:
         names -= {*files.GRAPHS.values(), files.ONNX_DATA}
     chosen = {name: model.path / name for name in names if (model.path / name).exists()}
@@ -57,7 +57,7 @@ def _runtime_files(recipe: str) -> dict[str, Path]:
     script = code.pop("coach_pipeline/runtime/predict.py")
     if not issubclass(BUILT_IN[recipe], ImageModel):
         return code
-    code |= sources.package_files("serving")
+    code |= sources.package_files("serving", "drift")
     code["coach_pipeline/cli/common.py"] = sources.PACKAGE / "cli" / "common.py"
     beside = [code.pop(f"coach_pipeline/serving/{n}") for n in ("Containerfile", _REQUIREMENTS)]
     return code | {path.name: path for path in (script, sources.PACKAGE / "cli/serve.py", *beside)}

@@ -1,8 +1,5 @@
 """`history.json`: every change of a registry's current version."""
 
-import os
-import pwd
-import socket
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from itertools import pairwise
@@ -14,6 +11,7 @@ from pydantic import BaseModel, Field
 from coach_pipeline.contract.errors import DamagedFile
 from coach_pipeline.contract.stored import Stored
 from coach_pipeline.runtime.model_folder import log
+from coach_pipeline.storage.accounts import user_name
 
 Action = Literal["promote", "rollback"]
 _FILE_NAME = "history.json"
@@ -55,7 +53,9 @@ class SwitchLog(Stored):
     ) -> None:
         reason = reason and reason.encode(errors="backslashreplace").decode()
         self.switches.append(
-            Switch(action=action, version=version, previous=previous, user=_user(), reason=reason)
+            Switch(
+                action=action, version=version, previous=previous, user=user_name(), reason=reason
+            )
         )
         self.write(folder / _FILE_NAME)
 
@@ -70,12 +70,3 @@ class SwitchLog(Stored):
         for switch in reversed(self.switches):
             if (switch.action, switch.version) == ("promote", number) and switch.previous:
                 yield (number := switch.previous)
-
-
-def _user() -> str:
-    """The account itself, since anyone can set $USER."""
-    try:
-        name = pwd.getpwuid(os.getuid()).pw_name
-    except KeyError:
-        name = str(os.getuid())
-    return f"{name}@{socket.gethostname()}"

@@ -15,13 +15,15 @@ from coach_pipeline.contract.errors import ModelError, NewerFormat
 from coach_pipeline.contract.hashes import file_sha256
 from coach_pipeline.contract.manifest import Manifest
 from coach_pipeline.contract.stored import Stored
+from coach_pipeline.datasets.classes import KnownIds, class_ids_of
 from coach_pipeline.registry.gate import Decision
 from coach_pipeline.registry.switches import Action, SwitchLog
 from coach_pipeline.runtime.model_folder import ModelFolder, log, require_whole
 from coach_pipeline.storage.locks import holding
+from coach_pipeline.vision.detections import Id
 
-# Beside the model: its scores, what a later run starts from, and its images' hashes and labels.
-_KEPT = (files.MANIFEST, files.METRICS, files.WEIGHTS, files.JOB, files.DATASET)
+# Beside the model: its scores, what a later run starts from, and what is known of its images.
+_KEPT = (files.MANIFEST, files.METRICS, files.WEIGHTS, files.JOB, files.DATASET, files.PROFILE)
 
 
 class Version(Stored):
@@ -121,6 +123,18 @@ class Registry:
         if current in twins:
             return None
         return next((number for number in twins if switches.was_rolled_back(number)), None)
+
+    def class_ids(self) -> KnownIds:
+        """The current version's, in its order, then those of classes that only others have."""
+        known: dict[str, Id | None] = {}
+        for folder in (self.current, *map(self.path, reversed(self.numbers()))):
+            try:
+                ids = Manifest.read(folder).parse(folder, class_ids_of)
+            except ModelError:
+                continue
+            taken = set(known.values()) - {None}
+            known |= {n: id_ for n, id_ in ids.items() if n not in known and id_ not in taken}
+        return known
 
     def next_number(self) -> int:
         return max(self.numbers(), default=0) + 1

@@ -31,6 +31,7 @@ _MAX_ASPECT, _MAX_SHRINK = 4, 16
 
 class DetectorModel(ImageModel):
     _graph_type: type[Graph] = PromptedGraph
+    _threshold = DetectionResult.threshold
 
     def __init__(self, sessions: Sessions) -> None:
         super().__init__(sessions)
@@ -70,7 +71,8 @@ class DetectorModel(ImageModel):
     def _judge(self, session: OnnxSession, image: Image.Image) -> DetectionResult:
         candidates = self.engine.detect_one(session, image, self._with_near_misses)
         self._warn_of(candidates)
-        return DetectionResult._of(candidates, self.engine.description.thresholds, self._rules)
+        result = DetectionResult._of(candidates, self.engine.description.thresholds, self._rules)
+        return replace(result, _embedding=candidates._embedding)
 
     def _usual_size(self) -> tuple[int, int]:
         if not self._trained_sizes:

@@ -22,6 +22,8 @@ Opener = Callable[[], Image.Image]
 
 
 class ImageModel(Model):
+    _threshold: float  # A part is nok from this score up.
+
     def __init__(self, sessions: Sessions) -> None:
         super().__init__(sessions)
         folder = sessions.folder

@@ -1,6 +1,7 @@
 """Opens images by a model's own rule, and warns where that loses something."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Protocol
 
 from PIL import Image
 
@@ -10,6 +11,13 @@ from coach_pipeline.vision.deep_images import FULL_DEPTH
 from coach_pipeline.vision.images import ImageSource, decode, name_of_source
 
 _BLACK = 32  # Of 255. Twelve bits that are read as sixteen stay under half of it.
+
+
+class DatasetImage(Protocol):
+    @property
+    def path(self) -> str: ...
+
+    def read(self) -> bytes: ...
 
 
 class ImageReader:
@@ -27,6 +35,10 @@ class ImageReader:
         elif peak and peak >> depth:
             self._warn_once("has its highlights clipped", name, peak, depth)
         return image
+
+    def opener(self, sample: DatasetImage) -> Callable[[], Image.Image]:
+        """By the model's bit depth, which need not be that dataset's."""
+        return lambda: self.open(sample.read(), sample.path)
 
     def _warn_once(self, effect: str, name: str, peak: int, depth: int) -> None:
         if effect not in self._warned:

@@ -13,6 +13,7 @@ from coach_pipeline.runtime.devices import usable_cores
 from coach_pipeline.runtime.image_model import ImageModel, Opener
 from coach_pipeline.runtime.prefetch import prefetched
 from coach_pipeline.runtime.session import OnnxSession, Sessions
+from coach_pipeline.vision.detections import EMBEDDING
 from coach_pipeline.vision.images import ImageSource
 from coach_pipeline.vision.inspections import AnomalyResult, Classification, HeatmapResult
 from coach_pipeline.vision.patch_grid import InspectorDescription
@@ -26,6 +27,7 @@ class Inspector(ImageModel, Generic[Result]):
         super().__init__(sessions)
         folder = sessions.folder
         self.description = folder.manifest.parse(folder.path, InspectorDescription.parse)
+        self._threshold = self.description.threshold
         sessions.batch_calls = min(usable_cores(), _MAX_CALLS) if sessions.is_cpu else 1
 
     @property
@@ -46,7 +48,8 @@ class Inspector(ImageModel, Generic[Result]):
         outputs = session.run({"images": self.description.preprocessing.apply(image)[None]})
         session.require_finite(*outputs.values())
         first = {name: values[0] for name, values in outputs.items()}
-        return self._result(first, float(first["score"]), image.size)
+        result = self._result(first, float(first["score"]), image.size)
+        return replace(result, _embedding=first.get(EMBEDDING))
 
     @abstractmethod
     def _result(

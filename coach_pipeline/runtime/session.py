@@ -90,6 +90,9 @@ class OnnxSession:
     def input_shape(self, name: str) -> list[Any]:
         return list(next(i.shape for i in self._session.get_inputs() if i.name == name))
 
+    def has_output(self, name: str) -> bool:
+        return any(output.name == name for output in self._session.get_outputs())
+
     def require_finite(self, *outputs: Any) -> None:
         if not all(np.isfinite(output).all() for output in outputs):
             raise NanOutput(

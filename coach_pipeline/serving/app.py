@@ -5,17 +5,20 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import prometheus_client as prometheus
-from fastapi import FastAPI, Header, Request, Response
+from fastapi import FastAPI, Header, Query, Request, Response
 from fastapi.responses import HTMLResponse
 from pydantic import BaseModel, ConfigDict, Field
 
+from coach_pipeline.contract.errors import CoachError
 from coach_pipeline.serving.access import Access
 from coach_pipeline.serving.intake import Json, Refused, receiving, require_short_id
+from coach_pipeline.serving.marks import TrueVerdict
 from coach_pipeline.serving.open_inference import open_inference_routes
 from coach_pipeline.serving.station import Part, Station
 from coach_pipeline.vision.inspections import Verdict
 
 _FILE = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
+_SHA256 = Query(pattern="^[0-9a-f]{64}$", description="From the part's answer.")
 _REFUSALS = {400: "A bad request", 413: "Past a limit", 503: "The queue is full"}
 
 
@@ -70,6 +73,21 @@ def make_app(station: Station, token: str | None) -> FastAPI:
             work = station.workers.submit(lambda: station.inspect(part, station.live.loaded))
             return Json(await asyncio.wrap_future(work))
 
+    @app.post("/marks", responses={404: {"description": "The image is no longer held"}})
+    def mark(image_sha256: Annotated[str, _SHA256], verdict: TrueVerdict) -> Response:
+        """Says what a part really is. Its image is kept, to be labelled or trained on."""
+        try:
+            is_held = station.mark(image_sha256, verdict)
+        except (OSError, CoachError) as error:
+            return Json({"ok": False, "reason": f"The mark was not saved. {error}"}, 503)
+        gone = {"ok": False, "reason": "That image was not kept. Send it again, then mark it."}
+        return Json({"ok": True}) if is_held else Json(gone, 404)
+
+    @app.get("/drift")
+    def drift() -> dict[str, Any]:
+        """Whether the latest 50 parts are still like the training images."""
+        return station.live.loaded.drift.now().to_dict()
+
     @app.get("/health")
     async def health() -> dict[str, Any]:
         """`degraded` still gives verdicts, and `problems` says what needs seeing to."""
@@ -88,7 +106,8 @@ def make_app(station: Station, token: str | None) -> FastAPI:
 
     @app.get("/status", include_in_schema=False)
     async def status() -> Response:
-        about = {"model": station.live.loaded.facts, "problems": station.problems}
+        about: dict[str, Any] = {"model": station.live.loaded.facts, "problems": station.problems}
+        about["drift"] = drift()
         return Json(about | station.monitor.status())
 
     @app.get("/pictures/{number}", include_in_schema=False)

@@ -1,6 +1,5 @@
 """The model that is being served, which follows `current`."""
 
-import os
 import threading
 import time
 from dataclasses import dataclass
@@ -13,27 +12,9 @@ from coach_pipeline.contract.errors import ModelError
 from coach_pipeline.runtime.image_model import ImageModel
 from coach_pipeline.runtime.loading import load_model
 from coach_pipeline.runtime.model_folder import log
-from coach_pipeline.storage.locations import home_folder
+from coach_pipeline.serving.drift_window import DriftWindow
 
 _POLL_SECONDS, _RETRY_SECONDS = 0.2, 30
-
-
-def find_model(words: str) -> tuple[str, Path]:
-    """Its name and folder, from a dataset's name or a folder. Links are not followed yet."""
-    path, in_home = Path(os.path.abspath(words)), home_folder() / "models" / words / "current"  # noqa: PTH100
-    if not (path / files.MANIFEST).exists():
-        if os.path.lexists(path / "current"):
-            path /= "current"
-        elif os.path.lexists(in_home):
-            path = in_home
-        elif not path.is_dir():
-            raise ModelError(
-                f"{words} is neither a model's folder nor promoted in {home_folder()}. See "
-                "`coach models list`."
-            )
-    if path.name == "current":
-        return path.parent.name, path
-    return (path.parents[1] if path.parent.name == "versions" else path).name, path
 
 
 @dataclass(frozen=True)
@@ -42,6 +23,7 @@ class Loaded:
 
     model: ImageModel
     facts: dict[str, Any]  # What the page shows, and what the log keeps for `coach trace`.
+    drift: DriftWindow
 
     @classmethod
     def open(cls, name: str, path: Path, device: str, precision: str) -> Self:
@@ -66,7 +48,7 @@ class Loaded:
             "rules": fields.get("rules", {}),
             "lineage": folder.manifest.lineage,
         }
-        return cls(model, facts)
+        return cls(model, facts, DriftWindow(model))
 
 
 class LiveModel:

@@ -24,6 +24,7 @@ class _Shown:
     answer: dict[str, Any]
     result: Inspection
     image: bytes  # Empty if it cannot be read.
+    is_novel: bool
 
 
 class Monitor:
@@ -45,13 +46,13 @@ class Monitor:
         self._latest = deque[_Shown](maxlen=_SHOWN)
         self._window = deque[tuple[str, float]](maxlen=_WINDOW)
 
-    def add(self, answer: dict[str, Any], result: Inspection, image: bytes) -> None:
+    def add(self, answer: dict[str, Any], result: Inspection, image: bytes, is_novel: bool) -> None:
         self._parts.labels(result.verdict).inc()
         self._seconds.observe(answer["milliseconds"] / 1000)
         self._unlogged.inc(not answer["logged"])
         with self._lock:
             self._window.append((result.verdict, answer["milliseconds"]))
-            self._latest.append(_Shown(next(self._numbers), answer, result, image))
+            self._latest.append(_Shown(next(self._numbers), answer, result, image, is_novel))
             while len(self._latest) > 1 and sum(len(s.image) for s in self._latest) > _MAX_HELD:
                 self._latest.popleft()
 
@@ -61,16 +62,21 @@ class Monitor:
         counts = Counter(verdict for verdict, _ in window)
         times = [ms for verdict, ms in window if verdict != "error"]
         p50, p99 = np.percentile(times, [50, 99]).tolist() if times else (None, None)
-        fields = ("time", "part_id", "verdict", "score", "reason", "model_version")
+        fields = ("time", "part_id", "verdict", "score", "reason", "model_version", "image_sha256")
         return {
             "counts": {verdict: counts[verdict] for verdict in VERDICTS},
             "milliseconds": {"p50": p50, "p99": p99},
             "parts": [
-                {"number": one.number, "has_picture": bool(one.image)}
+                {"number": one.number, "has_picture": bool(one.image), "is_novel": one.is_novel}
                 | {name: one.answer[name] for name in fields}
                 for one in reversed(latest)
             ],
         }
+
+    def image(self, sha256: str) -> bytes:
+        """The file of one of the latest parts, or nothing."""
+        with self._lock:
+            return next((s.image for s in self._latest if s.answer["image_sha256"] == sha256), b"")
 
     def picture(self, number: int) -> bytes | None:
         """A JPEG of one of the latest parts. It is drawn only if somebody looks."""

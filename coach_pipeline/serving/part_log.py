@@ -5,12 +5,11 @@ import sqlite3
 import threading
 import time
 from collections.abc import Mapping
-from contextlib import closing
 from itertools import count
 from pathlib import Path
 from typing import Any
 
-from coach_pipeline.contract.errors import DamagedFile, ModelError, NewerFormat
+from coach_pipeline.contract.errors import ModelError, NewerFormat
 from coach_pipeline.runtime.model_folder import log
 
 FILE_NAME = "log.sqlite"
@@ -30,6 +29,10 @@ CREATE TABLE IF NOT EXISTS images (
     part INTEGER NOT NULL UNIQUE, name TEXT NOT NULL
 );
 CREATE TABLE IF NOT EXISTS models (sha256 TEXT PRIMARY KEY, facts TEXT NOT NULL);
+CREATE TABLE IF NOT EXISTS drift (
+    id INTEGER PRIMARY KEY, time TEXT NOT NULL, model_version INTEGER, images INTEGER NOT NULL,
+    drifted INTEGER NOT NULL, score REAL, message TEXT NOT NULL
+);
 PRAGMA user_version = {FORMAT_VERSION};
 COMMIT;
 """
@@ -58,13 +61,18 @@ class PartLog:
         self.has_file("", "")  # So that a log that cannot be opened is heard of at the start.
 
     def add(
-        self, row: Mapping[str, Any], model: Mapping[str, Any], image: bytes, suffix: str
+        self,
+        row: Mapping[str, Any],
+        model: Mapping[str, Any],
+        image: bytes,
+        suffix: str,
+        is_novel: bool = False,
     ) -> bool:
         """Whether the row was written. Once it is, it outlives a killed server."""
         with self._lock:
             if time.monotonic() < self._failed_at + _RETRY_SECONDS:
                 return False
-            values = {name: _storable(row.get(name)) for name in _COLUMNS.split()}
+            values = {name: storable(row.get(name)) for name in _COLUMNS.split()}
             try:
                 with self._open() as database:
                     if self._model != model["sha256"]:
@@ -77,18 +85,28 @@ class PartLog:
                 self._fail("Parts are NOT being logged", error)
                 return False
             self._model, self.error = model["sha256"], None
-            if image and self._is_kept(row["verdict"]):
+            if image and self._is_kept(row["verdict"], is_novel):
                 try:
                     self._keep(part, f"{part}-{row['verdict']}{suffix}", image)
                 except _FAILURES as error:
                     self._say("Images are NOT being kept", error)
             return True
 
+    def add_drift(self, row: Mapping[str, Any]) -> None:
+        names = "time, model_version, images, drifted, score, message"
+        with self._lock:
+            try:
+                with self._open() as database:
+                    query = f"INSERT INTO drift ({names}) VALUES (:{names.replace(', ', ', :')})"
+                    database.execute(query, dict(row))
+            except _FAILURES as error:
+                self._fail("Parts are NOT being logged", error)
+
     def has_file(self, file: str, stamp: str) -> bool:
         with self._lock:
             try:
                 query = "SELECT 1 FROM parts WHERE file = ? AND file_stamp = ?"
-                return bool(self._open().execute(query, (_storable(file), stamp)).fetchall())
+                return bool(self._open().execute(query, (storable(file), stamp)).fetchall())
             except _FAILURES as error:
                 self._fail("Parts are NOT being logged", error)
                 return False
@@ -104,15 +122,15 @@ class PartLog:
             (self.folder / "images").mkdir(parents=True, exist_ok=True)
             path = self.folder / FILE_NAME
             self._database = sqlite3.connect(path, _BUSY_SECONDS, check_same_thread=False)
-            _require_known_version(self._database, path)
+            require_known_version(self._database, path)
             # A commit then waits for no disk. A power cut can lose the last ones, but not the log.
             self._database.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;")
             self._database.executescript(_SCHEMA)
         return self._database
 
-    def _is_kept(self, verdict: str) -> bool:
+    def _is_kept(self, verdict: str, is_novel: bool) -> bool:
         every = self._keep_every
-        return verdict != "ok" or (every > 0 and next(self._passed) % every == 0)
+        return verdict != "ok" or (every > 0 and (next(self._passed) % every == 0 or is_novel))
 
     def _keep(self, part: int | None, name: str, image: bytes) -> None:
         """The oldest make room. Each is listed before it is written, so none is ever left over."""
@@ -152,34 +170,12 @@ class PartLog:
             log.error(self.error)
 
 
-def find_parts(folder: Path, part_id: str, image_sha256: str | None) -> list[dict[str, Any]]:
-    """With that id or that image, the oldest first. Each has its `model` and any kept `image`."""
-    query = (
-        "SELECT parts.*, facts, name FROM parts LEFT JOIN models ON model_sha256 = sha256 "
-        "LEFT JOIN images ON part = id WHERE part_id = ? OR image_sha256 = ? ORDER BY id"
-    )
-    path = (folder / FILE_NAME).absolute()
-    try:
-        with closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True)) as database:
-            _require_known_version(database, path)
-            database.row_factory = sqlite3.Row
-            parts = list(map(dict, database.execute(query, (_storable(part_id), image_sha256))))
-        for part in parts:
-            image = folder / "images" / name if (name := part.pop("name")) else None
-            part["image"] = image if image and image.exists() else None
-            part["model"] = json.loads(part.pop("facts") or "{}")
-            del part["file_stamp"]
-    except (sqlite3.Error, ValueError) as error:
-        raise DamagedFile(path, str(error), "Restore it, or move it away.") from error
-    return parts
-
-
-def _require_known_version(database: sqlite3.Connection, path: Path) -> None:
+def require_known_version(database: sqlite3.Connection, path: Path) -> None:
     ((version,),) = database.execute("PRAGMA user_version")
     if version > FORMAT_VERSION:
         raise NewerFormat(path, version, FORMAT_VERSION)
 
 
-def _storable(value: Any) -> Any:
+def storable(value: Any) -> Any:
     """A file's name need not be UTF-8."""
     return value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value

@@ -16,6 +16,8 @@ from PIL import Image
 from coach_pipeline.contract.errors import InputError, TooLarge
 from coach_pipeline.runtime.model_folder import log
 from coach_pipeline.serving.live_model import LiveModel, Loaded
+from coach_pipeline.serving.log_history import find_parts
+from coach_pipeline.serving.marks import Marks, TrueVerdict
 from coach_pipeline.serving.monitor import Monitor
 from coach_pipeline.serving.part_log import PartLog
 from coach_pipeline.vision.images import read_header
@@ -71,6 +73,11 @@ class Station:
             ("model_version", "The live version, or 0.", lambda: live.loaded.facts["version"] or 0),
             ("queue", "Parts that are waiting or being judged.", lambda: self._waiting),
             ("problems", "How many problems /health lists.", lambda: len(self.problems)),
+            (
+                "drift_score",
+                "1 or more is drift. NaN: not known.",
+                lambda: live.loaded.drift.now().score,
+            ),
         ):
             gauge = prometheus.Gauge(f"coach_{name}", meaning, registry=self.monitor.registry)
             gauge.set_function(read)
@@ -112,18 +119,21 @@ class Station:
             # Alone, a part gets every core. Side by side, each is quicker on cores of its own.
             calls = model.sessions.batch_calls if self._waiting > 1 else 1
             result = model._inspect(model.sessions.get(calls), lambda: image)
-            return self._record(part, loaded, result, is_readable=True)
+            return self._record(part, loaded, result, image)
         except InputError as error:
-            return self._record(part, loaded, model._failed(str(error)), is_readable=False)
+            return self._record(part, loaded, model._failed(str(error)))
         except Exception as error:  # The caller must get a verdict, and it must not be ok.
             log.exception("A part could not be judged: %r", error)
             return self.refuse(part, f"It could not be judged: {error!r:.300}")
 
     def refuse(self, part: Part, cause: str) -> Answer:
         loaded = self.live.loaded
-        return self._record(part, loaded, loaded.model._failed(cause), is_readable=False)
+        return self._record(part, loaded, loaded.model._failed(cause))
 
-    def _record(self, part: Part, loaded: Loaded, result: Inspection, is_readable: bool) -> Answer:
+    def _record(
+        self, part: Part, loaded: Loaded, result: Inspection, image: Image.Image | None = None
+    ) -> Answer:
+        is_novel, window = loaded.drift.add(image, result) if image else (False, None)
         answer = result.to_dict() | {
             "part_id": part.part_id,
             "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
@@ -131,7 +141,29 @@ class Station:
             "milliseconds": round(1000 * (time.perf_counter() - part.arrived), 2),
         }
         row = answer | {"file": part.file, "file_stamp": part.file_stamp}
-        suffix = _SUFFIXES.get(part.format, f".{part.format.lower()}")
-        answer["logged"] = self.log.add(row, loaded.facts, part.content, suffix)
-        self.monitor.add(answer, result, part.content if is_readable else b"")
+        answer["logged"] = self.log.add(
+            row, loaded.facts, part.content, _suffix(part.format), is_novel
+        )
+        if window:
+            self.log.add_drift(answer | window.to_dict())
+        self.monitor.add(answer, result, part.content if image else b"", is_novel)
         return answer
+
+    def mark(self, image_sha256: str, verdict: TrueVerdict) -> bool:
+        """An operator's own verdict. False if that image is no longer held, or was never read."""
+        if not (content := self.monitor.image(image_sha256)):
+            parts = find_parts(self.log.folder, "", image_sha256)
+            kept = (p["image"] for p in parts if p["image"] and p["image_sha256"] == image_sha256)
+            if not (path := next(kept, None)):
+                return False
+            content = path.read_bytes()
+        try:
+            format_, _ = read_header(content)
+        except InputError:
+            return False
+        Marks(self.log.folder).add(content, _suffix(format_), verdict)
+        return True
+
+
+def _suffix(format_: str) -> str:
+    return _SUFFIXES.get(format_, f".{format_.lower()}")

@@ -1,1 +1,1 @@
-"""Where files are kept, and the locks on them."""
+"""Where files are kept, the locks on them, and who changed them."""

@@ -146,6 +146,12 @@ class Task(ABC):
         """Fields for the manifest."""
         return {}
 
+    def write_profile(
+        self, model: Callable[[], Any], splits: Mapping[str, Any], path: Path
+    ) -> None:
+        """Of the training images, to tell drift by."""
+        return
+
     def predict_unseen(self, model: Any, split: Any) -> Any:
         """On a dataset that the model was not trained on."""
         return self.predict(model, split)

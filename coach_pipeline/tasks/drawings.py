@@ -1,15 +1,15 @@
 """Pictures of results, as files."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from PIL import Image
 
 from coach_pipeline.contract.atomic import atomically
 from coach_pipeline.contract.errors import InputError
-from coach_pipeline.vision.drawing import shrunk
+from coach_pipeline.vision.drawing import contact_sheet, shrunk
 
-_MAX_SIDE = 1600
+_MAX_SIDE, _SHEET_SIDE = 1600, 320
 _COMMENT = b"Drawn by coach"
 
 
@@ -32,6 +32,12 @@ def write_drawing(
     if max(picture.size) > _MAX_SIDE:
         picture, _ = shrunk(picture, _MAX_SIDE)
     save_picture(draw(picture), path, quality=90)
+
+
+def save_sheet(pictures: Iterable[Image.Image], path: Path) -> None:
+    require_own_drawing(path)
+    small = [shrunk(picture, _SHEET_SIDE)[0] for picture in pictures]
+    save_picture(contact_sheet(small, columns=5, side=_SHEET_SIDE), path, quality=90)
 
 
 def save_picture(picture: Image.Image, path: Path, quality: int) -> Path:

@@ -1,15 +1,14 @@
 """A dataset's images, as a model reads them on the line."""
 
 import math
-from functools import partial
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
-from PIL import Image
-
-from coach_pipeline.runtime.image_model import Opener
-from coach_pipeline.runtime.image_reader import ImageReader
+from coach_pipeline.drift.reference import profile_of_samples
+from coach_pipeline.runtime.image_model import ImageModel
 from coach_pipeline.vision.frames import FrameLimits
-from coach_pipeline.vision.labels import Sample, Split
+from coach_pipeline.vision.labels import Split
 
 _MEASURED_IMAGES = 100
 
@@ -21,10 +20,5 @@ def describe_images(train: Split) -> dict[str, Any]:
     return {"bit_depth": train.bit_depth} | limits.as_fields()
 
 
-def opener(reader: ImageReader, sample: Sample) -> Opener:
-    """By the model's bit depth, which need not be this dataset's."""
-    return partial(_open, reader, sample)
-
-
-def _open(reader: ImageReader, sample: Sample) -> Image.Image:
-    return reader.open(sample.read(), sample.path)
+def write_profile(model: ImageModel, splits: Mapping[str, Split], path: Path) -> None:
+    profile_of_samples(model, splits["train"].samples, splits["valid"].samples).write(path)

@@ -13,7 +13,6 @@ from coach_pipeline.runtime.image_model import ImageModel
 from coach_pipeline.tasks.base import Assessment
 from coach_pipeline.tasks.intervals import Z, percent, share
 from coach_pipeline.tasks.options import Goal, RuleSettings
-from coach_pipeline.tasks.sample_images import opener
 from coach_pipeline.tasks.scores import Estimate, Objection
 from coach_pipeline.vision.labels import Split
 
@@ -29,7 +28,7 @@ class Verdicts:
     is_rejected: NDArray[np.bool_]
 
     def with_frame_checks(self, model: ImageModel, split: Split) -> "Verdicts":
-        is_error = [bool(model._fault(opener(model._reader, sample)())) for sample in split.samples]
+        is_error = [bool(model._fault(model._reader.opener(sample)())) for sample in split.samples]
         return Verdicts(self.is_faulty, self.is_rejected | is_error)
 
     def counts(self, name: str) -> tuple[int, int]:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from coach_pipeline.vision.components import Component
-from coach_pipeline.vision.detections import Detections
+from coach_pipeline.vision.detections import EMBEDDING, Detections
 from coach_pipeline.vision.detector_graph import ModelClass, Outputs
 from coach_pipeline.vision.masks import encode_window
 
@@ -75,6 +75,7 @@ def decode(
         category_ids=tuple(class_.id for class_ in found),
         image_size_wh=size_wh,
         mask_rles=tuple(rles) if has_masks else None,
+        _embedding=outputs.get(EMBEDDING),
     )
 
 

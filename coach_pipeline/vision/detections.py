@@ -16,6 +16,8 @@ from coach_pipeline.vision.masks import Rle, decode_mask, mask_area
 if TYPE_CHECKING:
     import pandas as pd
 
+EMBEDDING = "embedding"  # A graph's output that describes the whole image, to tell drift by.
+
 Id = int | str
 Rows = slice | Sequence[int] | NDArray[Any]
 
@@ -40,6 +42,7 @@ class Detections:
     mask_rles: tuple[Rle, ...] | None = None
     truncated: bool = False  # There were more than `max_detections`.
     _bit_depth: int | None = field(default=None, repr=False)  # The model's, for `draw`.
+    _embedding: NDArray[np.float32] | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         count = len(self.scores)

@@ -34,6 +34,7 @@ class Inspection(ABC):
     model_version: int | None = None  # None for a run's model.
     model_sha256: str | None = None
     _bit_depth: int | None = field(default=None, repr=False)
+    _embedding: NDArray[np.float32] | None = field(default=None, repr=False)
 
     @property
     @abstractmethod

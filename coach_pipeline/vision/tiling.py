@@ -68,6 +68,7 @@ def join_tiles(
     objects = list(islice(pieces.objects(scores >= floors), min(limit, len(scores))))
     firsts = [rows[0] for rows in objects]
     hulls = [[*boxes[rows, :2].min(axis=0), *boxes[rows, 2:].max(axis=0)] for rows in objects]
+    embeddings = [one._embedding for one in found if one._embedding is not None]
     masks = None
     if found[0].mask_rles is not None:
         placed = ([(rles[row], tiles[owners[row]]) for row in rows] for rows in objects)
@@ -79,6 +80,7 @@ def join_tiles(
         category_ids=tuple(ids[row] for row in firsts),
         image_size_wh=size_wh,
         mask_rles=masks,
+        _embedding=np.mean(embeddings, axis=0) if embeddings else None,
     )
 
 

@@ -14,7 +14,8 @@ import pytest
 from benchmarks.line import Client, Server
 from coach_pipeline import ModelError, load_model
 from coach_pipeline.serving.hot_folder import SETTLE_SECONDS
-from coach_pipeline.serving.part_log import PartLog, find_parts
+from coach_pipeline.serving.log_history import find_parts
+from coach_pipeline.serving.part_log import PartLog
 from tests.support.helpers import coach, hashes_below, run, wait_until
 
 

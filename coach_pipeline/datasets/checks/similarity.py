@@ -92,6 +92,12 @@ def resembling(hashes: PerceptualHashes, wanted: PerceptualHashes, least: float)
     return rows
 
 
+def alike_to(one: PerceptualHashes, hashes: PerceptualHashes) -> NDArray[np.bool_]:
+    """For each row, whether it is a near-duplicate of the one picture."""
+    turned = _unit_vectors(np.concatenate(list(_orientations(one))))
+    return np.asarray((_unit_vectors(hashes) @ turned.T).max(axis=1) >= MIN_SIMILARITY)
+
+
 def _unit_vectors(hashes: PerceptualHashes) -> NDArray[np.float32]:
     vectors = hashes.reshape(-1, _KEPT**2).astype(np.float32)
     vectors[:, 0] = 1  # It is otherwise 0. With this, two blank pictures are alike too.

@@ -1,7 +1,7 @@
 """Labels as folders: each image has one class, as a box over all of it."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 
 from coach_pipeline.datasets.formats import parts
 from coach_pipeline.datasets.formats.mask_files import find_masks, read_values
@@ -18,9 +18,20 @@ _WHOLE = (0.0, 0.0, 1.0, 1.0)
 
 def read(tree: Tree, good: Collection[str], is_kept: Callable[[str], object]) -> list[Part]:
     masks = find_masks(tree)
+    folders = class_folders((image for image in tree.images if image not in masks), good)
+    return parts_of(tree, folders, is_kept, masks)
+
+
+def parts_of(
+    tree: Tree,
+    folders: Mapping[str, str],
+    is_kept: Callable[[str], object] = bool,
+    masks: Mapping[str, str | None] | None = None,
+) -> list[Part]:
+    """`folders` gives each folder's class, and `masks` each mask's image."""
+    masks = masks or {}
     mask_of = {image: mask for mask, image in masks.items() if image}
     images = [image for image in tree.images if image not in masks]
-    folders = class_folders(images, good)
     try:
         names = {folder: name and parts.class_name(name) for folder, name in folders.items()}
     except ValueError as error:
@@ -49,5 +60,6 @@ def read(tree: Tree, good: Collection[str], is_kept: Callable[[str], object]) ->
         entries[split_of_folder(folder_of(image))].append(entry)
     categories = [Category(id_, name) for id_, name in enumerate(classes, start=1)]
     return [
-        Part(split, split or "", categories, e, is_normalised=True) for split, e in entries.items()
+        Part(split, split or "", categories, e, is_normalised=True, has_own_ids=False)
+        for split, e in entries.items()
     ]

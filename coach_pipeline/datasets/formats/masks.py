@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from coach_pipeline.datasets.formats import parts
 from coach_pipeline.datasets.formats.mask_files import COLOUR, read_values
-from coach_pipeline.datasets.formats.parts import MAX_OBJECTS, Category, Entry, Label, Part
+from coach_pipeline.datasets.formats.parts import MAX_OBJECTS, ClassNames, Entry, Label, Part
 from coach_pipeline.datasets.index.folder_names import class_folders, is_in_good_folder
 from coach_pipeline.datasets.index.split_names import split_of_folder
 from coach_pipeline.datasets.index.tree import Tree, folder_of, name_of
@@ -42,10 +42,7 @@ def read(tree: Tree, masks: dict[str, str | None]) -> list[Part]:
 
     every = [entry for found in entries.values() for entry in found]
     _warn_of_bare(tree, [entry.file for entry in every if entry.origin == entry.file])
-    categories = _name_classes([entry for entry in every if entry.labels], list(values))
-    for found in entries.values():
-        parts.name_by_stem(found)
-    return [Part(split, folder_of(e[0].origin), categories, e) for split, e in entries.items()]
+    return _name_classes([entry for entry in every if entry.labels], list(values)).parts(entries)
 
 
 def regions(tree: Tree, file: str, pixels: NDArray[np.int32]) -> Iterator[tuple[int, Pixels]]:
@@ -73,7 +70,7 @@ def _objects(where: Pixels, category: int) -> Iterator[Label]:
         yield Label(category, box, encode_window(mask, (left, top), size))
 
 
-def _name_classes(labelled: list[Entry], values: list[int]) -> list[Category]:
+def _name_classes(labelled: list[Entry], values: list[int]) -> ClassNames:
     """By value. Black and white masks take their folder's name, if there are several."""
     folders = class_folders(entry.file for entry in labelled)
 
@@ -82,11 +79,11 @@ def _name_classes(labelled: list[Entry], values: list[int]) -> list[Category]:
             return parts.class_name(folders[folder_of(entry.file)] or DEFECT)
         return f"colour_{value ^ COLOUR:06x}" if value & COLOUR else f"class_{value}"
 
-    named = [(label, name(e, values[label.category])) for e in labelled for label in e.labels]
-    names = sorted({name for _, name in named})
-    for label, its_name in named:
-        label.category = names.index(its_name)
-    return [Category(id_, name) for id_, name in enumerate(names, start=1)]
+    names = ClassNames()
+    for entry in labelled:
+        for label in entry.labels:
+            label.category = names.place(name(entry, values[label.category]))
+    return names
 
 
 def _warn_of_bare(tree: Tree, images: list[str]) -> None:

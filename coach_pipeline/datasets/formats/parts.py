@@ -47,6 +47,7 @@ class Part:
     categories: list[Category]
     entries: list[Entry]
     is_normalised: bool = False  # Coordinates are shares of the image's sides.
+    has_own_ids: bool = True  # Otherwise coach has numbered the classes.
 
 
 def labelled_files(parts: Iterable[Part]) -> set[str]:
@@ -127,4 +128,7 @@ class ClassNames:
             for label in (label for entry in found for label in entry.labels):
                 label.category = places[label.category]
         categories = [Category(id_, name) for id_, name in enumerate(names, start=1)]
-        return [Part(s, folder_of(e[0].origin), categories, e) for s, e in entries.items()]
+        return [
+            Part(s, folder_of(e[0].origin), categories, e, has_own_ids=False)
+            for s, e in entries.items()
+        ]

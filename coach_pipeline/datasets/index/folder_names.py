@@ -23,6 +23,11 @@ def is_good_name(name: str, others: Collection[str] = ()) -> bool:
     return bool(_GOOD.fullmatch(_letters(name))) or folded(name) in map(folded, others)
 
 
+def is_faulty_name(name: str) -> bool:
+    """One that says no more than that a part is faulty."""
+    return bool(_FAULTY.fullmatch(_letters(name)))
+
+
 def is_in_good_folder(image: str) -> bool:
     return any(map(is_good_name, folder_of(image).split("/")))
 
@@ -41,7 +46,7 @@ def class_folders(images: Iterable[str], good: Collection[str] = ()) -> dict[str
         len(names := {name for each in steps.values() for name in each[depth : depth + 1] or [""]})
         == 1
     ):
-        if not (name := names.pop()) or _FAULTY.fullmatch(_letters(name)):
+        if not (name := names.pop()) or is_faulty_name(name):
             break
         depth += 1
     depths = (

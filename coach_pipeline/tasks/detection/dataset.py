@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -30,6 +30,7 @@ class ImageDataset:
     _folder: Path
     _format: str | None
     _input_size: int | None
+    _hashes: dict[str, bytes] = field(default_factory=dict, repr=False)
 
     @classmethod
     def validate(cls, folder: str | os.PathLike[str], **options: Any) -> Self:
@@ -45,7 +46,12 @@ class ImageDataset:
         reader = Reader(folder, list_files(folder), read_options)
         reader.problems.raise_errors()
         return cls(
-            reader.labels, reader.problems, folder, reader.format, read_options.stretched_size
+            reader.labels,
+            reader.problems,
+            folder,
+            reader.format,
+            read_options.stretched_size,
+            reader.hashes,
         )
 
     @property
@@ -106,6 +112,8 @@ def check(folder: Path, read_options: ReadOptions = ReadOptions()) -> dict[str, 
         read_options.input_size,
         read_options.tile_size,
         read_options.max_objects,
+        [one.content_key for one in read_options.corrections],
+        list(read_options.known_ids.items()),
     ]
     key = json_sha256([*inputs, cache.rules_version()])
     if (kept := _Checked.read_or_none(path)) and kept.key == key:

@@ -28,6 +28,9 @@ class FileDetections:
         self.errors: list[str] = []  # An unreadable image is left out.
 
     def __iter__(self) -> Iterator[tuple[str, Detections]]:
+        return ((one.name, found) for one, found in self.with_inputs())
+
+    def with_inputs(self) -> Iterator[tuple[Input, Detections]]:
         for one, found in self._inputs.with_results(self._detect_all):
             if isinstance(one.source, InputError):
                 found = one.source
@@ -38,7 +41,7 @@ class FileDetections:
             self.truncated += found.truncated
             self.categories.update(zip(found.category_ids, found.labels.tolist(), strict=True))
             self._inputs.draw(one, found.draw, found._bit_depth)
-            yield one.name, found
+            yield one, found
 
     def _detect_all(self, inputs: Iterable[Input]) -> Iterator[Detections | InputError]:
         request = self._request

@@ -6,7 +6,6 @@ from typing import Any
 
 from coach_pipeline.contract.errors import InputError, ModelError
 from coach_pipeline.runtime.engine import Engine
-from coach_pipeline.tasks.sample_images import opener
 from coach_pipeline.vision.detections import Detections, Id
 from coach_pipeline.vision.labels import Sample, Split
 
@@ -42,7 +41,7 @@ def detect_samples(
     engine: Engine, prompts: Sequence[str], limit: int, samples: Sequence[Sample]
 ) -> Iterator[Detections]:
     batch = engine.encode_prompts(tuple(prompts), 0.0, limit)
-    for found in engine.detect((opener(engine.reader, sample), batch) for sample in samples):
+    for found in engine.detect((engine.reader.opener(sample), batch) for sample in samples):
         if isinstance(found, InputError):
             raise found
         yield found

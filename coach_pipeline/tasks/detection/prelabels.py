@@ -1,16 +1,33 @@
 """Detections as first labels, for a person to correct."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
-from coach_pipeline.contract.errors import InputError
+import numpy as np
+import shapely
+
+from coach_pipeline.contract.errors import InputError, ModelError
+from coach_pipeline.drift.measures import texture
+from coach_pipeline.drift.reference import find_profile
 from coach_pipeline.runtime.detector import DetectorModel
 from coach_pipeline.runtime.prompts import prompt_texts
+from coach_pipeline.storage.outputs import MODEL_LABELLED
 from coach_pipeline.tasks.base import PredictRequest
 from coach_pipeline.tasks.detection.outputs import FileDetections
 from coach_pipeline.vision.detections import Detections
 from coach_pipeline.vision.detector_graph import NO_LIMIT
+from coach_pipeline.vision.masks import Rle, decode_mask
+
+_NOVEL = 5  # An image unlike anything seen counts as this many doubtful detections, or more.
+_OUTLINE_PIXELS = 0.9  # How far a polygon may stray from its mask, to have fewer corners.
+
+
+class Prelabelled(NamedTuple):
+    name: str
+    found: Detections
+    uncertainty: float | None = None
 
 
 def prelabel(
@@ -24,43 +41,66 @@ def prelabel(
     floor = min(threshold_of.values()) / 2  # Near misses count towards an image's uncertainty.
     everything = replace(request, min_confidence=floor, max_detections=NO_LIMIT)
     detections = FileDetections(model._stream, everything, root=request.paths[0])
-    labelled = [_label(name, found, threshold_of) for name, found in detections]
-    return _as_coco(labelled, list(threshold_of), list(names or threshold_of)), detections.errors
+    known, images = None, []
+    with suppress(ModelError):  # An untuned model has seen nothing to compare with.
+        known = None if names else find_profile(model).neighbours
+    for one, found in detections.with_inputs():
+        novelty = 0.0
+        if known:
+            embedding = found._embedding
+            embedding = texture(one.open(model._reader)) if embedding is None else embedding
+            novelty = float(known.novelty(known.project(embedding[None]))[0])
+        images.append(_label(one.name, found, threshold_of, novelty))
+    images.sort(key=lambda image: -(image.uncertainty or 0))
+    labels = list(threshold_of)
+    return as_coco(model, images, labels, names or labels), detections.errors
 
 
-def _label(name: str, found: Detections, threshold_of: Mapping[str, float]) -> dict[str, Any]:
+def _label(
+    name: str, found: Detections, threshold_of: Mapping[str, float], novelty: float
+) -> Prelabelled:
     """Its uncertainty is about how many of its detections could have gone the other way."""
-    objects, uncertainty = [], 0.0
-    for label, result in zip(found.labels.tolist(), found.to_coco(), strict=True):
-        threshold = threshold_of[label]
-        uncertainty += max(1 - abs(result["score"] - threshold) / (threshold / 2 or 1), 0)
-        if result["score"] >= threshold:
-            objects.append((label, result["bbox"], result["score"]))
-    width, height = found.image_size_wh
-    size = {"width": width, "height": height}
-    return {"file_name": name, **size, "uncertainty": round(uncertainty, 3), "objects": objects}
+    thresholds = np.array([threshold_of[label] for label in found.labels.tolist()], np.float32)
+    nearness = 1 - abs(found.scores - thresholds) / np.where(thresholds, thresholds / 2, 1)
+    uncertainty = float(nearness.clip(min=0).sum()) + _NOVEL * novelty * (novelty > 1)
+    return Prelabelled(name, found[found.scores >= thresholds], round(uncertainty, 3))
 
 
-def _as_coco(
-    images: list[dict[str, Any]], labels: Sequence[str], names: Sequence[str]
+def as_coco(
+    model: DetectorModel, images: Sequence[Prelabelled], labels: Sequence[str], names: Sequence[str]
 ) -> dict[str, Any]:
-    """As both CVAT and Label Studio take it: boxes alone, and every id a number from 1."""
-    images.sort(key=lambda image: -image["uncertainty"])
-    annotations: list[dict[str, Any]] = []
-    for id_, image in enumerate(images, start=1):
-        image["id"] = id_
-        for label, box, score in image.pop("objects"):
-            annotations.append(
-                {
-                    "id": len(annotations) + 1,
-                    "image_id": id_,
-                    "category_id": labels.index(label) + 1,
-                    "bbox": box,
-                    "area": round(box[2] * box[3], 2),
-                    "segmentation": [],
-                    "iscrowd": 0,
-                    "score": score,
-                }
-            )
-    categories = [{"id": n, "name": name, "supercategory": ""} for n, name in enumerate(names, 1)]
-    return {"licenses": [], "categories": categories, "images": images, "annotations": annotations}
+    """As both CVAT and Label Studio take it: masks as polygons, and every id a number from 1."""
+    listed, annotations = [], list[dict[str, Any]]()
+    for id_, (name, found, uncertainty) in enumerate(images, start=1):
+        width, height = found.image_size_wh
+        listed.append({"id": id_, "file_name": name, "width": width, "height": height})
+        listed[-1] |= {} if uncertainty is None else {"uncertainty": uncertainty}
+        for one, result, area in zip(found, found.to_coco(id_), found.areas.tolist(), strict=True):
+            own = {
+                "id": len(annotations) + 1,
+                "category_id": labels.index(one.label) + 1,
+                "area": round(area, 2),
+                "segmentation": polygons_of(one.mask_rle) if one.mask_rle else [],
+                "iscrowd": 0,
+            }
+            annotations.append(result | own)
+    manifest = model.sessions.folder.manifest
+    source = f"{manifest.recipe}, {manifest.weights_sha256!s:.12}"
+    return {
+        "info": {"description": f"{MODEL_LABELLED} Check every box.", "model": source},
+        "licenses": [],
+        "categories": [{"id": n, "name": c, "supercategory": ""} for n, c in enumerate(names, 1)],
+        "images": listed,
+        "annotations": annotations,
+    }
+
+
+def polygons_of(rle: Rle) -> list[list[float]]:
+    """The outline of each piece, the largest first. COCO's polygons cannot have holes."""
+    rows, columns = np.nonzero(np.diff(decode_mask(rle), prepend=False, append=False))
+    runs = shapely.box(columns[::2], rows[::2], columns[1::2], rows[::2] + 1)
+    pieces = sorted(shapely.get_parts(shapely.union_all(runs)), key=lambda piece: -piece.area)
+    return [
+        shapely.get_coordinates(piece.exterior.simplify(_OUTLINE_PIXELS))[:-1].ravel().tolist()
+        for piece in pieces
+    ]

@@ -24,7 +24,7 @@ from coach_pipeline.tasks.detection.previews import write_previews
 from coach_pipeline.tasks.detection.synthetic import write_synthetic_scratches
 from coach_pipeline.tasks.options import EvaluationOptions, Goal, RuleSettings
 from coach_pipeline.tasks.reference import check_outputs
-from coach_pipeline.tasks.sample_images import describe_images
+from coach_pipeline.tasks.sample_images import describe_images, write_profile
 from coach_pipeline.tasks.scores import Scores
 from coach_pipeline.tasks.verdict_lines import write_verdicts
 from coach_pipeline.tasks.verdicts import require_known_classes
@@ -70,6 +70,11 @@ class DetectionTask(Task):
             "max_detections": max(splits[name].detection_limit for name in ("train", "valid")),
             "image_sizes": [sizes.min(axis=0).tolist(), sizes.max(axis=0).tolist()],
         } | describe_images(splits["train"])
+
+    def write_profile(
+        self, model: Callable[[], Any], splits: Mapping[str, Any], path: Path
+    ) -> None:
+        write_profile(model(), splits, path)
 
     def check_rules(self, data: dataset.ImageDataset | Split, rules: RuleSettings) -> None:
         require_known_classes(rules, data.classes)

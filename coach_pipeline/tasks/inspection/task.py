@@ -20,7 +20,7 @@ from coach_pipeline.tasks.inspection.dataset import SortedDataset
 from coach_pipeline.tasks.inspection.parts import MIN_AUROC, Parts, Predictions
 from coach_pipeline.tasks.options import EvaluationOptions, Goal
 from coach_pipeline.tasks.reference import check_outputs
-from coach_pipeline.tasks.sample_images import describe_images, opener
+from coach_pipeline.tasks.sample_images import describe_images, write_profile
 from coach_pipeline.tasks.scores import Estimate, Objection, Scores, Threshold
 from coach_pipeline.tasks.verdict_lines import write_verdicts
 from coach_pipeline.tasks.verdicts import (
@@ -89,8 +89,13 @@ class InspectionTask(Task):
     def describe_data(self, splits: Mapping[str, SortedSplit]) -> dict[str, Any]:
         return describe_images(splits["train"])
 
+    def write_profile(
+        self, model: Callable[[], Any], splits: Mapping[str, Any], path: Path
+    ) -> None:
+        write_profile(model(), splits, path)
+
     def predict(self, model: Inspector[Any], split: SortedSplit) -> Predictions:
-        results = model._stream(opener(model._reader, sample) for sample in split.samples)
+        results = model._stream(model._reader.opener(sample) for sample in split.samples)
         return [
             {"file_name": sample.file_name, "score": result.score}
             | {"patch_map": result._patch_map.astype(float).round(4).tolist()}

@@ -14,6 +14,7 @@ from transformers import Dinov2Model
 from coach_pipeline.contract import files, reference
 from coach_pipeline.contract.hashes import json_sha256
 from coach_pipeline.contract.recipes.patches import PatchParams
+from coach_pipeline.vision.detections import EMBEDDING
 from coach_pipeline.vision.labels import Sample, SortedImages
 from coach_pipeline.vision.patch_grid import InspectorDescription, PatchGrid
 from coach_trainer.cache import open_store
@@ -44,11 +45,12 @@ class PatchModel(nn.Module, ABC):
         self.register_buffer("suspects", torch.full((SUSPECTS, 3), -1.0))
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
-        return self.head(self.backbone(images) - self.mean)
+        centred = self.backbone(images) - self.mean
+        return *self.head(centred), centred.mean(dim=(1, 2))
 
     @abstractmethod
     def head(self, centred: Tensor) -> tuple[Tensor, ...]:
-        """From (batch, rows, columns, width) to the graph's outputs."""
+        """From (batch, rows, columns, width) to the graph's outputs, but for the embedding."""
 
 
 class PatchTrainer(FittedTrainer):
@@ -99,8 +101,9 @@ class PatchTrainer(FittedTrainer):
         model, session, names = self.model, self.session, self.train.classes
         images = [self._pixels(sample) for sample in self._valid.samples[: reference.IMAGES]]
         rewrites = {name: REWRITES[name] for name in precisions_of(session)}
+        outputs = *model.outputs, EMBEDDING
         export_image_graph(
-            session, model, model.forward, images, model.outputs, rewrites, "batch height width"
+            session, model, model.forward, images, outputs, rewrites, "batch height width"
         )
         suspects = [
             {"row": int(row), "score": round(score, 5), "class": names[int(label)]}

@@ -29,11 +29,19 @@ class Candidates(NamedTuple):
     prototypes: Tensor | None  # (batch, prototypes, height, width)
     points: Tensor  # (points, 2): x and y in the input's pixels.
     strides: Tensor  # (points, 1)
+    maps: tuple[list[Tensor], list[Tensor]] = ([], [])  # The backbone's, and the pyramid's.
 
     def boxes(self) -> Tensor:
         """Corners, in the input's pixels."""
         distances = (self.log_distances.clamp(max=_MAX_LOG_DISTANCE).exp() - REACH) * self.strides
         return torch.cat([self.points - distances[..., :2], self.points + distances[..., 2:]], -1)
+
+    def embedding(self) -> Tensor:
+        """Of each whole image. Means describe its surface, and maxima any small defect."""
+        backbone, levels = self.maps
+        pooled = [functional.avg_pool2d(x, x.shape[2:]) for x in (*backbone, *levels)]
+        pooled += [functional.max_pool2d(x, x.shape[2:]) for x in levels]
+        return torch.cat(pooled, dim=1).flatten(1).float()
 
 
 def _conv(
@@ -129,6 +137,7 @@ class Network(nn.Module):
             located[..., 4:] if self.mask_prototypes else None,
             self.mask_prototypes(finest, fine, levels[0]) if self.mask_prototypes else None,
             *_grid(images.shape[2], images.shape[1], images.device),
+            ([fine, *maps], levels),
         )
 
     def fold_norms(self) -> None:
@@ -142,11 +151,11 @@ class Network(nn.Module):
                         module[0], module[1] = fuse_conv_bn_eval(conv, norm), nn.Identity()
 
     def detect(self, images: Tensor) -> tuple[Tensor, ...]:
-        """The graph's outputs."""
+        """The graph's outputs. The embedding comes last."""
         found: Candidates = self(images)
         size = torch.tensor([images.shape[2], images.shape[1]] * 2, device=images.device)
         outputs = found.logits.sigmoid(), found.boxes() / size, found.coefficients, found.prototypes
-        return tuple(output for output in outputs if output is not None)
+        return *(output for output in outputs if output is not None), found.embedding()
 
 
 def _grid(width: int, height: int, device: torch.device) -> tuple[Tensor, Tensor]:

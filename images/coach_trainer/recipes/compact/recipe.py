@@ -18,6 +18,7 @@ from coach_pipeline.contract import files, reference
 from coach_pipeline.contract.events import Notice
 from coach_pipeline.contract.recipes.compact import CompactParams
 from coach_pipeline.vision import dense_graph
+from coach_pipeline.vision.detections import EMBEDDING
 from coach_pipeline.vision.detector_graph import DEFAULT_THRESHOLD, DetectorDescription, ModelClass
 from coach_pipeline.vision.labels import LabelledImages, Sample
 from coach_trainer.cache import open_store
@@ -122,7 +123,7 @@ class CompactTrainer(RecipeTrainer):
     @torch.no_grad()
     def export(self) -> dict[str, Any]:
         first = (next(self._inputs(s))[1] for s in self._valid.samples[: reference.IMAGES])
-        outputs = dense_graph.OUTPUTS[: 4 if self._plan.has_masks else 2]
+        outputs = *dense_graph.OUTPUTS[: 4 if self._plan.has_masks else 2], EMBEDDING
         model, device = self.model, self._session.device
         model.fold_norms()
         # Not int8 by default: it was no faster than fp32, whose layout suits small filters.

@@ -63,7 +63,7 @@ def _outputs(
 ) -> Iterator[tuple[Tile, Outputs]]:
     for tile, pixels in description.inputs(sample.open(session.host_root)):
         session.lifeline.check()
-        values = model.detect(torch.from_numpy(pixels)[None].to(session.device))
+        *values, _ = model.detect(torch.from_numpy(pixels)[None].to(session.device))
         if not all(value.isfinite().all() for value in values):
             raise TrainingError(
                 f"The model's output for {sample.file_name} became NaN or infinite. "

@@ -1,0 +1,92 @@
+"""`coach drift`."""
+
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from coach_pipeline.cli import common
+from coach_pipeline.cli.common import Command, json_option, print_result, say
+from coach_pipeline.contract.errors import InputError, ModelError
+
+if TYPE_CHECKING:
+    from coach_pipeline.drift.profile import Profile
+    from coach_pipeline.runtime.image_model import ImageModel
+
+_SHOWN = 10
+
+
+@click.command(cls=Command)
+@click.argument("model_dir", type=Path)
+@click.argument("paths", metavar="IMAGES...", nargs=-1, required=True, type=Path)
+@click.option("--reference", type=Path, metavar="DIR", help="Default: the model's training images.")
+@click.option("--draw", type=Path, metavar="DIR", help="Save a sheet of the most unlike images.")
+@common.device_option
+@json_option
+def drift(
+    model_dir: Path,
+    paths: Sequence[Path],
+    reference: Path | None,
+    draw: Path | None,
+    device: str,
+    as_json: bool,
+) -> None:
+    """Say whether IMAGES are still like those that the model was trained on, and what has changed.
+
+    MODEL_DIR is a model's folder, or a dataset's name for its current model.
+    """
+    from coach_pipeline.cli.progress import display
+    from coach_pipeline.drift.detector import DriftDetector
+    from coach_pipeline.drift.measures import measure_all
+    from coach_pipeline.runtime.image_model import ImageModel
+    from coach_pipeline.tasks.base import PredictRequest
+    from coach_pipeline.tasks.drawings import save_sheet
+    from coach_pipeline.tasks.inputs import Inputs
+
+    recipe, model = common.open_model(model_dir, device)
+    if not isinstance(model, ImageModel):
+        raise ModelError(f"A model of {recipe.name} takes no images, so it has no drift.")
+    errors, names, measured = [], [], []
+    with display() as show, common.gpu_reserved(device, "coach drift", show):
+        inputs = Inputs(PredictRequest(paths, "jsonl", draw=draw, emit=show))
+        detector = DriftDetector(model, _profile(model, reference))
+        for one, result in inputs.with_results(
+            lambda all_: measure_all(model, (partial(one.open, model._reader) for one in all_))
+        ):
+            if isinstance(result, InputError):
+                errors.append(str(result))
+            else:
+                names.append((one.path, one.position))
+                measured.append(result)
+    found = detector.compare(measured)
+    rows = found.novelty.argsort(kind="stable")[::-1][:_SHOWN].tolist()
+    unlike: list[dict[str, Any]] = [
+        {"file": names[row][0], **names[row][1], "novelty": round(float(found.novelty[row]), 3)}
+        for row in rows
+    ]
+    stills = [one["file"] for one in unlike if "frame" not in one]
+    if draw and stills:
+        save_sheet(map(model._reader.open, stills), draw / "most_unlike.jpg")
+    lines = [f"{'Drift. ' * bool(found.changes)}{found.message}", ""]
+    lines += ["The most unlike, where over 1 is unlike anything seen:"] * bool(unlike)
+    lines += [f"{one['novelty']:6.2f}  {one['file']}" for one in unlike]
+    for error in errors:
+        say(f"Error: {error}")
+    fields = {"ok": not errors, **found.to_dict(), "most_unlike": unlike, "errors": errors}
+    print_result(fields, "\n".join(lines).strip(), as_json)
+    if errors:
+        raise SystemExit(1)
+
+
+def _profile(model: "ImageModel", reference: Path | None) -> "Profile":
+    from coach_pipeline.datasets.index.listing import find_images
+    from coach_pipeline.drift.profile import Profile
+    from coach_pipeline.drift.reference import find_profile
+
+    if not reference:
+        return find_profile(model)
+    openers = [partial(model._reader.open, path) for path in find_images([reference])]
+    held_out = openers[2::3]
+    return Profile.of(model, [one for one in openers if one not in held_out], held_out)

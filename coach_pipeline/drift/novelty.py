@@ -1,0 +1,77 @@
+"""How far an image's embedding lies from those of the training images."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+
+from coach_pipeline.drift.measures import Floats
+
+_AXES, _NEAREST, _AROUND = 64, 3, 10
+_USUAL = 0.97  # This share of unchanged images has a novelty of 1 or less.
+_MIN_HELD_OUT = 10
+_TINY = 1e-6
+
+
+def distances(some: Floats, others: Floats) -> Floats:
+    squares = np.square(some).sum(axis=1)[:, None] + np.square(others).sum(axis=1)
+    return np.asarray(np.sqrt((squares - 2 * some @ others.T).clip(min=0)), np.float32)
+
+
+@dataclass(frozen=True)
+class Neighbours:
+    """The known images, as points along their embeddings' principal axes."""
+
+    mean: Floats
+    scale: Floats
+    axes: Floats  # (width, axes)
+    points: Floats  # (images, axes + 1). The last coordinate is the distance from the axes.
+    limit: Floats  # One number.
+
+    @classmethod
+    def fit(cls, train: Floats, held_out: Floats) -> Self:
+        """Held-out images show how far an unchanged one lies, and are then known too."""
+        mean, spread = train.mean(axis=0), train.std(axis=0)
+        scale = spread + 0.1 * np.median(spread) + _TINY  # So that a dead channel stays quiet.
+        count = min(_AXES, max(len(train) // 4, 1))
+        axes = np.linalg.svd((train - mean) / scale, full_matrices=False)[2][:count].T
+        unit = np.ones((), np.float32)
+        space = cls(mean, scale, axes.astype(np.float16).astype(np.float32), train[:0], unit)
+        known = replace(space, points=space.project(train))
+        limits = [np.quantile(known._novelty(known._between), _USUAL)]
+        if len(held_out) >= _MIN_HELD_OUT:
+            limits.append(np.quantile(known.novelty(space.project(held_out)), _USUAL))
+        everything = space.project(np.concatenate([train, held_out]))
+        return replace(space, points=everything, limit=unit * max(*limits, _TINY))
+
+    def project(self, embeddings: Floats) -> Floats:
+        standard = (embeddings - self.mean) / self.scale
+        along = standard @ self.axes
+        off = np.sqrt((np.square(standard).sum(axis=1) - np.square(along).sum(axis=1)).clip(min=0))
+        return np.column_stack([along, off]).astype(np.float32)
+
+    def novelty(self, points: Floats) -> Floats:
+        """Over 1 for an image that lies further out than nearly all unchanged ones."""
+        return self._novelty(distances(points, self.points))
+
+    @cached_property
+    def spacing(self) -> float:
+        """The usual distance from a known image to its nearest other."""
+        return max(float(np.median(self._between.min(axis=1))), _TINY)
+
+    @cached_property
+    def _between(self) -> Floats:
+        between = distances(self.points, self.points)
+        np.fill_diagonal(between, between.max())
+        return between
+
+    @cached_property
+    def _sparseness(self) -> Floats:
+        return np.sort(self._between, axis=1)[:, : _AROUND // 2].mean(axis=1) + _TINY
+
+    def _novelty(self, to_known: Floats) -> Floats:
+        """A distance counts for more where the known images lie close together."""
+        order = np.argsort(to_known, axis=1)[:, :_AROUND]
+        nearest = np.take_along_axis(to_known, order[:, :_NEAREST], axis=1).mean(axis=1)
+        return np.asarray(nearest / np.sqrt(self._sparseness[order].mean(axis=1)) / self.limit)

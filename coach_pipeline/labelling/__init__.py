@@ -1,0 +1,1 @@
+"""From the line's images to the next model's labels: review batches and their corrections."""

@@ -1,0 +1,36 @@
+"""Writes a batch's images with their pre-labels: as COCO, or sorted into class folders."""
+
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+
+from coach_pipeline.contract.json_files import write_json
+from coach_pipeline.runtime.detector import DetectorModel
+from coach_pipeline.runtime.image_model import ImageModel
+from coach_pipeline.runtime.inspectors import Inspector
+from coach_pipeline.tasks.detection.prelabels import Prelabelled, as_coco
+
+COCO_FILE = "prelabels.coco.json"
+
+
+def write_prelabels(model: ImageModel, images: Mapping[str, Path], folder: Path) -> None:
+    if isinstance(model, DetectorModel):
+        (folder / "images").mkdir()
+        copies = [shutil.copyfile(path, folder / "images" / name) for name, path in images.items()]
+        found = zip(images, model.infer_batch(copies), strict=True)
+        coco = as_coco(model, [Prelabelled(*pair) for pair in found], model.classes, model.classes)
+        write_json(folder / COCO_FILE, coco)
+        return
+    assert isinstance(model, Inspector)
+    good = model.description.good_classes
+    for name in (*model.classes, *(["nok"] if model.classes == good else [])):
+        (folder / _folder_name(name)).mkdir(exist_ok=True)  # An empty one too, to move images to.
+    for name, path in images.items():
+        result = model.infer(path)
+        class_ = result.label or (good[0] if result.verdict == "ok" else "nok")
+        shutil.copyfile(path, folder / _folder_name(class_) / name)
+
+
+def _folder_name(class_name: str) -> str:
+    """`rename` can give a class any name."""
+    return class_name.replace("/", "_").replace("\0", "_").lstrip(".") or "_"

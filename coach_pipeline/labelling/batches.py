@@ -1,0 +1,188 @@
+"""A review batch: the images most worth labelling, with a model's first labels."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from coach_pipeline.contract.atomic import atomically
+from coach_pipeline.contract.errors import InputError, ModelError
+from coach_pipeline.contract.events import Notice, Progress
+from coach_pipeline.contract.hashes import file_sha256, json_sha256
+from coach_pipeline.contract.stored import Stored
+from coach_pipeline.datasets.checks import similarity
+from coach_pipeline.datasets.index.listing import find_images
+from coach_pipeline.drift.detector import DriftDetector
+from coach_pipeline.drift.measures import Measures, measure_all
+from coach_pipeline.drift.reference import find_profile, profile_of_samples
+from coach_pipeline.execution.device_queue import acquire_device
+from coach_pipeline.labelling import pool
+from coach_pipeline.labelling.batch_files import write_prelabels
+from coach_pipeline.labelling.selection import choose
+from coach_pipeline.pipeline.project import Project
+from coach_pipeline.recipes.catalogue import find_recipe
+from coach_pipeline.runtime.image_model import ImageModel
+from coach_pipeline.runtime.session import Sessions
+from coach_pipeline.storage.locks import holding
+from coach_pipeline.storage.outputs import (
+    MODEL_LABELLED,
+    check_output_folder,
+    remove_partial_copies,
+)
+
+FILE_NAME = "batch.json"
+MAX_LINE_IMAGES = 3000
+_MAX_STEM = 100
+
+
+class Batch(Stored):
+    """`batch.json`."""
+
+    description: str = MODEL_LABELLED
+    model_version: int | None
+    model_sha256: str
+    chosen_from: int
+    reasons: dict[str, str]  # Why each image was chosen, by its name, the most wanted first.
+
+
+@dataclass(frozen=True)
+class Review:
+    folder: Path
+    batch: Batch
+    errors: list[str]
+
+
+class NothingToReview(InputError):
+    pass
+
+
+@dataclass(frozen=True)
+class _Candidate:
+    path: Path
+    name: str  # Unique, so that a labelling tool's export leads back to it.
+    measures: Measures
+    look: bytes
+
+
+def make_batch(
+    project: Project, count: int, paths: Sequence[Path] = (), out: Path | None = None
+) -> Review:
+    """From `paths`, or else from unlabeled/ and the line. Marked images come first in any case."""
+    if out:
+        check_output_folder(out, [project.folder, *paths])
+        if out.exists() and (not out.is_dir() or any(out.iterdir())):
+            raise InputError(f"{out} is in the way. Remove it, or give --out another folder.")
+    if (number := project.registry.current_number()) is None:
+        raise NothingToReview(f"{project.name} has no promoted model to choose with. Train one.")
+    folder, context = project.registry.open(number), project.context
+    recipe = find_recipe(folder.manifest.recipe)
+    model = recipe.model_type(Sessions(folder, context.device, "auto", context.gpus))
+    if not isinstance(model, ImageModel):
+        raise NothingToReview(f"A model of {recipe.name} takes no images, so there is no batch.")
+    marked, errors = pool.marked_images(project), list[str]()
+    new = _not_yet_labelled(project, [*marked, *(find_images(paths) or _default_pool(project))])
+    with acquire_device(context, f"a review batch for {project.name}", project.emit):
+        if not (candidates := _measured(project, model, new, errors)):
+            raise NothingToReview(
+                f"{project.name} has no new images to review. Put some in its unlabeled/ folder, "
+                f"name their folder, or run `coach serve`. {' '.join(errors[:1])}".strip()
+            )
+        detector, measured = _detector(project, model), [one.measures for one in candidates]
+        rows = choose(
+            detector.profile.neighbours,
+            np.array([one.embedding for one in measured]),
+            detector.doubt(measured),
+            similarity.stack([one.look for one in candidates]),
+            [row for row, one in enumerate(candidates) if one.path in marked],
+            count,
+        )
+        batch = Batch(
+            model_version=model._version,
+            model_sha256=model._sha256,
+            chosen_from=len(candidates),
+            reasons={candidates[row].name: reason for row, reason in rows},
+        )
+        images = {candidates[row].name: candidates[row].path for row, _ in rows}
+        return Review(_write(project, model, batch, images, out), batch, errors)
+
+
+def _default_pool(project: Project) -> list[Path]:
+    if len(kept := pool.line_images(project)) > MAX_LINE_IMAGES:
+        message = f"Looking at the newest {MAX_LINE_IMAGES:,} of the line's {len(kept):,} images."
+        project.emit(Notice(message=message))
+    return [*pool.unlabelled_images(project).values(), *kept[:MAX_LINE_IMAGES]]
+
+
+def _not_yet_labelled(project: Project, paths: Sequence[Path]) -> dict[Path, str]:
+    """Each with the name that it would have in a batch."""
+    if not paths:
+        return {}
+    splits = project.recipe.task.labelled_images(project.dataset).splits.values()
+    samples = [
+        s for one in (*splits, *project.home.labels(project.name).in_use()) for s in one.samples
+    ]
+    seen, names = {sample.sha256 for sample in samples}, {}
+    for path in paths:
+        sha256 = file_sha256(path) if path.is_file() else json_sha256(ascii(path))
+        if sha256 not in seen:
+            seen.add(sha256)
+            stem = "".join(c if c.isascii() and c.isalnum() else "_" for c in path.stem[:_MAX_STEM])
+            names[path] = f"{stem}-{sha256[:8]}{path.suffix.lower()}"
+    return names
+
+
+def _measured(
+    project: Project, model: ImageModel, names: dict[Path, str], errors: list[str]
+) -> list[_Candidate]:
+    looks = {}
+
+    def read(path: Path) -> Image.Image:
+        image = model._reader.open(path)
+        if fault := model._fault(image):
+            raise InputError(f"{path}: {fault}")
+        looks[path] = similarity.perceptual_hash(image)
+        return image
+
+    candidates, results = [], measure_all(model, (partial(read, path) for path in names))
+    for done, (path, result) in enumerate(zip(names, results, strict=True), start=1):
+        project.emit(Progress(task="Looking at the new images", done=done, total=len(names)))
+        if isinstance(result, InputError):
+            errors.append(str(result))
+        else:
+            candidates.append(_Candidate(path, names[path], result, looks[path]))
+    return candidates
+
+
+def _detector(project: Project, model: ImageModel) -> DriftDetector:
+    try:
+        return DriftDetector(model, find_profile(model))
+    except ModelError:
+        project.emit(Notice(message="The model has no profile, so the dataset stands in for it."))
+        splits = project.recipe.task.labelled_images(project.dataset).splits
+        samples = splits["train"].samples, splits["valid"].samples
+        return DriftDetector(model, profile_of_samples(model, *samples))
+
+
+def _write(
+    project: Project, model: ImageModel, batch: Batch, images: dict[str, Path], out: Path | None
+) -> Path:
+    """In the home, a batch that is there already is left as it is: someone may be at work on it."""
+    below = project.home.batches(project.name)
+    with holding(below / ".lock"):
+        numbers = [int(path.name) for path in below.iterdir() if path.name.isdecimal()]
+        folders = [below / str(number) for number in (*numbers, max(numbers, default=0) + 1)]
+        folder = next(
+            (f for f in folders if Batch.read_or_none(f / FILE_NAME) == batch), folders[-1]
+        )
+        # Also in the home, so that `coach labels add` finds the images again.
+        for target in (folder, *([out.resolve()] if out else [])):
+            if not (target / FILE_NAME).exists():
+                remove_partial_copies(target)
+                with atomically(target) as written:
+                    written.mkdir(parents=True)
+                    write_prelabels(model, images, written)
+                    batch.write(written / FILE_NAME)
+    return out or folder

@@ -1,0 +1,24 @@
+"""The images that a dataset has not labelled yet."""
+
+from pathlib import Path
+
+from coach_pipeline.datasets.index.listing import find_images
+from coach_pipeline.pipeline.prelabelling import unlabelled_folder
+from coach_pipeline.pipeline.project import Project
+from coach_pipeline.serving.log_history import kept_images
+from coach_pipeline.serving.marks import Marks
+
+
+def unlabelled_images(project: Project) -> dict[str, Path]:
+    """By their paths below unlabeled/."""
+    folder = unlabelled_folder(project.folder)
+    return {p.relative_to(folder).as_posix(): p for p in find_images([folder])} if folder else {}
+
+
+def marked_images(project: Project) -> list[Path]:
+    return [mark.image for mark in Marks(project.home.inspections(project.name)).all()]
+
+
+def line_images(project: Project) -> list[Path]:
+    """Those that the server has kept of the parts that it judged, the newest first."""
+    return kept_images(project.home.inspections(project.name))

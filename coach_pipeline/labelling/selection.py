@@ -1,0 +1,75 @@
+"""Chooses the images that are most worth labelling."""
+
+from collections.abc import Iterator, Sequence
+from itertools import islice
+
+import numpy as np
+
+from coach_pipeline.datasets.checks.similarity import PerceptualHashes, alike_to
+from coach_pipeline.drift.measures import Floats
+from coach_pipeline.drift.novelty import Neighbours, distances
+
+MARKED, NOVEL, DOUBTFUL, TYPICAL = "marked as wrong", "unlike anything seen", "doubtful", "variety"
+
+_MAX_NOVEL = 0.5  # Of a batch, since a batch of oddities alone teaches little.
+_MAX_CANDIDATES = 3000  # Each is compared with every other.
+_SURE_WEIGHT = 0.25  # What an image counts for if the model has no doubt of it.
+_FIXED_CAMERA = 20, 0.25  # With so many look-alikes, and this share, only embeddings can tell.
+
+
+class _Choice:
+    def __init__(self, known: Neighbours, points: Floats, hashes: PerceptualHashes) -> None:
+        self.points, self._hashes, self._spacing = points, hashes, known.spacing
+        self.gaps = distances(points, known.points).min(axis=1)  # To any labelled or chosen image.
+        self.is_free = np.ones(len(points), np.bool_)
+
+    def take(self, row: int) -> int:
+        away = distances(self.points, self.points[[row]])[:, 0]
+        alike = alike_to(self._hashes[[row]], self._hashes)
+        if alike.sum() > _FIXED_CAMERA[0] and alike.mean() > _FIXED_CAMERA[1]:
+            alike &= away < self._spacing / 2
+        self.gaps = np.minimum(self.gaps, away)
+        self.is_free &= ~alike
+        self.is_free[row] = False
+        return row
+
+
+def choose(
+    known: Neighbours,
+    embeddings: Floats,
+    doubt: Floats,
+    hashes: PerceptualHashes,
+    marked: Sequence[int],
+    count: int,
+) -> list[tuple[int, str]]:
+    """Rows, each with its reason. There are fewer if the rest are near-duplicates of these."""
+    points = known.project(embeddings)
+    choice, novelty = _Choice(known, points, hashes), known.novelty(points)
+
+    def in_order() -> Iterator[tuple[int, str]]:
+        yield from ((choice.take(row), MARKED) for row in marked if choice.is_free[row])
+        yield from (
+            (row, NOVEL) for row in islice(_novel(choice, novelty), int(_MAX_NOVEL * count))
+        )
+        for row in _representative(choice, _SURE_WEIGHT + doubt):
+            yield row, NOVEL if novelty[row] > 1 else DOUBTFUL if doubt[row] > 0.5 else TYPICAL
+
+    return list(islice(in_order(), count))
+
+
+def _novel(choice: _Choice, novelty: Floats) -> Iterator[int]:
+    """Each counts for less once one like it is chosen."""
+    first_gaps = choice.gaps + 1e-6
+    while (is_open := choice.is_free & (novelty > 1)).any():
+        yield choice.take(int(np.where(is_open, novelty * choice.gaps / first_gaps, -1).argmax()))
+
+
+def _representative(choice: _Choice, weights: Floats) -> Iterator[int]:
+    """Each brings the most weight nearer to a labelled image: greedy facility location."""
+    while choice.is_free.any():
+        rows = np.flatnonzero(choice.is_free)
+        rows = rows[np.argsort(-(weights * choice.gaps)[rows], kind="stable")[:_MAX_CANDIDATES]]
+        between = np.square(distances(choice.points[rows], choice.points[rows]))
+        while (is_free := choice.is_free[rows]).any():
+            gains = (np.square(choice.gaps[rows]) - between).clip(min=0) @ weights[rows]
+            yield choice.take(int(rows[np.where(is_free, gains, -1).argmax()]))

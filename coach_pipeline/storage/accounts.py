@@ -1,0 +1,14 @@
+"""Who did something."""
+
+import os
+import pwd
+import socket
+
+
+def user_name() -> str:
+    """The account itself, since anyone can set $USER."""
+    try:
+        name = pwd.getpwuid(os.getuid()).pw_name
+    except KeyError:
+        name = str(os.getuid())
+    return f"{name}@{socket.gethostname()}"
