@@ -1,7 +1,7 @@
 """Times coach beside its baselines: `make bench`.
 
-Usage: python -m benchmarks.bench DATASET FOLDER [PART]... Runs and figures stay in FOLDER, and a
-part that has finished there is not run again.
+Usage: python -m benchmarks.bench DATASET FOLDER [--short] [PART]... Runs and figures stay in
+FOLDER, where a finished part is not run again. `--short` shows only that the parts work.
 """
 
 import json
@@ -59,6 +59,8 @@ PARTS: dict[str, Callable[[Workplace], Iterable[Row]]] = {
     "sam3": sam3_prompts.measure,
     "startup": startup.measure,
 }
+# They share two tiny models.
+SHORT = "defects serving serving-junk serving-kills drift drift-cost batches startup"
 
 
 def main(place: Workplace, wanted: list[str]) -> None:
@@ -66,11 +68,11 @@ def main(place: Workplace, wanted: list[str]) -> None:
         sys.exit(f"There is no part {min(unknown)}. Choose from: {', '.join(PARTS)}.")
     place.folder.mkdir(parents=True, exist_ok=True)
     os.environ["COACH_HOME"] = str(place.folder / "home")
-    for model in ("compact", "anomaly", "classifier", "owlvit"):
+    for model in ("compact", "anomaly", "classifier", "owlvit")[: 1 if place.is_short else None]:
         coach("fetch-base", model)
         coach("image", "build", model)
     print("| Work | coach | Baseline | Ratio | Target |\n|---|---|---|---|---|", flush=True)
-    for name in wanted or PARTS:
+    for name in wanted or (SHORT.split() if place.is_short else PARTS):
         if not (kept := place.folder / f"{name}.json").exists():
             kept.write_text(json.dumps([asdict(row) for row in PARTS[name](place)]))
         for row in json.loads(kept.read_bytes()):
@@ -78,4 +80,5 @@ def main(place: Workplace, wanted: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    main(Workplace(Path(sys.argv[1]).resolve(), Path(sys.argv[2]).resolve()), sys.argv[3:])
+    dataset, folder, *parts = (word for word in sys.argv[1:] if word != "--short")
+    main(Workplace(Path(dataset).resolve(), Path(folder).resolve(), "--short" in sys.argv), parts)

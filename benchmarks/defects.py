@@ -7,7 +7,7 @@ from statistics import median
 
 from benchmarks import latency, yolo
 from benchmarks.figures import Row, Workplace, read_json, scores, spread
-from benchmarks.runs import Trained, shared, trained
+from benchmarks.runs import SERVED_SET, Trained, shared, trained
 from coach_pipeline import ImageDataset, load_model
 from coach_pipeline.vision.labels import Split
 
@@ -34,6 +34,8 @@ def _test(dataset: Path) -> Split:
 
 def measure(place: Workplace) -> Iterator[Row]:
     for name, target in TARGETS.items():
+        if place.is_short and name != SERVED_SET:
+            continue
         run = trained(place, shared(place, name), "auto")
         yield Row(
             f"`{name}`, AP / AP50", f"{_on_test(run)}, {run.exported_mb():.0f} MB", target=target

@@ -84,11 +84,11 @@ def measure_rounds(place: Workplace) -> Iterator[Row]:
     results = side_by_side(lambda trial: _rounds(place, *trial), trials)
     for number in range(_ROUNDS + 1):
         ours, theirs = ([one[number]["test_ap"] for one in results[n::2]] for n in (0, 1))
-        said = (
+        review, chance = (
             f"{fmean(aps):.3f} ({', '.join(f'{ap:.3f}' for ap in aps)})" for aps in (ours, theirs)
         )
         work = f"AP from {_ROUND * (number + 1)} images, by review and at random, for each seed"
-        yield Row(work, *said, f"{fmean(ours) - fmean(theirs):+.3f}")
+        yield Row(work, review, chance, f"{fmean(ours) - fmean(theirs):+.3f}")
 
 
 def _add_a_class(place: Workplace, model: str) -> Row:

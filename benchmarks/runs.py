@@ -11,6 +11,10 @@ from unittest import mock
 from benchmarks.figures import Workplace, read_json
 from benchmarks.measure import coach, measured
 
+SERVED_SET = "crack-seg"
+_SHORT_FILES = 8  # Of each folder.
+_SHORT = "num_epochs=1 epoch_size=16 image_size=96 processes=1 min_score=0 allow=missed_class"
+
 
 @dataclass(frozen=True)
 class Trained:
@@ -39,10 +43,19 @@ class Trained:
 
 def shared(place: Workplace, name: str) -> Path:
     """The shared datasets lie beside the one that `make bench` was given."""
-    return place.dataset.parent / name
+    whole, sample = place.dataset.parent / name, place.folder / "samples" / name
+    if place.is_short and not sample.exists():
+        for folder in (path for path in whole.rglob("*") if path.is_dir()):
+            (sample / folder.relative_to(whole)).mkdir(parents=True)
+            for file in sorted(filter(Path.is_file, folder.iterdir()))[:_SHORT_FILES]:
+                (sample / file.relative_to(whole)).symlink_to(file)
+        for file in filter(Path.is_file, whole.iterdir()):
+            (sample / file.name).symlink_to(file)
+    return sample if place.is_short else whole
 
 
 def trained(place: Workplace, dataset: Path, model: str, *settings: str) -> Trained:
+    settings = (*settings, *_SHORT.split()) if place.is_short else settings
     home = place.folder / "homes" / "-".join([dataset.name, model, *settings])
     if not (kept := home / "result.json").exists():
         shutil.rmtree(home, ignore_errors=True)

@@ -25,11 +25,11 @@ from benchmarks.deployment import wait_until
 from benchmarks.figures import Row, Workplace, spread, timed
 from benchmarks.line import Client, Server
 from benchmarks.measure import COACH, coach
-from benchmarks.runs import shared, trained
+from benchmarks.runs import SERVED_SET, shared, trained
 from coach_pipeline import load_model
 from coach_pipeline.registry.versions import Registry
 
-_SET, _CLIENTS, _TURNS = "crack-seg", 8, 3
+_CLIENTS, _TURNS = 8, 3
 _SWITCHES, _REQUESTS, _FILES, _KILLS = 20, 20_000, 1000, 10
 
 
@@ -37,11 +37,11 @@ class _Line:
     """A copy of a registry, and the test images."""
 
     def __init__(self, place: Workplace, part: str) -> None:
-        run, self.folder = trained(place, shared(place, _SET), "auto"), place.folder / part
+        run, self.folder = trained(place, shared(place, SERVED_SET), "auto"), place.folder / part
         shutil.rmtree(self.folder, ignore_errors=True)
         shutil.copytree(run.home / "models", self.folder / "models", symlinks=True)
-        self.registry = Registry(self.folder / "models" / _SET)
-        self.images = sorted(shared(place, _SET).glob("test/images/*"))
+        self.registry = Registry(self.folder / "models" / SERVED_SET)
+        self.images = sorted(shared(place, SERVED_SET).glob("test/images/*"))
         self.bodies = [image.read_bytes() for image in self.images]
 
     def coach(self, *arguments: str | Path) -> None:
@@ -71,12 +71,12 @@ def _essence(answer: dict[str, Any]) -> tuple[Any, ...]:
 
 def measure(place: Workplace) -> Iterator[Row]:
     line = _Line(place, "serving")
-    line.coach("models", "threshold", _SET, "0.1")
+    line.coach("models", "threshold", SERVED_SET, "0.1")
     line.registry.roll_back()
     with line.server() as server:
         yield _latency(line, server)
         yield _throughput(line, server)
-        yield _switches(line, server)
+        yield _switches(line, server, place.scaled(_SWITCHES, least=2))
 
 
 def _latency(line: _Line, server: Server) -> Row:
@@ -126,12 +126,12 @@ def _throughput(line: _Line, server: Server) -> Row:
     )
 
 
-def _switches(line: _Line, server: Server) -> Row:
+def _switches(line: _Line, server: Server, count: int) -> Row:
     bodies, models = line.bodies[:24], [load_model(line.registry.path(n)) for n in (1, 2)]
     right = [[(200, _essence(m.inspect(body).to_dict())) for m in models] for body in bodies]
 
     def switch() -> None:
-        for number in islice(cycle((2, 1)), _SWITCHES):
+        for number in islice(cycle((2, 1)), count):
             line.registry.make_current(number, "promote" if number == 2 else "rollback")
             wait_until(partial(lambda n: server.ask("/health")[1]["model_version"] == n, number))
 
@@ -144,7 +144,7 @@ def _switches(line: _Line, server: Server) -> Row:
     failed = sum(status != 200 for status, _ in answers)
     mixed = sum(answer not in pair for answer, pair in zip(answers, cycle(right)))
     return Row(
-        f"{_SWITCHES} promotions and rollbacks under that load",
+        f"{count} promotions and rollbacks under that load",
         f"{len(answers):,} requests: {failed} failed, {mixed} unlike their version's own answer",
         target="none",
     )
@@ -158,14 +158,15 @@ def measure_junk(place: Workplace) -> Iterator[Row]:
         cut = whole[: chance.randrange(len(whole) // 2)]
         return whole if number % 10 else chance.choice([cut, chance.randbytes(len(cut)), b""])
 
+    requests = place.scaled(_REQUESTS)
     statuses, megabytes = Counter[int](), list[float]()
     with line.server() as server:
         for _ in range(10):
-            answers = _load(server.port, [*map(body, range(_REQUESTS // 10))])
+            answers = _load(server.port, [*map(body, range(requests // 10))])
             statuses.update(status for status, _ in answers)
             megabytes.append(psutil.Process(server.process.pid).memory_info().rss / 1e6)
     yield Row(
-        f"{_REQUESTS:,} requests, a tenth of them junk: memory at the end, against after a tenth",
+        f"{requests:,} requests, a tenth of them junk: memory at the end, against after a tenth",
         f"{megabytes[-1]:.0f} MB; statuses {dict(statuses)}",
         f"{megabytes[0]:.0f} MB",
         f"{megabytes[-1] / megabytes[0]:.2f}x",
@@ -175,19 +176,20 @@ def measure_junk(place: Workplace) -> Iterator[Row]:
 
 def measure_kills(place: Workplace) -> Iterator[Row]:
     line, chance = _Line(place, "serving-kills"), random.Random(0)
+    files, kills = place.scaled(_FILES), place.scaled(_KILLS)
     (hot := line.folder / "hot").mkdir()
-    for number, body in zip(range(_FILES), cycle(line.bodies)):
+    for number, body in zip(range(files), cycle(line.bodies)):
         (hot / f"{number:04}.jpg").write_bytes(body)
-    for goal in [*sorted(chance.sample(range(_FILES * 3 // 4), _KILLS)), _FILES]:
+    for goal in [*sorted(chance.sample(range(files * 3 // 4), kills)), files]:
         with line.server("--watch", hot) as server:
             wait_until(partial(lambda s, n: len(s.logged("id")) >= n, server, goal), 600)
-            time.sleep(2 if goal == _FILES else chance.random() / 10)
+            time.sleep(2 if goal == files else chance.random() / 10)
             server.process.kill()
     times = Counter(server.logged("file"))
     once = sum(count == 1 for count in times.values())
     yield Row(
-        f"`kill -9` {_KILLS} times while watching {_FILES:,} files",
-        f"{once:,} logged once, {len(times) - once} more often, {_FILES - len(times)} never",
+        f"`kill -9` {kills} times while watching {files:,} files",
+        f"{once:,} logged once, {len(times) - once} more often, {files - len(times)} never",
         target="each once",
     )
 
@@ -195,7 +197,7 @@ def measure_kills(place: Workplace) -> Iterator[Row]:
 def measure_install(place: Workplace) -> Iterator[Row]:
     line = _Line(place, "serving-install")
     out, venv = line.folder / "exported", line.folder / "venv"
-    line.coach("models", "export", _SET, "--out", out)
+    line.coach("models", "export", SERVED_SET, "--out", out)
     subprocess.run([sys.executable, "-m", "venv", venv], check=True)
     subprocess.run([venv / "bin/pip", "install", "-qr", out / "requirements.txt"], check=True)
     with Server(line.folder / "log", command=[venv / "bin/python", out / "serve.py"]) as server:

@@ -26,7 +26,7 @@ def side_by_side(work: Callable[[In], Out], items: Iterable[In]) -> list[Out]:
 
 
 def compact_for(place: Workplace, views: int) -> list[str]:
-    size = place.scaled(views // 2, least=16)
+    size = 8 if place.is_short else views // 2
     return ["model=compact", "preset=fast", "time_limit=0", "num_epochs=2", f"epoch_size={size}"]
 
 
@@ -41,7 +41,7 @@ class ShortHome:
 
     def coach(self, *arguments: object) -> Any:
         environment = os.environ | {"COACH_HOME": str(self.folder), "OMP_NUM_THREADS": "1"}
-        command = [COACH, *map(str, arguments), "--json"]
+        command = [*map(str, [COACH, *arguments]), "--json"]
         return json.loads(subprocess.check_output(command, env=environment))
 
     def train(self, step: str, *settings: str) -> dict[str, Any]:
@@ -62,7 +62,7 @@ def classes_in(image: Path) -> set[str]:
 
 def neu_images(place: Workplace, split: str) -> list[Path]:
     images = sorted((place.dataset.parent / "neu-det" / split).glob("*.jpg"))
-    return images[:: 6 if place.is_short else 1]
+    return images[:: 9 if place.is_short else 1]
 
 
 def link_images(folder: Path, images: Iterable[Path], with_labels: bool = True) -> Path:

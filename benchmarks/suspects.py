@@ -40,12 +40,14 @@ def corrupt(split: Split, labels: Sequence[int], seed: int) -> tuple[Split, list
 def main(run: Path, names: Sequence[str]) -> None:
     dataset = LabelledImages.read(run / "dataset.json")
     results = json.loads((run / "predictions.json").read_bytes())
+    stored = json.loads((run / "model.json").read_bytes())["thresholds"]
+    thresholds = [stored[name] for name in dataset.classes]
     total, found = Counter[str](), Counter[str]()
     for seed in range(SEEDS):
         split, planted = corrupt(
             dataset.splits["valid"], [*map(dataset.classes.index, names)], seed
         )
-        top = find_suspects(ErrorAnalysis(split, Matches(split, results)))[
+        top = find_suspects(ErrorAnalysis(split, Matches(split, results)), thresholds)[
             : LIST_FACTOR * len(planted)
         ]
         for kind, image, box in planted:

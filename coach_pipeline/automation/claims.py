@@ -1,7 +1,10 @@
 """Locked files that tell any machine which runs, and which of their steps, are alive."""
 
+import os
+import signal
+import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 from coach_pipeline.contract.atomic import partial_path
@@ -29,6 +32,22 @@ def claimed(path: Path, content: str = "") -> Iterator[None]:
             yield
         finally:
             path.unlink(missing_ok=True)
+
+
+def claimed_run(home: Home, run_id: str) -> AbstractContextManager[None]:
+    return claimed(of_runs(home) / run_id, f"{socket.gethostname()} {os.getpid()}")
+
+
+def interrupt_run(home: Home, run_id: str) -> bool:
+    """As Ctrl-C would, once, if its process is on this machine."""
+    path = of_runs(home) / run_id
+    with suppress(OSError, ValueError):
+        host, _, pid = path.read_text().partition(" ")
+        if host == socket.gethostname() and is_held(path):
+            os.truncate(path, 0)
+            os.kill(int(pid), signal.SIGINT)
+            return True
+    return False
 
 
 def abandoned(folder: Path, pattern: str = "[!.]*") -> list[Path]:

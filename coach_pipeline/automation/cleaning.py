@@ -1,12 +1,12 @@
 """`coach clean`. It needs no free space, and never removes a dataset or a version."""
 
 import errno
-import os
 import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from coach_pipeline.automation.disk_space import DiskSpace
 from coach_pipeline.contract import files
 from coach_pipeline.contract.atomic import PARTIAL_SUFFIX, partial_path, remove
 from coach_pipeline.contract.errors import CoachError, ModelError, NewerFormat
@@ -21,6 +21,7 @@ from coach_pipeline.home.layout import Home, is_usable_name
 from coach_pipeline.home.settings import FILE_NAME, read_layer
 from coach_pipeline.runtime.model_folder import log
 from coach_pipeline.storage.locks import holding_if_free
+from coach_pipeline.storage.sharing import forget_unused
 
 _ABANDONED_SECONDS = 24 * 3600
 _FORMATS = dict.fromkeys((files.JOB, files.TRAINING, files.METRICS, files.GATE), 1)
@@ -30,12 +31,12 @@ _PLACES = ("runs/*/", "models/*/", "models/*/versions/", "cache/*/", "unpacked/*
 
 def clean(home: Home, keep: int, with_cache: bool, dry_run: bool) -> dict[Path, int]:
     """Each path that went, with its size. A dataset that is in use is left alone."""
-    freed: dict[Path, int] = {}
+    freed, space = dict[Path, int](), DiskSpace(home)
 
     def free(paths: Iterator[Path]) -> None:
         for path in sorted(paths):
             if freed.keys().isdisjoint(path.parents):
-                freed[path] = _size_of(path)
+                freed[path] = space.free(path)
                 if not dry_run:
                     _remove(path)
 
@@ -56,6 +57,8 @@ def clean(home: Home, keep: int, with_cache: bool, dry_run: bool) -> dict[Path, 
         free(home.cache.glob("*"))
     for place in _PLACES:
         free(filter(_is_abandoned, home.folder.glob(f"{place}.*{PARTIAL_SUFFIX}")))
+    if not dry_run:
+        forget_unused(home.weights)
     return freed
 
 
@@ -107,11 +110,6 @@ def _old_copies(home: Home, name: str) -> Iterator[Path]:
 
 def _is_abandoned(path: Path) -> bool:
     return time.time() - path.lstat().st_mtime > _ABANDONED_SECONDS
-
-
-def _size_of(path: Path) -> int:
-    inside = (Path(top, name) for top, _, names in os.walk(path) for name in names)
-    return sum(file.lstat().st_size for file in (path, *(() if path.is_symlink() else inside)))
 
 
 def _remove(path: Path) -> None:

@@ -1,4 +1,4 @@
-"""Tells a team's chat or alerting system of a failure, a promotion or a refusal."""
+"""Tells a team's chat or alerting system of a failure, a promotion, a refusal or drift."""
 
 import json
 import urllib.request
@@ -22,7 +22,10 @@ class _NoRedirects(urllib.request.HTTPRedirectHandler):
 
 
 def notify(
-    home: Home, event: Literal["failed", "promoted", "refused"], message: str, **fields: object
+    home: Home,
+    event: Literal["failed", "promoted", "refused", "drifted"],
+    message: str,
+    **fields: object,
 ) -> str | None:
     """Returns a warning if it could not be sent. That never holds the address, which is secret."""
     try:

@@ -27,11 +27,14 @@ def check(
     from coach_pipeline.cli.overrides import dataset_and_layers
     from coach_pipeline.cli.progress import display
     from coach_pipeline.datasets.layouts import find_layout
+    from coach_pipeline.home.layout import Home
     from coach_pipeline.home.model_choice import choose_model, recommend
     from coach_pipeline.home.settings import merge_params, merge_settings, read_options
+    from coach_pipeline.pipeline.advice import before_training
     from coach_pipeline.storage.outputs import check_output_folder
     from coach_pipeline.tasks.label_sheets import draw_classes
 
+    name = (home := Home()).linked_as(folder)
     folder, layers = dataset_and_layers(
         folder, [*assignments, *([f"model={model}"] if model else [])]
     )
@@ -39,9 +42,10 @@ def check(
         check_output_folder(draw, [folder])
     layout = find_layout(folder, merge_settings(layers))
     recipe = choose_model(layers, lambda: layout).recipe
-    settings, params = merge_settings(layers), merge_params(layers, recipe.params_type)
+    settings, params = merge_settings(layers), merge_params(layers, recipe.params_type, recipe.name)
     with display() as show:
         task, options = recipe.task, read_options(settings, params, show)
+        options = home.with_history(name, options) if name else options
         result = task.check_dataset(folder, options)
         if draw and result["ok"]:
             labels = task.labelled_images(task.read_dataset(folder, options))
@@ -53,8 +57,8 @@ def check(
         result["advice"] = [f"The recommended model is {best}, because {reason}."]
     if result.get("has_masks") is False:
         result["advice"].append("The labels are boxes alone, so it will give no masks.")
-    elif result.get("has_masks") and not recipe.has_masks:
-        result["advice"].append(f"The labels have masks, but {recipe.name} will give none.")
+    added = home.labels(name).sets() if name else []
+    result["advice"] += before_training(recipe, settings, result, folder, added)
     if as_json:
         print_json(result)
     else:
@@ -81,7 +85,7 @@ def _print_result(result: dict[str, Any]) -> None:
         if more := len(kind[_MAX_SHOWN:]):
             click.echo(f"  and {'over ' * (len(kind) == MAX_PER_CODE)}{more} more: see --json.")
     if result["advice"]:
-        click.echo(f"\n{' '.join(result['advice'])}")
+        click.echo("\n".join(["", *result["advice"]]))
     for path in result.get("drawn", ()):
         click.echo(f"Drew {path}")
     click.echo("\nReady to train." if result["ok"] else "\nFix the errors before training.")

@@ -60,6 +60,7 @@ def predict(
 ) -> None:
     """Find objects in IMAGES, or judge each as a part. They are images, folders or videos.
 
+    MODEL_DIR is a model's folder, or a dataset's name for its current model.
     A trm model takes JSON Lines files instead, and writes JSON Lines.
     """
     from coach_pipeline.cli.progress import display

@@ -1,12 +1,16 @@
 """`coach runs` and `coach clean`."""
 
 import json
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 import click
 
 from coach_pipeline.cli.common import Command, json_option, print_result
+
+_MAX_SHOWN = 20
 
 
 @click.group()
@@ -52,11 +56,13 @@ def compare(chosen: Sequence[str], as_json: bool) -> None:
     """Set runs' scores side by side, with all that differs between them."""
     from coach_pipeline.cli.tables import table
     from coach_pipeline.home.layout import Home
+    from coach_pipeline.pipeline.data_changes import data_changes
     from coach_pipeline.pipeline.history import describe_run
 
     if len(chosen) < 2:
         raise click.UsageError("Give two runs or more.")
-    found = [describe_run(Home().find_run(words)) for words in chosen]
+    folders = [Home().find_run(words) for words in chosen]
+    found = [describe_run(run) for run in folders]
     scores = _side_by_side([_scores(run) for run in found])
     made = _side_by_side([_making(run) for run in found])
     differences = {name: values for name, values in made.items() if len(set(values)) > 1}
@@ -65,7 +71,30 @@ def compare(chosen: Sequence[str], as_json: bool) -> None:
     text = table(rows, "")
     if "dataset_fingerprint" in differences:
         text += "\n\nThe data differs, so these scores may not be of the same images."
-    print_result({"runs": found, "scores": scores, "differences": differences}, text, as_json)
+    data = [
+        {"from": before.folder.name, "to": after.folder.name, "images": changes}
+        for before, after in pairwise(folders)
+        if (changes := data_changes(before, after))
+    ]
+    text = "\n\n".join([text, *map(_changes_text, data)])
+    fields = {"runs": found, "scores": scores, "differences": differences, "data_changes": data}
+    print_result(fields, text, as_json)
+
+
+def _changes_text(data: dict[str, Any]) -> str:
+    from coach_pipeline.cli.tables import table
+
+    def counted(counts: Mapping[str, int]) -> str:
+        return ", ".join(f"{count:,} {name}" for name, count in counts.items())
+
+    images = data["images"]
+    kinds = Counter(f"{one['change']} in {one['split']}" for one in images)
+    rows = [
+        one | {name: counted(one[name]) for name in ("labels_added", "labels_removed")}
+        for one in images[:_MAX_SHOWN]
+    ]
+    more = f"\nand {len(images) - _MAX_SHOWN:,} more: see --json." * (len(images) > _MAX_SHOWN)
+    return f"Images from {data['from']} to {data['to']}: {counted(kinds)}.\n{table(rows)}{more}"
 
 
 def _exactly(value: object) -> str:

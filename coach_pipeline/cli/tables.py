@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from coach_pipeline.reporting.summary import show
+from coach_pipeline.reporting.summary import heading, show
 
 
 def table(rows: Sequence[Mapping[str, Any]], absent: str | None = None) -> str:
@@ -15,7 +15,7 @@ def table(rows: Sequence[Mapping[str, Any]], absent: str | None = None) -> str:
         return show(row[column])
 
     columns = list(dict.fromkeys(name for row in rows for name in row))
-    lines = [columns, *([cell(row, column) for column in columns] for row in rows)]
+    lines = [[*map(heading, columns)], *([cell(row, column) for column in columns] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 

@@ -65,6 +65,7 @@ def _train(folder: Path, model: str | None, assignments: Sequence[str], as_json:
     began = time.monotonic()
     project, overrides, _ = prepare(folder, model, assignments)
 
+    from coach_pipeline.automation.size_limit import keep_within_limit
     from coach_pipeline.cli.progress import display
     from coach_pipeline.defs.instance import open_instance
     from coach_pipeline.defs.launch import Launch
@@ -72,6 +73,7 @@ def _train(folder: Path, model: str | None, assignments: Sequence[str], as_json:
     stop_on_signals()
     with open_instance(project.home) as instance, display() as show:
         run = Launch(project.home, instance, project.name, overrides).run(show)
+    say(" ".join(keep_within_limit(project.home)))
     print_result(*describe_result(project, run, began), as_json)
 
 
@@ -113,6 +115,6 @@ def describe_result(project: "Project", run: "Run", began: float) -> tuple[dict[
         f"Report    {run.folder / files.REPORT}",
         *([f"Gate      {status.capitalize()}. {reason}"] if status else []),
     ]
-    model_dir = project.registry.current if status == "promoted" else run.folder
-    lines.append(f"Next      coach ui, or coach predict {shlex.quote(str(model_dir))} FILE...")
+    model = project.name if status == "promoted" and project.name[0] != "-" else str(run.folder)
+    lines.append(f"Next      coach ui, or coach predict {shlex.quote(model)} FILE...")
     return result, "\n".join(lines)

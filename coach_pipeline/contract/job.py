@@ -47,6 +47,12 @@ class Job(Stored):
     def file_name(self) -> str:
         return files.JOB if "train" in self.steps else files.EXPORT_JOB
 
+    @property
+    def params_in_effect(self) -> dict[str, Any]:
+        """A warm start may take fewer epochs."""
+        epochs = self.initial_sha256 and self.params.get("warm_epochs")
+        return self.params | ({"num_epochs": epochs} if epochs else {})
+
     @model_validator(mode="before")
     @classmethod
     def _accept_initial_weights_under_base(cls, values: Any) -> Any:

@@ -74,9 +74,9 @@ class Manifest:
         return json_sha256([self.runtime_hashes, self.fields])
 
     @property
-    def weights_sha256(self) -> str | None:
+    def weights_sha256(self) -> str:
         """Equal for two models that differ only in thresholds or precision."""
-        return self.hashes.get(files.ONNX_DATA, self.hashes.get(files.ONNX))
+        return json_sha256([self.hashes.get(name) for name in (files.ONNX, files.ONNX_DATA)])
 
 
 def _is_inside(name: str) -> bool:

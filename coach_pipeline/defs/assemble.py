@@ -1,9 +1,14 @@
 """Puts the definitions together."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import dagster as dg
 
-from coach_pipeline.defs.assets import STAGES
-from coach_pipeline.defs.jobs import control_job, main_job
+from coach_pipeline.defs.assets import STAGES, promoted_model
+from coach_pipeline.defs.jobs import control_job, line_job, main_job
+from coach_pipeline.defs.line_assets import LINE_STAGES
+from coach_pipeline.defs.line_sensor import line_sensor
 from coach_pipeline.defs.names import Names
 from coach_pipeline.defs.resources import PodmanResource, settings_resource
 from coach_pipeline.defs.schedules import retraining_schedule
@@ -12,14 +17,15 @@ from coach_pipeline.defs.stage import chain
 from coach_pipeline.deployment.fleet.services import is_fleet
 
 
-def assemble(names: Names) -> dg.Definitions:
-    assets, executor = chain(STAGES, names), _executor()
-    job = main_job(names, assets, executor)
+def assemble(names: Names, upstream: Sequence[Any] = ()) -> dg.Definitions:
+    assets, executor = chain(STAGES, names, upstream), _executor()
+    of_the_line = chain(LINE_STAGES, names, [names.key(promoted_model.name)])
+    job, watching = main_job(names, assets, executor), line_job(names, of_the_line, executor)
     return dg.Definitions(
-        assets=assets,
-        jobs=[job, control_job(names)],
+        assets=[*assets, *of_the_line],
+        jobs=[job, watching, control_job(names)],
         schedules=[retraining_schedule(names, job)],
-        sensors=build_sensors(names, job),
+        sensors=[*build_sensors(names, job), line_sensor(names, watching)],
         resources={names.of("settings"): settings_resource, names.of("podman"): PodmanResource()},
         executor=None if names.prefix else executor,  # Another project has a default of its own.
     )

@@ -1,5 +1,6 @@
 """From a dataset's folder to a promoted model."""
 
+from dataclasses import replace
 from typing import Any
 
 import dagster as dg
@@ -12,10 +13,12 @@ from coach_pipeline.contract.hashes import file_sha256
 from coach_pipeline.datasets.checks.problems import DatasetRefused
 from coach_pipeline.defs import dataset_checks
 from coach_pipeline.defs.metadata import (
+    evaluation_metadata,
     model_metadata,
     present,
     promotion_metadata,
     prompt_check_result,
+    rounded,
     training_metadata,
     version_metadata,
 )
@@ -51,7 +54,9 @@ def dataset(context: dg.AssetExecutionContext, project: Project) -> Results:
     except DatasetRefused as error:
         yield from dataset_checks.results(error.problems)
         raise
-    metadata = present(context, data.summary())
+    metadata = present(context, replace(summary := data.summary(), warnings=[]))
+    for warning in project.warnings(summary):
+        project.emit(Warned(message=warning))
     yield dg.MaterializeResult(
         check_results=list(dataset_checks.results(project.recipe.task.problems(data))),
         metadata={**metadata, "folder": project.folder, "fingerprint": data.fingerprint},
@@ -87,12 +92,12 @@ def onnx_model(context: dg.AssetExecutionContext, project: Project) -> Results:
     try:
         manifest = export(active := _trained(context, project))
     except ParityError as error:
-        measured = error.parity.measured
+        measured = rounded(error.parity.measured)
         yield dg.AssetCheckResult(passed=False, metadata=measured, description=str(error))
         raise
     yield dg.MaterializeResult(
         metadata=model_metadata(active.run, manifest),
-        check_results=[dg.AssetCheckResult(passed=True, metadata=manifest.parity)],
+        check_results=[dg.AssetCheckResult(passed=True, metadata=rounded(manifest.parity))],
         data_version=dg.DataVersion(manifest.identity),
     )
 
@@ -113,11 +118,12 @@ def validation_predictions(context: dg.AssetExecutionContext, project: Project) 
     op_tags=ON_GPU,  # It runs the model on `test`, and the untuned one beside it.
 )
 def evaluation(context: dg.AssetExecutionContext, project: Project) -> Results:
-    """The verdict, scores and thresholds. `coach report NAME` opens the whole report."""
+    """The verdict, scores and thresholds. Under `coach ui`, open_report shows the whole report."""
     result = evaluate(active := _trained(context, project))
+    about = evaluation_metadata(project.name, result, project.registry.current_number())
     yield dg.MaterializeResult(
         check_results=[prompt_check_result(result.assessment.prompt_check)],
-        metadata={**present(context, result.assessment.summary), "report": result.report},
+        metadata=about | present(context, result.assessment.summary),
         data_version=_version_of(active.run, files.METRICS),
     )
 
@@ -143,11 +149,13 @@ def promoted_model(context: dg.AssetExecutionContext, project: Project) -> Resul
         context.log.warning(warning)
     metadata = promotion_metadata(promotion)
     if promotion.version is None:
+        if promotion.previous:
+            metadata = version_metadata(project.registry, promotion.previous) | metadata
         yield _not_promoted(context, metadata)
         return
     context.log.info(promotion.message)
     yield dg.MaterializeResult(
-        metadata=metadata | version_metadata(project.registry, promotion.version),
+        metadata=version_metadata(project.registry, promotion.version) | metadata,
         check_results=[_gate_result(not promotion.reasons, metadata)],
         data_version=dg.DataVersion(f"version {promotion.version}"),
     )

@@ -23,13 +23,13 @@ _CHECKS = {
     "splits_are_apart": (
         "There is a validation split, and nothing in it is also trained on.",
         "missing-split split-made unlabelled-test image-in-two-splits example-in-two-splits "
-        "near-duplicates leaks-dropped image-in-two-classes",
+        "near-duplicates leaks-dropped image-in-two-classes correction-held-out",
     ),
     "classes_can_be_learnt": (
         "Each class has enough examples, large enough to be seen.",
         "no-objects class-without-objects few-examples small-objects similar-classes "
         "duplicate-class unknown-class dense-objects too-few-classes too-few-images "
-        "imbalanced-classes no-good-class",
+        "imbalanced-classes no-good-class changed-class-ids",
     ),
 }
 _CHECK_OF = {code: name for name, (_, codes) in _CHECKS.items() for code in codes.split()}

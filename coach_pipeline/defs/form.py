@@ -6,21 +6,50 @@ from enum import Enum
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 import dagster as dg
+import yaml
 from pydantic.fields import FieldInfo
 
+from coach_pipeline.contract.errors import SettingsError
 from coach_pipeline.home.settings import Settings
 from coach_pipeline.recipes.catalogue import all_recipes
 
 
 def settings_form() -> dict[str, dg.Field]:
-    """No field has a default, so that one left out falls through to coach.yaml."""
+    """A field that is left out falls through to coach.yaml. So do the two of the example."""
     form = _fields([Settings.model_fields])
     del form["version"]
     params = _fields(recipe.params_type.model_fields for recipe in all_recipes().values())
+    form["model"], params["num_epochs"] = (
+        _example(str, form["model"]),
+        _example(int, params["num_epochs"]),
+    )
     # Permissive, so that a wrong name gets the recipe's own message, with a suggestion.
     shape = dg.Permissive(params)  # type: ignore[no-untyped-call]
-    form["params"] = dg.Field(shape, is_required=False, description=form["params"].description)
+    form["params"] = dg.Field(shape, description=form["params"].description)
     return form
+
+
+def _example(kind: type, field: dg.Field) -> dg.Field:
+    """The editor opens with the fields that have a default."""
+    return dg.Field(dg.Noneable(kind), default_value=None, description=field.description)
+
+
+def filled_in(form: Mapping[str, Any]) -> dict[str, Any]:
+    """Without what is left of the example."""
+    params = {k: v for k, v in form.get("params", {}).items() if (k, v) != ("num_epochs", None)}
+    return {k: v for k, v in form.items() if (k, v) != ("model", None)} | {"params": params}
+
+
+def refuse_step_config(given: Any, resource: str) -> None:
+    """Dagster takes any config for a step that declares none."""
+    if not given:
+        return
+    values = dict(given) if isinstance(given, Mapping) else {}
+    params = {k: v for k, v in values.items() if k not in Settings.model_fields}
+    own = {k: v for k, v in values.items() if k not in params}
+    own |= {"params": own.get("params", {}) | params} if params else {}
+    right = yaml.safe_dump({"resources": {resource: {"config": own}}})
+    raise SettingsError(f"coach's steps take no config under `ops`. Write this instead:\n\n{right}")
 
 
 def _fields(models: Iterable[Mapping[str, FieldInfo]]) -> dict[str, dg.Field]:

@@ -1,4 +1,4 @@
-"""The whole pipeline as one job, and live control from the UI."""
+"""The whole pipeline as one job, the line's as another, and live control from the UI."""
 
 from collections.abc import Sequence
 from typing import Any, get_args
@@ -28,6 +28,17 @@ def main_job(
         names.of("train_and_promote"),
         assets,
         description="Trains and scores a model on one dataset, and promotes it if it is good.",
+        executor_def=executor,
+    )
+
+
+def line_job(
+    names: Names, assets: Sequence[dg.AssetsDefinition], executor: dg.ExecutorDefinition
+) -> Any:
+    return dg.define_asset_job(
+        names.of("review_the_line"),
+        assets,
+        description="Plots a server's reject rate and drift, and chooses images to label.",
         executor_def=executor,
     )
 

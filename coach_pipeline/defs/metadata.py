@@ -1,17 +1,40 @@
 """Turns the library's results into what Dagster's UI shows."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import dagster as dg
 
 from coach_pipeline.contract import files
 from coach_pipeline.contract.manifest import Manifest
 from coach_pipeline.execution.run_folder import Run
+from coach_pipeline.pipeline.evaluation import Evaluation
 from coach_pipeline.pipeline.promotion import Promotion
 from coach_pipeline.registry.versions import Registry
 from coach_pipeline.reporting.page import as_data_uri, data_uri
-from coach_pipeline.reporting.summary import Summary, Value, show
+from coach_pipeline.reporting.summary import Summary, Value, heading, show
+
+REPORTS = "/coach/reports"
+_DIGITS = 4
+_SCORES_DIFFER = (
+    "These are PyTorch's, and serve only to choose the epoch. To be quick, it may use int8 or bf16 "
+    "features, part of the validation split, or only confident detections. `evaluation` scores "
+    "the exported model on all of it, and its figures are the ones to trust."
+)
+
+
+def rounded(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        name: float(f"{value:.{_DIGITS}g}") if isinstance(value, float) else value
+        for name, value in values.items()
+    }
+
+
+def report_link(name: str, which: str | int) -> dg.UrlMetadataValue:
+    """To a run's or a version's. It has no host, so it works through a tunnel or a proxy."""
+    return dg.MetadataValue.url(f"{REPORTS}/{quote(name, safe='')}/{which}")
 
 
 def present(context: dg.AssetExecutionContext, summary: Summary) -> dict[str, Any]:
@@ -27,7 +50,7 @@ def _shown(summary: Summary) -> dict[str, Any]:
         name: show(None) if value is None else value for name, value in summary.values.items()
     }
     tables = {name: table(rows) for name, rows in summary.tables.items() if rows}
-    return {**values, **tables, **pictures}
+    return {**rounded(values), **tables, **pictures}
 
 
 def training_metadata(run: Run) -> dict[str, Any]:
@@ -35,10 +58,10 @@ def training_metadata(run: Run) -> dict[str, Any]:
     job = record.job
     return {
         **({"loss_curve": _picture(run.folder / files.CURVES)} if run.has(files.CURVES) else {}),
-        **record.results,
-        "seconds": record.seconds,
+        **rounded(record.results | {"seconds": record.seconds}),
+        **({"about_these_scores": _SCORES_DIFFER} if "best_epoch" in record.results else {}),
         "model": job.recipe,
-        "params": dg.MetadataValue.json(job.params),
+        "params": dg.MetadataValue.json(job.params_in_effect),
         "runner": job.runner,
         "dataset_fingerprint": job.dataset_fingerprint,
         "image_digest": job.image_digest,
@@ -53,15 +76,38 @@ def model_metadata(run: Run, manifest: Manifest) -> dict[str, Any]:
     return {"model_dir": run.folder, "artifacts": _artifacts(run, manifest.hashes)}
 
 
+def evaluation_metadata(name: str, result: Evaluation, live: int | None) -> dict[str, Any]:
+    """It is written before the promotion, and stays true after it."""
+    run, stays = result.run_dir.name, f" Version {live} was live at the time." * bool(live)
+    outcome = "It passes the gate, and `promoted_model` says which version is live."
+    if result.reasons:
+        outcome = f"The gate refuses it, so it does not go live.{stays} {' '.join(result.reasons)}"
+    return {
+        "model": f"These are the scores of run {run}. {outcome}",
+        "open_report": report_link(name, run),
+        "report": result.report,
+    }
+
+
 def promotion_metadata(promotion: Promotion) -> dict[str, Any]:
-    scores = table(promotion.decision.table())
-    return {"decision": promotion.message, "scores": scores, "report": promotion.report}
+    shown = {"decision": promotion.message, "scores": table(promotion.decision.table())}
+    if promotion.promoted:
+        return shown | {"report": promotion.report}
+    link = report_link(promotion.name, promotion.run_dir.name)
+    return shown | {"open_refused_report": link, "report": promotion.report}
 
 
 def version_metadata(registry: Registry, number: int) -> dict[str, Any]:
     scores = record.verdict.candidate.overall if (record := registry.record(number)) else {}
     measured = {name: score for name, score in scores.items() if score is not None}
-    return {"version": number, **measured, "model_dir": registry.current}
+    return {
+        "model": f"Version {number} is live."
+        + (f" It is from run {record.run}." if record else ""),
+        "open_report": report_link(registry.folder.name, number),
+        "version": number,
+        **rounded(measured),
+        "model_dir": registry.current,
+    }
 
 
 def prompt_check_result(check: tuple[bool, Summary] | None) -> dg.AssetCheckResult:
@@ -92,7 +138,9 @@ def _picture(path: Path) -> dg.MarkdownMetadataValue:
 
 def table(rows: list[dict[str, Value]]) -> dg.TableMetadataValue:
     """Not Markdown, so that a class's name is only ever text."""
-    records = [dg.TableRecord({name: show(value) for name, value in row.items()}) for row in rows]
+    records = [
+        dg.TableRecord({heading(n): show(value) for n, value in row.items()}) for row in rows
+    ]
     return dg.MetadataValue.table(
-        records, dg.TableSchema([dg.TableColumn(name) for name in rows[0]])
+        records, dg.TableSchema([dg.TableColumn(heading(name)) for name in rows[0]])
     )

@@ -16,7 +16,7 @@ from coach_pipeline.contract.events import (
     Step,
     Warned,
 )
-from coach_pipeline.defs.metadata import svg_metadata
+from coach_pipeline.defs.metadata import rounded, svg_metadata
 from coach_pipeline.reporting.curves import Curves
 from coach_pipeline.reporting.summary import describe, show
 
@@ -82,7 +82,7 @@ class Relay:
         context = self._context
         context.log_event(
             dg.AssetObservation(
-                context.asset_key, partition=context.partition_key, metadata=metadata
+                context.asset_key, partition=context.partition_key, metadata=rounded(metadata)
             )
         )
 

@@ -16,11 +16,13 @@ from coach_pipeline.automation.webhook import notify
 from coach_pipeline.contract import errors
 from coach_pipeline.contract.events import Listener
 from coach_pipeline.defs import runs
-from coach_pipeline.defs.form import settings_form
+from coach_pipeline.defs.form import filled_in, settings_form
 from coach_pipeline.defs.relay import Relay
 from coach_pipeline.deployment.fleet.queues import worker_name
+from coach_pipeline.deployment.stopping import say_stopped_plainly
 from coach_pipeline.execution import device_queue
 from coach_pipeline.home.layout import Home
+from coach_pipeline.labelling.verdicts import adopt_marks
 from coach_pipeline.pipeline.project import Project
 
 _FIRST_RETRY_SECONDS, _MAX_RETRY_SECONDS = 2, 300
@@ -82,6 +84,7 @@ def _begin(context: dg.AssetExecutionContext, home: Home) -> None:
         Watcher(home).wait_until_settled(context.partition_key, context.log.info)
     selection = context.run.asset_selection  # None or empty for all.
     if not selection or any(key.path[-1] == "training_run" for key in selection):
+        adopt_marks(home, context.partition_key)
         attempts.begin(home, context.partition_key, attempt_id(context))
 
 
@@ -124,13 +127,14 @@ def settings_resource(context: dg.InitResourceContext) -> Iterator[Projects]:
     with ExitStack() as stack:
         stack.enter_context(device_queue.held_to_the_end())
         if instance and run and not instance.is_ephemeral:
+            say_stopped_plainly(instance)
             if not run.remote_job_origin:  # Started from a command line, so no daemon can retry it.
                 instance.add_run_tags(run.run_id, {"dagster/max_retries": "0"})
             if not worker_name():  # In a fleet, the process that hands out the steps does this.
                 with suppress(OSError):  # The first step says what is wrong with the home.
-                    stack.enter_context(claims.claimed(claims.of_runs(home) / run.run_id))
+                    stack.enter_context(claims.claimed_run(home, run.run_id))
                     runs.reap(instance, home)
-        yield Projects(context.resource_config or {}, stack)
+        yield Projects(filled_in(context.resource_config or {}), stack)
 
 
 class PodmanResource(dg.ConfigurableResource):  # type: ignore[type-arg]

@@ -18,7 +18,8 @@ PARTITION_TAG = "dagster/partition"
 _Status = dg.DagsterRunStatus
 _EXECUTING = [_Status.STARTED, _Status.CANCELING]
 _UNFINISHED = [_Status.NOT_STARTED, _Status.QUEUED, _Status.STARTING, *_EXECUTING]
-_UNCLAIMED_SECONDS = 120
+_UNCLAIMED_SECONDS, _CANCEL_SECONDS = 120, 20
+_CANCELING = dg.DagsterEventType.RUN_CANCELING
 _DIED = "The run's process died: it was killed, or its disk filled, or the machine restarted."
 
 
@@ -43,18 +44,32 @@ def reap(instance: dg.DagsterInstance, home: Home) -> list[str]:
     for path in claims.abandoned(claims.of_steps(home)):
         if not is_held(running / path.stem):  # A living run sends its own steps again.
             path.unlink(missing_ok=True)
+    # After its own restart or a Reload, the code server no longer knows whom to tell.
+    for run in instance.get_runs(dg.RunsFilter(statuses=[_Status.CANCELING])):
+        if _is_silent(instance, run, _CANCEL_SECONDS, _CANCELING) and claims.interrupt_run(
+            home, run.run_id
+        ):
+            news.append(f"Stopped run {run.run_id[:8]}, which had not heard of Terminate.")
     # A process can also die before its claim, or after. Only the home's own instance has no
     # other project's runs, which claim nothing.
     if not instance.is_ephemeral and Path(instance.root_directory) in (home.dagster, home.fleet):
         for run in instance.get_runs(dg.RunsFilter(statuses=_EXECUTING)):
-            if not (running / run.run_id).exists() and _is_silent(instance, run):
+            if not (running / run.run_id).exists() and _is_silent(
+                instance, run, _UNCLAIMED_SECONDS
+            ):
                 news += _end(instance, home, run)
     return news
 
 
-def _is_silent(instance: dg.DagsterInstance, run: dg.DagsterRun) -> bool:
-    last = instance.get_records_for_run(run.run_id, limit=1, ascending=False).records
-    return bool(last) and time.time() - last[0].timestamp > _UNCLAIMED_SECONDS
+def _is_silent(
+    instance: dg.DagsterInstance,
+    run: dg.DagsterRun,
+    seconds: float,
+    kind: dg.DagsterEventType | None = None,
+) -> bool:
+    """Whether its last event, or its last of that kind, is that old."""
+    last = instance.get_records_for_run(run.run_id, None, kind, 1, ascending=False).records
+    return bool(last) and time.time() - last[0].timestamp > seconds
 
 
 def _end(instance: dg.DagsterInstance, home: Home, run: dg.DagsterRun) -> Iterator[str]:

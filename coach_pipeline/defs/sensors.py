@@ -1,11 +1,13 @@
 """What keeps going with nobody watching."""
 
+import time
 from itertools import islice
 from typing import Any
 
 import dagster as dg
 
 from coach_pipeline.automation.cleaning import remove_containers
+from coach_pipeline.automation.size_limit import keep_within_limit
 from coach_pipeline.automation.watch import Watcher, trains_itself, watched_names
 from coach_pipeline.contract.errors import CoachError
 from coach_pipeline.defs import runs
@@ -15,6 +17,7 @@ from coach_pipeline.home.layout import Home
 from coach_pipeline.home.settings import merge_settings
 
 _MAX_RUNS_IN_A_TICK = 20
+_SIZE_SECONDS = 300
 _RUNNING = dg.DefaultSensorStatus.RUNNING
 
 
@@ -34,8 +37,8 @@ def build_sensors(names: Names, job: Any) -> list[dg.SensorDefinition]:
             evaluation_fn=_keep_house,
             minimum_interval_seconds=10,
             default_status=_RUNNING,
-            description="Ends runs whose process has died, and removes their containers. A tick "
-            "fails while the home's coach.yaml, or the name of a dataset, has a mistake.",
+            description="Ends runs whose process has died, removes their containers and keeps to "
+            "max_gb. A tick fails while coach.yaml, or a dataset's name, has a mistake.",
         ),
     ]
 
@@ -48,15 +51,17 @@ def _request_runs(context: dg.SensorEvaluationContext, names: Names) -> dg.Senso
         set(instance.get_dynamic_partitions(names.partitions_name)),
     )
     new = [name for name in watched if name not in known]
-    additions = [names.partitions.build_add_request(new)] if new else []
+    busy = runs.busy_datasets(instance)
+    gone = sorted(known - {*home.dataset_names()} - busy)
+    changes: list[Any] = [names.partitions.build_add_request(new)] * bool(new)
+    changes += [names.partitions.build_delete_request(gone)] * bool(gone)
     try:
         merge_settings([home.layer()])
     except CoachError as error:  # Every run would fail, and spend its dataset's one try.
-        return dg.SensorResult(skip_reason=str(error), dynamic_partitions_requests=additions)
+        return dg.SensorResult(skip_reason=str(error), dynamic_partitions_requests=changes)
 
     watcher = Watcher(home)
     watcher.look(watched)
-    busy = runs.busy_datasets(instance)
     requests = (
         dg.RunRequest(
             run_key=change.key,
@@ -69,12 +74,12 @@ def _request_runs(context: dg.SensorEvaluationContext, names: Names) -> dg.Senso
         and trains_itself(home, change.name)
     )
     if chosen := list(islice(requests, _MAX_RUNS_IN_A_TICK)):
-        return dg.SensorResult(chosen, dynamic_partitions_requests=additions)
+        return dg.SensorResult(chosen, dynamic_partitions_requests=changes)
     waiting = watcher.unsettled()
     more = f" and {len(waiting) - 5} more" if waiting[5:] else ""
     state = f"Waiting for {', '.join(waiting[:5])}{more} to settle." if waiting else "Nothing new."
-    reason = " ".join([state, *home.naming_faults()[:5]])
-    return dg.SensorResult(skip_reason=reason, dynamic_partitions_requests=additions)
+    reason = " ".join([state, *[*home.naming_faults(), *home.unread_files()][:5]])
+    return dg.SensorResult(skip_reason=reason, dynamic_partitions_requests=changes)
 
 
 def _keep_house(context: dg.SensorEvaluationContext) -> dg.SkipReason:
@@ -84,6 +89,9 @@ def _keep_house(context: dg.SensorEvaluationContext) -> dg.SkipReason:
         news.append(f"Removed {count} leftover container(s).")
     faults = home.naming_faults()
     try:
+        if time.time() > float(context.cursor or 0) + _SIZE_SECONDS:
+            context.update_cursor(str(time.time()))
+            news += keep_within_limit(home)
         merge_settings([home.layer()])
         check_schedule(home)
     except CoachError as error:

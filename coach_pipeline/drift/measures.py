@@ -19,6 +19,7 @@ _LINES = 24  # Rows, and as many columns. They keep their pixels, so that a slig
 _COARSE = 4  # Sharpness compares neighbours with pixels this far apart.
 _ROUNDING_NOISE = 0.5  # The energy that rounding to whole grey levels adds to a second difference.
 _TEXTURE_SIDE, _TEXTURE_LEVELS = 128, 4
+_COLOUR_WEIGHT = 4  # In grey images it never varies, so nothing else gives it a scale.
 
 
 class Measures(NamedTuple):
@@ -76,7 +77,7 @@ def texture(image: Image.Image) -> Floats:
     colours = np.asarray(small, np.float32) + 4
     grey = colours.mean(axis=2)
     grey /= grey.mean()
-    values = [*np.log(colours.mean(axis=(0, 1)) / colours.mean())]
+    values = [*_COLOUR_WEIGHT * np.log(colours.mean(axis=(0, 1)) / colours.mean())]
     for _ in range(_TEXTURE_LEVELS):
         centre, right, below = grey[1:-1, 1:-1], grey[1:-1, 2:], grey[2:, 1:-1]
         spots = 4 * centre - right - below - grey[1:-1, :-2] - grey[:-2, 1:-1]

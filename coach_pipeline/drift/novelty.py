@@ -43,7 +43,7 @@ class Neighbours:
         if len(held_out) >= _MIN_HELD_OUT:
             limits.append(np.quantile(known.novelty(space.project(held_out)), _USUAL))
         everything = space.project(np.concatenate([train, held_out]))
-        return replace(space, points=everything, limit=unit * max(*limits, _TINY))
+        return replace(space, points=everything, limit=np.array(max(*limits, _TINY), np.float32))
 
     def project(self, embeddings: Floats) -> Floats:
         standard = (embeddings - self.mean) / self.scale
@@ -68,7 +68,7 @@ class Neighbours:
 
     @cached_property
     def _sparseness(self) -> Floats:
-        return np.sort(self._between, axis=1)[:, : _AROUND // 2].mean(axis=1) + _TINY
+        return np.asarray(np.sort(self._between)[:, : _AROUND // 2].mean(axis=1) + _TINY)
 
     def _novelty(self, to_known: Floats) -> Floats:
         """A distance counts for more where the known images lie close together."""

@@ -89,3 +89,7 @@ def home_id(context: RunContext) -> str:
 
 def training_device(context: RunContext) -> Device:
     return choose_device(context.device, context.gpus)
+
+
+def weights_index(context: RunContext) -> Path:
+    return cache_folder(context) / "shared-weights"

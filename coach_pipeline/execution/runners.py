@@ -28,6 +28,7 @@ _TRAINER_ENV = {
     "USE_HUB_KERNELS": "0",  # As load_pretrained does, for pinned images and others' recipes.
     "TORCH_DISABLE_NATIVE_JIT": "1",  # Or some CUDA operators need a C compiler at their first use.
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "TORCH_CPP_LOG_LEVEL": "ERROR",  # It warns of having no network, and of a flag that we need.
     "PYTHONUNBUFFERED": "1",
     "PYTHONFAULTHANDLER": "1",
     "TOKENIZERS_PARALLELISM": "false",

@@ -21,6 +21,7 @@ from coach_pipeline.contract.errors import (
 from coach_pipeline.datasets.corrections import LabelStore
 from coach_pipeline.datasets.index.archives import is_archive, unpack
 from coach_pipeline.datasets.reading import ReadOptions
+from coach_pipeline.execution.context import RunContext, weights_index
 from coach_pipeline.execution.run_folder import Run
 from coach_pipeline.home.model_choice import first_model
 from coach_pipeline.home.settings import (
@@ -82,6 +83,10 @@ class Home:
     @property
     def cache(self) -> Path:
         return self.folder / "cache"
+
+    @property
+    def weights(self) -> Path:
+        return weights_index(RunContext(self.folder, cache_dir=self.cache))
 
     @property
     def unpacked(self) -> Path:
@@ -188,6 +193,15 @@ class Home:
         """Why some of what is in datasets/ is not a dataset."""
         unusable = [name for name in self._names() if not is_usable_name(name)]
         return [_naming_fault(name) for name in unusable if not name.startswith(".")]
+
+    def unread_files(self) -> list[str]:
+        """Why a file that was dropped there is no dataset."""
+        paths = sorted(self.datasets.glob("[!.]*"))
+        return [
+            f"{path.name} is not read: a dataset is a folder or a .zip file. Unpack it."
+            for path in paths
+            if path.is_file() and not is_archive(path)
+        ]
 
     def _names(self) -> list[str]:
         paths = list(self.datasets.iterdir()) if self.datasets.is_dir() else []

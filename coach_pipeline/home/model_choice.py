@@ -59,7 +59,7 @@ def prompted_model(layers: Sequence[Layer]) -> tuple[AnyRecipe, Params]:
     """For pre-labelling by text, whatever the folder's layout."""
     if (name := merge_settings(layers).model) == AUTO:
         return (recipe := find_recipe(first_model()[0])), recipe.params_type()
-    return (recipe := find_recipe(name)), merge_params(layers, recipe.params_type)
+    return (recipe := find_recipe(name)), merge_params(layers, recipe.params_type, name)
 
 
 def first_model() -> tuple[str, str]:

@@ -19,6 +19,7 @@ from coach_pipeline.datasets.index.tree import read_plain_file
 from coach_pipeline.datasets.options import DatasetOptions
 from coach_pipeline.datasets.reading import ReadOptions
 from coach_pipeline.execution.context import Placement
+from coach_pipeline.recipes.catalogue import BUILT_IN, find_recipe
 from coach_pipeline.registry.gate import GateRules
 
 FILE_NAME = "coach.yaml"
@@ -50,6 +51,17 @@ class Settings(GateRules, DatasetOptions, Placement):
         default=3, ge=0, le=100, description="Further tries of a step whose trainer was cut off."
     )
     params: dict[str, Any] = Field(default_factory=dict, description="The recipe's parameters.")
+    model_params: dict[str, dict[str, Any]] = Field(
+        default_factory=dict,
+        description="Parameters for one recipe alone, such as `compact: {preset: fast}`.",
+    )
+
+    @field_validator("model_params")
+    @classmethod
+    def _require_recipes(cls, given: dict[str, Any]) -> dict[str, Any]:
+        for name in given:
+            find_recipe(name)
+        return given
 
 
 class HomeSettings(Options):
@@ -65,6 +77,10 @@ class HomeSettings(Options):
     webhook: str | None = Field(
         default=None,
         description="A URL to tell of failures, promotions and refusals. Or set `COACH_WEBHOOK`.",
+    )
+
+    max_gb: Annotated[float, Field(gt=0)] | None = Field(
+        default=None, description="Past this size, old runs and the cache go. Versions never do."
     )
 
     @field_validator("timezone")
@@ -108,16 +124,42 @@ def merge_settings(layers: Sequence[Layer]) -> Settings:
                 f"{layer.origin}: {misplaced[0]} holds for every dataset. Set it in the home's "
                 f"{FILE_NAME}."
             )
+        _refuse_loose_params(layer)
         checked = layer.check(Settings, layer.values)
-        _overlay(merged, checked.model_dump(exclude_unset=True, exclude={"params"}))
+        _overlay(merged, checked.model_dump(exclude_unset=True, exclude={"params", "model_params"}))
     return Settings(**merged)
 
 
-def merge_params(layers: Sequence[Layer], kind: type[Params]) -> Params:
+def _takers_of(parameter: str) -> list[str]:
+    return [name for name, one in BUILT_IN.items() if parameter in one.params_type.model_fields]
+
+
+def _refuse_loose_params(layer: Layer) -> None:
+    for key, value in layer.values.items():
+        if key not in Settings.model_fields and _takers_of(key):
+            raise SettingsError(
+                f"{layer.origin}: {key} is a parameter. Put it under params, as in "
+                f"`params: {{{key}: {value!s:.80}}}`."
+            )
+
+
+def merge_params(layers: Sequence[Layer], kind: type[Params], model: str = "") -> Params:
+    """In each layer, those for this `model` alone override the others."""
     merged: dict[str, Any] = {}
     for layer in layers:
-        given = layer.values.get("params", {})
-        _overlay(merged, layer.check(kind, given).model_dump(exclude_unset=True))
+        shared, own = layer.values.get("params", {}), layer.values.get("model_params", {})
+        for given in (shared, own.get(model, {})):
+            try:
+                _overlay(merged, layer.check(kind, given).model_dump(exclude_unset=True))
+            except SettingsError as error:
+                foreign = (k for k in given if k not in kind.model_fields and _takers_of(k))
+                if not (key := next(foreign, None)):
+                    raise
+                takers = _takers_of(key)
+                raise SettingsError(
+                    f"{error} {key} is for {' and '.join(takers)}. To set it for one model alone, "
+                    f"write `model_params: {{{takers[0]}: {{{key}: {given[key]!s:.80}}}}}`."
+                ) from None
     return kind.model_validate(merged)
 
 
@@ -143,13 +185,15 @@ def read_layer(folder: Path) -> Layer:
     if not isinstance(values, dict):
         raise SettingsError(f"{path} must hold `key: value` lines, such as `model: owlvit`.")
     _refuse_newer(path, values)
-    params = values["params"] = values.get("params") or {}
-    checkpoint = params.get("checkpoint") if isinstance(params, dict) else None
-    # A relative path means the same wherever coach is started from.
-    if isinstance(checkpoint, str) and (
-        checkpoint[:1] == "." or os.path.lexists(folder / checkpoint)
-    ):
-        params["checkpoint"] = str(folder / checkpoint)
+    values["params"] = values.get("params") or {}
+    of_models = values.get("model_params") or {}
+    for params in (values["params"], *(of_models.values() if isinstance(of_models, dict) else ())):
+        checkpoint = params.get("checkpoint") if isinstance(params, dict) else None
+        # A relative path means the same wherever coach is started from.
+        if isinstance(checkpoint, str) and (
+            checkpoint[:1] == "." or os.path.lexists(folder / checkpoint)
+        ):
+            params["checkpoint"] = str(folder / checkpoint)
     return Layer(str(path), values)
 
 
@@ -173,6 +217,7 @@ def read_home(folder: Path) -> tuple[Layer, HomeSettings]:
     own = {k: v for k, v in layer.values.items() if k in HomeSettings.model_fields}
     inherited = {k: v for k, v in layer.values.items() if k not in own}
     if unknown := [k for k in inherited if k not in Settings.model_fields]:
+        _refuse_loose_params(Layer(layer.origin, inherited))
         known = [*Settings.model_fields, *HomeSettings.model_fields]
         raise SettingsError(f"{layer.origin}: {unknown_name('setting', str(unknown[0]), known)}")
     if url := os.environ.get("COACH_WEBHOOK"):

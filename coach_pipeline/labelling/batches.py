@@ -34,7 +34,7 @@ from coach_pipeline.storage.outputs import (
 )
 
 FILE_NAME = "batch.json"
-MAX_LINE_IMAGES = 3000
+DEFAULT_COUNT, MAX_LINE_IMAGES = 30, 3000
 _MAX_STEM = 100
 
 
@@ -121,9 +121,8 @@ def _not_yet_labelled(project: Project, paths: Sequence[Path]) -> dict[Path, str
     if not paths:
         return {}
     splits = project.recipe.task.labelled_images(project.dataset).splits.values()
-    samples = [
-        s for one in (*splits, *project.home.labels(project.name).in_use()) for s in one.samples
-    ]
+    samples = [sample for split in splits for sample in split.samples]
+    samples += [s for one in project.home.labels(project.name).in_use() for s in one.samples]
     seen, names = {sample.sha256 for sample in samples}, {}
     for path in paths:
         sha256 = file_sha256(path) if path.is_file() else json_sha256(ascii(path))

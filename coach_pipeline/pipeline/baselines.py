@@ -6,7 +6,9 @@ from typing import Any
 from coach_pipeline.contract import files
 from coach_pipeline.contract.errors import InputError, ModelError, NewerFormat, SettingsError
 from coach_pipeline.contract.events import Notice, Warned
+from coach_pipeline.contract.job import Job
 from coach_pipeline.contract.manifest import Manifest
+from coach_pipeline.contract.params import differences, essential
 from coach_pipeline.pipeline.active_run import ActiveRun
 from coach_pipeline.pipeline.untuned import export_untuned_like
 from coach_pipeline.recipes.catalogue import find_recipe
@@ -41,6 +43,7 @@ def score_current(
         folder = ModelFolder.open(registry.path(number))
         fingerprint = folder.manifest.lineage.get("dataset_fingerprint")
         current.has_the_same_data = fingerprint == active.run.job().dataset_fingerprint
+        current.other_settings = _other_settings(folder.manifest, active.run.job())
         weights = active.manifest and active.manifest.weights_sha256
         is_pinned = bool(record and record.pinned_from)
         current.pins_these_weights = is_pinned and folder.manifest.weights_sha256 == weights
@@ -52,6 +55,13 @@ def score_current(
         current.is_damaged = not folder or bool(folder.change_since_promotion())
         active.emit(Warned(message=f"Version {number} cannot be scored on this dataset: {error}"))
     return current, baseline
+
+
+def _other_settings(theirs: Manifest, job: Job) -> list[str]:
+    if theirs.recipe != job.recipe:
+        return [f"the model was {theirs.recipe} and is now {job.recipe}"]
+    params = theirs.lineage.get("params")
+    return differences(essential(params), job.params_in_effect) if isinstance(params, dict) else []
 
 
 def _score(active: ActiveRun, title: str, folder: ModelFolder) -> Baseline:

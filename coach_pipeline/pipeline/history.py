@@ -22,7 +22,7 @@ def describe_run(run: Run) -> dict[str, Any]:
             "model": job.recipe,
             "seconds": round(run.record().seconds) if run.has(files.TRAINING) else None,
             "metrics": run.metrics(),
-            "params": job.params,
+            "params": job.params_in_effect,
             "dataset_fingerprint": job.dataset_fingerprint,
             "base_weights": job.base and job.base.source,
             "image_digest": job.image_digest,

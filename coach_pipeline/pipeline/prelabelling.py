@@ -8,9 +8,10 @@ from pathlib import Path
 from coach_pipeline.contract.errors import InputError, SettingsError
 from coach_pipeline.contract.json_files import write_json
 from coach_pipeline.contract.manifest import Manifest
-from coach_pipeline.datasets.index.listing import UNLABELLED_FOLDERS, find_images
+from coach_pipeline.datasets.index.listing import find_images
 from coach_pipeline.execution.device_queue import acquire_device
 from coach_pipeline.home.model_choice import prompted_model
+from coach_pipeline.pipeline.advice import unlabelled_folders
 from coach_pipeline.pipeline.export import lineage_of
 from coach_pipeline.pipeline.project import Project
 from coach_pipeline.pipeline.training import make_plan
@@ -35,11 +36,10 @@ class Prelabelled:
 
 
 def unlabelled_folder(dataset: Path) -> Path | None:
-    """If it has any images. It may lie below a folder that wraps the dataset."""
-    for folder in (*dataset.glob("*/"), *dataset.glob("*/*/")):
-        if folder.name.lower() in UNLABELLED_FOLDERS:
-            with suppress(InputError):
-                return folder if find_images([folder]) else None
+    """If it has any images."""
+    for folder in unlabelled_folders(dataset):
+        with suppress(InputError):
+            return folder if find_images([folder]) else None
     return None
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from datetime import UTC, datetime
 from functools import cached_property
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -29,11 +30,13 @@ from coach_pipeline.home.settings import (
     read_layer,
     read_options,
 )
-from coach_pipeline.pipeline import training
+from coach_pipeline.pipeline import advice, training
 from coach_pipeline.pipeline.active_run import ActiveRun
 from coach_pipeline.recipes.base import AnyRecipe
 from coach_pipeline.recipes.catalogue import AUTO, find_recipe
+from coach_pipeline.reporting.summary import Summary
 from coach_pipeline.tasks.base import Dataset
+from coach_pipeline.tasks.detection.dataset import ImageDataset, label_facts
 
 
 class Project:
@@ -59,7 +62,7 @@ class Project:
         return self._choice.recipe
 
     def params(self) -> Params:
-        return merge_params(self.layers, self.recipe.params_type)
+        return merge_params(self.layers, self.recipe.params_type, self.recipe.name)
 
     def reading(self) -> ReadOptions:
         options = read_options(self.settings, self.params(), self.emit)
@@ -73,6 +76,19 @@ class Project:
         if self.settings.rules.as_fields():
             self.recipe.task.check_rules(dataset, self.settings.rules)
         return dataset
+
+    def warnings(self, summary: Summary) -> list[str]:
+        """For before training: the first of each kind of problem, and what the model will lack."""
+        warnings, problems = summary.warnings, self.recipe.task.problems(dataset := self.dataset)
+        if problems is not None:
+            warnings = [
+                str(first) + f" There are {len(rest):,} more: see `coach check`." * bool(rest)
+                for _, (first, *rest) in groupby(problems, lambda problem: problem.code)
+            ]
+        facts = label_facts(dataset._labels) if isinstance(dataset, ImageDataset) else {}
+        return warnings + advice.before_training(
+            self.recipe, self.settings, facts, self.folder, self.home.labels(self.name).sets()
+        )
 
     def train(
         self, interrupted_id: str | None = None, on_start: Callable[[Run], None] = lambda run: None
@@ -143,7 +159,10 @@ class Project:
             raise SettingsError(
                 f"{run.folder} is a run of {job.recipe}, not {model}. Train without `resume`."
             )
-        self.layers = [Layer(layer.origin, {**layer.values, "params": {}}) for layer in stored]
+        self.layers = [
+            Layer(layer.origin, {**layer.values, "params": {}, "model_params": {}})
+            for layer in stored
+        ]
         self.layers += [
             Layer(str(run.folder / files.JOB), own),
             overrides,

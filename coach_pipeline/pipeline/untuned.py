@@ -16,7 +16,12 @@ from coach_pipeline.contract.hashes import altered_files, json_sha256
 from coach_pipeline.contract.job import Job
 from coach_pipeline.contract.stored import Stored
 from coach_pipeline.execution.base_weights import base_files, find_again
-from coach_pipeline.execution.context import RunContext, cache_folder, training_device
+from coach_pipeline.execution.context import (
+    RunContext,
+    cache_folder,
+    training_device,
+    weights_index,
+)
 from coach_pipeline.execution.execute import execute
 from coach_pipeline.execution.run_folder import Run, work_key
 from coach_pipeline.execution.runners import Runner, choose_runner
@@ -24,6 +29,7 @@ from coach_pipeline.pipeline.active_run import ActiveRun
 from coach_pipeline.recipes.base import AnyRecipe
 from coach_pipeline.runtime.devices import usable_cores
 from coach_pipeline.storage.locks import holding
+from coach_pipeline.storage.sharing import share
 
 _RECORD = "untuned.json"
 _MAX_BYTES_AT_ONCE = 10**9  # Of base weights. An export takes about three times that in memory.
@@ -58,6 +64,7 @@ def export_untuned(
             write_dataset(place.folder / files.DATASET)
             result = execute(job.model_copy(update={"untuned": True}), place, runner, emit, stop)
             kept = UntunedExport(artifacts=result.artifacts, results=result.results or {})
+            share(place.folder, kept.artifacts, weights_index(context))
             kept.write(place.folder / _RECORD)
     return place.folder, kept
 

@@ -1,6 +1,7 @@
 """Whether a model may go live."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import filterfalse
 
 from pydantic import BaseModel, Field
@@ -15,6 +16,7 @@ from coach_pipeline.tasks.scores import Estimate, Objection, Scores, Waivable
 
 _ROUNDING = 1e-9
 _TRAIN_MORE = "Check the labels with `coach check`, add images, or train for longer."
+_OF_SKILL = (None, "missed_class")  # The objections that are only to how well it has learnt.
 _FORCE = "If that is intended, run `coach models promote --force`."
 
 
@@ -46,6 +48,7 @@ class CurrentModel(BaseModel):
     now: Scores | None  # On the candidate's validation split, or None if it cannot be scored.
     is_damaged: bool = False
     has_the_same_data: bool = False
+    other_settings: list[str] = Field(default_factory=list)  # How the candidate's differ, in words.
     pins_these_weights: bool = False  # It is the candidate, with thresholds set by hand.
     lead: Estimate | None = None  # The candidate's score, less this one's.
 
@@ -87,6 +90,15 @@ def decide(
     objections = [*assessment.objections, *_too_weak(candidate, base, rules)]
     if current:
         objections += _worse_than(current, candidate, rules)
+    if current and current.has_the_same_data and current.other_settings:
+        cause = (
+            f"The data is that of version {current.version}, but "
+            f"{'; '.join(current.other_settings)}. Undo that, or try other values."
+        )
+        objections = [
+            replace(one, advice=cause) if one.advice != _FORCE and one.kind in _OF_SKILL else one
+            for one in objections
+        ]
     if rolled_back_as:
         reason = f"It is the model of version {rolled_back_as}, which was rolled back."
         objections.append(Objection(reason, _FORCE))

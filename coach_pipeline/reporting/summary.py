@@ -25,6 +25,11 @@ class Parity:
     faults: list[str]
 
 
+def heading(column: str) -> str:
+    """Of a table, where the stored name alone would mislead."""
+    return "this model's lead over it" if column == "lead" else column
+
+
 def show(value: Value) -> str:
     if value is None:
         return "not measurable"

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import dagster as dg
 import pytest
+import yaml
 from dagster._core.test_utils import create_run_for_test
 from PIL import Image
 
@@ -19,10 +20,10 @@ from coach_pipeline.home.layout import Home
 from coach_pipeline.runtime.devices import find_gpus
 from tests.stored import SAMPLES, unpack
 from tests.support import manual
-from tests.support.helpers import TINY_TRM, wait_until
+from tests.support.helpers import BIN, TINY_TRM, coach, run, wait_until
 
 KEYS = {"dataset", "training_run", "onnx_model", "validation_predictions", "evaluation"}
-KEYS |= {"promoted_model", "prelabels"}
+KEYS |= {"promoted_model", "prelabels", "inspection_log", "drift", "review_batch"}
 
 
 @pytest.fixture
@@ -101,6 +102,51 @@ def test_a_nan_loss_fails_training_and_leaves_no_model(parts, home, small_owlvit
     assert "NaN or infinite" in message
     assert "Lower learning_rate" in message
     assert not list(home.glob("runs/*/*/model.[oj]*"))
+
+
+def test_the_lines_assets_do_nothing_without_a_log(parts):
+    for selection in ("inspection_log*", "review_batch"):
+        result = materialise(selection)
+        assert (result.success, result.get_asset_materialization_events()) == (True, [])
+
+
+def test_config_under_ops_is_refused_at_once_with_the_right_yaml(parts):
+    result = defs.resolve_job_def("train_and_promote").execute_in_process(
+        {"ops": {"training_run": {"config": {"num_epochs": 10, "device": "cpu"}}}},
+        partition_key="parts",
+        instance=dg.DagsterInstance.ephemeral(),
+        raise_on_error=False,
+    )
+    (failure,) = result.get_step_failure_events()
+    right = yaml.safe_load(failure.step_failure_data.user_failure_data.description.split("\n\n")[1])
+    config = {"device": "cpu", "params": {"num_epochs": 10}}
+    assert (failure.step_key, right) == ("dataset", {"resources": {"settings": {"config": config}}})
+
+
+def test_the_sensor_names_what_it_does_not_read_and_drops_a_deleted_datasets_partition(parts):
+    parts.with_name("parts.tar.gz").touch()
+    with dg.DagsterInstance.ephemeral() as instance:
+        instance.add_dynamic_partitions("datasets", ["parts", "deleted"])
+        result = defs.resolve_sensor_def("dataset_folders")(dg.build_sensor_context(instance))
+    assert "parts.tar.gz is not read" in result.skip_reason.skip_message
+    assert result.dynamic_partitions_requests == [
+        dg.DeleteDynamicPartitionsRequest("datasets", ["deleted"])
+    ]
+
+
+def test_what_the_model_will_lack_is_said_before_training(parts):
+    with dg.instance_for_test() as instance:
+        result = dg.materialize(
+            defs.assets,
+            selection="dataset",
+            partition_key="parts",
+            instance=instance,
+            resources=defs.resources,
+        )
+        said = " ".join(entry.user_message for entry in instance.all_logs(result.run_id))
+    checked = coach("check", parts).stdout
+    for words in ("owlvit will give none", "false rejects will not be known"):
+        assert (words in said, words in checked) == (True, True)
 
 
 def test_the_dataset_asset_shows_its_checks_and_pictures(parts):
@@ -196,16 +242,22 @@ def test_another_project_hangs_its_own_asset_on_a_prefixed_promotion(home):
     merged = dg.Definitions.merge(names["defs"], own)
     dg.Definitions.validate_loadable(merged)
     keys = {key.to_user_string() for key in merged.resolve_all_asset_keys()}
-    assert keys == {"dataset", "deployed", *(f"vision/{key}" for key in KEYS)}
+    assert keys == {"dataset", "photos", "deployed", *(f"vision/{key}" for key in KEYS)}
 
-    instance, prefixed = dg.DagsterInstance.ephemeral(), names["promoted"].key
+    assert merged.resolve_asset_graph().get(dg.AssetKey(["vision", "dataset"])).parent_keys == {
+        dg.AssetKey("photos")
+    }
+    (file := home / "definitions.py").write_text(example.text)
+    done = run(BIN / "dagster", "asset", "materialize", "-f", file, "--select=photos")
+    assert done.returncode == 0, done.stderr
+    instance, prefixed = dg.DagsterInstance.ephemeral(), dg.AssetKey(["vision", "promoted_model"])
     instance.add_dynamic_partitions("vision_datasets", ["parts"])
     before = dg.evaluate_automation_conditions(merged, instance)
     chosen = [dg.AssetKey(["vision", name]) for name in ("dataset", "validation_predictions")]
-    (run,) = Home().all_runs("parts")
-    labels = run.folder / "dataset.json"
+    (stored,) = Home().all_runs("parts")
+    labels = stored.folder / "dataset.json"
     labels.write_text(labels.read_text().replace("/tmp/coach-sample", str(home)))
-    run.job().model_copy(update={"dataset_sha256": None}).write(run.folder / "job.json")
+    stored.job().model_copy(update={"dataset_sha256": None}).write(stored.folder / "job.json")
     result = merged.resolve_job_def("vision_train_and_promote").execute_in_process(
         instance=instance, partition_key="parts", asset_selection=chosen
     )

@@ -13,7 +13,7 @@ import dagster as dg
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from benchmarks.deployment import FINISHED, Deployment
+from benchmarks.deployment import FINISHED, LOCATION, Deployment
 from coach_pipeline import OwlVit
 from tests.support.helpers import ROOT, SHARED_DATA, edit_labels, read_json, run, wait_until
 
@@ -111,6 +111,26 @@ def test_a_changed_label_gives_one_run_and_the_current_model_is_scored_again(ui,
     assert scores[0] != scores[1] if scores else verdict["version"] == 1
 
 
+@pytest.mark.browser
+def test_the_report_opens_from_its_asset_and_the_launchpad_has_an_example(ui, first_runs):
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        # Under another name, as through a tunnel.
+        page = browser.new_page(base_url=ui.url.replace("127.0.0.1", "localhost"))
+        page.set_default_timeout(90_000)
+        page.goto("/assets/promoted_model")
+        with page.expect_popup() as opened:
+            page.get_by_role("link", name="/coach/reports/").first.click()
+        assert opened.value.url.startswith("http://localhost")
+        opened.value.get_by_text("It went live as version").wait_for()
+        opened.value.locator("#classes .card").first.wait_for()  # Its script has run.
+        assert page.request.get("/coach/reports/..%2Fx/1").text() != opened.value.content()
+    job = 'pipelineName: "train_and_promote"'
+    query = f"{{ runConfigSchemaOrError(selector: {{ {LOCATION} {job} }})"
+    example = ui.ask(f"{query} {{ ... on RunConfigSchema {{ rootDefaultYaml }} }} }}")
+    assert "params:\n        num_epochs:" in example["runConfigSchemaOrError"]["rootDefaultYaml"]
+
+
 def take_screenshots(ui, page, name):
     def has_trained_a_while():
         logs = ui.home.glob("runs/*/*/events.jsonl")
@@ -166,6 +186,11 @@ def test_a_run_from_the_ui_streams_its_loss_and_terminate_keeps_the_checkpoint(u
         page.get_by_role("button", name="Terminate").click()
         page.get_by_role("dialog").get_by_role("button", name=re.compile("Terminate")).click()
         assert [run["status"] for run in finished(ui, name, 1)] == ["CANCELED"]
+        expect(page.get_by_text("coach train DIR --resume").last).to_be_visible()
+    with dg.DagsterInstance.from_config(str(ui.home / "dagster")) as instance:
+        events = [entry.dagster_event for entry in instance.all_logs(launched["id"])]
+    errors = [getattr(event.event_specific_data, "error", None) for event in events if event]
+    assert [error.stack for error in errors if error] == [[]]
     (run_dir,) = (ui.home / "runs" / name).glob("*/")
     assert (run_dir / "checkpoint.pt").exists()
     assert run_dir.name not in run("podman", "ps", "--all", "--format=json").stdout

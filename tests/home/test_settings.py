@@ -189,3 +189,30 @@ def test_prompts_may_all_be_commented_out(tmp_path):
 def test_true_is_not_a_number(name):
     with pytest.raises(SettingsError, match=f"Bad parameter {name}=True"):
         Sam3Params(**{name: True})
+
+
+def test_a_parameter_among_the_settings_is_sent_to_params(home, dataset):
+    for folder in (dataset, home):
+        folder.mkdir(exist_ok=True)
+        (folder / "coach.yaml").write_text("preset: fast")
+        assert (
+            f"{folder}/coach.yaml: preset is a parameter. Put it under params"
+            in coach("check", dataset).stderr
+        )
+
+
+def test_a_home_holds_parameters_for_each_recipe(home, dataset):
+    home.mkdir()
+    (home / "coach.yaml").write_text("params: {preset: fast}")
+    assert (
+        "`model_params: {compact: {preset: fast}}`"
+        in coach("check", dataset, "--model=sam3").stderr
+    )
+    text = "params: {num_epochs: 7}\nmodel_params: {owlvit: {preset: fast}, sam3: {num_epochs: 3}}"
+    (home / "coach.yaml").write_text(text)
+    owlvit, sam3 = (
+        Project(Home(), "parts", {"model": m}, dataset).params() for m in ("owlvit", "sam3")
+    )
+    assert (owlvit.preset, owlvit.num_epochs, sam3.num_epochs) == ("fast", 7, 3)
+    (home / "coach.yaml").write_text("model_params: {owlvt: {}}")
+    assert "Did you mean 'owlvit'" in coach("check", dataset).stderr

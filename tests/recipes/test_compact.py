@@ -1,17 +1,28 @@
-"""`compact` from the README's commands, in podman, judged on images that it never trained on."""
+"""`compact` in podman, judged on images that it never trained on."""
 
 import json
+import re
 import shutil
 import sys
 
+import dagster as dg
 import pytest
 from PIL import Image
 
+from benchmarks.line import Server
 from coach_pipeline import Compact, ImagePrompt, InputError, load_model
 from coach_pipeline.contract.hashes import file_sha256
+from coach_pipeline.definitions import defs
 from coach_pipeline.tasks.detection.synthetic import write_synthetic_scratches
-from tests.support import manual
-from tests.support.helpers import ANNOTATIONS, BIN, coach, pycocotools_ap, read_json, run
+from tests.support.helpers import (
+    ANNOTATIONS,
+    BIN,
+    coach,
+    pycocotools_ap,
+    read_json,
+    run,
+    wait_until,
+)
 
 pytestmark = [pytest.mark.podman, pytest.mark.weights]
 SMALL = {"image_size": 160, "num_epochs": 2, "epoch_size": 320, "time_limit": 0}
@@ -21,11 +32,12 @@ SMALL = {"image_size": 160, "num_epochs": 2, "epoch_size": 320, "time_limit": 0}
 def work(tmp_path_factory):
     work = tmp_path_factory.mktemp("compact")
     write_synthetic_scratches(work / "parts", train=40, valid=12, boldness=3)
-    settings = {"processes": 1, "params": SMALL | {"precisions": ["int8"]}}
+    settings = {"model": "auto", "processes": 1, "params": SMALL | {"precisions": ["int8"]}}
     (work / "parts/coach.yaml").write_text(json.dumps(settings))
     shutil.copytree(work / "parts/valid", work / "photos", ignore=shutil.ignore_patterns("*.json"))
-    (example,) = (e for e in manual.examples() if "coach init --model auto" in e.text)
-    script = f"cd {work}; PATH={BIN}:$PATH\n{example.text}"
+    script = (
+        f"cd {work}; PATH={BIN}:$PATH; coach train parts --model auto; coach models export parts"
+    )
     done = run("sh", "-ec", script, COACH_HOME=work / "coach_home", DAGSTER_HOME="")
     assert done.returncode == 0, done.stderr
     assert "Chose compact, because" in done.stderr
@@ -109,3 +121,76 @@ def test_rules_and_a_pinned_threshold_travel_with_new_versions(work, home):
     assert coach("clean", "--keep=0").exit_code == 0
     listed = read_json(current / "dataset.json")["splits"]["valid"]["samples"]
     assert [sample["sha256"] for sample in listed] == [*map(file_sha256, photos)]
+
+
+def test_the_lines_images_make_the_next_model(work, home, tmp_path, webhook):
+    """Serve, a drift alarm, a batch, corrections, a retrain, and the server on the new version."""
+    shutil.copytree(work / "coach_home", home, symlinks=True)
+    (home / "coach.yaml").write_text("start_from: current\nsettle_seconds: 0")
+    write_synthetic_scratches(line := tmp_path / "line", train=50, valid=0, seed=3, boldness=3)
+    for path in (photos := sorted(line.glob("train/*.jpg"))):  # The lamp has aged.
+        Image.open(path).point(lambda level: level * 0.65).save(path, quality=90)
+    instance = dg.DagsterInstance.ephemeral()
+    instance.add_dynamic_partitions("datasets", ["parts"])
+
+    def requests_of(sensor, cursor=None):
+        context = dg.build_sensor_context(instance, cursor, definitions=defs)
+        with dg.partition_loading_context(dynamic_partitions_store=instance):
+            tick = defs.resolve_sensor_def(sensor).evaluate_tick(context)
+        return tick.run_requests, tick.cursor
+
+    with Server(home / "inspections/parts", "parts") as server:
+        assert "too few to tell" in server.ask("/drift")[1]["message"]
+        answers = [server.ask("/inspect", path.read_bytes())[1] for path in photos]
+        assert "darker" in server.ask("/drift")[1]["changes"]
+        (score,) = re.findall(rb"\ncoach_drift_score (.*)", server.ask("/metrics")[1])
+        marked = answers[0]["image_sha256"]
+        assert server.ask(f"/marks?image_sha256={marked}&verdict=ok", b"")[0] == 200
+        assert (
+            float(score) >= 1,
+            server.ask(f"/marks?image_sha256={'0' * 64}&verdict=ok", b"")[0],
+        ) == (True, 404)
+
+        (request,), cursor = requests_of("inspection_logs")
+        result = defs.resolve_job_def("review_the_line").execute_in_process(
+            instance=instance, partition_key="parts", asset_selection=request.asset_selection
+        )
+        assert [check.passed for check in result.get_asset_check_evaluations()] == [False]
+        assert [(call["event"], "darker" in call["message"]) for call in webhook] == [
+            ("drifted", True)
+        ]
+        assert not requests_of("inspection_logs", cursor)[0]
+
+        batch = home / "review/parts/1"
+        coco, reasons = (
+            read_json(batch / "prelabels.coco.json"),
+            read_json(batch / "batch.json")["reasons"],
+        )
+        assert (len(reasons), reasons[f"{marked[:16]}-{marked[:8]}.jpg"]) == (30, "marked as wrong")
+        assert "Model-labelled" in coco["info"]["description"]
+        assert all(len(one["segmentation"][0]) >= 6 for one in coco["annotations"] if one["area"])
+        truth, ids = read_json(line / "train" / ANNOTATIONS), {}
+        for image in coco["images"]:
+            sha256 = file_sha256(batch / "images" / image["file_name"])
+            ids[[one["image_sha256"] for one in answers].index(sha256) + 1] = image["id"]
+        coco["annotations"] = [
+            a | {"image_id": ids[a["image_id"]]}
+            for a in truth["annotations"]
+            if a["image_id"] in ids
+        ]
+        (export := tmp_path / "instances_default.json").write_text(json.dumps(coco | {"info": {}}))
+        assert not requests_of("dataset_folders")[0]
+        assert coach("labels", "add", "parts", export).exit_code == 0
+
+        (request,), _ = requests_of("dataset_folders")
+        job = defs.resolve_job_def("train_and_promote")
+        assert job.execute_in_process(
+            instance=instance, partition_key=request.partition_key
+        ).success
+        assert webhook[-1]["event"] == "promoted", webhook[-1]["message"]
+        wait_until(lambda: server.ask("/health")[1]["model_version"] == 2)
+        for path in photos[:25]:
+            assert server.ask("/inspect", path.read_bytes())[1]["model_version"] == 2
+        assert "unlike anything seen" not in server.ask("/drift")[1]["changes"]
+    splits = read_json(home / "models/parts/current/dataset.json")["splits"]
+    assert [len(split["samples"]) for split in splits.values()] == [70, 12]

@@ -27,7 +27,7 @@ def examine(home: Home) -> Iterator[Finding]:
     try:
         layers = [home.layer()]
         settings = merge_settings(layers)
-        merge_params(layers, find_recipe(settings.model).params_type)
+        merge_params(layers, (recipe := find_recipe(settings.model)).params_type, recipe.name)
         yield Finding("settings", "ok", f"Home {home.folder}, model {settings.model}.")
     except CoachError as error:
         settings = Settings()

@@ -19,14 +19,23 @@ from dagster_celery.config import TASK_EXECUTE_PLAN_NAME
 from dagster_celery.executor import CeleryExecutor
 
 from coach_pipeline.automation import claims
-from coach_pipeline.contract.errors import Interrupted
+from coach_pipeline.contract.errors import Interrupted, SetupError
 from coach_pipeline.deployment.fleet.broker import SETTINGS, celery_app
 from coach_pipeline.deployment.fleet.services import Services
 from coach_pipeline.deployment.fleet.storage import require_postgres
+from coach_pipeline.deployment.stopping import say_stopped_plainly
 from coach_pipeline.home.layout import Home, is_usable_name
 
 _MAX_LOSSES = 3  # Of one step.
 _LOOK_SECONDS = 2
+_MARK, _MARK_SECONDS = (
+    "coach:run:",
+    "86400",
+)  # A key for each run, which shows if Redis lost its data.
+_REDIS_FORGOT = (
+    "Redis has lost its data, and perhaps a step with it. This run ends, and its retry goes on "
+    "from the checkpoint."
+)
 
 # dagster-celery declares its task again for every step.
 warnings.filterwarnings("ignore", "Task name 'execute_plan' is already registered")
@@ -38,6 +47,7 @@ def fleet_executor(context: dg.InitExecutorContext) -> dg.Executor:
     services, home = Services.from_environment(), Home()
     require_postgres(context.instance, home)
     services.check_redis()
+    say_stopped_plainly(context.instance)
     return FleetExecutor(services, home)
 
 
@@ -53,10 +63,11 @@ class FleetExecutor(CeleryExecutor):
         events = super().execute(plan_context, execution_plan)  # type: ignore[no-untyped-call]
         name = run.tags.get("dagster/partition")
         with (
-            claims.claimed(claims.of_runs(self._home) / run.run_id),
+            claims.claimed_run(self._home, run.run_id),
             self._home.using(name) if name and is_usable_name(name) else nullcontext(),
             closing(events),
         ):
+            self._services.ask_redis("SET", _MARK + run.run_id, "1", "EX", _MARK_SECONDS)
             threading.Thread(target=self._watch, args=(instance, run, ended), daemon=True).start()
             try:
                 for event in events:
@@ -72,9 +83,15 @@ class FleetExecutor(CeleryExecutor):
     ) -> None:
         while not ended.wait(_LOOK_SECONDS):
             try:
+                if not self._services.ask_redis("EXPIRE", _MARK + run.run_id, _MARK_SECONDS):
+                    instance.report_engine_event(_REDIS_FORGOT, run)
+                    claims.interrupt_run(self._home, run.run_id)
+                    return
                 for claim in claims.abandoned(claims.of_steps(self._home), f"{run.run_id}.*"):
                     instance.report_engine_event(self._recover(claim), run)
-            except Exception:  # A service may be back at the next look.
+            except SetupError:  # Redis may be back at the next look.
+                continue
+            except Exception:  # So may PostgreSQL.
                 logging.getLogger("coach").exception("Could not look for lost steps.")
 
     def _recover(self, claim: Path) -> str:

@@ -97,6 +97,14 @@ class ImageDataset:
 CocoRoboflow = ImageDataset  # It reads every format under either name.
 
 
+def label_facts(labels: LabelledImages) -> dict[str, bool | None]:
+    valid = labels.splits.get("valid")
+    return {
+        "has_masks": any(split.has_masks for split in labels.splits.values()),
+        "has_good_parts": any(not s.annotations for s in valid.samples) if valid else None,
+    }
+
+
 class _Checked(Stored):
     key: str
     result: dict[str, Any]
@@ -127,9 +135,7 @@ def check(folder: Path, read_options: ReadOptions = ReadOptions()) -> dict[str, 
             name: {"images": len(split.samples), "objects": count_objects(split).total()}
             for name, split in reader.labels.splits.items()
         },
-        "has_masks": any(split.has_masks for split in reader.labels.splits.values())
-        if reader.format
-        else None,
+        **(label_facts(reader.labels) if reader.format else {"has_masks": None}),
         "problems": [asdict(problem) for problem in reader.problems],
     }
     # A file that could not be opened may open next time, with the same stamp.

@@ -67,7 +67,7 @@ class SplitResults:
         self.curves = [Curve(matches, label) for label in range(len(self.classes))]
         self.analysis = ErrorAnalysis(split, matches)
         self.tally = tally(self.analysis, [threshold.value for threshold in thresholds])
-        self.suspects = find_suspects(self.analysis)
+        self.suspects = find_suspects(self.analysis, [threshold.value for threshold in thresholds])
 
     def objections(self, options: EvaluationOptions) -> Iterator[Objection]:
         """At the thresholds that the line will use."""

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from coach_pipeline.tasks.detection.mistakes import (
     FALSE_ALARM,
@@ -19,6 +20,9 @@ MAX_SUSPECTS = 500
 _LABELLED = 0.3  # A detection that overlaps a label by this much is about that label.
 _CONFIDENT = 0.05  # It must outscore this share of its class's right detections.
 _RELIABLE = 0.9  # Only a model that nearly always sees a class can say that one is not there.
+_COMPETENT = (
+    0.5  # With less precision or recall in a class, the model is likelier wrong than a label.
+)
 _ORDER = ("wrong class", "no label", "nothing there")
 
 
@@ -32,24 +36,34 @@ class Suspect:
     score: float | None
 
 
-def find_suspects(analysis: ErrorAnalysis) -> list[Suspect]:
+def find_suspects(analysis: ErrorAnalysis, thresholds: Sequence[float]) -> list[Suspect]:
     """The likeliest first. Classes take turns, so one labelled only in part buries no other."""
-    found = sorted(_contradictions(analysis), key=lambda suspect: -(suspect.score or 0))
+    floors = np.array([_floor(analysis, *pair) for pair in enumerate(thresholds)])
+    found = sorted(_contradictions(analysis, floors), key=lambda suspect: -(suspect.score or 0))
     turns: Counter[tuple[str, int | None]] = Counter()
 
     def rank(suspect: Suspect) -> tuple[float, int]:
         turns[suspect.kind, suspect.found] += 1
         return turns[suspect.kind, suspect.found], _ORDER.index(suspect.kind)
 
-    return sorted([*found, *_unseen(analysis)], key=rank)[:MAX_SUSPECTS]
+    return sorted([*found, *_unseen(analysis, floors)], key=rank)[:MAX_SUSPECTS]
 
 
-def _contradictions(analysis: ErrorAnalysis) -> Iterator[Suspect]:
-    matches, floors = analysis.matches, np.full(len(analysis.split.category_ids), np.inf)
-    for label in range(len(floors)):
-        own = matches.rows_of(label)
-        if len(right := matches.scores[own][analysis.kinds[own] == RIGHT]):
-            floors[label] = np.quantile(right, _CONFIDENT)
+def _floor(analysis: ErrorAnalysis, label: int, threshold: float) -> float:
+    """The confidence from which a detection of that class may contradict a label."""
+    own = analysis.matches.rows_of(label)
+    scores, is_right = analysis.matches.scores[own], analysis.kinds[own] == RIGHT
+    right, objects = (
+        scores[is_right & (scores >= threshold)],
+        analysis.matches.objects[:, label].sum(),
+    )
+    if len(right) < max(_COMPETENT * max(objects, (scores >= threshold).sum()), 1):
+        return np.inf
+    return max(float(np.quantile(scores[is_right], _CONFIDENT)), threshold)
+
+
+def _contradictions(analysis: ErrorAnalysis, floors: NDArray[np.float64]) -> Iterator[Suspect]:
+    matches = analysis.matches
     for image, rows in enumerate(analysis.rows_by_image):
         annotations = analysis.split.samples[image].annotations
         claimed: set[int] = set()  # By a detection with a higher score.
@@ -69,7 +83,7 @@ def _contradictions(analysis: ErrorAnalysis) -> Iterator[Suspect]:
                 claimed.add(place)
 
 
-def _unseen(analysis: ErrorAnalysis) -> Iterator[Suspect]:
+def _unseen(analysis: ErrorAnalysis, floors: NDArray[np.float64]) -> Iterator[Suspect]:
     """Labels near which the model found nothing, at any confidence."""
     missed = []
     for image, rows in enumerate(analysis.rows_by_image):
@@ -78,4 +92,5 @@ def _unseen(analysis: ErrorAnalysis) -> Iterator[Suspect]:
             if place not in seen and not a.crowd:
                 missed.append(Suspect("nothing there", image, a.box_xywh, a.label, None, None))
     counts, objects = Counter(s.labelled for s in missed), analysis.matches.objects.sum(axis=0)
-    return (s for s in missed if counts[s.labelled] <= (1 - _RELIABLE) * objects[s.labelled])
+    most = np.where(np.isfinite(floors), (1 - _RELIABLE) * objects, 0)
+    return (s for s in missed if counts[s.labelled] <= most[s.labelled])

@@ -15,11 +15,19 @@ _CATEGORIES = [{"id": 1, "name": "scratch"}, {"id": 2, "name": "pit"}]
 
 
 def write_synthetic_scratches(
-    folder: Path, *, train: int = 48, valid: int = 16, seed: int = 0, boldness: float = 1
+    folder: Path,
+    *,
+    train: int = 48,
+    valid: int = 16,
+    seed: int = 0,
+    boldness: float = 1,
+    good: int = 0,
+    new: int = 0,
 ) -> None:
     """Write a COCO dataset with boxes and polygons. The folder appears only once it is whole.
 
-    `boldness` widens the defects.
+    `boldness` widens the defects. Each split also gets so many `good` parts, and unlabeled/ so many
+    `new` ones, under a dimmer lamp.
     """
     random = np.random.default_rng(seed)
     with atomically(folder, is_durable=False) as partial:
@@ -40,6 +48,14 @@ def write_synthetic_scratches(
                 "annotations": annotations,
             }
             (partial / split / ROBOFLOW_FILE).write_text(json.dumps(coco))
+        for name, count in (("train/good", good), ("valid/good", good), ("unlabeled", new)):
+            for number in range(1, count + 1):
+                image = _brushed_metal(random).filter(ImageFilter.GaussianBlur(0.7))
+                if name == "unlabeled":
+                    image = _draw_part(random, boldness)[0] if number % 2 else image
+                    image = image.point(lambda level: level * 0.7)
+                (partial / name).mkdir(exist_ok=True)
+                image.save(partial / name / f"synthetic_{number:03}.jpg", quality=90)
 
 
 def write_sorted_parts(folder: Path, count: int) -> None:

@@ -52,7 +52,7 @@ class DetectionTask(Task):
         return dataset._labels
 
     def write_demo(self, folder: Path) -> None:
-        write_synthetic_scratches(folder)
+        write_synthetic_scratches(folder, good=8)
 
     def read_splits(self, path: Path) -> dict[str, Split]:
         splits = LabelledImages.read(path).splits

@@ -1,6 +1,6 @@
 """Exports a detector as one ONNX graph whose text encoder runs only when asked to."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import onnx_ir as ir
@@ -16,7 +16,9 @@ from coach_trainer.export.onnx_graph import save_graph, save_variant, trace
 from coach_trainer.export.precisions import REWRITES
 
 
-def export_detector(model: Detector, run: Path, precisions: Sequence[str]) -> list[str]:
+def export_detector(
+    model: Detector, run: Path, precisions: Sequence[str], frozen: Collection[tuple[int, int]] = ()
+) -> list[str]:
     """Returns the names of the files that it wrote."""
     # Sizes above 1 that differ, or torch would take them for constants or for each other.
     size = model.preprocessing.size
@@ -46,7 +48,7 @@ def export_detector(model: Detector, run: Path, precisions: Sequence[str]) -> li
         FUSED_ATTENTION,
     )
     _add_text_encoder(detector.graph, text.graph)
-    save_graph(detector, run)
+    save_graph(detector, run, frozen)
     variants = {files.GRAPHS[precision]: REWRITES[precision] for precision in precisions}
     for name, rewrite in variants.items():
         save_variant(run, name, rewrite)

@@ -30,6 +30,7 @@ from coach_trainer.detection.refiner import RATE_FACTOR, TRUST_LEVELS
 from coach_trainer.detection.tiles import examples_of
 from coach_trainer.detection.views import Target, View, training_view
 from coach_trainer.export.image_graph import precisions_of
+from coach_trainer.export.onnx_graph import content_key
 from coach_trainer.job.session import RecipeTrainer, Session
 from coach_trainer.pretrained.loading import pass_on_licence
 from coach_trainer.pretrained.lora import merge_lora
@@ -126,8 +127,10 @@ class DetectorTrainer(RecipeTrainer):
         if not session.job.untuned:
             self._write_reference()
         session.emit(Progress(task="Writing the ONNX graph", done=0, total=1))
+        weights = self.model.cpu().parameters()
+        frozen = {content_key(one.numpy()) for one in weights if not one.requires_grad}
         merge_lora(self.model)
-        graphs = export_detector(self.model.cpu(), session.run, precisions_of(session))
+        graphs = export_detector(self.model, session.run, precisions_of(session), frozen)
         write_text(session.run / files.TOKENIZER, self.model.tokenizer.to_str())
         for name in (*graphs, files.TOKENIZER):
             session.announce(name)

@@ -2,8 +2,10 @@
 
 import ast
 import itertools
+import logging
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +21,8 @@ from coach_pipeline.contract.atomic import PARTIAL_SUFFIX, atomically
 
 OPSET = 20
 PACKED = "packed"
+_MIN_SHARED_BYTES = 1 << 14
+_MAX_INLINE_BYTES = 200 * 10**6  # Each faster graph holds them again.
 
 
 class _Part(nn.Module):
@@ -40,6 +44,9 @@ def trace(
     translations: Any = None,
 ) -> ir.Model:
     """`inputs` gives each input's example, and the names of its first axes if those may vary."""
+    # Neither is about this model, and a user can do nothing about them.
+    logging.getLogger("torch.onnx._internal.exporter._registration").setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
     program = torch.onnx.export(
         _Part(model, method).eval(),
         tuple(example for example, _ in inputs.values()),
@@ -61,10 +68,31 @@ def trace(
     return program.model
 
 
-def save_graph(model: ir.Model, run: Path) -> None:
+def content_key(array: NDArray[Any]) -> tuple[int, int]:
+    """The same for a weight however it is transposed."""
+    return array.size, int(array.view(f"u{array.itemsize}").sum(dtype=np.uint64))
+
+
+def save_graph(model: ir.Model, run: Path, frozen: Collection[tuple[int, int]] = ()) -> None:
+    """Given the `frozen` weights' keys, the data file has those alone, so every run's is alike."""
+    weights = [v for graph in model.graphs() for v in graph.initializers.values() if v.const_value]
+    shared, inline = list[ir.Value](), 0
+    for value in weights if frozen else ():
+        array = np.asarray(value.const_value.numpy())  # type: ignore[union-attr]
+        if array.nbytes >= _MIN_SHARED_BYTES and content_key(array) in frozen:
+            shared.append(value)
+        else:
+            inline += array.nbytes
     # The graph names its data file, so both get their final names in a folder of their own.
     with tempfile.TemporaryDirectory(prefix=".", suffix=PARTIAL_SUFFIX, dir=run) as folder:
-        ir.save(model, Path(folder, files.ONNX), external_data=files.ONNX_DATA)
+        if shared and inline < _MAX_INLINE_BYTES:
+            tensors = [value.const_value for value in shared if value.const_value]
+            stored = ir.external_data.convert_tensors_to_external(tensors, folder, files.ONNX_DATA)
+            for value, tensor in zip(shared, stored, strict=True):
+                value.const_value = tensor
+            ir.save(model, Path(folder, files.ONNX))
+        else:
+            ir.save(model, Path(folder, files.ONNX), external_data=files.ONNX_DATA)
         for name in (files.ONNX_DATA, files.ONNX):
             Path(folder, name).replace(run / name)
 

@@ -102,22 +102,36 @@ function outcomes(image) {
 }
 
 function imageCard({ image, all, wanted }) {
-  const rect = ([x, y, width, height], stroke, weight, title) => svg("rect",
-    { x, y, width: Math.max(width, 0), height: Math.max(height, 0), stroke, "stroke-width": weight },
-    svg("title", {}, title));
+  const boxes = [];
+  const rect = ([x, y, width, height], stroke, weight, title) => {
+    boxes.push({ x, y, width, height, title });
+    return svg("rect",
+      { x, y, width: Math.max(width, 0), height: Math.max(height, 0), stroke, "stroke-width": weight });
+  };
+  const chosen = html("p", { class: "chosen", role: "status" });
+  // By a tap as well as by a mouse, and with some slack, as a finger is wide.
+  const nameBoxesAt = ({ currentTarget, clientX, clientY }) => {
+    const toImage = currentTarget.getScreenCTM().inverse(), slack = 10 * toImage.a;
+    const at = new DOMPoint(clientX, clientY).matrixTransform(toImage);
+    const isIn = (value, start, length) => value > start - slack && value < start + length + slack;
+    const titles = boxes.filter((b) => isIn(at.x, b.x, b.width) && isIn(at.y, b.y, b.height)).map((b) => b.title);
+    chosen.textContent = [...new Set(titles)].join("; ");
+  };
   const describe = ({ kind, labels, score }) =>
     `${data.kinds[kind]}: ${data.classes[labels[0]].name} ${score ?? ""}`;
   const [width, height] = image.size;
   const summary = data.kinds
     .map((name, kind) => [name, all.filter((outcome) => outcome.kind === kind).length])
     .filter(([, count]) => count).map(([name, count]) => `${name} ${count}`).join(", ");
-  return html("figure", { class: "card" },
+  const picture =
     svg("svg", { viewBox: `0 0 ${width} ${height}`, style: "max-height: 30rem" },
       svg("image", { href: image.picture, width, height, preserveAspectRatio: "none" }),
       ...image.truth.map(([label, , ...box]) => rect(box, "#fff", 1, `label: ${data.classes[label].name}`)),
       ...all.filter((o) => o.kind === RIGHT).map((o) => rect(o.box, KIND_COLOURS[RIGHT], 1, describe(o))),
-      ...wanted.map((o) => rect(o.box, KIND_COLOURS[o.kind], 2.5, describe(o)))),
-    html("figcaption", {}, summary, html("small", { title: image.name }, image.name)));
+      ...wanted.map((o) => rect(o.box, KIND_COLOURS[o.kind], 2.5, describe(o))));
+  for (const event of ["click", "mousemove"]) picture.addEventListener(event, nameBoxesAt);
+  return html("figure", { class: "card" }, picture,
+    html("figcaption", {}, summary, html("small", {}, image.name), chosen));
 }
 
 function updateImages() {
@@ -141,7 +155,7 @@ byId("kind-filter").append(...[MISS, FALSE_ALARM, WRONG_CLASS, LOOSE_BOX].map(
   (kind) => html("option", { value: kind }, data.kinds[kind])));
 byId("legend").append(
   ...KIND_COLOURS.map((colour, kind) => html("span", { style: `border-color: ${colour}` }, data.kinds[kind])),
-  "Labels are white. Point at a box for its class.");
+  "Labels are white. Tap or point at a box for its class.");
 for (const id of ["class-filter", "kind-filter"]) byId(id).addEventListener("change", updateImages);
 byId("more").addEventListener("click", () => { shown += 3 * PAGE; updateImages(); });
 byId("reset").addEventListener("click", () => {

@@ -1,12 +1,27 @@
-"""`coach sudoku`."""
+"""`coach synthetic` and `coach sudoku`."""
 
+import os
 from pathlib import Path
 
 import click
 
 from coach_pipeline.cli.common import Command, json_option, print_result
+from coach_pipeline.contract.errors import InputError
 
 _COUNT = click.IntRange(1, 500_000)
+
+
+@click.command(cls=Command)
+@click.argument("folder", metavar="DIR", type=Path)
+@json_option
+def synthetic(folder: Path, as_json: bool) -> None:
+    """Generate a synthetic dataset of scratched metal parts, to try coach on."""
+    from coach_pipeline.tasks.detection.synthetic import write_synthetic_scratches
+
+    if os.path.lexists(folder):
+        raise InputError(f"{folder} is in the way. Remove it, or give another folder.")
+    write_synthetic_scratches(folder.absolute(), good=8, new=30)
+    print_result({"folder": folder}, folder, as_json)
 
 
 @click.command(cls=Command, context_settings={"show_default": True})

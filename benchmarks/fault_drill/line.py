@@ -1,0 +1,173 @@
+"""Faults beside the pipeline: the server, `coach labels add` and a promotion are killed at work."""
+
+import json
+import random
+import shutil
+import subprocess
+import sys
+import tarfile
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from http.client import HTTPException
+from itertools import count
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from benchmarks.deployment import wait_until
+from benchmarks.fault_drill.pipeline import Fault
+from benchmarks.line import Client, Server
+from benchmarks.measure import COACH, coach
+from coach_pipeline import CoachError, load_model
+from coach_pipeline.home.layout import Home
+from coach_pipeline.storage.locks import is_held
+from coach_pipeline.tasks.detection.synthetic import write_synthetic_scratches
+
+NAME = "parts"
+_SAMPLE = Path(__file__).parents[2] / "tests" / "stored" / "manifest-3.tar.xz"
+_SWITCH_FOR_EVER = f"""
+import itertools
+from coach_pipeline.home.layout import Home
+for number in itertools.cycle((1, 2)):
+    Home().registry({NAME!r}).make_current(number)
+    print(number, flush=True)
+"""
+# What a promotion would be without its atomic rename.
+BROKEN_PROMOTION = """
+from coach_pipeline.registry.versions import Registry
+def switch(self, number, action, reason=None):
+    previous, log = self.current_number(), self.switches()
+    self.current.unlink(missing_ok=True)
+    log.append(self.folder, action, number, previous, reason)
+    self.current.symlink_to(f"versions/{number}")
+Registry.switch = switch
+"""
+
+
+def install_model(home: Path) -> None:
+    """A tiny detector, in two versions, with its dataset."""
+    with TemporaryDirectory() as scratch, tarfile.open(_SAMPLE) as archive:
+        archive.extractall(scratch, filter="tar")
+        for part in ("models", "datasets"):
+            (source,) = Path(scratch).rglob(f"{part}/{NAME}")
+            shutil.copytree(source, home / part / NAME, symlinks=True)
+    (home / "datasets" / NAME / "coach.yaml").write_text("auto_train: false\n")
+    coach("models", "threshold", NAME, "0.5")
+
+
+class Line:
+    def __init__(self, home: Home, scratch: Path, chance: random.Random, prelude: str) -> None:
+        """`prelude` is code that the promoting process runs first."""
+        self._home, self._scratch, self._chance, self._prelude = home, scratch, chance, prelude
+        self._server = Server(scratch / "server", NAME, f"--log={home.inspections(NAME)}")
+        self._photo = min(home.datasets.glob(f"{NAME}/valid/*.jpg")).read_bytes()
+        self._numbers, self._logged, self._added = count(), set[str](), dict[int, int]()
+        self.failures, self.switches = set[str](), 0
+
+    def faults(self) -> dict[str, Fault]:
+        return {
+            "kill the server": self._kill_the_server,
+            "kill coach labels add": self._kill_labels_add,
+            "kill a promotion": self._kill_a_promotion,
+        }
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Parts arrive throughout, and `current` is looked at hundreds of times a second."""
+        stop = threading.Event()
+        threads = [threading.Thread(target=f, args=[stop]) for f in (self._send, self._watch)]
+        with self._server:
+            for thread in threads:
+                thread.start()
+            try:
+                yield
+            finally:
+                stop.set()
+                for thread in threads:
+                    thread.join()
+
+    def check(self) -> None:
+        logged = set(self._logged)
+        rows = Server(self._home.inspections(NAME)).logged("part_id")
+        if lost := logged - {part_id for (part_id,) in rows}:
+            self.failures.add(f"The log has lost rows that were acknowledged, such as {min(lost)}.")
+        try:
+            if load_model(self._home.registry(NAME).current).inspect(self._photo).score is None:
+                self.failures.add("The current model gives no verdict.")
+            sets = {one.number: one.samples for one in self._home.labels(NAME).sets()}
+            for sample in (sample for samples in sets.values() for sample in samples):
+                sample.read()
+        except CoachError as error:
+            self.failures.add(str(error))
+            return
+        for number, images in self._added.items():
+            if len(sets.get(number, ())) != images:
+                self.failures.add(f"The label set {number} was acknowledged, and is not whole.")
+
+    def summary(self) -> str:
+        return (
+            f"Acknowledged: {len(self._logged):,} log rows, {len(self._added)} label sets and "
+            f"{self.switches:,} switches of the current version"
+        )
+
+    def _send(self, stop: threading.Event) -> None:
+        while not stop.wait(0.5):
+            part_id = f"part-{next(self._numbers)}"
+            with suppress(OSError, HTTPException):  # It has been killed.
+                answer = Client(self._server.port).ask(f"/inspect?part_id={part_id}", self._photo)[
+                    1
+                ]
+                self._logged |= {part_id} if answer["logged"] else set()
+
+    def _watch(self, stop: threading.Event) -> None:
+        links = [self._home.registry(name).current for name in self._home.dataset_names()]
+        while not stop.wait(0.003):
+            for link in links:
+                if not (link / "model.json").exists():
+                    self.failures.add(f"For a moment, {link} led to no model.")
+
+    def _kill_the_server(self) -> bool:
+        before = len(self._logged)
+        wait_until(lambda: len(self._logged) > before, 120)
+        threading.Timer(self._chance.uniform(0.1, 0.5), self._server.process.kill).start()
+        with suppress(OSError, HTTPException):
+            client = Client(self._server.port)
+            for number in self._numbers:  # Flat out, so that it dies in the middle of one.
+                if client.ask(f"/inspect?part_id=part-{number}", self._photo)[1]["logged"]:
+                    self._logged.add(f"part-{number}")
+        self._server.process.wait()
+        self._server.__enter__()
+        return True
+
+    def _kill_labels_add(self) -> bool:
+        """Once it has begun to write. The same command must then add the set, or say it has."""
+        export, store = (
+            self._scratch / f"export-{(seed := next(self._numbers))}",
+            self._home.labels(NAME),
+        )
+        write_synthetic_scratches(export, train=12, valid=0, seed=1000 + seed)
+        command = [str(COACH), "labels", "add", NAME, str(export / "train"), "--json"]
+        with subprocess.Popen(
+            command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+        ) as adding:
+            while adding.poll() is None and not is_held(store.folder / ".lock"):
+                time.sleep(0.0005)
+            time.sleep(self._chance.uniform(0, 0.01))
+            adding.kill()
+        result = json.loads(subprocess.run(command, capture_output=True).stdout)
+        if result["ok"] or "was added before" in result["error"]:
+            self._added[store.sets()[-1].number] = 12
+        else:
+            self.failures.add(result["error"])
+        return True
+
+    def _kill_a_promotion(self) -> bool:
+        command = [sys.executable, "-c", self._prelude + _SWITCH_FOR_EVER]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as switching:
+            assert switching.stdout
+            first = switching.stdout.readline()
+            time.sleep(self._chance.uniform(0.1, 0.5))
+            switching.kill()
+            self.switches += len([first, *switching.stdout])
+        return True

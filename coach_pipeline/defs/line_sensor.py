@@ -1,0 +1,69 @@
+"""Follows the servers' logs."""
+
+import json
+import time
+from typing import Any
+
+import dagster as dg
+
+from coach_pipeline.automation import line
+from coach_pipeline.contract.errors import CoachError
+from coach_pipeline.defs import runs
+from coach_pipeline.defs.line_assets import LINE_STAGES
+from coach_pipeline.defs.names import Names
+from coach_pipeline.home.layout import Home
+from coach_pipeline.labelling.verdicts import adopt_marks
+from coach_pipeline.serving.log_history import count_parts
+from coach_pipeline.serving.marks import Marks
+
+_REFRESH_SECONDS, _RETRY_SECONDS = 3600, 300
+
+
+def line_sensor(names: Names, job: Any) -> dg.SensorDefinition:
+    return dg.SensorDefinition(
+        names.of("inspection_logs"),
+        evaluation_fn=lambda context: _tick(context, names),
+        job=job,
+        minimum_interval_seconds=15,
+        default_status=dg.DefaultSensorStatus.RUNNING,
+        description="Plots each server's log every hour, and at once on drift. Drift, or a verdict "
+        "that is marked as wrong, also brings a review batch.",
+    )
+
+
+def _tick(context: dg.SensorEvaluationContext, names: Names) -> dg.SensorResult:
+    home, seen = Home(), json.loads(context.cursor or "{}")
+    known = context.instance.get_dynamic_partitions(names.partitions_name)
+    idle, requests, faults = set(known) - runs.busy_datasets(context.instance), [], []
+    for name in (name for name in home.dataset_names() if home.inspections(name).is_dir()):
+        try:
+            adopt_marks(home, name)
+            if name in idle and (request := _request(home, name, seen, names)):
+                requests.append(request)
+        except (CoachError, OSError) as error:
+            faults.append(str(error))
+    reason = None if requests else " ".join(faults) or "Nothing new."
+    return dg.SensorResult(requests, reason, json.dumps(seen))
+
+
+def _request(home: Home, name: str, seen: dict[str, Any], names: Names) -> dg.RunRequest | None:
+    """`seen` has what each log held at its last run, and is brought up to date."""
+    log, before = home.inspections(name), seen.get(name, {"parts": 0, "marks": 0, "time": 0})
+    windows, waited = line.latest_drift(log), time.time() - before["time"]
+    now = {"parts": count_parts(log), "marks": len(Marks(log).all()), "time": time.time()}
+    now["drifted"] = drifted = bool(windows and windows[-1]["drifted"])
+    # If that run failed, the alarm has still not been told.
+    is_due = drifted != before.get("drifted") or waited > _RETRY_SECONDS
+    if (
+        is_alarm := line.alarm_changes(home, name, windows) and (is_due or not drifted)
+    ) and drifted:
+        reason, stages = "the images have drifted", LINE_STAGES
+    elif now["marks"] > before["marks"] and (not before["marks"] or waited > _RETRY_SECONDS):
+        reason, stages = "a verdict was marked as wrong", LINE_STAGES
+    elif now["parts"] != before["parts"] and (is_alarm or waited > _REFRESH_SECONDS):
+        reason, stages = "there are new parts", LINE_STAGES[:-1]
+    else:
+        return None
+    seen[name] = now
+    keys = [names.key(stage.name) for stage in stages]
+    return dg.RunRequest(partition_key=name, asset_selection=keys, tags={runs.REASON_TAG: reason})

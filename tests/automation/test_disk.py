@@ -1,0 +1,59 @@
+"""Identical weights are stored once, and a home keeps to its limit."""
+
+import os
+import shutil
+
+from coach_pipeline.automation.cleaning import clean
+from coach_pipeline.automation.disk_space import home_bytes
+from coach_pipeline.automation.size_limit import keep_within_limit
+from coach_pipeline.contract.hashes import file_sha256
+from coach_pipeline.storage.sharing import share
+from tests.stored import RELEASE, unpack
+from tests.support.helpers import hashes_below
+
+MEGABYTE = 10**6
+
+
+def add_run(home, name, weights):
+    first = home.all_runs("parts")[0].folder
+    folder = shutil.copytree(first, first.with_name(name), symlinks=True)
+    (folder / "large").unlink(missing_ok=True)
+    (folder / "large").write_bytes(weights)
+    share(folder, {"large": file_sha256(folder / "large")}, home.weights)
+    return folder
+
+
+def test_identical_files_take_space_once_and_a_damaged_one_is_not_spread(home):
+    home, weights = unpack(RELEASE, home), os.urandom(20 * MEGABYTE)
+    before = home_bytes(home)
+    first, second = (add_run(home, name, weights) for name in ("0-a", "0-b"))
+    assert (first / "large").samefile(second / "large")
+    assert 20 * MEGABYTE < home_bytes(home) - before < 30 * MEGABYTE
+    os.truncate(first / "large", MEGABYTE)
+    assert (add_run(home, "0-c", weights) / "large").read_bytes() == weights
+    full = home_bytes(home)
+    freed = sum(clean(home, 1, with_cache=False, dry_run=False).values())
+    assert abs(full - home_bytes(home) - freed) < 50_000
+    assert not list(home.weights.iterdir())
+
+
+def test_the_limit_takes_the_oldest_runs_and_never_a_version(home):
+    home = unpack(RELEASE, home)
+    older, newer = (add_run(home, name, os.urandom(20 * MEGABYTE)) for name in ("0-a", "0-b"))
+    versions, settings = hashes_below(home.folder / "models"), home.folder / "coach.yaml"
+    assert keep_within_limit(home) == []
+    settings.write_text(f"max_gb: {(home_bytes(home) - MEGABYTE) / 1e9}")
+    assert "Freed 0.02 GB" in keep_within_limit(home)[0]
+    assert (older.exists(), newer.exists()) == (False, True)
+    settings.write_text("max_gb: 0.000001")
+    assert "over max_gb" in keep_within_limit(home)[-1]
+    assert (newer.exists(), hashes_below(home.folder / "models")) == (False, versions)
+
+
+def test_a_tuned_models_data_file_has_only_the_frozen_weights(owlvit_run):
+    import onnx
+
+    graph = onnx.load(owlvit_run.folder / "model.onnx", load_external_data=False).graph
+    outside = {one.name for one in graph.initializer if one.external_data}
+    assert outside
+    assert not [name for name in outside if "_head" in name or "refiner" in name]
