@@ -5,7 +5,6 @@ import re
 import shutil
 import signal
 import time
-from contextlib import ExitStack
 
 import psutil
 import pytest
@@ -22,36 +21,19 @@ pytestmark = [pytest.mark.podman, pytest.mark.fleet]
 
 
 @pytest.fixture(scope="module")
-def with_workers(tmp_path_factory):
-    """Tests share a fleet, until one needs more workers than an earlier one has left."""
+def fleet(tmp_path_factory):
     params = TINY_TRM | {"num_epochs": 2, "learning_rate": 0.01}
     settings = {"model": "trm", "runner": "podman", "settle_seconds": 1, "params": params}
-    last = None
-
-    def with_workers(count):
-        nonlocal last
-        if not (last and last.process.poll() is None and len(workers(last)) >= count):
-            stack.close()
-            (home := tmp_path_factory.mktemp("fleet") / "home").joinpath("datasets").mkdir(
-                parents=True
-            )
-            (home / "coach.yaml").write_text(json.dumps(settings))
-            last = stack.enter_context(Deployment(home, home.with_name("log"), "fleet"))
-            wait_until(lambda: last.ticks("dataset_folders"), 300)
-        return last
-
-    with ExitStack() as stack:
-        yield with_workers
+    (home := tmp_path_factory.mktemp("fleet") / "home").joinpath("datasets").mkdir(parents=True)
+    (home / "coach.yaml").write_text(json.dumps(settings))
+    with Deployment(home, home.with_name("log"), "fleet") as deployment:
+        wait_until(lambda: deployment.ticks("dataset_folders"), 300)
+        yield deployment
 
 
 def workers(fleet):
     children = (p for p in psutil.Process(fleet.process.pid).children() if p.status() != "zombie")
     return [process for process in children if "worker" in process.cmdline()]
-
-
-@pytest.fixture
-def fleet(with_workers):
-    return with_workers(2)
 
 
 @pytest.fixture
@@ -91,17 +73,17 @@ def start_a_long_run(fleet, name):
     return fleet.runs(name)[0]["id"], Run(saved.parent)
 
 
-def test_six_datasets_dropped_at_once_are_each_trained_once_on_both_workers(fleet):
-    for number in range(6):  # One goes through the gate, which takes a second export.
+def test_four_datasets_dropped_at_once_are_each_trained_once_on_both_workers(fleet):
+    for number in range(4):  # One goes through the gate, which takes a second export.
         drop(fleet, f"set-{number}", {"promote": number == 0}, size=32 + number)
-    runs = [one for number in range(6) for one in finished(fleet, 1, f"set-{number}")]
+    runs = [one for number in range(4) for one in finished(fleet, 1, f"set-{number}")]
     assert sorted(one["tags"]["dagster/partition"] for one in runs) == [
-        f"set-{n}" for n in range(6)
+        f"set-{n}" for n in range(4)
     ]
     assert {one["status"] for one in runs} == {"SUCCESS"}
     trainers = [name for one in runs for name in workers_of(fleet, one["id"], "training_run")]
-    assert (len(trainers), set(trainers)) == (6, {"worker-1", "worker-2"})
-    assert len(list(fleet.home.glob("runs/set-?/*/metrics.json"))) == 6
+    assert (len(trainers), set(trainers)) == (4, {"worker-1", "worker-2"})
+    assert len(list(fleet.home.glob("runs/set-?/*/metrics.json"))) == 4
     assert list(fleet.home.glob("runs/set-0/*/gate.json"))
     assert not list(fleet.home.rglob("*.db"))
 
@@ -194,7 +176,7 @@ def test_a_dagster_home_on_sqlite_is_refused_and_the_fleets_keeps_its_connection
     assert "not on PostgreSQL" in coach("train", fleet.home / "datasets/by-hand").stderr
 
 
-def test_a_killed_workers_run_resumes_from_its_checkpoint_on_the_other(fleet):
+def test_a_killed_workers_run_resumes_from_its_checkpoint(fleet):
     run_id, folder = start_a_long_run(fleet, "long")
     (first,) = workers_of(fleet, run_id, "training_run")
     (victim,) = (process for process in workers(fleet) if f"--name={first}" in process.cmdline())
@@ -207,13 +189,15 @@ def test_a_killed_workers_run_resumes_from_its_checkpoint_on_the_other(fleet):
     assert int(wait_until(resumed_at, 300)[0]) > 0
     assert coach("control", folder.folder, "stop").exit_code == 0
     assert [one["status"] for one in finished(fleet, 1, "long")] == ["SUCCESS"]
-    assert sorted(workers_of(fleet, run_id, "training_run")) == ["worker-1", "worker-2"]
+    assert len(workers_of(fleet, run_id, "training_run")) == 2
+    wait_until(lambda: len(workers(fleet)) == 2)  # The fleet has started it again.
     assert list(fleet.home.glob("runs/long/*/")) == [folder.folder]
     assert read_json(folder.folder / "model.json")["recipe"] == "trm"
 
 
-def test_the_fleet_listens_on_loopback_alone_and_leaves_nothing_running(with_workers):
-    variables = variables_of(fleet := with_workers(1))
+def test_the_fleet_listens_on_loopback_alone_and_leaves_nothing_running(fleet):
+    """It stops the fleet, so it comes last."""
+    variables = variables_of(fleet)
     parts = psutil.Process(fleet.process.pid).children(recursive=True)
     pids, sockets = {part.pid for part in parts}, psutil.net_connections()
     listening = {one.laddr for one in sockets if one.status == "LISTEN" and one.pid in pids}

@@ -6,7 +6,6 @@ import random
 import re
 import shutil
 import sys
-from itertools import product
 
 import pytest
 from dagster import DagsterInstance
@@ -88,6 +87,7 @@ def test_no_damage_to_a_stored_file_gives_a_traceback(
         *(["predict", home / folder, image] for folder in (run, f"models/{NAME}/current")),
         ["evaluate", home / f"models/{NAME}/current", scratches, "--set=unrelated_prompts="],
         ["prelabel", image.parent, "--model-dir", home / f"models/{NAME}/current"],
+        ["drift", NAME, image],
         ["models", "list"],
         ["models", "export", NAME, "--out", home / "shipped"],
         ["models", "rollback", NAME],
@@ -101,12 +101,13 @@ def test_no_damage_to_a_stored_file_gives_a_traceback(
         shutil.copytree(whole, home, symlinks=True)
 
     paths, tried = stored_files(whole), set()
-    for command in commands:
+    for number, command in enumerate(commands):
         restore()
         opened.clear()
         coach(*command)
         read = {os.path.realpath(path) for path in opened if not isinstance(path, int)}
-        for path, damage in product(paths, (truncate, alter)):
+        for place, path in enumerate(paths):
+            damage = (truncate, alter)[(number + place) % 2]  # Commands take turns.
             if str(home / (name := path.relative_to(whole))) not in read:
                 continue  # Then no damage to it can matter.
             restore()

@@ -213,11 +213,11 @@ class TestTuned:
 
 @pytest.mark.podman
 @pytest.mark.shared_data
-def test_the_readmes_example_runs_on_real_polygons_with_a_falling_loss(
+def test_the_manuals_example_runs_on_real_polygons_with_a_falling_loss(
     tmp_path, small_sam3, monkeypatch
 ):
     """As written, but for the weights and what makes it quick."""
-    example = (ROOT / "README.md").read_text().split("```python\n")[1].split("```")[0]
+    example = (ROOT / "docs/sam3.md").read_text().split("```python\n")[1].split("```")[0]
     example = example.replace(
         "num_epochs=20",
         f"num_epochs=2, learning_rate=2e-3, precisions=[], checkpoint={str(small_sam3)!r}",

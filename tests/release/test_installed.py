@@ -1,7 +1,9 @@
 """coach from a wheel and from a git URL, outside the checkout, doing what the manual says."""
 
+import copy
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -13,6 +15,7 @@ from PIL import Image
 from benchmarks.deployment import Deployment
 from benchmarks.line import Server
 from coach_pipeline import load_model
+from coach_pipeline.deployment.processes import free_port
 from coach_pipeline.registry.export import export_version
 from tests.stored import RELEASE, unpack
 from tests.support import manual
@@ -22,6 +25,12 @@ pytestmark = pytest.mark.podman
 # Only how much work is done.
 SMALLER = {"sudoku puzzles": "sudoku puzzles --train 300 --held-out 20", "trials 12": "trials 2"}
 SMALLER["num_epochs=30"] = "num_epochs=8"
+FEW_STEPS = {"num_epochs": 1, "epoch_size": 16, "image_size": 96}
+SMALLER["--set preset=fast"] = " ".join(
+    f"--set {name}={value}" for name, value in FEW_STEPS.items()
+)
+SMALLER["--set preset=fast"] += " --set processes=1 --set min_score=0 --set allow=missed_class"
+SMALLER['preset="fast"'] = f"**{FEW_STEPS}"
 
 
 def succeed(*command):
@@ -53,11 +62,25 @@ class Place:
         return done.stdout
 
     def follow(self, examples):
+        printed = ""
         for example in examples:
-            text = example.text
+            text = example.text.replace("8000", str(free_port()))
             for whole, smaller in SMALLER.items():
                 text = text.replace(whole, smaller)
-            self.run(text, example.language)
+            printed += self.run(text, example.language)
+        return printed
+
+    def follow_the_tutorial(self):
+        """Returns the place where it did so."""
+        empty = copy.copy(self)
+        empty.work = self.work.with_name("tutorial")
+        empty.work.mkdir()
+        printed = empty.follow(manual.runnable("tutorial"))
+        assert re.search(r'"verdict": "n?ok".*"part_id": "A-1"', printed)
+        assert ("Promoted. It is version 1." in printed, "darker" in printed) == (True, True)
+        assert len((empty.work / "verdicts.jsonl").read_text().splitlines()) == 30
+        assert len(list(empty.work.glob("coach_home/review/parts/1/images/*"))) == 10
+        return empty
 
     def start_home(self, params):
         self.run("coach init")
@@ -102,6 +125,18 @@ def wheel(tmp_path_factory, repository, scratches, small_owlvit):
 def test_the_wheel_follows_the_manual(wheel, page):
     assert manual.runnable(page)
     wheel.follow(manual.runnable(page))
+
+
+@pytest.mark.weights
+def test_the_wheel_follows_the_tutorial_and_the_readme(wheel):
+    place = wheel.follow_the_tutorial()
+    (trained,) = place.work.glob("coach_home/runs/parts/*/")
+    shutil.copytree(trained, place.work / "runs/first", symlinks=True)  # So it trains nothing.
+    (example,) = (e for e in manual.examples([ROOT / "README.md"]) if e.language == "python")
+    example.text = example.text.replace(
+        '"runs/first"), params', '"runs/first", processes=1), params'
+    )
+    assert re.fullmatch(r"n?ok .*\n", place.follow([example]))
 
 
 def test_the_wheel_follows_the_released_manual(wheel, tmp_path):
@@ -211,10 +246,12 @@ def test_an_exported_folder_of_any_recipe_has_load_model(line):
     assert line.run(script.format(folder, folder), "python") == f"[None, None]\n{expected}\n"
 
 
-def test_a_git_url_trains_predicts_and_sweeps(tmp_path, repository):
+@pytest.mark.weights
+def test_a_git_url_follows_the_tutorial_and_sweeps(tmp_path, repository):
     (place := Place(tmp_path)).install("--requirements", repository / "pyproject.toml")
     pip = [sys.executable, "-m", "pip", "--python", place.bin / "python"]
     succeed(*pip, "install", f"git+{repository.as_uri()}")
+    place.follow_the_tutorial()
     place.start_home(TINY_TRM | {"num_epochs": 12, "learning_rate": 0.01})
     for page in manual.ON_PUZZLES:
         place.follow(manual.runnable(page))

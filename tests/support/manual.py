@@ -7,7 +7,16 @@ from tests.support.helpers import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # In the order in which a reader meets them, since each may use what an earlier one made.
-ON_IMAGES = ["models", "report", "library", "production", "verdicts", "operating", "configuration"]
+ON_IMAGES = [
+    "models",
+    "report",
+    "drift",
+    "library",
+    "production",
+    "verdicts",
+    "operating",
+    "configuration",
+]
 ON_PUZZLES = ["trm", "sweeps"]
 
 
