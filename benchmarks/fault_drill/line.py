@@ -5,7 +5,6 @@ import random
 import shutil
 import subprocess
 import sys
-import tarfile
 import threading
 import time
 from collections.abc import Iterator
@@ -47,11 +46,10 @@ Registry.switch = switch
 
 def install_model(home: Path) -> None:
     """A tiny detector, in two versions, with its dataset."""
-    with TemporaryDirectory() as scratch, tarfile.open(_SAMPLE) as archive:
-        archive.extractall(scratch, filter="tar")
+    with TemporaryDirectory() as scratch:
+        subprocess.run(["tar", "-xf", _SAMPLE, "-C", scratch], check=True)
         for part in ("models", "datasets"):
-            (source,) = Path(scratch).rglob(f"{part}/{NAME}")
-            shutil.copytree(source, home / part / NAME, symlinks=True)
+            shutil.copytree(Path(scratch, part, NAME), home / part / NAME, symlinks=True)
     (home / "datasets" / NAME / "coach.yaml").write_text("auto_train: false\n")
     coach("models", "threshold", NAME, "0.5")
 
@@ -115,9 +113,8 @@ class Line:
         while not stop.wait(0.5):
             part_id = f"part-{next(self._numbers)}"
             with suppress(OSError, HTTPException):  # It has been killed.
-                answer = Client(self._server.port).ask(f"/inspect?part_id={part_id}", self._photo)[
-                    1
-                ]
+                client = Client(self._server.port)
+                _, answer = client.ask(f"/inspect?part_id={part_id}", self._photo)
                 self._logged |= {part_id} if answer["logged"] else set()
 
     def _watch(self, stop: threading.Event) -> None:
@@ -142,10 +139,8 @@ class Line:
 
     def _kill_labels_add(self) -> bool:
         """Once it has begun to write. The same command must then add the set, or say it has."""
-        export, store = (
-            self._scratch / f"export-{(seed := next(self._numbers))}",
-            self._home.labels(NAME),
-        )
+        seed, store = next(self._numbers), self._home.labels(NAME)
+        export = self._scratch / f"export-{seed}"
         write_synthetic_scratches(export, train=12, valid=0, seed=1000 + seed)
         command = [str(COACH), "labels", "add", NAME, str(export / "train"), "--json"]
         with subprocess.Popen(

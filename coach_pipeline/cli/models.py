@@ -163,7 +163,9 @@ def _switched(home: "Home", name: str, version: int, as_json: bool) -> None:
 def _show_in_ui(home: "Home", name: str, version: int, message: str) -> None:
     try:
         from coach_pipeline.defs.launch import report_switch
+        from coach_pipeline.home.weights import share_weights
 
+        share_weights(home, name)
         report_switch(home, name, version, message)
     except Exception as error:  # The switch is made, and the exit status must say so.
         say(f"Warning: the UI will not show this. {error!s:.300}")

@@ -12,6 +12,8 @@ from coach_pipeline.contract.json_files import read_versioned, write_json
 
 # Version 1 had neither tiling nor precisions, and 2 no rules, frame limits or bit depth.
 FORMAT_VERSION = 3
+# A field. Without it a subgraph may hold weights, which ONNX Runtime refuses to read by a link.
+MAY_BE_LINKED = "may_be_linked"
 _COMMON = {"recipe": str, "hashes": dict, "parity": dict, "lineage": dict}
 T = TypeVar("T")
 

@@ -27,6 +27,7 @@ from coach_pipeline.defs.runs import RUN_TAG
 from coach_pipeline.defs.stage import Check, Results, stage
 from coach_pipeline.deployment.fleet.queues import ON_CPU, ON_GPU, ON_GPU_LAST
 from coach_pipeline.execution.run_folder import Run, work_key
+from coach_pipeline.home.weights import share_weights
 from coach_pipeline.pipeline.active_run import ActiveRun
 from coach_pipeline.pipeline.evaluation import evaluate
 from coach_pipeline.pipeline.export import ParityError, export
@@ -140,10 +141,12 @@ def evaluation(context: dg.AssetExecutionContext, project: Project) -> Results:
 def promoted_model(context: dg.AssetExecutionContext, project: Project) -> Results:
     """The live model, in models/NAME/current. A new one replaces it only through the gate."""
     if not project.settings.promote:
+        share_weights(project.home, project.name)
         attempts.end(project, attempt_id(context))
         yield _not_promoted(context, {"decision": PROMOTE_IS_OFF})
         return
     promotion = promote(_trained(context, project), project.registry)
+    share_weights(project.home, project.name)
     attempts.end(project, attempt_id(context))
     if warning := announce(project.home, promotion, dagster_run=context.run.run_id):
         context.log.warning(warning)

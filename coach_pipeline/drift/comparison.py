@@ -23,6 +23,7 @@ _SHIFTS = {
     "contrast": (0.25, "lower in contrast", "higher in contrast"),
     "sharpness": (0.15, "blurred", "sharper or noisier"),
 }
+_BETWEEN_BATCHES = 2  # A change must also be this many times the gap between train and valid.
 _NOVEL_RATE, _MIN_SHARE = 0.025, 0.1
 _SIZE_MARGIN = 1.1
 _DOUBTFUL = 0.1  # A score this near to the threshold, as a share of the way to 0 or 1.
@@ -79,11 +80,9 @@ def compare(
         return Drift(count, [], novelty, f"The model knows {known} image(s), too few to tell.")
     table = as_table(measured)
     signals = [*_shifts(profile, table), _sizes(profile, table)]
-    judged = novelty[~np.isnan(novelty)]
+    is_novel = profile.neighbours.are_novel(profile.points(measured))
     sentence = "{} are unlike anything seen in training."
-    signals.append(
-        _excess("unlike anything seen", judged > 1, _NOVEL_RATE * known, known, sentence)
-    )
+    signals.append(_excess("unlike anything seen", is_novel, _NOVEL_RATE * known, known, sentence))
     if scoring == profile.scoring:
         signals += _scores(column(profile.held_out, "score"), column(table, "score"), threshold)
     return Drift(count, sorted(signals, key=lambda signal: -signal.score), novelty)
@@ -98,6 +97,7 @@ def _shifts(profile: Profile, table: Floats) -> Iterator[Change]:
         theirs = [_mean_and_error(column(group, name)) for group in groups]
         gaps = [ours - mean for mean, _ in theirs]
         gap = min(gaps, key=abs) if min(gaps) * max(gaps) > 0 else 0.0
+        least = max(least, _BETWEEN_BATCHES * (max(gaps) - min(gaps)))
         mean, error = _mean_and_error(np.concatenate([column(group, name) for group in groups]))
         sureness = abs(ours - mean) / math.hypot(ours_error, error, 1e-6)
         kind, percent = less if gap < 0 else more, abs(math.expm1(ours - mean))

@@ -5,11 +5,14 @@ from functools import cached_property
 from typing import Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from coach_pipeline.drift.measures import Floats
 
 _AXES, _NEAREST, _AROUND = 64, 3, 10
 _USUAL = 0.97  # This share of unchanged images has a novelty of 1 or less.
+_PAIRED = 0.85  # The novelty that is enough for an image with a nearer twin among so many new ones.
+_TOGETHER = 50
 _MIN_HELD_OUT = 10
 _TINY = 1e-6
 
@@ -54,6 +57,21 @@ class Neighbours:
     def novelty(self, points: Floats) -> Floats:
         """Over 1 for an image that lies further out than nearly all unchanged ones."""
         return self._novelty(distances(points, self.points))
+
+    def are_novel(self, points: Floats) -> NDArray[np.bool_]:
+        """Among images that came together. A new class can lie near the known ones, but its images
+        are more like each other than like those."""
+        is_novel = np.zeros(len(points), np.bool_)
+        for start in range(0, len(points), _TOGETHER):
+            some = points[start : start + _TOGETHER]
+            to_known, to_others = distances(some, self.points), distances(some, some)
+            to_others[to_others < self.spacing / 2] = np.inf  # Itself, and its copies.
+            novelty, is_paired = (
+                self._novelty(to_known),
+                to_others.min(axis=1) < to_known.min(axis=1),
+            )
+            is_novel[start : start + _TOGETHER] = novelty > np.where(is_paired, _PAIRED, 1)
+        return is_novel
 
     @cached_property
     def spacing(self) -> float:

@@ -62,12 +62,16 @@ class Profile:
         neighbours = Neighbours.fit(embeddings[: len(ours)], embeddings[len(ours) :])
         return cls(as_table(ours), as_table(theirs), scoring_key(model), neighbours)
 
+    def points(self, measured: Sequence[Measures]) -> Floats:
+        """Of those that have an embedding."""
+        embeddings = np.array([one.embedding for one in measured if one.embedding is not None])
+        return self.neighbours.project(embeddings.reshape(-1, len(self.neighbours.mean)))
+
     def novelty(self, measured: Sequence[Measures]) -> Floats:
         """NaN for an image without an embedding."""
         novelty = np.full(len(measured), np.nan, np.float32)
-        if rows := [row for row, one in enumerate(measured) if one.embedding is not None]:
-            embeddings = np.array([measured[row].embedding for row in rows])
-            novelty[rows] = self.neighbours.novelty(self.neighbours.project(embeddings))
+        rows = [row for row, one in enumerate(measured) if one.embedding is not None]
+        novelty[rows] = self.neighbours.novelty(self.points(measured))
         return novelty
 
     def write(self, path: Path) -> None:

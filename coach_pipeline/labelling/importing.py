@@ -125,12 +125,12 @@ class _Fitting:
             named = [(labels.classes[a.label], a) for a in sample.annotations]
             if export.is_sorted and is_good_name(named[0][0], self._options.good_classes):
                 named = named if self._is_sorted and named[0][0] in self._classes else []
-            annotations = (self._whole if self._is_sorted else self._objects)(sample, named)
             if export.is_sorted and named and not self._is_sorted:
                 raise InputError(
                     f"{self._path} only sorts {sample.file_name} into a folder, and this dataset "
                     f"needs outlines. Export them, as COCO for example. {_UNCHANGED}"
                 )
+            annotations = (self._whole if self._is_sorted else self._objects)(sample, named)
             unused += [row] * (annotations is None)
             samples.append(replace(sample, annotations=annotations or ()))
         if unused:

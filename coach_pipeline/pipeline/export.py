@@ -12,7 +12,6 @@ from coach_pipeline.contract.events import Notice, Warned
 from coach_pipeline.contract.hashes import altered_files
 from coach_pipeline.contract.job import Job
 from coach_pipeline.contract.manifest import Manifest
-from coach_pipeline.execution.context import weights_index
 from coach_pipeline.execution.execute import execute
 from coach_pipeline.execution.run_folder import EXPORTED, SCORED
 from coach_pipeline.pipeline.active_run import ActiveRun
@@ -21,7 +20,6 @@ from coach_pipeline.pipeline.predictions import valid_predictions
 from coach_pipeline.pipeline.untuned import export_job, exporting_untuned_meanwhile
 from coach_pipeline.reporting.summary import Parity
 from coach_pipeline.runtime.model_folder import ModelFolder, require_whole
-from coach_pipeline.storage.sharing import share
 
 
 class ParityError(ModelError):
@@ -85,7 +83,6 @@ def _export_anew(active: ActiveRun) -> Manifest:
     job, runner = export_job(active.recipe, run.job(), active.context, active.emit)
     with exporting_untuned_meanwhile(active):
         result = execute(job, run, runner, active.emit, active.stop)
-    share(run.folder, result.artifacts, weights_index(active.context))
     lineage = lineage_of(record.job, record.results.get("changes", []))
     fields = (result.results or {}) | active.task.describe_data(active.splits)
     folder = ModelFolder(

@@ -1,5 +1,7 @@
 """A threshold that is set by hand, as a new version of the live model."""
 
+import os
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -36,7 +38,10 @@ def pin_threshold(
         folder = Path(scratch)
         for path in live.path.iterdir():
             if path.name not in (files.MANIFEST, files.METRICS, files.REPORT, files.VERSION):
-                (folder / path.name).symlink_to(path)
+                # ONNX Runtime may refuse a link to a data file.
+                (shutil.copyfile if path.name == files.ONNX_DATA else os.symlink)(
+                    path, folder / path.name
+                )
         manifest.write(folder)
         try:
             decision, page, finding = _evaluated(ModelFolder(folder, manifest), rules, record)

@@ -14,6 +14,7 @@ from coach_pipeline.contract import files
 from coach_pipeline.contract.events import Listener, Notice, ignore
 from coach_pipeline.contract.hashes import altered_files, json_sha256
 from coach_pipeline.contract.job import Job
+from coach_pipeline.contract.manifest import MAY_BE_LINKED
 from coach_pipeline.contract.stored import Stored
 from coach_pipeline.execution.base_weights import base_files, find_again
 from coach_pipeline.execution.context import (
@@ -64,7 +65,8 @@ def export_untuned(
             write_dataset(place.folder / files.DATASET)
             result = execute(job.model_copy(update={"untuned": True}), place, runner, emit, stop)
             kept = UntunedExport(artifacts=result.artifacts, results=result.results or {})
-            share(place.folder, kept.artifacts, weights_index(context))
+            if kept.results.get(MAY_BE_LINKED):
+                share(place.folder, kept.artifacts, weights_index(context))
             kept.write(place.folder / _RECORD)
     return place.folder, kept
 

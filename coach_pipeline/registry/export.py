@@ -4,6 +4,7 @@ import shutil
 from contextlib import chdir
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from coach_pipeline.contract import files
 from coach_pipeline.contract.atomic import atomically
@@ -68,7 +69,10 @@ def _write_alone(model: ModelFolder, precision: str, folder: Path) -> None:
     import onnx
 
     name, manifest = files.GRAPHS[precision], model.manifest
-    graph = onnx.load(model.path / name)
+    with TemporaryDirectory(dir=folder) as scratch:  # onnx refuses a data file with hard links.
+        for own in {name, files.ONNX_DATA} & manifest.hashes.keys():
+            shutil.copyfile(model.path / own, Path(scratch, own))
+        graph = onnx.load(Path(scratch, name))
     with chdir(folder):  # onnx refuses a `location` that the working folder already has.
         onnx.save(graph, name, save_as_external_data=True, location=files.ONNX_DATA)
     (weights := folder / files.ONNX_DATA).touch()

@@ -1,6 +1,7 @@
 """`models/NAME/`: numbered versions that never change, and `current`, a link to one of them."""
 
 import os
+import shutil
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -19,7 +20,6 @@ from coach_pipeline.registry.gate import Decision
 from coach_pipeline.registry.switches import Action, SwitchLog
 from coach_pipeline.runtime.model_folder import ModelFolder, log, require_whole
 from coach_pipeline.storage.locks import holding
-from coach_pipeline.storage.sharing import link_or_copy
 from coach_pipeline.vision.detections import Id
 
 # Beside the model: its scores, what a later run starts from, and what is known of its images.
@@ -151,7 +151,7 @@ class Registry:
         with atomically(self.path(number)) as partial:
             for name in (*manifest.hashes, *kept):
                 (partial / name).parent.mkdir(parents=True, exist_ok=True)
-                link_or_copy(run_dir / name, partial / name)
+                shutil.copyfile(run_dir / name, partial / name)
             require_whole(partial, manifest.runtime_hashes)
             (partial / files.REPORT).write_text(report, encoding="utf-8")
             Version(

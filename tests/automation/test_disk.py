@@ -3,13 +3,18 @@
 import os
 import shutil
 
+import onnx
+
+from coach_pipeline import load_model
 from coach_pipeline.automation.cleaning import clean
 from coach_pipeline.automation.disk_space import home_bytes
 from coach_pipeline.automation.size_limit import keep_within_limit
 from coach_pipeline.contract.hashes import file_sha256
+from coach_pipeline.home.layout import Home
+from coach_pipeline.storage import sharing
 from coach_pipeline.storage.sharing import share
 from tests.stored import RELEASE, unpack
-from tests.support.helpers import hashes_below
+from tests.support.helpers import coach, hashes_below
 
 MEGABYTE = 10**6
 
@@ -29,6 +34,7 @@ def test_identical_files_take_space_once_and_a_damaged_one_is_not_spread(home):
     first, second = (add_run(home, name, weights) for name in ("0-a", "0-b"))
     assert (first / "large").samefile(second / "large")
     assert 20 * MEGABYTE < home_bytes(home) - before < 30 * MEGABYTE
+    (first / "large").chmod(0o644)
     os.truncate(first / "large", MEGABYTE)
     assert (add_run(home, "0-c", weights) / "large").read_bytes() == weights
     full = home_bytes(home)
@@ -50,10 +56,29 @@ def test_the_limit_takes_the_oldest_runs_and_never_a_version(home):
     assert (newer.exists(), hashes_below(home.folder / "models")) == (False, versions)
 
 
-def test_a_tuned_models_data_file_has_only_the_frozen_weights(owlvit_run):
-    import onnx
-
-    graph = onnx.load(owlvit_run.folder / "model.onnx", load_external_data=False).graph
+def test_old_models_share_their_frozen_weights_and_all_still_load(owlvit_run, home, monkeypatch):
+    monkeypatch.setattr(sharing, "_MIN_BYTES", 1)
+    home, name = Home(shutil.copytree(owlvit_run.home, home, symlinks=True)), "scratches"
+    (last,) = home.all_runs(name)
+    graph = onnx.load(last.folder / "model.onnx", load_external_data=False).graph
     outside = {one.name for one in graph.initializer if one.external_data}
     assert outside
-    assert not [name for name in outside if "_head" in name or "refiner" in name]
+    assert not [weight for weight in outside if "_head" in weight or "refiner" in weight]
+
+    older = shutil.copytree(last.folder, last.folder.with_name("0-older"), symlinks=True)
+    assert coach("models", "threshold", name, 0.9).exit_code == 0
+    first, second = map(home.registry(name).path, (1, 2))
+    assert (first / "model.onnx_data").samefile(older / "model.onnx_data")
+    image = min(home.datasets.glob(f"{name}/valid/*.jpg"))
+    assert (
+        load_model(first).infer(image).to_coco() == load_model(last.folder).infer(image).to_coco()
+    )
+    out = home.folder.with_name("out")
+    assert (
+        coach("models", "export", name, "--version=1", "--precision=fp32", f"--out={out}").exit_code
+        == 0
+    )
+    for folder in (second, last.folder):
+        onnx.load(folder / "model.onnx")
+    assert coach("models", "rollback", name).exit_code == 0
+    onnx.load(first / "model.onnx")

@@ -74,6 +74,8 @@ def _add_text_encoder(detector: ir.Graph, text: ir.Graph) -> None:
     mask.replace_all_uses_with(inputs["attention_mask"])
     for value in [*text.initializers.values(), *(v for node in text for v in node.outputs)]:
         value.name = f"text/{value.name}"
+    for name in list(text.initializers):  # So that the data file may be a hard link.
+        detector.register_initializer(text.initializers.pop(name))
     for node in text:
         node.name = f"text/{node.name}"
 

@@ -14,6 +14,7 @@ from coach_pipeline.contract import files
 from coach_pipeline.contract.atomic import write_text
 from coach_pipeline.contract.errors import InputError, SettingsError, TrainingError, unknown_name
 from coach_pipeline.contract.events import Progress
+from coach_pipeline.contract.manifest import MAY_BE_LINKED
 from coach_pipeline.contract.prompts import tokenize
 from coach_pipeline.contract.recipes.detector import DetectorParams
 from coach_pipeline.vision import detector_graph
@@ -144,7 +145,7 @@ class DetectorTrainer(RecipeTrainer):
             batch_size=self.model.inference_batch_size,
             tiling=self._tiling,
         )
-        return description.as_fields()
+        return description.as_fields() | {MAY_BE_LINKED: True}
 
     def _write_reference(self) -> None:
         """PyTorch's predictions, in fp32 and before merging, for the host to compare."""
