@@ -101,10 +101,8 @@ class Reader:
         bit_depth = choose_bit_depth(tree, facts, trained, how.options.bit_depth)
 
         how.report(Notice(message="Checking the labels."))
-        reader, splits = (
-            SampleReader(tree, facts, InputScale(how.input_size, how.tile_size), bit_depth),
-            self.labels.splits,
-        )
+        reader = SampleReader(tree, facts, InputScale(how.input_size, how.tile_size), bit_depth)
+        splits = self.labels.splits
         for part in parts:
             name = part.split or "train"
             self._origins.setdefault(name, part.origin)

@@ -19,10 +19,8 @@ def settings_form() -> dict[str, dg.Field]:
     form = _fields([Settings.model_fields])
     del form["version"]
     params = _fields(recipe.params_type.model_fields for recipe in all_recipes().values())
-    form["model"], params["num_epochs"] = (
-        _example(str, form["model"]),
-        _example(int, params["num_epochs"]),
-    )
+    form["model"] = _example(str, form["model"])
+    params["num_epochs"] = _example(int, params["num_epochs"])
     # Permissive, so that a wrong name gets the recipe's own message, with a suggestion.
     shape = dg.Permissive(params)  # type: ignore[no-untyped-call]
     form["params"] = dg.Field(shape, description=form["params"].description)

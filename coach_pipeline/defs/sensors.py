@@ -46,10 +46,8 @@ def build_sensors(names: Names, job: Any) -> list[dg.SensorDefinition]:
 def _request_runs(context: dg.SensorEvaluationContext, names: Names) -> dg.SensorResult:
     home, instance = Home(), context.instance
     home.create()
-    watched, known = (
-        watched_names(home),
-        set(instance.get_dynamic_partitions(names.partitions_name)),
-    )
+    watched = watched_names(home)
+    known = set(instance.get_dynamic_partitions(names.partitions_name))
     new = [name for name in watched if name not in known]
     busy = runs.busy_datasets(instance)
     gone = sorted(known - {*home.dataset_names()} - busy)

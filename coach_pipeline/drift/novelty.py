@@ -66,11 +66,8 @@ class Neighbours:
             some = points[start : start + _TOGETHER]
             to_known, to_others = distances(some, self.points), distances(some, some)
             to_others[to_others < self.spacing / 2] = np.inf  # Itself, and its copies.
-            novelty, is_paired = (
-                self._novelty(to_known),
-                to_others.min(axis=1) < to_known.min(axis=1),
-            )
-            is_novel[start : start + _TOGETHER] = novelty > np.where(is_paired, _PAIRED, 1)
+            limits = np.where(to_others.min(axis=1) < to_known.min(axis=1), _PAIRED, 1)
+            is_novel[start : start + _TOGETHER] = self._novelty(to_known) > limits
         return is_novel
 
     @cached_property

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from coach_pipeline.contract.json_files import write_json
+from coach_pipeline.labelling.label_studio import write_tasks
 from coach_pipeline.runtime.detector import DetectorModel
 from coach_pipeline.runtime.image_model import ImageModel
 from coach_pipeline.runtime.inspectors import Inspector
@@ -17,9 +18,10 @@ def write_prelabels(model: ImageModel, images: Mapping[str, Path], folder: Path)
     if isinstance(model, DetectorModel):
         (folder / "images").mkdir()
         copies = [shutil.copyfile(path, folder / "images" / name) for name, path in images.items()]
-        found = zip(images, model.infer_batch(copies), strict=True)
-        coco = as_coco(model, [Prelabelled(*pair) for pair in found], model.classes, model.classes)
+        found = list(model.infer_batch(copies))
+        coco = as_coco(model, list(map(Prelabelled, images, found)), model.classes, model.classes)
         write_json(folder / COCO_FILE, coco)
+        write_tasks(coco, found[0].mask_rles is not None, folder)
         return
     assert isinstance(model, Inspector)
     good = model.description.good_classes

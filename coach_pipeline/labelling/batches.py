@@ -71,6 +71,7 @@ def make_batch(
     project: Project, count: int, paths: Sequence[Path] = (), out: Path | None = None
 ) -> Review:
     """From `paths`, or else from unlabeled/ and the line. Marked images come first in any case."""
+    project.explains_choice = False
     if out:
         check_output_folder(out, [project.folder, *paths])
         if out.exists() and (not out.is_dir() or any(out.iterdir())):

@@ -36,6 +36,7 @@ class Added:
 
 
 def add_export(project: Project, path: Path, new_classes: Collection[str] = ()) -> Added:
+    project.explains_choice = False
     if not isinstance(dataset := project.dataset, ImageDataset | SortedDataset):
         raise InputError(f"{project.name} is no dataset of images, so it takes no corrections.")
     own = dataset._labels

@@ -47,6 +47,7 @@ class Project:
         self.name, self.home, self.registry = name, home, home.registry(name)
         self.folder = folder or home.dataset(name)
         self.emit: Listener = ignore
+        self.explains_choice = True  # Of a model, which is only noise where nothing is trained.
         self._runs = home.runs(name).resolve()
         self.layers = [home.layer(), read_layer(self.folder), Layer("Run config", overrides)]
         self.settings = merge_settings(self.layers)
@@ -70,7 +71,7 @@ class Project:
 
     @cached_property
     def dataset(self) -> Dataset:
-        if self._choice.note:
+        if self._choice.note and self.explains_choice:
             self.emit(Notice(message=self._choice.note))
         dataset = self.recipe.task.read_dataset(self.folder, self.reading())
         if self.settings.rules.as_fields():

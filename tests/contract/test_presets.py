@@ -39,6 +39,7 @@ def test_a_warm_start_is_short_unless_told_otherwise(tmp_path, given, initial, e
     session = make_session(tmp_path, OwlVitParams(**given))
     session.job.initial_sha256 = initial
     assert params_of(OwlVitParams, session).num_epochs == epochs
+    assert session.job.params_in_effect["num_epochs"] == epochs  # What the reports give.
 
 
 @pytest.mark.parametrize("what", ["image", "run"])

@@ -72,6 +72,12 @@ def test_a_prompt_picks_a_class_and_free_text_lists_them(work, current):
     assert "classes: scratch, pit" in coach("predict", current, photo, "--prompt", "x").stderr
 
 
+def test_predict_takes_a_datasets_name(work, current, monkeypatch):
+    monkeypatch.setenv("COACH_HOME", str(work / "coach_home"))
+    by_name, by_path = (coach("predict", model, work / "photos") for model in ("parts", current))
+    assert (by_name.exit_code, by_name.stdout) == (0, by_path.stdout)
+
+
 def test_the_exported_folder_is_small_and_gives_the_same_masks(work, current):
     photo, folder = min(work.glob("photos/*")), work / "parts-v1"
     assert sum(path.stat().st_size for path in folder.rglob("*")) < 30e6
@@ -144,12 +150,10 @@ def test_the_lines_images_make_the_next_model(work, home, tmp_path, webhook):
         answers = [server.ask("/inspect", path.read_bytes())[1] for path in photos]
         assert "darker" in server.ask("/drift")[1]["changes"]
         (score,) = re.findall(rb"\ncoach_drift_score (.*)", server.ask("/metrics")[1])
+        assert float(score) >= 1
         marked = answers[0]["image_sha256"]
         assert server.ask(f"/marks?image_sha256={marked}&verdict=ok", b"")[0] == 200
-        assert (
-            float(score) >= 1,
-            server.ask(f"/marks?image_sha256={'0' * 64}&verdict=ok", b"")[0],
-        ) == (True, 404)
+        assert server.ask(f"/marks?image_sha256={'0' * 64}&verdict=ok", b"")[0] == 404
 
         (request,), cursor = requests_of("inspection_logs")
         result = defs.resolve_job_def("review_the_line").execute_in_process(
@@ -162,13 +166,17 @@ def test_the_lines_images_make_the_next_model(work, home, tmp_path, webhook):
         assert not requests_of("inspection_logs", cursor)[0]
 
         batch = home / "review/parts/1"
-        coco, reasons = (
-            read_json(batch / "prelabels.coco.json"),
-            read_json(batch / "batch.json")["reasons"],
-        )
+        coco = read_json(batch / "prelabels.coco.json")
+        reasons = read_json(batch / "batch.json")["reasons"]
         assert (len(reasons), reasons[f"{marked[:16]}-{marked[:8]}.jpg"]) == (30, "marked as wrong")
         assert "Model-labelled" in coco["info"]["description"]
         assert all(len(one["segmentation"][0]) >= 6 for one in coco["annotations"] if one["area"])
+        tasks, first = read_json(batch / "label-studio.json"), coco["annotations"][0]
+        task, image = tasks[first["image_id"] - 1], coco["images"][first["image_id"] - 1]
+        assert task["data"]["image"].endswith(f"=images/{image['file_name']}")
+        x, y = task["predictions"][0]["result"][0]["value"]["points"][0]
+        corner = [x * image["width"] / 100, y * image["height"] / 100]
+        assert corner == pytest.approx(first["segmentation"][0][:2], abs=0.01)
         truth, ids = read_json(line / "train" / ANNOTATIONS), {}
         for image in coco["images"]:
             sha256 = file_sha256(batch / "images" / image["file_name"])

@@ -73,6 +73,10 @@ def test_a_setting_waives_only_its_own_rule_and_the_report_still_doubts():
         ({"lead": Estimate(-0.01, -0.03, 0.01)}, "Label more validation images"),
         ({"lead": Estimate(-0.01, -0.02, -0.005)}, "The data has changed"),
         ({"has_the_same_data": True}, "The data is the same"),
+        (
+            {"has_the_same_data": True, "other_settings": ["num_epochs is 1, not 9"]},
+            "The data is that of version 1, but num_epochs is 1, not 9.",
+        ),
     ],
 )
 def test_the_advice_fits_the_interval_and_what_changed(facts, advice):

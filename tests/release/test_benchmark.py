@@ -19,7 +19,5 @@ def test_the_short_mode_gives_a_row_for_each_part(tmp_path):
         rows = read_json(tmp_path / f"{part}.json")
         assert rows
         assert all(f"| {row['work']} | {row['coach']} |" in done.stdout for row in rows)
-    assert ("0 failed, 0 unlike" in done.stdout, "0 more often, 0 never" in done.stdout) == (
-        True,
-        True,
-    )
+    assert "0 failed, 0 unlike" in done.stdout
+    assert "0 more often, 0 never" in done.stdout

@@ -24,12 +24,8 @@ def test_every_link_leads_somewhere(page):
 
 
 def test_every_example_is_run_or_says_why_not():
-    followed = {
-        *manual.ON_IMAGES,
-        *manual.ON_PUZZLES,
-        "tutorial",
-        "performance",
-    }  # Benchmarks take hours.
+    # The commands in performance.md take hours.
+    followed = {*manual.ON_IMAGES, *manual.ON_PUZZLES, "tutorial", "performance"}
     assert {page.stem for page in manual.PAGES if manual.runnable(page.stem)} == followed
     for excuse in filter(None, (example.excuse for example in manual.examples())):
         tests = re.findall(r"tests/[\w/]+\.py", excuse)

@@ -195,6 +195,8 @@ def test_the_page_shows_a_dropped_part_on_a_phone(server, photo):
         expect(page.locator("#answer")).to_contain_text(f"{name}: nok", timeout=30_000)
         expect(page.locator("figure").first).to_contain_text(name)
         expect(page.locator("figure img").first).to_have_js_property("naturalWidth", 560)
+        page.get_by_role("button", name="Wrong: this part is good").first.click()
+        expect(page.get_by_role("button", name="Marked as ok")).to_be_disabled()
         counts = server.ask("/status")[1]["counts"]
         rate = counts["nok"] / sum(counts.values())
         assert float(page.inner_text("#rejected")[:-1]) == pytest.approx(100 * rate, abs=0.06)

@@ -28,10 +28,8 @@ from coach_pipeline.home.layout import Home, is_usable_name
 
 _MAX_LOSSES = 3  # Of one step.
 _LOOK_SECONDS = 2
-_MARK, _MARK_SECONDS = (
-    "coach:run:",
-    "86400",
-)  # A key for each run, which shows if Redis lost its data.
+# A key for each run, which shows if Redis lost its data.
+_MARK, _MARK_SECONDS = "coach:run:", "86400"
 _REDIS_FORGOT = (
     "Redis has lost its data, and perhaps a step with it. This run ends, and its retry goes on "
     "from the checkpoint."

@@ -20,9 +20,7 @@ MAX_SUSPECTS = 500
 _LABELLED = 0.3  # A detection that overlaps a label by this much is about that label.
 _CONFIDENT = 0.05  # It must outscore this share of its class's right detections.
 _RELIABLE = 0.9  # Only a model that nearly always sees a class can say that one is not there.
-_COMPETENT = (
-    0.5  # With less precision or recall in a class, the model is likelier wrong than a label.
-)
+_COMPETENT = 0.5  # With less precision or recall, the model is likelier wrong than a label.
 _ORDER = ("wrong class", "no label", "nothing there")
 
 
@@ -53,11 +51,8 @@ def _floor(analysis: ErrorAnalysis, label: int, threshold: float) -> float:
     """The confidence from which a detection of that class may contradict a label."""
     own = analysis.matches.rows_of(label)
     scores, is_right = analysis.matches.scores[own], analysis.kinds[own] == RIGHT
-    right, objects = (
-        scores[is_right & (scores >= threshold)],
-        analysis.matches.objects[:, label].sum(),
-    )
-    if len(right) < max(_COMPETENT * max(objects, (scores >= threshold).sum()), 1):
+    is_kept, objects = scores >= threshold, analysis.matches.objects[:, label].sum()
+    if (is_right & is_kept).sum() < max(_COMPETENT * max(objects, is_kept.sum()), 1):
         return np.inf
     return max(float(np.quantile(scores[is_right], _CONFIDENT)), threshold)
 

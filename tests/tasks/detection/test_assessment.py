@@ -227,6 +227,14 @@ def test_a_deleted_and_a_swapped_label_head_the_suspects_and_stay_text_in_csv():
     ]
 
 
+@pytest.mark.parametrize(("score", "unlabelled"), [(0.4, 1), (0.9, 30)])
+def test_a_doubtful_or_mostly_wrong_model_suspects_no_label(score, unlabelled):
+    box = (10, 10, 50, 50)
+    split = split_of(*[[(0, box)]] * 20, *[[]] * unlabelled)
+    results = [result(n, 0, box, 0.6 if n < 15 else score) for n in range(20 + unlabelled)]
+    assert len(suspects_csv(assess(split, results)).splitlines()) == 1
+
+
 def test_one_unrelated_answer_in_fifty_images_is_the_most_allowed():
     def listening(fired):
         scores = [[0.1, 0.3]] * fired + [[0.1, 0.1]] * (50 - fired)
@@ -276,7 +284,10 @@ def test_the_page_works_offline_and_keeps_names_as_text(page_of, tmp_path, monke
 
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        page, trouble = browser.new_page(offline=True, viewport={"width": 375, "height": 800}), []
+        page = browser.new_page(
+            offline=True, viewport={"width": 375, "height": 800}, has_touch=True
+        )
+        trouble = []
         for event in ("console", "pageerror", "dialog", "requestfailed"):
             page.on(event, lambda what: trouble.append(str(what)))
         page.goto((tmp_path / "report.html").as_uri())
@@ -290,6 +301,14 @@ def test_the_page_works_offline_and_keeps_names_as_text(page_of, tmp_path, monke
             expect(page.locator("#gallery-count")).to_have_text(images_that_miss(threshold))
             pictures.append(page.locator("#gallery").inner_html())
         assert pictures[0] != pictures[1]
+        (label := page.locator("#gallery rect").first).scroll_into_view_if_needed()
+        box = label.bounding_box()
+        page.touchscreen.tap(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2)
+        expect(page.locator(".chosen").first).to_contain_text("label: ")
+        assert page.evaluate(
+            "[...document.querySelectorAll('.stacks td')]"
+            ".every(cell => cell.getBoundingClientRect().right <= 375)"
+        )
         page.get_by_role("button", name="Back to the stored ones").click()
         verdicts = DetectedParts(split, results, Rules()).verdicts(assessment.thresholds)
         expect(page.locator("#passed")).to_contain_text(f"{verdicts.rate('escapes').value:.1%}")
