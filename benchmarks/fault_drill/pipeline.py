@@ -22,7 +22,8 @@ NAME = "sudoku"
 _SETTINGS = """\
 model: trm
 start_from: current
-params: {num_epochs: 1, checkpoint_seconds: 1, moving_average: 0.9}
+params: {width: 48, layers: 1, latent_steps: 1, recursions: 2, learning_rate: 0.01,
+  num_epochs: 6, checkpoint_seconds: 1, moving_average: 0.9}
 """
 _GRACE_SECONDS, _MAX_DELAY_SECONDS, _END_SECONDS = 45, 20, 600
 

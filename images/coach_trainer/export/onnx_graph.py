@@ -44,9 +44,10 @@ def trace(
     translations: Any = None,
 ) -> ir.Model:
     """`inputs` gives each input's example, and the names of its first axes if those may vary."""
-    # Neither is about this model, and a user can do nothing about them.
+    # None is a fault in this model, and a user can do nothing about them.
     logging.getLogger("torch.onnx._internal.exporter._registration").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
+    warnings.filterwarnings("ignore", "# The axis name: .* shares the same shape", UserWarning)
     program = torch.onnx.export(
         _Part(model, method).eval(),
         tuple(example for example, _ in inputs.values()),
