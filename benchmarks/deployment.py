@@ -38,10 +38,7 @@ class Deployment:
     def __enter__(self) -> Self:
         # With SIGINT ignored, as in a shell's background job.
         command = ["sh", "-c", 'trap "" INT; exec "$0" "$@"']
-        command += [
-            *self._command,
-            f"--port={self._port}",
-        ]
+        command += [*self._command, f"--port={self._port}"]
         environment = os.environ | {"COACH_HOME": str(self.home), "DAGSTER_HOME": ""}
         with self._log.open("a") as log:
             self.process = subprocess.Popen(command, env=environment, stdout=log, stderr=log)

@@ -20,7 +20,7 @@ def drill(scratch: Path, options: argparse.Namespace) -> set[str]:
     """Returns what went wrong."""
     os.environ["COACH_HOME"] = str(home := scratch / "home")
     (home / "datasets").mkdir()
-    (home / "coach.yaml").write_text("model: trm\nrunner: podman\nsettle_seconds: 1\n")
+    (home / "coach.yaml").write_text("model: auto\nrunner: podman\nsettle_seconds: 1\n")
     coach("image", "build", "trm")
     pipeline.write_dataset(home)
     line.install_model(home)

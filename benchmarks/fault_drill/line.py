@@ -17,7 +17,7 @@ from tempfile import TemporaryDirectory
 from benchmarks.deployment import wait_until
 from benchmarks.fault_drill.pipeline import Fault
 from benchmarks.line import Client, Server
-from benchmarks.measure import COACH, coach
+from benchmarks.measure import COACH
 from coach_pipeline import CoachError, load_model
 from coach_pipeline.home.layout import Home
 from coach_pipeline.storage.locks import is_held
@@ -51,7 +51,7 @@ def install_model(home: Path) -> None:
         for part in ("models", "datasets"):
             shutil.copytree(Path(scratch, part, NAME), home / part / NAME, symlinks=True)
     (home / "datasets" / NAME / "coach.yaml").write_text("auto_train: false\n")
-    coach("models", "threshold", NAME, "0.5")
+    subprocess.run([COACH, "models", "threshold", NAME, "0.5"], check=True, capture_output=True)
 
 
 class Line:
