@@ -17,7 +17,7 @@ def measure(place: Workplace) -> Iterator[Row]:
         "coach --help": [str(COACH), "--help"],
     }
     seconds = {name: list[float]() for name in commands}
-    for _ in range(15):
+    for _ in range(place.scaled(15, least=2)):
         for name, command in commands.items():
             seconds[name].append(timed(partial(subprocess.check_output, command)))
     numpy = seconds.pop("import numpy")

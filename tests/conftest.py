@@ -60,17 +60,8 @@ def pytest_collection_modifyitems(items):
         return "owlvit_run" if "owlvit_run" in item.fixturenames and name != "gpu" else name
 
     slow = ["owlvit_run", "fleet", "sam3", "installed", "unattended", "accuracy", "processes"]
-    slow += [
-        "compact",
-        "benchmark",
-        "exports",
-        "inspectors",
-        "extending",
-        "podman",
-        "assets",
-        "running",
-        "http",
-    ]
+    slow += ["compact", "benchmark", "exports", "inspectors", "extending", "podman", "assets"]
+    slow += ["running", "http"]
     items.sort(key=lambda item: slow.index(group(item)) if group(item) in slow else len(slow))
     for item in items:
         item.add_marker(pytest.mark.xdist_group(group(item)))

@@ -54,13 +54,13 @@ def _request(home: Home, name: str, seen: dict[str, Any], names: Names) -> dg.Ru
     now["drifted"] = drifted = bool(windows and windows[-1]["drifted"])
     # If that run failed, the alarm has still not been told.
     is_due = drifted != before.get("drifted") or waited > _RETRY_SECONDS
-    if (
-        is_alarm := line.alarm_changes(home, name, windows) and (is_due or not drifted)
-    ) and drifted:
+    alarm_changes = line.alarm_changes(home, name, windows)
+    alarm_ends = alarm_changes and not drifted
+    if alarm_changes and drifted and is_due:
         reason, stages = "the images have drifted", LINE_STAGES
     elif now["marks"] > before["marks"] and (not before["marks"] or waited > _RETRY_SECONDS):
         reason, stages = "a verdict was marked as wrong", LINE_STAGES
-    elif now["parts"] != before["parts"] and (is_alarm or waited > _REFRESH_SECONDS):
+    elif now["parts"] != before["parts"] and (alarm_ends or waited > _REFRESH_SECONDS):
         reason, stages = "there are new parts", LINE_STAGES[:-1]
     else:
         return None

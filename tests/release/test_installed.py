@@ -70,17 +70,11 @@ class Place:
             printed += self.run(text, example.language)
         return printed
 
-    def follow_the_tutorial(self):
-        """Returns the place where it did so."""
-        empty = copy.copy(self)
-        empty.work = self.work.with_name("tutorial")
-        empty.work.mkdir()
-        printed = empty.follow(manual.runnable("tutorial"))
-        assert re.search(r'"verdict": "n?ok".*"part_id": "A-1"', printed)
-        assert ("Promoted. It is version 1." in printed, "darker" in printed) == (True, True)
-        assert len((empty.work / "verdicts.jsonl").read_text().splitlines()) == 30
-        assert len(list(empty.work.glob("coach_home/review/parts/1/images/*"))) == 10
-        return empty
+    def installed(self):
+        """The content of each of coach's files."""
+        (packages,) = self.bin.parent.glob("lib/*/site-packages")
+        paths = (path for path in packages.glob("coach_pipeline/**/*") if path.is_file())
+        return {p.relative_to(packages): p.read_bytes() for p in paths if p.suffix != ".pyc"}
 
     def start_home(self, params):
         self.run("coach init")
@@ -129,7 +123,14 @@ def test_the_wheel_follows_the_manual(wheel, page):
 
 @pytest.mark.weights
 def test_the_wheel_follows_the_tutorial_and_the_readme(wheel):
-    place = wheel.follow_the_tutorial()
+    place = copy.copy(wheel)
+    (work := place.work.with_name("tutorial")).mkdir()
+    place.work = work
+    printed = place.follow(manual.runnable("tutorial"))
+    assert re.search(r'"verdict": "n?ok".*"part_id": "A-1"', printed)
+    assert ("Promoted. It is version 1." in printed, "darker" in printed) == (True, True)
+    assert len((work / "verdicts.jsonl").read_text().splitlines()) == 30
+    assert len(list(work.glob("coach_home/review/parts/1/images/*"))) == 10
     (trained,) = place.work.glob("coach_home/runs/parts/*/")
     shutil.copytree(trained, place.work / "runs/first", symlinks=True)  # So it trains nothing.
     (example,) = (e for e in manual.examples([ROOT / "README.md"]) if e.language == "python")
@@ -246,12 +247,11 @@ def test_an_exported_folder_of_any_recipe_has_load_model(line):
     assert line.run(script.format(folder, folder), "python") == f"[None, None]\n{expected}\n"
 
 
-@pytest.mark.weights
-def test_a_git_url_follows_the_tutorial_and_sweeps(tmp_path, repository):
+def test_a_git_url_gives_the_wheels_files_and_sweeps(tmp_path, repository, wheel):
     (place := Place(tmp_path)).install("--requirements", repository / "pyproject.toml")
     pip = [sys.executable, "-m", "pip", "--python", place.bin / "python"]
     succeed(*pip, "install", f"git+{repository.as_uri()}")
-    place.follow_the_tutorial()
+    assert place.installed() == wheel.installed() != {}
     place.start_home(TINY_TRM | {"num_epochs": 12, "learning_rate": 0.01})
     for page in manual.ON_PUZZLES:
         place.follow(manual.runnable(page))
