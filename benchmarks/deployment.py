@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 FINISHED = ("SUCCESS", "FAILURE", "CANCELED")
 _BIN = Path(sys.executable).parent
-LOCATION = 'repositoryLocationName: "coach_pipeline.definitions" repositoryName: "__repository__"'
+_LOCATION = 'repositoryLocationName: "coach_pipeline.definitions" repositoryName: "__repository__"'
 
 
 def wait_until(condition: Callable[[], T | None], seconds: float = 60) -> T:
@@ -80,7 +80,7 @@ class Deployment:
         """A sensor's or a schedule's finished ticks, the newest first."""
         fields = "ticks(limit: 30) { status skipReason timestamp runIds }"
         found = self.ask(
-            f'{{ instigationStateOrError(instigationSelector: {{ {LOCATION} name: "{name}" }}) '
+            f'{{ instigationStateOrError(instigationSelector: {{ {_LOCATION} name: "{name}" }}) '
             f"{{ ... on InstigationState {{ {fields} }} }} }}"
         )
         ticks = found["instigationStateOrError"].get("ticks", [])

@@ -13,29 +13,31 @@ from coach_pipeline.contract.errors import SettingsError
 from coach_pipeline.home.settings import Settings
 from coach_pipeline.recipes.catalogue import all_recipes
 
+_UNSET = "as in coach.yaml"
+
 
 def settings_form() -> dict[str, dg.Field]:
     """A field that is left out falls through to coach.yaml. So do the two of the example."""
     form = _fields([Settings.model_fields])
     del form["version"]
     params = _fields(recipe.params_type.model_fields for recipe in all_recipes().values())
-    form["model"] = _example(str, form["model"])
-    params["num_epochs"] = _example(int, params["num_epochs"])
+    form["model"] = _example(form["model"])
+    params["num_epochs"] = _example(params["num_epochs"])
     # Permissive, so that a wrong name gets the recipe's own message, with a suggestion.
     shape = dg.Permissive(params)  # type: ignore[no-untyped-call]
     form["params"] = dg.Field(shape, description=form["params"].description)
     return form
 
 
-def _example(kind: type, field: dg.Field) -> dg.Field:
-    """The editor opens with the fields that have a default."""
-    return dg.Field(dg.Noneable(kind), default_value=None, description=field.description)
+def _example(field: dg.Field) -> dg.Field:
+    """The editor opens with the fields whose default is not null."""
+    return dg.Field(dg.Any, default_value=_UNSET, description=field.description)
 
 
 def filled_in(form: Mapping[str, Any]) -> dict[str, Any]:
     """Without what is left of the example."""
-    params = {k: v for k, v in form.get("params", {}).items() if (k, v) != ("num_epochs", None)}
-    return {k: v for k, v in form.items() if (k, v) != ("model", None)} | {"params": params}
+    params = {name: value for name, value in form.get("params", {}).items() if value != _UNSET}
+    return {name: value for name, value in form.items() if value != _UNSET} | {"params": params}
 
 
 def refuse_step_config(given: Any, resource: str) -> None:

@@ -1,7 +1,6 @@
 """From a server's log to the next images to label. Where there is no log, they do nothing."""
 
 from collections import Counter
-from typing import Any
 
 import dagster as dg
 
@@ -15,10 +14,8 @@ from coach_pipeline.pipeline.project import Project
 from coach_pipeline.serving.drift_window import PARTS
 from coach_pipeline.serving.log_history import count_parts
 
-_OPTIONS: dict[str, Any] = {"group_name": "line", "output_required": False}
 
-
-@stage(kinds={"sqlite"}, op_tags=ON_CPU, **_OPTIONS)
+@stage(kinds={"sqlite"}, op_tags=ON_CPU, output_required=False)
 def inspection_log(context: dg.AssetExecutionContext, project: Project) -> Results:
     """The parts that `coach serve` has judged, and the share that it rejected over time."""
     if not (groups := line.reject_rates(log := project.home.inspections(project.name))):
@@ -38,7 +35,7 @@ def inspection_log(context: dg.AssetExecutionContext, project: Project) -> Resul
     Check("no_drift", "The latest parts are like those that the model was trained on."),
     kinds={"sqlite"},
     op_tags=ON_CPU,
-    **_OPTIONS,
+    output_required=False,
 )
 def drift(context: dg.AssetExecutionContext, project: Project) -> Results:
     """How far each 50 parts were from the training images. A score of 1 or more is an alarm."""
@@ -61,7 +58,7 @@ def drift(context: dg.AssetExecutionContext, project: Project) -> Results:
     yield dg.MaterializeResult(metadata={**facts, "over_time": plot}, check_results=[check])
 
 
-@stage(kinds={"onnx"}, op_tags=ON_GPU, **_OPTIONS)
+@stage(kinds={"onnx"}, op_tags=ON_GPU, output_required=False)
 def review_batch(context: dg.AssetExecutionContext, project: Project) -> Results:
     """The line's images that are most worth labelling, model-labelled, for `coach labels add`."""
     if not count_parts(project.home.inspections(project.name)):

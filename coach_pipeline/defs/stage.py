@@ -71,6 +71,7 @@ def _asset(
             dg.AssetCheckSpec(c.name, asset=key, description=c.description, blocking=c.blocking)
             for c in stage.checks
         ],
-        **{"group_name": "coach", **stage.options},
+        group_name="coach",
+        **stage.options,
     )(compute)
     return asset

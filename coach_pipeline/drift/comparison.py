@@ -24,6 +24,7 @@ _SHIFTS = {
     "sharpness": (0.15, "blurred", "sharper or noisier"),
 }
 _BETWEEN_BATCHES = 2  # A change must also be this many times the gap between train and valid.
+_MAX_WIDENING = 3  # But a wide gap must not hide every change.
 _NOVEL_RATE, _MIN_SHARE = 0.025, 0.1
 _SIZE_MARGIN = 1.1
 _DOUBTFUL = 0.1  # A score this near to the threshold, as a share of the way to 0 or 1.
@@ -97,7 +98,7 @@ def _shifts(profile: Profile, table: Floats) -> Iterator[Change]:
         theirs = [_mean_and_error(column(group, name)) for group in groups]
         gaps = [ours - mean for mean, _ in theirs]
         gap = min(gaps, key=abs) if min(gaps) * max(gaps) > 0 else 0.0
-        least = max(least, _BETWEEN_BATCHES * (max(gaps) - min(gaps)))
+        least = min(max(least, _BETWEEN_BATCHES * (max(gaps) - min(gaps))), _MAX_WIDENING * least)
         mean, error = _mean_and_error(np.concatenate([column(group, name) for group in groups]))
         sureness = abs(ours - mean) / math.hypot(ours_error, error, 1e-6)
         kind, percent = less if gap < 0 else more, abs(math.expm1(ours - mean))

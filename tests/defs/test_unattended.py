@@ -13,7 +13,7 @@ import dagster as dg
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from benchmarks.deployment import FINISHED, LOCATION, Deployment
+from benchmarks.deployment import FINISHED, Deployment
 from coach_pipeline import OwlVit
 from tests.support.helpers import ROOT, SHARED_DATA, edit_labels, read_json, run, wait_until
 
@@ -125,10 +125,10 @@ def test_the_report_opens_from_its_asset_and_the_launchpad_has_an_example(ui, fi
         opened.value.get_by_text("It went live as version").wait_for()
         opened.value.locator("#classes .card").first.wait_for()  # Its script has run.
         assert page.request.get("/coach/reports/..%2Fx/1").text() != opened.value.content()
-    job = 'pipelineName: "train_and_promote"'
-    query = f"{{ runConfigSchemaOrError(selector: {{ {LOCATION} {job} }})"
-    example = ui.ask(f"{query} {{ ... on RunConfigSchema {{ rootDefaultYaml }} }} }}")
-    assert "params:\n        num_epochs:" in example["runConfigSchemaOrError"]["rootDefaultYaml"]
+        page.goto("/locations/coach_pipeline.definitions/jobs/train_and_promote/playground")
+        expect(page.locator(".CodeMirror").first).to_contain_text(
+            "num_epochs: as in coach.yaml", timeout=90_000
+        )
 
 
 def take_screenshots(ui, page, name):

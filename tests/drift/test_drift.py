@@ -117,3 +117,14 @@ def test_the_chance_of_so_many_is_the_beta_binomials(count, before):
     expected = min(stats.norm.isf(chance) / 2.75, (count / 50 - before / 100) / 0.1)
     found = comparison._excess("", np.arange(50) < count, before, 100, "{}")
     assert found.score == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("valid", "now", "is_drift"), [(0, -0.2, True), (0.15, -0.2, False), (0.4, -0.5, True)]
+)
+def test_a_gap_between_train_and_valid_raises_the_limit_only_so_far(valid, now, is_drift):
+    def table(sharpness):
+        return np.random.default_rng(0).normal([5, -1, sharpness, 99, 99, 0], 0.05, (50, 6))
+
+    changes = comparison._shifts(Profile(table(0), table(valid), "", None), table(now))
+    assert [change.kind for change in changes if change.score >= 1] == ["blurred"] * is_drift
