@@ -39,9 +39,11 @@ def measure(image: Image.Image, result: Inspection | None = None) -> Measures:
         np.asarray(image.resize(size, Image.Resampling.NEAREST).convert("L"), np.float32)
         for size in ((width, _LINES), (_LINES, height))
     )
-    pixels = np.concatenate([rows.ravel(), columns.ravel()])
-    mean, spread = float(pixels.mean()) + 1, float(pixels.std()) + 0.5
-    fine, coarse = (_energy(rows, step) + _energy(columns.T, step) for step in (1, _COARSE))
+    lines = np.ascontiguousarray(rows.T), columns  # Each runs downwards, so its slices are quick.
+    pixels = np.concatenate(lines).ravel()
+    level = float(pixels.sum()) / pixels.size
+    mean, spread = level + 1, math.sqrt(_mean_square(pixels - level)) + 0.5
+    fine, coarse = (sum(_energy(some, step) for some in lines) for step in (1, _COARSE))
     looks = math.log(mean), math.log(spread / mean), math.log(fine / coarse) / 2, width, height
     if result is None:
         return Measures(*looks, math.nan, texture(image))
@@ -65,10 +67,13 @@ def measure_all(model: ImageModel, openers: Iterable[Opener]) -> Iterator[Measur
     return prefetched(one, openers, 4, session.calls)
 
 
+def _mean_square(values: Floats) -> float:
+    return float(np.vdot(values, values)) / max(values.size, 1)
+
+
 def _energy(lines: Floats, step: int) -> float:
-    curvature = lines[:, 2 * step :] - 2 * lines[:, step:-step] + lines[:, : -2 * step]
-    energy = float(np.square(curvature).sum()) / max(curvature.size, 1)
-    return max(energy - _ROUNDING_NOISE, _ROUNDING_NOISE / 10)
+    slope = lines[step:] - lines[:-step]
+    return max(_mean_square(slope[step:] - slope[:-step]) - _ROUNDING_NOISE, _ROUNDING_NOISE / 10)
 
 
 def texture(image: Image.Image) -> Floats:

@@ -17,9 +17,13 @@ _MIN_HELD_OUT = 10
 _TINY = 1e-6
 
 
+def _squared_lengths(points: Floats) -> Floats:
+    return np.asarray(np.einsum("ij,ij->i", points, points))
+
+
 def distances(some: Floats, others: Floats) -> Floats:
-    squares = np.square(some).sum(axis=1)[:, None] + np.square(others).sum(axis=1)
-    return np.asarray(np.sqrt((squares - 2 * some @ others.T).clip(min=0)), np.float32)
+    squares = _squared_lengths(some)[:, None] + _squared_lengths(others)
+    return np.asarray(np.sqrt(np.maximum(squares - 2 * some @ others.T, 0)), np.float32)
 
 
 @dataclass(frozen=True)
@@ -51,8 +55,8 @@ class Neighbours:
     def project(self, embeddings: Floats) -> Floats:
         standard = (embeddings - self.mean) / self.scale
         along = standard @ self.axes
-        off = np.sqrt((np.square(standard).sum(axis=1) - np.square(along).sum(axis=1)).clip(min=0))
-        return np.column_stack([along, off]).astype(np.float32)
+        off = np.sqrt(np.maximum(_squared_lengths(standard) - _squared_lengths(along), 0))
+        return np.concatenate([along, off[:, None]], axis=1, dtype=np.float32)
 
     def novelty(self, points: Floats) -> Floats:
         """Over 1 for an image that lies further out than nearly all unchanged ones."""
@@ -87,6 +91,6 @@ class Neighbours:
 
     def _novelty(self, to_known: Floats) -> Floats:
         """A distance counts for more where the known images lie close together."""
-        order = np.argsort(to_known, axis=1)[:, :_AROUND]
-        nearest = np.take_along_axis(to_known, order[:, :_NEAREST], axis=1).mean(axis=1)
-        return np.asarray(nearest / np.sqrt(self._sparseness[order].mean(axis=1)) / self.limit)
+        around = to_known.argpartition(min(_AROUND, len(self.points)) - 1)[:, :_AROUND]
+        nearest = np.sort(to_known)[:, :_NEAREST].mean(axis=1)
+        return np.asarray(nearest / np.sqrt(self._sparseness[around].mean(axis=1)) / self.limit)
