@@ -159,8 +159,10 @@ def take_screenshots(ui, page, name):
 def test_a_run_from_the_ui_streams_its_loss_and_terminate_keeps_the_checkpoint(ui, scratches):
     name, source = ("bccd", SHARED_DATA / "bccd") if SCREENSHOTS else ("by-hand", scratches)
     folder = shutil.copytree(source, ui.home / "datasets" / f".{name}")
-    params = f"{{num_epochs: {5 if SCREENSHOTS else 1000}, early_stop_patience: 0}}"
-    (folder / "coach.yaml").write_text(f"auto_train: false\nparams: {params}")
+    own = "params: {num_epochs: 1000, early_stop_patience: 0}"
+    if SCREENSHOTS:
+        own = "model: compact\nparams: {preset: fast, num_epochs: 8, epoch_size: 200}"
+    (folder / "coach.yaml").write_text(f"auto_train: false\n{own}")
     folder.rename(folder.with_name(name))
     wait_until(lambda: name in str(ui.ask("{ assetNodes { partitionKeys } }")))
     with sync_playwright() as playwright:

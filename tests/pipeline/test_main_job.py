@@ -80,7 +80,8 @@ def test_dagster_has_the_run_with_its_metadata(owlvit_run):
 
         training, predictions = metadata("training_run"), metadata("validation_predictions")
         observations = instance.fetch_observations(dg.AssetKey("training_run"), 100).records
-        assert metadata("evaluation")["ap"].value == owlvit_run.result["metrics"]["ap"]
+        ap = owlvit_run.result["metrics"]["ap"]
+        assert metadata("evaluation")["ap"].value == float(f"{ap:.4g}")
     wanted = {
         "best_ap",
         "images_per_second",

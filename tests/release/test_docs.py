@@ -38,7 +38,7 @@ def test_every_example_is_run_or_says_why_not():
 def test_every_example_of_settings_is_accepted(example, tmp_path):
     (tmp_path / "coach.yaml").write_text(example.text)
     layer, own = read_home(tmp_path)
-    read = merge_settings([layer]), merge_params([layer], OwlVitParams), own
+    read = merge_settings([layer]), merge_params([layer], OwlVitParams, "owlvit"), own
     assert any(part.model_fields_set for part in read)
 
 
