@@ -149,7 +149,7 @@ def take_screenshots(ui, page, name):
     finished(ui, name, 1, seconds=1800)
     page.goto("/assets/promoted_model")
     page.wait_for_timeout(5000)
-    page.screenshot(path=ROOT / "docs/ui.png", clip={"x": 0, "y": 0, "width": 1400, "height": 742})
+    page.screenshot(path=ROOT / "docs/ui.png", clip={"x": 0, "y": 0, "width": 1400, "height": 650})
     page.set_viewport_size({"width": 1200, "height": 1000})
     page.goto((ui.home / "models" / name / "current/report.html").as_uri())
     page.screenshot(path=ROOT / "docs/report.png")
@@ -161,7 +161,9 @@ def test_a_run_from_the_ui_streams_its_loss_and_terminate_keeps_the_checkpoint(u
     folder = shutil.copytree(source, ui.home / "datasets" / f".{name}")
     own = "params: {num_epochs: 1000, early_stop_patience: 0}"
     if SCREENSHOTS:
-        own = "model: compact\nparams: {preset: fast, num_epochs: 8, epoch_size: 200}"
+        own = (
+            "model: compact\nparams: {preset: fast, time_limit: 0, num_epochs: 7, epoch_size: 500}"
+        )
     (folder / "coach.yaml").write_text(f"auto_train: false\n{own}")
     folder.rename(folder.with_name(name))
     wait_until(lambda: name in str(ui.ask("{ assetNodes { partitionKeys } }")))
