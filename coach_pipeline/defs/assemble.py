@@ -6,7 +6,7 @@ from typing import Any
 import dagster as dg
 
 from coach_pipeline.defs.assets import STAGES, promoted_model
-from coach_pipeline.defs.jobs import control_job, line_job, main_job
+from coach_pipeline.defs.jobs import control_job, stage_jobs
 from coach_pipeline.defs.line_assets import LINE_STAGES
 from coach_pipeline.defs.line_sensor import line_sensor
 from coach_pipeline.defs.names import Names
@@ -20,7 +20,7 @@ from coach_pipeline.deployment.fleet.services import is_fleet
 def assemble(names: Names, upstream: Sequence[Any] = ()) -> dg.Definitions:
     assets, executor = chain(STAGES, names, upstream), _executor()
     of_the_line = chain(LINE_STAGES, names, [names.key(promoted_model.name)])
-    job, watching = main_job(names, assets, executor), line_job(names, of_the_line, executor)
+    job, watching = stage_jobs(names, assets, of_the_line, executor)
     return dg.Definitions(
         assets=[*assets, *of_the_line],
         jobs=[job, watching, control_job(names)],

@@ -21,26 +21,20 @@ _FORM = {
 }
 
 
-def main_job(
-    names: Names, assets: Sequence[dg.AssetsDefinition], executor: dg.ExecutorDefinition
-) -> Any:
-    return dg.define_asset_job(
-        names.of("train_and_promote"),
-        assets,
-        description="Trains and scores a model on one dataset, and promotes it if it is good.",
-        executor_def=executor,
-    )
+def stage_jobs(
+    names: Names,
+    training: Sequence[dg.AssetsDefinition],
+    of_the_line: Sequence[dg.AssetsDefinition],
+    executor: dg.ExecutorDefinition,
+) -> tuple[Any, Any]:
+    def job(name: str, assets: Sequence[dg.AssetsDefinition], description: str) -> Any:
+        return dg.define_asset_job(
+            names.of(name), assets, description=description, executor_def=executor
+        )
 
-
-def line_job(
-    names: Names, assets: Sequence[dg.AssetsDefinition], executor: dg.ExecutorDefinition
-) -> Any:
-    return dg.define_asset_job(
-        names.of("review_the_line"),
-        assets,
-        description="Plots a server's reject rate and drift, and chooses images to label.",
-        executor_def=executor,
-    )
+    trains = "Trains and scores a model on one dataset, and promotes it if it is good."
+    reviews = "Plots a server's reject rate and drift, and chooses images to label."
+    return job("train_and_promote", training, trains), job("review_the_line", of_the_line, reviews)
 
 
 def control_job(names: Names) -> dg.JobDefinition:
