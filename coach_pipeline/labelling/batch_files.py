@@ -6,6 +6,7 @@ from pathlib import Path
 
 from coach_pipeline.contract.json_files import write_json
 from coach_pipeline.labelling.label_studio import write_tasks
+from coach_pipeline.pipeline.prelabelling import marked_as_model_labelled
 from coach_pipeline.runtime.detector import DetectorModel
 from coach_pipeline.runtime.image_model import ImageModel
 from coach_pipeline.runtime.inspectors import Inspector
@@ -19,7 +20,8 @@ def write_prelabels(model: ImageModel, images: Mapping[str, Path], folder: Path)
         (folder / "images").mkdir()
         copies = [shutil.copyfile(path, folder / "images" / name) for name, path in images.items()]
         found = list(model.infer_batch(copies))
-        coco = as_coco(model, list(map(Prelabelled, images, found)), model.classes, model.classes)
+        coco = as_coco(list(map(Prelabelled, images, found)), model.classes, model.classes)
+        coco = marked_as_model_labelled(coco, model.sessions.folder.manifest)
         write_json(folder / COCO_FILE, coco)
         write_tasks(coco, found[0].mask_rles is not None, folder)
         return

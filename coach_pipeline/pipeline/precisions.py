@@ -43,19 +43,19 @@ def choose_precisions(active: ActiveRun, folder: ModelFolder) -> Manifest:
             if (is_good := loses_little(scores[precision], scores["fp32"])) and provider == own:
                 active.model = model
             choices[provider] = {"chosen": precision if is_good else "fp32", "scores": scores}
-            active.emit(Notice(message=_choice(precision, scores)))
+            active.emit(Notice(message=_choice(precision, is_good, scores)))
         if not is_good:
             del hashes[files.GRAPHS[precision]]
             active.run.remove(files.GRAPHS[precision])
     return replace(folder.manifest.with_fields(precisions=choices), hashes=hashes)
 
 
-def _choice(precision: str, scores: dict[str, Overall]) -> str:
+def _choice(precision: str, is_good: bool, scores: dict[str, Overall]) -> str:
     first = next(iter(scores["fp32"]))
     title = first.upper().replace("SYNTHETIC_", "Synthetic ")
     figures = ", ".join(f"{name} {one.get(first) or 0:.3f}" for name, one in scores.items())
     chosen, why = "fp32", f"{precision} loses over {MAX_LOSS:g} in a score"
-    if loses_little(scores[precision], scores["fp32"]):
+    if is_good:
         chosen, why = precision, f"it is faster, and loses at most {MAX_LOSS:g}"
     elif (scores["fp32"][first] or 0) <= 2 * MAX_LOSS:
         why = f"the model scores too little to show what {precision} would lose"

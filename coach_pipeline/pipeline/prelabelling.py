@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from coach_pipeline.contract.errors import InputError, SettingsError
 from coach_pipeline.contract.json_files import write_json
@@ -20,7 +21,7 @@ from coach_pipeline.recipes.catalogue import find_recipe
 from coach_pipeline.reporting.summary import Summary
 from coach_pipeline.runtime.model_folder import ModelFolder
 from coach_pipeline.runtime.session import Sessions
-from coach_pipeline.storage.outputs import check_output_file
+from coach_pipeline.storage.outputs import MODEL_LABELLED, check_output_file
 from coach_pipeline.tasks.base import PredictRequest
 from coach_pipeline.vision.labels import LabelledImages, Split
 
@@ -33,6 +34,11 @@ class Prelabelled:
     images: int
     objects: int
     errors: list[str]
+
+
+def marked_as_model_labelled(coco: dict[str, Any], manifest: Manifest) -> dict[str, Any]:
+    source = f"{manifest.recipe}, {manifest.weights_sha256!s:.12}"
+    return coco | {"info": {"description": f"{MODEL_LABELLED} Check every box.", "model": source}}
 
 
 def unlabelled_folder(dataset: Path) -> Path | None:
@@ -92,7 +98,7 @@ def prelabel(
             [images], "coco", [*asked.values()], min_confidence, emit=project.emit
         )
         coco, errors = recipe.task.prelabel(model, request, list(asked))
-    write_json(out, coco)
+    write_json(out, marked_as_model_labelled(coco, folder.manifest))
     return Prelabelled(out, len(coco["images"]), len(coco["annotations"]), errors)
 
 

@@ -13,7 +13,6 @@ from coach_pipeline.drift.measures import texture
 from coach_pipeline.drift.reference import find_profile
 from coach_pipeline.runtime.detector import DetectorModel
 from coach_pipeline.runtime.prompts import prompt_texts
-from coach_pipeline.storage.outputs import MODEL_LABELLED
 from coach_pipeline.tasks.base import PredictRequest
 from coach_pipeline.tasks.detection.outputs import FileDetections
 from coach_pipeline.vision.detections import Detections
@@ -53,7 +52,7 @@ def prelabel(
         images.append(_label(one.name, found, threshold_of, novelty))
     images.sort(key=lambda image: -(image.uncertainty or 0))
     labels = list(threshold_of)
-    return as_coco(model, images, labels, names or labels), detections.errors
+    return as_coco(images, labels, names or labels), detections.errors
 
 
 def _label(
@@ -67,7 +66,7 @@ def _label(
 
 
 def as_coco(
-    model: DetectorModel, images: Sequence[Prelabelled], labels: Sequence[str], names: Sequence[str]
+    images: Sequence[Prelabelled], labels: Sequence[str], names: Sequence[str]
 ) -> dict[str, Any]:
     """As both CVAT and Label Studio take it: masks as polygons, and every id a number from 1."""
     listed, annotations = [], list[dict[str, Any]]()
@@ -84,10 +83,7 @@ def as_coco(
                 "iscrowd": 0,
             }
             annotations.append(result | own)
-    manifest = model.sessions.folder.manifest
-    source = f"{manifest.recipe}, {manifest.weights_sha256!s:.12}"
     return {
-        "info": {"description": f"{MODEL_LABELLED} Check every box.", "model": source},
         "licenses": [],
         "categories": [{"id": n, "name": c, "supercategory": ""} for n, c in enumerate(names, 1)],
         "images": listed,
