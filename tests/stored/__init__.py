@@ -8,6 +8,8 @@ from coach_pipeline.home.layout import Home
 SAMPLES = sorted(Path(__file__).parent.glob("manifest-*.tar.xz"))
 # It also has a stopped run, a version to roll back, a fleet's settings and that release's manual.
 RELEASE = Path(__file__).with_name("release-37e6f2b.tar.xz")
+# An `anomaly` and a `classifier` version, a log, a mark, a drift alarm, label sets and a batch.
+LINE = Path(__file__).with_name("line-a04d4c9.tar.xz")
 
 
 def unpack(sample, home):

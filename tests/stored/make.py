@@ -47,12 +47,6 @@ def make(checkout, is_release):
         coach("models", "promote", name, "--force")
     if is_release:
         add_the_rest(checkout, start, coach, train)
-    for path in (HOME / "cache", HOME / "dagster", *HOME.glob("runs/*/*/previews")):
-        shutil.rmtree(path)
-    for path in HOME.rglob("report.html"):
-        path.unlink()
-    for path in HOME.rglob("events.jsonl"):  # Libraries' warnings say where they are installed.
-        path.write_text(path.read_text().replace(sys.prefix, "").replace(sys.base_prefix, ""))
 
 
 def add_the_rest(checkout, start, coach, train):
@@ -79,12 +73,27 @@ def anonymous(entry):
     return entry.replace(uid=0, gid=0, uname="", gname="", deep=False)
 
 
-if __name__ == "__main__":
+def remove_clutter():
+    for path in (HOME / "cache", HOME / "dagster", *HOME.glob("runs/*/*/previews")):
+        shutil.rmtree(path)
+    for path in HOME.rglob("report.html"):
+        path.unlink()
+    for path in HOME.rglob("events.jsonl"):  # Libraries' warnings say where they are installed.
+        path.write_text(path.read_text().replace(sys.prefix, "").replace(sys.base_prefix, ""))
+
+
+def store(fill):
+    """Pack the home that `fill` makes with a checkout, as the command line names them."""
     HOME.mkdir()
     try:
-        make(Path(sys.argv[2]).resolve(), sys.argv[1].startswith("release"))
+        fill(Path(sys.argv[2]).resolve())
+        remove_clutter()
         path = Path(__file__).with_name(f"{sys.argv[1]}.tar.xz")
         with tarfile.open(path, "x:xz", preset=9) as out:
             out.add(HOME, ".", filter=anonymous)
     finally:
         shutil.rmtree(HOME)
+
+
+if __name__ == "__main__":
+    store(lambda checkout: make(checkout, sys.argv[1].startswith("release")))
