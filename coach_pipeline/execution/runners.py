@@ -18,6 +18,7 @@ from coach_pipeline.contract.job import BaseWeights, Job
 from coach_pipeline.execution import images, leftovers, podman, sources
 from coach_pipeline.execution.base_weights import base_files
 from coach_pipeline.execution.context import Placement, RunContext, cache_folder, training_device
+from coach_pipeline.execution.environment import inherited_variables
 from coach_pipeline.recipes.base import AnyRecipe
 from coach_pipeline.runtime.devices import PCI_ORDER, VISIBLE, Device
 
@@ -152,8 +153,7 @@ class LocalRunner:
 
     def environment(self) -> dict[str, str]:
         paths = [sources.IMAGES, self._extension, os.environ.get("PYTHONPATH")]
-        environment = {k: v for k, v in os.environ.items() if not k.endswith("_TOKEN")}
-        environment |= _TRAINER_ENV
+        environment = inherited_variables() | _TRAINER_ENV
         environment["PYTHONPATH"] = os.pathsep.join(str(path) for path in paths if path)
         return environment | {VISIBLE: ",".join(training_device(self.context).gpus)}
 
