@@ -6,6 +6,7 @@ A place in it is a locked file, so a crash or a reboot gives it up.
 import fcntl
 import json
 import os
+import stat
 import threading
 import time
 import uuid
@@ -15,7 +16,7 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import IO
 
-from coach_pipeline.contract.errors import TrainingError
+from coach_pipeline.contract.errors import SetupError, TrainingError
 from coach_pipeline.contract.events import Listener, Notice
 from coach_pipeline.execution.context import RunContext, home_id, training_device
 from coach_pipeline.execution.slots import Slot
@@ -23,6 +24,7 @@ from coach_pipeline.storage.locks import is_held, try_lock
 
 QUEUE = Path("/tmp/coach-queue")  # Not in TMPDIR, since every user and home must find the same.
 _EVERY_GPU = "gpu all"
+_SHARED_MODE = 0o1777  # With the sticky bit, users cannot delete each other's tickets.
 
 _held: dict[int, IO[str]] = {}  # By thread. A thread that holds a device needs no other.
 _keepers: dict[int, ExitStack] = {}
@@ -100,9 +102,6 @@ def _overlap(ours: list[str], theirs: list[str]) -> bool:
 @contextmanager
 def _join(devices: list[str], purpose: str) -> Iterator[tuple[IO[str], dict[Path, str]]]:
     """Our ticket, and the purpose of each earlier one for the same devices."""
-    with suppress(FileExistsError):
-        QUEUE.mkdir()
-        QUEUE.chmod(0o777)
     path = QUEUE / f"{time.time_ns()}-{uuid.uuid4().hex[:8]}.ticket"
     with ExitStack() as stack:
         with _one_at_a_time():
@@ -118,8 +117,12 @@ def _join(devices: list[str], purpose: str) -> Iterator[tuple[IO[str], dict[Path
 
 
 def _tickets() -> Iterator[tuple[Path, list[str], str]]:
+    """Yield the tickets that are held, and delete the others where that is allowed."""
     for path in sorted(QUEUE.glob("*.ticket")):
-        with suppress(OSError, ValueError):
+        # Another user's stale ticket cannot be deleted. Nobody holds it, so nobody waits for it.
+        with suppress(OSError, ValueError, TypeError):
+            if not stat.S_ISREG(path.lstat().st_mode):
+                continue
             if is_held(path):
                 devices, purpose = json.loads(path.read_text())
                 yield path, devices, purpose
@@ -129,9 +132,44 @@ def _tickets() -> Iterator[tuple[Path, list[str], str]]:
 
 @contextmanager
 def _one_at_a_time() -> Iterator[None]:
-    folder = os.open(QUEUE, os.O_RDONLY)
+    """Lock the queue's folder, once it exists and is safe to share."""
+    folder = _open_folder()
     try:
+        _make_safe(folder)
         fcntl.flock(folder, fcntl.LOCK_EX)
         yield
     finally:
         os.close(folder)
+
+
+def _open_folder() -> int:
+    """Return a descriptor of the queue's folder, which is made if it is missing."""
+    with suppress(FileExistsError):
+        QUEUE.mkdir()
+        QUEUE.chmod(_SHARED_MODE)
+    if not stat.S_ISDIR(QUEUE.lstat().st_mode):
+        raise SetupError(
+            f"{QUEUE} is a link or a file, where the queue for this machine's devices needs a "
+            f"folder. Remove it: sudo rm {QUEUE}"
+        )
+    if not os.access(QUEUE, os.R_OK | os.W_OK | os.X_OK, effective_ids=True):
+        raise SetupError(
+            f"This user may not write to {QUEUE}, the queue for this machine's devices. Join its "
+            f"group, or run: sudo chmod 1777 {QUEUE}"
+        )
+    return os.open(QUEUE, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+
+
+def _make_safe(folder: int) -> None:
+    """Set the sticky bit on a folder that anyone can write to. Raise if that is not allowed."""
+    mode = os.fstat(folder).st_mode
+    if mode & stat.S_ISVTX or not mode & stat.S_IWOTH:
+        return
+    try:
+        os.fchmod(folder, _SHARED_MODE)
+    except PermissionError:
+        raise SetupError(
+            f"Any user can delete the tickets in {QUEUE}, so two runs could share a device. It "
+            f"belongs to another user, whose next run puts that right. Or run: sudo chmod 1777 "
+            f"{QUEUE}"
+        ) from None
