@@ -34,12 +34,14 @@ for number in itertools.cycle((1, 2)):
 """
 # What a promotion would be without its atomic rename.
 BROKEN_PROMOTION = """
+from coach_pipeline.registry.switches import settle_draft
 from coach_pipeline.registry.versions import Registry
 def switch(self, number, action, reason=None):
     previous, log = self.current_number(), self.switches()
     self.current.unlink(missing_ok=True)
-    log.append(self.folder, action, number, previous, reason)
+    log.write_draft(self.folder, action, number, previous, reason)
     self.current.symlink_to(f"versions/{number}")
+    settle_draft(self.folder, number)
 Registry.switch = switch
 """
 

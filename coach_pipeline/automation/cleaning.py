@@ -1,8 +1,9 @@
 """`coach clean`. It needs no free space, and never removes a dataset or a version."""
 
 import errno
+import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from coach_pipeline.execution.context import RunContext
 from coach_pipeline.execution.run_folder import Run
 from coach_pipeline.home.layout import Home, is_usable_name
 from coach_pipeline.home.settings import FILE_NAME, read_layer
+from coach_pipeline.registry.versions import Registry
 from coach_pipeline.runtime.model_folder import log
 from coach_pipeline.storage.locks import holding_if_free
 from coach_pipeline.storage.sharing import forget_unused
@@ -26,20 +28,25 @@ from coach_pipeline.storage.sharing import forget_unused
 _ABANDONED_SECONDS = 24 * 3600
 _FORMATS = dict.fromkeys((files.JOB, files.TRAINING, files.METRICS, files.GATE), 1)
 _FORMATS[files.MANIFEST] = FORMAT_VERSION
-_PLACES = ("runs/*/", "models/*/", "models/*/versions/", "cache/*/", "unpacked/*/")
+_PLACES = ("runs/*/", "cache/", "cache/*/", "unpacked/*/", "state/webhook/")
+_TRASH_SUFFIX = ".removed"  # Unlike a partial file, it is no other process's work in progress.
 
 
 def clean(home: Home, keep: int, with_cache: bool, dry_run: bool) -> dict[Path, int]:
     """Each path that went, with its size. A dataset that is in use is left alone."""
     freed, space = dict[Path, int](), DiskSpace(home)
 
-    def free(paths: Iterator[Path]) -> None:
+    def free(paths: Iterable[Path]) -> None:
         for path in sorted(paths):
-            if freed.keys().isdisjoint(path.parents):
+            if freed.keys().isdisjoint([path, *path.parents]):
                 freed[path] = space.free(path)
                 if not dry_run:
                     _remove(path)
 
+    free(_left_by_a_killed_clean(home))
+    for folder in home.folder.glob("models/[!.]*/"):
+        with Registry(folder).abandoned_copies(dry_run) as copies:
+            free(copies)
     named, all_idle = _named_in_settings(home), True
     names = {
         path.name
@@ -60,6 +67,13 @@ def clean(home: Home, keep: int, with_cache: bool, dry_run: bool) -> dict[Path, 
     if not dry_run:
         forget_unused(home.weights)
     return freed
+
+
+def _left_by_a_killed_clean(home: Home) -> Iterator[Path]:
+    for place in (*_PLACES, "models/*/versions/"):
+        yield from home.folder.glob(f"{place}.*{_TRASH_SUFFIX}")
+    # Earlier releases hid a run under this name, and nothing else makes such a folder there.
+    yield from filter(Path.is_dir, home.folder.glob(f"runs/*/.*{PARTIAL_SUFFIX}"))
 
 
 def _old_runs(home: Home, name: str, keep: int, named: str) -> Iterator[Path]:
@@ -113,13 +127,28 @@ def _is_abandoned(path: Path) -> bool:
 
 
 def _remove(path: Path) -> None:
-    """At once, never bit by bit, unless the disk is too full even for a new name."""
+    """Hide it at once and then delete it, so that nothing is ever seen half deleted."""
     try:
-        path = path.rename(partial_path(path))
+        if path.suffix != _TRASH_SUFFIX or not path.name.startswith("."):
+            path = path.rename(partial_path(path).with_suffix(_TRASH_SUFFIX))
+    except FileNotFoundError:
+        return  # Another clean has taken it.
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
+        _empty_but_for_the_job(path)
+    # Another clean may be deleting the same files. `remove` then raises any real fault.
+    shutil.rmtree(path, ignore_errors=True)
     remove(path)
+
+
+def _empty_but_for_the_job(path: Path) -> None:
+    """Delete in place, on a disk too full for a new name. A run is found again by its job."""
+    if path.is_symlink():
+        return
+    for inner in path.glob("*"):
+        if inner.name != files.JOB:
+            remove(inner)
 
 
 def remove_containers(home: Home) -> int:

@@ -2,7 +2,8 @@
 
 import os
 import shutil
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -17,9 +18,9 @@ from coach_pipeline.contract.manifest import Manifest
 from coach_pipeline.contract.stored import Stored
 from coach_pipeline.datasets.classes import KnownIds, class_ids_of
 from coach_pipeline.registry.gate import Decision
-from coach_pipeline.registry.switches import Action, SwitchLog
+from coach_pipeline.registry.switches import Action, SwitchLog, repair, settle_draft
 from coach_pipeline.runtime.model_folder import ModelFolder, log, require_whole
-from coach_pipeline.storage.locks import holding
+from coach_pipeline.storage.locks import holding, holding_if_free
 from coach_pipeline.vision.detections import Id
 
 # Beside the model: its scores, what a later run starts from, and what is known of its images.
@@ -145,7 +146,7 @@ class Registry:
         """Copy a run's model in, as the version that the decision gives, whole or not at all."""
         self.switches()  # One of a newer version is refused before anything is written.
         manifest, number = Manifest.read(run_dir), decision.version or self.next_number()
-        for abandoned in self.folder.glob(f"versions/.*{PARTIAL_SUFFIX}"):
+        for abandoned in self._partial_versions():
             remove(abandoned)
         kept = [name for name in _KEPT if (run_dir / name).exists()]
         with atomically(self.path(number)) as partial:
@@ -169,16 +170,37 @@ class Registry:
 
     def switch(self, number: int, action: Action, reason: str | None = None) -> None:
         """If this raises, `current` has not moved. The caller has checked the version."""
-        if (previous := self.current_number()) == number:
+        previous = self.current_number()
+        repair(self.folder, previous)
+        if previous == number:
             return
+        history = self.switches()
         link = partial_path(self.current)
         try:
             link.symlink_to(self.path(number).relative_to(self.folder))
-            self.switches().append(self.folder, action, number, previous, reason)
+            history.write_draft(self.folder, action, number, previous, reason)
             link.replace(self.current)
         finally:
-            remove(link)
-        flush(self.folder)
+            # The switch stands or falls by the link. Until it is settled, readers use the draft.
+            with suppress(OSError):
+                remove(link)
+                flush(self.folder)
+                settle_draft(self.folder, self.current_number())
+
+    @contextmanager
+    def abandoned_copies(self, dry_run: bool) -> Iterator[list[Path]]:
+        """Yield the half-copied versions of killed promotions, and repair the history.
+
+        While a promotion is under way, it does neither.
+        """
+        with holding_if_free(self.folder / ".lock") as is_free:
+            if is_free and not dry_run:
+                with suppress(OSError, ModelError):  # A full disk must not stop the cleaning.
+                    repair(self.folder, self.current_number())
+            yield self._partial_versions() if is_free else []
+
+    def _partial_versions(self) -> list[Path]:
+        return list(self.folder.glob(f"versions/.*{PARTIAL_SUFFIX}"))
 
     def make_current(
         self, number: int, action: Action = "promote", reason: str | None = None
