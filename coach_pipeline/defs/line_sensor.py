@@ -34,15 +34,15 @@ def line_sensor(names: Names, job: Any) -> dg.SensorDefinition:
 def _tick(context: dg.SensorEvaluationContext, names: Names) -> dg.SensorResult:
     home, seen = Home(), json.loads(context.cursor or "{}")
     known = context.instance.get_dynamic_partitions(names.partitions_name)
-    idle, requests, faults = set(known) - runs.busy_datasets(context.instance), [], []
+    idle, requests, news = set(known) - runs.busy_datasets(context.instance), [], []
     for name in (name for name in home.dataset_names() if home.inspections(name).is_dir()):
         try:
-            adopt_marks(home, name)
             if name in idle and (request := _request(home, name, seen, names)):
                 requests.append(request)
+            adopt_marks(home, name)
         except (CoachError, OSError) as error:
-            faults.append(str(error))
-    reason = None if requests else " ".join(faults) or "Nothing new."
+            news.append(str(error))
+    reason = None if requests else " ".join(news) or "Nothing new."
     return dg.SensorResult(requests, reason, json.dumps(seen))
 
 
@@ -50,17 +50,20 @@ def _request(home: Home, name: str, seen: dict[str, Any], names: Names) -> dg.Ru
     """`seen` has what each log held at its last run, and is brought up to date."""
     log, before = home.inspections(name), seen.get(name, {"parts": 0, "marks": 0, "time": 0})
     windows, waited = line.latest_drift(log), time.time() - before["time"]
-    now = {"parts": count_parts(log), "marks": len(Marks(log).all()), "time": time.time()}
-    now["drifted"] = drifted = bool(windows and windows[-1]["drifted"])
-    # If that run failed, the alarm has still not been told.
-    is_due = drifted != before.get("drifted") or waited > _RETRY_SECONDS
-    alarm_changes = line.alarm_changes(home, name, windows)
-    alarm_ends = alarm_changes and not drifted
-    if alarm_changes and drifted and is_due:
+    alarms = line.alarm_changes(home, name, windows)
+    now: dict[str, Any] = {
+        "parts": count_parts(log),
+        "marks": len(Marks(log).all()),
+        "alarm": alarms.begun[-1]["time"] if alarms.begun else None,
+        "time": time.time(),
+    }
+    # If the run for this alarm failed, it has still not been told.
+    is_due = now["alarm"] != before.get("alarm") or waited > _RETRY_SECONDS
+    if alarms.begun and is_due:
         reason, stages = "the images have drifted", LINE_STAGES
     elif now["marks"] > before["marks"] and (not before["marks"] or waited > _RETRY_SECONDS):
         reason, stages = "a verdict was marked as wrong", LINE_STAGES
-    elif now["parts"] != before["parts"] and (alarm_ends or waited > _REFRESH_SECONDS):
+    elif now["parts"] != before["parts"] and (alarms.has_ended or waited > _REFRESH_SECONDS):
         reason, stages = "there are new parts", LINE_STAGES[:-1]
     else:
         return None

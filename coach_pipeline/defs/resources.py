@@ -12,7 +12,7 @@ import dagster as dg
 
 from coach_pipeline.automation import attempts, claims
 from coach_pipeline.automation.watch import Watcher
-from coach_pipeline.automation.webhook import notify
+from coach_pipeline.automation.webhook import notify, send_waiting
 from coach_pipeline.contract import errors
 from coach_pipeline.contract.events import Listener
 from coach_pipeline.defs import runs
@@ -133,7 +133,8 @@ def settings_resource(context: dg.InitResourceContext) -> Iterator[Projects]:
             if not worker_name():  # In a fleet, the process that hands out the steps does this.
                 with suppress(OSError):  # The first step says what is wrong with the home.
                     stack.enter_context(claims.claimed_run(home, run.run_id))
-                    runs.reap(instance, home)
+                    if runs.reap(instance, home):
+                        send_waiting(home)
         yield Projects(filled_in(context.resource_config or {}), stack)
 
 

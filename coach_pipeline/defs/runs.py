@@ -7,7 +7,7 @@ from pathlib import Path
 import dagster as dg
 
 from coach_pipeline.automation import claims
-from coach_pipeline.automation.webhook import notify
+from coach_pipeline.automation.webhook import store_event
 from coach_pipeline.home.layout import Home
 from coach_pipeline.storage.locks import is_held
 
@@ -33,7 +33,10 @@ def was_requested(instance: dg.DagsterInstance, run_key: str) -> bool:
 
 
 def reap(instance: dg.DagsterInstance, home: Home) -> list[str]:
-    """End the runs whose process has died. Dagster alone would show them as running for ever."""
+    """End the runs whose process has died. Dagster alone would show them as running for ever.
+
+    The webhook hears of them at the next `send_waiting`.
+    """
     news: list[str] = []
     running = claims.of_runs(home)
     for path in claims.abandoned(running):
@@ -82,5 +85,10 @@ def _end(instance: dg.DagsterInstance, home: Home, run: dg.DagsterRun) -> Iterat
     if ended.status == _Status.FAILURE and ended.tags.get("dagster/will_retry") != "true":
         name = run.tags.get(PARTITION_TAG)
         fields = {"dataset": name, "run": ended.tags.get(RUN_TAG), "dagster_run": run.run_id}
-        if warning := notify(home, "failed", f"A run of {name} failed. {_DIED}", **fields):
+        try:
+            # Not sent yet: a slow webhook would cost a sensor's tick its timeout for each run.
+            warning = store_event(home, "failed", f"A run of {name} failed. {_DIED}", **fields)
+        except OSError as error:
+            warning = f"The webhook was not told, and the event cannot be kept: {error}."
+        if warning:
             yield warning

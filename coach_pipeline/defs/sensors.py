@@ -9,6 +9,7 @@ import dagster as dg
 from coach_pipeline.automation.cleaning import remove_containers
 from coach_pipeline.automation.size_limit import keep_within_limit
 from coach_pipeline.automation.watch import Watcher, trains_itself, watched_names
+from coach_pipeline.automation.webhook import send_waiting
 from coach_pipeline.contract.errors import CoachError
 from coach_pipeline.defs import runs
 from coach_pipeline.defs.names import Names
@@ -37,8 +38,9 @@ def build_sensors(names: Names, job: Any) -> list[dg.SensorDefinition]:
             evaluation_fn=_keep_house,
             minimum_interval_seconds=10,
             default_status=_RUNNING,
-            description="Ends runs whose process has died, removes their containers and keeps to "
-            "max_gb. A tick fails while coach.yaml, or a dataset's name, has a mistake.",
+            description="Ends runs whose process has died, removes their containers, sends the "
+            "webhook's unsent events and keeps to max_gb. A tick fails while coach.yaml, or a "
+            "dataset's name, has a mistake.",
         ),
     ]
 
@@ -83,6 +85,8 @@ def _request_runs(context: dg.SensorEvaluationContext, names: Names) -> dg.Senso
 def _keep_house(context: dg.SensorEvaluationContext) -> dg.SkipReason:
     home = Home()
     news = runs.reap(context.instance, home)
+    if warning := send_waiting(home):
+        news.append(warning)
     if count := remove_containers(home):
         news.append(f"Removed {count} leftover container(s).")
     faults = home.naming_faults()

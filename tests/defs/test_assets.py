@@ -11,6 +11,7 @@ from PIL import Image
 
 from coach_pipeline import CocoRoboflow
 from coach_pipeline.automation import claims
+from coach_pipeline.automation.webhook import send_waiting
 from coach_pipeline.definitions import defs
 from coach_pipeline.defs import runs
 from coach_pipeline.defs.assemble import assemble
@@ -224,6 +225,7 @@ def test_a_run_whose_process_died_is_ended_and_a_living_one_is_not(home, webhook
         with claims.claimed(claims.of_runs(Home()) / alive):
             (home / "state/running" / dead).touch()  # As a reboot leaves it.
             runs.reap(instance, Home())
+            send_waiting(Home())
         assert instance.get_run_by_id(dead).is_failure
         assert not instance.get_run_by_id(alive).is_finished
     assert [(call["event"], call["dagster_run"]) for call in webhook] == [("failed", dead)]

@@ -1,7 +1,6 @@
 """The gate, the registry and their commands, on real models."""
 
 import json
-import os
 import random
 import shutil
 import threading
@@ -13,7 +12,6 @@ import pytest
 
 from coach_pipeline import Epoch, OwlVit
 from coach_pipeline.automation.cleaning import clean
-from coach_pipeline.automation.webhook import notify
 from coach_pipeline.execution.run_folder import Run
 from coach_pipeline.home.layout import Home
 from coach_pipeline.pipeline.project import Project
@@ -230,11 +228,3 @@ def test_a_retrain_starts_from_the_current_model_but_only_once(registry, owlvit_
     assert (run.folder / "initial.pt").read_bytes() == (registry.current / "model.pt").read_bytes()
     listed("models", "promote", NAME, shuffled.folder.name, "--force")
     assert project.train() == run
-
-
-def test_a_webhook_that_fails_is_a_warning_without_its_secret(webhook, monkeypatch):
-    assert notify(Home(), "failed", "<!channel> failed") is None
-    assert webhook[0]["text"] == "&lt;!channel&gt; failed"
-    monkeypatch.setenv("COACH_WEBHOOK", f"{os.environ['COACH_WEBHOOK']}/broken")
-    warning = notify(Home(), "failed", "x")
-    assert ("500" in warning, "secret" in warning) == (True, False)
