@@ -22,9 +22,18 @@ class Action(BaseModel):
     user: str = Field(default_factory=user_name)
 
 
+class Marking(BaseModel):
+    """The operator's mark that a label was made from."""
+
+    id: str
+    by: str
+    time: datetime | None
+
+
 class LabelSet(Stored):
     """`N.json`: one import. Each image's labels replace any that it had before."""
 
+    format_version: int = 2
     number: int = 0
     source: str
     classes: list[str]
@@ -32,6 +41,7 @@ class LabelSet(Stored):
     hashes: list[str]  # Perceptual, in base64, to find copies of held-out images by.
     added: Action = Field(default_factory=Action)
     withdrawn: Action | None = None
+    marks: dict[str, Marking] = Field(default_factory=dict)  # By SHA-256. Version 1 has none.
 
     def without(self, rows: Collection[int]) -> Self:
         kept = [row for row in range(len(self.samples)) if row not in rows]
@@ -39,14 +49,21 @@ class LabelSet(Stored):
         return self.model_copy(update={"samples": samples, "hashes": hashes})
 
     @property
-    def content_key(self) -> str:
-        def objects(sample: Sample) -> list[str]:
-            named = (
-                (self.classes[a.label], a.box_xywh, a.crowd, a.mask) for a in sample.annotations
-            )
-            return sorted(map(json_sha256, named))
+    def label_keys(self) -> dict[str, str]:
+        """A hash of each image's labels, by the image's SHA-256."""
+        return {sample.sha256: self._label_key(sample) for sample in self.samples}
 
-        return json_sha256({sample.sha256: objects(sample) for sample in self.samples})
+    @property
+    def content_key(self) -> str:
+        return json_sha256(self.label_keys)
+
+    def _label_key(self, sample: Sample) -> str:
+        # A box of whole numbers is read back from the file as floats.
+        objects = (
+            (self.classes[a.label], list(map(float, a.box_xywh)), a.crowd, a.mask)
+            for a in sample.annotations
+        )
+        return json_sha256(sorted(map(json_sha256, objects)))
 
 
 @dataclass(frozen=True)
@@ -72,13 +89,9 @@ class LabelStore:
     def add(self, new: LabelSet) -> int:
         """All or nothing: the images are copied first, and one rename then makes the set."""
         with holding(self.folder / ".lock"):
-            earlier, key = self.sets(), new.content_key
-            for one in earlier:
-                if not one.withdrawn and one.content_key == key:
-                    raise InputError(
-                        f"{new.source} was added before, as set {one.number}, on "
-                        f"{one.added.time:%Y-%m-%d}. Nothing has changed."
-                    )
+            earlier = self.sets()
+            if not new.marks:  # Each mark is accepted once, and that must be on record.
+                _refuse_repeat(new, earlier)
             for abandoned in self.folder.rglob(f".*{PARTIAL_SUFFIX}"):
                 remove(abandoned)
             number = max((one.number for one in earlier), default=0) + 1
@@ -87,16 +100,22 @@ class LabelStore:
             flush(self.folder)
         return number
 
-    def withdraw(self, number: int) -> None:
-        """The set stays on disk, and is no longer trained on."""
-        if not (path := self.folder / f"{number}.json").exists():
+    def withdraw(self, number: int) -> list[int]:
+        """Stop training on a set, which stays on disk. Return the numbers of those withdrawn."""
+        if not (self.folder / f"{number}.json").exists():
             raise InputError(f"{self.folder} has no set {number}. See `coach labels list`.")
         with holding(self.folder / ".lock"):
-            if (one := _read(path)).withdrawn:
+            sets = {int(path.stem): _read(path) for path in self.paths()}
+            chosen = sets[number]
+            if chosen.withdrawn:
                 raise InputError(f"Set {number} was withdrawn before. Nothing has changed.")
-            one.withdrawn = Action()
-            one.write(path)
+            copies = [n for n, one in sets.items() if n != number and _is_copy(one, chosen)]
+            # The named set goes last, so that the command can be repeated after a kill.
+            for each in (*copies, number):
+                sets[each].withdrawn = Action()
+                sets[each].write(self.folder / f"{each}.json")
             flush(self.folder)
+        return sorted([*copies, number])
 
     def _copy(self, samples: Sequence[Sample]) -> list[Sample]:
         (images := self.folder / "images").mkdir(exist_ok=True)
@@ -106,6 +125,31 @@ class LabelStore:
                 partial.write_bytes(sample.read())
         flush(images)
         return [replace(sample, path=name) for sample, name in zip(samples, names, strict=True)]
+
+
+def _refuse_repeat(new: LabelSet, earlier: Sequence[LabelSet]) -> None:
+    """Raise InputError if every image has these very labels already."""
+    in_effect = dict[str, tuple[str, LabelSet]]()
+    for one in earlier:
+        if not one.withdrawn:
+            in_effect |= {sha256: (key, one) for sha256, key in one.label_keys.items()}
+    sources = []
+    for sha256, key in new.label_keys.items():
+        known_key, source = in_effect.get(sha256, (None, new))
+        if known_key != key:
+            return
+        sources.append(source)
+    last = max(sources, key=lambda one: one.number)
+    raise InputError(
+        f"{new.source} was added before, as set {last.number}, on {last.added.time:%Y-%m-%d}. "
+        "Nothing has changed."
+    )
+
+
+def _is_copy(one: LabelSet, original: LabelSet) -> bool:
+    """Whether both are one export, which version 1 could store several times."""
+    are_old = one.format_version == original.format_version == 1
+    return are_old and not one.withdrawn and one.content_key == original.content_key
 
 
 def _read(path: Path) -> LabelSet:

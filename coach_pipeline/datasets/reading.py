@@ -21,7 +21,7 @@ from coach_pipeline.datasets.index.image_facts import inspect_images
 from coach_pipeline.datasets.index.listing import MAX_FILES, Stamp
 from coach_pipeline.datasets.index.split_names import SPLIT_NAMES, split_of_folder
 from coach_pipeline.datasets.index.tree import Tree, folder_of
-from coach_pipeline.datasets.merging import hashes_in, merge
+from coach_pipeline.datasets.merging import SplitFor, hashes_in, merge
 from coach_pipeline.datasets.options import DatasetOptions
 from coach_pipeline.datasets.samples import SampleReader, refuse_crowded
 from coach_pipeline.vision.labels import LabelledImages, Sample, Split
@@ -65,6 +65,7 @@ class Reader:
         self._tree = Tree(folder, stamps, self.problems)
         self._origins: dict[str, str] = {}
         self._files: dict[str, str] = {}  # In the tree, by real path.
+        self._given_valid: set[str] = set()  # The paths that the user put in valid.
         self.hashes: dict[str, bytes] = {}  # Perceptual, by SHA-256.
         if self._is_listed(stamps):
             self._read()
@@ -108,6 +109,8 @@ class Reader:
             self._origins.setdefault(name, part.origin)
             split = splits.setdefault(name, Split(category_ids=classes.own_ids(part), samples=[]))
             self._add(split, part, list(reader.read(part, classes.labels(part))))
+        if "valid" in splits:
+            self._given_valid = {sample.path for sample in splits["valid"].samples}
         if how.is_for_training:
             self._check_splits(were_parsed)
         self._check_density()
@@ -170,23 +173,27 @@ class Reader:
             if warning := changed_ids(ids, self._how.known_ids):
                 self._tree.warn("changed-class-ids", self._origins["valid"], warning)
 
-    def _add_corrections(self, is_wanted: Callable[[list[str]], bool] = lambda names: True) -> None:
-        """After any images have been held out, so that none of these is."""
+    def _add_corrections(self, split_for: SplitFor = lambda names: "train") -> None:
+        """Join the corrected labels. Call it after `_hold_out`, so that they move no image."""
         how, labels = self._how, self.labels
         if not how.corrections:
             return
-        merged = merge(labels, how.corrections, self.hashes, how.options, is_wanted)
+        merged = merge(
+            labels, how.corrections, self.hashes, how.options, split_for, self._given_valid
+        )
         taken = [id_ for split in labels.splits.values() for id_ in split.category_ids]
         new_ids = ids_for(merged.new_classes, taken, how.known_ids)
         self.hashes |= hashes_in(how.corrections)
         labels.splits["train"].samples = merged.train
+        if "valid" in labels.splits:
+            labels.splits["valid"].samples = merged.valid
         labels.classes += merged.new_classes
         for split in labels.splits.values():
             split.category_ids = [*split.category_ids, *new_ids]
         for sample in merged.held_out:
             message = (
-                f"The corrected image {sample.file_name} is also in valid or test, so it is not "
-                "trained on. If its labels are wrong there, fix them in the dataset."
+                f"The corrected image {sample.file_name} is also in valid or test, so it is "
+                "left out. If its labels are wrong there, fix them in the dataset."
             )
             self._tree.warn("correction-held-out", "", message)
 

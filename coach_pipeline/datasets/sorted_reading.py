@@ -6,6 +6,7 @@ from coach_pipeline.datasets.checks.leaks import pixels_sha256
 from coach_pipeline.datasets.formats import folders
 from coach_pipeline.datasets.formats.parts import Part
 from coach_pipeline.datasets.index.folder_names import is_good_name
+from coach_pipeline.datasets.merging import Target
 from coach_pipeline.datasets.reading import Reader
 from coach_pipeline.vision.labels import Sample, SortedImages, SortedSplit
 
@@ -78,7 +79,7 @@ class ClassReader(SortedReader):
             return
         if "valid" not in self.labels.splits:
             self._hold_out(self._how.options)
-        self._add_corrections(lambda names: len(names) == 1)
+        self._add_corrections(lambda names: "train" if len(names) == 1 else None)
         counts, scored = self._count("train"), self._count("valid")
         if absent := [name for name in self.labels.classes if not counts[name]]:
             message = f"{', '.join(absent):.500} has no training images. Add some, or `ignore` it."
@@ -132,10 +133,16 @@ class GoodPartsReader(SortedReader):
             self._hold_out(
                 options.model_copy(update={"valid_share": max(share, options.valid_share)})
             )
-        self._add_corrections(lambda names: len(names) == 1 and names[0] in good)
-        if len(train.samples) < 2 or not any(self._class_of(s) in good for s in valid.samples):
+        self._add_corrections(self._split_for)
+        if len(train.samples) < 2 or not any(self._class_of(s) in self.good for s in valid.samples):
             message = (
                 f"It has {count} good image(s) to train on, too few different ones to hold any "
                 f"out for the threshold. Add more: at least {MIN_GOOD}, and better 50."
             )
             self._tree.error("too-few-images", "", message)
+
+    def _split_for(self, names: list[str]) -> Target | None:
+        """Send a corrected good part to train, and a faulty one to valid."""
+        if len(names) != 1:
+            return None
+        return "train" if is_good_name(names[0], self._how.options.good_classes) else "valid"

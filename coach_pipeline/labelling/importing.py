@@ -5,13 +5,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from coach_pipeline.contract.errors import InputError, unknown_name
+from coach_pipeline.contract.errors import DatasetError, InputError, unknown_name
+from coach_pipeline.contract.events import ignore
 from coach_pipeline.contract.hashes import file_sha256
 from coach_pipeline.datasets.corrections import LabelSet
 from coach_pipeline.datasets.formats.parts import class_name
 from coach_pipeline.datasets.index.folder_names import is_faulty_name, is_good_name
 from coach_pipeline.datasets.index.tree import folded, name_of, read_plain_file
-from coach_pipeline.datasets.merging import class_for, find_copies, hashes_in
+from coach_pipeline.datasets.merging import class_for, corrected_id
 from coach_pipeline.datasets.options import DatasetOptions
 from coach_pipeline.datasets.reading import ReadOptions
 from coach_pipeline.labelling import pool
@@ -19,7 +20,7 @@ from coach_pipeline.labelling.exports import Export, images_beside, read_export
 from coach_pipeline.pipeline.project import Project
 from coach_pipeline.storage.outputs import MODEL_LABELLED
 from coach_pipeline.tasks.detection.dataset import ImageDataset
-from coach_pipeline.tasks.inspection.dataset import SortedDataset
+from coach_pipeline.tasks.inspection.dataset import GoodParts, SortedDataset
 from coach_pipeline.vision.images import IMAGE_SUFFIXES
 from coach_pipeline.vision.labels import Annotation, LabelledImages, Sample, SortedImages
 
@@ -44,11 +45,11 @@ def add_export(project: Project, path: Path, new_classes: Collection[str] = ()) 
     how = ReadOptions(options, report=project.emit, is_for_training=False)
     with TemporaryDirectory() as scratch:
         export = read_export(path, _known_images(project, own, path), Path(scratch), how)
-        fitting = _Fitting(own, project.settings, [*map(_checked_name, new_classes)], path)
+        new = [*map(_checked_name, new_classes)]
+        fitting = _Fitting(own, project.settings, new, path, isinstance(dataset, GoodParts))
         labels = fitting.fit(export)
         warnings = [*export.warnings, *fitting.warnings]
-        hashes = dataset._hashes | hashes_in([labels])
-        if copies := sorted(find_copies(own, labels.samples, hashes)[0]):
+        if copies := _unused_rows(project, labels, path):
             names = _some([labels.samples[row] for row in copies])
             warnings.append(f"Left out, as valid or test has them or their like: {names}.")
             labels = labels.without(copies)
@@ -61,6 +62,21 @@ def add_export(project: Project, path: Path, new_classes: Collection[str] = ()) 
         number = project.home.labels(project.name).add(labels)
     objects = sum(len(sample.annotations) for sample in labels.samples)
     return Added(number, len(labels.samples), objects, warnings)
+
+
+def _unused_rows(project: Project, labels: LabelSet, path: Path) -> list[int]:
+    """Read the dataset as it would be with `labels`, and return the rows that it leaves out."""
+    options = project.reading()
+    options = replace(options, corrections=[*options.corrections, labels], report=ignore)
+    task = project.recipe.task
+    try:
+        splits = task.labelled_images(task.read_dataset(project.folder, options)).splits
+    except DatasetError as error:
+        raise InputError(
+            f"With {path}, {project.name} could not be trained. {error}\n{_UNCHANGED}"
+        ) from error
+    used = {sample.id for split in splits.values() for sample in split.samples}
+    return [row for row, sample in enumerate(labels.samples) if corrected_id(sample) not in used]
 
 
 def _checked_name(name: str) -> str:
@@ -112,13 +128,20 @@ class _Fitting:
     """Gives an export the dataset's own classes, and its kind of labels."""
 
     def __init__(
-        self, own: LabelledImages, options: DatasetOptions, new: Sequence[str], path: Path
+        self,
+        own: LabelledImages,
+        options: DatasetOptions,
+        new: Sequence[str],
+        path: Path,
+        is_for_anomaly: bool,
     ) -> None:
-        self._classes, self._options, self._path = [*own.classes, *new], options, path
-        self._is_sorted, self.warnings = isinstance(own, SortedImages), list[str]()
+        self._classes = list(dict.fromkeys([*own.classes, *new]))
+        self._options = options
+        self._path = path
+        self._is_sorted = isinstance(own, SortedImages)
+        self._is_for_anomaly = is_for_anomaly
         self._good = [name for name in self._classes if is_good_name(name, options.good_classes)]
-        trained = {a.label for sample in own.splits["train"].samples for a in sample.annotations}
-        self._only_good = self._is_sorted and all(own.classes[n] in self._good for n in trained)
+        self.warnings = list[str]()
 
     def fit(self, export: Export) -> LabelSet:
         labels, samples, unused = export.labels, [], list[int]()
@@ -135,11 +158,24 @@ class _Fitting:
             unused += [row] * (annotations is None)
             samples.append(replace(sample, annotations=annotations or ()))
         if unused:
-            why = "only good parts are trained on" if self._only_good else "their class is ignored"
-            self.warnings.append(f"Left out, as {why}: {_some([samples[row] for row in unused])}.")
-        return labels.model_copy(update={"classes": self._classes, "samples": samples}).without(
-            unused
-        )
+            names = _some([samples[row] for row in unused])
+            self.warnings.append(f"Left out, as their class is ignored: {names}.")
+        fitted = labels.model_copy(update={"classes": self._classes, "samples": samples})
+        fitted = fitted.without(unused)
+        if self._is_sorted:
+            self._refuse_two_classes(fitted.samples)
+        return fitted
+
+    def _refuse_two_classes(self, samples: Sequence[Sample]) -> None:
+        """Raise InputError if an image was copied to its right folder, and not moved."""
+        firsts = dict[str, Sample]()
+        for sample in samples:
+            first = firsts.setdefault(sample.sha256, sample)
+            if first.annotations != sample.annotations:
+                raise InputError(
+                    f"In {self._path}, {first.file_name} and {sample.file_name} are one image in "
+                    f"two classes. Remove the wrong one. {_UNCHANGED}"
+                )
 
     def _objects(
         self, sample: Sample, named: Sequence[tuple[str, Annotation]]
@@ -150,13 +186,8 @@ class _Fitting:
     def _whole(
         self, sample: Sample, named: Sequence[tuple[str, Annotation]]
     ) -> tuple[Annotation, ...] | None:
-        """With no object, it is a good part."""
-        faulty = [name for name in self._classes if name not in self._good]
-        names = {name for name, _ in named}
-        if self._only_good and names and all(map(is_faulty_name, names)):
-            return None
-        if len(faulty) == 1:
-            names = {faulty[0] if is_faulty_name(name) else name for name in names}
+        """Return the image's one class, or None if that is ignored. With no object, it is good."""
+        names = {self._class_meant(name) for name, _ in named}
         labels = {self._label(name, sample) for name in names or self._good}
         if len(labels - {None}) > 1 or not labels:
             raise InputError(
@@ -164,9 +195,24 @@ class _Fitting:
                 f"{', '.join(self._classes)}. Put it in that class's folder. {_UNCHANGED}"
             )
         label = next(iter(labels - {None}), None)
-        if label is None or (self._only_good and self._classes[label] not in self._good):
+        if label is None:
             return None
         return (Annotation(label, (0, 0, sample.width, sample.height)),)
+
+    def _class_meant(self, name: str) -> str:
+        """Return the class for a name such as `nok`, which says only that a part is faulty."""
+        if not is_faulty_name(name) or class_for(name, self._classes, self._options) != name:
+            return name
+        faulty = [class_ for class_ in self._classes if class_ not in self._good]
+        if not self._is_for_anomaly:
+            return faulty[0] if len(faulty) == 1 else name
+        # Its defect may be of a kind that the dataset has never seen.
+        if name in self._classes:
+            return name
+        if known := next(filter(is_faulty_name, faulty), None):
+            return known
+        self._classes.append(name)
+        return name
 
     def _label(self, name: str, sample: Sample) -> int | None:
         if (final := class_for(name, self._classes, self._options)) is None:

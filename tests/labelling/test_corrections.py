@@ -2,16 +2,17 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 from PIL import Image
 
 from coach_pipeline.automation.contents import list_dataset
+from coach_pipeline.contract.hashes import file_sha256
 from coach_pipeline.home.layout import Home
-from coach_pipeline.labelling.verdicts import adopt_marks
 from coach_pipeline.pipeline.project import Project
-from coach_pipeline.serving.marks import Marks
 from coach_pipeline.tasks.detection.synthetic import write_sorted_parts, write_synthetic_scratches
+from tests.stored import LINE, unpack
 from tests.support import layouts
 from tests.support.helpers import ANNOTATIONS, coach, edit_labels, hashes_below, read_json
 
@@ -194,16 +195,102 @@ def test_sorted_parts_take_folders_or_outlines(sorted_parts, new, tmp_path):
     assert (corrected_classes(), corrected_classes(model="anomaly")) == (["nok"] * 3, [])
 
 
-def test_an_operators_mark_is_trained_on_once_where_it_is_the_whole_label(sorted_parts, new, home):
-    manifest = {"recipe": "classifier", "hashes": {"x": ""}, "parity": {}, "lineage": {}}
-    manifest |= {"classes": ["nok", "ok"], "good_classes": ["ok"]}
-    (current := home / "models/sorted/current").mkdir(parents=True)
-    (current / "model.json").write_text(json.dumps(manifest))
-    marks, photo = Marks(home / "inspections/sorted"), (new / "train/né 1.jpg").read_bytes()
-    for verdict in ("nok", "ok"):  # The second puts a slip right.
-        marks.add(photo, ".jpg", verdict)
-        assert [adopt_marks(Home(), "sorted") for _ in range(2)] == [1, 0]
-        assert corrected_classes() == [verdict]
-    for number in (1, 2):
-        coach("labels", "withdraw", "sorted", number)
-    assert (adopt_marks(Home(), "sorted"), corrected_classes()) == (0, [])
+def copy_to(folder, *images):
+    folder.mkdir(parents=True, exist_ok=True)
+    for image in images:
+        shutil.copy(image, folder)
+    return folder.parent
+
+
+def test_sorted_images_that_have_these_labels_already_are_refused(sorted_parts, new, tmp_path):
+    first, second, _ = sorted(new.glob("train/*.jpg"))
+    both = copy_to(tmp_path / "both/nok", first, second)
+    assert add(both, name="sorted").exit_code == 0
+    for again in (both, copy_to(tmp_path / "one/nok", first)):
+        refused = add(again, name="sorted")
+        assert (refused.exit_code, "added before, as set 1" in refused.stderr) == (1, True)
+    assert add(copy_to(tmp_path / "slip/ok", first), name="sorted").exit_code == 0
+    assert "Added set 3" in add(both, name="sorted").stdout  # It undoes the slip.
+    coach("labels", "withdraw", "sorted", 1)
+    assert corrected_classes() == ["nok", "nok"]
+    assert "one image in two classes" in add(copy_to(both / "ok", first), name="sorted").stderr
+
+
+def test_the_releases_copies_of_a_set_are_withdrawn_with_it(home):
+    store = unpack(LINE, home).labels("sorted")
+    assert "added before, as set 1" in add(home / "line/corrected", name="sorted").stderr
+    copy = read_json(store.folder / "1.json") | {"number": 2}
+    (store.folder / "2.json").write_text(json.dumps(copy))
+    assert corrected_classes() == ["spot", "spot"]
+    assert "So are its copies: 2" in coach("labels", "withdraw", "sorted", 1).stdout
+    assert corrected_classes() == []
+
+
+def places_of(image, name="plates", **settings):
+    """The split and class of each copy of an image that the next training would get."""
+    sha256 = file_sha256(image)
+    return [
+        (split_name, split.classes[sample.annotations[0].label])
+        for split_name, split in labels_of(name, **settings).splits.items()
+        for sample in split.samples
+        if sample.sha256 == sha256
+    ]
+
+
+def test_anomaly_validates_on_faulty_parts_of_any_name(home, tmp_path):
+    unpack(LINE, home)
+    escape, dent, spot = (home / f"line/dim/0{n}.jpg" for n in range(3))
+    assert add(copy_to(tmp_path / "a/nok", escape), name="plates").exit_code == 0
+    assert add(copy_to(tmp_path / "b/spot", spot), name="plates").exit_code == 0
+    dents = copy_to(tmp_path / "c/dent", dent)
+    assert "--new-class" in add(dents, name="plates").stderr
+    assert add(dents, "--new-class=dent", name="plates").exit_code == 0
+    assert [*places_of(escape), *places_of(spot), *places_of(dent)] == [
+        ("valid", "nok"),
+        ("valid", "spot"),
+        ("valid", "dent"),
+    ]
+    assert add(copy_to(tmp_path / "d/good", escape), name="plates").exit_code == 0
+    assert places_of(escape) == [("train", "good")]
+
+
+def test_anomaly_keeps_a_faulty_part_that_looks_like_a_held_out_good_one(home, tmp_path):
+    unpack(LINE, home)
+    twin = tmp_path / "twin.png"
+    with Image.open(home / "datasets/plates/valid/good/00.jpg") as image:
+        image.putpixel((9, 9), 0)
+        image.save(twin)
+    assert "their like" in add(copy_to(tmp_path / "a/good", twin), name="plates").stderr
+    assert add(copy_to(tmp_path / "b/nok", twin), name="plates").exit_code == 0
+    assert places_of(twin) == [("valid", "nok")]
+
+
+def test_a_training_image_that_is_corrected_to_faulty_is_no_longer_learnt(home, tmp_path):
+    unpack(LINE, home)
+    image = home / "datasets/plates/train/good/00.jpg"
+    assert add(copy_to(tmp_path / "a/nok", image), name="plates").exit_code == 0
+    assert places_of(image) == [("valid", "nok")]
+    shutil.copy(image, home / "datasets/plates/test/spot/again.jpg")
+    assert places_of(image) == [("test", "spot")]
+
+
+@pytest.mark.parametrize(("name", "faulty"), [("plates", "nok"), ("sorted", "spot")])
+def test_a_correction_reaches_the_valid_split_that_coach_made(home, tmp_path, name, faulty):
+    unpack(LINE, home)
+    users_own = min(home.glob(f"datasets/{name}/valid/[go]*/*"))
+    assert "valid or test has" in add(copy_to(tmp_path / "a/nok", users_own), name=name).stderr
+    shutil.rmtree(home / "datasets" / name / "valid")
+    before = labels_of(name, valid_share=0.5).splits["valid"]
+    (home / "coach.yaml").write_text("valid_share: 0.5")
+    image = next(Path(s.path) for s in before.samples if not before.is_faulty(s))
+    assert add(copy_to(tmp_path / "b/nok", image), name=name).exit_code == 0
+    assert places_of(image, name) == [("valid", faulty)]
+    after = labels_of(name).splits["valid"]
+    assert {s.sha256 for s in after.samples} == {s.sha256 for s in before.samples}
+
+
+def test_corrections_that_leave_no_good_part_to_learn_are_refused(home, tmp_path):
+    stored = unpack(LINE, home)
+    export = copy_to(tmp_path / "a/nok", *home.glob("datasets/plates/train/good/*"))
+    assert "could not be trained" in add(export, name="plates").stderr
+    assert len(stored.labels("plates").sets()) == 1
