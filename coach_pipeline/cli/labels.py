@@ -5,10 +5,16 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from coach_pipeline.cli.common import Command, json_option, print_result, say, stop_on_signals
+from coach_pipeline.contract.errors import InputError
+
+if TYPE_CHECKING:
+    from coach_pipeline.labelling.verdicts import MarkReview, MarkStatus
+    from coach_pipeline.serving.marks import Mark
 
 
 @click.command(cls=Command)
@@ -48,7 +54,7 @@ def review(name: str, paths: Sequence[Path], count: int, out: Path | None, as_js
 
 @click.group()
 def labels() -> None:
-    """Corrected labels. They are kept in the home, and join the dataset's train split."""
+    """Corrected labels and operators' marks. They are kept in the home, beside the dataset."""
 
 
 @labels.command(cls=Command)
@@ -84,6 +90,7 @@ def list_sets(name: str | None, as_json: bool) -> None:
     """List the sets of corrections, of every dataset or of NAME."""
     from coach_pipeline.cli.tables import table
     from coach_pipeline.home.layout import Home
+    from coach_pipeline.labelling.verdicts import added_by
 
     home = Home()
     stores = sorted(home.folder.glob("labels/[!.]*/"))
@@ -92,7 +99,8 @@ def list_sets(name: str | None, as_json: bool) -> None:
             "dataset": each,
             "set": one.number,
             "added": f"{one.added.time:%Y-%m-%dT%H:%M:%SZ}",
-            "user": one.added.user,
+            "user": added_by(one),
+            "marked_by": ", ".join(sorted({marking.by for marking in one.marks.values()})),
             "images": len(one.samples),
             "objects": sum(len(sample.annotations) for sample in one.samples),
             "state": "withdrawn" if one.withdrawn else "in use",
@@ -113,6 +121,111 @@ def withdraw(name: str, number: int, as_json: bool) -> None:
     from coach_pipeline.home.layout import Home
 
     home = Home()
-    home.labels(name := home.find_name(name)).withdraw(number)
+    name = home.find_name(name)
+    withdrawn = home.labels(name).withdraw(number)
     text = f"Set {number} of {name} is withdrawn. The next training leaves it out."
-    print_result({"ok": True, "number": number}, text, as_json)
+    if copies := [str(each) for each in withdrawn if each != number]:
+        text += f" So are its copies: {', '.join(copies)}."
+    print_result({"ok": True, "number": number, "withdrawn": withdrawn}, text, as_json)
+
+
+@labels.command("marks", cls=Command)
+@click.argument("name", required=False)
+@click.option("--all", "with_decided", is_flag=True, help="Those that no longer wait too.")
+@json_option
+def list_marks(name: str | None, with_decided: bool, as_json: bool) -> None:
+    """List the operators' marks that wait for a decision, of every dataset or of NAME."""
+    from coach_pipeline.cli.tables import table
+    from coach_pipeline.home.layout import Home
+    from coach_pipeline.labelling.verdicts import MarkReview
+
+    home = Home()
+    rows = []
+    for each in [home.find_name(name)] if name else home.dataset_names():
+        marks = MarkReview(home, each)
+        for status in marks.statuses():
+            if with_decided or status.state == "waiting":
+                rows.append(_mark_row(each, status, marks.class_of(status.mark)))
+    empty = "There are no marks." if with_decided else "No mark is waiting."
+    print_result({"marks": rows}, table(rows, absent="-") if rows else empty, as_json)
+    if any(row["state"] == "waiting" for row in rows):
+        say("Look at each image, then run: coach labels accept|reject NAME MARK...")
+
+
+def _mark_row(dataset: str, status: "MarkStatus", class_name: str | None) -> dict[str, object]:
+    mark = status.mark
+    return {
+        "dataset": dataset,
+        "mark": mark.id,
+        "verdict": mark.verdict,
+        "class": class_name,
+        "marked_by": mark.by,
+        "marked": f"{mark.time:%Y-%m-%dT%H:%M:%SZ}" if mark.time else None,
+        "state": status.state,
+        "decided_by": status.decided_by,
+        "set": status.set_number,
+        "image": str(mark.image),
+    }
+
+
+@labels.command(cls=Command)
+@click.argument("name")
+@click.argument("ids", metavar="[MARK]...", nargs=-1)
+@click.option("--all", "is_all", is_flag=True, help="Every waiting mark that has a class.")
+@json_option
+def accept(name: str, ids: Sequence[str], is_all: bool, as_json: bool) -> None:
+    """Accept operators' marks, as one set of corrections."""
+    from coach_pipeline.home.layout import Home
+    from coach_pipeline.labelling.verdicts import MarkReview
+
+    _require_a_choice(ids, is_all)
+    home = Home()
+    name = home.find_name(name)
+    marks = MarkReview(home, name)
+    if is_all:
+        waiting = _waiting(marks, name)
+        # If none has a class, the error for the first says why.
+        ids = [mark.id for mark in waiting if marks.class_of(mark)] or [waiting[0].id]
+    added = marks.accept(ids)
+    accepted = [marking.id for marking in added.marks.values()]
+    text = (
+        f"Accepted {len(accepted)} mark(s), as set {added.number} of {name}. The next training "
+        "uses it, and `coach ui` starts that by itself."
+    )
+    print_result({"ok": True, "number": added.number, "marks": accepted}, text, as_json)
+    if count := len(marks.waiting()):
+        say(f"{count} more wait. See `coach labels marks {shlex.quote(name)}`.")
+
+
+@labels.command(cls=Command)
+@click.argument("name")
+@click.argument("ids", metavar="[MARK]...", nargs=-1)
+@click.option("--all", "is_all", is_flag=True, help="Every waiting mark.")
+@json_option
+def reject(name: str, ids: Sequence[str], is_all: bool, as_json: bool) -> None:
+    """Reject operators' marks, so that they never become labels."""
+    from coach_pipeline.home.layout import Home
+    from coach_pipeline.labelling.verdicts import MarkReview
+
+    _require_a_choice(ids, is_all)
+    home = Home()
+    name = home.find_name(name)
+    marks = MarkReview(home, name)
+    if is_all:
+        ids = [mark.id for mark in _waiting(marks, name)]
+    rejected = [mark.id for mark in marks.reject(ids)]
+    text = f"Rejected {len(rejected)} mark(s) of {name}."
+    print_result({"ok": True, "marks": rejected}, text, as_json)
+
+
+def _require_a_choice(ids: Sequence[str], is_all: bool) -> None:
+    if bool(ids) == is_all:
+        raise click.UsageError("Give either marks from `coach labels marks`, or --all.")
+
+
+def _waiting(marks: "MarkReview", name: str) -> list["Mark"]:
+    """Return the waiting marks, or raise InputError if there is none."""
+    waiting = marks.waiting()
+    if not waiting:
+        raise InputError(f"No mark of {name} is waiting. Nothing has changed.")
+    return waiting

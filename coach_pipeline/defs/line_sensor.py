@@ -12,7 +12,7 @@ from coach_pipeline.defs import runs
 from coach_pipeline.defs.line_assets import LINE_STAGES
 from coach_pipeline.defs.names import Names
 from coach_pipeline.home.layout import Home
-from coach_pipeline.labelling.verdicts import adopt_marks
+from coach_pipeline.labelling.verdicts import MarkReview, adopt_marks
 from coach_pipeline.serving.log_history import count_parts
 from coach_pipeline.serving.marks import Marks
 
@@ -40,6 +40,8 @@ def _tick(context: dg.SensorEvaluationContext, names: Names) -> dg.SensorResult:
             if name in idle and (request := _request(home, name, seen, names)):
                 requests.append(request)
             adopt_marks(home, name)
+            if count := len(MarkReview(home, name).waiting()):
+                news.append(f"{count} mark(s) of {name} wait: see `coach labels marks`.")
         except (CoachError, OSError) as error:
             news.append(str(error))
     reason = None if requests else " ".join(news) or "Nothing new."

@@ -78,6 +78,9 @@ class HomeSettings(Options):
         default=None,
         description="A URL to tell of failures, promotions and refusals. Or set `COACH_WEBHOOK`.",
     )
+    accept_marks: bool = Field(
+        default=False, description="Use operators' marks as labels with nobody accepting them."
+    )
 
     max_gb: Annotated[float, Field(gt=0)] | None = Field(
         default=None, description="Past this size, old runs and the cache go. Versions never do."

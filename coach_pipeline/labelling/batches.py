@@ -83,7 +83,7 @@ def make_batch(
     model = recipe.model_type(Sessions(folder, context.device, "auto", context.gpus))
     if not isinstance(model, ImageModel):
         raise NothingToReview(f"A model of {recipe.name} takes no images, so there is no batch.")
-    marked, errors = pool.marked_images(project), list[str]()
+    marked, errors = pool.waiting_images(project), list[str]()
     new = _not_yet_labelled(project, [*marked, *(find_images(paths) or _default_pool(project))])
     with acquire_device(context, f"a review batch for {project.name}", project.emit):
         if not (candidates := _measured(project, model, new, errors)):

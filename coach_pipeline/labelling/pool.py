@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from coach_pipeline.datasets.index.listing import find_images
+from coach_pipeline.labelling.verdicts import MarkReview
 from coach_pipeline.pipeline.prelabelling import unlabelled_folder
 from coach_pipeline.pipeline.project import Project
 from coach_pipeline.serving.log_history import kept_images
@@ -17,6 +18,11 @@ def unlabelled_images(project: Project) -> dict[str, Path]:
 
 def marked_images(project: Project) -> list[Path]:
     return [mark.image for mark in Marks(project.home.inspections(project.name)).all()]
+
+
+def waiting_images(project: Project) -> list[Path]:
+    """Those of the marks that nobody has accepted or rejected."""
+    return [mark.image for mark in MarkReview(project.home, project.name).waiting()]
 
 
 def line_images(project: Project) -> list[Path]:
