@@ -1,5 +1,6 @@
 """A real `coach serve` on loopback, and a client that keeps its connection."""
 
+import io
 import json
 import os
 import re
@@ -11,6 +12,9 @@ from contextlib import closing
 from http.client import HTTPConnection
 from pathlib import Path
 from typing import Any, Self
+
+import numpy as np
+from PIL import Image
 
 from benchmarks.deployment import wait_until
 
@@ -61,5 +65,22 @@ class Server:
         return Client(self.port).ask(path, body, **headers)
 
     def logged(self, columns: str) -> list[tuple[Any, ...]]:
-        with closing(sqlite3.connect(self.folder / "log.sqlite")) as database:
-            return database.execute(f"SELECT {columns} FROM parts ORDER BY id").fetchall()
+        return read_parts(self.folder, columns)
+
+
+def read_parts(log: Path, columns: str) -> list[tuple[Any, ...]]:
+    with closing(sqlite3.connect(log / "log.sqlite")) as database:
+        return database.execute(f"SELECT {columns} FROM parts ORDER BY id").fetchall()
+
+
+def distinct_frame(content: bytes, number: int) -> bytes:
+    """That image as a PNG, with the number in the lowest bits of its first pixels.
+
+    The server takes the same pixels under another id for a frozen camera.
+    """
+    pixels = np.array(Image.open(io.BytesIO(content)).convert("RGB"))
+    bits = (number >> np.arange(24) & 1).astype(np.uint8)
+    pixels.flat[:24] = pixels.flat[:24] & 0xFE | bits
+    file = io.BytesIO()
+    Image.fromarray(pixels).save(file, "PNG", compress_level=1)
+    return file.getvalue()

@@ -23,7 +23,7 @@ import psutil
 
 from benchmarks.deployment import wait_until
 from benchmarks.figures import Row, Workplace, spread, timed
-from benchmarks.line import Client, Server
+from benchmarks.line import Client, Server, distinct_frame
 from benchmarks.measure import COACH, coach
 from benchmarks.runs import SERVED_SET, shared, trained
 from coach_pipeline import load_model
@@ -52,12 +52,17 @@ class _Line:
         return Server(self.folder / "log", self.registry.current, *arguments)
 
 
+def _route(body: bytes) -> str:
+    """An image keeps its id, so that the check for repeats is timed, and takes it for a retry."""
+    return f"/inspect?part_id={hash(body)}"
+
+
 def _load(port: int, bodies: Sequence[bytes]) -> list[tuple[int, Any]]:
     own = threading.local()
 
     def send(body: bytes) -> tuple[int, Any]:
         own.client = client = getattr(own, "client", None) or Client(port)
-        status, answer = client.ask("/inspect", body)
+        status, answer = client.ask(_route(body), body)
         return status, _essence(answer)
 
     with ThreadPoolExecutor(_CLIENTS) as pool:
@@ -83,7 +88,7 @@ def _latency(line: _Line, server: Server) -> Row:
     model, client = load_model(line.registry.current), Client(server.port)
     model.inspect(line.bodies[0])
     pairs = [
-        (timed(partial(client.ask, "/inspect", body)), timed(partial(model.inspect, body)))
+        (timed(partial(client.ask, _route(body), body)), timed(partial(model.inspect, body)))
         for body in line.bodies * _TURNS
     ]
     (p50, own_p50), (p99, own_p99) = 1000 * np.percentile(pairs, [50, 99], axis=0)
@@ -179,7 +184,7 @@ def measure_kills(place: Workplace) -> Iterator[Row]:
     files, kills = place.scaled(_FILES), place.scaled(_KILLS)
     (hot := line.folder / "hot").mkdir()
     for number, body in zip(range(files), cycle(line.bodies)):
-        (hot / f"{number:04}.jpg").write_bytes(body)
+        (hot / f"{number:04}.png").write_bytes(distinct_frame(body, number))
     for goal in [*sorted(chance.sample(range(files * 3 // 4), kills)), files]:
         with line.server("--watch", hot) as server:
             wait_until(partial(lambda s, n: len(s.logged("id")) >= n, server, goal), 600)

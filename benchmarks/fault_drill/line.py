@@ -16,7 +16,7 @@ from tempfile import TemporaryDirectory
 
 from benchmarks.deployment import wait_until
 from benchmarks.fault_drill.pipeline import Fault
-from benchmarks.line import Client, Server
+from benchmarks.line import Client, Server, distinct_frame, read_parts
 from benchmarks.measure import COACH
 from coach_pipeline import CoachError, load_model
 from coach_pipeline.home.layout import Home
@@ -87,7 +87,7 @@ class Line:
 
     def check(self) -> None:
         logged = set(self._logged)
-        rows = Server(self._home.inspections(NAME)).logged("part_id")
+        rows = read_parts(self._home.inspections(NAME), "part_id")
         if lost := logged - {part_id for (part_id,) in rows}:
             self.failures.add(f"The log has lost rows that were acknowledged, such as {min(lost)}.")
         try:
@@ -111,11 +111,15 @@ class Line:
 
     def _send(self, stop: threading.Event) -> None:
         while not stop.wait(0.5):
-            part_id = f"part-{next(self._numbers)}"
             with suppress(OSError, HTTPException):  # It has been killed.
-                client = Client(self._server.port)
-                _, answer = client.ask(f"/inspect?part_id={part_id}", self._photo)
-                self._logged |= {part_id} if answer["logged"] else set()
+                self._send_part(Client(self._server.port))
+
+    def _send_part(self, client: Client) -> None:
+        number = next(self._numbers)
+        part_id, frame = f"part-{number}", distinct_frame(self._photo, number)
+        _, answer = client.ask(f"/inspect?part_id={part_id}", frame)
+        if answer["logged"]:
+            self._logged.add(part_id)
 
     def _watch(self, stop: threading.Event) -> None:
         links = [self._home.registry(name).current for name in self._home.dataset_names()]
@@ -130,9 +134,8 @@ class Line:
         threading.Timer(self._chance.uniform(0.1, 0.5), self._server.process.kill).start()
         with suppress(OSError, HTTPException):
             client = Client(self._server.port)
-            for number in self._numbers:  # Flat out, so that it dies in the middle of one.
-                if client.ask(f"/inspect?part_id=part-{number}", self._photo)[1]["logged"]:
-                    self._logged.add(f"part-{number}")
+            while True:  # Flat out, so that it dies in the middle of one.
+                self._send_part(client)
         self._server.process.wait()
         self._server.__enter__()
         return True
