@@ -30,11 +30,17 @@ _POSITIVE = click.FloatRange(0, min_open=True)
     "--keep-every",
     type=click.IntRange(0),
     default=20,
-    help="Keep one ok image in so many. 0: none.",
+    help="One ok image in so many outlasts the others. 0: keep no ok image.",
+)
+@click.option(
+    "--max-log-gb",
+    type=click.FloatRange(0, 1e6, min_open=True),
+    default=20.0,
+    help="The cap on the log's rows. Past it, the oldest go.",
 )
 @click.option("--max-megabytes", type=_POSITIVE, default=64.0, help="Of a request or a file.")
 @click.option("--max-megapixels", type=_POSITIVE, default=64.0, help="Of an image.")
-@click.option("--max-queue", type=click.IntRange(1), default=32, help="Requests under way.")
+@click.option("--max-queue", type=click.IntRange(1), default=32, help="Whole requests under way.")
 @common.device_option
 @click.option("--precision", type=click.Choice(["auto", "fp32", "fp16", "int8"]), default="auto")
 def serve(
@@ -45,6 +51,7 @@ def serve(
     log_dir: Path | None,
     keep_gb: float,
     keep_every: int,
+    max_log_gb: float,
     max_megabytes: float,
     max_megapixels: float,
     max_queue: int,
@@ -55,7 +62,7 @@ def serve(
     from coach_pipeline.serving import server
     from coach_pipeline.serving.hot_folder import HotFolder
     from coach_pipeline.serving.live_model import LiveModel
-    from coach_pipeline.serving.part_log import PartLog
+    from coach_pipeline.serving.part_log import PartLog, Retention
     from coach_pipeline.serving.printer import Printer
     from coach_pipeline.serving.station import Limits, Station
     from coach_pipeline.storage.locations import find_model, inspections_folder
@@ -70,15 +77,20 @@ def serve(
     common.stop_on_signals()
     with server.reserve(host, port, token) as listener:
         live = LiveModel(name, path, device, precision)
-        part_log = PartLog(log_dir, round(keep_gb * 1e9), keep_every)
+        retention = Retention(round(max_log_gb * 1e9), round(keep_gb * 1e9), keep_every)
+        part_log = PartLog(log_dir, retention)
         station = Station(live, part_log, Limits(max_megabytes, max_megapixels, max_queue))
-        chores = [live.follow]
+        chores: list[server.Chore] = [live.follow, part_log.maintain]
         if watch:
-            chores.append(HotFolder(watch.resolve(), station, Printer().print).watch)
-        listener.listen()
+            hot_folder = HotFolder(watch.resolve(), station, Printer().print)
+            station.sources.append(hot_folder)
+            chores += hot_folder.chores
         address = f"{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
-        common.say(f"Serving {path} at http://{address}, with its log in {log_dir}.")
-        server.run(station, listener, token, chores)
+        ready = (
+            f"Serving {path} at http://{address}, with its log in {log_dir}. "
+            f"It keeps the latest {max_log_gb:g} GB of rows, and {keep_gb:g} GB of images."
+        )
+        server.run(station, listener, token, chores, lambda: common.say(ready))
 
 
 def _show_every_message() -> None:

@@ -32,6 +32,8 @@ def _lines(part: dict[str, Any]) -> Iterator[tuple[str, str]]:
     model, data, switch = part["model"], part["data"], part["put_live"]
     yield "Part", f"{part['part_id'] or '(no id)'}, at {part['time']}"
     yield "Verdict", f"{part['verdict']}. {part['reason']}"
+    for number, line in enumerate(_findings(part["result"] or {})):
+        yield "" if number else "Found", line
     yield "Image", f"{part['image'] or 'Not kept'}, SHA-256 {part['image_sha256']}"
     version = f"version {part['model_version']} of " * bool(part["model_version"])
     name = data["dataset"] if data else model["name"]
@@ -51,6 +53,19 @@ def _lines(part: dict[str, Any]) -> Iterator[tuple[str, str]]:
         yield "", f"It is version {switch['pinned_from']}, with a threshold pinned by hand."
     if switch["gate_faults"]:
         yield "", f"The gate would have refused it: {' '.join(switch['gate_faults'])}"
+
+
+def _findings(result: dict[str, Any]) -> Iterator[str]:
+    """A line for each box, or one for the classes' probabilities."""
+    for one in result.get("detections") or result.get("regions") or ():
+        left, top, right, bottom = map(round, one["box"])
+        place = f"x {left} to {right}, y {top} to {bottom}"
+        yield f"{one['label']} {one['score']:.2f} at {place}, area {one['area']:,} pixels"
+    ranked = sorted(result.get("probabilities", {}).items(), key=lambda pair: -pair[1])
+    if ranked:
+        yield ", ".join(f"{name} {probability:.1%}" for name, probability in ranked)
+    if result.get("omitted"):
+        yield f"and {result['omitted']:,} more with lower scores, which the log has no room for"
 
 
 def _printable(text: str) -> str:

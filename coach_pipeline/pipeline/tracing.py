@@ -11,8 +11,8 @@ from coach_pipeline.contract.errors import InputError
 from coach_pipeline.contract.hashes import file_sha256
 from coach_pipeline.home.layout import Home
 from coach_pipeline.registry.versions import Registry, Version
-from coach_pipeline.serving.log_history import find_parts
-from coach_pipeline.serving.part_log import FILE_NAME
+from coach_pipeline.serving.log_format import FILE_NAME
+from coach_pipeline.serving.log_history import find_parts, first_time
 from coach_pipeline.storage.locations import inspections_folder
 from coach_pipeline.vision.images import IMAGE_SUFFIXES
 from coach_pipeline.vision.labels import LabelledImages
@@ -30,9 +30,11 @@ def trace(home: Home, words: str, logs: Sequence[Path] = ()) -> list[dict[str, A
     if not parts and sha256 == words and path.suffix.lower() in IMAGE_SUFFIXES:
         parts = [part for folder in logs for part in find_parts(folder, path.stem, None)]
     if not parts:
+        oldest = min(filter(None, map(first_time, logs)), default=None)
+        reach = f" The oldest part there is from {oldest}." if oldest else ""
         raise InputError(
             f"No part with the id or image {words!r:.200} is in "
-            f"{', '.join(map(str, logs)) or inspections_folder()}. Check it, or give --log."
+            f"{', '.join(map(str, logs)) or inspections_folder()}.{reach} Check it, or give --log."
         )
     origins = {p["model_sha256"]: p["model"] for p in parts}
     found = {sha256: _find_version(home, facts) for sha256, facts in origins.items()}

@@ -5,13 +5,21 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import prometheus_client as prometheus
-from fastapi import FastAPI, Header, Query, Request, Response
+from fastapi import FastAPI, Query, Request, Response
 from fastapi.responses import HTMLResponse
 from pydantic import BaseModel, ConfigDict, Field
 
-from coach_pipeline.contract.errors import CoachError
+from coach_pipeline.contract.errors import CoachError, InputError
 from coach_pipeline.serving.access import Access
-from coach_pipeline.serving.intake import Json, Refused, receiving, require_short_id
+from coach_pipeline.serving.intake import (
+    Intake,
+    Json,
+    Refused,
+    decode_text,
+    read_query,
+    require_known_parameters,
+    require_short_id,
+)
 from coach_pipeline.serving.marks import TrueVerdict
 from coach_pipeline.serving.open_inference import open_inference_routes
 from coach_pipeline.serving.station import Part, Station
@@ -20,6 +28,18 @@ from coach_pipeline.vision.inspections import Verdict
 _FILE = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
 _SHA256 = Query(pattern="^[0-9a-f]{64}$", description="From the part's answer.")
 _REFUSALS = {400: "A bad request", 413: "Past a limit", 503: "The queue is full"}
+_FLAGS = {"true": True, "1": True, "false": False, "0": False}
+# The route reads these itself, so that a mistake gets a verdict and a row as any other does.
+_PARAMETERS = [
+    {"name": "part_id", "in": "query", "schema": {"type": "string"}},
+    {"name": "x-part-id", "in": "header", "schema": {"type": "string"}},
+    {
+        "name": "by_hand",
+        "in": "query",
+        "schema": {"type": "boolean", "default": False},
+        "description": "A person's try, which may repeat another part's frame.",
+    },
+]
 
 
 class Result(BaseModel):
@@ -49,6 +69,7 @@ def make_app(station: Station, token: str | None) -> FastAPI:
     )
     app.add_middleware(Access, token=token)
     page = Path(__file__).with_name("page.html").read_text("utf-8")
+    intake = Intake(station)
 
     @app.exception_handler(Refused)
     async def refused(request: Request, error: Refused) -> Response:
@@ -58,16 +79,22 @@ def make_app(station: Station, token: str | None) -> FastAPI:
         "/inspect",
         response_model=Result,
         responses={status: {"model": Result, "description": d} for status, d in _REFUSALS.items()},
-        openapi_extra={"requestBody": {"required": True, "content": _FILE}},
+        openapi_extra={
+            "parameters": _PARAMETERS,
+            "requestBody": {"required": True, "content": _FILE},
+        },
     )
-    async def inspect(
-        request: Request,
-        part_id: str | None = None,
-        x_part_id: Annotated[str | None, Header()] = None,
-    ) -> Response:
+    async def inspect(request: Request) -> Response:
         """The verdict on one part. The body is an image file's bytes."""
-        part = Part(part_id or x_part_id)
-        async with receiving(request, station, part) as part.content:
+        query = read_query(request)
+        given = dict(query)
+        by_hand = _FLAGS.get(given.get("by_hand", "false").lower())
+        part_id = given.get("part_id") or decode_text(request.headers.get("x-part-id", ""))
+        part = Part(part_id or None, is_by_hand=bool(by_hand))
+        async with intake.receiving(request, part) as part.content:
+            require_known_parameters(query, ("part_id", "by_hand"))
+            if by_hand is None:
+                raise InputError("The parameter by_hand must be true or false.")
             require_short_id(part.part_id)
             station.admit(part)
             work = station.workers.submit(lambda: station.inspect(part, station.live.loaded))
@@ -90,10 +117,16 @@ def make_app(station: Station, token: str | None) -> FastAPI:
 
     @app.get("/health")
     async def health() -> dict[str, Any]:
-        """`degraded` still gives verdicts, and `problems` says what needs seeing to."""
+        """`can_judge` says whether parts get ok or nok, and `problems` what needs seeing to."""
         problems, model = station.problems, station.live.loaded.facts
-        state = {"status": "degraded" if problems else "ok", "problems": problems}
-        return state | {"model_version": model["version"], "model_sha256": model["sha256"]}
+        return {
+            "status": "degraded" if problems else "ok",
+            "can_judge": not any(problem.stops_parts for problem in problems),
+            "problems": [problem.message for problem in problems],
+            "queue": station.waiting,
+            "model_version": model["version"],
+            "model_sha256": model["sha256"],
+        }
 
     @app.get("/metrics")
     async def metrics() -> Response:
@@ -106,7 +139,8 @@ def make_app(station: Station, token: str | None) -> FastAPI:
 
     @app.get("/status", include_in_schema=False)
     async def status() -> Response:
-        about: dict[str, Any] = {"model": station.live.loaded.facts, "problems": station.problems}
+        problems = [problem.message for problem in station.problems]
+        about: dict[str, Any] = {"model": station.live.loaded.facts, "problems": problems}
         about["drift"] = drift()
         return Json(about | station.monitor.status())
 
@@ -115,5 +149,5 @@ def make_app(station: Station, token: str | None) -> FastAPI:
         content, headers = station.monitor.picture(number), {"Cache-Control": "no-store"}
         return Response(content, 200 if content else 404, headers, "image/jpeg")
 
-    app.include_router(open_inference_routes(station))
+    app.include_router(open_inference_routes(station, intake))
     return app

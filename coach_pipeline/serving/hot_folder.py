@@ -1,23 +1,24 @@
 """Judges each image that a camera writes into a folder, once."""
 
-import os
-import stat
+import errno
 import threading
 import time
-from collections import deque
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from collections.abc import Callable
 from pathlib import Path
 
-from coach_pipeline.contract.errors import InputError, TooLarge
+from coach_pipeline.contract.errors import InputError, SetupError, TooLarge
 from coach_pipeline.runtime.model_folder import log
+from coach_pipeline.serving.arrivals import Arrivals
+from coach_pipeline.serving.backlog import Arrival
+from coach_pipeline.serving.file_events import open_events
+from coach_pipeline.serving.folder_scan import Listing, scan_folder
+from coach_pipeline.serving.health import Problem
+from coach_pipeline.serving.log_database import JudgedFile
+from coach_pipeline.serving.server import Chore
 from coach_pipeline.serving.station import Answer, Part, Station
-from coach_pipeline.vision.images import IMAGE_SUFFIXES, UNREAD_SUFFIXES
 
-# A file is whole once it has stopped changing, and decodes. One that never does gets `error`.
-SETTLE_SECONDS, PATIENCE_SECONDS = 1.0, 10.0
-_POLL_SECONDS = 0.2
-_SUFFIXES = IMAGE_SUFFIXES | UNREAD_SUFFIXES
+_SCAN_SECONDS, _WAIT_SECONDS = 0.2, 0.1
+_LATE_SECONDS = 30
 
 
 class HotFolder:
@@ -25,80 +26,127 @@ class HotFolder:
 
     def __init__(self, folder: Path, station: Station, report: Callable[[Answer], None]) -> None:
         self._folder, self._station, self._report = folder, station, report
-        self._judged: dict[str, str] = {}  # Stamps, by path.
-        self._first_seen: dict[tuple[str, str], float] = {}
+        try:
+            self._events = open_events()
+        except OSError as error:
+            raise SetupError(
+                f"Cannot watch {folder}: {error.strerror}. Raise fs.inotify.max_user_instances."
+            ) from error
+        self._arrivals = Arrivals(self._events, station.limits.megabytes * 1e6, self._count_lost)
+        self._scan_problems: list[Problem] = []
+        # Here, so that the events are on before the server says that it is ready.
+        self._first_listing: Listing | None = self._list()
 
-    def watch(self, stop: threading.Event) -> None:
+    @property
+    def chores(self) -> list[Chore]:
+        """Each needs a thread of its own."""
+        judges = [self._judge_all] * self._station.calls
+        return [self._events.collect, self._follow_events, self._scan, *judges]
+
+    @property
+    def waiting(self) -> int:
+        return len(self._arrivals.backlog)
+
+    @property
+    def problems(self) -> list[Problem]:
+        waiting, now = self._arrivals.backlog.all(), time.perf_counter()
+        longest = now - min((arrival.arrived for arrival in waiting), default=now)
+        if len(waiting) <= self._station.limits.queue and longest <= _LATE_SECONDS:
+            return self._scan_problems
+        backlog = (
+            f"There is a backlog in {self._folder}: {len(waiting):,} waiting, the oldest for "
+            f"{longest:,.0f} seconds. If it grows, slow the camera down, or use a faster model."
+        )
+        return [*self._scan_problems, Problem(backlog)]
+
+    def _follow_events(self, stop: threading.Event) -> None:
+        while not stop.is_set():
+            self._events.has_news.wait(_WAIT_SECONDS)
+            self._events.has_news.clear()
+            self._arrivals.update()
+        self._arrivals.close()
+
+    def _scan(self, stop: threading.Event) -> None:
+        """Find what no event tells of: files that were waiting, and those of another host."""
         pause = 0.0
         while not stop.wait(pause):
-            began, errors = time.monotonic(), list[OSError]()
-            stamps = dict(self._stamps(errors))
-            pause = max(_POLL_SECONDS, 4 * (time.monotonic() - began))  # For a vast folder.
-            self._complain(errors)
-            if not errors:
-                self._judged = {path: s for path, s in self._judged.items() if path in stamps}
-            self._judge_all(self._settled(stamps), stop)
+            began, is_first = time.monotonic(), self._first_listing is not None
+            files, _ = self._first_listing or self._list()
+            self._first_listing = None
+            pause = max(_SCAN_SECONDS, 4 * (time.monotonic() - began))  # For a vast folder.
+            changed = [path for path in files if files[path] != self._arrivals.stamp_of(path)]
+            for path in sorted(changed, key=lambda path: (files[path].modified_ns, path)):
+                if stop.is_set():
+                    return
+                self._arrivals.add_found(path, self._station.log.find_file(path), is_first)
+            self._arrivals.forget_all_but(files)
 
-    def _stamps(self, errors: list[OSError]) -> Iterator[tuple[str, str]]:
-        for parent, folders, names in os.walk(self._folder, onerror=errors.append):
-            folders[:] = (name for name in folders if name[0] != ".")
-            for path in (Path(parent, name) for name in names if name[0] != "."):
-                if path.suffix.lower() in _SUFFIXES and (stamp := _stamp(path)):
-                    yield str(path), stamp
+    def _list(self) -> Listing:
+        unwatched: list[str] = []
 
-    def _complain(self, errors: list[OSError]) -> None:
-        error = f"Cannot watch {errors[0].filename}: {errors[0].strerror}." if errors else None
-        if error and error != self._station.watch_error:
-            log.error(error)
-        self._station.watch_error = error
-
-    def _settled(self, stamps: dict[str, str]) -> list[tuple[str, str]]:
-        """By this machine's own clock, since a camera's may be wrong."""
-        now, new = time.monotonic(), [f for f in stamps.items() if self._judged.get(f[0]) != f[1]]
-        self._first_seen = {file: self._first_seen.get(file, now) for file in new}
-        settled = (file for file, at in self._first_seen.items() if now - at >= SETTLE_SECONDS)
-        return sorted(settled, key=lambda file: (int(file[1].partition("-")[0] or 0), file[0]))
-
-    def _judge_all(self, files: list[tuple[str, str]], stop: threading.Event) -> None:
-        pending = deque[Future[Answer | None]]()
-        for file in files:
-            if stop.is_set():
-                break
-            if self._station.log.has_file(*file):
-                self._judged[file[0]] = file[1]
-                continue
-            pending.append(self._station.workers.submit(self._judge, *file))
-            if len(pending) > self._station.calls and (answer := pending.popleft().result()):
-                self._report(answer)
-        for answer in filter(None, (future.result() for future in pending)):
-            self._report(answer)
-
-    def _judge(self, file: str, stamp: str) -> Answer | None:
-        """None if it is not whole yet."""
-        station, path, loaded = self._station, Path(file), self._station.live.loaded
-        part, image, cause = Part(path.stem, file=file, file_stamp=stamp), None, ""
-        with station.queued(may_refuse=False):
+        def watch(folder: str) -> None:
             try:
-                station.limits.require_bytes(path.stat().st_size)
-                part.content = path.read_bytes()
-                station.admit(part)
-                image = loaded.model._reader.open(part.content, file)
-            except TooLarge as error:
-                cause = str(error)
-            except Exception as error:  # Whatever a torn file does to a decoder.
-                if time.monotonic() - self._first_seen[file, stamp] < PATIENCE_SECONDS:
-                    return None
-                cause = str(error) if isinstance(error, InputError) else f"Cannot read it: {error}"
-            if _stamp(path) not in (stamp, None):
-                return None
-            answer = station.inspect(part, loaded, image) if image else station.refuse(part, cause)
-        self._judged[file] = stamp
-        return {"file": file, **answer}
+                self._events.watch(folder)
+            except OSError as error:  # The scan itself meets any other cause.
+                if error.errno == errno.ENOSPC:
+                    unwatched.append(folder)
 
+        listing = scan_folder(self._folder, self._station.log.folder, watch)
+        problems = [
+            Problem(
+                f"Cannot watch {error.filename}: {error.strerror}. Check it and its rights.",
+                stops_parts=error.filename == str(self._folder),
+            )
+            for error in listing.errors[:1]
+        ]
+        if unwatched:
+            fix = "Remove old folders, or raise fs.inotify.max_user_watches."
+            problems.append(Problem(f"The system gives no events for {unwatched[0]}. {fix}"))
+        for problem in set(problems) - set(self._scan_problems):
+            log.error(problem.message)
+        self._scan_problems = problems
+        return listing
 
-def _stamp(path: Path) -> str | None:
-    try:
-        status = path.stat()
-    except OSError:
-        return None
-    return f"{status.st_mtime_ns}-{status.st_size}" if stat.S_ISREG(status.st_mode) else None
+    def _judge_all(self, stop: threading.Event) -> None:
+        station = self._station
+        while not stop.is_set():
+            arrival = self._arrivals.backlog.take(_WAIT_SECONDS)
+            if not arrival:
+                continue
+            with station.queued(is_request=False):
+                if self._arrivals.prepare(arrival):
+                    station.workers.submit(self._judge, arrival).result()
+
+    def _judge(self, arrival: Arrival) -> None:
+        station, loaded, path = self._station, self._station.live.loaded, arrival.path
+        if arrival.sha256 is not None and arrival.sha256 == arrival.judged_sha256:
+            station.log.put_file(path, JudgedFile(str(arrival.stamp), arrival.sha256))
+            arrival.content = None
+            return
+        part = Part(Path(path).stem, arrival.content or b"", path, arrived=arrival.arrived)
+        part.identity = arrival.part
+        if arrival.has_own_stamp:
+            part.file_stamp = str(arrival.stamp)
+            part.is_in_folder = self._arrivals.is_latest(arrival)
+        try:
+            station.limits.require_bytes(arrival.stamp.size)
+            if arrival.content is None:
+                raise InputError(f"Cannot read {path}. Check its rights, and its disk.")
+            station.admit(part)
+            image = loaded.model._reader.open(part.content, path)
+        except TooLarge as error:
+            answer = station.refuse(part, str(error))
+        except Exception as error:  # Whatever a torn file does to a decoder.
+            if self._arrivals.postpone(arrival):
+                return
+            cause = str(error) if isinstance(error, InputError) else f"Cannot read it: {error}"
+            answer = station.refuse(part, cause)
+        else:
+            arrival.content = None
+            answer = station.inspect(part, loaded, image)
+        arrival.content = None
+        self._report({"file": path, **answer})
+
+    def _count_lost(self, path: str | None, arrived: float, cause: str) -> None:
+        part = Part(Path(path).stem if path else None, file=path, arrived=arrived)
+        self._report({"file": path, **self._station.refuse(part, cause)})

@@ -2,14 +2,16 @@
 
 import asyncio
 import json
-from collections.abc import AsyncIterator
+from collections import OrderedDict
+from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager
 from typing import Any
+from urllib.parse import parse_qsl
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse
 
-from coach_pipeline.contract.errors import InputError, TooLarge
+from coach_pipeline.contract.errors import InputError, TooLarge, unknown_name
 from coach_pipeline.serving.station import Answer, Busy, Part, Station
 
 MAX_PART_ID = 200
@@ -30,36 +32,99 @@ class Refused(Exception):
         self.response = Json(answer | {"error": answer["reason"]}, status, headers)
 
 
-@asynccontextmanager
-async def receiving(request: Request, station: Station, part: Part) -> AsyncIterator[bytes]:
-    """The body, and a place in the queue. What goes wrong in the block is logged as `part`."""
+class Intake:
+    """Takes requests in. An upload has no place in the queue until it is whole."""
+
+    def __init__(self, station: Station) -> None:
+        self._station = station
+        self._uploads = OrderedDict[
+            asyncio.Timeout, int
+        ]()  # Their bytes, the longest silent first.
+        self._max_bytes = station.limits.queue * station.limits.megabytes * 1e6
+        self._bytes = 0
+
+    @asynccontextmanager
+    async def receiving(self, request: Request, part: Part) -> AsyncIterator[bytes]:
+        """Give the body, and a place in the queue. A fault in the block is logged as `part`."""
+        try:
+            body = await self._read_body(request)
+            with self._station.queued():
+                yield body
+        except (Busy, InputError) as error:
+            status = 503 if isinstance(error, Busy) else 413 if isinstance(error, TooLarge) else 400
+            part.part_id = part.part_id and part.part_id[:MAX_PART_ID]
+            answer = await asyncio.to_thread(self._station.refuse, part, str(error))
+            raise Refused(status, answer) from None
+
+    async def _read_body(self, request: Request) -> bytes:
+        headers, limits = request.headers, self._station.limits
+        limits.require_bytes(int(headers.get("content-length", 0)))
+        chunks, size = [], 0
+        timeout = asyncio.timeout(_BODY_SECONDS)
+        try:
+            async with timeout:
+                self._uploads[timeout] = 0
+                async for chunk in request.stream():
+                    size += len(chunk)
+                    limits.require_bytes(size)
+                    chunks.append(chunk)
+                    self._count(timeout, len(chunk))
+        except (TimeoutError, ClientDisconnect):
+            if timeout not in self._uploads:
+                raise Busy("It stalled while other uploads needed room. Send it again.") from None
+            cause = f"The body did not arrive whole within {_BODY_SECONDS} seconds."
+            raise InputError(cause) from None
+        finally:
+            self._bytes -= self._uploads.pop(timeout, 0)
+        is_a_form = headers.get("content-type", "").startswith("multipart/")
+        if is_a_form or headers.get("content-encoding", "identity") != "identity":
+            raise InputError(
+                "Send the bytes themselves, not a form and not compressed: "
+                "curl --data-binary @FILE."
+            )
+        return b"".join(chunks)
+
+    def _count(self, upload: asyncio.Timeout, size: int) -> None:
+        """Add to an upload. If all of them take too much memory, end the longest silent."""
+        if upload not in self._uploads:
+            return
+        self._uploads[upload] += size
+        self._uploads.move_to_end(upload)
+        self._bytes += size
+        while self._bytes > self._max_bytes:
+            stalled = next(one for one, held in self._uploads.items() if held)
+            self._bytes -= self._uploads.pop(stalled)
+            if not stalled.expired():
+                stalled.reschedule(0)
+
+
+def read_query(request: Request) -> list[tuple[str, str]]:
+    """The names and values after the `?`, in order."""
+    query = request.scope["query_string"].decode("latin-1")
+    pairs = parse_qsl(query, keep_blank_values=True, encoding="latin-1")
+    return [(decode_text(name), decode_text(value)) for name, value in pairs]
+
+
+def decode_text(text: str) -> str:
+    """Read as UTF-8 what HTTP hands over as Latin-1, unless it is no UTF-8."""
     try:
-        with station.queued():
-            yield await _read_body(request, station)
-    except (Busy, InputError) as error:
-        status = 503 if isinstance(error, Busy) else 413 if isinstance(error, TooLarge) else 400
-        part.part_id = part.part_id and part.part_id[:MAX_PART_ID]
-        raise Refused(status, await asyncio.to_thread(station.refuse, part, str(error))) from None
+        return text.encode("latin-1").decode()
+    except UnicodeError:
+        return text
+
+
+def require_known_parameters(query: list[tuple[str, str]], known: Collection[str]) -> None:
+    """Refuse a parameter that would be ignored, as its caller expects it to have an effect."""
+    names = [name for name, _ in query]
+    for name in names:
+        if not known:
+            raise InputError(f"Unknown parameter {name[:80]!r}. This route takes none.")
+        if name not in known:
+            raise InputError(unknown_name("parameter", name[:80], known))
+        if names.count(name) > 1:
+            raise InputError(f"The parameter {name} is given more than once. Give it once.")
 
 
 def require_short_id(part_id: str | None) -> None:
     if part_id and len(part_id) > MAX_PART_ID:
         raise InputError(f"The part's id is over {MAX_PART_ID} characters. Shorten it.")
-
-
-async def _read_body(request: Request, station: Station) -> bytes:
-    headers, chunks, size = request.headers, [], 0
-    station.limits.require_bytes(int(headers.get("content-length", 0)))
-    try:
-        async with asyncio.timeout(_BODY_SECONDS):
-            async for chunk in request.stream():
-                station.limits.require_bytes(size := size + len(chunk))
-                chunks.append(chunk)
-    except (TimeoutError, ClientDisconnect):
-        raise InputError(f"The body did not arrive whole within {_BODY_SECONDS} seconds.") from None
-    is_a_form = headers.get("content-type", "").startswith("multipart/")
-    if is_a_form or headers.get("content-encoding", "identity") != "identity":
-        raise InputError(
-            "Send the bytes themselves, not a form and not compressed: curl --data-binary @FILE."
-        )
-    return b"".join(chunks)

@@ -40,7 +40,9 @@ class Monitor:
             "coach_inspection_seconds", "From an image's arrival to its verdict.", registry=registry
         )
         self._unlogged = prometheus.Counter(
-            "coach_unlogged_parts", "Parts that could not be logged.", registry=registry
+            "coach_unlogged_parts",
+            "Parts that could not be logged before their answer.",
+            registry=registry,
         )
         self._lock, self._numbers = threading.Lock(), count(1)
         self._latest = deque[_Shown](maxlen=_SHOWN)

@@ -5,13 +5,20 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
+from coach_pipeline.contract.errors import InputError
 from coach_pipeline.serving import tensors
-from coach_pipeline.serving.intake import Refused, receiving, require_short_id
+from coach_pipeline.serving.intake import (
+    Intake,
+    Refused,
+    read_query,
+    require_known_parameters,
+    require_short_id,
+)
 from coach_pipeline.serving.live_model import Loaded
 from coach_pipeline.serving.station import Part, Station
 
 
-def open_inference_routes(station: Station) -> APIRouter:
+def open_inference_routes(station: Station, intake: Intake) -> APIRouter:
     router = APIRouter(prefix="/v2", tags=["Open Inference Protocol"])
 
     def named(name: str, version: str | None) -> Loaded:
@@ -56,10 +63,13 @@ def open_inference_routes(station: Station) -> APIRouter:
     async def infer(request: Request, name: str, version: str | None = None) -> Response:
         """`image` holds image files as BYTES, or RGB pixels as UINT8. `id` is the part's."""
         loaded, whole, loop = named(name, version), Part(None), asyncio.get_running_loop()
-        async with receiving(request, station, whole) as body:
+        async with intake.receiving(request, whole) as body:
             length = request.headers.get(tensors.HEADER_LENGTH)
             asked = await asyncio.to_thread(tensors.parse_request, body, length)
             whole.part_id = asked.id
+            require_known_parameters(read_query(request), ())
+            if asked.model_name not in (None, name):
+                raise InputError(f"The body names another model. This server has only {name}.")
             require_short_id(asked.id)
             parts = [Part(asked.id, image, arrived=whole.arrived) for image in asked.images]
             for part in parts:

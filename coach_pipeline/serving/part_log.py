@@ -1,181 +1,208 @@
-"""The record of every part: `log.sqlite`, and the images that are kept beside it."""
+"""The record of every part. It carries on through locks, a full disk and its own deletion."""
 
-import json
+import shutil
 import sqlite3
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
 from itertools import count
 from pathlib import Path
-from typing import Any
 
-from coach_pipeline.contract.errors import ModelError, NewerFormat
+from coach_pipeline.contract.errors import ModelError
 from coach_pipeline.runtime.model_folder import log
+from coach_pipeline.serving.kept_images import KeptImages, Kind
+from coach_pipeline.serving.log_database import JudgedFile, LogDatabase, Record
+from coach_pipeline.serving.log_format import FILE_NAME
+from coach_pipeline.serving.waiting_rows import Entry, WaitingRows
 
-FILE_NAME = "log.sqlite"
-FORMAT_VERSION = 1
-# `start` and `stop` count the bytes of all images ever kept, so the size cap needs no sum.
-_SCHEMA = f"""
-BEGIN IMMEDIATE;
-CREATE TABLE IF NOT EXISTS parts (
-    id INTEGER PRIMARY KEY, time TEXT NOT NULL, part_id TEXT, image_sha256 TEXT,
-    verdict TEXT NOT NULL, score REAL, label TEXT, reason TEXT, model_version INTEGER,
-    model_sha256 TEXT, milliseconds REAL, file TEXT, file_stamp TEXT, UNIQUE (file, file_stamp)
-);
-CREATE INDEX IF NOT EXISTS by_part_id ON parts (part_id);
-CREATE INDEX IF NOT EXISTS by_image ON parts (image_sha256);
-CREATE TABLE IF NOT EXISTS images (
-    stop INTEGER PRIMARY KEY, start INTEGER NOT NULL,
-    part INTEGER NOT NULL UNIQUE, name TEXT NOT NULL
-);
-CREATE TABLE IF NOT EXISTS models (sha256 TEXT PRIMARY KEY, facts TEXT NOT NULL);
-CREATE TABLE IF NOT EXISTS drift (
-    id INTEGER PRIMARY KEY, time TEXT NOT NULL, model_version INTEGER, images INTEGER NOT NULL,
-    drifted INTEGER NOT NULL, score REAL, message TEXT NOT NULL
-);
-PRAGMA user_version = {FORMAT_VERSION};
-COMMIT;
-"""
-_COLUMNS = (
-    "time part_id image_sha256 verdict score label reason model_version model_sha256 "
-    "milliseconds file file_stamp"
-)
-_INSERT = (
-    f"INSERT INTO parts ({_COLUMNS.replace(' ', ', ')}) VALUES (:{_COLUMNS.replace(' ', ', :')})"
-)
-_BLOCK = 4096  # The least that a file takes of a disk.
-_BUSY_SECONDS, _RETRY_SECONDS, _REPEAT_SECONDS = 1, 1, 60
+_UPKEEP_SECONDS, _REPEAT_SECONDS, _LOSS_SECONDS = 0.5, 60, 3600
+_LOW_BYTES, _LOW_SHARE = 2 * 10**9, 0.1  # A disk is nearly full when under both are free.
 _FAILURES = (OSError, sqlite3.Error, ModelError)
+
+
+@dataclass(frozen=True)
+class Retention:
+    log_bytes: int
+    image_bytes: int
+    keep_every: int  # One ok image in so many outlasts the others. With 0, none is kept.
 
 
 class PartLog:
     """Safe from threads, and from several servers. Writing to it never raises."""
 
-    def __init__(self, folder: Path, max_bytes: int, keep_every: int) -> None:
-        self.folder, self._max_bytes, self._keep_every = folder, max_bytes, keep_every
-        self.error: str | None = None  # Why the last write failed.
+    def __init__(self, folder: Path, retention: Retention) -> None:
+        self.folder, self._retention = folder, retention
+        self.waiting = WaitingRows()
+        self._images = KeptImages(folder / "images", retention.image_bytes)
         self._lock, self._passed = threading.Lock(), count()
-        self._database: sqlite3.Connection | None = None
-        self._model: str | None = None  # The last one whose facts were written.
-        self._failed_at = self._said_at = float("-inf")
-        self.has_file("", "")  # So that a log that cannot be opened is heard of at the start.
+        self._database: LogDatabase | None = None
+        self._row_error: str | None = None
+        self._image_error: str | None = None
+        self._low_space: str | None = None
+        self._loss, self._loss_until = "", 0.0
+        self._said_at: dict[str, float] = {}
+        self._has_removed_rows = False
+        try:
+            self.waiting.restore(folder)
+        except (OSError, ValueError, TypeError) as error:
+            self._report_loss(f"A waiting-*.json in {folder} cannot be read: {error}. Remove it.")
+        self._catch_up()
 
-    def add(
-        self,
-        row: Mapping[str, Any],
-        model: Mapping[str, Any],
-        image: bytes,
-        suffix: str,
-        is_novel: bool = False,
-    ) -> bool:
-        """Whether the row was written. Once it is, it outlives a killed server."""
-        with self._lock:
-            if time.monotonic() < self._failed_at + _RETRY_SECONDS:
-                return False
-            values = {name: storable(row.get(name)) for name in _COLUMNS.split()}
-            try:
-                with self._open() as database:
-                    if self._model != model["sha256"]:
-                        facts = model["sha256"], json.dumps(model)
-                        database.execute("INSERT OR IGNORE INTO models VALUES (?, ?)", facts)
-                    part = database.execute(_INSERT, values).lastrowid
-            except sqlite3.IntegrityError:
-                return True  # Another server that watches the same folder was first.
-            except _FAILURES as error:
-                self._fail("Parts are NOT being logged", error)
-                return False
-            self._model, self.error = model["sha256"], None
-            if image and self._is_kept(row["verdict"], is_novel):
-                try:
-                    self._keep(part, f"{part}-{row['verdict']}{suffix}", image)
-                except _FAILURES as error:
-                    self._say("Images are NOT being kept", error)
+    @property
+    def problems(self) -> list[str]:
+        loss = self._loss if time.monotonic() < self._loss_until else None
+        return [one for one in (self._row_error, self._image_error, loss, self._low_space) if one]
+
+    def add(self, record: Record, image: bytes, suffix: str, is_novel: bool = False) -> bool:
+        """Return whether the row is written, and so outlives a killed server. If not, it waits."""
+        kind = self._kind(record.part["verdict"], is_novel) if image else None
+        entry = Entry(record, kind, image if kind else b"", suffix)
+        if not (self._row_error or self.waiting) and self._write(entry):
             return True
+        if not self.waiting.add(entry):
+            self._report_loss(f"Rows are lost: too many have waited for the log in {self.folder}.")
+        return False
 
-    def add_drift(self, row: Mapping[str, Any]) -> None:
-        names = "time, model_version, images, drifted, score, message"
-        with self._lock:
-            try:
-                with self._open() as database:
-                    query = f"INSERT INTO drift ({names}) VALUES (:{names.replace(', ', ', :')})"
-                    database.execute(query, dict(row))
-            except _FAILURES as error:
-                self._fail("Parts are NOT being logged", error)
+    def find_file(self, file: str) -> JudgedFile | None:
+        """What was last judged under that watched path, as far as the log can tell."""
+        with self._lock, suppress(*_FAILURES):
+            return self._database.find_file(file) if self._database else None
+        return None
 
-    def has_file(self, file: str, stamp: str) -> bool:
-        with self._lock:
-            try:
-                query = "SELECT 1 FROM parts WHERE file = ? AND file_stamp = ?"
-                return bool(self._open().execute(query, (storable(file), stamp)).fetchall())
-            except _FAILURES as error:
-                self._fail("Parts are NOT being logged", error)
-                return False
+    def put_file(self, file: str, judged: JudgedFile) -> None:
+        """Note that a file needs no verdict, as it had one under another stamp or folder."""
+        if not self._row_error:
+            with self._writing():
+                self._open().put_file(file, judged)
+
+    def latest_frames(self, count: int) -> list[tuple[str, str | None]]:
+        with self._lock, suppress(*_FAILURES):
+            return self._database.latest_frames(count) if self._database else []
+        return []
+
+    def maintain(self, stop: threading.Event) -> None:
+        """Write the rows that wait, and keep the log under its cap, until `stop`."""
+        while not stop.wait(_UPKEEP_SECONDS):
+            self._catch_up()
+            while not self._row_error and self._remove_oldest():
+                if stop.wait(0.01):  # So that parts get their turn.
+                    return
 
     def close(self) -> None:
-        with self._lock:
-            if self._database:
-                self._database.close()
-                self._database = None
-
-    def _open(self) -> sqlite3.Connection:
-        if not self._database:
-            (self.folder / "images").mkdir(parents=True, exist_ok=True)
-            path = self.folder / FILE_NAME
-            self._database = sqlite3.connect(path, _BUSY_SECONDS, check_same_thread=False)
-            require_known_version(self._database, path)
-            # A commit then waits for no disk. A power cut can lose the last ones, but not the log.
-            self._database.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;")
-            self._database.executescript(_SCHEMA)
-        return self._database
-
-    def _is_kept(self, verdict: str, is_novel: bool) -> bool:
-        every = self._keep_every
-        return verdict != "ok" or (every > 0 and (next(self._passed) % every == 0 or is_novel))
-
-    def _keep(self, part: int | None, name: str, image: bytes) -> None:
-        """The oldest make room. Each is listed before it is written, so none is ever left over."""
-        if (size := -(-len(image) // _BLOCK) * _BLOCK) > self._max_bytes:
-            return
-        with self._open() as database:
-            stop = database.execute(
-                "INSERT INTO images SELECT IFNULL(MAX(stop), 0) + ?, IFNULL(MAX(stop), 0), ?, ? "
-                "FROM images",
-                (size, part, name),
-            ).lastrowid
-            oldest = (stop or 0) - self._max_bytes
-            too_old = (
-                "FROM images WHERE stop <= (SELECT start FROM images WHERE stop > ?1 AND "
-                "start >= ?1 ORDER BY stop LIMIT 1)"
-            )
-            for (old,) in database.execute(f"SELECT name {too_old}", [oldest]).fetchall():
-                (self.folder / "images" / Path(old).name).unlink(missing_ok=True)
-            database.execute(f"DELETE {too_old}", [oldest])
-        path = self.folder / "images" / name
-        try:
-            path.write_bytes(image)
-        except OSError:
-            path.unlink(missing_ok=True)
-            raise
-
-    def _fail(self, what: str, error: Exception) -> None:
+        """Write the rows that wait, or else leave them for the next start."""
+        if self.waiting:
+            self._catch_up()
+        if self.waiting:
+            try:
+                path = self.waiting.save(self.folder)
+                log.warning("%d rows wait in %s for the next start.", len(self.waiting), path)
+            except OSError as error:
+                log.error("%d rows that waited are lost: %s.", len(self.waiting), error)
         if self._database:
             self._database.close()
-        self._database, self._model, self._failed_at = None, None, time.monotonic()
-        self._say(what, error)
 
-    def _say(self, what: str, error: Exception) -> None:
-        self.error = f"{what} in {self.folder}: {error}. Free some space, or check the folder."
-        if time.monotonic() > self._said_at + _REPEAT_SECONDS:
-            self._said_at = time.monotonic()
-            log.error(self.error)
+    def _kind(self, verdict: Kind, is_novel: bool) -> Kind | None:
+        if verdict != "ok":
+            return verdict
+        if not self._retention.keep_every:
+            return None
+        if next(self._passed) % self._retention.keep_every == 0 or is_novel:
+            return "ok"
+        return None if self._low_space else "recent"
 
+    def _catch_up(self) -> None:
+        with self._writing():
+            self._open()
+            if not self.waiting:
+                self._row_error = None
+        while self.waiting and self._write(self.waiting.first()):
+            self.waiting.remove_first()
+        self._check_space()
 
-def require_known_version(database: sqlite3.Connection, path: Path) -> None:
-    ((version,),) = database.execute("PRAGMA user_version")
-    if version > FORMAT_VERSION:
-        raise NewerFormat(path, version, FORMAT_VERSION)
+    def _write(self, entry: Entry) -> bool:
+        with self._writing():
+            database = self._open()
+            part = database.add(entry.record)
+            self._row_error = None
+            if part and entry.kind:
+                self._keep_image(database, part, entry.kind, entry)
+            return True
+        return False
 
+    def _keep_image(self, database: LogDatabase, part: int, kind: Kind, entry: Entry) -> None:
+        try:
+            self._images.add(database.connection, part, kind, entry.image, entry.suffix)
+            self._image_error = None
+        except _FAILURES as error:
+            self._image_error = self._explain("Images are NOT being kept", error)
 
-def storable(value: Any) -> Any:
-    """A file's name need not be UTF-8."""
-    return value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value
+    def _remove_oldest(self) -> bool:
+        with self._writing():
+            has_removed = self._open().remove_oldest(self._retention.log_bytes)
+            if has_removed and not self._has_removed_rows:
+                self._has_removed_rows = True
+                log.warning(
+                    "The log in %s has reached --max-log-gb, so its oldest rows are being removed.",
+                    self.folder,
+                )
+            return has_removed
+        return False
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        """Hold the lock. A failure ends the block, and becomes a problem."""
+        with self._lock:
+            try:
+                yield
+            except _FAILURES as error:
+                self._row_error = self._explain("Parts are NOT being logged", error)
+
+    def _open(self) -> LogDatabase:
+        if self._database and not self._database.is_in_place:
+            self._database.abandon()
+            self._database = None
+            self._report_loss(
+                f"The log in {self.folder} was deleted or moved at {datetime.now(UTC):%H:%M} UTC, "
+                "and a new one takes its place. To trace earlier parts, find the old one or a "
+                "backup, and give it to `coach trace --log`."
+            )
+        if not self._database:
+            self._database = LogDatabase(self.folder / FILE_NAME, self._images)
+        return self._database
+
+    def _check_space(self) -> None:
+        try:
+            disk = shutil.disk_usage(self.folder)
+        except OSError:
+            return  # Then the log cannot be written either, which is reported.
+        if disk.free >= min(_LOW_BYTES, _LOW_SHARE * disk.total):
+            self._low_space = None
+            return
+        self._low_space = (
+            f"The disk of {self.folder} is nearly full, with {disk.free / 1e6:,.0f} MB free. "
+            "Free some space, or lower --keep-gb."
+        )
+        self._say("space", self._low_space)
+
+    def _report_loss(self, message: str) -> None:
+        """Make it a problem for an hour, as nothing that happens later undoes it."""
+        self._loss, self._loss_until = message, time.monotonic() + _LOSS_SECONDS
+        self._say("loss", message)
+
+    def _explain(self, what: str, error: Exception) -> str:
+        fix = "Free some space, or check the folder."
+        if getattr(error, "sqlite_errorname", "").startswith("SQLITE_BUSY"):
+            fix = "Close the program that is writing to it."
+        message = f"{what} in {self.folder}: {error}. {fix}"
+        self._say(what, message)
+        return message
+
+    def _say(self, topic: str, message: str) -> None:
+        """Print it, at most once a minute for each topic."""
+        now = time.monotonic()
+        if topic not in self._said_at or now > self._said_at[topic] + _REPEAT_SECONDS:
+            self._said_at[topic] = now
+            log.error(message)

@@ -16,6 +16,8 @@ from coach_pipeline.serving.station import Station
 _SHUTDOWN_SECONDS = 10
 _KEEP_ALIVE_SECONDS = 300  # A line's client is often idle for longer than uvicorn's 5.
 
+Chore = Callable[[threading.Event], None]  # It runs until the event is set.
+
 
 def reserve(host: str, port: int, token: str | None) -> socket.socket:
     """Before the model is loaded, so that a mistake shows at once. It does not listen yet."""
@@ -42,7 +44,8 @@ def run(
     station: Station,
     listener: socket.socket,
     token: str | None,
-    chores: Sequence[Callable[[threading.Event], None]],
+    chores: Sequence[Chore],
+    on_ready: Callable[[], None],
 ) -> None:
     """Until SIGINT or SIGTERM. Requests that have begun are answered."""
     config = uvicorn.Config(
@@ -55,7 +58,7 @@ def run(
     )
     server, stop = uvicorn.Server(config), threading.Event()
 
-    def do(chore: Callable[[threading.Event], None]) -> None:
+    def do(chore: Chore) -> None:
         try:
             chore(stop)
         finally:  # A server that no longer watches must not look well.
@@ -65,6 +68,8 @@ def run(
         running = [pool.submit(do, chore) for chore in chores]
         try:
             with suppress(KeyboardInterrupt):
+                listener.listen()
+                on_ready()
                 server.run([listener])
         finally:
             stop.set()

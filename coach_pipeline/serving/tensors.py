@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 from PIL import Image
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from coach_pipeline.contract.errors import InputError, TooLarge, unknown_name
 from coach_pipeline.serving.station import Answer
@@ -26,13 +26,19 @@ OUTPUTS = dict.fromkeys(("verdict", "score", "label", "reason", "result"), "BYTE
 _LENGTH = struct.Struct("<I")
 
 
-class _Parameters(BaseModel):
+class _Message(BaseModel):
+    # A field that is ignored, such as a deadline or a camera, would mislead its sender.
+    model_config = ConfigDict(extra="forbid", protected_namespaces=())
+
+
+class _Parameters(_Message):
     binary_data_size: Annotated[int, Field(ge=0)] | None = None
     binary_data: bool | None = None
     binary_data_output: bool = False
+    content_type: str | None = None  # MLServer's clients send it. `datatype` says enough.
 
 
-class _Input(BaseModel):
+class _Input(_Message):
     name: str
     shape: list[Annotated[int, Field(ge=1)]] = Field(max_length=4)
     datatype: Literal["BYTES", "UINT8"]
@@ -40,13 +46,14 @@ class _Input(BaseModel):
     parameters: _Parameters = _Parameters()
 
 
-class _Output(BaseModel):
+class _Output(_Message):
     name: str
     parameters: _Parameters = _Parameters()
 
 
-class _Request(BaseModel):
+class _Request(_Message):
     id: str | None = None
+    model_name: str | None = None  # KServe's client repeats it here.
     inputs: list[_Input] = Field(min_length=1, max_length=1)
     outputs: list[_Output] | None = None
     parameters: _Parameters = _Parameters()
@@ -55,6 +62,7 @@ class _Request(BaseModel):
 @dataclass(frozen=True)
 class Inference:
     id: str | None
+    model_name: str | None
     images: list[bytes]  # Each an image file's content.
     outputs: dict[str, bool]  # Whether each is wanted in binary.
 
@@ -74,7 +82,7 @@ def parse_request(body: bytes, header_length: str | None) -> Inference:
     except ValidationError as error:
         fault = error.errors()[0]
         where = ".".join(map(str, fault["loc"])) or "the body"
-        raise InputError(f"Bad request: {where}: {fault['msg']}.") from None
+        raise InputError(f"Bad request: {where:.200}: {fault['msg']}.") from None
     except (ValueError, TypeError, OverflowError, struct.error) as error:
         raise InputError(f"Bad request: {error!s:.200}.") from None
     outputs = {}
@@ -83,7 +91,7 @@ def parse_request(body: bytes, header_length: str | None) -> Inference:
             raise InputError(unknown_name("output", one.name[:80], OUTPUTS))
         own = one.parameters.binary_data
         outputs[one.name] = request.parameters.binary_data_output if own is None else own
-    return Inference(request.id, images, outputs)
+    return Inference(request.id, request.model_name, images, outputs)
 
 
 def _files(tensor: _Input, binary: bytes) -> list[bytes]:

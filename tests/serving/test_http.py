@@ -2,11 +2,12 @@
 
 import base64
 import hashlib
-import io
 import json
+import select
 import shutil
 import socket
 from contextlib import ExitStack
+from urllib.parse import quote
 
 import numpy as np
 import pytest
@@ -18,15 +19,11 @@ from tritonclient.utils import InferenceServerException
 
 from benchmarks.line import Server
 from coach_pipeline import load_model
+from tests.serving.support import metric, paused, saved, soon
 from tests.stored import RELEASE, unpack
-from tests.support.helpers import coach, wait_until
+from tests.support.helpers import coach
 
 QUEUE = 3
-
-
-def saved(image, kind="PNG"):
-    image.save(file := io.BytesIO(), kind)
-    return file.getvalue()
 
 
 @pytest.fixture(scope="module")
@@ -95,18 +92,64 @@ def test_what_is_past_a_limit_is_refused_and_logged(server, photo):
         assert server.logged("reason")[-1] == (answer["reason"],)
 
 
-def test_a_full_queue_is_refused_until_it_has_room(server, photo):
+def test_a_parameter_that_would_be_ignored_is_refused_and_logged(server, photo):
+    data = [base64.b64encode(photo.read_bytes()).decode()]
+    request = {"inputs": [{"name": "image", "shape": [1], "datatype": "BYTES", "data": data}]}
+    infer = "/v2/models/parts/infer"
+    for path, fields, words in (
+        ("/inspect?model=other", None, "Unknown parameter 'model'"),
+        ("/inspect?part_id=1&camera=", None, "Unknown parameter 'camera'"),
+        ("/inspect?partid=1", None, "Did you mean 'part_id'"),
+        ("/inspect?part_id=1&part_id=2", None, "more than once"),
+        ("/inspect?by_hand=perhaps", None, "true or false"),
+        (f"{infer}?deadline_ms=5", {}, "Unknown parameter 'deadline_ms'"),
+        (infer, {"parameters": {"timeout": 5}}, "parameters.timeout"),
+        (infer, {"model_name": "other"}, "has only parts"),
+    ):
+        body = photo.read_bytes() if fields is None else json.dumps(request | fields)
+        status, answer = server.ask(path, body)
+        assert (status, answer["verdict"], words in answer["reason"]) == (400, "error", True)
+        assert server.logged("reason")[-1] == (answer["reason"],)
+    assert server.ask(infer, json.dumps(request | {"model_name": "parts"}))[0] == 200
+
+
+def test_a_part_id_is_the_same_in_the_header_and_in_the_query(server, photo):
+    for part_id, encoding in (("Gehäuse-零件", "utf-8"), ("Größe 5%", "latin-1")):
+        given = part_id.encode(encoding)
+        server.ask("/inspect", photo.read_bytes(), x_part_id=given)
+        server.ask(f"/inspect?part_id={quote(given)}", photo.read_bytes())
+        assert server.logged("part_id")[-2:] == [(part_id,)] * 2
+        found = json.loads(coach("trace", part_id, "--log", server.folder, "--json").stdout)
+        assert len(found["inspections"]) == 2
+
+
+def upload(stack, server, length, sent):
+    """Begin a request, with `sent` of its body."""
+    connection = stack.enter_context(socket.create_connection(("127.0.0.1", server.port), 60))
+    head = f"POST /inspect HTTP/1.1\r\nHost: localhost\r\nContent-Length: {length}\r\n\r\n"
+    connection.sendall(head.encode() + sent)
+    return connection
+
+
+def test_stalled_uploads_take_no_place_and_only_so_much_memory(server, photo):
     with ExitStack() as stack:
-        for _ in range(QUEUE):
-            stalled = stack.enter_context(socket.create_connection(("127.0.0.1", server.port)))
-            stalled.sendall(
-                b"POST /inspect HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n"
-            )
-        wait_until(lambda: b"coach_queue 3" in server.ask("/metrics")[1])
-        status, answer = server.ask("/inspect", photo.read_bytes())
-        assert (status, answer["verdict"]) == (503, "error")
-    wait_until(lambda: b"coach_queue 0" in server.ask("/metrics")[1])
-    assert server.ask("/inspect", photo.read_bytes())[0] == 200
+        stalled = [upload(stack, server, 10**6, bytes(900_000)) for _ in range(QUEUE + 1)]
+        (ended,), _, _ = select.select(stalled, [], [], 20)
+        assert ended.recv(12) == b"HTTP/1.1 503"
+        assert metric(server, "coach_queue") == 0
+        assert server.ask("/inspect", photo.read_bytes())[0] == 200
+        rows = len(server.logged("id"))
+    soon(lambda: len(server.logged("id")) == rows + QUEUE)
+
+
+def test_a_full_queue_is_refused_until_it_has_room(server, photo):
+    body = photo.read_bytes()
+    with ExitStack() as stack:
+        with paused(server):  # So that all are whole before the first is judged.
+            sent = [upload(stack, server, len(body), body) for _ in range(4 * QUEUE)]
+        statuses = {connection.recv(12)[-3:] for connection in sent}
+    assert statuses == {b"200", b"503"}
+    assert server.ask("/inspect", body)[0] == 200
 
 
 def test_metrics_health_and_openapi(server, photo):
@@ -191,7 +234,8 @@ def test_the_page_shows_a_dropped_part_on_a_phone(server, photo):
             page.on(event, lambda what: trouble.append(str(what)))
         page.goto(server.url)
         expect(page.locator("h1")).to_have_text("parts, version 1")
-        page.evaluate(drop, [name, list(photo.read_bytes())])
+        with page.expect_request(lambda request: "by_hand=true" in request.url):
+            page.evaluate(drop, [name, list(photo.read_bytes())])
         expect(page.locator("#answer")).to_contain_text(f"{name}: nok", timeout=30_000)
         expect(page.locator("figure").first).to_contain_text(name)
         expect(page.locator("figure img").first).to_have_js_property("naturalWidth", 560)

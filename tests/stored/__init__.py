@@ -10,6 +10,8 @@ SAMPLES = sorted(Path(__file__).parent.glob("manifest-*.tar.xz"))
 RELEASE = Path(__file__).with_name("release-37e6f2b.tar.xz")
 # An `anomaly` and a `classifier` version, a log, a mark, a drift alarm, label sets and a batch.
 LINE = Path(__file__).with_name("line-a04d4c9.tar.xz")
+# Only a log, in version 2: a part by HTTP, a retry, a repeat, a faulty part and a watched file.
+LOG_2 = Path(__file__).with_name("log-2.tar.xz")
 
 
 def unpack(sample, home):
