@@ -12,6 +12,8 @@ RELEASE = Path(__file__).with_name("release-37e6f2b.tar.xz")
 LINE = Path(__file__).with_name("line-a04d4c9.tar.xz")
 # Single files, each named for its format and version.
 FORMATS = Path(__file__).with_name("formats")
+# Only a log, in version 2: a part by HTTP, a retry, a repeat, a faulty part and a watched file.
+LOG_2 = Path(__file__).with_name("log-2.tar.xz")
 
 
 def unpack(sample, home):
