@@ -31,9 +31,11 @@ from coach_pipeline.execution.run_folder import (
 from coach_pipeline.execution.runners import Runner, choose_runner
 from coach_pipeline.pipeline.active_run import ActiveRun
 from coach_pipeline.recipes.base import AnyRecipe
+from coach_pipeline.recipes.flips import choice as flips
 from coach_pipeline.reporting.curves import Curves
 from coach_pipeline.runtime.devices import Device, usable_cores
 from coach_pipeline.tasks.base import Dataset
+from coach_pipeline.tasks.detection.dataset import ImageDataset
 
 _MAX_MOUNTS = 32
 
@@ -133,11 +135,13 @@ def make_plan(
     runner = choose_runner(recipe, context, device, emit)
     if base is None and recipe.base_model:  # A pinned image may have the weights inside.
         base = runner.baked_base or base_weights.resolve(recipe.base_model, emit)
+    run = Run(Path(context.run_dir))
+    stated = _stated(params, runner, run)
     job = Job(
         recipe=recipe.name,
         trainer=recipe.image.entry_point,
         steps=["train"],
-        params=_stated(params, runner, Run(Path(context.run_dir))),
+        params=stated | _open_flips(stated, dataset, run, emit),
         cache_gb=context.cache_gb,
         live=dict(params.live),
         processes=_processes(recipe, context, device),
@@ -176,6 +180,18 @@ def _stated(params: Params, runner: Runner, run: Run) -> dict[str, Any]:
         given = params.model_dump(exclude_unset=True)
         return params.of_job(given).model_dump(mode="json", exclude=added)
     return params.model_dump(mode="json")
+
+
+def _open_flips(
+    params: dict[str, Any], dataset: Dataset, run: Run, emit: Listener
+) -> dict[str, bool]:
+    """Return the flips that `params` leave open: as the run began, or chosen from the data."""
+    names = [name for name in flips.PARAMETERS if params.get(name, False) is None]
+    began_with = run.job().params if run.has(files.JOB) else {}
+    kept = {name: began_with[name] for name in names if name in began_with}
+    if not isinstance(dataset, ImageDataset):
+        return dict.fromkeys(names, False) | kept
+    return kept | flips.choose_flips(dataset._labels.splits["train"], params | kept, emit)
 
 
 def _shaped_like(earlier: Job, params: Params) -> Params:

@@ -60,7 +60,8 @@ def test_in_every_view_the_box_and_the_mask_lie_on_the_object(tmp_path, size):
     Image.fromarray(mask).save(path := tmp_path / "a.png")
     sample = sample_of(size, Annotation(0, (5, 20, 30, 40), mask=encode_mask(mask)), path=path)
     plan = make_plan(Split(category_ids=[1], samples=[sample]), CompactParams())
-    cropper = Cropper(plan, CompactParams(), ArrayStore(tmp_path, 0, print), path.parents[-1])
+    params = CompactParams(horizontal_flips=True, vertical_flips=True)
+    cropper = Cropper(plan, params, ArrayStore(tmp_path, 0, print), path.parents[-1])
     crops = [cropper.crop(sample, *sample.annotations, np.random.default_rng(n)) for n in range(20)]
     shown = [crop for crop in crops if len(crop.boxes)]
     assert len(shown) >= 15

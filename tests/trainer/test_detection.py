@@ -67,7 +67,8 @@ def test_boxes_and_masks_follow_their_pixels_into_every_view(index):
     sample = Sample(
         1, "", "", "ab" * 32, 200, 100, (*objects, Annotation(1, (1, 1, 90, 90), crowd=True))
     )
-    view = training_view(sample, (0, 0, 200, 100), index, OwlVitParams())
+    params = OwlVitParams(horizontal_flips=True, vertical_flips=True)
+    view = training_view(sample, (0, 0, 200, 100), index, params)
     seen, target = (
         view.of_image(Image.fromarray(mask)),
         view.target(sample, 50),

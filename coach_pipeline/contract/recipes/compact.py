@@ -43,8 +43,8 @@ class CompactParams(Params):
     tile_size: TileSize = None
     tile_overlap: TileOverlap = 0.2
     masks: bool = Field(default=True, description="Learn masks too, if the labels have them.")
-    vertical_flips: VerticalFlips = True
-    horizontal_flips: HorizontalFlips = True
+    vertical_flips: VerticalFlips = None
+    horizontal_flips: HorizontalFlips = None
     precisions: Precisions = None
     batch_size: BatchSize = 4
     learning_rate: LearningRate = 3e-3

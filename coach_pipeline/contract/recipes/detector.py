@@ -18,10 +18,10 @@ Views = Annotated[
     ),
 ]
 VerticalFlips = Annotated[
-    bool, Field(description="Let views be upside down. Turn off where up matters.")
+    bool | None, Field(description="Let views be upside down. By default, chosen from the data.")
 ]
 HorizontalFlips = Annotated[
-    bool, Field(description="Let views be mirrored. Turn off where left and right matter.")
+    bool | None, Field(description="Let views be mirrored. By default, chosen from the data.")
 ]
 TileSize = Annotated[
     Annotated[int, Field(ge=64)] | None,
@@ -54,8 +54,8 @@ class DetectorParams(Params):
     )
     negative_prompts: Negatives = 3
     views: Views = 1
-    vertical_flips: VerticalFlips = True
-    horizontal_flips: HorizontalFlips = True
+    vertical_flips: VerticalFlips = None
+    horizontal_flips: HorizontalFlips = None
     warm_epochs: Annotated[int, Field(ge=1)] | None = Field(
         default=None, description="In place of `num_epochs`, when starting from a tuned model."
     )

@@ -45,7 +45,8 @@ class Refiner(nn.Module):
 
     def __init__(self, params: DetectorParams, crops: int) -> None:
         super().__init__()
-        self._crops, self._flips = crops, (params.horizontal_flips, params.vertical_flips)
+        self._crops = crops
+        self._flips = bool(params.horizontal_flips), bool(params.vertical_flips)
         self.body = nn.Sequential(
             *_convolution(3, _WIDTH, 2),
             *_convolution(_WIDTH, 2 * _WIDTH, 2),

@@ -91,6 +91,6 @@ def training_view(sample: Sample, tile: Tile, index: int, params: DetectorParams
     left, top = (tile[:2] + random.integers(0, full - size, endpoint=True)).tolist()
     return View(
         (left, top, left + int(size[0]), top + int(size[1])),
-        mirrored=params.horizontal_flips and bool(index & 1),
-        upside_down=params.vertical_flips and bool(index & 2),
+        mirrored=bool(params.horizontal_flips and index & 1),
+        upside_down=bool(params.vertical_flips and index & 2),
     )

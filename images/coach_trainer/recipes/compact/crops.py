@@ -45,7 +45,7 @@ class Cropper:
         self, plan: Plan, params: CompactParams, store: ArrayStore, host_root: Path
     ) -> None:
         self._plan, self._store, self._host_root = plan, store, host_root
-        self._may_flip = np.array([params.horizontal_flips, params.vertical_flips])
+        self._may_flip = np.array([params.horizontal_flips, params.vertical_flips], bool)
         self._size = np.array(plan.crop_wh)
 
     def crop(self, sample: Sample, focus: Annotation | None, rng: np.random.Generator) -> Crop:

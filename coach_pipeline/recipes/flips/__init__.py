@@ -1,0 +1,1 @@
+"""Chooses from the training images whether a detector may learn from flipped ones."""
