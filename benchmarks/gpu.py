@@ -61,7 +61,7 @@ def recipe(name: str, device: str, out: Path, quick: bool) -> Iterator[Finding]:
 
     # With `auto`, an ONNX Runtime without CUDA still checks the export, on the CPU.
     placement = Placement(runner="local", device="auto" if device == "cuda" else "cpu")
-    epochs = {} if quick else {"num_epochs": EPOCHS}
+    epochs = {} if quick or name in _FITTED else {"num_epochs": EPOCHS}
     yield from Rehearsal(name, out / name, placement, ignore, **epochs).findings()
     for variant, params in {} if quick or name in _FITTED else VARIANTS.items():
         rehearsal = Rehearsal(name, out / f"{name}-{variant}", placement, ignore, **epochs | params)

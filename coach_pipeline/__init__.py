@@ -10,7 +10,7 @@ _PUBLIC = {
     "contract.errors": "CoachError DatasetError InputError ModelError SettingsError SetupError "
     "TrainingError",
     "contract.events": "Controlled Epoch Event Finished Step",
-    "contract.params": "Params",
+    "contract.params": "BaseParams Params",
     "contract.recipes.compact": "CompactParams",
     "contract.recipes.owlvit": "OwlVitParams",
     "contract.recipes.patches": "PatchParams",

@@ -10,6 +10,7 @@ from coach_pipeline.contract.events import Epoch as Epoch
 from coach_pipeline.contract.events import Event as Event
 from coach_pipeline.contract.events import Finished as Finished
 from coach_pipeline.contract.events import Step as Step
+from coach_pipeline.contract.params import BaseParams as BaseParams
 from coach_pipeline.contract.params import Params as Params
 from coach_pipeline.contract.recipes.compact import CompactParams as CompactParams
 from coach_pipeline.contract.recipes.owlvit import OwlVitParams as OwlVitParams

@@ -9,7 +9,7 @@ import click
 
 from coach_pipeline.datasets.index.archives import is_archive, unpack
 from coach_pipeline.home.layout import Home
-from coach_pipeline.home.settings import Layer, Settings, read_layer
+from coach_pipeline.home.settings import Layer, Settings, merge_params, read_layer
 from coach_pipeline.pipeline.project import Project
 
 _LISTS = ("ignore", "good_classes", "unrelated_prompts", "allow")
@@ -54,5 +54,7 @@ def check_overrides(home: Home, name: str, given: dict[str, Any]) -> dict[str, A
     """The same values with their proper types, as Dagster's run config needs them."""
     layer = Layer("--set", given)
     settings = layer.check(Settings, given).model_dump(mode="json", exclude_unset=True)
-    params = layer.check(Project(home, name, settings).recipe.params_type, given["params"])
+    recipe = Project(home, name, settings).recipe
+    typed = Layer(layer.origin, {"params": given["params"]})
+    params = merge_params([typed], recipe.params_type, recipe.name)
     return settings | {"params": params.model_dump(mode="json", exclude_unset=True)}

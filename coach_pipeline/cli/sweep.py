@@ -62,15 +62,16 @@ def sweep(
     from coach_pipeline.cli.progress import display
     from coach_pipeline.cli.tables import table
     from coach_pipeline.cli.train import describe_result, prepare
-    from coach_pipeline.contract.recipes.patches import PatchParams
+    from coach_pipeline.contract.params import Params
     from coach_pipeline.home.layout import Home
 
     if not folder.exists() and str(folder) in Home().dataset_names():
         folder = Home().source(str(folder))
     project, overrides, services = prepare(folder, model, assignments)
-    if isinstance(project.params(), PatchParams):
+    params = project.params()
+    if not isinstance(params, Params):
         raise SettingsError(f"{project.recipe.name} has no loop to tune. Use `coach train`.")
-    ranges = parse_ranges(texts, project.recipe.params_type) or default_ranges(project.params())
+    ranges = parse_ranges(texts, type(params)) or default_ranges(params)
     at_once = _at_once(services, jobs)
 
     from coach_pipeline.defs.instance import open_instance
@@ -80,7 +81,7 @@ def sweep(
     with open_instance(project.home) as instance:
         trials = Trials(project.home, instance, project.name, overrides)
         say(f"Sweep {trials.id}: up to {count} trials of {', '.join(ranges)}, {at_once} at a time.")
-        search = Search(ranges, project.params(), seed, trials.train, _tell)
+        search = Search(ranges, params, seed, trials.train, _tell)
         winner = search.run(count, at_once)
         say(f"Trial {winner.number} is the best.")
         with display() as show:

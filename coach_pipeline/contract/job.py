@@ -1,10 +1,11 @@
 """The trainer's orders."""
 
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field, model_validator
 
 from coach_pipeline.contract import files
+from coach_pipeline.contract.params import without_loop_params
 from coach_pipeline.contract.stored import Stored
 
 CACHE_GB = 20.0
@@ -48,6 +49,11 @@ class Job(Stored):
         return files.JOB if "train" in self.steps else files.EXPORT_JOB
 
     @property
+    def has_loop(self) -> bool:
+        """Whether it trains in steps, and is not fitted in one go."""
+        return "num_epochs" in self.params
+
+    @property
     def params_in_effect(self) -> dict[str, Any]:
         """A warm start may take fewer epochs."""
         epochs = self.initial_sha256 and self.params.get("warm_epochs")
@@ -59,3 +65,10 @@ class Job(Stored):
         if isinstance(values, dict) and isinstance(base := values.get("base"), dict):
             return {"initial_sha256": base.get("initial_sha256"), **values}
         return values
+
+    @model_validator(mode="after")
+    def _drop_unused_params(self) -> Self:
+        """Drop the loop's parameters from a stored job of a recipe that has no loop."""
+        if self.recipe in ("anomaly", "classifier"):
+            self.params, self.live = without_loop_params(self.params), {}
+        return self

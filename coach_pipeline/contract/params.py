@@ -88,8 +88,8 @@ Patience = Annotated[
 ]
 
 
-class Params(Options):
-    """The parameters of the training loop, which every recipe has."""
+class BaseParams(Options):
+    """The parameters that every recipe has."""
 
     _noun: ClassVar[str] = "parameter"
     # Tuned weights fit only a model built with the same values of these.
@@ -97,6 +97,28 @@ class Params(Options):
     # The first release lacks these, and so do its stored jobs and pinned images.
     added: ClassVar[tuple[str, ...]] = ()
     # These may be set while training runs, within their ranges.
+    live: ClassVar[LiveRanges] = {}
+
+    checkpoint: str | None = Field(
+        default=None,
+        description="Start from a transformers folder, a hub id or an earlier coach run.",
+    )
+    seed: int = Field(default=0, ge=0, lt=2**32, description="Seeds all that is random.")
+
+    @field_validator("checkpoint", mode="before")
+    @classmethod
+    def _accept_a_path(cls, value: object) -> object:
+        return str(value) if hasattr(value, "__fspath__") else value
+
+    @classmethod
+    def of_job(cls, values: dict[str, Any]) -> Self:
+        """Any of `added` that they lack gets the value at which it does nothing."""
+        return cls.model_validate(values)
+
+
+class Params(BaseParams):
+    """The parameters of the training loop."""
+
     live: ClassVar[LiveRanges] = {
         "learning_rate": (1e-12, 10),
         "weight_decay": (0, 10),
@@ -105,10 +127,6 @@ class Params(Options):
         "log_interval": (0, 1e6),
     }
 
-    checkpoint: str | None = Field(
-        default=None,
-        description="Start from a transformers folder, a hub id or an earlier coach run.",
-    )
     num_epochs: Epochs = 20
     batch_size: BatchSize = 2
     gradient_accumulation: int = Field(default=1, ge=1, description="Batches per optimiser step.")
@@ -140,14 +158,9 @@ class Params(Options):
     checkpoint_seconds: float = Field(
         default=300, ge=0, description="Seconds between checkpoints within an epoch."
     )
-    seed: int = Field(default=0, ge=0, lt=2**32, description="Seeds all that is random.")
 
-    @field_validator("checkpoint", mode="before")
-    @classmethod
-    def _accept_a_path(cls, value: object) -> object:
-        return str(value) if hasattr(value, "__fspath__") else value
 
-    @classmethod
-    def of_job(cls, values: dict[str, Any]) -> Self:
-        """Any of `added` that they lack gets the value at which it does nothing."""
-        return cls.model_validate(values)
+def without_loop_params(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the values less those that only the training loop takes."""
+    of_loop = Params.model_fields.keys() - BaseParams.model_fields.keys()
+    return {name: value for name, value in values.items() if name not in of_loop}

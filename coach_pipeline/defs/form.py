@@ -21,12 +21,23 @@ def settings_form() -> dict[str, dg.Field]:
     form = _fields([Settings.model_fields])
     del form["version"]
     params = _fields(recipe.params_type.model_fields for recipe in all_recipes().values())
+    params = {name: _naming_its_recipes(name, field) for name, field in params.items()}
     form["model"] = _example(form["model"])
     params["num_epochs"] = _example(params["num_epochs"])
     # Permissive, so that a wrong name gets the recipe's own message, with a suggestion.
     shape = dg.Permissive(params)  # type: ignore[no-untyped-call]
     form["params"] = dg.Field(shape, description=form["params"].description)
     return form
+
+
+def _naming_its_recipes(name: str, field: dg.Field) -> dg.Field:
+    """Add to a parameter's description which recipes have it, as one form serves them all."""
+    recipes = all_recipes()
+    takers = [model for model, one in recipes.items() if name in one.params_type.model_fields]
+    if len(takers) == len(recipes):
+        return field
+    description = f"{field.description or ''} Only for {', '.join(takers)}.".lstrip()
+    return dg.Field(field.config_type, is_required=False, description=description)
 
 
 def _example(field: dg.Field) -> dg.Field:

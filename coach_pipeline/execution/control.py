@@ -81,6 +81,12 @@ def _require_training(run: Run) -> None:
         raise TrainingError(f"{run.folder} has no {files.JOB}. Give the folder of a run.")
     if run.has(files.TRAINING):
         raise TrainingError(f"Training is finished in {run.folder}, so it takes no commands.")
+    job = run.job()
+    if not job.has_loop:
+        raise TrainingError(
+            f"{job.recipe} is fitted in one go, so it takes no commands. To end the run, stop "
+            "the command or the Dagster run that started it."
+        )
     if not run.is_at_work:
         raise TrainingError(
             f"Nothing is training in {run.folder}. `coach train DIR --resume` starts it again."

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from coach_pipeline.contract.errors import SettingsError
-from coach_pipeline.contract.params import Params
+from coach_pipeline.contract.params import BaseParams
 from coach_pipeline.datasets.layouts import Layout
 from coach_pipeline.execution.base_weights import find_fetched
 from coach_pipeline.home.settings import Layer, merge_params, merge_settings
@@ -55,7 +55,7 @@ def recommend(layout: Layout, layers: Sequence[Layer]) -> tuple[str, str]:
     return "compact", f"{layout.reason}, and it learns those in minutes, on a CPU or a GPU"
 
 
-def prompted_model(layers: Sequence[Layer]) -> tuple[AnyRecipe, Params]:
+def prompted_model(layers: Sequence[Layer]) -> tuple[AnyRecipe, BaseParams]:
     """For pre-labelling by text, whatever the folder's layout."""
     if (name := merge_settings(layers).model) == AUTO:
         return (recipe := find_recipe(first_model()[0])), recipe.params_type()

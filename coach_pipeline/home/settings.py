@@ -11,8 +11,8 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import Field, field_validator
 
 from coach_pipeline.contract.errors import SettingsError, unknown_name
-from coach_pipeline.contract.events import Listener
-from coach_pipeline.contract.params import Options, Params
+from coach_pipeline.contract.events import Listener, Notice, ignore
+from coach_pipeline.contract.params import BaseParams, Options
 from coach_pipeline.contract.recipes.detector import DetectorParams
 from coach_pipeline.datasets.formats.yaml_text import parse_yaml
 from coach_pipeline.datasets.index.tree import read_plain_file
@@ -27,6 +27,7 @@ FORMAT_VERSION = 1
 _MAX_FILE = 1 << 20
 
 Checked = TypeVar("Checked", bound=Options)
+Parameters = TypeVar("Parameters", bound=BaseParams)
 
 
 class Settings(GateRules, DatasetOptions, Placement):
@@ -108,6 +109,11 @@ class Layer:
     origin: str
     values: Mapping[str, Any]
 
+    @property
+    def is_file(self) -> bool:
+        """Whether it is a coach.yaml, and not what was given for one run."""
+        return Path(self.origin).name == FILE_NAME
+
     def check(self, kind: type[Checked], values: Mapping[str, Any]) -> Checked:
         try:
             return kind.model_validate(values)
@@ -143,27 +149,43 @@ def _refuse_loose_params(layer: Layer) -> None:
             )
 
 
-def merge_params(layers: Sequence[Layer], kind: type[Params], model: str = "") -> Params:
-    """In each layer, those for this `model` alone override the others."""
+def merge_params(
+    layers: Sequence[Layer], kind: type[Parameters], model: str = "", emit: Listener = ignore
+) -> Parameters:
+    """Merge the layers' parameters. In each, those for this `model` alone override the others.
+
+    A file's shared `params` serve every model, so those that only other built-in recipes take are
+    passed over with a notice. Anywhere else they are refused.
+    """
     merged: dict[str, Any] = {}
     for layer in layers:
-        shared, own = layer.values.get("params", {}), layer.values.get("model_params", {})
-        for given in (shared, own.get(model, {})):
-            try:
-                _overlay(merged, layer.check(kind, given).model_dump(exclude_unset=True))
-            except SettingsError as error:
-                foreign = (k for k in given if k not in kind.model_fields and _takers_of(k))
-                if not (key := next(foreign, None)):
-                    raise
-                takers = _takers_of(key)
+        shared = layer.values.get("params", {})
+        own = layer.values.get("model_params", {}).get(model, {})
+        passed_over = _for_other_recipes(shared, kind) if layer.is_file else []
+        for name in passed_over:
+            emit(Notice(message=f"{layer.origin}: {_lacks(model, name)}, so it is passed over."))
+        shared = {name: value for name, value in shared.items() if name not in passed_over}
+        for given in (shared, own):
+            refused = _for_other_recipes(given, kind)
+            if refused:
                 raise SettingsError(
-                    f"{error} {key} is for {' and '.join(takers)}. To set it for one model alone, "
-                    f"write `model_params: {{{takers[0]}: {{{key}: {given[key]!s:.80}}}}}`."
-                ) from None
+                    f"{layer.origin}: {_lacks(model, refused[0])}. Leave it out, or choose a model "
+                    "that has it."
+                )
+            _overlay(merged, layer.check(kind, given).model_dump(exclude_unset=True))
     return kind.model_validate(merged)
 
 
-def read_options(settings: Settings, params: Params, emit: Listener) -> ReadOptions:
+def _for_other_recipes(given: Mapping[str, Any], kind: type[BaseParams]) -> list[str]:
+    return [name for name in given if name not in kind.model_fields and _takers_of(name)]
+
+
+def _lacks(model: str, parameter: str) -> str:
+    takers = ", ".join(_takers_of(parameter))
+    return f"{model or 'this model'} has no parameter {parameter} (it is for {takers})"
+
+
+def read_options(settings: Settings, params: BaseParams, emit: Listener) -> ReadOptions:
     options = DatasetOptions(**settings.model_dump(include=set(DatasetOptions.model_fields)))
     size, tile, most = (
         getattr(params, n, None) for n in ("image_size", "tile_size", "max_objects")

@@ -14,7 +14,7 @@ from coach_pipeline.contract.atomic import write_text
 from coach_pipeline.contract.errors import ModelError, SettingsError
 from coach_pipeline.contract.events import Listener, Notice, ignore
 from coach_pipeline.contract.job import Job
-from coach_pipeline.contract.params import Params
+from coach_pipeline.contract.params import BaseParams
 from coach_pipeline.datasets.layouts import find_layout
 from coach_pipeline.datasets.reading import ReadOptions
 from coach_pipeline.execution.context import Placement, RunContext
@@ -62,8 +62,8 @@ class Project:
     def recipe(self) -> AnyRecipe:
         return self._choice.recipe
 
-    def params(self) -> Params:
-        return merge_params(self.layers, self.recipe.params_type, self.recipe.name)
+    def params(self, emit: Listener = ignore) -> BaseParams:
+        return merge_params(self.layers, self.recipe.params_type, self.recipe.name, emit)
 
     def reading(self) -> ReadOptions:
         options = read_options(self.settings, self.params(), self.emit)
@@ -95,7 +95,8 @@ class Project:
         self, interrupted_id: str | None = None, on_start: Callable[[Run], None] = lambda run: None
     ) -> Run:
         """`interrupted_id` names the run of an earlier try, which even `retrain` goes on with."""
-        params, folder = self.params(), self._resumed.folder if self._resumed else self._runs
+        params = self.params(self.emit)
+        folder = self._resumed.folder if self._resumed else self._runs
         context = replace(self.context, run_dir=folder)
         plan = training.make_plan(self.recipe, self.dataset, context, params, self.emit)
         # First, since the run ahead may be doing this very work.

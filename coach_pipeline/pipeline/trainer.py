@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from coach_pipeline.contract.events import Listener, ignore
-from coach_pipeline.contract.params import Params
+from coach_pipeline.contract.params import BaseParams
 from coach_pipeline.execution.context import RunContext
 from coach_pipeline.execution.event_stream import EventStream
 from coach_pipeline.execution.run_folder import Run
@@ -39,7 +39,7 @@ class Trainer:
         recipe: Trainable,
         dataset: Dataset,
         context: RunContext,
-        params: Params | None = None,
+        params: BaseParams | None = None,
     ) -> EventStream:
         """Train and export as the events are consumed. At their end, the run folder is a model.
 

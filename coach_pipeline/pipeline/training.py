@@ -14,7 +14,7 @@ from coach_pipeline.contract.errors import ModelError, SettingsError
 from coach_pipeline.contract.events import Listener, Notice, Warned
 from coach_pipeline.contract.hashes import file_sha256
 from coach_pipeline.contract.job import Job
-from coach_pipeline.contract.params import Params, differences
+from coach_pipeline.contract.params import BaseParams, differences
 from coach_pipeline.execution import base_weights
 from coach_pipeline.execution.context import RunContext, training_device
 from coach_pipeline.execution.execute import execute
@@ -116,7 +116,7 @@ def _earlier_job(run: Run, job: Job) -> Job | None:
 
 
 def make_plan(
-    recipe: AnyRecipe, dataset: Dataset, context: RunContext, params: Params, emit: Listener
+    recipe: AnyRecipe, dataset: Dataset, context: RunContext, params: BaseParams, emit: Listener
 ) -> Plan:
     """Fetches weights and builds the image if need be. Quick mistakes are found first."""
     if not isinstance(params, recipe.params_type):
@@ -158,7 +158,7 @@ def make_plan(
     return Plan(job, runner, dataset, initial)
 
 
-def warm_start(plan: Plan, current: Run, params: Params, emit: Listener) -> Plan:
+def warm_start(plan: Plan, current: Run, params: BaseParams, emit: Listener) -> Plan:
     """Start from the current model's weights, or say why that cannot be."""
     try:
         theirs, ours = _fitting_job(current, plan.job.recipe, params).base, plan.job.base
@@ -172,7 +172,7 @@ def warm_start(plan: Plan, current: Run, params: Params, emit: Listener) -> Plan
     return plan.starting_from(tuned, file_sha256(tuned))
 
 
-def _stated(params: Params, runner: Runner, run: Run) -> dict[str, Any]:
+def _stated(params: BaseParams, runner: Runner, run: Run) -> dict[str, Any]:
     """An image or a run of the first release gets the defaults and the names of that release."""
     added = set(params.added)
     is_early = runner.is_first_release or (run.has(files.JOB) and not added & set(run.job().params))
@@ -194,7 +194,7 @@ def _open_flips(
     return kept | flips.choose_flips(dataset._labels.splits["train"], params | kept, emit)
 
 
-def _shaped_like(earlier: Job, params: Params) -> Params:
+def _shaped_like(earlier: Job, params: BaseParams) -> BaseParams:
     """What the user left open is as the weights to start from need it."""
     theirs = {name: earlier.params[name] for name in params.structural if name in earlier.params}
     return params.model_validate(theirs | params.model_dump(exclude_unset=True))
@@ -220,7 +220,7 @@ def _earlier_run(checkpoint: str | None) -> Run | None:
     return Run(folder) if (folder / files.JOB).is_file() else None
 
 
-def _fitting_job(earlier: Run, recipe: str, params: Params) -> Job:
+def _fitting_job(earlier: Run, recipe: str, params: BaseParams) -> Job:
     job = earlier.job()
     if job.recipe != recipe:
         raise ModelError(

@@ -10,7 +10,7 @@ from coach_pipeline.contract import files
 from coach_pipeline.contract.errors import ModelError
 from coach_pipeline.contract.json_files import read_json, write_json
 from coach_pipeline.contract.manifest import Manifest
-from coach_pipeline.contract.params import Params
+from coach_pipeline.contract.params import BaseParams
 from coach_pipeline.datasets.reading import ReadOptions
 from coach_pipeline.reporting.summary import Parity, Summary
 from coach_pipeline.runtime.model import Model
@@ -43,7 +43,7 @@ class ZeroShot:
 class Recipe(Generic[M]):
     name: str
     task: Task
-    params_type: type[Params]
+    params_type: type[BaseParams]
     image: TrainerImage
     model_type: type[M]
     _: KW_ONLY

@@ -13,7 +13,7 @@ from coach_pipeline.contract import files
 from coach_pipeline.contract.errors import InputError, ModelError
 from coach_pipeline.contract.hashes import file_sha256
 from coach_pipeline.contract.json_files import read_json, write_json
-from coach_pipeline.contract.params import Params
+from coach_pipeline.contract.params import BaseParams
 from coach_pipeline.datasets.reading import ReadOptions
 from coach_pipeline.recipes.base import AnyRecipe, Recipe, TrainerImage
 from coach_pipeline.reporting.summary import Parity, Summary
@@ -29,7 +29,7 @@ class Trainable(Protocol):
     def name(self) -> str: ...
 
     @property
-    def params_type(self) -> type[Params]: ...
+    def params_type(self) -> type[BaseParams]: ...
 
     @property
     def image(self) -> TrainerImage: ...

@@ -20,7 +20,7 @@ from transformers import (
 )
 from transformers.models.sam3.modeling_sam3 import Sam3Model
 
-from coach_trainer.job.session import RecipeTrainer, Session
+from coach_trainer.job.session import FittedTrainer, RecipeTrainer, Session
 from coach_trainer.recipes.anomaly import AnomalyTrainer
 from coach_trainer.recipes.classifier import ClassifierTrainer
 from coach_trainer.recipes.compact.recipe import recipe as compact_recipe
@@ -52,11 +52,11 @@ def compact(session: Session) -> RecipeTrainer:
     return compact_recipe(_with_base(session, save_small_mobilenet))
 
 
-def anomaly(session: Session) -> RecipeTrainer:
+def anomaly(session: Session) -> FittedTrainer:
     return AnomalyTrainer(_with_base(session, save_small_dinov2))
 
 
-def classifier(session: Session) -> RecipeTrainer:
+def classifier(session: Session) -> FittedTrainer:
     return ClassifierTrainer(_with_base(session, save_small_dinov2))
 
 

@@ -203,11 +203,6 @@ def test_a_parameter_among_the_settings_is_sent_to_params(home, dataset):
 
 def test_a_home_holds_parameters_for_each_recipe(home, dataset):
     home.mkdir()
-    (home / "coach.yaml").write_text("params: {preset: fast}")
-    assert (
-        "`model_params: {compact: {preset: fast}}`"
-        in coach("check", dataset, "--model=sam3").stderr
-    )
     text = "params: {num_epochs: 7}\nmodel_params: {owlvit: {preset: fast}, sam3: {num_epochs: 3}}"
     (home / "coach.yaml").write_text(text)
     owlvit, sam3 = (

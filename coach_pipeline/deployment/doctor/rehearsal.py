@@ -10,6 +10,7 @@ from typing import Any
 
 from coach_pipeline.contract.errors import CoachError, ModelError
 from coach_pipeline.contract.events import Listener
+from coach_pipeline.contract.params import Params
 from coach_pipeline.deployment.doctor.findings import Finding, attempt
 from coach_pipeline.execution.context import Placement, RunContext, training_device
 from coach_pipeline.execution.device_queue import acquire_device
@@ -26,7 +27,7 @@ from coach_pipeline.tasks.sequences.sudoku import write_sudoku
 
 _SCRATCHES = partial(write_synthetic_scratches, train=4, valid=2, boldness=3)
 _SORTED = partial(write_sorted_parts, count=10)
-_ALWAYS = {"num_epochs": 2, "mixed_precision": True}
+_OF_LOOP: dict[str, Any] = {"num_epochs": 2, "mixed_precision": True}
 # Each recipe's dataset and parameters. Its small base is in coach_trainer.small_models.
 SMALL: dict[str, tuple[Callable[[Path], None], dict[str, Any]]] = {
     "compact": (_SCRATCHES, {"image_size": 128, "epoch_size": 8}),
@@ -67,7 +68,8 @@ class Rehearsal:
             Run(folder / "run"), recipe, context, GateRules(), None, name, emit, compares=False
         )
         self._data = folder / "data"
-        self._params = recipe.params_type.model_validate(_ALWAYS | SMALL[name][1] | params)
+        of_loop = _OF_LOOP if issubclass(recipe.params_type, Params) else {}
+        self._params = recipe.params_type.model_validate(of_loop | SMALL[name][1] | params)
 
     def findings(self) -> Iterator[Finding]:
         """Up to the first stage that fails."""

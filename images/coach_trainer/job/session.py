@@ -1,6 +1,6 @@
 """A recipe's trainer half, and all that it is given to do a job."""
 
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,9 +18,10 @@ from coach_trainer.loop.weights import load_weights
 T = TypeVar("T")
 
 
-class RecipeTrainer(TrainingTask):
+class BaseTrainer(ABC):
     """`Job.trainer` names a callable that builds one from a Session."""
 
+    model: torch.nn.Module
     optional_weights: tuple[str, ...] = ()  # Prefixes of parts that a run to start from may lack.
 
     def start_from(self, weights: Path) -> None:
@@ -32,15 +33,16 @@ class RecipeTrainer(TrainingTask):
         """Write and announce the model's files. Returns the recipe's own manifest fields."""
 
 
-class FittedTrainer(RecipeTrainer):
+class RecipeTrainer(BaseTrainer, TrainingTask):
+    """For a model that the loop trains."""
+
+
+class FittedTrainer(BaseTrainer):
     """For a model that is fitted in one go, with no loop. It keeps what it learns in buffers."""
 
     @abstractmethod
     def fit(self) -> dict[str, Any]:
         """Returns results to show."""
-
-    def losses(self, examples: Sequence[int], epoch: int) -> dict[str, torch.Tensor]:
-        raise NotImplementedError
 
     def start_from(self, weights: Path) -> None:
         """A fit does not depend on where it starts."""

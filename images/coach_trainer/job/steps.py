@@ -13,9 +13,8 @@ from coach_pipeline.contract import files
 from coach_pipeline.contract.errors import SetupError
 from coach_pipeline.contract.events import Event, Finished, Notice, Started, Warned
 from coach_pipeline.contract.job import Job
-from coach_pipeline.contract.params import Params
 from coach_trainer.host.lifeline import Lifeline
-from coach_trainer.job.session import FittedTrainer, RecipeTrainer, Session
+from coach_trainer.job.session import BaseTrainer, FittedTrainer, RecipeTrainer, Session
 from coach_trainer.loop import Loop, replicas
 from coach_trainer.loop.weights import copy_weights, load_weights, write_weights
 
@@ -63,12 +62,12 @@ def run_job(
     for step in job.steps:
         emit(Started(task=step, device=device.type, device_name=device_name))
         torch.manual_seed(job.params["seed"])
-        recipe: RecipeTrainer = pkgutil.resolve_name(job.trainer)(session)
+        recipe: RecipeTrainer | FittedTrainer = pkgutil.resolve_name(job.trainer)(session)
         results = _train(recipe, session) if step == "train" else _export(recipe, session)
         emit(Finished(task=step, results=results))
 
 
-def _train(recipe: RecipeTrainer, session: Session) -> dict[str, Any]:
+def _train(recipe: RecipeTrainer | FittedTrainer, session: Session) -> dict[str, Any]:
     job = session.job
     if job.initial_sha256:
         recipe.start_from(session.run / files.INITIAL_WEIGHTS)
@@ -107,13 +106,6 @@ def _train(recipe: RecipeTrainer, session: Session) -> dict[str, Any]:
 
 
 def _fit(recipe: FittedTrainer, session: Session) -> dict[str, Any]:
-    given, defaults = (
-        recipe.params.model_dump(),
-        Params().model_dump(exclude={"checkpoint", "seed"}),
-    )
-    if unused := [name for name, value in defaults.items() if given[name] != value]:
-        message = f"{session.job.recipe} is fitted in one go, so {', '.join(unused)} has no effect."
-        session.emit(Warned(message=message))
     results = recipe.fit()
     write_weights(session.run, copy_weights(recipe.model))
     for name in (files.WEIGHTS, files.SAFETENSORS):
@@ -128,7 +120,7 @@ def _time_limit_news(steps: int, planned: int) -> Event:
     return Notice(message=f"{news}.")
 
 
-def _export(recipe: RecipeTrainer, session: Session) -> dict[str, Any]:
+def _export(recipe: BaseTrainer, session: Session) -> dict[str, Any]:
     if not session.job.untuned:
         load_weights(recipe.model, session.run / files.WEIGHTS)
     recipe.model.eval()
