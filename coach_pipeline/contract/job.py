@@ -39,7 +39,10 @@ class Job(Stored):
     base: BaseWeights | None
     initial_sha256: str | None = None  # Of an earlier run's tuned weights, applied on top.
     untuned: bool = False  # Export the model as it is before training, for the gate to beat.
-    trainer_key: str | None = None  # Changes with the code that decides what is learnt.
+    revision: int | None = None  # The recipe's. Jobs from before revisions have none.
+    trainer_key: str | None = None  # Changes with the revision, and with the trainer's libraries.
+    # In a run of `compact` that began before revisions, `image_size` is the input's longer side.
+    size_is_longer_side: bool = False
     dataset_sha256: str | None = None  # Of dataset.json.
     dataset_fingerprint: str
     dataset_folders: list[str]  # The host folders that hold the dataset's files.
@@ -65,6 +68,12 @@ class Job(Stored):
         if isinstance(values, dict) and isinstance(base := values.get("base"), dict):
             return {"initial_sha256": base.get("initial_sha256"), **values}
         return values
+
+    @model_validator(mode="after")
+    def _keep_the_meaning_of_image_size(self) -> Self:
+        if self.recipe == "compact" and self.revision is None and self.params.get("image_size"):
+            self.size_is_longer_side = True
+        return self
 
     @model_validator(mode="after")
     def _drop_unused_params(self) -> Self:

@@ -63,17 +63,26 @@ def describe_work(job: Job) -> dict[str, Any]:
 
 def work_key(job: Job) -> str:
     """Equal for two jobs that would train the same model."""
-    return json_sha256([describe_work(job), job.trainer_key or job.image_digest, job.device])
+    trainer = job.trainer_key or job.image_digest
+    return json_sha256([describe_work(job), trainer, job.device, job.size_is_longer_side])
 
 
-def as_if_keyed(earlier: Job, job: Job) -> Job:
-    """A run from before trainer keys counts as this trainer's, unless the image is pinned."""
+def as_if_keyed(earlier: Job, job: Job, is_stopped: bool = False) -> Job:
+    """Return an earlier run's job, less the differences from `job` that an upgrade alone made.
+
+    A job from before revisions counts as revision 1 if its run `is_stopped`, so that it can go on,
+    or if it has no key that says otherwise.
+    """
+    changes: dict[str, Any] = {}
     if job.base and job.base.are(earlier.base):
-        earlier = earlier.model_copy(update={"base": job.base})
+        changes["base"] = job.base
+    if is_stopped:
+        changes["size_is_longer_side"] = job.size_is_longer_side
     is_pinned = job.trainer_key == job.image_digest
-    if earlier.trainer_key or is_pinned or earlier.runner != job.runner:
-        return earlier
-    return earlier.model_copy(update={"trainer_key": job.trainer_key})
+    is_first_revision = earlier.revision is None and (is_stopped or not earlier.trainer_key)
+    if is_first_revision and job.revision == 1 and earlier.runner == job.runner and not is_pinned:
+        changes["trainer_key"] = job.trainer_key
+    return earlier.model_copy(update=changes)
 
 
 @dataclass(frozen=True)
@@ -83,6 +92,11 @@ class Run:
     @property
     def is_trained(self) -> bool:
         return self.has(files.TRAINING) and not altered_files(self.folder, self.record().artifacts)
+
+    @property
+    def is_stopped(self) -> bool:
+        """Whether training began here and has not finished."""
+        return self.has(files.JOB) and not self.has(files.TRAINING)
 
     @property
     def was_steered(self) -> bool:

@@ -183,7 +183,7 @@ class Project:
             # Another worker may have built the image itself, or have another device.
             key = describe_work if is_retried else work_key
             try:
-                theirs = as_if_keyed(run.job(), job).model_copy(update=ignored)
+                theirs = as_if_keyed(run.job(), job, run.is_stopped).model_copy(update=ignored)
                 if key(theirs) == key(job) and not run.was_steered:
                     return run
             except ModelError:

@@ -69,12 +69,19 @@ def train(active: ActiveRun, plan: Plan) -> None:
             }
             earlier.model_copy(update=moved).write(active.path(files.JOB))
             active.emit(Notice(message=f"This work is already done: {run.folder} is finished."))
+            if earlier.trainer_key != job.trainer_key:
+                advice = "To train with this one, start a new run in another folder."
+                active.emit(Notice(message=f"It was done by another trainer. {advice}"))
         else:
             if earlier and work_key(earlier) != work_key(job):
                 unlike = "so it will not end exactly as an unbroken one would"
                 active.emit(
-                    Warned(message=f"This run began with another image or device, {unlike}.")
+                    Warned(
+                        message=f"This run began with another image, trainer or device, {unlike}."
+                    )
                 )
+            if earlier:
+                job = job.model_copy(update={"size_is_longer_side": run.job().size_is_longer_side})
             _run_trainer(active, replace(plan, job=job))
         if not run.has(files.CURVES) and (curves := Curves(run.events())):
             write_text(active.path(files.CURVES), curves.svg())
@@ -106,7 +113,7 @@ def _earlier_job(run: Run, job: Job) -> Job | None:
         return None
     unlike = [f"it has no {files.JOB}"]
     if run.has(files.JOB):
-        earlier = as_if_keyed(run.job(), job)
+        earlier = as_if_keyed(run.job(), job, run.is_stopped)
         if not (unlike := differences(describe_work(earlier), describe_work(job))):
             return earlier
     raise SettingsError(
@@ -149,6 +156,7 @@ def make_plan(
         device_reason=device.reason,
         runner=runner.name,
         image_digest=runner.digest,
+        revision=recipe.revision,
         trainer_key=runner.trainer_key,
         base=base,
         initial_sha256=file_sha256(initial) if initial else None,

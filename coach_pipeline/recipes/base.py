@@ -47,6 +47,8 @@ class Recipe(Generic[M]):
     image: TrainerImage
     model_type: type[M]
     _: KW_ONLY
+    # Raise it with any change to what training or the export gives, so that work is done again.
+    revision: int = 1
     base_model: str | None = None  # The hub id of the weights that training starts from.
     # If only these parameters shape the untuned graph, runs on any dataset can share one.
     untuned_params: tuple[str, ...] | None = None

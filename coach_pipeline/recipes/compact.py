@@ -11,6 +11,7 @@ Compact = RECIPE = Recipe(
     CompactParams,
     TrainerImage("coach_trainer.recipes.compact.recipe:recipe"),
     DenseDetectorModel,
+    revision=1,
     base_model="timm/mobilenetv3_large_100.ra_in1k",
     has_untuned=False,
     cpu_processes=2,  # Its operators are too small for threads to share well.

@@ -11,6 +11,7 @@ OwlVit = RECIPE = Recipe(
     OwlVitParams,
     TrainerImage("coach_trainer.recipes.owlvit:recipe"),
     DetectorModel,
+    revision=1,
     base_model="google/owlvit-base-patch32",
     untuned_params=("image_size",),
     has_masks=False,

@@ -11,6 +11,7 @@ Sam3 = RECIPE = Recipe(
     Sam3Params,
     TrainerImage("coach_trainer.recipes.sam3.model:recipe"),
     DetectorModel,
+    revision=1,
     base_model="facebook/sam3",
     untuned_params=(),
     zero_shot=ZeroShot({}, threshold=0.5),

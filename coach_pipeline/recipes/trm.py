@@ -11,4 +11,5 @@ Trm = RECIPE = Recipe(
     TrmParams,
     TrainerImage("coach_trainer.recipes.trm.recipe:TrmRecipe"),
     RecursiveModel,
+    revision=1,
 )

@@ -25,7 +25,7 @@ from tests.support.helpers import (
 )
 
 pytestmark = [pytest.mark.podman, pytest.mark.weights]
-SMALL = {"image_size": 160, "num_epochs": 2, "epoch_size": 320, "time_limit": 0}
+SMALL = {"image_size": 139, "num_epochs": 2, "epoch_size": 320, "time_limit": 0}
 
 
 @pytest.fixture(scope="module")

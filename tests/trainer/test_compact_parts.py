@@ -1,5 +1,6 @@
 import math
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from PIL import Image
 
 from coach_pipeline import CompactParams, SettingsError
 from coach_pipeline.contract.hashes import file_sha256
+from coach_pipeline.contract.job import Job
 from coach_pipeline.vision.labels import Annotation, LabelledImages, Sample, Split
 from coach_pipeline.vision.masks import encode_mask
 from coach_trainer import small_models
@@ -51,6 +53,32 @@ def test_the_plan_follows_the_images_and_the_objects(size, box, input_size, tile
 def test_the_users_sizes_win():
     plan = plan_for((4000, 3000), (20, 20), image_size=256, tile_size=500)
     assert (plan.preprocessing.size_wh, plan.tiling.size) == ((256, 256), 500)
+
+
+@pytest.mark.parametrize(
+    ("size", "input_size"), [((900, 900), (256, 256)), ((2000, 500), (512, 128))]
+)
+def test_image_size_is_the_side_of_a_square_with_the_inputs_area(size, input_size):
+    assert plan_for(size, (50, 50), image_size=256).preprocessing.size_wh == input_size
+
+
+def test_an_image_size_that_makes_a_strip_too_long_is_refused():
+    with pytest.raises(SettingsError, match="Give at most 915, or set tile_size"):
+        plan_for((16000, 200), (20, 20), image_size=916)
+    assert plan_for((16000, 200), (20, 20), image_size=915).preprocessing.size_wh == (8192, 96)
+
+
+@pytest.mark.parametrize(("revision", "input_size"), [(None, "192 x 128"), (1, "224 x 160")])
+def test_a_stored_job_keeps_image_size_as_the_longer_side(tmp_path, dataset, revision, input_size):
+    events = []
+    session = make_session(
+        tmp_path / "run", CompactParams(image_size=192), dataset=dataset, emit=events.append
+    )
+    session.cache.mkdir(exist_ok=True)
+    stored = session.job.model_dump(exclude={"size_is_longer_side"})
+    job = Job.model_validate(stored | {"recipe": "compact", "revision": revision})
+    small_models.compact(replace(session, job=job)).prepare()
+    assert f"resized to {input_size}" in events[-1].message
 
 
 @pytest.mark.parametrize("size", [(200, 150), (1500, 900)])

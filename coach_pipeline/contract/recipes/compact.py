@@ -13,6 +13,7 @@ from coach_pipeline.contract.params import (
     WeightDecay,
 )
 from coach_pipeline.contract.recipes.detector import (
+    IMAGE_SIZE,
     HorizontalFlips,
     Precisions,
     TileOverlap,
@@ -37,8 +38,7 @@ class CompactParams(Params):
         default=None, description="Views in an epoch. By default, chosen from the dataset's size."
     )
     image_size: Annotated[int, Field(ge=64, le=4096)] | None = Field(
-        default=None,
-        description="The input's longer side. By default, chosen from the objects' sizes.",
+        default=None, description=IMAGE_SIZE
     )
     tile_size: TileSize = None
     tile_overlap: TileOverlap = 0.2

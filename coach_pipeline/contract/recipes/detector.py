@@ -6,6 +6,10 @@ from pydantic import BeforeValidator, Field, field_validator
 
 from coach_pipeline.contract.params import Params
 
+IMAGE_SIZE = (
+    "The side of a square with the input's area. Raise it for small objects. With null, `compact` "
+    "chooses it."
+)
 Negatives = Annotated[
     int, Field(ge=0, description="Prompts for absent things that each training image is asked.")
 ]

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Literal, Self
 from pydantic import Field, model_validator
 
 from coach_pipeline.contract.params import Epochs, LearningRate, Patience
-from coach_pipeline.contract.recipes.detector import DetectorParams, Negatives, Views
+from coach_pipeline.contract.recipes.detector import IMAGE_SIZE, DetectorParams, Negatives, Views
 
 MAX_PER_PROMPT = 300  # With a refiner. Non-maximum suppression takes the square of this.
 
@@ -38,7 +38,7 @@ class OwlVitParams(DetectorParams):
         ge=64,
         le=2048,
         multiple_of=32,
-        description="Images are stretched to this square. Raise it for small objects.",
+        description=IMAGE_SIZE,
     )
     lora_layers: int = Field(
         default=2, ge=0, description="Top vision layers that get adapters; the rest run only once."

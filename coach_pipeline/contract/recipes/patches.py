@@ -5,7 +5,7 @@ from typing import Any, Self
 from pydantic import Field
 
 from coach_pipeline.contract.params import BaseParams, without_loop_params
-from coach_pipeline.contract.recipes.detector import Precisions
+from coach_pipeline.contract.recipes.detector import IMAGE_SIZE, Precisions
 
 
 class PatchParams(BaseParams):
@@ -13,7 +13,7 @@ class PatchParams(BaseParams):
         default=350,
         ge=56,
         le=1400,
-        description="Images keep their shape, and get the area of this square.",
+        description=IMAGE_SIZE,
     )
     precisions: Precisions = None
 

@@ -30,7 +30,7 @@ _SORTED = partial(write_sorted_parts, count=10)
 _OF_LOOP: dict[str, Any] = {"num_epochs": 2, "mixed_precision": True}
 # Each recipe's dataset and parameters. Its small base is in coach_trainer.small_models.
 SMALL: dict[str, tuple[Callable[[Path], None], dict[str, Any]]] = {
-    "compact": (_SCRATCHES, {"image_size": 128, "epoch_size": 8}),
+    "compact": (_SCRATCHES, {"image_size": 112, "epoch_size": 8}),
     "anomaly": (_SORTED, {"image_size": 112}),
     "classifier": (_SORTED, {"image_size": 112}),
     "owlvit": (_SCRATCHES, {"image_size": 192, "lora_layers": 1}),

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from coach_pipeline.contract.errors import SettingsError
 from coach_pipeline.contract.recipes.compact import CompactParams
 from coach_pipeline.vision.images import Preprocessing
 from coach_pipeline.vision.labels import Sample, Split
@@ -24,6 +25,7 @@ _ENLARGED, _MAX_ENLARGEMENT = 0.7, 2
 _DETAIL, _MAX_SHRINK = 8, 0.5  # Large objects keep this many times the size that small ones get.
 _MAX_INPUT, _TILE = 1024, 768  # Sides of a square of that area. Memory grows with it.
 _MAX_SIDE = 4096
+_MAX_GRAPH_SIDE = 8192  # The most that a manifest may hold.
 _MAX_WHOLE = 384  # A larger input is learnt from crops, so that the time goes to the objects.
 _MIN_CROP, _MAX_CROP = 160, 384
 _CONTEXT = 1.5  # A crop's side, over that of a large object.
@@ -59,7 +61,8 @@ class Plan:
         )
 
 
-def make_plan(train: Split, params: CompactParams) -> Plan:
+def make_plan(train: Split, params: CompactParams, size_is_longer_side: bool = False) -> Plan:
+    """Choose what the parameters leave open. See `Job` for `size_is_longer_side`."""
     has_masks = params.masks and train.has_masks
     image = np.median([(s.width, s.height) for s in train.samples], axis=0)
     objects = _measure_objects(train, image)
@@ -68,8 +71,10 @@ def make_plan(train: Split, params: CompactParams) -> Plan:
         short = min(image.min() * scale, _TILE)
         tile_size = round(min(_TILE**2 / short, _MAX_SIDE / 2) / scale)
     part = np.minimum(image, tile_size or math.inf)
-    if params.image_size:
+    if params.image_size and size_is_longer_side:
         scale = params.image_size / part.max()
+    elif params.image_size:
+        scale = _scale_to_area(part, params.image_size)
     elif _needs_tiles(part * scale):
         scale = min(_MAX_INPUT / math.sqrt(part.prod()), _MAX_SIDE / part.max())
     width, height = crop = _rounded(part * scale)
@@ -112,6 +117,18 @@ def _scale(image: Floats, objects: list[Floats], params: CompactParams, has_mask
     # A box does not say how fine its scratch is, so an image shrinks far only for large objects.
     for_detail = min(_DETAIL * wanted / _large(objects).max(), _MAX_SHRINK)
     return float(max(for_small, for_detail, least_sides[has_masks] / math.sqrt(image.prod())))
+
+
+def _scale_to_area(part: Floats, image_size: int) -> float:
+    """Return the scale that gives the part the area of a square of that side."""
+    side = math.sqrt(part.prod())
+    largest = math.floor(_MAX_GRAPH_SIDE * side / part.max())
+    if image_size > largest:
+        raise SettingsError(
+            f"image_size={image_size} would make these images over {_MAX_GRAPH_SIDE:,} pixels "
+            f"long. Give at most {largest}, or set tile_size."
+        )
+    return image_size / side
 
 
 def _needs_tiles(size: Floats) -> bool:

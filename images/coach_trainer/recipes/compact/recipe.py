@@ -56,7 +56,7 @@ class CompactTrainer(RecipeTrainer):
         self.params, self._session = CompactParams.of_job(session.job.params), session
         dataset = LabelledImages.read(session.run / files.DATASET)
         train, self._valid = dataset.splits["train"], dataset.splits["valid"]
-        self._plan = plan = make_plan(train, self.params)
+        self._plan = plan = make_plan(train, self.params, session.job.size_is_longer_side)
         self._schedule = make_schedule(len(train.samples), self.params)
         self.max_seconds = self._schedule.training_seconds
         self.example_names = [f"view {n + 1}" for n in range(self._schedule.epoch_size)]
