@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 
 from coach_pipeline import Compact
+from coach_pipeline.contract.events import ignore
 from coach_pipeline.execution.execute import JobResult
 from coach_pipeline.home.layout import Home
 from coach_pipeline.pipeline import training
@@ -32,7 +33,13 @@ def train(tmp_path, dataset, monkeypatch):
     Home().create()
     params = {"checkpoint": str(tmp_path / "base"), "image_size": 96}
     given = {"model": "compact", "runner": "local", "params": params}
-    return lambda **settings: Project(Home(), "parts", given | settings, dataset).train()
+
+    def train(emit=ignore, **settings):
+        project = Project(Home(), "parts", given | settings, dataset)
+        project.emit = emit
+        return project.train()
+
+    return train
 
 
 def from_before_revisions(run, *, is_stopped, **params):
@@ -53,8 +60,12 @@ def test_work_is_done_until_the_revision_is_raised(train, monkeypatch):
     assert (second == first, second.job().revision) == (False, 2)
 
 
-def test_a_finished_run_is_trained_again(train):
+def test_a_finished_run_is_trained_again_unless_it_is_resumed(train):
     old = from_before_revisions(train(), is_stopped=False)
+    events = []
+    assert train(events.append, resume=True) == old
+    assert "It was done by another trainer" in str(events)
+    assert old.job().size_is_longer_side
     new = train()
     assert (new == old, new.job().size_is_longer_side) == (False, False)
 
