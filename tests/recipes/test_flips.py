@@ -148,6 +148,19 @@ def test_only_an_axis_that_changes_nothing_is_flipped(tmp_path, scene, refused):
     assert set(find_asymmetries(draw(tmp_path, scene), [H, V])) == refused
 
 
+@pytest.mark.parametrize("size", [(1, 1), (30_000, 8)])
+def test_blank_images_of_any_shape_and_odd_boxes_show_no_direction(tmp_path, size):
+    boxes = [(0, 0, *size), (0, 0, 0, 0), (1e15, -1e15, 5, 5)]
+    objects = tuple(Annotation(label % 2, box) for label, box in enumerate(boxes))
+    samples = []
+    for number in range(6):
+        path = tmp_path / f"{number}.png"
+        Image.new("L", size, 40 * number).save(path)
+        samples.append(Sample(number, path.name, str(path), file_sha256(path), *size, objects))
+    train = Split(category_ids=[1, 2], samples=samples, classes=["first", "second"])
+    assert not find_asymmetries(train, [H, V])
+
+
 def plan(recipe, folder, run, **params):
     """Return the flips of the job that would train the folder, and what was said of them."""
     events = []

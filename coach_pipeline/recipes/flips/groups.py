@@ -31,9 +31,13 @@ _MAX_MEMBERS = 64  # Of one group.
 _MAX_PLACED_IMAGES = 5000
 _MAX_THREADS = 4
 _CONTEXTS = {"object": 1.2, "surroundings": 3.0}  # A picture's side, over that of its object.
-_SURVEY = 96  # The least longer side of the thumbnail in which the part is looked for.
+_SURVEY = 96  # The side of the thumbnail in which the part is looked for.
+_STRONG_EDGE = 1 / 3  # As a share of the strongest.
+_PART_SIDE = 3.5  # In standard deviations of the strong edges' places.
+_BILINEAR, _REDUCING_GAP = Image.Resampling.BILINEAR, 3
 
 T = TypeVar("T")
+Point = tuple[float, float]
 Pixels = NDArray[np.uint8]
 Groups = dict[int, Descriptors]  # By label, all described in one way.
 
@@ -47,9 +51,16 @@ def gather_groups(train: Split) -> Iterator[Groups]:
 def _objects_by_label(sample: Sample) -> dict[int, list[Annotation]]:
     by_label = defaultdict[int, list[Annotation]](list)
     for annotation in sample.annotations:
-        if not annotation.crowd and min(annotation.box_xywh[2:]) > 0:
+        x, y = _centre(annotation)
+        is_inside = 0 <= x <= sample.width and 0 <= y <= sample.height
+        if is_inside and not annotation.crowd and min(annotation.box_xywh[2:]) > 0:
             by_label[annotation.label].append(annotation)
     return by_label
+
+
+def _centre(annotation: Annotation) -> Point:
+    left, top, width, height = annotation.box_xywh
+    return left + width / 2, top + height / 2
 
 
 def _labels(sample: Sample) -> list[int]:
@@ -71,8 +82,8 @@ def _offset_groups(train: Split) -> Iterator[Groups]:
     for sample in _at_most(_by_hash(train), _MAX_PLACED_IMAGES):
         centres = {}
         for label, objects in _objects_by_label(sample).items():
-            boxes = np.array([one.box_xywh for one in objects], np.float32)
-            centres[label] = (boxes[:, :2] + boxes[:, 2:] / 2) / (sample.width, sample.height) - 0.5
+            places = np.array([_centre(one) for one in objects], np.float32)
+            centres[label] = places / (sample.width, sample.height) - 0.5
         for label, own in centres.items():
             from_centre[label].extend(own)
             others = [places for other, places in centres.items() if other != label]
@@ -125,40 +136,44 @@ def _choose_samples(train: Split) -> list[Sample]:
 def _cut_pictures(sample: Sample) -> list[tuple[str, int, Pixels]]:
     """Return small square pictures of the image, of the part in it and of some of its objects."""
     image = sample.open()
-    survey = image.reduce(max(max(image.size) // _SURVEY, 1))
+    survey = image.resize((_SURVEY, _SURVEY), _BILINEAR, reducing_gap=_REDUCING_GAP)
     fill = tuple(ImageStat.Stat(survey).median)
-    whole = np.asarray(survey.resize((SIDE, SIDE), Image.Resampling.BILINEAR))
-    part = _square(survey, *_find_part(survey), fill)
+    whole = np.asarray(survey.resize((SIDE, SIDE), _BILINEAR))
+    part = _square(image, *_find_part(image, survey), fill)
     pictures: list[tuple[str, int, Pixels]] = []
     for label in _labels(sample):
         pictures += [("image", label, whole), ("part", label, part)]
     for label, objects in _objects_by_label(sample).items():
         for annotation in _at_most(objects, _MAX_PER_IMAGE):
-            left, top, width, height = annotation.box_xywh
-            centre = left + width / 2, top + height / 2
+            side = max(annotation.box_xywh[2:])
             for subject, context in _CONTEXTS.items():
-                picture = _square(image, centre, context * max(width, height), fill)
+                picture = _square(image, _centre(annotation), context * side, fill)
                 pictures.append((subject, label, picture))
     return pictures
 
 
-def _find_part(image: Image.Image) -> tuple[tuple[float, float], float]:
+def _find_part(image: Image.Image, survey: Image.Image) -> tuple[Point, float]:
     """Return the centre and the side of a square around the image's strongest edges."""
-    grey = np.pad(np.asarray(image.convert("L"), float), 1, mode="edge")
-    edges = np.hypot(*np.gradient(grey))[1:-1, 1:-1]
-    rows, columns = np.nonzero(edges >= edges.max() / 3)
-    radius = np.sqrt(rows.var() + columns.var())
-    return (columns.mean() + 0.5, rows.mean() + 0.5), 3.5 * radius
+    grey = np.asarray(survey.convert("L"), float)
+    edges = np.hypot(*np.gradient(grey))
+    rows, columns = np.nonzero(edges >= _STRONG_EDGE * edges.max())
+    x = (columns + 0.5) * image.width / survey.width
+    y = (rows + 0.5) * image.height / survey.height
+    return (x.mean(), y.mean()), _PART_SIDE * math.sqrt(x.var() + y.var())
 
 
-def _square(
-    image: Image.Image, centre_xy: tuple[float, float], side: float, fill: tuple[int, ...]
-) -> Pixels:
+def _square(image: Image.Image, centre_xy: Point, side: float, fill: tuple[int, ...]) -> Pixels:
     """Return that square of the image at SIDE pixels, with `fill` where it lies outside."""
-    side = min(max(side, 4), 1.5 * max(image.size))
-    # Not rounded to whole pixels, which would put every centre off to the same side.
-    left, top = (middle - side / 2 for middle in centre_xy)
-    canvas = Image.new("RGB", (math.ceil(side) + 1,) * 2, fill)
-    canvas.paste(image, (-math.floor(left), -math.floor(top)))
-    box = left % 1, top % 1, left % 1 + side, top % 1 + side
-    return np.asarray(canvas.resize((SIDE, SIDE), Image.Resampling.BILINEAR, box, reducing_gap=2))
+    side = min(max(side, 1), 1.5 * max(image.size))
+    step = side / SIDE
+    # Not rounded to the image's pixels, which would put every centre off to the same side.
+    corner = np.subtract(centre_xy, side / 2)
+    start = np.ceil(-corner / step).clip(0, SIDE)
+    end = np.floor((image.size - corner) / step).clip(0, SIDE)
+    canvas = Image.new("RGB", (SIDE, SIDE), fill)
+    if (end > start).all():
+        shown = (corner + step * np.array([start, end])).clip(0, image.size)
+        size, box = (end - start).astype(int).tolist(), tuple(shown.ravel().tolist())
+        inside = image.resize(size, _BILINEAR, box, reducing_gap=_REDUCING_GAP)
+        canvas.paste(inside, tuple(start.astype(int).tolist()))
+    return np.asarray(canvas)
