@@ -1,10 +1,11 @@
 """The trainer's orders."""
 
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field, model_validator
 
 from coach_pipeline.contract import files
+from coach_pipeline.contract.params import without_loop_params
 from coach_pipeline.contract.stored import Stored
 
 CACHE_GB = 20.0
@@ -38,7 +39,10 @@ class Job(Stored):
     base: BaseWeights | None
     initial_sha256: str | None = None  # Of an earlier run's tuned weights, applied on top.
     untuned: bool = False  # Export the model as it is before training, for the gate to beat.
-    trainer_key: str | None = None  # Changes with the code that decides what is learnt.
+    revision: int | None = None  # The recipe's. Jobs from before revisions have none.
+    trainer_key: str | None = None  # Changes with the revision, and with the trainer's libraries.
+    # In a run of `compact` that began before revisions, `image_size` is the input's longer side.
+    size_is_longer_side: bool = False
     dataset_sha256: str | None = None  # Of dataset.json.
     dataset_fingerprint: str
     dataset_folders: list[str]  # The host folders that hold the dataset's files.
@@ -46,6 +50,11 @@ class Job(Stored):
     @property
     def file_name(self) -> str:
         return files.JOB if "train" in self.steps else files.EXPORT_JOB
+
+    @property
+    def has_loop(self) -> bool:
+        """Whether it trains in steps, and is not fitted in one go."""
+        return "num_epochs" in self.params
 
     @property
     def params_in_effect(self) -> dict[str, Any]:
@@ -59,3 +68,16 @@ class Job(Stored):
         if isinstance(values, dict) and isinstance(base := values.get("base"), dict):
             return {"initial_sha256": base.get("initial_sha256"), **values}
         return values
+
+    @model_validator(mode="after")
+    def _keep_the_meaning_of_image_size(self) -> Self:
+        if self.recipe == "compact" and self.revision is None and self.params.get("image_size"):
+            self.size_is_longer_side = True
+        return self
+
+    @model_validator(mode="after")
+    def _drop_unused_params(self) -> Self:
+        """Drop the loop's parameters from a stored job of a recipe that has no loop."""
+        if self.recipe in ("anomaly", "classifier"):
+            self.params, self.live = without_loop_params(self.params), {}
+        return self

@@ -14,7 +14,7 @@ from coach_pipeline.contract.errors import ModelError, SettingsError
 from coach_pipeline.contract.events import Listener, Notice, Warned
 from coach_pipeline.contract.hashes import file_sha256
 from coach_pipeline.contract.job import Job
-from coach_pipeline.contract.params import Params, differences
+from coach_pipeline.contract.params import BaseParams, differences
 from coach_pipeline.execution import base_weights
 from coach_pipeline.execution.context import RunContext, training_device
 from coach_pipeline.execution.execute import execute
@@ -31,9 +31,11 @@ from coach_pipeline.execution.run_folder import (
 from coach_pipeline.execution.runners import Runner, choose_runner
 from coach_pipeline.pipeline.active_run import ActiveRun
 from coach_pipeline.recipes.base import AnyRecipe
+from coach_pipeline.recipes.flips import choice as flips
 from coach_pipeline.reporting.curves import Curves
 from coach_pipeline.runtime.devices import Device, usable_cores
 from coach_pipeline.tasks.base import Dataset
+from coach_pipeline.tasks.detection.dataset import ImageDataset
 
 _MAX_MOUNTS = 32
 
@@ -67,12 +69,19 @@ def train(active: ActiveRun, plan: Plan) -> None:
             }
             earlier.model_copy(update=moved).write(active.path(files.JOB))
             active.emit(Notice(message=f"This work is already done: {run.folder} is finished."))
+            if earlier.trainer_key != job.trainer_key:
+                advice = "To train with this one, start a new run in another folder."
+                active.emit(Notice(message=f"It was done by another trainer. {advice}"))
         else:
             if earlier and work_key(earlier) != work_key(job):
                 unlike = "so it will not end exactly as an unbroken one would"
                 active.emit(
-                    Warned(message=f"This run began with another image or device, {unlike}.")
+                    Warned(
+                        message=f"This run began with another image, trainer or device, {unlike}."
+                    )
                 )
+            if earlier:
+                job = job.model_copy(update={"size_is_longer_side": run.job().size_is_longer_side})
             _run_trainer(active, replace(plan, job=job))
         if not run.has(files.CURVES) and (curves := Curves(run.events())):
             write_text(active.path(files.CURVES), curves.svg())
@@ -104,7 +113,7 @@ def _earlier_job(run: Run, job: Job) -> Job | None:
         return None
     unlike = [f"it has no {files.JOB}"]
     if run.has(files.JOB):
-        earlier = as_if_keyed(run.job(), job)
+        earlier = as_if_keyed(run.job(), job, run.is_stopped)
         if not (unlike := differences(describe_work(earlier), describe_work(job))):
             return earlier
     raise SettingsError(
@@ -114,7 +123,7 @@ def _earlier_job(run: Run, job: Job) -> Job | None:
 
 
 def make_plan(
-    recipe: AnyRecipe, dataset: Dataset, context: RunContext, params: Params, emit: Listener
+    recipe: AnyRecipe, dataset: Dataset, context: RunContext, params: BaseParams, emit: Listener
 ) -> Plan:
     """Fetches weights and builds the image if need be. Quick mistakes are found first."""
     if not isinstance(params, recipe.params_type):
@@ -133,11 +142,13 @@ def make_plan(
     runner = choose_runner(recipe, context, device, emit)
     if base is None and recipe.base_model:  # A pinned image may have the weights inside.
         base = runner.baked_base or base_weights.resolve(recipe.base_model, emit)
+    run = Run(Path(context.run_dir))
+    stated = _stated(params, runner, run)
     job = Job(
         recipe=recipe.name,
         trainer=recipe.image.entry_point,
         steps=["train"],
-        params=_stated(params, runner, Run(Path(context.run_dir))),
+        params=stated | _open_flips(stated, dataset, run, emit),
         cache_gb=context.cache_gb,
         live=dict(params.live),
         processes=_processes(recipe, context, device),
@@ -145,6 +156,7 @@ def make_plan(
         device_reason=device.reason,
         runner=runner.name,
         image_digest=runner.digest,
+        revision=recipe.revision,
         trainer_key=runner.trainer_key,
         base=base,
         initial_sha256=file_sha256(initial) if initial else None,
@@ -154,7 +166,7 @@ def make_plan(
     return Plan(job, runner, dataset, initial)
 
 
-def warm_start(plan: Plan, current: Run, params: Params, emit: Listener) -> Plan:
+def warm_start(plan: Plan, current: Run, params: BaseParams, emit: Listener) -> Plan:
     """Start from the current model's weights, or say why that cannot be."""
     try:
         theirs, ours = _fitting_job(current, plan.job.recipe, params).base, plan.job.base
@@ -168,7 +180,7 @@ def warm_start(plan: Plan, current: Run, params: Params, emit: Listener) -> Plan
     return plan.starting_from(tuned, file_sha256(tuned))
 
 
-def _stated(params: Params, runner: Runner, run: Run) -> dict[str, Any]:
+def _stated(params: BaseParams, runner: Runner, run: Run) -> dict[str, Any]:
     """An image or a run of the first release gets the defaults and the names of that release."""
     added = set(params.added)
     is_early = runner.is_first_release or (run.has(files.JOB) and not added & set(run.job().params))
@@ -178,7 +190,19 @@ def _stated(params: Params, runner: Runner, run: Run) -> dict[str, Any]:
     return params.model_dump(mode="json")
 
 
-def _shaped_like(earlier: Job, params: Params) -> Params:
+def _open_flips(
+    params: dict[str, Any], dataset: Dataset, run: Run, emit: Listener
+) -> dict[str, bool]:
+    """Return the flips that `params` leave open: as the run began, or chosen from the data."""
+    names = [name for name in flips.PARAMETERS if params.get(name, False) is None]
+    began_with = run.job().params if run.has(files.JOB) else {}
+    kept = {name: began_with[name] for name in names if name in began_with}
+    if not isinstance(dataset, ImageDataset):
+        return dict.fromkeys(names, False) | kept
+    return kept | flips.choose_flips(dataset._labels.splits["train"], params | kept, emit)
+
+
+def _shaped_like(earlier: Job, params: BaseParams) -> BaseParams:
     """What the user left open is as the weights to start from need it."""
     theirs = {name: earlier.params[name] for name in params.structural if name in earlier.params}
     return params.model_validate(theirs | params.model_dump(exclude_unset=True))
@@ -204,7 +228,7 @@ def _earlier_run(checkpoint: str | None) -> Run | None:
     return Run(folder) if (folder / files.JOB).is_file() else None
 
 
-def _fitting_job(earlier: Run, recipe: str, params: Params) -> Job:
+def _fitting_job(earlier: Run, recipe: str, params: BaseParams) -> Job:
     job = earlier.job()
     if job.recipe != recipe:
         raise ModelError(

@@ -10,7 +10,7 @@ from coach_pipeline.contract import files
 from coach_pipeline.contract.errors import ModelError
 from coach_pipeline.contract.json_files import read_json, write_json
 from coach_pipeline.contract.manifest import Manifest
-from coach_pipeline.contract.params import Params
+from coach_pipeline.contract.params import BaseParams
 from coach_pipeline.datasets.reading import ReadOptions
 from coach_pipeline.reporting.summary import Parity, Summary
 from coach_pipeline.runtime.model import Model
@@ -43,10 +43,12 @@ class ZeroShot:
 class Recipe(Generic[M]):
     name: str
     task: Task
-    params_type: type[Params]
+    params_type: type[BaseParams]
     image: TrainerImage
     model_type: type[M]
     _: KW_ONLY
+    # Raise it with any change to what training or the export gives, so that work is done again.
+    revision: int = 1
     base_model: str | None = None  # The hub id of the weights that training starts from.
     # If only these parameters shape the untuned graph, runs on any dataset can share one.
     untuned_params: tuple[str, ...] | None = None

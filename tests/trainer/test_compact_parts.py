@@ -1,5 +1,6 @@
 import math
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from PIL import Image
 
 from coach_pipeline import CompactParams, SettingsError
 from coach_pipeline.contract.hashes import file_sha256
+from coach_pipeline.contract.job import Job
 from coach_pipeline.vision.labels import Annotation, LabelledImages, Sample, Split
 from coach_pipeline.vision.masks import encode_mask
 from coach_trainer import small_models
@@ -53,6 +55,32 @@ def test_the_users_sizes_win():
     assert (plan.preprocessing.size_wh, plan.tiling.size) == ((256, 256), 500)
 
 
+@pytest.mark.parametrize(
+    ("size", "input_size"), [((900, 900), (256, 256)), ((2000, 500), (512, 128))]
+)
+def test_image_size_is_the_side_of_a_square_with_the_inputs_area(size, input_size):
+    assert plan_for(size, (50, 50), image_size=256).preprocessing.size_wh == input_size
+
+
+def test_an_image_size_that_makes_a_strip_too_long_is_refused():
+    with pytest.raises(SettingsError, match="Give at most 915, or set tile_size"):
+        plan_for((16000, 200), (20, 20), image_size=916)
+    assert plan_for((16000, 200), (20, 20), image_size=915).preprocessing.size_wh == (8192, 96)
+
+
+@pytest.mark.parametrize(("revision", "input_size"), [(None, "192 x 128"), (1, "224 x 160")])
+def test_a_stored_job_keeps_image_size_as_the_longer_side(tmp_path, dataset, revision, input_size):
+    events = []
+    session = make_session(
+        tmp_path / "run", CompactParams(image_size=192), dataset=dataset, emit=events.append
+    )
+    session.cache.mkdir(exist_ok=True)
+    stored = session.job.model_dump(exclude={"size_is_longer_side"})
+    job = Job.model_validate(stored | {"recipe": "compact", "revision": revision})
+    small_models.compact(replace(session, job=job)).prepare()
+    assert f"resized to {input_size}" in events[-1].message
+
+
 @pytest.mark.parametrize("size", [(200, 150), (1500, 900)])
 def test_in_every_view_the_box_and_the_mask_lie_on_the_object(tmp_path, size):
     mask = np.zeros(size[::-1], bool)
@@ -60,7 +88,8 @@ def test_in_every_view_the_box_and_the_mask_lie_on_the_object(tmp_path, size):
     Image.fromarray(mask).save(path := tmp_path / "a.png")
     sample = sample_of(size, Annotation(0, (5, 20, 30, 40), mask=encode_mask(mask)), path=path)
     plan = make_plan(Split(category_ids=[1], samples=[sample]), CompactParams())
-    cropper = Cropper(plan, CompactParams(), ArrayStore(tmp_path, 0, print), path.parents[-1])
+    params = CompactParams(horizontal_flips=True, vertical_flips=True)
+    cropper = Cropper(plan, params, ArrayStore(tmp_path, 0, print), path.parents[-1])
     crops = [cropper.crop(sample, *sample.annotations, np.random.default_rng(n)) for n in range(20)]
     shown = [crop for crop in crops if len(crop.boxes)]
     assert len(shown) >= 15
