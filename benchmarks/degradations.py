@@ -35,7 +35,7 @@ def _belt(image: Image.Image, chance: Chance) -> Image.Image:
 
 
 def _another_product(image: Image.Image, chance: Chance, photos: Sequence[Path]) -> Image.Image:
-    return open_image(photos[chance.integers(len(photos))]).resize(image.size)
+    return open_image(photos[int(chance.integers(len(photos)))]).resize(image.size)
 
 
 def _shifted(image: Image.Image, chance: Chance, share: float) -> Image.Image:

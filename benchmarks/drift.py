@@ -22,9 +22,10 @@ from benchmarks.short_runs import (
 )
 from coach_pipeline import load_model
 from coach_pipeline.drift.detector import DriftDetector
-from coach_pipeline.drift.measures import Measures, measure_all
+from coach_pipeline.drift.measures import measure_all
 from coach_pipeline.drift.reference import find_profile
 from coach_pipeline.serving.drift_window import PARTS
+from coach_pipeline.verdicts.profile import Measured
 
 _WINDOWS, _UNSEEN = 200, PARTS // 5
 # Each set's unchanged test images, and the views that compact trains on.
@@ -49,15 +50,15 @@ class _Windows:
         self._model = model = load_model(home.current)
         self._detector, self._chance = DriftDetector(model, find_profile(model)), random.Random(0)
 
-    def measured(self, images: Sequence[Path], change: Change) -> list[Measures]:
+    def measured(self, images: Sequence[Path], change: Change) -> list[Measured]:
         def read(path: Path) -> Image.Image:
             return change(self._model._reader.open(path))
 
         results = measure_all(self._model, (partial(read, path) for path in images))
-        return [one for one in results if isinstance(one, Measures)]
+        return [one for one in results if isinstance(one, Measured)]
 
-    def alarms(self, usual: Sequence[Measures], unseen: Sequence[Measures] = ()) -> float:
-        def draw(some: Sequence[Measures], count: int) -> list[Measures]:
+    def alarms(self, usual: Sequence[Measured], unseen: Sequence[Measured] = ()) -> float:
+        def draw(some: Sequence[Measured], count: int) -> list[Measured]:
             """With replacement only if there are too few."""
             chance = self._chance
             return (

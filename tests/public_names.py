@@ -18,7 +18,7 @@ from coach_pipeline.runtime.image_model import ImageModel
 from coach_pipeline.runtime.inspectors import Inspector
 from coach_pipeline.runtime.recursive import RecursiveModel
 from coach_pipeline.tasks.options import RuleSettings
-from coach_pipeline.vision.inspections import (
+from coach_pipeline.verdicts.inspections import (
     AnomalyResult,
     Classification,
     DetectionResult,

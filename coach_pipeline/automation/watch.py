@@ -15,7 +15,7 @@ from coach_pipeline.contract.errors import CoachError, DatasetError
 from coach_pipeline.contract.hashes import json_sha256
 from coach_pipeline.contract.stored import Stored
 from coach_pipeline.home.layout import Home
-from coach_pipeline.home.settings import merge_settings, read_layer
+from coach_pipeline.home.settings import merge_settings
 
 LISTING_SECONDS, HASHING_SECONDS = 1.5, 1.5  # Of one look.
 _ALIVE_SECONDS = 120
@@ -62,7 +62,7 @@ def unseen(home: Home, name: str, content: str) -> Change | None:
 def trains_itself(home: Home, name: str) -> bool:
     """With a mistake in its settings it does, so that a failed run shows the mistake."""
     try:
-        return merge_settings([home.layer(), read_layer(home.source(name))]).auto_train
+        return merge_settings(home.layers(home.source(name))).auto_train
     except CoachError:
         return True
 

@@ -41,7 +41,9 @@ def check(
     if draw:
         check_output_folder(draw, [folder])
     layout = find_layout(folder, merge_settings(layers))
-    recipe = choose_model(layers, lambda: layout).recipe
+    live = home.registry(name).live_manifest() if name else None
+    live_recipe = live.recipe if live else None
+    recipe = choose_model(layers, lambda: layout, live_recipe).recipe
     settings, params = merge_settings(layers), merge_params(layers, recipe.params_type, recipe.name)
     with display() as show:
         task, options = recipe.task, read_options(settings, params, show)
@@ -50,7 +52,7 @@ def check(
         if draw and result["ok"]:
             labels = task.labelled_images(task.read_dataset(folder, options))
             result = {**result, "drawn": draw_classes(labels, draw, options.stretched_size)}
-    best, reason = recommend(layout, layers)
+    best, reason = recommend(layout, layers, live_recipe)
     result = {**result, "task": recipe.task.name, "recommended_model": None, "advice": []}
     if layout.kind != "unknown":
         result["recommended_model"] = best

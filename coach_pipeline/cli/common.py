@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from coach_pipeline.contract.events import Listener
     from coach_pipeline.recipes.base import AnyRecipe
 
+NOT_PASSED = 3  # The exit status when the work was done, and the model did not pass.
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 model_option = click.option("--model", help="The recipe, or auto, in place of coach.yaml's.")
 device_option = click.option(
@@ -75,14 +76,17 @@ def gpu_reserved(device: str, purpose: str, emit: "Listener") -> AbstractContext
     return acquire_device(RunContext(".", gpus=gpus[0]), purpose, emit)
 
 
-def open_model(model_dir: Path, device: str, precision: str = "auto") -> tuple["AnyRecipe", Any]:
+def open_model(
+    model_dir: Path, device: str, precision: str = "auto", allow_edited: bool = False
+) -> tuple["AnyRecipe", Any]:
     from coach_pipeline.recipes.catalogue import find_recipe
     from coach_pipeline.runtime.model_folder import ModelFolder
     from coach_pipeline.runtime.session import Sessions
     from coach_pipeline.storage.locations import find_model
 
     _, model_dir = find_model(str(model_dir))
-    recipe = find_recipe((folder := ModelFolder.open(model_dir)).manifest.recipe)
+    folder = ModelFolder.open(model_dir, allow_edited)
+    recipe = find_recipe(folder.manifest.recipe)
     return recipe, recipe.model_type(Sessions(folder, device, precision))
 
 

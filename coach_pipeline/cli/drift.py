@@ -12,8 +12,8 @@ from coach_pipeline.cli.common import Command, json_option, print_result, say
 from coach_pipeline.contract.errors import InputError, ModelError
 
 if TYPE_CHECKING:
-    from coach_pipeline.drift.profile import Profile
     from coach_pipeline.runtime.image_model import ImageModel
+    from coach_pipeline.verdicts.profile import Profile
 
 _SHOWN = 10
 
@@ -82,11 +82,11 @@ def drift(
 
 def _profile(model: "ImageModel", reference: Path | None) -> "Profile":
     from coach_pipeline.datasets.index.listing import find_images
-    from coach_pipeline.drift.profile import Profile
+    from coach_pipeline.drift.measures import make_profile
     from coach_pipeline.drift.reference import find_profile
 
     if not reference:
         return find_profile(model)
     openers = [partial(model._reader.open, path) for path in find_images([reference])]
     held_out = openers[2::3]
-    return Profile.of(model, [one for one in openers if one not in held_out], held_out)
+    return make_profile(model, [one for one in openers if one not in held_out], held_out)

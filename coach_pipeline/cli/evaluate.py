@@ -42,6 +42,7 @@ def evaluate(
     from coach_pipeline.contract.params import Params
     from coach_pipeline.home.settings import merge_params, merge_settings, read_options
     from coach_pipeline.pipeline.evaluation import evaluate_on
+    from coach_pipeline.pipeline.goals import carried_layer
     from coach_pipeline.storage.outputs import check_output_file
 
     if out and folder.resolve() in out.resolve().parents:
@@ -50,7 +51,9 @@ def evaluate(
     recipe, model = common.open_model(model_dir, device)
     folder, layers = dataset_and_layers(folder, assignments)
     merge_params(layers[-1:], recipe.params_type)  # The files' may be another model's.
-    settings = merge_settings(layers)
+    *stored, given = layers
+    carried = carried_layer(model.sessions.folder.manifest, stored, given)
+    settings = merge_settings([*stored, carried, given])
     with display() as show, common.gpu_reserved(device, "coach evaluate", show):
         reading = replace(read_options(settings, Params(), show), is_for_training=False)
         split, evaluation = evaluate_on(recipe, model, folder, split, reading, settings)
@@ -59,6 +62,8 @@ def evaluate(
     text = f"On {split}: {scores_text(evaluation.metrics)}" + f"\n\nReport    {out}" * bool(out)
     result = {"split": split, "metrics": evaluation.metrics, "reasons": evaluation.reasons}
     print_result({"ok": True, **result, "report": out}, text, as_json)
+    if evaluation.reasons:
+        raise SystemExit(common.NOT_PASSED)
 
 
 @click.command(cls=Command)

@@ -36,6 +36,7 @@ def list_versions(name: str | None, as_json: bool) -> None:
     marks = ("current", "rolled_back", "forced", "damaged")
     rows = [
         {key: version[key] or "" for key in ("dataset", "version", "created", "run")}
+        | {key: version[key] for key in ("escapes", "false_rejects")}
         | version["metrics"]
         | {"state": ", ".join(mark.replace("_", " ") for mark in marks if version[mark])}
         for version in versions
@@ -63,11 +64,12 @@ def promote(name: str, which: str | None, force: bool, reason: str | None, as_js
         home.registry(name).make_current(int(digits), "promote", reason)
         _switched(home, name, int(digits), as_json)
         return
-    project = Project(home, name, {})
-    with home.using(name), display() as project.emit:
-        run = home.find_run(which) if which else project.find_run()
+    with home.using(name), display() as show:
+        run = home.find_run(which) if which else Project(home, name, {}).find_run()
         if run.folder.parent != home.runs(name).resolve():
             raise SettingsError(f"{run.folder} is not a run of {name}. See `coach runs list`.")
+        project = Project(home, name, {}, goals_from=run.manifest())
+        project.emit = show
         result = promotion.promote(project.activate(run), project.registry, force, reason)
     scores = result.decision.table()
     fields: dict[str, object] = {
@@ -113,12 +115,15 @@ def threshold(
 ) -> None:
     """Pin the threshold of NAME's current model to VALUE, as a new version that goes live."""
     from coach_pipeline.home.layout import Home
-    from coach_pipeline.home.settings import merge_settings, read_layer
+    from coach_pipeline.home.settings import Layer, merge_settings
+    from coach_pipeline.pipeline.goals import carried_layer
     from coach_pipeline.pipeline.pinning import pin_threshold
 
     home = Home()
     registry = home.registry(name)
-    settings = merge_settings([home.layer(), read_layer(home.datasets / name)])
+    layers = home.layers(home.datasets / name)
+    carried = carried_layer(registry.live_manifest(), layers, Layer("", {}))
+    settings = merge_settings([*layers, carried])
     pinned = pin_threshold(registry, value, class_name, settings, reason)
     say(pinned.finding)
     _switched(home, name, pinned.version, as_json)

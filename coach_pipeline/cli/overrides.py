@@ -7,9 +7,10 @@ from typing import Any
 
 import click
 
+from coach_pipeline.cli.common import say
 from coach_pipeline.datasets.index.archives import is_archive, unpack
 from coach_pipeline.home.layout import Home
-from coach_pipeline.home.settings import Layer, Settings, merge_params, read_layer
+from coach_pipeline.home.settings import Layer, Settings, merge_params
 from coach_pipeline.pipeline.project import Project
 
 _LISTS = ("ignore", "good_classes", "unrelated_prompts", "allow")
@@ -43,11 +44,10 @@ def dataset_and_layers(given: Path, assignments: Sequence[str]) -> tuple[Path, l
     if is_archive(given):
         scratch = click.get_current_context().with_resource(TemporaryDirectory())
         given = unpack(given, Path(scratch))
-    return given, [
-        Home().layer(),
-        read_layer(given),
-        Layer("--set", parse_assignments(assignments)),
-    ]
+    layers = Home().layers(given)
+    for warning in layers[-1].ignored:
+        say(f"Warning: {warning}")
+    return given, [*layers, Layer("--set", parse_assignments(assignments))]
 
 
 def check_overrides(home: Home, name: str, given: dict[str, Any]) -> dict[str, Any]:

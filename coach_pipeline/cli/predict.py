@@ -44,6 +44,7 @@ from coach_pipeline.contract.errors import InputError
 )
 @click.option("--out", type=Path, metavar="FILE", help="Where to write. Default: stdout.")
 @click.option("--draw", type=Path, metavar="DIR", help="Also save each image, with what was found.")
+@click.option("--allow-edited", is_flag=True, help="Run a model whose files were changed by hand.")
 @json_option
 def predict(
     model_dir: Path,
@@ -56,6 +57,7 @@ def predict(
     format_: str | None,
     out: Path | None,
     draw: Path | None,
+    allow_edited: bool,
     as_json: bool,
 ) -> None:
     """Find objects in IMAGES, or judge each as a part. They are images, folders or videos.
@@ -68,7 +70,7 @@ def predict(
     from coach_pipeline.tasks.base import PredictRequest
 
     target = out and check_output_file(out, paths)
-    recipe, model = common.open_model(model_dir, device, precision or "auto")
+    recipe, model = common.open_model(model_dir, device, precision or "auto", allow_edited)
     formats, suffix = recipe.task.formats, out.suffix[1:].lower() if out else ""
     format_ = format_ or (suffix if suffix in formats else formats[0])
     if format_ == "verdicts" and format_ not in formats:

@@ -61,7 +61,7 @@ def sweep(
     from coach_pipeline.automation.sweeps.search import Search
     from coach_pipeline.cli.progress import display
     from coach_pipeline.cli.tables import table
-    from coach_pipeline.cli.train import describe_result, prepare
+    from coach_pipeline.cli.train import describe_result, exit_if_refused, prepare
     from coach_pipeline.contract.params import Params
     from coach_pipeline.home.layout import Home
 
@@ -97,6 +97,7 @@ def sweep(
     keep = "".join(f"\n  {name}: {json.dumps(value)}" for name, value in winner.params.items())
     lines = f"{table(shown, '')}\n{text}\n\nTo keep these, put in coach.yaml:\nparams:{keep}"
     print_result(result, lines, as_json)
+    exit_if_refused(project, result)
 
 
 def _at_once(services: "Services | None", jobs: int | None) -> int:

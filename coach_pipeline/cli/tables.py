@@ -10,9 +10,10 @@ def table(rows: Sequence[Mapping[str, Any]], absent: str | None = None) -> str:
     """`absent` stands for None, where that does not mean "not measurable"."""
 
     def cell(row: Mapping[str, Any], column: str) -> str:
-        if column not in row or (row[column] is None and absent is not None):
+        if column not in row:
             return absent or ""
-        return show(row[column])
+        text = show(row[column], column)
+        return absent if absent is not None and text == show(None) else text
 
     columns = list(dict.fromkeys(name for row in rows for name in row))
     lines = [[*map(heading, columns)], *([cell(row, column) for column in columns] for row in rows)]
@@ -26,7 +27,7 @@ def overall(metrics: Mapping[str, Any]) -> dict[str, Any]:
 
 def scores_text(metrics: Mapping[str, Any]) -> str:
     """The overall scores on a line, then each table, then any verdict."""
-    line = ", ".join(f"{name} {show(value)}" for name, value in overall(metrics).items())
+    line = ", ".join(f"{name} {show(value, name)}" for name, value in overall(metrics).items())
     tables = [table(rows) for rows in metrics.values() if isinstance(rows, list) and rows]
     sentences = [value for value in metrics.values() if isinstance(value, str)]
     return "\n\n".join([line, *tables, *sentences])

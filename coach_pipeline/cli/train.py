@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from coach_pipeline.cli.common import (
+    NOT_PASSED,
     Command,
     json_option,
     model_option,
@@ -74,7 +75,14 @@ def _train(folder: Path, model: str | None, assignments: Sequence[str], as_json:
     with open_instance(project.home) as instance, display() as show:
         run = Launch(project.home, instance, project.name, overrides).run(show)
     say(" ".join(keep_within_limit(project.home)))
-    print_result(*describe_result(project, run, began), as_json)
+    result, text = describe_result(project, run, began)
+    print_result(result, text, as_json)
+    exit_if_refused(project, result)
+
+
+def exit_if_refused(project: "Project", result: dict[str, Any]) -> None:
+    if project.settings.promote and not result["promoted"]:
+        raise SystemExit(NOT_PASSED)
 
 
 def prepare(
@@ -101,6 +109,7 @@ def describe_result(project: "Project", run: "Run", began: float) -> tuple[dict[
     from coach_pipeline.defs.assets import PROMOTE_IS_OFF
     from coach_pipeline.pipeline.history import run_status
     from coach_pipeline.registry.gate import Decision
+    from coach_pipeline.tasks.verdicts import rates_in
 
     metrics, seconds = run.metrics(), round(time.monotonic() - began, 1)
     status, reason, reasons = None, None, [PROMOTE_IS_OFF]
@@ -109,6 +118,7 @@ def describe_result(project: "Project", run: "Run", began: float) -> tuple[dict[
     result = {"run_dir": run.folder, "runner": run.job().runner, "seconds": seconds}
     result |= {"model": project.recipe.name, "task": project.recipe.task.name, "metrics": metrics}
     result |= {"promoted": status == "promoted", "reasons": reasons, "gate": reason}
+    result |= rates_in(metrics)
     lines = [
         f"\nThe ONNX model on the validation split ({seconds:.0f} s): {scores_text(metrics)}\n",
         f"Model     {run.folder / files.ONNX}",

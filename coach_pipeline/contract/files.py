@@ -9,6 +9,7 @@ CHECKPOINT = "checkpoint.pt"
 PREVIOUS_CHECKPOINT = "checkpoint.previous.pt"
 WEIGHTS = "model.pt"
 SAFETENSORS = "model.safetensors"
+CROSS_VALIDATION = "cross_validation.json"
 CURVES = "curves.svg"
 TRAINING = "training.json"
 

@@ -1,17 +1,19 @@
 """`model.json`: all that is needed, beside the files that it lists, to run a model."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePath
 from typing import Any, Self, TypeVar
 
 from coach_pipeline.contract import files
-from coach_pipeline.contract.errors import DamagedFile, ModelError
+from coach_pipeline.contract.errors import DamagedFile, ModelError, NewerFormat
 from coach_pipeline.contract.hashes import json_sha256
 from coach_pipeline.contract.json_files import read_versioned, write_json
 
-# Version 1 had neither tiling nor precisions, and 2 no rules, frame limits or bit depth.
-FORMAT_VERSION = 3
+# Version 1 had neither tiling nor precisions, 2 no rules, frame limits or bit depth, and 3 no
+# frame ranges, goals or checksum.
+FORMAT_VERSION = 4
+_CHECKSUM, _FIRST_WITH_CHECKSUM = "checksum", 4
 # A field. Without it a subgraph may hold weights, which ONNX Runtime refuses to read by a link.
 MAY_BE_LINKED = "may_be_linked"
 _COMMON = {"recipe": str, "hashes": dict, "parity": dict, "lineage": dict}
@@ -25,6 +27,7 @@ class Manifest:
     parity: dict[str, float]
     lineage: dict[str, Any]
     fields: dict[str, Any]  # The recipe's and the task's own. In the file, they lie beside these.
+    was_edited: bool = field(default=False, compare=False)  # Since coach wrote the file.
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -40,11 +43,27 @@ class Manifest:
                 raise DamagedFile(path, f"{name} is missing, or not a {kind.__name__}")
         if not fields["hashes"] or not all(map(_is_inside, fields["hashes"])):
             raise DamagedFile(path, "hashes must name the model's own files")
-        return cls.of(fields)
+        manifest = cls.of(fields)
+        has_checksum = (
+            _CHECKSUM in fields or fields.get("format_version", 1) >= _FIRST_WITH_CHECKSUM
+        )
+        was_edited = has_checksum and fields.get(_CHECKSUM) != manifest.identity
+        return replace(manifest, was_edited=was_edited)
+
+    @classmethod
+    def read_or_none(cls, folder: Path) -> Self | None:
+        """Return None if the folder has none, or one that is damaged or was edited."""
+        try:
+            manifest = cls.read(folder)
+        except NewerFormat:
+            raise
+        except ModelError:
+            return None
+        return None if manifest.was_edited else manifest
 
     @classmethod
     def of(cls, content: dict[str, Any]) -> Self:
-        fields = {name: value for name, value in content.items() if name != "format_version"}
+        fields = {k: v for k, v in content.items() if k not in ("format_version", _CHECKSUM)}
         return cls(**{name: fields.pop(name) for name in _COMMON}, fields=fields)
 
     def write(self, folder: Path) -> None:
@@ -52,7 +71,7 @@ class Manifest:
 
     def as_dict(self) -> dict[str, Any]:
         common = {name: getattr(self, name) for name in _COMMON}
-        return {"format_version": FORMAT_VERSION, **common, **self.fields}
+        return {"format_version": FORMAT_VERSION, _CHECKSUM: self.identity, **common, **self.fields}
 
     def with_fields(self, **fields: Any) -> Self:
         return replace(self, fields=self.fields | fields)

@@ -9,7 +9,7 @@ from coach_pipeline.datasets.checks import similarity
 from coach_pipeline.datasets.checks.leaks import Leaks, find_leaks
 from coach_pipeline.datasets.corrections import LabelSet
 from coach_pipeline.datasets.options import DatasetOptions
-from coach_pipeline.vision.labels import LabelledImages, Sample
+from coach_pipeline.vision.labels import CORRECTED, LabelledImages, Sample
 
 _FIXED_CAMERA = 0.25  # With this share of held-out images like one in train, likeness is no sign.
 
@@ -31,7 +31,7 @@ def hashes_in(sets: Sequence[LabelSet]) -> dict[str, bytes]:
 
 def corrected_id(sample: Sample) -> str:
     """Return the id that a corrected image has in the dataset."""
-    return f"corrected/{sample.sha256}"
+    return CORRECTED + sample.sha256
 
 
 @dataclass(frozen=True)

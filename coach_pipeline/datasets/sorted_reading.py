@@ -11,8 +11,7 @@ from coach_pipeline.datasets.reading import Reader
 from coach_pipeline.vision.labels import Sample, SortedImages, SortedSplit
 
 _IMBALANCE = 10
-MIN_GOOD = 6  # To train on some, and set the threshold on others.
-_WANTED_HELD_OUT, _MAX_HELD_OUT = 20, 1 / 3  # Twenty good parts can promise 5% of false rejects.
+MIN_GOOD = 6  # To train on some, and check the model on others.
 
 
 class SortedReader(Reader):
@@ -128,16 +127,12 @@ class GoodPartsReader(SortedReader):
         valid.samples += [s for s in train.samples if self._class_of(s) not in good]
         train.samples = [s for s in train.samples if self._class_of(s) in good]
         if (count := len(train.samples)) >= MIN_GOOD and not has_own:
-            options = self._how.options
-            share = min(_WANTED_HELD_OUT / count, _MAX_HELD_OUT)
-            self._hold_out(
-                options.model_copy(update={"valid_share": max(share, options.valid_share)})
-            )
+            self._hold_out(self._how.options)
         self._add_corrections(self._split_for)
         if len(train.samples) < 2 or not any(self._class_of(s) in self.good for s in valid.samples):
             message = (
                 f"It has {count} good image(s) to train on, too few different ones to hold any "
-                f"out for the threshold. Add more: at least {MIN_GOOD}, and better 50."
+                f"out for validation. Add more: at least {MIN_GOOD}, and better 50."
             )
             self._tree.error("too-few-images", "", message)
 

@@ -11,6 +11,7 @@ from coach_pipeline.contract import files
 from coach_pipeline.contract.manifest import Manifest
 from coach_pipeline.execution.run_folder import Run
 from coach_pipeline.pipeline.evaluation import Evaluation
+from coach_pipeline.pipeline.history import rates_of
 from coach_pipeline.pipeline.promotion import Promotion
 from coach_pipeline.registry.versions import Registry
 from coach_pipeline.reporting.page import as_data_uri, data_uri
@@ -47,7 +48,7 @@ def present(context: dg.AssetExecutionContext, summary: Summary) -> dict[str, An
 def _shown(summary: Summary) -> dict[str, Any]:
     pictures = {name: _picture(path) for name, path in summary.pictures.items()}
     values = {
-        name: show(None) if value is None else value for name, value in summary.values.items()
+        name: show(None, name) if value is None else value for name, value in summary.values.items()
     }
     tables = {name: table(rows) for name, rows in summary.tables.items() if rows}
     return {**rounded(values), **tables, **pictures}
@@ -105,6 +106,7 @@ def version_metadata(registry: Registry, number: int) -> dict[str, Any]:
         + (f" It is from run {record.run}." if record else ""),
         "open_report": report_link(registry.folder.name, number),
         "version": number,
+        **{name: show(rate, name) for name, rate in rates_of(registry.path(number)).items()},
         **rounded(measured),
         "model_dir": registry.current,
     }
@@ -139,7 +141,7 @@ def _picture(path: Path) -> dg.MarkdownMetadataValue:
 def table(rows: list[dict[str, Value]]) -> dg.TableMetadataValue:
     """Not Markdown, so that a class's name is only ever text."""
     records = [
-        dg.TableRecord({heading(n): show(value) for n, value in row.items()}) for row in rows
+        dg.TableRecord({heading(n): show(value, n) for n, value in row.items()}) for row in rows
     ]
     return dg.MetadataValue.table(
         records, dg.TableSchema([dg.TableColumn(heading(name)) for name in rows[0]])

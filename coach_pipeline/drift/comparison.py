@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from coach_pipeline.drift.measures import Floats, Measures
-from coach_pipeline.drift.profile import Profile, as_table, column
+from coach_pipeline.verdicts.frames import Floats
+from coach_pipeline.verdicts.profile import Measured, Profile, Table, as_table
 
 MIN_IMAGES, _MIN_KNOWN = 20, 8
 _SURE_SHIFT, _SURE_COUNT = 3.5, 2.75  # In standard errors.
@@ -69,7 +69,7 @@ class Drift:
 
 
 def compare(
-    profile: Profile, measured: Sequence[Measures], scoring: str, threshold: float
+    profile: Profile, measured: Sequence[Measured], scoring: str, threshold: float
 ) -> Drift:
     """`scoring` is the key of the model that scored them, and `threshold` its verdict's."""
     count, novelty = len(measured), profile.novelty(measured)
@@ -77,7 +77,7 @@ def compare(
         return Drift(
             count, [], novelty, f"{count} image(s) are too few to tell. It takes {MIN_IMAGES}."
         )
-    if (known := len(profile.train) + len(profile.held_out)) < _MIN_KNOWN:
+    if (known := len(profile)) < _MIN_KNOWN:
         return Drift(count, [], novelty, f"The model knows {known} image(s), too few to tell.")
     table = as_table(measured)
     signals = [*_shifts(profile, table), _sizes(profile, table)]
@@ -85,21 +85,21 @@ def compare(
     sentence = "{} are unlike anything seen in training."
     signals.append(_excess("unlike anything seen", is_novel, _NOVEL_RATE * known, known, sentence))
     if scoring == profile.scoring:
-        signals += _scores(column(profile.held_out, "score"), column(table, "score"), threshold)
+        signals += _scores(profile.held_out("score"), table["score"], threshold)
     return Drift(count, sorted(signals, key=lambda signal: -signal.score), novelty)
 
 
-def _shifts(profile: Profile, table: Floats) -> Iterator[Change]:
+def _shifts(profile: Profile, table: Table) -> Iterator[Change]:
     """Train may be augmented, and valid be one batch. So images must differ from each, one way."""
-    groups = [group for group in (profile.train, profile.held_out) if len(group) >= _MIN_KNOWN]
-    groups = groups or [np.concatenate([profile.train, profile.held_out])]
     for name, (least, less, more) in _SHIFTS.items():
-        ours, ours_error = _mean_and_error(column(table, name))
-        theirs = [_mean_and_error(column(group, name)) for group in groups]
+        splits = profile.train(name), profile.held_out(name)
+        groups = [one for one in splits if len(one) >= _MIN_KNOWN] or [profile.table[name]]
+        ours, ours_error = _mean_and_error(table[name])
+        theirs = [_mean_and_error(group) for group in groups]
         gaps = [ours - mean for mean, _ in theirs]
         gap = min(gaps, key=abs) if min(gaps) * max(gaps) > 0 else 0.0
         least = min(max(least, _BETWEEN_BATCHES * (max(gaps) - min(gaps))), _MAX_WIDENING * least)
-        mean, error = _mean_and_error(np.concatenate([column(group, name) for group in groups]))
+        mean, error = _mean_and_error(np.concatenate(groups))
         sureness = abs(ours - mean) / math.hypot(ours_error, error, 1e-6)
         kind, percent = less if gap < 0 else more, abs(math.expm1(ours - mean))
         way = "lower" if gap < 0 else "higher"
@@ -112,11 +112,8 @@ def _mean_and_error(values: Floats) -> tuple[float, float]:
     return float(kept.mean()), float(kept.std()) / math.sqrt(len(kept)) / (1 - _TRIMMED / 50)
 
 
-def _sizes(profile: Profile, table: Floats) -> Change:
-    known, sizes = (
-        np.column_stack([column(one, "width"), column(one, "height")])
-        for one in (np.concatenate([profile.train, profile.held_out]), table)
-    )
+def _sizes(profile: Profile, table: Table) -> Change:
+    known, sizes = (np.column_stack([t["width"], t["height"]]) for t in (profile.table, table))
     least, most = known.min(axis=0), known.max(axis=0)
     is_odd = ((sizes < least / _SIZE_MARGIN) | (sizes > most * _SIZE_MARGIN)).any(axis=1)
     seen = " to ".join(dict.fromkeys("{:.0f} x {:.0f}".format(*size) for size in (least, most)))

@@ -1,99 +1,71 @@
-"""What is measured of each image. Beside a model's own work, it takes next to no time."""
+"""Runs a model over images, for what drift compares: each frame's measures, and its score."""
 
-import math
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
-
-import numpy as np
-from numpy.typing import NDArray
-from PIL import Image
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeVar
 
 from coach_pipeline.contract.errors import InputError
+from coach_pipeline.contract.hashes import json_sha256
 from coach_pipeline.runtime.image_model import ImageModel, Opener
 from coach_pipeline.runtime.prefetch import prefetched
-from coach_pipeline.vision.inspections import Inspection
+from coach_pipeline.verdicts.frames import Frame, measure
+from coach_pipeline.verdicts.operating_point import score_of
+from coach_pipeline.verdicts.profile import Measured, Profile
+from coach_pipeline.vision.detections import EMBEDDING
 
-Floats = NDArray[np.float32]
-
-_LINES = 24  # Rows, and as many columns. They keep their pixels, so that a slight blur shows.
-_COARSE = 4  # Sharpness compares neighbours with pixels this far apart.
-_ROUNDING_NOISE = 0.5  # The energy that rounding to whole grey levels adds to a second difference.
-_TEXTURE_SIDE, _TEXTURE_LEVELS = 128, 4
-_COLOUR_WEIGHT = 4  # In grey images it never varies, so nothing else gives it a scale.
-
-
-class Measures(NamedTuple):
-    brightness: float  # The first three are logarithms, so a change is a difference.
-    contrast: float
-    sharpness: float
-    width: int
-    height: int
-    score: float  # NaN for a frame that was not judged.
-    embedding: Floats | None
+MAX_TRAIN, MAX_HELD_OUT = 400, 150  # The images in a profile.
+_MAX_JUDGED_FOR_SCORES = 40  # By a model without embeddings. Those are the slow ones.
+T = TypeVar("T")
 
 
-def measure(image: Image.Image, result: Inspection | None = None) -> Measures:
-    """A bad frame's result has no score and no embedding, and its pixels still count."""
-    width, height = image.size
-    rows, columns = (
-        np.asarray(image.resize(size, Image.Resampling.NEAREST).convert("L"), np.float32)
-        for size in ((width, _LINES), (_LINES, height))
-    )
-    lines = np.ascontiguousarray(rows.T), columns  # Each runs downwards, so its slices are quick.
-    pixels = np.concatenate(lines).ravel()
-    level = float(pixels.sum()) / pixels.size
-    mean, spread = level + 1, math.sqrt(_mean_square(pixels - level)) + 0.5
-    fine, coarse = (sum(_energy(some, step) for some in lines) for step in (1, _COARSE))
-    looks = math.log(mean), math.log(spread / mean), math.log(fine / coarse) / 2, width, height
-    if result is None:
-        return Measures(*looks, math.nan, texture(image))
-    if result.score is None:
-        return Measures(*looks, math.nan, None)
-    embedding = texture(image) if result._embedding is None else result._embedding
-    return Measures(*looks, result.score, embedding)
-
-
-def measure_all(model: ImageModel, openers: Iterable[Opener]) -> Iterator[Measures | InputError]:
-    """In order. The model judges every image that can be read, however dark or blank."""
+def measure_all(model: ImageModel, openers: Iterable[Opener]) -> Iterator[Measured | InputError]:
+    """Yield them in order. The model scores every image that can be read, however dark or blank."""
     session = model.sessions.get(model.sessions.batch_calls)
 
-    def one(opener: Opener) -> Measures | InputError:
+    def one(opener: Opener) -> Measured | InputError:
         try:
             image = opener()
         except InputError as error:
             return error
-        return measure(image, model._judge(session, image))
+        prediction = model._predict(session, image)
+        assert prediction.frame
+        return Measured(prediction.frame, score_of(prediction, model.operating_point))
 
     return prefetched(one, openers, 4, session.calls)
 
 
-def _mean_square(values: Floats) -> float:
-    return float(np.vdot(values, values)) / max(values.size, 1)
+def frames_of(model: ImageModel, openers: Iterable[Opener]) -> list[Frame]:
+    """Measure the images, and run the model only if it gives the embedding."""
+    if model.sessions.get().has_output(EMBEDDING):
+        return [one.frame for one in _whole(measure_all(model, openers))]
+    return list(prefetched(lambda opener: measure(opener()), openers, 2))
 
 
-def _energy(lines: Floats, step: int) -> float:
-    slope = lines[step:] - lines[:-step]
-    return max(_mean_square(slope[step:] - slope[:-step]) - _ROUNDING_NOISE, _ROUNDING_NOISE / 10)
+def scoring_key(model: ImageModel) -> str:
+    """Scores can be compared only while this stays the same."""
+    own = model.sessions.folder.manifest.fields
+    return json_sha256([own.get("thresholds"), own.get("rules")])
 
 
-def texture(image: Image.Image) -> Floats:
-    """In place of an embedding: the colour, and the response to edges and spots at four scales."""
-    small = image.resize((_TEXTURE_SIDE,) * 2, Image.Resampling.BOX)
-    colours = np.asarray(small, np.float32) + 4
-    grey = colours.mean(axis=2)
-    grey /= grey.mean()
-    values = [*_COLOUR_WEIGHT * np.log(colours.mean(axis=(0, 1)) / colours.mean())]
-    for _ in range(_TEXTURE_LEVELS):
-        centre, right, below = grey[1:-1, 1:-1], grey[1:-1, 2:], grey[2:, 1:-1]
-        spots = 4 * centre - right - below - grey[1:-1, :-2] - grey[:-2, 1:-1]
-        edges = [abs(centre - other) for other in (right, below, grey[2:, 2:], grey[2:, :-2])]
-        maps = np.stack([*edges, spots.clip(min=0), -spots.clip(max=0)]).reshape(6, -1)
-        squares = np.square(maps)
-        moments = (
-            maps.mean(axis=1),
-            squares.mean(axis=1) ** 0.5,
-            np.square(squares).mean(axis=1) ** 0.25,
-        )
-        values += [*np.log(np.concatenate(moments) + 1e-3)]
-        grey = grey.reshape(len(grey) // 2, 2, -1, 2).mean(axis=(1, 3))
-    return np.array(values, np.float32)
+def make_profile(model: ImageModel, train: Sequence[Opener], held_out: Sequence[Opener]) -> Profile:
+    """Measure an even spread of each. Scores are taken from the held-out images alone."""
+    held_out = spread(held_out, MAX_HELD_OUT)
+    has_embeddings = model.sessions.get().has_output(EMBEDDING)
+    scored = held_out if has_embeddings else spread(held_out, _MAX_JUDGED_FOR_SCORES)
+    theirs = _whole(measure_all(model, scored))
+    theirs += map(Measured, frames_of(model, [one for one in held_out if one not in scored]))
+    ours = [Measured(frame) for frame in frames_of(model, spread(train, MAX_TRAIN))]
+    return Profile.of(ours, theirs, scoring_key(model))
+
+
+def spread(items: Sequence[T], most: int) -> list[T]:
+    count = min(len(items), most)
+    return [items[n * len(items) // count] for n in range(count)]
+
+
+def _whole(results: Iterable[Measured | InputError]) -> list[Measured]:
+    measured = []
+    for result in results:
+        if isinstance(result, InputError):
+            raise result
+        measured.append(result)
+    return measured

@@ -6,9 +6,10 @@ from pathlib import Path
 
 from coach_pipeline.contract import files
 from coach_pipeline.contract.errors import DatasetError, ModelError
-from coach_pipeline.drift.profile import Profile
+from coach_pipeline.drift.measures import make_profile
 from coach_pipeline.runtime.image_model import ImageModel, Opener
 from coach_pipeline.storage.locations import home_folder
+from coach_pipeline.verdicts.profile import Profile
 from coach_pipeline.vision.labels import LabelledImages, Sample
 
 
@@ -18,14 +19,14 @@ def profile_of_samples(
     def openers(samples: Sequence[Sample]) -> list[Opener]:
         return [model._reader.opener(sample) for sample in samples]
 
-    return Profile.of(model, openers(train), openers(valid))
+    return make_profile(model, openers(train), openers(valid))
 
 
 def find_profile(model: ImageModel) -> Profile:
     """Raises ModelError if there is none, and its training images cannot be found."""
     folder = model.sessions.folder
-    if (stored := folder.path / files.PROFILE).exists():
-        return Profile.read(stored)
+    if model._profile is not None:
+        return model._profile
     for path, datasets in _listings(folder.path, folder.record().get("run")):
         splits = LabelledImages.read(path).splits
         train, valid = (_moved_to(datasets, splits[name].samples) for name in ("train", "valid"))

@@ -16,12 +16,16 @@ from coach_pipeline.contract.events import Event, parse_event
 from coach_pipeline.contract.hashes import altered_files, json_sha256
 from coach_pipeline.contract.job import Job
 from coach_pipeline.contract.json_files import read_versioned, write_json
+from coach_pipeline.contract.manifest import Manifest
 from coach_pipeline.contract.params import essential
 from coach_pipeline.contract.stored import Stored
 from coach_pipeline.storage.locks import is_held, try_lock
 
 # Each stage's files. The manifest comes first: without it, the rest does not look like a model.
-TRAINED = (files.WEIGHTS, files.CHECKPOINT, files.PREVIOUS_CHECKPOINT, files.TRAINING, files.CURVES)
+TRAINED = (
+    *(files.WEIGHTS, files.CHECKPOINT, files.PREVIOUS_CHECKPOINT),
+    *(files.CROSS_VALIDATION, files.TRAINING, files.CURVES),
+)
 EXPORTED = (
     files.MANIFEST,
     *files.GRAPHS.values(),
@@ -119,6 +123,9 @@ class Run:
         if not self.has(files.TRAINING):
             raise ModelError(f"Training has not finished in {self.folder}. Train it first.")
         return TrainingRecord.read(self.folder / files.TRAINING)
+
+    def manifest(self) -> Manifest | None:
+        return Manifest.read_or_none(self.folder)
 
     def metrics(self) -> dict[str, Any]:
         """Empty until it has been evaluated."""

@@ -23,7 +23,7 @@ from coach_pipeline.datasets.index.archives import is_archive, unpack
 from coach_pipeline.datasets.reading import ReadOptions
 from coach_pipeline.execution.context import RunContext, weights_index
 from coach_pipeline.execution.run_folder import Run
-from coach_pipeline.home.model_choice import first_model
+from coach_pipeline.home.dataset_settings import confine
 from coach_pipeline.home.settings import (
     FILE_NAME,
     HomeSettings,
@@ -31,10 +31,11 @@ from coach_pipeline.home.settings import (
     first_file,
     merge_settings,
     read_home,
+    read_layer,
     require_known_version,
 )
 from coach_pipeline.recipes.base import AnyRecipe
-from coach_pipeline.recipes.catalogue import find_recipe
+from coach_pipeline.recipes.catalogue import AUTO, find_recipe
 from coach_pipeline.registry.versions import Registry
 from coach_pipeline.storage.locations import home_folder
 from coach_pipeline.storage.locks import holding
@@ -129,6 +130,11 @@ class Home:
     def layer(self) -> Layer:
         return read_home(self.folder)[0]
 
+    def layers(self, dataset: Path) -> list[Layer]:
+        """Return the home's settings, then those that the dataset's folder may add."""
+        own = self.layer()
+        return [own, confine(read_layer(dataset), merge_settings([own]))]
+
     def settings(self) -> HomeSettings:
         return read_home(self.folder)[1]
 
@@ -172,19 +178,18 @@ class Home:
         )
 
     def create(self, model: str | None = None) -> str | None:
-        """Make what is missing. On first use, returns a sentence that says which model it chose."""
+        """Make what is missing. On first use, return a sentence that names the settings' file."""
         path = self.folder / FILE_NAME
         try:
             self.datasets.mkdir(parents=True, exist_ok=True)
             if path.exists():
                 return None
-            model, reason = (model, "you asked for it") if model else first_model()
-            write_text(path, first_file(model, reason))
+            write_text(path, first_file(model or AUTO))
         except OSError as error:
             raise SetupError(
                 f"Cannot write to {self.folder}: {error.strerror}. Choose another COACH_HOME."
             ) from error
-        return f"Wrote {path} with the model {model}, because {reason}."
+        return f"Wrote {path}, with the model {model or AUTO}."
 
     def dataset_names(self) -> list[str]:
         return list(filter(is_usable_name, self._names()))

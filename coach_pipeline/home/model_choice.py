@@ -12,10 +12,13 @@ from coach_pipeline.recipes.base import AnyRecipe
 from coach_pipeline.recipes.catalogue import AUTO, find_recipe
 from coach_pipeline.runtime.devices import find_gpus
 
-# A new home names one of these by itself, so there it says nothing about a dataset's task.
-_FIRST_MODELS = ("owlvit", "sam3")
+# Earlier releases wrote one of these into every new home, so it says nothing of a dataset's task.
+_FORMER_DEFAULTS = ("owlvit", "sam3")
 _OF_LAYOUT = {"sequences": "trm", "classes": "classifier", "good": "anomaly"}
 _BETTER = "`--model auto` would train compact, which is smaller, faster and mostly better."
+_KEEPS_UNKNOWN_DEFECTS = (
+    "the live model catches unknown defects, and only `--model` may give that up for the known ones"
+)
 
 
 @dataclass(frozen=True)
@@ -24,10 +27,12 @@ class ModelChoice:
     note: str | None = None  # Why coach chose it, or what would be better.
 
 
-def choose_model(layers: Sequence[Layer], layout_of_dataset: Callable[[], Layout]) -> ModelChoice:
-    """`layers` begin with the home's."""
+def choose_model(
+    layers: Sequence[Layer], layout_of_dataset: Callable[[], Layout], live: str | None = None
+) -> ModelChoice:
+    """`layers` begin with the home's. `live` is the recipe of the dataset's current model."""
     name = merge_settings(layers).model
-    is_named = any("model" in layer.values for layer in layers[1:]) or name not in _FIRST_MODELS
+    is_named = any("model" in layer.values for layer in layers[1:]) or name not in _FORMER_DEFAULTS
     if name != AUTO and is_named:
         try:
             return ModelChoice(find_recipe(name))
@@ -35,22 +40,24 @@ def choose_model(layers: Sequence[Layer], layout_of_dataset: Callable[[], Layout
             origin = next(layer.origin for layer in layers[::-1] if "model" in layer.values)
             raise SettingsError(f"{origin}: {error}") from None
     layout = layout_of_dataset()
-    best, reason = recommend(layout, layers)
+    best, reason = recommend(layout, layers, live)
     if layout.kind == "unknown":  # Reading it will say what is missing.
         return ModelChoice(find_recipe(best if name == AUTO else name))
     if name != AUTO and layout.kind == "objects":
-        note = f"The model is {name}. {_BETTER}" if best != first_model()[0] else None
+        note = f"The model is {name}. {_BETTER}" if best != best_prompted_model()[0] else None
         return ModelChoice(find_recipe(name), note)
     return ModelChoice(find_recipe(best), f"Chose {best}, because {reason}.")
 
 
-def recommend(layout: Layout, layers: Sequence[Layer]) -> tuple[str, str]:
+def recommend(layout: Layout, layers: Sequence[Layer], live: str | None = None) -> tuple[str, str]:
     """What `auto` trains, and why."""
+    if live == "anomaly" and layout.kind in ("classes", "masks"):
+        return live, _KEEPS_UNKNOWN_DEFECTS
     if layout.kind in _OF_LAYOUT:
         return _OF_LAYOUT[layout.kind], layout.reason
     given = (layer.values.get("params") for layer in layers)
     if any(isinstance(params, dict) and params.get("prompts") for params in given):
-        name, reason = first_model()
+        name, reason = best_prompted_model()
         return name, f"`prompts` are set, and {reason}"
     return "compact", f"{layout.reason}, and it learns those in minutes, on a CPU or a GPU"
 
@@ -58,11 +65,11 @@ def recommend(layout: Layout, layers: Sequence[Layer]) -> tuple[str, str]:
 def prompted_model(layers: Sequence[Layer]) -> tuple[AnyRecipe, BaseParams]:
     """For pre-labelling by text, whatever the folder's layout."""
     if (name := merge_settings(layers).model) == AUTO:
-        return (recipe := find_recipe(first_model()[0])), recipe.params_type()
+        return (recipe := find_recipe(best_prompted_model()[0])), recipe.params_type()
     return (recipe := find_recipe(name)), merge_params(layers, recipe.params_type, name)
 
 
-def first_model() -> tuple[str, str]:
+def best_prompted_model() -> tuple[str, str]:
     """The best text-prompted detector for this machine, and why."""
     if not find_gpus():
         return "owlvit", "this machine has no GPU"

@@ -19,7 +19,7 @@ from coach_pipeline.datasets.index.tree import read_plain_file
 from coach_pipeline.datasets.options import DatasetOptions
 from coach_pipeline.datasets.reading import ReadOptions
 from coach_pipeline.execution.context import Placement
-from coach_pipeline.recipes.catalogue import BUILT_IN, find_recipe
+from coach_pipeline.recipes.catalogue import AUTO, BUILT_IN, find_recipe
 from coach_pipeline.registry.gate import GateRules
 
 FILE_NAME = "coach.yaml"
@@ -33,7 +33,7 @@ Parameters = TypeVar("Parameters", bound=BaseParams)
 class Settings(GateRules, DatasetOptions, Placement):
     version: int = Field(default=FORMAT_VERSION, description="The version of this file's format.")
     model: str = Field(
-        default="owlvit", description="The recipe to train, or `auto` to let coach choose."
+        default=AUTO, description="The recipe to train, or `auto` to let coach choose."
     )
     retrain: bool = Field(default=False, description="Train afresh even if the same work is done.")
     resume: bool = Field(
@@ -96,10 +96,10 @@ class HomeSettings(Options):
             raise ValueError("give a name such as UTC or Europe/Berlin") from None
         return name
 
-    @field_validator("webhook")
+    @field_validator("webhook", mode="before")
     @classmethod
-    def _require_http(cls, url: str | None) -> str | None:
-        if url and not url.startswith(("http://", "https://")):
+    def _require_http(cls, url: object) -> object:
+        if url and not (isinstance(url, str) and url.startswith(("http://", "https://"))):
             # Not a ValueError, whose message would repeat the secret.
             raise SettingsError("Bad setting webhook: give a URL that starts with https://.")
         return url
@@ -111,6 +111,7 @@ class Layer:
 
     origin: str
     values: Mapping[str, Any]
+    ignored: Sequence[str] = ()  # A sentence for each setting that was taken out of `values`.
 
     @property
     def is_file(self) -> bool:
@@ -208,7 +209,7 @@ def read_layer(folder: Path) -> Layer:
     path = folder / FILE_NAME
     values = _read_yaml(path) or {}
     if not isinstance(values, dict):
-        raise SettingsError(f"{path} must hold `key: value` lines, such as `model: owlvit`.")
+        raise SettingsError(f"{path} must hold `key: value` lines, such as `model: auto`.")
     _refuse_newer(path, values)
     values["params"] = values.get("params") or {}
     of_models = values.get("model_params") or {}
@@ -263,18 +264,18 @@ def _read_yaml(path: Path) -> Any:
         raise SettingsError(f"{path}, {error}") from error
 
 
-def first_file(model: str, reason: str) -> str:
+def first_file(model: str) -> str:
     return f"""\
-# Settings for every dataset. A {FILE_NAME} in a dataset's folder overrides them.
+# Settings for every dataset. A {FILE_NAME} in a dataset's folder overrides most.
 # Remove a # to use a line. docs/configuration.md lists them all.
 version: {FORMAT_VERSION}
-model: {model}  # chosen because {reason}
+model: {model}  # auto chooses a recipe for each dataset
 runner: auto  # auto, podman or local
 device: auto  # auto, cuda or cpu
 # cron: "0 2 * * *"  # retrain at two each night, where something has changed
 # timezone: UTC
 # start_from: current  # retrain from the live model, which is quicker
-# goal: recall >= 0.98  # how thresholds are chosen; the default is f1
+# goal: escapes <= 1%  # by default, the fewest escapes with 5% of false rejects
 # rules: {{min_size: 5}}  # what makes a part faulty; the default is any detection
 # promote: false  # only `coach models promote` then changes the live model
 params:

@@ -16,7 +16,7 @@ from coach_pipeline.contract.stored import Stored
 from coach_pipeline.datasets.checks import similarity
 from coach_pipeline.datasets.index.listing import find_images
 from coach_pipeline.drift.detector import DriftDetector
-from coach_pipeline.drift.measures import Measures, measure_all
+from coach_pipeline.drift.measures import measure_all
 from coach_pipeline.drift.reference import find_profile, profile_of_samples
 from coach_pipeline.execution.device_queue import acquire_device
 from coach_pipeline.labelling import pool
@@ -32,6 +32,7 @@ from coach_pipeline.storage.outputs import (
     check_output_folder,
     remove_partial_copies,
 )
+from coach_pipeline.verdicts.profile import Measured
 
 FILE_NAME = "batch.json"
 DEFAULT_COUNT, MAX_LINE_IMAGES = 30, 3000
@@ -63,7 +64,7 @@ class NothingToReview(InputError):
 class _Candidate:
     path: Path
     name: str  # Unique, so that a labelling tool's export leads back to it.
-    measures: Measures
+    measures: Measured
     look: bytes
 
 
@@ -94,7 +95,7 @@ def make_batch(
         detector, measured = _detector(project, model), [one.measures for one in candidates]
         rows = choose(
             detector.profile.neighbours,
-            np.array([one.embedding for one in measured]),
+            np.array([one.frame.embedding for one in measured]),
             detector.doubt(measured),
             similarity.stack([one.look for one in candidates]),
             [row for row, one in enumerate(candidates) if one.path in marked],
@@ -141,8 +142,6 @@ def _measured(
 
     def read(path: Path) -> Image.Image:
         image = model._reader.open(path)
-        if fault := model._fault(image):
-            raise InputError(f"{path}: {fault}")
         looks[path] = similarity.perceptual_hash(image)
         return image
 
@@ -151,6 +150,8 @@ def _measured(
         project.emit(Progress(task="Looking at the new images", done=done, total=len(names)))
         if isinstance(result, InputError):
             errors.append(str(result))
+        elif fault := model.operating_point.unjudgeable(result.frame):
+            errors.append(f"{path}: {fault}")
         else:
             candidates.append(_Candidate(path, names[path], result, looks[path]))
     return candidates

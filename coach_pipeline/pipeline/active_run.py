@@ -2,12 +2,15 @@
 
 import inspect
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
+
+import numpy as np
+import PIL
 
 from coach_pipeline.contract import files
 from coach_pipeline.contract.errors import DamagedFile
@@ -16,6 +19,7 @@ from coach_pipeline.contract.hashes import file_sha256, json_sha256
 from coach_pipeline.contract.json_files import write_json
 from coach_pipeline.contract.manifest import Manifest
 from coach_pipeline.contract.stored import Stored
+from coach_pipeline.execution import sources
 from coach_pipeline.execution.context import RunContext, cache_folder
 from coach_pipeline.execution.device_queue import acquire_device
 from coach_pipeline.execution.run_folder import Run
@@ -27,8 +31,27 @@ from coach_pipeline.runtime.model import Model
 from coach_pipeline.runtime.model_folder import ModelFolder
 from coach_pipeline.runtime.session import Sessions
 from coach_pipeline.tasks.base import Task
+from coach_pipeline.verdicts.predictions import Prediction
 
-_AFTER_PREDICTION = ("thresholds", "precisions", "rules", "frame_limits")
+_AFTER_PREDICTION = ("thresholds", "precisions", "rules", "goals", "frame_limits", "frame_ranges")
+
+
+def code_key(*classes: type) -> str:
+    """Return a hash of all the code that turns an image into a stored prediction.
+
+    The classes may be another package's, so their own files count too.
+    """
+    import onnxruntime
+
+    theirs = [file_sha256(Path(inspect.getfile(one))) for one in classes]
+    libraries = [library.__version__ for library in (onnxruntime, PIL, np)]
+    return json_sha256([_own_code(), theirs, libraries])
+
+
+@cache
+def _own_code() -> list[str]:
+    paths = sources.package_files("vision", "verdicts", "runtime", "tasks").values()
+    return [file_sha256(path) for path in paths]
 
 
 class Predicted(Stored):
@@ -50,9 +73,13 @@ class ActiveRun:
     emit: Listener
     stop: threading.Event | None = None
     compares: bool = True  # Whether evaluation sets the untuned and the current model beside it.
-    # The export stage sets both. A model that was loaded for it serves the later stages too.
+    goals_in_files: dict[str, Any] = field(default_factory=dict)  # What coach.yaml alone says.
+    # The export stage sets these. A model that was loaded for it serves the later stages too.
     manifest: Manifest | None = None
     model: Model | None = None
+    is_calibrated: bool = False
+    # Each graph's predictions for valid, by provider and precision.
+    seen_by_graph: dict[tuple[str, str], Sequence[Prediction]] = field(default_factory=dict)
     _is_working: bool = False
 
     @property
@@ -118,10 +145,11 @@ class ActiveRun:
         """Kept in the cache, where a later run finds those of its current and untuned models."""
         manifest = model.sessions.folder.manifest
         unused = set(files.GRAPHS.values()) - {files.GRAPHS.get(model.precision, files.ONNX)}
+        unused.add(files.PROFILE)
         key = [
             {name: h for name, h in manifest.runtime_hashes.items() if name not in unused},
             {k: v for k, v in manifest.fields.items() if k not in _AFTER_PREDICTION},
-            [file_sha256(Path(inspect.getfile(type(code)))) for code in (task, model)],
+            code_key(type(task), type(model)),
             [manifest.recipe, model.provider, task.split_key(split)],
         ]
         path = cache_folder(self.context) / "predictions" / f"{json_sha256(key)[:16]}.json"

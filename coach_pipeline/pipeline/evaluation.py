@@ -16,7 +16,7 @@ from coach_pipeline.contract.manifest import Manifest
 from coach_pipeline.contract.stored import Stored
 from coach_pipeline.datasets.reading import ReadOptions
 from coach_pipeline.pipeline import baselines
-from coach_pipeline.pipeline.active_run import ActiveRun
+from coach_pipeline.pipeline.active_run import ActiveRun, code_key
 from coach_pipeline.pipeline.export import export
 from coach_pipeline.pipeline.predictions import predict, stored_predictions, valid_predictions
 from coach_pipeline.recipes.base import AnyRecipe
@@ -81,6 +81,10 @@ def evaluate(active: ActiveRun) -> Evaluation:
         assessment = task.assess(evidence)
         if current and other:
             current.lead = assessment.leads.get(other.title)
+            if current.now and other.verdicts and assessment.verdicts:
+                current.now.mistakes = other.verdicts.on_the_parts_of(
+                    assessment.verdicts
+                ).mistakes()
         base = untuned.scores if untuned else None
         decision = decide(assessment, active.rules, base, current, state.rolled_back_as)
         background = Background(
@@ -133,7 +137,8 @@ def _key(active: ActiveRun, state: _RegistryState, decision: Decision) -> str:
     rules = active.rules.model_dump(include=set(GateRules.model_fields))
     place = str(active.registry and active.registry.folder)
     hashes = [path.exists() and file_sha256(path) for path in paths]
-    return json_sha256([hashes, rules, active.compares, place, vars(state), decision.model_dump()])
+    inputs = [hashes, rules, active.compares, place, vars(state), code_key()]
+    return json_sha256([*inputs, decision.model_dump()])
 
 
 def evaluate_on(

@@ -14,12 +14,13 @@ from coach_pipeline.contract.job import Job
 from coach_pipeline.contract.manifest import Manifest
 from coach_pipeline.execution.execute import execute
 from coach_pipeline.execution.run_folder import EXPORTED, SCORED
+from coach_pipeline.pipeline import calibration
 from coach_pipeline.pipeline.active_run import ActiveRun
 from coach_pipeline.pipeline.precisions import choose_precisions
-from coach_pipeline.pipeline.predictions import valid_predictions
 from coach_pipeline.pipeline.untuned import export_job, exporting_untuned_meanwhile
 from coach_pipeline.reporting.summary import Parity
 from coach_pipeline.runtime.model_folder import ModelFolder, require_whole
+from coach_pipeline.tasks.image_task import ImageTask
 
 
 class ParityError(ModelError):
@@ -36,21 +37,23 @@ def export(active: ActiveRun, keeps_thresholds: bool = False) -> Manifest:
     """What is there already stays, but for thresholds and rules that settings have outdated."""
     with active.working_on("export"):
         manifest = active.manifest or _exported_before(active)
-        if manifest and keeps_thresholds:
+        if manifest and (keeps_thresholds or active.is_calibrated):
             return manifest
         try:
-            active.manifest = manifest or _export_anew(active)
-            chosen = _with_thresholds(active, active.manifest)
-            if chosen != manifest:
-                active.adopt(chosen)
-                active.task.write_profile(
-                    active.own_model, active.splits, active.path(files.PROFILE)
-                )
+            active.adopt(manifest or _export_anew(active))
+            if isinstance(task := active.task, ImageTask):
+                if not manifest:
+                    calibration.describe_frames(active, task)
+                calibration.calibrate(active, task, manifest)
+            elif active.rules.rules.as_fields():
+                task.check_rules(active.splits["valid"], active.rules.rules)
         except BaseException:
             if not manifest:
                 active.run.remove(*EXPORTED)
                 active.manifest = active.model = None
             raise
+        chosen, active.is_calibrated = active.manifest, True
+        assert chosen
         if chosen != manifest:
             active.run.remove(files.GATE, files.REPORT, files.EVALUATION, files.METRICS)
             chosen.write(active.run.folder)
@@ -63,6 +66,8 @@ def _exported_before(active: ActiveRun) -> Manifest | None:
     try:
         manifest = Manifest.read(active.run.folder)
         require_whole(active.run.folder, manifest.hashes)
+        if manifest.was_edited:
+            raise ModelError(f"{active.path(files.MANIFEST)} has changed since coach wrote it.")
         if manifest.recipe != active.recipe.name:
             raise ModelError(f"{active.path(files.MANIFEST)} names another recipe.")
         active.model = active.load(active.recipe, ModelFolder(active.run.folder, manifest))
@@ -80,6 +85,7 @@ def _export_anew(active: ActiveRun) -> Manifest:
     if altered := altered_files(run.folder, record.artifacts):
         raise ModelError(f"{run.folder / altered[0]} is missing or damaged. Train again.")
     run.remove(*EXPORTED, *SCORED)
+    active.seen_by_graph.clear()
     job, runner = export_job(active.recipe, run.job(), active.context, active.emit)
     with exporting_untuned_meanwhile(active):
         result = execute(job, run, runner, active.emit, active.stop)
@@ -100,18 +106,6 @@ def _export_anew(active: ActiveRun) -> Manifest:
     if parity.faults:
         raise ParityError(parity)
     return replace(choose_precisions(active, folder), parity=parity.measured)
-
-
-def _with_thresholds(active: ActiveRun, manifest: Manifest) -> Manifest:
-    if rules := active.rules.rules.as_fields():
-        active.task.check_rules(active.splits["valid"], active.rules.rules)
-    thresholds = active.task.choose_thresholds(
-        active.splits["valid"], lambda: valid_predictions(active).predictions, active.rules
-    )
-    if not thresholds:
-        return manifest
-    fields = {name: value for name, value in manifest.fields.items() if name != "rules"}
-    return replace(manifest, fields=fields | {"thresholds": thresholds} | rules)
 
 
 def lineage_of(job: Job, changes: list[dict[str, Any]]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Runs and versions, described for `coach runs` and `coach models`."""
 
+from pathlib import Path
 from typing import Any
 
 from coach_pipeline.contract import files
@@ -8,6 +9,7 @@ from coach_pipeline.contract.events import Failed, Started
 from coach_pipeline.execution.run_folder import Run
 from coach_pipeline.registry.gate import Decision
 from coach_pipeline.registry.versions import Registry
+from coach_pipeline.tasks.verdicts import rates_in
 
 
 def describe_run(run: Run) -> dict[str, Any]:
@@ -52,6 +54,14 @@ def run_status(run: Run) -> tuple[str, str | None]:
     return "trained" if run.has(files.TRAINING) else "stopped", failure.message if failure else None
 
 
+def rates_of(folder: Path) -> dict[str, float | None]:
+    """Return a version's escapes and false rejects."""
+    try:
+        return rates_in(Run(folder).metrics())
+    except ModelError:
+        return rates_in({})
+
+
 def describe_versions(registry: Registry) -> list[dict[str, Any]]:
     current, switches, versions = registry.current_number(), registry.switches(), []
     for number in registry.numbers():
@@ -67,6 +77,7 @@ def describe_versions(registry: Registry) -> list[dict[str, Any]]:
                 "run": record and record.run,
                 "created": record and f"{record.created:%Y-%m-%dT%H:%M:%SZ}",
                 "metrics": record.verdict.candidate.overall if record else {},
+                **rates_of(registry.path(number)),
                 "model_dir": registry.path(number),
             }
         )

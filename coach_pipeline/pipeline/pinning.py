@@ -5,19 +5,23 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 from coach_pipeline.contract import files
 from coach_pipeline.contract.errors import DatasetError, SettingsError, unknown_name
 from coach_pipeline.contract.manifest import Manifest
 from coach_pipeline.execution.run_folder import Run
 from coach_pipeline.pipeline.evaluation import conclude, lineage_facts
+from coach_pipeline.pipeline.precisions import chosen_graphs, count_differences, without_graph
 from coach_pipeline.recipes.catalogue import find_recipe
 from coach_pipeline.registry.gate import Decision, GateRules, decide
 from coach_pipeline.registry.versions import Registry, Version
 from coach_pipeline.reporting.page import Background, with_status
 from coach_pipeline.runtime.model_folder import ModelFolder
+from coach_pipeline.runtime.providers import CPU
 from coach_pipeline.runtime.session import Sessions
 from coach_pipeline.tasks.base import Evidence
+from coach_pipeline.tasks.image_task import ImageTask
 
 
 @dataclass(frozen=True)
@@ -42,13 +46,14 @@ def pin_threshold(
                 (shutil.copyfile if path.name == files.ONNX_DATA else os.symlink)(
                     path, folder / path.name
                 )
-        manifest.write(folder)
         try:
+            manifest = _with_agreeing_graphs(ModelFolder(folder, manifest))
             decision, page, finding = _evaluated(ModelFolder(folder, manifest), rules, record)
         except DatasetError as error:
             finding = f"It was not scored at this threshold. {error}"
             decision, report = record.verdict, live.path / files.REPORT
             page = report.read_text("utf-8") if report.exists() else ""
+        manifest.write(folder)
         with registry.locked():
             if registry.current_number() != number:
                 raise SettingsError(f"{registry.current} has changed meanwhile. Try again.")
@@ -72,12 +77,31 @@ def _pinned(live: ModelFolder, value: float, class_name: str | None) -> Manifest
     return live.manifest.with_fields(thresholds=thresholds | dict.fromkeys(names, value))
 
 
-def _evaluated(folder: ModelFolder, rules: GateRules, record: Version) -> tuple[Decision, str, str]:
+def _read_splits(folder: ModelFolder) -> dict[str, Any]:
     if not (path := folder.path / files.DATASET).exists():
         raise DatasetError("This version does not list its images: use `coach evaluate`.")
+    return find_recipe(folder.manifest.recipe).task.read_splits(path)
+
+
+def _with_agreeing_graphs(folder: ModelFolder) -> Manifest:
+    """Return the manifest without any faster graph whose verdicts now differ from fp32's."""
+    manifest, recipe = folder.manifest, find_recipe(folder.manifest.recipe)
+    if not isinstance(task := recipe.task, ImageTask):
+        return manifest
+    for provider, precision in chosen_graphs(manifest).items():
+        valid, seen = _read_splits(folder)["valid"], []
+        for one in ("fp32", precision):
+            model = recipe.model_type(Sessions(folder, "cpu" if provider == CPU else "auto", one))
+            seen.append(task.parts(model, valid, task.predict(model, valid)).predictions)
+        if count_differences(*seen, point=model.operating_point):
+            manifest = without_graph(manifest, precision)
+    return manifest
+
+
+def _evaluated(folder: ModelFolder, rules: GateRules, record: Version) -> tuple[Decision, str, str]:
     recipe = find_recipe(folder.manifest.recipe)
     task, model = recipe.task, recipe.model_type(Sessions(folder, "auto", "auto"))
-    splits = task.read_splits(path)
+    splits = _read_splits(folder)
     predictions, speed = task.predict_timed(model, splits["valid"])
     test = (splits["test"], task.predict(model, splits["test"])) if "test" in splits else None
     assessment = task.assess(Evidence(model, splits["valid"], predictions, rules, test))

@@ -9,7 +9,7 @@ from coach_pipeline.contract.hashes import json_sha256
 from coach_pipeline.contract.json_files import read_json, write_json
 from coach_pipeline.contract.manifest import Manifest
 from coach_pipeline.contract.stored import Stored
-from coach_pipeline.pipeline.active_run import ActiveRun, Predicted
+from coach_pipeline.pipeline.active_run import ActiveRun, Predicted, code_key
 from coach_pipeline.reporting.summary import Summary
 
 
@@ -17,7 +17,9 @@ class Speed(Stored):
     """`speed.json`: how inference went. It is written last, so it says that the stage is done."""
 
     values: dict[str, Any]
-    predictions_sha256: str | None = None  # Earlier releases kept none.
+    # Earlier releases kept neither.
+    predictions_sha256: str | None = None
+    code_key: str | None = None
 
 
 def predict(active: ActiveRun, manifest: Manifest) -> Summary:
@@ -26,14 +28,18 @@ def predict(active: ActiveRun, manifest: Manifest) -> Summary:
         write_json(active.path(files.PREDICTIONS), predicted.predictions)
         valid = active.splits["valid"]
         pictures = active.task.draw_previews(valid, predicted.predictions, manifest, folder)
-        Speed(values=predicted.speed, predictions_sha256=predicted.sha256).write(
-            active.path(files.SPEED)
-        )
+        Speed(
+            values=predicted.speed, predictions_sha256=predicted.sha256, code_key=_code_key(active)
+        ).write(active.path(files.SPEED))
     paths = {"predictions": active.path(files.PREDICTIONS)} | (
         {"previews": folder} if pictures else {}
     )
     warnings = [predicted.speed["provider_reason"]] if "fell_back" in predicted.speed else []
     return Summary(predicted.speed | paths, pictures=pictures, warnings=warnings)
+
+
+def _code_key(active: ActiveRun) -> str:
+    return code_key(type(active.task), active.recipe.model_type)
 
 
 def valid_predictions(active: ActiveRun) -> Predicted:
@@ -43,9 +49,9 @@ def valid_predictions(active: ActiveRun) -> Predicted:
 
 
 def stored_predictions(active: ActiveRun) -> Predicted | None:
-    """Those of a stage that is done, unless they have been damaged since."""
+    """Those of a stage that is done, unless they have been damaged or outdated since."""
     speed, path = Speed.read_or_none(active.path(files.SPEED)), active.path(files.PREDICTIONS)
-    if not (speed and speed.predictions_sha256):
+    if not (speed and speed.predictions_sha256 and speed.code_key == _code_key(active)):
         return None
     try:
         if json_sha256(predictions := read_json(path)) == speed.predictions_sha256:

@@ -14,6 +14,7 @@ from coach_pipeline.contract.atomic import write_text
 from coach_pipeline.contract.errors import ModelError, SettingsError
 from coach_pipeline.contract.events import Listener, Notice, ignore
 from coach_pipeline.contract.job import Job
+from coach_pipeline.contract.manifest import Manifest
 from coach_pipeline.contract.params import BaseParams
 from coach_pipeline.datasets.layouts import find_layout
 from coach_pipeline.datasets.reading import ReadOptions
@@ -27,10 +28,9 @@ from coach_pipeline.home.settings import (
     Layer,
     merge_params,
     merge_settings,
-    read_layer,
     read_options,
 )
-from coach_pipeline.pipeline import advice, training
+from coach_pipeline.pipeline import advice, goals, training
 from coach_pipeline.pipeline.active_run import ActiveRun
 from coach_pipeline.recipes.base import AnyRecipe
 from coach_pipeline.recipes.catalogue import AUTO, find_recipe
@@ -41,22 +41,35 @@ from coach_pipeline.tasks.detection.dataset import ImageDataset, label_facts
 
 class Project:
     def __init__(
-        self, home: Home, name: str, overrides: Mapping[str, Any], folder: Path | None = None
+        self,
+        home: Home,
+        name: str,
+        overrides: Mapping[str, Any],
+        folder: Path | None = None,
+        goals_from: Manifest | None = None,
     ) -> None:
-        """`folder` is for a dataset that need not be in the home."""
+        """`folder` is for a dataset that need not be in the home.
+
+        Goals and rules carry over from `goals_from`, or else from the live model.
+        """
         self.name, self.home, self.registry = name, home, home.registry(name)
         self.folder = folder or home.dataset(name)
         self.emit: Listener = ignore
         self.explains_choice = True  # Of a model, which is only noise where nothing is trained.
         self._runs = home.runs(name).resolve()
-        self.layers = [home.layer(), read_layer(self.folder), Layer("Run config", overrides)]
+        self._live, stored = self.registry.live_manifest(), home.layers(self.folder)
+        self._goals_in_files = goals.goals_of(merge_settings(stored))
+        given = Layer("Run config", overrides)
+        self._carried = goals.carried_layer(goals_from or self._live, stored, given)
+        self.layers = [*stored, self._carried, given]
         self.settings = merge_settings(self.layers)
         self._resumed = self._adopt_last_run() if self.settings.resume else None
         self._active: ActiveRun | None = None
 
     @cached_property
     def _choice(self) -> ModelChoice:
-        return choose_model(self.layers, lambda: find_layout(self.folder, self.settings))
+        live = self._live.recipe if self._live else None
+        return choose_model(self.layers, lambda: find_layout(self.folder, self.settings), live)
 
     @property
     def recipe(self) -> AnyRecipe:
@@ -73,6 +86,8 @@ class Project:
     def dataset(self) -> Dataset:
         if self._choice.note and self.explains_choice:
             self.emit(Notice(message=self._choice.note))
+        if self._carried.values and self.explains_choice:
+            self.emit(Notice(message=goals.describe(self._carried)))
         dataset = self.recipe.task.read_dataset(self.folder, self.reading())
         if self.settings.rules.as_fields():
             self.recipe.task.check_rules(dataset, self.settings.rules)
@@ -87,8 +102,13 @@ class Project:
                 for _, (first, *rest) in groupby(problems, lambda problem: problem.code)
             ]
         facts = label_facts(dataset._labels) if isinstance(dataset, ImageDataset) else {}
-        return warnings + advice.before_training(
-            self.recipe, self.settings, facts, self.folder, self.home.labels(self.name).sets()
+        ignored = [sentence for layer in self.layers for sentence in layer.ignored]
+        return (
+            ignored
+            + warnings
+            + advice.before_training(
+                self.recipe, self.settings, facts, self.folder, self.home.labels(self.name).sets()
+            )
         )
 
     def train(
@@ -136,6 +156,7 @@ class Project:
             self._active = ActiveRun(
                 run, recipe, self.context, settings, self.registry, self.name, ignore
             )
+            self._active.goals_in_files = self._goals_in_files
             self._active.compares = settings.compare or settings.promote
         self._active.emit = self.emit
         return self._active
@@ -162,7 +183,7 @@ class Project:
                 f"{run.folder} is a run of {job.recipe}, not {model}. Train without `resume`."
             )
         self.layers = [
-            Layer(layer.origin, {**layer.values, "params": {}, "model_params": {}})
+            replace(layer, values={**layer.values, "params": {}, "model_params": {}})
             for layer in stored
         ]
         self.layers += [

@@ -10,7 +10,7 @@ from coach_pipeline.contract.params import BaseParams
 from coach_pipeline.execution.context import RunContext
 from coach_pipeline.execution.event_stream import EventStream
 from coach_pipeline.execution.run_folder import Run
-from coach_pipeline.pipeline import training
+from coach_pipeline.pipeline import goals, training
 from coach_pipeline.pipeline.active_run import ActiveRun
 from coach_pipeline.pipeline.evaluation import Evaluation, evaluate
 from coach_pipeline.pipeline.export import export
@@ -59,9 +59,7 @@ class Trainer:
                 pass  # A folder that is taken is refused now, not after a wait for the device.
             with active.working_on("training"):
                 training.train(active, plan)
-                has_a_goal = bool(
-                    self._rules.model_fields_set & {"goal", "goals", "false_reject_rate", "rules"}
-                )
+                has_a_goal = not self._rules.model_fields_set.isdisjoint(goals.LASTING)
                 manifest = export(active, keeps_thresholds=not has_a_goal)
                 if "thresholds" in manifest.fields:  # Then valid has been inferred already.
                     predict(active, manifest)
@@ -70,9 +68,8 @@ class Trainer:
 
     def evaluate(self, context: RunContext, registry: Folder | None = None) -> Evaluation:
         """Score the run's model and write its report, beside the registry's current model."""
-        active = self._activate(context)
-        active.registry = Registry(Path(registry).absolute()) if registry else None
-        return evaluate(active)
+        known = Registry(Path(registry).absolute()) if registry else None
+        return evaluate(self._activate(context, registry=known))
 
     def promote(
         self,
@@ -83,15 +80,24 @@ class Trainer:
         reason: str | None = None,
     ) -> Promotion:
         """Make the run's model `current` in that folder, if it passes the gate."""
-        return promote(self._activate(context), Registry(Path(registry).absolute()), force, reason)
+        known = Registry(Path(registry).absolute())
+        return promote(self._activate(context, registry=known), known, force, reason)
 
-    def _activate(self, context: RunContext, recipe: AnyRecipe | None = None) -> ActiveRun:
+    def _activate(
+        self, context: RunContext, recipe: AnyRecipe | None = None, registry: Registry | None = None
+    ) -> ActiveRun:
         run = Run(Path(context.run_dir).resolve())
         if not recipe:
             name = run.record().job.recipe
             recipe = (
                 self._recipe if self._recipe and self._recipe.name == name else find_recipe(name)
             )
-        active = ActiveRun(run, recipe, context, self._rules, None, run.folder.name, ignore)
+        # Goals and rules last: the live model's, then the run's own, then this trainer's.
+        settings = dict[str, Any]()
+        live = registry.live_manifest() if registry else None
+        for manifest in filter(None, (live, run.manifest())):
+            settings |= goals.recorded(manifest)
+        rules = GateRules(**settings | self._rules.model_dump(exclude_unset=True))
+        active = ActiveRun(run, recipe, context, rules, registry, run.folder.name, ignore)
         active.compares = self._rules.compare
         return active

@@ -58,10 +58,15 @@ class Recipe(Generic[M]):
     cpu_processes: int = 1  # By default, where there are that many cores.
 
     def load(
-        self, model_dir: str | os.PathLike[str], *, device: str = "auto", precision: str = "auto"
+        self,
+        model_dir: str | os.PathLike[str],
+        *,
+        device: str = "auto",
+        precision: str = "auto",
+        allow_edited: bool = False,
     ) -> M:
         """As `load_model`, but only a model of this recipe."""
-        folder = ModelFolder.open(model_dir)
+        folder = ModelFolder.open(model_dir, allow_edited)
         if (theirs := folder.manifest.recipe) != self.name:
             raise ModelError(
                 f"{folder.path} holds a model of {theirs}, not {self.name}. Use load_model."

@@ -11,7 +11,7 @@ Classifier = RECIPE = Recipe(
     PatchParams,
     TrainerImage("coach_trainer.recipes.classifier:ClassifierTrainer"),
     ClassifierModel,
-    revision=1,
+    revision=2,
     base_model="facebook/dinov2-small",
     has_untuned=False,
 )

@@ -53,7 +53,7 @@ def _runtime_files(recipe: str) -> dict[str, Path]:
     """The very code that coach runs the model with. Another package's recipe needs that package."""
     if recipe not in BUILT_IN:
         return {}
-    code = sources.package_files("contract", "vision", "storage", "runtime")
+    code = sources.package_files("contract", "vision", "verdicts", "storage", "runtime")
     code["coach_pipeline/__init__.py"] = sources.PACKAGE / "__init__.py"
     script = code.pop("coach_pipeline/runtime/predict.py")
     if not issubclass(BUILT_IN[recipe], ImageModel):

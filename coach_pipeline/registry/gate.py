@@ -9,12 +9,14 @@ from pydantic import BaseModel, Field
 from coach_pipeline.contract.stored import Stored
 from coach_pipeline.datasets.classes import is_placeholder
 from coach_pipeline.reporting.page import Verdict
-from coach_pipeline.reporting.summary import Value
+from coach_pipeline.reporting.summary import Value, show
 from coach_pipeline.tasks.base import Assessment
-from coach_pipeline.tasks.options import EvaluationOptions
+from coach_pipeline.tasks.options import KINDS, EvaluationOptions
 from coach_pipeline.tasks.scores import Estimate, Objection, Scores, Waivable
 
 _ROUNDING = 1e-9
+# A rate is clearly worse from more than this share of the parts, and at least so many of them.
+_MARGINS = {"escapes": (0.02, 1), "false_rejects": (0.05, 3)}
 _TRAIN_MORE = "Check the labels with `coach check`, add images, or train for longer."
 _OF_SKILL = (None, "missed_class")  # The objections that are only to how well it has learnt.
 _FORCE = "If that is intended, run `coach models promote --force`."
@@ -49,7 +51,9 @@ class CurrentModel(BaseModel):
     is_damaged: bool = False
     has_the_same_data: bool = False
     other_settings: list[str] = Field(default_factory=list)  # How the candidate's differ, in words.
-    pins_these_weights: bool = False  # It is the candidate, with thresholds set by hand.
+    is_pinned: bool = False  # A person set its thresholds.
+    has_the_same_weights: bool = False
+    has_other_goals: bool = False  # Or other rules, which a person has changed since.
     lead: Estimate | None = None  # The candidate's score, less this one's.
 
 
@@ -69,6 +73,10 @@ class Decision(Stored):
         models = {"candidate": self.candidate, "current": current, "untuned": self.base}
         scored = {name: scores for name, scores in models.items() if scores}
         rows: list[dict[str, Value]] = [
+            {"score": name, **{model: _rate(s, name) for model, s in scored.items()}}
+            for name in self.candidate.mistakes
+        ]
+        rows += [
             {"score": name, **{model: s.overall.get(name) for model, s in scored.items()}}
             for name in self.candidate.overall
         ]
@@ -76,6 +84,10 @@ class Decision(Stored):
             by_model = {model: s.per_class.get(name) for model, s in scored.items()}
             rows.append({"score": f"{self.candidate.metric} of {name}", **by_model})
         return rows
+
+
+def _rate(scores: Scores, name: str) -> str:
+    return show(scores.mistakes[name].rate if name in scores.mistakes else None, name)
 
 
 def decide(
@@ -148,7 +160,7 @@ def _worse_than(current: CurrentModel, candidate: Scores, rules: GateRules) -> I
         if current.has_the_same_data
         else "The data has changed, so check the new images and labels."
     )
-    if current.pins_these_weights:
+    if current.is_pinned:
         yield Objection(f"It would undo the threshold that {version} pins by hand.", _FORCE)
     known = filterfalse(is_placeholder, then.per_class if then else ())
     if lost := [name for name in known if name not in candidate.per_class]:
@@ -164,6 +176,7 @@ def _worse_than(current: CurrentModel, candidate: Scores, rules: GateRules) -> I
         if not current.is_damaged:
             yield Objection(f"It cannot be compared with {version}.", _FORCE)
         return
+    yield from _worse_verdicts(current, current.now, candidate, advice)
     if current.now.has_masks and not candidate.has_masks:
         reason = f"It gives no masks, as {version} does."
         yield Objection(reason, "Train a model that has masks.", "lost_masks")
@@ -181,6 +194,26 @@ def _worse_than(current: CurrentModel, candidate: Scores, rules: GateRules) -> I
         if ours is not None and theirs and theirs - ours > rules.class_margin + _ROUNDING:
             margin = f"is more than {rules.class_margin:g} below {version}"
             yield Objection(f"Its {metric} on {name}, {_pair(ours, margin, theirs)}.", advice)
+
+
+def _worse_verdicts(
+    current: CurrentModel, live: Scores, candidate: Scores, advice: str
+) -> Iterator[Objection]:
+    """Compare the two models' verdicts on the same parts, each at its own operating point."""
+    if not (candidate.mistakes and live.mistakes):
+        return
+    more = {name: one.wrong - live.mistakes[name].wrong for name, one in candidate.mistakes.items()}
+    # A person who changes a goal or a rule asks for one rate at the cost of the other.
+    if current.has_other_goals and (current.has_the_same_weights or min(more.values()) < 0):
+        return
+    for name, (share, least) in _MARGINS.items():
+        ours, theirs, (verb, kind) = candidate.mistakes[name], live.mistakes[name], KINDS[name]
+        if more[name] >= least and more[name] > share * ours.parts:
+            yield Objection(
+                f"It {verb} {ours.wrong:,} of {ours.parts:,} {kind} parts, where version "
+                f"{current.version} {verb} {theirs.wrong:,}.",
+                advice,
+            )
 
 
 def _pair(ours: float, relation: str, theirs: float) -> str:

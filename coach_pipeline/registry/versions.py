@@ -74,7 +74,7 @@ class Registry:
         Version.read(path / files.VERSION)
         folder = ModelFolder(path, Manifest.read(path))
         require_whole(path, folder.manifest.runtime_hashes)
-        if change := folder.change_since_promotion():
+        if change := folder.edit():
             raise ModelError(f"{change} Restore it, or choose another version.")
         return folder
 
@@ -97,6 +97,9 @@ class Registry:
             f"{self.current} is not a link to a version, as after a copy that follows links. "
             "Remove it, then choose one with `coach models promote`."
         )
+
+    def live_manifest(self) -> Manifest | None:
+        return Manifest.read_or_none(self.current)
 
     def switches(self) -> SwitchLog:
         return SwitchLog.of(self.folder, self.numbers(), self.current_number())
@@ -148,7 +151,7 @@ class Registry:
         manifest, number = Manifest.read(run_dir), decision.version or self.next_number()
         for abandoned in self._partial_versions():
             remove(abandoned)
-        kept = [name for name in _KEPT if (run_dir / name).exists()]
+        kept = [n for n in _KEPT if (run_dir / n).exists() and n not in manifest.hashes]
         with atomically(self.path(number)) as partial:
             for name in (*manifest.hashes, *kept):
                 (partial / name).parent.mkdir(parents=True, exist_ok=True)

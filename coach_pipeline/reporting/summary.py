@@ -6,6 +6,9 @@ from pathlib import Path
 
 from coach_pipeline.contract.events import Step
 
+NOT_KNOWN = "not known"  # Of a rate of escapes or false rejects.
+_RATES = ("escape_rate", "false_reject_rate", "escapes", "false_rejects")
+
 Value = bool | int | float | str | Path | None
 
 
@@ -30,7 +33,10 @@ def heading(column: str) -> str:
     return "this model's lead over it" if column == "lead" else column
 
 
-def show(value: Value) -> str:
+def show(value: Value, name: str = "") -> str:
+    """Return the value as text. `name` is its column's, where that may be one of the two rates."""
+    if name.endswith(_RATES) and not isinstance(value, str):
+        return NOT_KNOWN if value is None else f"{value:.1%}"
     if value is None:
         return "not measurable"
     return f"{value:.3f}" if isinstance(value, float) else str(value)

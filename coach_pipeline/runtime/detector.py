@@ -18,10 +18,12 @@ from coach_pipeline.runtime.image_model import ImageModel
 from coach_pipeline.runtime.model_folder import log
 from coach_pipeline.runtime.prompts import ImagePrompt, PromptBatch, prompt_texts
 from coach_pipeline.runtime.session import OnnxSession, Sessions
+from coach_pipeline.verdicts.frames import Floats
+from coach_pipeline.verdicts.inspections import DetectionResult
+from coach_pipeline.verdicts.predictions import DetectorPrediction, Prediction
 from coach_pipeline.vision.detections import Detections
 from coach_pipeline.vision.detector_graph import NO_LIMIT
 from coach_pipeline.vision.images import ImageSource
-from coach_pipeline.vision.inspections import DetectionResult
 
 _NEAR_MISS = 0.5  # A part's score looks at candidates from this share of their threshold up.
 _UNLIKE = 2  # A side this many times longer or shorter than any in training.
@@ -31,10 +33,9 @@ _MAX_ASPECT, _MAX_SHRINK = 4, 16
 
 class DetectorModel(ImageModel):
     _graph_type: type[Graph] = PromptedGraph
-    _threshold = DetectionResult.threshold
 
     def __init__(self, sessions: Sessions) -> None:
-        super().__init__(sessions)
+        super().__init__(sessions, DetectionResult.threshold)
         self.engine, folder = Engine(sessions, self._graph_type, self._reader), sessions.folder
         self._limit, self._trained_sizes = folder.manifest.parse(folder.path, _read_limits)
         self._warned: set[str] = set()
@@ -68,11 +69,9 @@ class DetectorModel(ImageModel):
         floors = (_NEAR_MISS * t for t in self.engine.description.thresholds.values())
         return self.engine.encode_prompts(None, tuple(floors), NO_LIMIT)
 
-    def _judge(self, session: OnnxSession, image: Image.Image) -> DetectionResult:
+    def _run_on(self, session: OnnxSession, image: Image.Image) -> tuple[Prediction, Floats | None]:
         candidates = self.engine.detect_one(session, image, self._with_near_misses)
-        self._warn_of(candidates)
-        result = DetectionResult._of(candidates, self.engine.description.thresholds, self._rules)
-        return replace(result, _embedding=candidates._embedding)
+        return DetectorPrediction(candidates), candidates._embedding
 
     def _usual_size(self) -> tuple[int, int]:
         if not self._trained_sizes:

@@ -8,41 +8,50 @@ from typing import Any
 
 from PIL import Image
 
+from coach_pipeline.contract import files
 from coach_pipeline.contract.errors import CoachError, InputError
 from coach_pipeline.runtime.image_reader import ImageReader
 from coach_pipeline.runtime.model import Model
 from coach_pipeline.runtime.prefetch import prefetched
 from coach_pipeline.runtime.session import OnnxSession, Sessions
-from coach_pipeline.vision.frames import FrameLimits
+from coach_pipeline.verdicts.frames import Floats, measure
+from coach_pipeline.verdicts.inspections import FailedInspection, Inspection
+from coach_pipeline.verdicts.operating_point import OperatingPoint, decide
+from coach_pipeline.verdicts.predictions import Prediction
+from coach_pipeline.verdicts.profile import Profile
 from coach_pipeline.vision.images import ImageSource
-from coach_pipeline.vision.inspections import FailedInspection, Inspection
-from coach_pipeline.vision.rules import Rules
 
 Opener = Callable[[], Image.Image]
 
 
 class ImageModel(Model):
-    _threshold: float  # A part is nok from this score up.
-
-    def __init__(self, sessions: Sessions) -> None:
+    def __init__(self, sessions: Sessions, threshold: float) -> None:
+        """A part is nok from a score of `threshold` up."""
         super().__init__(sessions)
         folder = sessions.folder
-        self._reader = ImageReader(folder)
-        self._limits = folder.manifest.parse(folder.path, FrameLimits.parse)
-        self._rules = folder.manifest.parse(folder.path, Rules.parse)
+        self._threshold, self._reader = threshold, ImageReader(folder)
         self._version, self._sha256 = folder.record().get("number"), folder.manifest.identity
+        path = folder.path / files.PROFILE
+        self._profile = Profile.read(path) if path.exists() else None
+        self.operating_point = folder.manifest.parse(
+            folder.path, lambda fields: OperatingPoint.parse(fields, self._profile, threshold)
+        )
 
     def inspect(self, image: ImageSource) -> Inspection:
         """From a path, a file's bytes, a Pillow image or an RGB array. A bad one gives `error`."""
         return self._inspect(self.sessions.get(1), partial(self._reader.open, image))
 
     @abstractmethod
-    def _judge(self, session: OnnxSession, image: Image.Image) -> Inspection:
-        """Whatever the image shows."""
+    def _run_on(self, session: OnnxSession, image: Image.Image) -> tuple[Prediction, Floats | None]:
+        """Return what the graph sees in the image, and its embedding if it gives one."""
+
+    def _predict(self, session: OnnxSession, image: Image.Image) -> Prediction:
+        prediction, embedding = self._run_on(session, image)
+        return replace(prediction, frame=measure(image, embedding))
 
     def _warm_up(self) -> None:
         for calls in {1, self.sessions.batch_calls}:
-            self._judge(self.sessions.get(calls), Image.new("RGB", self._usual_size()))
+            self._predict(self.sessions.get(calls), Image.new("RGB", self._usual_size()))
 
     def _usual_size(self) -> tuple[int, int]:
         return 64, 64
@@ -56,25 +65,21 @@ class ImageModel(Model):
         images = prefetched(self._read, openers, 2)
         return prefetched(partial(self._conclude, session), images, 4, session.calls)
 
-    def _fault(self, image: Image.Image) -> str | None:
-        return self._limits.fault(image) or self._rules.fault(image.size)
-
     def _failed(self, cause: str) -> Inspection:
         return FailedInspection(cause, model_version=self._version, model_sha256=self._sha256)
 
     def _read(self, opener: Opener) -> Image.Image | str:
         """The image, or else what is wrong with it."""
         try:
-            image = opener()
+            return opener()
         except InputError as error:
             return str(error)
-        return self._fault(image) or image
 
     def _conclude(self, session: OnnxSession, image: Image.Image | str) -> Inspection:
         if isinstance(image, str):
             return self._failed(image)
         try:
-            result = self._judge(session, image)
+            result = decide(self._predict(session, image), self.operating_point)
         except CoachError as error:
             return self._failed(str(error))
         origin: dict[str, Any] = {"model_version": self._version, "model_sha256": self._sha256}

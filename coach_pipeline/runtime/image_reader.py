@@ -5,10 +5,11 @@ from typing import Any, Protocol
 
 from PIL import Image
 
+from coach_pipeline.contract.errors import InputError
 from coach_pipeline.contract.manifest import require_number
 from coach_pipeline.runtime.model_folder import ModelFolder, log
 from coach_pipeline.vision.deep_images import FULL_DEPTH
-from coach_pipeline.vision.images import ImageSource, decode, name_of_source
+from coach_pipeline.vision.images import Decoded, ImageSource, decode, name_of_source
 
 _BLACK = 32  # Of 255. Twelve bits that are read as sixteen stay under half of it.
 
@@ -27,18 +28,25 @@ class ImageReader:
 
     def open(self, source: ImageSource, name: str | None = None) -> Image.Image:
         name = name or name_of_source(source)
-        image, has_more_pages, peak, depth = decode(source, name, self.bit_depth)
-        if has_more_pages:
-            log.warning("Only the first page of %s is used. Save each page as a file.", name)
+        decoded = self._decoded(source, name)
+        if decoded.has_more_pages:
+            raise InputError(
+                f"Cannot judge {name}: it has several pages or frames. Save each as a file."
+            )
+        return decoded.image
+
+    def _decoded(self, source: ImageSource, name: str) -> Decoded:
+        decoded = decode(source, name, self.bit_depth)
+        peak, depth = decoded.peak, decoded.depth
         if peak and peak >> (depth - 8) < _BLACK and depth > 8:
             self._warn_once("comes out almost black", name, peak, depth)
         elif peak and peak >> depth:
             self._warn_once("has its highlights clipped", name, peak, depth)
-        return image
+        return decoded
 
     def opener(self, sample: DatasetImage) -> Callable[[], Image.Image]:
-        """By the model's bit depth, which need not be that dataset's."""
-        return lambda: self.open(sample.read(), sample.path)
+        """Open it by the model's bit depth, and as training does: by its first page."""
+        return lambda: self._decoded(sample.read(), sample.path).image
 
     def _warn_once(self, effect: str, name: str, peak: int, depth: int) -> None:
         if effect not in self._warned:

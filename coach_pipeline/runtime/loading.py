@@ -24,10 +24,14 @@ BUILT_IN: dict[str, type[Model]] = {
 
 
 def load_model(
-    folder: str | os.PathLike[str], device: str = "auto", *, precision: str = "auto"
+    folder: str | os.PathLike[str],
+    device: str = "auto",
+    *,
+    precision: str = "auto",
+    allow_edited: bool = False,
 ) -> Any:
     """The model in a run, a version or an exported folder, once its files have been checked."""
-    opened = ModelFolder.open(folder)
+    opened = ModelFolder.open(folder, allow_edited)
     if (name := opened.manifest.recipe) in BUILT_IN:
         return BUILT_IN[name](Sessions(opened, device, precision))
     try:
@@ -35,7 +39,8 @@ def load_model(
     except SettingsError as error:
         raise ModelError(f"{opened.path}/model.json needs another package. {error}") from None
     # A recipe that was written for an earlier release takes no precision.
-    options = {} if precision == "auto" else {"precision": precision}
+    options: dict[str, Any] = {} if precision == "auto" else {"precision": precision}
+    options |= {"allow_edited": True} if opened.is_edited else {}
     return recipe.load(opened.path, device=device, **options)
 
 

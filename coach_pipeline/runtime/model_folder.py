@@ -19,9 +19,10 @@ log = logging.getLogger("coach")
 class ModelFolder:
     path: Path
     manifest: Manifest
+    is_edited: bool = False  # It is then no version of the registry, whatever its files say.
 
     @classmethod
-    def open(cls, model_dir: str | os.PathLike[str]) -> Self:
+    def open(cls, model_dir: str | os.PathLike[str], allow_edited: bool = False) -> Self:
         path = Path(model_dir).resolve()  # Once, since `current` may move on at any time.
         manifest = Manifest.read(path)
         # Without a faster graph, the model runs in fp32 and says so.
@@ -31,22 +32,33 @@ class ModelFolder:
         absent = {name for name in optional if not (path / name).exists()}
         require_whole(path, {n: h for n, h in manifest.runtime_hashes.items() if n not in absent})
         folder = cls(path, manifest)
-        if change := folder.change_since_promotion():
-            log.warning("%s This may not be the model that was evaluated.", change)
-        return folder
+        if not (change := folder.edit()):
+            return folder
+        if not allow_edited:
+            raise ModelError(
+                f"{change} So this is not the model that was evaluated. Restore it. To change a "
+                "threshold, use `coach models threshold`. To run it as it is, with no version, "
+                "give `coach predict` --allow-edited, or `load_model` allow_edited=True."
+            )
+        return cls(path, manifest, is_edited=True)
 
     def record(self) -> dict[str, Any]:
-        """A version's `version.json`. Empty for a run, or if it is damaged."""
+        """A version's `version.json`. Empty for a run, or if it is damaged or edited."""
+        if self.is_edited:
+            return {}
         try:
             record = read_versioned(self.path / files.VERSION, 1)
         except ModelError:
             return {}
         return record if type(record.get("number")) is int else {}
 
-    def change_since_promotion(self) -> str | None:
-        """Of a version, or a copy of one."""
+    def edit(self) -> str | None:
+        """Say what has changed since coach wrote the folder, if anything."""
+        if self.manifest.was_edited:
+            return f"{self.path / files.MANIFEST} has changed since coach wrote it."
         if not (path := self.path / files.VERSION).exists():
-            return None
+            is_version = self.path.parent.name == "versions" and self.path.name.isdecimal()
+            return f"{path} is missing." if is_version else None
         try:
             record = read_versioned(path, 1)
         except ModelError as error:
@@ -55,6 +67,8 @@ class ModelFolder:
         if not isinstance(hashes, dict):
             hashes = {}
         altered = altered_files(self.path, {n: h for n, h in hashes.items() if self._has(n)})
+        if files.PROFILE in hashes and not self._has(files.PROFILE):  # Its frame checks need it.
+            return f"{self.path / files.PROFILE} is missing."
         if record.get("identity") != self.manifest.identity:
             altered.insert(0, files.MANIFEST)
         if altered:

@@ -6,10 +6,12 @@ import ipaddress
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
+from starlette.requests import Request
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 _OPEN = ("/v2/health/live", "/v2/health/ready")  # For probes, which tell nothing.
+_MAX_NAME = 100
 
 
 def is_loopback(host: str) -> bool:
@@ -43,14 +45,28 @@ class Access:
         return None
 
 
+def caller(request: Request) -> str:
+    """Return who sent it: the user name that a browser was given, if any, and the address."""
+    address = request.client.host if request.client else "unknown"
+    name = _basic_credentials(request.headers)[0].decode(errors="replace")
+    return f"{name[:_MAX_NAME]} at {address}" if name.isprintable() and name else address
+
+
 def _secret(headers: Headers) -> bytes:
     scheme, _, value = headers.get("authorization", "").partition(" ")
     if scheme.lower() != "basic":
         return value.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
+    return _basic_credentials(headers)[1]
+
+
+def _basic_credentials(headers: Headers) -> tuple[bytes, bytes]:
+    scheme, _, value = headers.get("authorization", "").partition(" ")
     try:
-        return base64.b64decode(value).partition(b":")[2]
+        pair = base64.b64decode(value) if scheme.lower() == "basic" else b""
     except ValueError:
-        return b""
+        pair = b""
+    name, _, password = pair.partition(b":")
+    return name, password
 
 
 def _host_name(header: str) -> str:

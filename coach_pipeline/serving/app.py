@@ -10,7 +10,7 @@ from fastapi.responses import HTMLResponse
 from pydantic import BaseModel, ConfigDict, Field
 
 from coach_pipeline.contract.errors import CoachError, InputError
-from coach_pipeline.serving.access import Access
+from coach_pipeline.serving.access import Access, caller
 from coach_pipeline.serving.intake import (
     Intake,
     Json,
@@ -23,7 +23,7 @@ from coach_pipeline.serving.intake import (
 from coach_pipeline.serving.marks import TrueVerdict
 from coach_pipeline.serving.open_inference import open_inference_routes
 from coach_pipeline.serving.station import Part, Station
-from coach_pipeline.vision.inspections import Verdict
+from coach_pipeline.verdicts.inspections import Verdict
 
 _FILE = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
 _SHA256 = Query(pattern="^[0-9a-f]{64}$", description="From the part's answer.")
@@ -101,10 +101,12 @@ def make_app(station: Station, token: str | None) -> FastAPI:
             return Json(await asyncio.wrap_future(work))
 
     @app.post("/marks", responses={404: {"description": "The image is no longer held"}})
-    def mark(image_sha256: Annotated[str, _SHA256], verdict: TrueVerdict) -> Response:
+    def mark(
+        request: Request, image_sha256: Annotated[str, _SHA256], verdict: TrueVerdict
+    ) -> Response:
         """Says what a part really is. Its image is kept, to be labelled or trained on."""
         try:
-            is_held = station.mark(image_sha256, verdict)
+            is_held = station.mark(image_sha256, verdict, caller(request))
         except (OSError, CoachError) as error:
             return Json({"ok": False, "reason": f"The mark was not saved. {error}"}, 503)
         gone = {"ok": False, "reason": "That image was not kept. Send it again, then mark it."}

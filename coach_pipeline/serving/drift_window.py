@@ -1,25 +1,24 @@
 """Drift over the latest parts that one version has judged."""
 
+import math
 import threading
 from collections import deque
-
-from PIL import Image
 
 from coach_pipeline.contract.errors import CoachError
 from coach_pipeline.drift.comparison import Drift
 from coach_pipeline.drift.detector import DriftDetector
-from coach_pipeline.drift.measures import Measures, measure
 from coach_pipeline.drift.reference import find_profile
 from coach_pipeline.runtime.image_model import ImageModel
 from coach_pipeline.runtime.model_folder import log
-from coach_pipeline.vision.inspections import Inspection
+from coach_pipeline.verdicts.inspections import Inspection
+from coach_pipeline.verdicts.profile import Measured
 
 PARTS = 50
 
 
 class DriftWindow:
     def __init__(self, model: ImageModel) -> None:
-        self._latest, self._lock, self._count = deque[Measures](maxlen=PARTS), threading.Lock(), 0
+        self._latest, self._lock, self._count = deque[Measured](maxlen=PARTS), threading.Lock(), 0
         self._detector, self._lack = None, ""
         try:
             self._detector = DriftDetector(model, find_profile(model))
@@ -27,11 +26,11 @@ class DriftWindow:
             self._lack = f"Drift is not being watched. {error}"
             log.warning(self._lack)
 
-    def add(self, image: Image.Image, result: Inspection) -> tuple[bool, Drift | None]:
+    def add(self, result: Inspection) -> tuple[bool, Drift | None]:
         """Whether it is unlike anything seen. And after each full window, that window's drift."""
-        if not self._detector:
+        if not (self._detector and result._frame):
             return False, None
-        measures = measure(image, result)
+        measures = Measured(result._frame, math.nan if result.score is None else result.score)
         with self._lock:
             self._latest.append(measures)
             self._count += 1

@@ -31,8 +31,6 @@ class Loaded:
         if not isinstance(model, ImageModel):
             raise ModelError(f"{path} gives no verdicts on images, so it cannot be served.")
         folder = model.sessions.folder
-        if change := folder.change_since_promotion():
-            raise ModelError(f"{change} Restore it, or choose another version.")
         model._warm_up()
         fields, record = folder.manifest.fields, folder.record()
         facts = {

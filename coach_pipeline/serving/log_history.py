@@ -100,11 +100,11 @@ def drift_windows(folder: Path, last: int) -> list[Row]:
 
 
 def kept_images(folder: Path) -> list[Path]:
-    """The nok images and the lasting sample of ok ones, the newest first."""
+    """The rejected images and the lasting sample of ok ones, the newest first."""
     if not (folder / FILE_NAME).is_file():
         return []
     table = _images_table(folder)
-    query = f"SELECT {table}.* FROM {table} JOIN parts ON part = id WHERE verdict != 'error'"
+    query = f"SELECT {table}.* FROM {table}"
     rows = _rows(folder, table, f"{query} ORDER BY part DESC")
     # The other ok images would crowd these out of a review.
     names = [Path(row["name"]).name for row in rows if row.get("kind") != "recent"]

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import prometheus_client as prometheus
 
+from coach_pipeline.verdicts.inspections import Inspection
 from coach_pipeline.vision.drawing import shrunk
-from coach_pipeline.vision.inspections import Inspection
 
 VERDICTS = ("ok", "nok", "error")
 _SHOWN, _WINDOW, _PICTURE_SIDE = 12, 1000, 560

@@ -25,8 +25,8 @@ from coach_pipeline.serving.marks import Marks, TrueVerdict
 from coach_pipeline.serving.monitor import Monitor
 from coach_pipeline.serving.part_log import PartLog
 from coach_pipeline.serving.repeats import REMEMBERED, RecentFrames, hash_pixels
+from coach_pipeline.verdicts.inspections import Inspection
 from coach_pipeline.vision.images import read_header
-from coach_pipeline.vision.inspections import Inspection
 
 Answer = dict[str, Any]
 _SUFFIXES = {"JPEG": ".jpg", "MPO": ".jpg", "JPEG2000": ".jp2", "": ".bin"}
@@ -93,9 +93,8 @@ class Station:
         self.calls = live.loaded.model.sessions.batch_calls
         self.workers = ThreadPoolExecutor(self.calls)
         self._lock = threading.Lock()
-        self._waiting = self._requests = (
-            0  # The parts in hand, and those of them that came by HTTP.
-        )
+        self._waiting = 0  # The parts in hand.
+        self._requests = 0  # Those of them that came by HTTP.
         for name, meaning, read in (
             ("model_version", "The live version, or 0.", lambda: live.loaded.facts["version"] or 0),
             ("queue", "Parts that are waiting or being judged.", lambda: self.waiting),
@@ -185,7 +184,7 @@ class Station:
     def _record(
         self, part: Part, loaded: Loaded, result: Inspection, image: Image.Image | None = None
     ) -> Answer:
-        is_novel, window = loaded.drift.add(image, result) if image else (False, None)
+        is_novel, window = loaded.drift.add(result)
         answer = result.to_dict() | {
             "part_id": part.part_id,
             "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
@@ -199,7 +198,7 @@ class Station:
         self.monitor.add(answer, result, part.content if image else b"", is_novel)
         return answer
 
-    def mark(self, image_sha256: str, verdict: TrueVerdict) -> bool:
+    def mark(self, image_sha256: str, verdict: TrueVerdict, by: str) -> bool:
         """An operator's own verdict. False if that image is no longer held, or was never read."""
         if not (content := self.monitor.image(image_sha256)):
             parts = find_parts(self.log.folder, "", image_sha256)
@@ -211,7 +210,7 @@ class Station:
             format_, _ = read_header(content)
         except InputError:
             return False
-        Marks(self.log.folder).add(content, _suffix(format_), verdict)
+        Marks(self.log.folder).add(content, _suffix(format_), verdict, by)
         return True
 
 

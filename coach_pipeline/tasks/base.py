@@ -22,6 +22,7 @@ from coach_pipeline.datasets.index.split_names import SPLIT_NAMES
 from coach_pipeline.datasets.reading import ReadOptions
 from coach_pipeline.reporting.page import Sections
 from coach_pipeline.reporting.summary import Parity, Summary, Value
+from coach_pipeline.tasks.labelled_parts import Verdicts
 from coach_pipeline.tasks.options import EvaluationOptions, RuleSettings
 from coach_pipeline.tasks.scores import Estimate, Objection, Scores
 from coach_pipeline.vision.labels import LabelledImages
@@ -67,6 +68,7 @@ class Assessment:
     is_sure: bool = True
     sections: Sections | None = None
     prompt_check: tuple[bool, Summary] | None = None
+    verdicts: Verdicts | None = None  # On the split and on test.
 
 
 @dataclass(frozen=True)
@@ -146,12 +148,6 @@ class Task(ABC):
         """Fields for the manifest."""
         return {}
 
-    def write_profile(
-        self, model: Callable[[], Any], splits: Mapping[str, Any], path: Path
-    ) -> None:
-        """Of the training images, to tell drift by."""
-        return
-
     def predict_unseen(self, model: Any, split: Any) -> Any:
         """On a dataset that the model was not trained on."""
         return self.predict(model, split)
@@ -177,11 +173,6 @@ class Task(ABC):
         gap = float(np.abs(np.array(predictions()[: len(expected)]) - expected).max())
         faults = [] if gap <= _TOLERANCE else [f"outputs differ by {gap:.2g}, over {_TOLERANCE}"]
         return Parity({"difference": gap}, faults)
-
-    def choose_thresholds(
-        self, split: Any, predictions: Callable[[], Any], options: EvaluationOptions
-    ) -> dict[str, float] | None:
-        return None
 
     def draw_previews(
         self, split: Any, predictions: Any, manifest: Manifest, folder: Path

@@ -5,6 +5,7 @@ import math
 import numpy as np
 from numpy.typing import ArrayLike
 
+from coach_pipeline.reporting.summary import NOT_KNOWN
 from coach_pipeline.tasks.scores import Estimate
 
 Z = 1.96
@@ -35,20 +36,7 @@ def auroc(good: ArrayLike, faulty: ArrayLike) -> Estimate:
     return Estimate(value, float(within.min()), float(within.max()))
 
 
-def share_above(rank: int, count: int) -> Estimate:
-    """The share of new values above the `rank`-th highest of `count` (Clopper-Pearson)."""
-
-    def quantile(rank: int, level: float) -> float:
-        inner = (_GRID[1:] + _GRID[:-1]) / 2
-        log_density = (rank - 1) * np.log(inner) + (count - rank) * np.log1p(-inner)
-        mass = np.exp(log_density - log_density.max()).cumsum()
-        return float(inner[mass.searchsorted(level * mass[-1])])
-
-    low = quantile(rank - 1, 0.025) if rank > 1 else 0.0
-    return Estimate(rank / (count + 1), low, quantile(rank, 0.975))
-
-
 def percent(rate: Estimate) -> str:
     if rate.value is None:
-        return str(rate)
+        return NOT_KNOWN
     return f"{rate.value:.1%} ({rate.low:.1%} to {rate.high:.1%})"

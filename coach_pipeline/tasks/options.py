@@ -7,26 +7,33 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from coach_pipeline.contract.params import Options
-from coach_pipeline.vision.rules import require_box
+from coach_pipeline.verdicts.rules import require_box
 
 _GOAL = re.compile(
     r"(?:(recall|precision) *(?:>=|≥)|(escapes|false_rejects) *(?:<=|≤)) *(\d*[.,]?\d+) *(%?)",
     re.ASCII,
 )
 _AND = re.compile(r",? and |, ?(?=[a-z])")
+# Each rate, with what the model does, and to which parts.
+KINDS = {"escapes": ("passes", "faulty"), "false_rejects": ("rejects", "good")}
+FALSE_REJECT_RATE = 0.05
+MAX_ESCAPES, MAX_FALSE_REJECTS = 0.25, 0.15  # What the gate allows where no goal names the rate.
+_SAMPLING_ROOM = 1.5  # A measured rate may be this many times the one that was aimed at.
 _UNRELATED = "car dog bicycle chair bottle airplane banana horse laptop umbrella"
 
 
 @dataclass(frozen=True)
 class Goal:
-    measure: str = "f1"
+    measure: str | None = None  # f1, recall or precision, in place of the default rule.
     least: float | None = None
     # For parts: the most that each rate may be.
     escapes: float | None = None
     false_rejects: float | None = None
 
     @classmethod
-    def parse(cls, text: str) -> Self:
+    def parse(cls, text: str | None) -> Self:
+        if text is None:
+            return cls()
         fields: dict[str, Any] = {}
         for part in _AND.split(" ".join(text.lower().split())):
             if (new := _parse_one(part)).keys() & fields.keys():
@@ -39,8 +46,20 @@ class Goal:
         limits = {"escapes": self.escapes, "false_rejects": self.false_rejects}
         return {name: limit for name, limit in limits.items() if limit is not None}
 
+    @property
+    def text(self) -> str | None:
+        """Return the setting that `parse` reads as this goal."""
+        parts = [rate_goal(name, limit) for name, limit in self.for_parts.items()]
+        if self.measure:
+            parts.insert(0, str(self) if self.least else self.measure)
+        return " and ".join(parts) or None
+
     def __str__(self) -> str:
         return f"{self.measure} >= {self.least:g}" if self.least else "the best F1"
+
+
+def rate_goal(name: str, limit: float) -> str:
+    return f"{name} <= {100 * limit:g}%"
 
 
 def _parse_one(text: str) -> dict[str, Any]:
@@ -107,10 +126,9 @@ class RuleSettings(Options):
 
 
 class EvaluationOptions(Options):
-    goal: Annotated[str, AfterValidator(_checked)] = Field(
-        default="f1",
-        description="How thresholds are chosen: `f1`, or such as `recall >= 0.98` or "
-        "`escapes <= 1% and false_rejects <= 5%`.",
+    goal: Annotated[str, AfterValidator(_checked)] | None = Field(
+        default=None,
+        description="Such as `escapes <= 1%`, `false_rejects <= 2%`, `recall >= 0.98` or `f1`.",
     )
     goals: dict[str, Annotated[str, AfterValidator(_checked_for_a_class)]] = Field(
         default_factory=dict, description="A class's own goal, such as `crack: recall >= 0.99`."
@@ -120,7 +138,10 @@ class EvaluationOptions(Options):
         description="For the verdict: `ignore`, `min_size`, `min_area`, `region` and `count`.",
     )
     false_reject_rate: float = Field(
-        default=0.05, gt=0, lt=1, description="The share of good parts that `anomaly` may reject."
+        default=FALSE_REJECT_RATE,
+        gt=0,
+        lt=1,
+        description="The share of good parts that thresholds are chosen to reject, at most.",
     )
     compare: bool = Field(
         default=True, description="Set the untuned and the current model beside each in its report."
@@ -143,3 +164,16 @@ class EvaluationOptions(Options):
 
     def goal_of(self, name: str) -> Goal:
         return Goal.parse(self.goals.get(name, self.goal))
+
+    @property
+    def wanted_false_rejects(self) -> float:
+        """Return the rate that thresholds are chosen for."""
+        named = Goal.parse(self.goal).false_rejects
+        return self.false_reject_rate if named is None else named
+
+    @property
+    def rate_limits(self) -> dict[str, float]:
+        """Return the most escapes and false rejects that the gate allows."""
+        false_rejects = max(MAX_FALSE_REJECTS, round(_SAMPLING_ROOM * self.false_reject_rate, 6))
+        defaults = {"escapes": MAX_ESCAPES, "false_rejects": false_rejects}
+        return defaults | Goal.parse(self.goal).for_parts

@@ -1,7 +1,7 @@
 """What a task tells the gate about a model."""
 
 from dataclasses import dataclass
-from typing import Literal, Self
+from typing import Literal, NamedTuple, Self
 
 from pydantic import Field
 
@@ -34,6 +34,17 @@ class Threshold:
     reason: str
 
 
+class Mistakes(NamedTuple):
+    """Wrong verdicts of one kind, and the parts on which one could be made."""
+
+    wrong: int
+    parts: int
+
+    @property
+    def rate(self) -> float | None:
+        return self.wrong / self.parts if self.parts else None
+
+
 class Scores(Stored):
     """One ONNX model on one validation split. None means not measurable."""
 
@@ -41,6 +52,8 @@ class Scores(Stored):
     per_class: dict[str, float | None]
     estimate: Estimate | None = None  # Of the first, where the task gives intervals.
     has_masks: bool = False
+    # Escapes and false rejects on valid and test together, where there are good parts.
+    mistakes: dict[str, Mistakes] = Field(default_factory=dict)
 
     @classmethod
     def of(cls, summary: Summary) -> Self:

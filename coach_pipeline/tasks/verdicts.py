@@ -1,121 +1,156 @@
-"""How often a model's verdicts on whole parts are wrong, and whether that meets the goals."""
+"""How often a model's verdicts on whole parts are wrong, and whether that is good enough."""
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-
-import numpy as np
-from numpy.typing import NDArray
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from coach_pipeline.contract.errors import SettingsError, unknown_name
 from coach_pipeline.reporting.summary import Value
-from coach_pipeline.runtime.image_model import ImageModel
 from coach_pipeline.tasks.base import Assessment
 from coach_pipeline.tasks.intervals import Z, percent, share
-from coach_pipeline.tasks.options import Goal, RuleSettings
-from coach_pipeline.tasks.scores import Estimate, Objection
-from coach_pipeline.vision.labels import Split
+from coach_pipeline.tasks.labelled_parts import Verdicts
+from coach_pipeline.tasks.options import KINDS, EvaluationOptions, Goal, RuleSettings, rate_goal
+from coach_pipeline.tasks.scores import Mistakes, Objection
+from coach_pipeline.tasks.thresholds import MIN_PARTS, Calibration
 
-_MIN_PARTS = 5  # With none right of so many, the interval lies below a half.
-_KINDS = {"escapes": ("passes", "faulty"), "false_rejects": ("rejects", "good")}
+_MIN_FALSE_REJECTS = 3  # Among a handful of good parts, one or two are chance.
+_NAMED = 10  # Images, in one sentence.
+_ADVICE = {
+    "escapes": "Add images of the defects that it passes, or check their labels.",
+    "false_rejects": "Add good images like those that it rejects, or ask for less of escapes.",
+}
 
-
-@dataclass(frozen=True)
-class Verdicts:
-    """For each part of a split. One that gets `error` counts as rejected."""
-
-    is_faulty: NDArray[np.bool_]
-    is_rejected: NDArray[np.bool_]
-
-    def with_frame_checks(self, model: ImageModel, split: Split) -> "Verdicts":
-        is_error = [bool(model._fault(model._reader.opener(sample)())) for sample in split.samples]
-        return Verdicts(self.is_faulty, self.is_rejected | is_error)
-
-    def counts(self, name: str) -> tuple[int, int]:
-        """The mistakes of that kind, and the parts on which one could be made."""
-        among = self.is_faulty == (name == "escapes")
-        return int((self.is_faulty != self.is_rejected)[among].sum()), int(among.sum())
-
-    def rate(self, name: str) -> Estimate:
-        return share(*self.counts(name))
-
-    def values(self, prefix: str = "") -> dict[str, Value]:
-        return {f"{prefix}{name[:-1]}_rate": self.rate(name).value for name in _KINDS}
-
-    def meets(self, goal: Goal) -> bool:
-        return all((self.rate(name).value or 0) <= most for name, most in goal.for_parts.items())
-
-    def headline(self) -> str:
-        rates = [
-            f"{verb} {percent(self.rate(name))} of {total:,} {kind} parts"
-            for name, (verb, kind) in _KINDS.items()
-            if (total := self.counts(name)[1])
-        ]
-        return f"It {', and '.join(rates)}."
-
-    def missed_goals(self, goal: Goal) -> Iterator[Objection]:
-        for name, most in goal.for_parts.items():
-            (verb, kind), rate, wanted = _KINDS[name], self.rate(name), _text(name, most)
-            if rate.value is None:
-                reason = f"The goal {wanted} is not measurable, as there are no {kind} parts."
-                yield Objection(reason, f"Add {kind} parts, or remove the goal.", "missed_goal")
-            elif rate.value > most:
-                reason = f"It misses the goal {wanted}: it {verb} {percent(rate)} of {kind} parts."
-                advice = "Train for longer or on more images, or relax the goal."
-                yield Objection(reason, advice, "missed_goal")
-
-    def always_wrong(self, advice: str) -> Iterator[Objection]:
-        for name, (verb, kind) in _KINDS.items():
-            wrong, total = self.counts(name)
-            if wrong == total >= _MIN_PARTS:
-                yield Objection(f"It {verb} all {total:,} {kind} parts.", advice, "missed_class")
-
-    def doubts(self, goal: Goal) -> Iterator[str]:
-        """What keeps a model that passes the gate from being plainly good."""
-        for name, (_, kind) in _KINDS.items():
-            rate, most = self.rate(name), goal.for_parts.get(name)
-            if rate.value is None:
-                yield f"With no {kind} parts here, its {name.replace('_', ' ')} are not known."
-            elif most is not None and rate.value <= most < (rate.high or 0):
-                needed = f": that takes {math.ceil(Z**2 / most - Z**2):,} or more" if most else ""
-                yield f"So few {kind} parts cannot confirm {_text(name, most)}{needed}."
-            elif most is None and rate.value and name == "escapes":
-                yield "To pass fewer faulty parts, set a goal such as `escapes <= 1%`."
+Counts = Mapping[str, Mistakes]
 
 
-def _text(name: str, most: float) -> str:
-    return f"{name} <= {100 * most:g}%"
+def rates_in(metrics: Mapping[str, Any]) -> dict[str, float | None]:
+    """Return the two rates from metrics.json: those of `test`, where it has such parts."""
+    rates = {}
+    for name in KINDS:
+        on_test = metrics.get(_metric(name, "test_"))
+        rates[name] = metrics.get(_metric(name)) if on_test is None else on_test
+    return rates
 
 
-def lead_with_verdicts(
-    assessment: Assessment, own: Verdicts, on_test: Verdicts | None, goal: Goal
+def _metric(name: str, prefix: str = "") -> str:
+    return f"{prefix}{name.removesuffix('s')}_rate"
+
+
+def add_verdicts(
+    assessment: Assessment,
+    own: Verdicts,
+    on_test: Verdicts | None,
+    options: EvaluationOptions,
+    knows_good_parts: bool,
 ) -> None:
-    """The two rates become the headline, and the goals for parts go before the gate."""
-    headlines, doubts = [own.headline()], list(own.doubts(goal))
-    assessment.summary.values.update(own.values())
-    if on_test:
-        assessment.summary.values.update(on_test.values("test_"))
-        headlines.append(f"On test, i{on_test.headline()[1:]}")
-    assessment.findings = [*headlines, *assessment.findings, *doubts]
-    assessment.objections += own.missed_goals(goal)
-    misses_on_test = on_test and (
-        not on_test.meets(goal) or (goal.escapes is None and on_test.rate("escapes").value)
-    )
-    assessment.is_sure &= not doubts and not misses_on_test
+    """Make the two rates the headline, and put them before the gate."""
+    splits = {"": own.mistakes()} | ({"test": on_test.mistakes()} if on_test else {})
+    assessment.verdicts = every = Verdicts.joined([own, *filter(None, [on_test])])
+    pooled, goal = every.mistakes(), Goal.parse(options.goal)
+    if knows_good_parts := knows_good_parts or pooled["false_rejects"].parts >= MIN_PARTS:
+        assessment.scores = assessment.scores.model_copy(update={"mistakes": pooled})
+    headlines = []
+    for split, counts in splits.items():
+        assessment.summary.values.update(_values(counts, split and f"{split}_"))
+        headlines.append(_headline(counts, split, has_test=on_test is not None))
+        assessment.objections += _missed_goals(counts, goal, split)
+        if knows_good_parts:
+            assessment.objections += _over_the_limits(counts, options, split)
+    assessment.objections += _unmeasurable_goals(pooled, goal)
+    assessment.objections += _always_wrong(pooled, goal)
+    doubts = list(_doubts(pooled, goal))
+    assessment.findings = [*filter(None, headlines[::-1]), *assessment.findings, *doubts]
+    assessment.is_sure &= not doubts and not (goal.escapes is None and pooled["escapes"].wrong)
 
 
-def nearest_to_meet(
-    goal: Goal, is_faulty: NDArray[np.bool_], scores: NDArray[np.float64], threshold: float
-) -> float | None:
-    """The threshold nearest to that one at which the goals for parts hold, if there is any."""
-    edges = np.unique([0, *scores.clip(0, 1), 1])
-    candidates = np.append((edges[1:] + edges[:-1]) / 2, threshold)
-    meets = np.ones(len(candidates), np.bool_)
+def add_calibration(assessment: Assessment, calibration: Calibration) -> None:
+    """Say what to expect of the threshold, and name the good images that look faulty."""
+    values, left_out = assessment.summary.values, calibration.look_faulty
+    if expected := calibration.expected_false_rejects:
+        values.update(
+            expected_false_rejects_low=expected.low, expected_false_rejects_high=expected.high
+        )
+        assessment.findings.append(
+            f"Expect it to reject at most {expected.high:.0%} of new good parts that are made and "
+            "lit as these were."
+        )
+    if left_out:
+        names = ", ".join(sample.file_name for sample in left_out[:_NAMED])
+        more = f", and {len(left_out) - _NAMED:,} more" if len(left_out) > _NAMED else ""
+        assessment.findings.append(
+            f"{len(left_out):,} image(s) are filed as good but look faulty, so they were left out: "
+            f"{names}{more}."
+        )
+        rows: list[dict[str, Value]] = [{"looks_faulty": one.file_name} for one in left_out]
+        assessment.summary.tables["left_out"] = rows
+
+
+def _values(counts: Counts, prefix: str) -> dict[str, Value]:
+    return {_metric(name, prefix): mistakes.rate for name, mistakes in counts.items()}
+
+
+def _clause(name: str, mistakes: Mistakes) -> str:
+    verb, kind = KINDS[name]
+    return f"{verb} {percent(share(*mistakes))} of {mistakes.parts:,} {kind} parts"
+
+
+def _headline(counts: Counts, split: str, has_test: bool) -> str:
+    if not (clauses := [_clause(name, one) for name, one in counts.items() if one.parts]):
+        return ""
+    subject = f"On {split or 'valid'}, it" if has_test else "It"
+    return f"{subject} {', and '.join(clauses)}."
+
+
+def _on(split: str) -> str:
+    return f" on {split}" if split else ""
+
+
+def _missed_goals(counts: Counts, goal: Goal, split: str) -> Iterator[Objection]:
     for name, most in goal.for_parts.items():
-        among = np.sort(scores[is_faulty == (name == "escapes")])
-        passed = among.searchsorted(candidates)
-        meets &= (passed if name == "escapes" else len(among) - passed) / max(len(among), 1) <= most
-    return min(candidates[meets].tolist(), key=lambda one: abs(one - threshold), default=None)
+        if (counts[name].rate or 0) > most:
+            wanted, clause = rate_goal(name, most), _clause(name, counts[name])
+            reason = f"It misses the goal {wanted}{_on(split)}: it {clause}."
+            yield Objection(reason, f"{_ADVICE[name]} Or relax the goal.", "missed_goal")
+
+
+def _over_the_limits(counts: Counts, options: EvaluationOptions, split: str) -> Iterator[Objection]:
+    """Yield an objection to each rate that no goal names, and that is too high to be of use."""
+    named = Goal.parse(options.goal).for_parts
+    for name, most in options.rate_limits.items():
+        mistakes, least = counts[name], _MIN_FALSE_REJECTS if name == "false_rejects" else 1
+        if name in named or mistakes.wrong < least or (mistakes.rate or 0) <= most:
+            continue
+        reason = f"It {_clause(name, mistakes)}{_on(split)}, over the limit of {100 * most:g}%."
+        needed = rate_goal(name, min(math.ceil(20 * (mistakes.rate or 0)) / 20, 0.99))
+        yield Objection(reason, f"{_ADVICE[name]} To accept that rate, set the goal `{needed}`.")
+
+
+def _unmeasurable_goals(counts: Counts, goal: Goal) -> Iterator[Objection]:
+    for name, most in goal.for_parts.items():
+        if not counts[name].parts:
+            wanted, kind = rate_goal(name, most), KINDS[name][1]
+            reason = f"The goal {wanted} is not measurable, as there are no {kind} parts."
+            yield Objection(reason, f"Add {kind} parts, or remove the goal.", "missed_goal")
+
+
+def _always_wrong(counts: Counts, goal: Goal) -> Iterator[Objection]:
+    """Yield an objection that holds even where a missed goal is allowed."""
+    for name in goal.for_parts:
+        if counts[name].wrong == counts[name].parts >= MIN_PARTS:
+            verb, kind = KINDS[name]
+            reason = f"It {verb} all {counts[name].parts:,} {kind} parts."
+            yield Objection(reason, _ADVICE[name], "missed_class")
+
+
+def _doubts(counts: Counts, goal: Goal) -> Iterator[str]:
+    """Yield what keeps a model that passes the gate from being plainly good."""
+    for name, (_, kind) in KINDS.items():
+        rate, most = share(*counts[name]), goal.for_parts.get(name)
+        if rate.value is None:
+            yield f"With no {kind} parts here, its {name.replace('_', ' ')} are not known."
+        elif most is not None and rate.value <= most < (rate.high or 0):
+            needed = f": that takes {math.ceil(Z**2 / most - Z**2):,} or more" if most else ""
+            yield f"So few {kind} parts cannot confirm {rate_goal(name, most)}{needed}."
 
 
 def require_known_classes(rules: RuleSettings, classes: Sequence[str]) -> None:

@@ -19,6 +19,7 @@ from coach_pipeline.vision.images import open_image
 from coach_pipeline.vision.masks import Rle
 
 COCO_MAX_DETECTIONS = 100
+CORRECTED = "corrected/"  # How the id of an image with corrected labels starts.
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +42,11 @@ class Sample:
     height: int
     annotations: tuple[Annotation, ...]
     bit_depth: int | None = None  # Of a deep image: the bits that are scaled to 8.
+
+    @property
+    def is_corrected(self) -> bool:
+        """Whether a person gave it its labels after seeing a model's."""
+        return str(self.id).startswith(CORRECTED)
 
     @property
     def pixels_key(self) -> str:

@@ -4,12 +4,12 @@ import zlib
 
 import numpy as np
 import pytest
+from coach_pipeline.tasks.sample_images import describe_images
 from PIL import Image
 
 from coach_pipeline import ImageDataset, load_model
 from coach_pipeline.contract.manifest import Manifest
 from coach_pipeline.tasks.detection.dataset import check
-from coach_pipeline.tasks.sample_images import describe_images
 from coach_pipeline.vision.images import open_image
 from tests.stored import RELEASE, unpack
 from tests.support.helpers import coach

@@ -13,9 +13,9 @@ from scipy import stats
 from coach_pipeline import ModelError, load_model
 from coach_pipeline.drift import comparison
 from coach_pipeline.drift.measures import measure
-from coach_pipeline.drift.profile import Profile
 from coach_pipeline.drift.reference import find_profile
 from coach_pipeline.tasks.detection.synthetic import write_synthetic_scratches
+from coach_pipeline.verdicts.profile import Profile
 from tests.stored import RELEASE, unpack
 from tests.support.helpers import coach
 

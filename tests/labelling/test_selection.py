@@ -3,9 +3,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pycocotools import mask as coco_mask
 
-from coach_pipeline.drift.novelty import Neighbours
 from coach_pipeline.labelling.selection import MARKED, NOVEL, choose
 from coach_pipeline.tasks.detection.prelabels import polygons_of
+from coach_pipeline.verdicts.novelty import Neighbours
 from coach_pipeline.vision.masks import encode_mask, encode_window
 
 RANDOM = np.random.default_rng(0)

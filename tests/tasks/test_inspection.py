@@ -8,7 +8,7 @@ from coach_pipeline.tasks.classification.task import CLASSIFICATION
 from coach_pipeline.tasks.inspection.parts import Parts
 from coach_pipeline.tasks.intervals import auroc, share_above
 from coach_pipeline.tasks.options import EvaluationOptions, Goal
-from coach_pipeline.vision.inspections import AnomalyResult, Classification
+from coach_pipeline.verdicts.inspections import AnomalyResult, Classification
 from coach_pipeline.vision.labels import Annotation, Sample, SortedSplit
 from coach_pipeline.vision.masks import encode_mask
 

@@ -13,7 +13,7 @@ from coach_pipeline.tasks.detection.parts import DetectedParts
 from coach_pipeline.tasks.options import Goal
 from coach_pipeline.tasks.scores import Scores, Threshold
 from coach_pipeline.tasks.verdicts import Verdicts, lead_with_verdicts
-from coach_pipeline.vision.rules import Rules
+from coach_pipeline.verdicts.rules import Rules
 from tests.stored import RELEASE, unpack
 from tests.support.helpers import coach
 from tests.tasks.detection.test_assessment import result, split_of

@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from coach_pipeline.verdicts.frame_limits import FrameLimits
+from coach_pipeline.verdicts.inspections import AnomalyResult, DetectionResult
+from coach_pipeline.verdicts.rules import Rules
 from coach_pipeline.vision.detections import Detections
-from coach_pipeline.vision.frames import FrameLimits
-from coach_pipeline.vision.inspections import AnomalyResult, DetectionResult
 from coach_pipeline.vision.masks import encode_mask
-from coach_pipeline.vision.rules import Rules
 
 THRESHOLDS = {"pit": 0.2, "screw": 0.6}
 PIT, SCREW = ("pit", 0.5, (10, 10, 20, 14)), ("screw", 0.9, (50, 50, 70, 70))

@@ -4,8 +4,8 @@ import numpy as np
 
 from coach_pipeline.reporting.summary import Value
 from coach_pipeline.tasks.inspection.parts import Predictions
+from coach_pipeline.verdicts.inspections import enlarged
 from coach_pipeline.vision.components import components
-from coach_pipeline.vision.inspections import enlarged
 from coach_pipeline.vision.labels import SortedSplit
 from coach_pipeline.vision.masks import decode_mask
 

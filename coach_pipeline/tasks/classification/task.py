@@ -10,15 +10,17 @@ from coach_pipeline.contract.errors import SettingsError
 from coach_pipeline.reporting.summary import Summary, Value
 from coach_pipeline.tasks.base import Assessment, Evidence
 from coach_pipeline.tasks.inspection import report
+from coach_pipeline.tasks.inspection.calibration import cross_validated
 from coach_pipeline.tasks.inspection.dataset import ClassFolders
 from coach_pipeline.tasks.inspection.parts import Parts, Predictions
 from coach_pipeline.tasks.inspection.task import InspectionTask
 from coach_pipeline.tasks.intervals import auroc
-from coach_pipeline.tasks.options import EvaluationOptions, Goal, RuleSettings
-from coach_pipeline.tasks.scores import Estimate, Objection, Threshold
-from coach_pipeline.vision.inspections import Classification
-from coach_pipeline.vision.labels import Sample, SortedSplit
-from coach_pipeline.vision.rules import Rules
+from coach_pipeline.tasks.options import RuleSettings
+from coach_pipeline.tasks.scores import Estimate, Objection
+from coach_pipeline.verdicts.inspections import Classification
+from coach_pipeline.verdicts.operating_point import judge
+from coach_pipeline.verdicts.predictions import ClassPrediction
+from coach_pipeline.vision.labels import SortedSplit
 
 _SURE = 0.7  # A wrong class with this probability is more likely a mistake in the labels.
 _MIN_IMAGES = 5
@@ -36,20 +38,13 @@ class ClassificationTask(InspectionTask):
             "classes that do not count in `good_classes`."
         )
 
-    def own_fields(self, result: Classification) -> dict[str, Any]:
-        return {"probabilities": result.probabilities, "good_classes": result._good_classes}
+    def own_fields(self, result: ClassPrediction) -> dict[str, Any]:
+        return {"probabilities": result.probabilities, "good_classes": result.good_classes}
 
-    def restore(
-        self, prediction: dict[str, Any], sample: Sample, threshold: float, rules: Rules
-    ) -> Classification:
-        return Classification(
-            prediction["score"],
-            threshold,
-            (sample.width, sample.height),
-            np.array(prediction["patch_map"], np.float32),
-            prediction["probabilities"],
-            prediction["good_classes"],
-        )
+    def restore(self, stored: dict[str, Any], size_wh: tuple[int, int]) -> ClassPrediction:
+        patch_map = np.array(stored["patch_map"], np.float32)
+        classes = stored["probabilities"], stored["good_classes"]
+        return ClassPrediction(stored["score"], patch_map, size_wh, *classes)
 
     def estimate(self, split: SortedSplit, predictions: Predictions) -> Estimate:
         """Of faulty against good. Without both, the mean of each class against the rest."""
@@ -82,32 +77,12 @@ class ClassificationTask(InspectionTask):
         }
         return Summary(values, {"per_class": rows})
 
-    def threshold(
-        self, split: SortedSplit, predictions: Predictions, options: EvaluationOptions
-    ) -> Threshold:
-        parts, goal = Parts.of(split, predictions), Goal.parse(options.goal)
-        if not (len(parts.good) and len(parts.faulty)):
-            return Threshold(0.5, "The default, as there are not both good and faulty parts.")
-        scores = np.unique([0, *parts.good, *parts.faulty])
-        # Half way between neighbours, so far from the scores on either side.
-        candidates = np.array(
-            sorted([0.5, *(scores[1:] + scores[:-1]) / 2], key=lambda t: abs(t - 0.5))
-        )
-        measures, reason = parts.measures(candidates.tolist()), "It was chosen for the best F1."
-        wanted = measures["f1"]
-        if goal.least and (meets := measures[goal.measure] >= goal.least).any():
-            other = measures["precision" if goal.measure == "recall" else "recall"]
-            wanted, reason = np.where(meets, other, -1), f"It was chosen to meet {goal}."
-        return Threshold(float(candidates[wanted.argmax()]), reason)
-
-    def add_details(
-        self, assessment: Assessment, evidence: Evidence, threshold: Threshold
-    ) -> dict[str, Any]:
-        split = evidence.split
-        results = [
-            (sample, split.class_of(sample), self.restore(one, sample, threshold.value, Rules()))
-            for sample, one in zip(split.samples, evidence.predictions, strict=True)
-        ]
+    def add_details(self, assessment: Assessment, evidence: Evidence) -> dict[str, Any]:
+        split, point, results = evidence.split, evidence.model.operating_point, []
+        for sample, stored in zip(split.samples, evidence.predictions, strict=True):
+            result = judge(self.restore(stored, (sample.width, sample.height)), point)
+            assert isinstance(result, Classification)
+            results.append((sample, split.class_of(sample), result))
         pairs = Counter((name, result.label) for _, name, result in results)
         images = Counter(name for _, name, _ in results)
         assessment.objections += [
@@ -130,19 +105,28 @@ class ClassificationTask(InspectionTask):
         ]
         galleries = {"The worst images": ("Red is where it looked for a defect.", cards)}
         if evidence.run_dir:
-            suspects = [
-                report.card(
-                    report.thumbnail(sample),
-                    sample,
-                    f"In {name}, but looks like {found['class']} ({found['score']:.2f})",
-                )
-                for sample, name, found in report.training_suspects(evidence)
-                if found["score"] >= _SURE
-            ]
             note = "Training images, each judged by a model that had not seen it."
-            galleries["Likely label mistakes"] = note, suspects
+            galleries["Likely label mistakes"] = note, _likely_mistakes(evidence)
         tables = {"Classes": assessment.summary.tables["per_class"]}
         return {"tables": tables, "galleries": galleries, "matrix": _matrix(pairs, images)}
+
+
+def _likely_mistakes(evidence: Evidence) -> list[dict[str, str]]:
+    """Return cards of the images that cross-validation is surest belong to another class."""
+    split, found = evidence.split, []
+    for sample, one in cross_validated(evidence.run_dir):
+        label = int(np.argmax(one.probabilities))
+        if label != sample.annotations[0].label and one.probabilities[label] >= _SURE:
+            found.append((one.probabilities[label], split.classes[label], sample))
+    found.sort(key=lambda row: -row[0])
+    return [
+        report.card(
+            report.thumbnail(sample),
+            sample,
+            f"In {split.class_of(sample)}, but looks like {other} ({probability:.2f})",
+        )
+        for probability, other, sample in found[: report.CARDS]
+    ]
 
 
 def _against_the_rest(split: SortedSplit, predictions: Predictions, name: str) -> Estimate:

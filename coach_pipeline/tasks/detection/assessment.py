@@ -11,29 +11,27 @@ from coach_pipeline.runtime.prompts import choose_classes
 from coach_pipeline.tasks.base import Assessment, Evidence
 from coach_pipeline.tasks.detection import report, unrelated_prompts
 from coach_pipeline.tasks.detection.metrics import score_detections
-from coach_pipeline.tasks.detection.parts import DetectedParts
 from coach_pipeline.tasks.detection.split_results import SplitResults, compare_models
-from coach_pipeline.tasks.detection.thresholds import choose_all
 from coach_pipeline.tasks.detection.unrelated_prompts import PromptCheck, UnrelatedScores
-from coach_pipeline.tasks.options import Goal
+from coach_pipeline.tasks.labelled_parts import LabelledParts
 from coach_pipeline.tasks.scores import Scores, Threshold
-from coach_pipeline.tasks.verdicts import lead_with_verdicts
+from coach_pipeline.tasks.thresholds import Calibration
+from coach_pipeline.verdicts.operating_point import OperatingPoint
 from coach_pipeline.vision.average_precision import Matches
 from coach_pipeline.vision.detector_graph import DEFAULT_THRESHOLD
-from coach_pipeline.vision.rules import Rules
 
 _MASK_PREVIEWS = 6
 
 
-def assess(evidence: Evidence) -> Assessment:
+def assess(
+    evidence: Evidence, parts: LabelledParts, point: OperatingPoint, calibration: Calibration | None
+) -> Assessment:
+    """Assess its boxes and masks. `calibration` is there if this split chose the thresholds."""
     engine, split, run_dir = evidence.model.engine, evidence.split, evidence.run_dir
     matches, has_masks = Matches(split, evidence.predictions), engine.description.masks
-    rules, goal = evidence.model._rules, Goal.parse(evidence.options.goal)
-    parts = DetectedParts(split, evidence.predictions, rules)
-    if run_dir:
-        thresholds = parts.meeting(goal, choose_all(split, matches, evidence.options))
-    else:
-        thresholds = [_own_threshold(engine, name) for name in split.classes]
+    thresholds = [own_threshold(engine, name) for name in split.classes]
+    if calibration:
+        thresholds = [calibration.thresholds[name] for name in split.classes]
     baselines = {title: Matches(split, theirs) for title, theirs in evidence.baselines.items()}
     prompt_check = _check_prompts(evidence, thresholds) if engine.graph.takes_text else None
     results = SplitResults(split, matches, thresholds, baselines, prompt_check)
@@ -50,29 +48,20 @@ def assess(evidence: Evidence) -> Assessment:
         previews = sorted((run_dir / files.PREVIEWS).glob("[0-9]*.jpg"))
     ours, *others = results.models
     findings, is_sure = results.findings()
-    verdicts = parts.verdicts(thresholds).with_frame_checks(evidence.model, split)
     previews = previews[: _MASK_PREVIEWS * has_masks]
-    assessment = Assessment(
+    return Assessment(
         summary,
         Scores.of(summary).model_copy(update={"estimate": ours.ap, "has_masks": has_masks}),
         objections=list(results.objections(evidence.options)),
         leads={other.name: other.lead for other in others if other.lead},
         findings=findings,
         is_sure=is_sure,
-        sections=report.sections(results, parts, verdicts, on_test, previews),
+        sections=report.sections(results, parts, point, on_test, previews),
         prompt_check=(prompt_check.passed, prompt_check.summary()) if prompt_check else None,
     )
-    if rules != Rules():
-        assessment.objections += verdicts.always_wrong("Check `rules` against the images.")
-    test = None
-    if evidence.test:
-        test = DetectedParts(*evidence.test, rules).verdicts(thresholds)
-        test = test.with_frame_checks(evidence.model, evidence.test[0])
-    lead_with_verdicts(assessment, verdicts, test, goal)
-    return assessment
 
 
-def _own_threshold(engine: Engine, name: str) -> Threshold:
+def own_threshold(engine: Engine, name: str) -> Threshold:
     prompts = choose_classes(engine.description, (name,), None, 1)
     is_trained = prompts.classes[0] in engine.description.classes
     reason = "It is the model's own." if is_trained else "The default: it was not trained on this."

@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -30,7 +30,6 @@ class ImageDataset:
     _folder: Path
     _format: str | None
     _input_size: int | None
-    _hashes: dict[str, bytes] = field(default_factory=dict, repr=False)
 
     @classmethod
     def validate(cls, folder: str | os.PathLike[str], **options: Any) -> Self:
@@ -51,7 +50,6 @@ class ImageDataset:
             folder,
             reader.format,
             read_options.stretched_size,
-            reader.hashes,
         )
 
     @property

@@ -1,75 +1,109 @@
-"""A detector's verdicts on the parts of a split, as the line would get them."""
+"""A detector's parts: each image's results as the line would see them, and its thresholds."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from coach_pipeline.contract.cross_validation import look_faulty
 from coach_pipeline.tasks.detection.predictions import Results
 from coach_pipeline.tasks.detection.thresholds import STEPS
-from coach_pipeline.tasks.options import Goal
+from coach_pipeline.tasks.labelled_parts import LabelledParts
+from coach_pipeline.tasks.options import EvaluationOptions, Goal
 from coach_pipeline.tasks.scores import Threshold
-from coach_pipeline.tasks.verdicts import Verdicts, nearest_to_meet
+from coach_pipeline.tasks.thresholds import (
+    MIN_PARTS,
+    Calibration,
+    default_threshold,
+    expected_false_rejects,
+    nearest_to_meet,
+)
+from coach_pipeline.verdicts.frames import Frame
+from coach_pipeline.verdicts.inspections import DetectionResult, relative_scores
+from coach_pipeline.verdicts.operating_point import OperatingPoint, decide
+from coach_pipeline.verdicts.predictions import DetectorPrediction
+from coach_pipeline.verdicts.rules import Rules
 from coach_pipeline.vision.detections import Detections, Id
-from coach_pipeline.vision.inspections import DetectionResult, relative_scores
 from coach_pipeline.vision.labels import Sample, Split
-from coach_pipeline.vision.rules import Rules
+
+_NOISE = 0.05  # As a part's score. Under this, a candidate says nothing of the part.
 
 
-class DetectedParts:
+def detected_parts(
+    split: Split, results: Results, rules: Rules, frames: Sequence[Frame] | None = None
+) -> LabelledParts:
     """A part is faulty if its labels, taken as detections, would get `nok` under the rules."""
+    by_image = defaultdict[Id, Results](list)
+    for result in results:
+        by_image[result["image_id"]].append(result)
+    certain = OperatingPoint(dict.fromkeys(split.classes, 0.5), rules)
+    predictions, is_faulty = [], []
+    for row, sample in enumerate(split.samples):
+        found = _detections(split, sample, by_image[sample.id])
+        predictions.append(DetectorPrediction(found, frame=frames[row] if frames else None))
+        labelled = DetectorPrediction(_detections(split, sample, _labels(split, sample)))
+        is_faulty.append(decide(labelled, certain).verdict == "nok")
+    return LabelledParts(split.samples, np.array(is_faulty, np.bool_), predictions)
 
-    def __init__(self, split: Split, results: Results, rules: Rules) -> None:
-        self._split, self._rules = split, rules
-        by_image = defaultdict[Id, Results](list)
-        for result in results:
-            by_image[result["image_id"]].append(result)
-        self._found = [_detections(split, sample, by_image[sample.id]) for sample in split.samples]
-        labelled = [_detections(split, sample, _labels(split, sample)) for sample in split.samples]
-        self._is_faulty = self._scores(labelled, [0.5] * len(split.classes)) >= 0.5
 
-    def verdicts(self, thresholds: Sequence[Threshold]) -> Verdicts:
-        scores = self._scores(self._found, [one.value for one in thresholds])
-        return Verdicts(self._is_faulty, scores >= DetectionResult.threshold)
+def calibrate_parts(
+    parts: LabelledParts,
+    point: OperatingPoint,
+    for_objects: Mapping[str, Threshold],
+    options: EvaluationOptions,
+) -> Calibration:
+    """Move the defects' thresholds together, from those that suit their objects best."""
+    point = replace(point, thresholds={name: one.value for name, one in for_objects.items()})
+    goal, scores = Goal.parse(options.goal), parts.scores(point)
+    # A wrong count scores 1 at any threshold.
+    is_good = ~parts.is_faulty & (scores < 1)
+    cut, left_out, good = Threshold(DetectionResult.threshold, ""), [], None
+    if is_good.sum() >= MIN_PARTS and not goal.measure:
+        faulty = scores[parts.is_faulty & (scores < 1)]
+        rows = np.flatnonzero(is_good)[look_faulty(scores[is_good].tolist(), faulty.tolist())]
+        rows = rows[[not parts.samples[row].is_corrected for row in rows]]
+        left_out, is_good[rows] = [parts.samples[row] for row in rows], False
+        good = scores[is_good].clip(min=_NOISE)
+        cut = default_threshold(good, faulty, options.wanted_false_rejects)
+    if goal.for_parts:
+        kept = parts.without(left_out)
+        value = nearest_to_meet(goal, kept.is_faulty, kept.scores_on_the_line(point), cut.value)
+        if value not in (None, cut.value):
+            cut = Threshold(value, "Moved to meet the goal for parts.")
+    fixed = {*point.rules.count, *point.rules.ignore}
+    fixed |= set() if goal.for_parts else options.goals.keys()
+    thresholds = {
+        name: one if name in fixed or not cut.reason else _moved(one, cut)
+        for name, one in for_objects.items()
+    }
+    if good is None:
+        return Calibration(thresholds)
+    expected = expected_false_rejects(good, cut.value, len(good), len(left_out))
+    return Calibration(thresholds, expected, left_out)
 
-    def meeting(self, goal: Goal, thresholds: Sequence[Threshold]) -> list[Threshold]:
-        """All defects' thresholds move together, by the least that meets the goals for parts."""
-        if not goal.for_parts:
-            return list(thresholds)
-        scores = self._scores(self._found, [one.value for one in thresholds])
-        cut = nearest_to_meet(goal, self._is_faulty, scores, DetectionResult.threshold)
-        if cut is None or cut == DetectionResult.threshold:
-            return list(thresholds)
-        moved = relative_scores([one.value for one in thresholds], 1 - cut)
-        # Whole steps, as the report counts in, on the side that keeps the goal.
-        steps = (np.floor if cut < DetectionResult.threshold else np.ceil)(moved * STEPS)
-        return [
-            one
-            if name in self._rules.count or name in self._rules.ignore
-            else Threshold(max(step, 1) / STEPS, "Moved to meet the goal for parts.")
-            for name, one, step in zip(self._split.classes, thresholds, steps.tolist(), strict=True)
-        ]
 
-    def for_sliders(self, thresholds: Sequence[Threshold]) -> list[tuple[bool, bool, Detections]]:
-        """For each part: whether it is faulty, whether a count is wrong, and its defects."""
-        limits, rules = self._by_name([one.value for one in thresholds]), self._rules
-        parts = []
-        for is_faulty, kept in zip(
-            self._is_faulty.tolist(), map(rules.kept, self._found), strict=True
-        ):
-            sure = kept[kept.scores >= np.array([limits[n] for n in kept.labels], np.float32)]
-            parts.append((is_faulty, bool(rules.miscount(sure)), rules.defects(kept)))
-        return parts
+def _moved(threshold: Threshold, cut: Threshold) -> Threshold:
+    """Return the threshold at which a part is rejected from a score of `cut` up."""
+    value = float(relative_scores(threshold.value, 1 - cut.value))
+    # Whole steps, as the report counts in, and away from where it was, so that a goal is kept.
+    step = (np.floor if cut.value < DetectionResult.threshold else np.ceil)(value * STEPS)
+    return Threshold(max(float(step), 1) / STEPS, cut.reason)
 
-    def _by_name(self, thresholds: Sequence[float]) -> dict[str, float]:
-        return dict(zip(self._split.classes, thresholds, strict=True))
 
-    def _scores(
-        self, parts: Sequence[Detections], thresholds: Sequence[float]
-    ) -> np.typing.NDArray[np.float64]:
-        limits = self._by_name(thresholds)
-        return np.array([DetectionResult._of(one, limits, self._rules).score for one in parts])
+def for_sliders(parts: LabelledParts, point: OperatingPoint) -> list[tuple[bool, bool, Detections]]:
+    """Return for each part whether it is faulty, whether it fails at any threshold, its defects."""
+    rows, rules = [], point.rules
+    for is_faulty, one in zip(parts.is_faulty.tolist(), parts.predictions, strict=True):
+        assert isinstance(one, DetectorPrediction)
+        kept = rules.kept(one.candidates)
+        limits = np.array([point.thresholds[name] for name in kept.labels], np.float32)
+        fails = rules.miscount(kept[kept.scores >= limits]) or (
+            one.frame and point.unusable(one.frame)
+        )
+        rows.append((is_faulty, bool(fails), rules.defects(kept)))
+    return rows
 
 
 def _labels(split: Split, sample: Sample) -> Results:

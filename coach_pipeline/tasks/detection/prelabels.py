@@ -9,12 +9,12 @@ import numpy as np
 import shapely
 
 from coach_pipeline.contract.errors import InputError, ModelError
-from coach_pipeline.drift.measures import texture
 from coach_pipeline.drift.reference import find_profile
 from coach_pipeline.runtime.detector import DetectorModel
 from coach_pipeline.runtime.prompts import prompt_texts
 from coach_pipeline.tasks.base import PredictRequest
 from coach_pipeline.tasks.detection.outputs import FileDetections
+from coach_pipeline.verdicts.texture import texture
 from coach_pipeline.vision.detections import Detections
 from coach_pipeline.vision.detector_graph import NO_LIMIT
 from coach_pipeline.vision.masks import Rle, decode_mask

@@ -12,11 +12,13 @@ from coach_pipeline.reporting.plots import figure, panel
 from coach_pipeline.reporting.spreadsheet import write_csv
 from coach_pipeline.reporting.summary import Value
 from coach_pipeline.tasks.detection import mistakes
-from coach_pipeline.tasks.detection.parts import DetectedParts
+from coach_pipeline.tasks.detection.parts import for_sliders
 from coach_pipeline.tasks.detection.split_results import ModelScores, SplitResults
 from coach_pipeline.tasks.detection.suspects import MAX_SUSPECTS, Suspect
 from coach_pipeline.tasks.detection.thresholds import STEPS, step_of, steps_of
-from coach_pipeline.tasks.verdicts import Verdicts
+from coach_pipeline.tasks.intervals import percent, share
+from coach_pipeline.tasks.labelled_parts import LabelledParts
+from coach_pipeline.verdicts.operating_point import OperatingPoint
 from coach_pipeline.vision.drawing import draw_box, shrunk
 
 _GALLERY, _GALLERY_SIDE, _GALLERY_BYTES = 60, 520, 4_000_000
@@ -28,8 +30,8 @@ _SUSPECT_COLUMNS = "rank file_name image_id kind labelled found score left top w
 
 def sections(
     results: SplitResults,
-    parts: DetectedParts,
-    verdicts: Verdicts,
+    parts: LabelledParts,
+    point: OperatingPoint,
     test: ModelScores | None,
     previews: Sequence[Path] = (),
 ) -> Sections:
@@ -37,7 +39,7 @@ def sections(
     values = {
         "results": results,
         "test": test,
-        "verdicts": verdicts,
+        "rates": {n: percent(share(*one)) for n, one in parts.verdicts(point).mistakes().items()},
         "max_suspects": MAX_SUSPECTS,
         "matrix": _matrix(results),
         "by_size": _by_size(results),
@@ -48,7 +50,7 @@ def sections(
             "steps": STEPS,
             "kinds": mistakes.KINDS,
             "classes": _classes(results),
-            "parts": _parts(results, parts),
+            "parts": _parts(results, parts, point),
             "gallery": _gallery(results),
         },
     }
@@ -103,11 +105,11 @@ def _classes(results: SplitResults) -> list[dict[str, Any]]:
     return classes
 
 
-def _parts(results: SplitResults, parts: DetectedParts) -> list[list[Any]]:
-    """For each image: whether it is faulty, each class's best defect, and whether it miscounts."""
+def _parts(results: SplitResults, parts: LabelledParts, point: OperatingPoint) -> list[list[Any]]:
+    """For each image: if it is faulty, each class's best defect, and if it always fails."""
     stored = np.array([step_of(threshold.value) for threshold in results.thresholds])
     place, rows = {name: label for label, name in enumerate(results.classes)}, []
-    for is_faulty, miscounts, defects in parts.for_sliders(results.thresholds):
+    for is_faulty, miscounts, defects in for_sliders(parts, point):
         defects = defects[np.argsort(-defects.scores)]
         labels, firsts = np.unique(np.array([place[n] for n in defects.labels], int), True)
         steps = steps_of(defects.scores[firsts].astype(float).round(7))

@@ -1,6 +1,7 @@
 """Detection, as the pipeline sees it."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -14,28 +15,29 @@ from coach_pipeline.datasets.reading import ReadOptions
 from coach_pipeline.reporting.summary import Parity, Summary
 from coach_pipeline.runtime.detector import DetectorModel
 from coach_pipeline.runtime.prompts import prompt_texts
-from coach_pipeline.tasks.base import Assessment, Evidence, PredictRequest, Task
+from coach_pipeline.tasks.base import Assessment, Evidence, PredictRequest
 from coach_pipeline.tasks.detection import assessment, dataset, parity, prelabels, thresholds
 from coach_pipeline.tasks.detection.metrics import score_detections
 from coach_pipeline.tasks.detection.outputs import FileDetections
-from coach_pipeline.tasks.detection.parts import DetectedParts
+from coach_pipeline.tasks.detection.parts import calibrate_parts, detected_parts
 from coach_pipeline.tasks.detection.predictions import Results, predict_split
 from coach_pipeline.tasks.detection.previews import write_previews
 from coach_pipeline.tasks.detection.synthetic import write_synthetic_scratches
-from coach_pipeline.tasks.options import EvaluationOptions, Goal, RuleSettings
+from coach_pipeline.tasks.image_task import ImageTask, frames_of
+from coach_pipeline.tasks.labelled_parts import LabelledParts
+from coach_pipeline.tasks.options import Goal, RuleSettings
 from coach_pipeline.tasks.reference import check_outputs
-from coach_pipeline.tasks.sample_images import describe_images, write_profile
 from coach_pipeline.tasks.scores import Scores
+from coach_pipeline.tasks.thresholds import Calibration
 from coach_pipeline.tasks.verdict_lines import write_verdicts
 from coach_pipeline.tasks.verdicts import require_known_classes
+from coach_pipeline.verdicts.operating_point import OperatingPoint
 from coach_pipeline.vision.average_precision import Matches
-from coach_pipeline.vision.labels import LabelledImages, Split
-from coach_pipeline.vision.rules import Rules
+from coach_pipeline.vision.labels import LabelledImages, Sample, Split
 
 
-class DetectionTask(Task):
+class DetectionTask(ImageTask):
     name = "detection"
-    unit = "images"
     formats = ("coco", "csv", "jsonl", "verdicts")
     demo_name = "synthetic-scratches"
 
@@ -58,23 +60,12 @@ class DetectionTask(Task):
         splits = LabelledImages.read(path).splits
         return {name: split for name, split in splits.items() if split.samples}
 
-    def split_key(self, split: Split) -> str:
-        return split.fingerprint()
-
-    def split_size(self, split: Split) -> int:
-        return len(split.samples)
-
     def describe_data(self, splits: Mapping[str, Split]) -> dict[str, Any]:
         sizes = np.array([(sample.width, sample.height) for sample in splits["train"].samples])
         return {
             "max_detections": max(splits[name].detection_limit for name in ("train", "valid")),
             "image_sizes": [sizes.min(axis=0).tolist(), sizes.max(axis=0).tolist()],
-        } | describe_images(splits["train"])
-
-    def write_profile(
-        self, model: Callable[[], Any], splits: Mapping[str, Any], path: Path
-    ) -> None:
-        write_profile(model(), splits, path)
+        } | super().describe_data(splits)
 
     def check_rules(self, data: dataset.ImageDataset | Split, rules: RuleSettings) -> None:
         require_known_classes(rules, data.classes)
@@ -103,14 +94,26 @@ class DetectionTask(Task):
         ours = [result for result in predictions() if result["image_id"] in ids]
         return parity.compare(first, reference["results"], ours)
 
-    def choose_thresholds(
-        self, split: Split, predictions: Callable[[], Results], options: EvaluationOptions
-    ) -> dict[str, float]:
-        chosen = thresholds.choose_all(split, Matches(split, predictions()), options)
-        if (goal := Goal.parse(options.goal)).for_parts:
-            rules = Rules.parse(options.rules.as_fields())
-            chosen = DetectedParts(split, predictions(), rules).meeting(goal, chosen)
-        return {name: one.value for name, one in zip(split.classes, chosen, strict=True)}
+    def parts(self, model: DetectorModel, split: Split, predictions: Results) -> LabelledParts:
+        rules = model.operating_point.rules
+        return detected_parts(split, predictions, rules, frames_of(model, split))
+
+    def shows_no_defect(self, split: Split, sample: Sample) -> bool:
+        return not sample.annotations
+
+    def calibrate(self, evidence: Evidence) -> Calibration:
+        model, split, options = evidence.model, evidence.split, evidence.options
+        chosen = thresholds.choose_all(split, Matches(split, evidence.predictions), options)
+        point = model.operating_point
+        # Measuring the frames takes a pass of its own, and only a goal for parts needs them.
+        frames = frames_of(model, split) if Goal.parse(options.goal).for_parts else None
+        parts = detected_parts(split, evidence.predictions, point.rules, frames)
+        return calibrate_parts(parts, point, dict(zip(split.classes, chosen, strict=True)), options)
+
+    def point_for(self, model: DetectorModel, split: Split) -> OperatingPoint:
+        """Return the model's operating point, with a threshold under each of the split's names."""
+        own = {name: assessment.own_threshold(model.engine, name).value for name in split.classes}
+        return replace(model.operating_point, thresholds=own)
 
     def draw_previews(
         self, split: Split, predictions: Results, manifest: Manifest, folder: Path
@@ -124,7 +127,14 @@ class DetectionTask(Task):
         return scores.model_copy(update={"has_masks": manifest.fields["masks"]})
 
     def assess(self, evidence: Evidence) -> Assessment:
-        return assessment.assess(evidence)
+        calibration = self.calibrate(evidence) if evidence.run_dir else None
+        parts = self.parts(evidence.model, evidence.split, evidence.predictions)
+        parts = parts.without(calibration.look_faulty if calibration else ())
+        assessed = assessment.assess(
+            evidence, parts, self.point_for(evidence.model, evidence.split), calibration
+        )
+        self.add_verdicts(assessed, evidence, calibration, knows_good_parts=False)
+        return assessed
 
     def predict_files(
         self, model: DetectorModel, request: PredictRequest, out: TextIO

@@ -33,7 +33,7 @@ class SortedDataset:
         """Whatever is wrong with it is in `problems`."""
         reader = self._reader(folder, list_files(folder), replace(options, input_size=None))
         self.problems, self._format, self._good = reader.problems, reader.format, reader.good
-        self._labels, self._folder, self._hashes = reader.sorted_images(), folder, reader.hashes
+        self._labels, self._folder = reader.sorted_images(), folder
 
     @cached_property
     def fingerprint(self) -> str:

@@ -7,7 +7,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from coach_pipeline.tasks.intervals import auroc, share
+from coach_pipeline.tasks.intervals import auroc
 from coach_pipeline.tasks.options import Goal
 from coach_pipeline.tasks.scores import Estimate, Objection
 from coach_pipeline.vision.labels import SortedSplit
@@ -32,9 +32,6 @@ class Parts:
     def auroc(self) -> Estimate:
         return auroc(self.good, self.faulty)
 
-    def escapes(self, threshold: float) -> Estimate:
-        return share(int((self.faulty < threshold).sum()), len(self.faulty))
-
     def measures(self, thresholds: Sequence[float]) -> dict[str, NDArray[np.float64]]:
         """Of finding the faulty parts."""
         right, wrong = (
@@ -50,7 +47,10 @@ class Parts:
         if goal.least and not len(self.faulty):
             reason = f"The goal {goal} is not measurable, as there are no faulty parts."
             yield Objection(reason, "Add faulty parts, or remove the goal.", "missed_goal")
-        elif goal.least and (reached := self.measures([threshold])[goal.measure][0]) < goal.least:
+        elif (
+            goal.least
+            and (reached := self.measures([threshold])[str(goal.measure)][0]) < goal.least
+        ):
             reason = f"It misses the goal {goal}: its {goal.measure} is {reached:.3f}."
             yield Objection(reason, f"{advice} Or lower the goal.", "missed_goal")
 

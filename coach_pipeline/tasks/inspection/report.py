@@ -1,26 +1,24 @@
 """The parts of the report that classification and anomaly detection share."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from coach_pipeline.contract import files
 from coach_pipeline.reporting.page import as_data_uri, jpeg_uri
 from coach_pipeline.reporting.plots import figure, panel
 from coach_pipeline.reporting.summary import Value
-from coach_pipeline.tasks.base import Evidence
 from coach_pipeline.tasks.inspection.parts import Parts
-from coach_pipeline.tasks.intervals import percent
-from coach_pipeline.tasks.verdicts import Verdicts
+from coach_pipeline.tasks.intervals import percent, share
+from coach_pipeline.tasks.labelled_parts import Verdicts
 from coach_pipeline.vision.drawing import shrunk
-from coach_pipeline.vision.labels import Sample, SortedImages
+from coach_pipeline.vision.labels import Sample
 
 TEMPLATE = Path(__file__).with_name("templates") / "inspection.html"
 CARDS, CARD_SIDE = 12, 260
 _BINS = 24
+_MAX_LEFT_OUT = 100
 
 
 def card(picture: Image.Image, sample: Sample, claim: str) -> dict[str, str]:
@@ -32,17 +30,32 @@ def thumbnail(sample: Sample) -> Image.Image:
 
 
 def standings(
-    parts: Mapping[str, Parts], verdicts: Mapping[str, Verdicts]
+    parts: Mapping[str, Parts], verdicts: Sequence[Verdicts | None]
 ) -> list[dict[str, Value]]:
+    """Return a row for each split."""
+    counts = [one.mistakes() for one in verdicts if one]
     return [
         {
             "split": name,
             "AUROC": str(one.auroc),
-            "faulty_parts_passed": percent(verdicts[name].rate("escapes")),
-            "good_parts_rejected": percent(verdicts[name].rate("false_rejects")),
+            "faulty_parts_passed": percent(share(*mistakes["escapes"])),
+            "good_parts_rejected": percent(share(*mistakes["false_rejects"])),
         }
-        for name, one in parts.items()
+        for (name, one), mistakes in zip(parts.items(), counts, strict=True)
     ]
+
+
+def left_out(samples: Sequence[Sample]) -> dict[str, tuple[str, list[dict[str, str]]]]:
+    """Return the gallery of the images that are filed as good, and look faulty."""
+    note = (
+        "They were left out of the model and of its threshold. Move each faulty one to a folder of "
+        "its defect. To have a good one learnt, put a copy in DIR/good and run: coach labels add "
+        "NAME DIR"
+    )
+    cards = [card(thumbnail(sample), sample, "Left out") for sample in samples[:_MAX_LEFT_OUT]]
+    if len(samples) > len(cards):
+        note = f"These are {len(cards)} of {len(samples):,}, and metrics.json names all. {note}"
+    return {"Good images that look faulty": (note, cards)}
 
 
 def histograms(parts: Mapping[str, Parts], threshold: float) -> str:
@@ -64,11 +77,3 @@ def histograms(parts: Mapping[str, Parts], threshold: float) -> str:
         lines["threshold"] = [(100 * threshold, 0), (100 * threshold, top)]
         panels.append(panel(name, "score, in hundredths", lines))
     return as_data_uri(figure(panels).encode(), "image/svg+xml")
-
-
-def training_suspects(evidence: Evidence) -> Iterator[tuple[Sample, str, dict[str, Any]]]:
-    """Each with its own class, and what the trainer found when it left that image out."""
-    if evidence.run_dir:
-        train = SortedImages.read(evidence.run_dir / files.DATASET).splits["train"]
-        for suspect in evidence.model.manifest["suspects"]:
-            yield (sample := train.samples[suspect["row"]]), train.class_of(sample), suspect

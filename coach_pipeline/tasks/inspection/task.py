@@ -1,7 +1,8 @@
 """The pipeline's view of a task that gives one score for each image."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -13,56 +14,46 @@ from coach_pipeline.datasets.reading import ReadOptions
 from coach_pipeline.reporting.page import Sections
 from coach_pipeline.reporting.summary import Parity
 from coach_pipeline.runtime.inspectors import Inspector
-from coach_pipeline.tasks.base import Assessment, Evidence, PredictRequest, Task
+from coach_pipeline.tasks.base import Assessment, Evidence, PredictRequest
 from coach_pipeline.tasks.drawings import save_picture
+from coach_pipeline.tasks.image_task import ImageTask
 from coach_pipeline.tasks.inspection import report
+from coach_pipeline.tasks.inspection.calibration import calibrate_scores
 from coach_pipeline.tasks.inspection.dataset import SortedDataset
 from coach_pipeline.tasks.inspection.parts import MIN_AUROC, Parts, Predictions
-from coach_pipeline.tasks.options import EvaluationOptions, Goal
+from coach_pipeline.tasks.labelled_parts import LabelledParts
+from coach_pipeline.tasks.options import Goal
 from coach_pipeline.tasks.reference import check_outputs
-from coach_pipeline.tasks.sample_images import describe_images, write_profile
 from coach_pipeline.tasks.scores import Estimate, Objection, Scores, Threshold
+from coach_pipeline.tasks.thresholds import Calibration
 from coach_pipeline.tasks.verdict_lines import write_verdicts
-from coach_pipeline.tasks.verdicts import (
-    Verdicts,
-    lead_with_verdicts,
-    nearest_to_meet,
-)
+from coach_pipeline.verdicts.frames import Frame
+from coach_pipeline.verdicts.operating_point import OperatingPoint, decide, judge
+from coach_pipeline.verdicts.predictions import Prediction
 from coach_pipeline.vision.drawing import contact_sheet
-from coach_pipeline.vision.inspections import Inspection
 from coach_pipeline.vision.labels import Sample, SortedImages, SortedSplit
 from coach_pipeline.vision.patch_grid import NOK
-from coach_pipeline.vision.rules import Rules
 
 _PREVIEWS = 6
 
 
-class InspectionTask(Task):
-    unit = "images"
+class InspectionTask(ImageTask):
     formats = ("verdicts", "csv", "jsonl")
     dataset_type: type[SortedDataset]
     advice: str  # What to try when the model is too weak.
-
-    @abstractmethod
-    def threshold(
-        self, split: SortedSplit, predictions: Predictions, options: EvaluationOptions
-    ) -> Threshold: ...
+    scores_are_distances = False  # From the good parts. If not, they are probabilities.
 
     @abstractmethod
     def estimate(self, split: SortedSplit, predictions: Predictions) -> Estimate:
         """Of the first score."""
 
     @abstractmethod
-    def restore(
-        self, prediction: dict[str, Any], sample: Sample, threshold: float, rules: Rules
-    ) -> Inspection:
-        """What the model gave for that image."""
+    def restore(self, stored: dict[str, Any], size_wh: tuple[int, int]) -> Prediction:
+        """Return what the model gave for that image, but for its frame."""
 
     @abstractmethod
-    def add_details(
-        self, assessment: Assessment, evidence: Evidence, threshold: Threshold
-    ) -> dict[str, Any]:
-        """Adds its own scores and findings. Returns the page's tables, galleries and matrix."""
+    def add_details(self, assessment: Assessment, evidence: Evidence) -> dict[str, Any]:
+        """Add its own scores and findings. Return the page's tables, galleries and matrix."""
 
     def read_dataset(self, folder: Path, options: ReadOptions) -> SortedDataset:
         (dataset := self.dataset_type(folder, options)).problems.raise_errors()
@@ -80,25 +71,27 @@ class InspectionTask(Task):
     def read_splits(self, path: Path) -> dict[str, SortedSplit]:
         return {name: one for name, one in SortedImages.read(path).splits.items() if one.samples}
 
-    def split_key(self, split: SortedSplit) -> str:
-        return split.fingerprint()
+    def shows_no_defect(self, split: SortedSplit, sample: Sample) -> bool:
+        return not split.is_faulty(sample)
 
-    def split_size(self, split: SortedSplit) -> int:
-        return len(split.samples)
+    def parts(self, model: object, split: SortedSplit, predictions: Predictions) -> LabelledParts:
+        restored = [
+            replace(self.restore(one, (s.width, s.height)), frame=Frame.from_json(one["frame"]))
+            for s, one in zip(split.samples, predictions, strict=True)
+        ]
+        is_faulty = np.array([*map(split.is_faulty, split.samples)], np.bool_)
+        return LabelledParts(split.samples, is_faulty, restored)
 
-    def describe_data(self, splits: Mapping[str, SortedSplit]) -> dict[str, Any]:
-        return describe_images(splits["train"])
-
-    def write_profile(
-        self, model: Callable[[], Any], splits: Mapping[str, Any], path: Path
-    ) -> None:
-        write_profile(model(), splits, path)
+    def calibrate(self, evidence: Evidence) -> Calibration:
+        parts = self.parts(evidence.model, evidence.split, evidence.predictions)
+        return calibrate_scores(evidence, parts, self.scores_are_distances)
 
     def predict(self, model: Inspector[Any], split: SortedSplit) -> Predictions:
-        results = model._stream(model._reader.opener(sample) for sample in split.samples)
+        results = model._predict_all(map(model._reader.opener, split.samples))
         return [
             {"file_name": sample.file_name, "score": result.score}
-            | {"patch_map": result._patch_map.astype(float).round(4).tolist()}
+            | {"patch_map": result.patch_map.astype(float).round(4).tolist()}
+            | {"frame": result.frame.as_json()}
             | self.own_fields(result)
             for sample, result in zip(split.samples, results, strict=True)
         ]
@@ -116,60 +109,54 @@ class InspectionTask(Task):
         resize = model.description.preprocessing.apply
         return check_outputs(run_dir, model, split.samples, lambda sample: resize(sample.open()))
 
-    def choose_thresholds(
-        self, split: SortedSplit, predictions: Callable[[], Predictions], options: EvaluationOptions
-    ) -> dict[str, float]:
-        return {NOK: self._chosen_threshold(split, predictions(), options).value}
-
     def draw_previews(
         self, split: SortedSplit, predictions: Predictions, manifest: Manifest, folder: Path
     ) -> dict[str, Path]:
         ranked = sorted(zip(split.samples, predictions, strict=True), key=lambda p: -p[1]["score"])
+        point = OperatingPoint(manifest.fields["thresholds"])
         pictures = [
-            self.restore(one, sample, manifest.fields["thresholds"][NOK], Rules()).draw(
-                report.thumbnail(sample)
-            )
-            for sample, one in ranked[:_PREVIEWS]
+            judge(self.restore(one, (s.width, s.height)), point).draw(report.thumbnail(s))
+            for s, one in ranked[:_PREVIEWS]
         ]
         sheet = contact_sheet(pictures, columns=3, side=report.CARD_SIDE)
         return {"highest_scores": save_picture(sheet, folder / "sheet.jpg", quality=75)}
 
     def assess(self, evidence: Evidence) -> Assessment:
         split, predictions = evidence.split, evidence.predictions
+        calibration = self.calibrate(evidence) if evidence.run_dir else None
         threshold = Threshold(evidence.model.description.threshold, "It is the model's own.")
-        if evidence.run_dir:
-            threshold = self._chosen_threshold(split, predictions, evidence.options)
+        if calibration:
+            threshold = calibration.thresholds[NOK]
         own, summary = Parts.of(split, predictions), self.score(split, predictions)
         scores = Scores.of(summary).model_copy(
             update={"estimate": self.estimate(split, predictions)}
         )
         parts = {"valid" if evidence.run_dir or evidence.test else "these images": own}
-        verdicts = {next(iter(parts)): self._verdicts(evidence, split, predictions, threshold)}
         summary.values["threshold"] = threshold.value
         if evidence.test:
             parts["test"] = Parts.of(*evidence.test)
-            verdicts["test"] = self._verdicts(evidence, *evidence.test, threshold)
             on_test = self.score(*evidence.test).values
             summary.values.update({f"test_{name}": value for name, value in on_test.items()})
-
-        goal, first = Goal.parse(evidence.options.goal), next(iter(verdicts.values()))
+        goal = Goal.parse(evidence.options.goal)
         objections = [*own.objections(threshold.value, goal, self.advice)]
-        objections += first.always_wrong(self.advice)
         if scores.score is not None and scores.score < MIN_AUROC:
             reason = f"Its {scores.metric}, {scores.estimate}, is too near the 0.5 of guessing."
             objections.append(Objection(reason, self.advice))
-        findings = [f"Its {scores.metric} is {scores.estimate}."]
+        findings = [f"Its auroc is {scores.estimate}."] if scores.metric == "auroc" else []
         assessment = Assessment(
             summary, scores, objections, findings=findings, is_sure=not own.are_few
         )
-        lead_with_verdicts(assessment, first, verdicts.get("test"), goal)
+        knows_good_parts = bool(evidence.model.description.good_classes)
+        self.add_verdicts(assessment, evidence, calibration, knows_good_parts)
+        details = self.add_details(assessment, evidence)
+        if calibration:
+            details["galleries"] |= report.left_out(calibration.look_faulty)
         values = {
-            "standings": report.standings(parts, verdicts),
+            "standings": report.standings(parts, self.verdicts(evidence, calibration)),
             "threshold": threshold,
             "histograms": report.histograms(parts, threshold.value),
             "matrix": None,
         }
-        details = self.add_details(assessment, evidence, threshold)
         assessment.sections = Sections(report.TEMPLATE, values | details)
         return assessment
 
@@ -178,47 +165,24 @@ class InspectionTask(Task):
     ) -> dict[str, Any]:
         return write_verdicts(model, request, out)
 
-    def worst_cards(self, evidence: Evidence, threshold: float) -> dict[str, list[dict[str, str]]]:
+    def worst_cards(self, evidence: Evidence) -> dict[str, list[dict[str, str]]]:
         """The faulty parts with the lowest scores and the good ones with the highest."""
-        splits = [(evidence.split, evidence.predictions), *filter(None, [evidence.test])]
-        rows = [
-            (one, sample, split)
-            for split, all_ in splits
-            for sample, one in zip(split.samples, all_, strict=True)
-        ]
+        point, rows = evidence.model.operating_point, []
+        for split, stored in [
+            (evidence.split, evidence.predictions),
+            *filter(None, [evidence.test]),
+        ]:
+            parts = self.parts(evidence.model, split, stored)
+            for sample, one, score in zip(
+                split.samples, parts.predictions, parts.scores(point).tolist(), strict=True
+            ):
+                rows.append((score, split.is_faulty(sample), split.class_of(sample), sample, one))
         cards: dict[str, list[dict[str, str]]] = {"faulty": [], "good": []}
         for kind, sign in (("faulty", 1), ("good", -1)):
-            own = [row for row in rows if row[2].is_faulty(row[1]) == (kind == "faulty")]
-            for one, sample, split in sorted(own, key=lambda row: sign * row[0]["score"])[
-                : report.CARDS
-            ]:
-                result = self.restore(one, sample, threshold, evidence.model._rules)
-                claim = (
-                    f"{split.class_of(sample)}: judged {result.verdict}, score {result.score:.3f}"
-                )
-                cards[kind].append(
-                    report.card(result.draw(report.thumbnail(sample)), sample, claim)
-                )
+            own = [row for row in rows if row[1] == (kind == "faulty")]
+            own.sort(key=lambda row: sign * row[0])
+            for score, _, name, sample, one in own[: report.CARDS]:
+                claim = f"{name}: judged {decide(one, point).verdict}, score {score:.3f}"
+                picture = judge(one, point).draw(report.thumbnail(sample))
+                cards[kind].append(report.card(picture, sample, claim))
         return cards
-
-    def _verdicts(
-        self, evidence: Evidence, split: SortedSplit, predictions: Predictions, threshold: Threshold
-    ) -> Verdicts:
-        model = evidence.model
-        is_rejected = [
-            self.restore(one, sample, threshold.value, model._rules).verdict != "ok"
-            for sample, one in zip(split.samples, predictions, strict=True)
-        ]
-        is_faulty = np.array([*map(split.is_faulty, split.samples)])
-        return Verdicts(is_faulty, np.array(is_rejected)).with_frame_checks(model, split)
-
-    def _chosen_threshold(
-        self, split: SortedSplit, predictions: Predictions, options: EvaluationOptions
-    ) -> Threshold:
-        own, goal = self.threshold(split, predictions, options), Goal.parse(options.goal)
-        is_faulty = np.array([*map(split.is_faulty, split.samples)])
-        scores = np.array([one["score"] for one in predictions])
-        value = nearest_to_meet(goal, is_faulty, scores, own.value)
-        if value is None or value == own.value:
-            return own
-        return Threshold(value, "It was moved to meet the goal for parts.")

@@ -11,10 +11,15 @@ from coach_trainer.export.onnx_graph import PACKED, Replacement, weight_of
 from coach_trainer.pretrained.int8 import round_weight
 
 
-def to_int8(graph: ir.Graph) -> None:
-    """For CPUs. ONNX Runtime scales each input as it comes, so nothing needs calibrating."""
+def to_int8(graph: ir.Graph, exact_layers: int = 0) -> None:
+    """For CPUs. ONNX Runtime scales each input as it comes, so nothing needs calibrating.
+
+    The first `exact_layers` stay in fp32.
+    """
+    exact = [f".layers.{number}." for number in range(exact_layers)]
     for node in list(graph):
-        if not _is_layer_product(node):
+        module = node.metadata_props.get("module", "")
+        if not _is_layer_product(node) or any(layer in module for layer in exact):
             continue
         weight = np.asarray(weight_of(node.inputs[1]))
         integers, scales = round_weight(torch.tensor(weight).T)

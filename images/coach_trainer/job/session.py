@@ -23,6 +23,7 @@ class BaseTrainer(ABC):
 
     model: torch.nn.Module
     optional_weights: tuple[str, ...] = ()  # Prefixes of parts that a run to start from may lack.
+    retired_weights: tuple[str, ...] = ()  # Prefixes of parts that only earlier releases stored.
 
     def start_from(self, weights: Path) -> None:
         """Take on an earlier run's tuned weights."""

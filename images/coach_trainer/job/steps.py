@@ -122,6 +122,6 @@ def _time_limit_news(steps: int, planned: int) -> Event:
 
 def _export(recipe: BaseTrainer, session: Session) -> dict[str, Any]:
     if not session.job.untuned:
-        load_weights(recipe.model, session.run / files.WEIGHTS)
+        load_weights(recipe.model, session.run / files.WEIGHTS, recipe.retired_weights)
     recipe.model.eval()
     return recipe.export()

@@ -1,8 +1,8 @@
 """Computes and caches patch features, and exports a head that is fitted to them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from transformers import Dinov2Model
 
 from coach_pipeline.contract import files, reference
+from coach_pipeline.contract.cross_validation import CrossValidation, HeldOut
 from coach_pipeline.contract.hashes import json_sha256
 from coach_pipeline.contract.recipes.patches import PatchParams
 from coach_pipeline.vision.detections import EMBEDDING
@@ -19,15 +20,16 @@ from coach_pipeline.vision.labels import Sample, SortedImages
 from coach_pipeline.vision.patch_grid import InspectorDescription, PatchGrid
 from coach_trainer.cache import open_store
 from coach_trainer.export.image_graph import export_image_graph, precisions_of
-from coach_trainer.export.precisions import REWRITES
+from coach_trainer.export.precisions import REWRITES, to_int8
 from coach_trainer.job.session import FittedTrainer, Session
 from coach_trainer.pretrained.dinov2 import PatchFeatures
-from coach_trainer.pretrained.int8 import Int8Linears
 from coach_trainer.pretrained.loading import load_pretrained
 
-FORMAT_VERSION = 1
-SUSPECTS = 12
+FORMAT_VERSION = 2
 _AXES = 192
+# The share of the layers that int8 leaves alone. On a plain background, rounding in the first ones
+# moves a patch as far as a defect does.
+_EXACT_DEPTH = 0.25
 _PATCH_STEP = 4  # Every so many patches are enough to find the axes.
 
 
@@ -35,14 +37,12 @@ class PatchModel(nn.Module, ABC):
     outputs: tuple[str, ...]
     mean: Tensor
     axes: Tensor  # (width, axes)
-    suspects: Tensor  # The training images that fit least: row, score and class, or -1.
 
     def __init__(self, backbone: PatchFeatures) -> None:
         super().__init__()
         self.backbone = backbone
         self.register_buffer("mean", torch.zeros(backbone.width))
         self.register_buffer("axes", torch.zeros(backbone.width, min(_AXES, backbone.width // 2)))
-        self.register_buffer("suspects", torch.full((SUSPECTS, 3), -1.0))
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
         centred = self.backbone(images) - self.mean
@@ -56,19 +56,16 @@ class PatchModel(nn.Module, ABC):
 class PatchTrainer(FittedTrainer):
     model: PatchModel
     params: PatchParams
+    retired_weights = ("suspects",)
 
     def __init__(self, session: Session) -> None:
         self.params, self.session = PatchParams.of_job(session.job.params), session
         splits = SortedImages.read(session.run / files.DATASET).splits
-        self.train, self._valid = splits["train"], splits["valid"]
+        self.train, self.valid = splits["train"], splits["valid"]
         backbone = PatchFeatures(load_pretrained(Dinov2Model, session))
         self.model = self.build(backbone).to(session.device).eval()
         self._grid = PatchGrid(self.params.image_size, backbone.patch)
         self._store = open_store(session)
-        self._is_int8 = session.device.type == "cpu" and Int8Linears.work_here()
-        self._precision: AbstractContextManager[object] = (
-            Int8Linears() if self._is_int8 else nullcontext()
-        )
 
     @abstractmethod
     def build(self, backbone: PatchFeatures) -> PatchModel: ...
@@ -79,7 +76,7 @@ class PatchTrainer(FittedTrainer):
         total = torch.zeros_like(model.mean, dtype=torch.float64)
         products = torch.outer(total, total)
         for sample in self.session.track("Computing frozen features", samples):
-            patches = self._features(sample)[::_PATCH_STEP]
+            patches = self._features(sample).flatten(0, 1)[::_PATCH_STEP]
             total, count = total + patches.sum(dim=0), count + len(patches)
             products += patches.T @ patches
         mean = total / count
@@ -87,30 +84,31 @@ class PatchTrainer(FittedTrainer):
         model.mean.copy_(mean)
         model.axes.copy_(axes.flip(1)[:, : model.axes.shape[1]])
 
-    def centred(self, samples: Sequence[Sample]) -> Iterator[Tensor]:
-        """Each image's (patches, width)."""
+    def centred(self, samples: Iterable[Sample]) -> Iterator[Tensor]:
+        """Yield each image's (rows, columns, width)."""
         return (self._features(sample) - self.model.mean for sample in samples)
 
-    def keep_suspects(self, rows: Tensor, scores: Tensor, classes: Tensor) -> None:
-        worst = scores.argsort(descending=True, stable=True)[:SUSPECTS]
-        columns = [column.to(scores.device)[worst].float() for column in (rows, scores, classes)]
-        self.model.suspects[: len(worst)] = torch.stack(columns, dim=1)
+    def good_valid_rows(self) -> list[int]:
+        return [row for row, s in enumerate(self.valid.samples) if not self.valid.is_faulty(s)]
+
+    def keep_scores(self, images: list[HeldOut]) -> None:
+        """Write the held-out scores, from which the host chooses the threshold."""
+        CrossValidation(images=images).write(self.session.run / files.CROSS_VALIDATION)
+        self.session.announce(files.CROSS_VALIDATION)
 
     @torch.no_grad()
     def export(self) -> dict[str, Any]:
-        model, session, names = self.model, self.session, self.train.classes
-        images = [self._pixels(sample) for sample in self._valid.samples[: reference.IMAGES]]
+        model, session = self.model, self.session
+        images = [self._pixels(sample) for sample in self.valid.samples[: reference.IMAGES]]
         rewrites = {name: REWRITES[name] for name in precisions_of(session)}
+        if "int8" in rewrites:
+            exact_layers = int(_EXACT_DEPTH * len(model.backbone.layers))
+            rewrites["int8"] = partial(to_int8, exact_layers=exact_layers)
         outputs = *model.outputs, EMBEDDING
         export_image_graph(
             session, model, model.forward, images, outputs, rewrites, "batch height width"
         )
-        suspects = [
-            {"row": int(row), "score": round(score, 5), "class": names[int(label)]}
-            for row, score, label in model.suspects.tolist()
-            if row >= 0
-        ]
-        return self.describe(self._grid).as_fields() | {"suspects": suspects}
+        return self.describe(self._grid).as_fields()
 
     def describe(self, grid: PatchGrid) -> InspectorDescription:
         return InspectorDescription(grid, self.train.classes, self.train.good)
@@ -121,13 +119,10 @@ class PatchTrainer(FittedTrainer):
     @torch.no_grad()
     def _features(self, sample: Sample) -> Tensor:
         base, device = self.session.job.base, self.session.device
-        origin = [FORMAT_VERSION, base and base.sha256, vars(self._grid), self._is_int8]
+        origin = [FORMAT_VERSION, base and base.sha256, vars(self._grid)]
         key = json_sha256(["patches", *origin, sample.pixels_key])
         if (features := self._store.get(key)) is None:
-            with self._precision:
-                computed = self.model.backbone(
-                    torch.from_numpy(self._pixels(sample))[None].to(device)
-                )
+            computed = self.model.backbone(torch.from_numpy(self._pixels(sample))[None].to(device))
             # Halved whether stored or not, so that a result never depends on the cache.
-            self._store.put(key, features := computed.flatten(0, 2).half().cpu().numpy())
+            self._store.put(key, features := computed[0].half().cpu().numpy())
         return torch.from_numpy(features).to(device).float()

@@ -5,12 +5,18 @@ What lies off those axes is added, since good parts have little of it.
 """
 
 import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from coach_pipeline.contract.cross_validation import HeldOut
+from coach_pipeline.vision.labels import Sample
 from coach_pipeline.vision.patch_grid import InspectorDescription, PatchGrid
+from coach_trainer.patches.likeness import near_duplicates, outline
+from coach_trainer.patches.outliers import find_outliers
 from coach_trainer.patches.trainer import PatchModel, PatchTrainer
 from coach_trainer.pretrained.dinov2 import PatchFeatures
 
@@ -18,6 +24,11 @@ _BANK, _CANDIDATES = 6144, 100_000  # Patches.
 _ROUNDS = 6
 _WORST_PATCHES = 4  # An image's score is their mean.
 _ROWS_AT_ONCE = 4096
+_SCREENING_BANK = 4096
+_WITNESSES = 3  # In screening, a patch is ordinary only if so many others lie near it.
+_CLEANEST = 0.75  # The share of the images that the second screening compares with.
+_FEW_DUPLICATES, _MIN_DUPLICATES = 0.05, 4  # A share of the images, and a count.
+_ANOTHER_VARIANT = 1.2  # How much higher an image scores when its whole variant is left out.
 
 
 class MemoryBank(PatchModel):
@@ -29,13 +40,13 @@ class MemoryBank(PatchModel):
         self.register_buffer("bank", torch.zeros(self.axes.shape[1], _BANK))
 
     def head(self, centred: Tensor) -> tuple[Tensor, ...]:
-        heatmap = self.distances(centred, self.bank)
+        heatmap = _distances(centred, _gap(centred @ self.axes, self.bank))
         return _score(heatmap.flatten(1)), heatmap
 
-    def distances(self, centred: Tensor, bank: Tensor) -> Tensor:
-        """From 0 to 1, as features have unit length."""
-        nearest = _gap(centred @ self.axes, bank)
-        return ((centred.square().sum(dim=-1) + nearest).clamp(min=1e-6).sqrt() / 2).clamp(max=1)
+
+def _distances(centred: Tensor, gaps: Tensor) -> Tensor:
+    """From 0 to 1, as features have unit length."""
+    return ((centred.square().sum(dim=-1) + gaps).clamp(min=1e-6).sqrt() / 2).clamp(max=1)
 
 
 def _gap(points: Tensor, bank: Tensor) -> Tensor:
@@ -47,6 +58,33 @@ def _score(distances: Tensor) -> Tensor:
     return distances.topk(_WORST_PATCHES).values.mean(dim=-1)
 
 
+@dataclass(frozen=True)
+class _Patches:
+    """Some images' patches, along the principal axes."""
+
+    points: Tensor  # (patches, axes)
+    owners: Tensor  # The image that each came from.
+
+    def __getitem__(self, rows: Tensor) -> "_Patches":
+        return _Patches(self.points[rows], self.owners[rows])
+
+    def of(self, is_wanted: Tensor) -> "_Patches":
+        return self[is_wanted[self.owners]]
+
+    def sample(self, count: int) -> "_Patches":
+        return self[torch.randperm(len(self.owners), device=self.owners.device)[:count]]
+
+    def score(self, centred: Tensor, axes: Tensor, without: Sequence[int], rank: int = 1) -> float:
+        """Score an image by each patch's `rank`-th nearest, among those of the other images."""
+        is_other = ~torch.isin(self.owners, self.owners.new_tensor(without))
+        if is_other.sum() < rank:
+            return 1.0
+        bank, patches = self.points[is_other].T, centred.flatten(0, 1)
+        gaps = bank.square().sum(dim=0) - 2 * (patches @ axes) @ bank
+        nearest = gaps.amin(dim=1) if rank == 1 else gaps.topk(rank, largest=False).values[:, -1]
+        return float(_score(_distances(patches, nearest)))
+
+
 class AnomalyTrainer(PatchTrainer):
     model: MemoryBank
 
@@ -55,24 +93,78 @@ class AnomalyTrainer(PatchTrainer):
 
     @torch.no_grad()
     def fit(self) -> dict[str, Any]:
-        model, samples = self.model, self.train.samples
-        self.find_axes(samples)
-        each = math.ceil(_CANDIDATES / len(samples))
-        parts = [x[torch.randperm(len(x))[:each]] @ model.axes for x in self.centred(samples)]
-        owners = torch.cat([torch.full([len(part)], row) for row, part in enumerate(parts)])
-        candidates = torch.cat(parts)
-        del parts
-        chosen = _coreset(candidates)
-        model.bank.copy_(candidates[chosen].T)
+        places = [("train", row) for row in range(len(self.train.samples))]
+        places += [("valid", row) for row in self.good_valid_rows()]
+        splits = {"train": self.train, "valid": self.valid}
+        good = [splits[name].samples[row] for name, row in places]
+        is_train = torch.tensor([name == "train" for name, _ in places], device=self.session.device)
 
-        owners = owners.to(chosen.device)[chosen]
-        scores = [  # Each against the others' patches.
-            _score(model.distances(x, model.bank[:, owners != row]))
-            for row, x in enumerate(self.centred(samples))
-        ]
-        labels = torch.tensor([sample.annotations[0].label for sample in samples])
-        self.keep_suspects(torch.arange(len(samples)), torch.stack(scores), labels)
-        return {"images": len(samples), "patches_kept": len(chosen.unique())}
+        self.find_axes(good)
+        patches, outlines, surfaces = self._survey(good)
+        looks_faulty = self._screen(good, patches, surfaces)
+        is_learnt = is_train & ~looks_faulty
+        if not is_learnt.any():  # Then it is valid that differs from train.
+            looks_faulty, is_learnt = torch.zeros_like(is_train), is_train
+        self.find_axes([one for one, is_in in zip(good, is_learnt.tolist(), strict=True) if is_in])
+        candidates = self._survey(good)[0].of(is_learnt)
+        bank = candidates[_coreset(candidates.points)]
+        self.model.bank.copy_(bank.points.T)
+
+        duplicates = near_duplicates(outlines)
+        scores = self._held_out_scores(good, bank, duplicates)
+        rows = zip(places, scores, duplicates, looks_faulty.tolist(), strict=True)
+        self.keep_scores(
+            [
+                HeldOut(
+                    split=name, row=row, score=score, near_duplicates=len(alike), looks_faulty=flag
+                )
+                for (name, row), score, alike, flag in rows
+            ]
+        )
+        return {"images": int(is_learnt.sum()), "patches_kept": len(bank.points.unique(dim=0))}
+
+    def _survey(self, samples: Sequence[Sample]) -> tuple[_Patches, list[Tensor], Tensor]:
+        """Return some patches of each image, its outline, and its median patch."""
+        each = math.ceil(_CANDIDATES / len(samples))
+        points, owners, outlines, surfaces = [], [], [], []
+        for row, centred in enumerate(self.centred(samples)):
+            projected = centred @ self.model.axes
+            flat = projected.flatten(0, 1)
+            points.append(flat[torch.randperm(len(flat))[:each]])
+            owners.append(torch.full([len(points[-1])], row, device=flat.device))
+            outlines.append(outline(projected))
+            surfaces.append(flat.median(dim=0).values)
+        return _Patches(torch.cat(points), torch.cat(owners)), outlines, torch.stack(surfaces)
+
+    def _screen(self, samples: Sequence[Sample], patches: _Patches, surfaces: Tensor) -> Tensor:
+        """Flag the images that look faulty. Parts with the same defect must not excuse each other,
+        so the first pass asks for several near patches, and the second uses its cleanest images."""
+
+        def scores(task: str, bank: _Patches, rank: int) -> Tensor:
+            bank = bank.sample(_SCREENING_BANK)
+            images = enumerate(self.centred(self.session.track(task, samples)))
+            return surfaces.new_tensor(
+                [bank.score(centred, self.model.axes, [row], rank) for row, centred in images]
+            )
+
+        first = scores("Ranking the good images", patches, _WITNESSES)
+        cleanest = patches.of(first <= first.quantile(_CLEANEST))
+        is_outlier = find_outliers(scores("Looking for faulty ones", cleanest, 1), surfaces)
+        return is_outlier & ~is_outlier.new_tensor([sample.is_corrected for sample in samples])
+
+    def _held_out_scores(
+        self, samples: Sequence[Sample], bank: _Patches, duplicates: Sequence[Sequence[int]]
+    ) -> Iterator[float]:
+        """Score each image without its own patches, and without its near-duplicates'."""
+        few = max(round(_FEW_DUPLICATES * len(samples)), _MIN_DUPLICATES)
+        images = self.centred(self.session.track("Scoring each good image", samples))
+        for row, (centred, alike) in enumerate(zip(images, duplicates, strict=True)):
+            score = bank.score(centred, self.model.axes, [row, *alike[:few]])
+            if len(alike) > few:
+                # So many may be a variant of the product, which the others cannot stand in for.
+                strict = bank.score(centred, self.model.axes, [row, *alike])
+                score = strict if strict < _ANOTHER_VARIANT * score else score
+            yield score
 
     def describe(self, grid: PatchGrid) -> InspectorDescription:
         return InspectorDescription(grid, self.train.good, self.train.good)

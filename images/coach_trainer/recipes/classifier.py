@@ -5,7 +5,7 @@ by the mean, since all of the part must be good.
 """
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +13,9 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
+from coach_pipeline.contract.cross_validation import HeldOut, look_faulty
 from coach_pipeline.contract.events import Warned
+from coach_trainer.patches.likeness import groups_of, near_duplicates, outline
 from coach_trainer.patches.trainer import PatchModel, PatchTrainer
 from coach_trainer.pretrained.dinov2 import PatchFeatures
 
@@ -21,7 +23,9 @@ _SHARPNESS = 2  # Of the log-sum-exp, between a mean and a maximum.
 _PENALTIES = (0.01, 0.06, 0.4)  # On the squared weights. Each gives a head.
 _FOLDS, _ITERATIONS = 5, 30
 _MAX_PATCHES = 1_000_000  # They are held in memory.
+_MAX_VALID = 400  # Good images of valid, which are held beside them.
 _IMAGES_AT_ONCE = 32
+_MAX_GROUP = 0.15  # Of the images, so that a fold has room for it.
 
 
 class Classifier(PatchModel):
@@ -69,40 +73,83 @@ class ClassifierTrainer(PatchTrainer):
         return Classifier(backbone, [name in self.train.good for name in self.train.classes])
 
     def fit(self) -> dict[str, Any]:
-        model, device = self.model, self.session.device
-        rows, folds = (torch.tensor(column, device=device) for column in self._rows_and_folds())
-        samples = [self.train.samples[row] for row in rows.tolist()]
-        labels = torch.tensor([sample.annotations[0].label for sample in samples], device=device)
+        rows, folds = self._rows_and_folds()
+        valid_rows = self.good_valid_rows()[:_MAX_VALID]
+        places = [("train", row) for row in rows] + [("valid", row) for row in valid_rows]
+        samples = [self.train.samples[row] for row in rows]
         self.find_axes(samples)
-        patches = pad_sequence([(x @ model.axes).half() for x in self.centred(samples)], True)
-        spread = patches[:: max(len(patches) // 100, 1)].float().std().clamp(min=1e-6)
-        patches /= spread
+        samples += [self.valid.samples[row] for row in valid_rows]
+        folds += [number % _FOLDS for number in range(len(valid_rows))]
+        projected = [(x @ self.model.axes).half() for x in self.centred(samples)]
+        duplicates = near_duplicates([outline(x.float()) for x in projected])
+        groups = groups_of(duplicates, max(round(_MAX_GROUP * len(rows)), 2))
+        patches = pad_sequence([x.flatten(0, 1) for x in projected], batch_first=True)
+        del projected
+        labels = torch.tensor([s.annotations[0].label for s in samples], device=patches.device)
+        is_learnt = torch.arange(len(samples), device=patches.device) < len(rows)
+        in_fold = _kept_together(labels.new_tensor(folds), groups, labels, is_learnt)
 
+        probabilities, results = self._fit_head(patches, labels, in_fold, is_learnt)
+        is_good = self.model.is_good[labels]
+        scores = probabilities[:, ~self.model.is_good].sum(dim=1)
+        looks_faulty = torch.zeros_like(is_good)
+        flags = look_faulty(scores[is_good].tolist(), scores[~is_good].tolist())
+        looks_faulty[is_good] = is_good.new_tensor(flags.tolist())
+        looks_faulty &= ~is_good.new_tensor([sample.is_corrected for sample in samples])
+        if (looks_faulty & is_learnt).any():
+            is_learnt &= ~looks_faulty
+            probabilities, results = self._fit_head(patches, labels, in_fold, is_learnt)
+            scores = probabilities[:, ~self.model.is_good].sum(dim=1)
+
+        self.keep_scores(
+            [
+                HeldOut(
+                    split=name,
+                    row=row,
+                    score=float(scores[n]),
+                    near_duplicates=len(duplicates[n]),
+                    looks_faulty=bool(looks_faulty[n]),
+                    probabilities=probabilities[n].tolist(),
+                )
+                for n, (name, row) in enumerate(places)
+            ]
+        )
+        return results
+
+    def _fit_head(
+        self, patches: Tensor, labels: Tensor, folds: Tensor, is_learnt: Tensor
+    ) -> tuple[Tensor, dict[str, Any]]:
+        """Return each image's probabilities from the heads that left its fold out, and results."""
+        model = self.model
+        spread = patches[:: max(len(patches) // 100, 1)].float().std().clamp(min=1e-6)
         # One head for each fold left out, and a last one from all the images.
-        is_seen = folds[:, None] != torch.arange(_FOLDS + 1, device=device)
-        biases, held_out, losses = [], [], []
+        is_seen = folds[:, None] != torch.arange(_FOLDS + 1, device=folds.device)
+        is_seen &= is_learnt[:, None]
+        truth, biases, held_out, losses = labels[is_learnt], [], [], []
         for n, penalty in enumerate(self.session.track("Fitting the head", _PENALTIES)):
-            (weight, bias), logits = _fit_heads(patches, labels, is_seen, model.is_good, penalty)
+            (weight, bias), logits = _fit_heads(
+                patches, spread, labels, is_seen, model.is_good, penalty
+            )
             unseen = logits[torch.arange(len(labels)), folds]
-            _, model.scales[n], shift = _calibrate(unseen, labels)
+            _, model.scales[n], shift = _calibrate(unseen[is_learnt], truth)
             model.weight[:, n] = weight[:, -1] / spread
             biases.append(bias[-1] * model.scales[n] + shift)
             held_out.append(unseen * model.scales[n] + shift)
-            losses.append(functional.cross_entropy(held_out[-1], labels, reduction="none"))
+            losses.append(
+                functional.cross_entropy(held_out[-1][is_learnt], truth, reduction="none")
+            )
         shares = _shares_of_the_best(torch.stack(losses))
         averaged = torch.tensordot(shares, torch.stack(held_out), 1)
-        loss, scale, shift = _calibrate(averaged, labels)
+        loss, scale, shift = _calibrate(averaged[is_learnt], truth)
         model.scales *= shares * scale
         model.bias.copy_(shares @ torch.stack(biases) * scale + shift)
-
-        probabilities, guesses = (averaged * scale + shift).softmax(dim=1).max(dim=1)
-        is_wrong = guesses != labels
-        self.keep_suspects(rows[is_wrong], probabilities[is_wrong], guesses[is_wrong])
-        return {
-            "images": len(samples),
+        probabilities = (averaged * scale + shift).softmax(dim=1)
+        is_right = probabilities[is_learnt].argmax(dim=1) == truth
+        return probabilities, {
+            "images": len(truth),
             "penalties": [p for p, share in zip(_PENALTIES, shares, strict=True) if share],
             "cross_validated_loss": loss,
-            "cross_validated_accuracy": 1 - is_wrong.float().mean().item(),
+            "cross_validated_accuracy": is_right.float().mean().item(),
         }
 
     def _rows_and_folds(self) -> tuple[list[int], list[int]]:
@@ -123,6 +170,18 @@ class ClassifierTrainer(PatchTrainer):
             )
             self.session.emit(Warned(message=message))
         return rows, folds
+
+
+def _kept_together(
+    folds: Tensor, groups: Sequence[int], labels: Tensor, is_learnt: Tensor
+) -> Tensor:
+    """Move near-duplicates to one fold, unless that would put a whole class in it."""
+    moved = folds[list(groups)]
+    for label in labels[is_learnt].unique():
+        is_own = is_learnt & (labels == label)
+        if len(moved[is_own].unique()) == 1:
+            moved[is_own] = folds[is_own]
+    return moved
 
 
 def _shares_of_the_best(losses: Tensor) -> Tensor:
@@ -147,21 +206,26 @@ def _minimise(variables: list[Tensor], backward: Callable[[], float]) -> None:
 
 
 def _fit_heads(
-    patches: Tensor, labels: Tensor, is_seen: Tensor, is_good: Tensor, penalty: float
+    patches: Tensor,
+    spread: Tensor,
+    labels: Tensor,
+    is_seen: Tensor,
+    is_good: Tensor,
+    penalty: float,
 ) -> tuple[tuple[Tensor, Tensor], Tensor]:
     """Each head's weights and biases, and the logits (images, heads, classes)."""
     shape = is_seen.shape[1], len(is_good)
     weight = torch.zeros(patches.shape[2], *shape, device=patches.device, requires_grad=True)
     bias = torch.zeros(shape, device=patches.device, requires_grad=True)
-    shares = is_seen / labels.bincount()[labels, None]  # Classes weigh alike.
+    counts = labels.bincount(is_seen[:, -1].float()).float().clamp(min=1)
+    shares = is_seen / counts[labels, None]  # Classes weigh alike.
     shares /= shares.sum(dim=0).clamp(min=1e-9)
     is_real = patches.any(dim=2)[..., None, None].float()
     chunks = [slice(n, n + _IMAGES_AT_ONCE) for n in range(0, len(labels), _IMAGES_AT_ONCE)]
 
     def logits(some: slice) -> Tensor:
-        return (
-            pool(torch.tensordot(patches[some].float(), weight, 1), is_real[some], is_good) + bias
-        )
+        evidence = torch.tensordot(patches[some].float(), weight / spread, 1)
+        return pool(evidence, is_real[some], is_good) + bias
 
     def backward() -> float:
         total = penalty * (weight.square().sum() + 1e-3 * bias.square().sum())

@@ -24,9 +24,9 @@ from coach_pipeline.tasks.detection.split_results import SplitResults
 from coach_pipeline.tasks.detection.thresholds import Curve, Threshold, choose
 from coach_pipeline.tasks.detection.unrelated_prompts import PromptCheck, UnrelatedScores
 from coach_pipeline.tasks.options import EvaluationOptions, Goal
+from coach_pipeline.verdicts.rules import Rules
 from coach_pipeline.vision.average_precision import Matches, average_precision
 from coach_pipeline.vision.labels import Annotation, Sample, Split
-from coach_pipeline.vision.rules import Rules
 from tests.tasks.detection.test_metrics import random_case
 
 NAMES = ["<img src=x onerror=alert(1)>", "=1+1", "</script>**b**"]

@@ -81,7 +81,7 @@ function updateInspector() {
   for (const [id, faulty, words] of [["passed", 1, "Faulty"], ["rejected", 0, "Good"]]) {
     const parts = data.parts.filter((part) => part[0] === faulty);
     const count = parts.filter((part) => isRejected(part) === !faulty).length;
-    byId(id).textContent = `${words} parts ${id}: ${percent(count / parts.length)}`;
+    byId(id).textContent = `${words} parts ${id}: ${parts.length ? percent(count / parts.length) : "not known"}`;
     byId(`${id}-count`).textContent = `(${count} of ${parts.length})`;
   }
 }

@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from coach_pipeline.drift.measures import Floats
+from coach_pipeline.verdicts.frames import Floats
 
 _AXES, _NEAREST, _AROUND = 64, 3, 10
 _USUAL = 0.97  # This share of unchanged images has a novelty of 1 or less.

@@ -1,21 +1,21 @@
 """The verdict on one part, with what led to it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from PIL import Image
 
+from coach_pipeline.verdicts.frames import Frame
+from coach_pipeline.verdicts.rules import Rules
 from coach_pipeline.vision.components import components
 from coach_pipeline.vision.detections import Detections
 from coach_pipeline.vision.drawing import with_heatmap
 from coach_pipeline.vision.images import ImageSource, open_image
 from coach_pipeline.vision.masks import encode_window
-from coach_pipeline.vision.rules import Rules
 
 Verdict = Literal["ok", "nok", "error"]
 ANOMALY = "anomaly"
@@ -34,7 +34,7 @@ class Inspection(ABC):
     model_version: int | None = None  # None for a run's model.
     model_sha256: str | None = None
     _bit_depth: int | None = field(default=None, repr=False)
-    _embedding: NDArray[np.float32] | None = field(default=None, repr=False)
+    _frame: Frame | None = field(default=None, repr=False)
 
     @property
     @abstractmethod
@@ -92,25 +92,6 @@ class DetectionResult(Inspection):
     _label: str | None
     _reason: str
     threshold = 0.5
-
-    @classmethod
-    def _of(cls, candidates: Detections, thresholds: Mapping[str, float], rules: Rules) -> Self:
-        """Candidates under their thresholds show how near a good part came to being rejected."""
-
-        def limits(some: Detections) -> NDArray[np.float32]:
-            return np.array([thresholds[name] for name in some.labels.tolist()], np.float32)
-
-        found, kept = candidates[candidates.scores >= limits(candidates)], rules.kept(candidates)
-        if miscount := rules.miscount(kept[kept.scores >= limits(kept)]):
-            name, count = miscount
-            return cls(1, found, name, f"It has {count} of {name}, and needs {rules.count[name]}.")
-        defects = rules.defects(kept)
-        scores = relative_scores(defects.scores, limits(defects))
-        if (score := float(scores.max(initial=0))) < cls.threshold:
-            return cls(score, found, None, f"No defect{' that counts' * bool(found)} was found.")
-        surest = defects[int(scores.argmax())]
-        reason = f"Found {surest.label}, with confidence {surest.score:.2f}."
-        return cls(score, found, surest.label, reason)
 
     @property
     def verdict(self) -> Verdict:

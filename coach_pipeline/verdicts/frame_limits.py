@@ -5,12 +5,10 @@ from dataclasses import asdict, astuple, dataclass
 from typing import Any, Self
 
 import numpy as np
-from PIL import Image
 
 from coach_pipeline.contract.manifest import require_number
+from coach_pipeline.verdicts.frames import Frame
 
-_SIDE = 128  # Pixels are sampled, not averaged, so that fine texture counts as contrast.
-_SATURATED = 250
 # A limit is this share of the training images' low percentile, which one bad image cannot move.
 _SHARES, _LOW = (0.25, 0.3, 0.5, 0.3, 1), 2
 # Where every training image has a large defect, a good part has far less contrast than any.
@@ -28,8 +26,8 @@ class FrameLimits:
     variation: float = 1  # 0 if all pixels are equal, and otherwise 1.
 
     @classmethod
-    def of(cls, images: Iterable[Image.Image]) -> Self:
-        measured = [astuple(_measure(image)) for image in images]
+    def of(cls, frames: Iterable[Frame]) -> Self:
+        measured = [astuple(_measure(frame)) for frame in frames]
         limits = np.percentile(measured, _LOW, axis=0, method="lower") * _SHARES
         side, brightness, unsaturated, contrast, variation = limits.round(3).tolist()
         return cls(side, brightness, unsaturated, min(contrast, _MAX_CONTRAST), variation)
@@ -44,11 +42,11 @@ class FrameLimits:
     def as_fields(self) -> dict[str, Any]:
         return {"frame_limits": asdict(self)}
 
-    def fault(self, image: Image.Image) -> str | None:
+    def fault(self, measured: Frame) -> str | None:
         """Why it cannot be judged, if so."""
-        frame = _measure(image)
+        frame = _measure(measured)
         if frame.short_side < self.short_side:
-            return "The frame is only {} x {} pixels. Check the camera.".format(*image.size)
+            return "The frame is only {} x {} pixels. Check the camera.".format(*measured.size_wh)
         if frame.brightness < self.brightness:
             return (
                 f"The frame is black or far too dark: its highlights are at {frame.brightness:g} "
@@ -64,9 +62,6 @@ class FrameLimits:
         return None
 
 
-def _measure(image: Image.Image) -> FrameLimits:
-    grey = image.resize((_SIDE, _SIDE), Image.Resampling.NEAREST).convert("L")
-    shares = np.cumsum(grey.histogram()) / _SIDE**2
-    low, high = shares.searchsorted([0.05, 0.95]).tolist()
-    varies = high > low or any(np.ptp(extrema) for extrema in image.getextrema())
-    return FrameLimits(min(image.size), high, shares[_SATURATED - 1], high - low, float(varies))
+def _measure(frame: Frame) -> FrameLimits:
+    names = "highlights", "unsaturated", "grey_levels", "variation"
+    return FrameLimits(min(frame.size_wh), *(frame.measures[name] for name in names))

@@ -1,0 +1,75 @@
+"""Parts whose truth is known, with a model's predictions for them."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from coach_pipeline.tasks.options import KINDS
+from coach_pipeline.tasks.scores import Mistakes
+from coach_pipeline.verdicts.operating_point import OperatingPoint, decide, score_of
+from coach_pipeline.verdicts.predictions import Prediction
+from coach_pipeline.vision.labels import Sample
+
+
+@dataclass(frozen=True)
+class Verdicts:
+    """For each part. One that gets `error` counts as rejected."""
+
+    paths: Sequence[str]
+    is_faulty: NDArray[np.bool_]
+    is_rejected: NDArray[np.bool_]
+
+    @classmethod
+    def joined(cls, several: Sequence[Self]) -> Self:
+        return cls(
+            [path for one in several for path in one.paths],
+            np.concatenate([one.is_faulty for one in several]),
+            np.concatenate([one.is_rejected for one in several]),
+        )
+
+    def on_the_parts_of(self, other: "Verdicts") -> "Verdicts":
+        """Return these verdicts for the other's parts, with its idea of what is faulty."""
+        is_rejected = dict(zip(self.paths, self.is_rejected.tolist(), strict=True))
+        chosen = np.array([is_rejected[path] for path in other.paths], np.bool_)
+        return Verdicts(other.paths, other.is_faulty, chosen)
+
+    def mistakes(self) -> dict[str, Mistakes]:
+        """Return the escapes and the false rejects."""
+        is_wrong, found = self.is_faulty != self.is_rejected, {}
+        for name in KINDS:
+            among = self.is_faulty == (name == "escapes")
+            found[name] = Mistakes(int(is_wrong[among].sum()), int(among.sum()))
+        return found
+
+
+@dataclass(frozen=True)
+class LabelledParts:
+    samples: Sequence[Sample]
+    is_faulty: NDArray[np.bool_]
+    predictions: Sequence[Prediction]
+
+    def without(self, left_out: Collection[Sample]) -> "LabelledParts":
+        paths = {sample.path for sample in left_out}
+        return self.select([n for n, sample in enumerate(self.samples) if sample.path not in paths])
+
+    def select(self, rows: list[int]) -> "LabelledParts":
+        samples, predictions = [self.samples[n] for n in rows], [self.predictions[n] for n in rows]
+        return LabelledParts(samples, self.is_faulty[rows], predictions)
+
+    def verdicts(self, point: OperatingPoint) -> Verdicts:
+        is_rejected = [decide(one, point).verdict != "ok" for one in self.predictions]
+        paths = [sample.path for sample in self.samples]
+        return Verdicts(paths, self.is_faulty, np.array(is_rejected, np.bool_))
+
+    def scores(self, point: OperatingPoint) -> NDArray[np.float64]:
+        """Return the model's own scores, whatever the frames are like."""
+        return np.array([score_of(one, point) for one in self.predictions])
+
+    def scores_on_the_line(self, point: OperatingPoint) -> NDArray[np.float64]:
+        """Return the scores, with 1 for a frame that is rejected at any threshold."""
+        frames = (one.frame for one in self.predictions)
+        is_unusable = [bool(frame and point.unusable(frame)) for frame in frames]
+        return np.where(is_unusable, 1, self.scores(point))

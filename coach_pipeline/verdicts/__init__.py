@@ -1,0 +1,1 @@
+"""From what a model saw to its verdict, and what a usable frame looks like."""

@@ -1,0 +1,194 @@
+"""Whether a frame is a usable picture of the trained product, judged by the training images."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from coach_pipeline.contract.manifest import require_number
+from coach_pipeline.verdicts.frames import Floats, Frame
+from coach_pipeline.verdicts.novelty import distances
+from coach_pipeline.verdicts.profile import Profile
+
+FIELD = "frame_ranges"  # Of the manifest.
+Range = Sequence[float | None]  # The least and the most. None is no limit.
+
+_MIN_IMAGES = 8  # Fewer show only the size.
+_TAIL = 1  # Percent at each end, so that one bad training image moves no limit.
+_SIZE_MARGIN, _SIZE_SPREAD = 0.1, 0.15  # As a logarithm, and as a share of the sizes' own range.
+_BANDS = ("black_band", "band")
+_BAND_MARGIN, _BAND_GROWTH = 0.03, 1.5
+_NEAREST = 3
+_OVER_MEDIAN, _OVER_TAIL = 2.2, 1.1  # A distance's limit, as multiples of the known images'.
+_WITHOUT_GOOD_PARTS = 2  # A good part is then unlike every training image, so that limit is wider.
+_LAYOUT_FLOOR = 2.0  # The distance at which each of the 64 cells differs by a quarter.
+
+_BLURRED = "The frame is blurred. Check the focus, the lens, and the exposure time."
+_NOISY = "The frame is noisy. Check the camera's gain, the lamp and the cable."
+_TEACH = "If such frames are normal, add some to the dataset."
+
+
+class _Check(NamedTuple):
+    """How far a measure may lie under and over the training images', and what that means."""
+
+    under: tuple[float, str] | None = None
+    over: tuple[float, str] | None = None
+    defects_raise_it: bool = False
+
+
+# In the order in which they explain a frame: a dark one has little detail too.
+_CHECKS = {
+    "brightness": _Check(
+        (0.4, "The frame is much darker than the training images. Check the lamp and exposure."),
+        (0.4, "The frame is much brighter than the training images. Check the lamp and exposure."),
+    ),
+    "focus_x": _Check((0.45, _BLURRED)),
+    "focus_y": _Check((0.45, _BLURRED)),
+    "contrast": _Check(
+        (0.5, "The frame has little contrast. Clean the lens, and check that the part is in view."),
+        defects_raise_it=True,
+    ),
+    "detail_x": _Check((0.6, _BLURRED), defects_raise_it=True),
+    "detail_y": _Check((0.6, _BLURRED), defects_raise_it=True),
+    "noise": _Check(over=(0.7, _NOISY)),
+    "sharpness": _Check((0.45, _BLURRED)),
+}
+
+
+@dataclass(frozen=True)
+class FrameChecks:
+    ranges: Mapping[str, Range] = field(default_factory=dict)
+    profile: Profile | None = None
+
+    @classmethod
+    def parse(cls, fields: dict[str, Any], profile: Profile | None, threshold: float) -> Self:
+        """A model from an earlier release gets the ranges that its profile or its sizes give."""
+        if FIELD in fields:
+            for name, (least, most) in fields[FIELD].items():
+                for limit in (least or 0, most or 0):
+                    require_number(f"{name} in {FIELD}", limit, -1e9, 1e9)
+            return cls(fields[FIELD], profile)
+        if profile is not None:
+            return cls(ranges_of(profile, profile.table["score"] < threshold), profile)
+        if sizes := fields.get("image_sizes"):
+            (narrow, low), (wide, high) = sizes
+            corners = np.array([[narrow, narrow, wide, wide], [low, high, low, high]], np.float32)
+            return cls(size_ranges(*corners))
+        return cls()
+
+    def fault(self, frame: Frame) -> str | None:
+        """Return why a part may not pass on this frame, if so."""
+        return next(self._faults(frame), None)
+
+    def _faults(self, frame: Frame) -> Iterator[str]:
+        width, height = frame.size_wh
+        sizes = {"width": width, "height": height, "aspect": width / height}
+        if any(self._side(name, value) for name, value in sizes.items()):
+            yield self._wrong_size(width, height)
+        for name in _BANDS:
+            if self._side(name, frame.measures[name]):
+                yield (
+                    f"Part of the frame is missing: {frame.measures[name]:.0%} of it is an empty "
+                    "band. Check the camera's cable, and that the file was written whole."
+                )
+        for name, check in _CHECKS.items():
+            side = self._side(name, frame.measures[name])
+            if limit := side and getattr(check, side):
+                yield limit[1]
+        if self.profile is None:
+            return
+        known = self.profile.neighbours
+        if "novelty" in self.ranges:
+            point = known.project(frame.embedding[None])
+            if self._side("novelty", _nearness(distances(point, known.points))[0]):
+                yield (
+                    "This does not look like the product that the model was trained on. Check that "
+                    f"the right part is in view, whole and in focus. {_TEACH}"
+                )
+        if self.profile.layouts is not None:
+            to_known = distances(frame.layout[None], self.profile.layouts)
+            if self._side("layout", _nearness(to_known)[0]):
+                yield (
+                    "The part is out of place, or something hides part of it. Check its position, "
+                    f"and that nothing covers the lens. {_TEACH}"
+                )
+
+    def _side(self, name: str, value: float) -> str | None:
+        """Return `under` or `over` for a value outside its range."""
+        least, most = self.ranges.get(name, (None, None))
+        if least is not None and value < least:
+            return "under"
+        return "over" if most is not None and value > most else None
+
+    def _wrong_size(self, width: int, height: int) -> str:
+        (narrow, wide), (low, high) = self.ranges["width"], self.ranges["height"]
+        return (
+            f"The frame has the wrong size or shape: {width} x {height} pixels. The model takes "
+            f"{narrow:.0f} x {low:.0f} to {wide:.0f} x {high:.0f}, shaped as its training images. "
+            "Check the camera's resolution and region, or train on images of this size."
+        )
+
+
+def ranges_of(profile: Profile, is_good: NDArray[np.bool_]) -> dict[str, Range]:
+    """Return the limits of each measure. `is_good` marks the images of parts that may pass."""
+    table, count = profile.table, len(profile)
+    ranges = size_ranges(table["width"], table["height"])
+    for name in filter(table.__contains__, _BANDS):
+        widest = float(np.percentile(table[name], 100 - _TAIL, method="lower"))
+        ranges[name] = [None, round(_BAND_GROWTH * widest + _BAND_MARGIN, 3)]
+    if count < _MIN_IMAGES:
+        return ranges
+
+    has_good_parts = is_good.sum() >= _MIN_IMAGES
+    widening = 1 + 2 / count  # Few images show only part of their range.
+    for name, (under, over, defects_raise_it) in _CHECKS.items():
+        if name in table and (has_good_parts or not defects_raise_it):
+            low, high = np.percentile(table[name], [_TAIL, 100 - _TAIL]).tolist()
+            least = under and round(low - widening * under[0], 3)
+            most = over and round(high + widening * over[0], 3)
+            ranges[name] = [least, most]
+
+    usual = is_good if has_good_parts else np.ones(count, np.bool_)
+    novelty = widening * _distance_limit(profile.neighbours.points, profile.trained, usual)
+    ranges["novelty"] = [None, round(novelty * (1 if has_good_parts else _WITHOUT_GOOD_PARTS), 4)]
+    if has_good_parts and profile.layouts is not None:
+        layout = widening * _distance_limit(profile.layouts, profile.trained, usual)
+        ranges["layout"] = [None, round(max(layout, _LAYOUT_FLOOR), 4)]
+    return ranges
+
+
+def size_ranges(widths: Floats, heights: Floats) -> dict[str, Range]:
+    def widened(values: Floats) -> Range:
+        least, most = float(values.min()), float(values.max())
+        factor = math.exp(_SIZE_MARGIN + _SIZE_SPREAD * math.log(most / least))
+        return [round(least / factor, 3), round(most * factor, 3)]
+
+    return {
+        "width": widened(widths),
+        "height": widened(heights),
+        "aspect": widened(widths / heights),
+    }
+
+
+def _nearness(to_known: Floats) -> Floats:
+    """Return each row's mean distance to its few nearest, so that one odd image excuses nothing."""
+    return np.asarray(np.sort(to_known)[:, :_NEAREST].mean(axis=1))
+
+
+def _distance_limit(points: Floats, trained: int, is_usual: NDArray[np.bool_]) -> float:
+    """Return how far a usable frame may lie from the known ones."""
+    between = distances(points, points)
+    np.fill_diagonal(between, np.inf)
+    among_all = _nearness(between[is_usual])
+    medians, tails = [np.median(among_all)], [np.quantile(among_all, 0.95)]
+    # Training images may be near-duplicates. Held-out ones show how far a new part lies.
+    held_out = _nearness(between[trained:, :trained])
+    if is_usual[trained:].sum() >= _NEAREST:
+        held_out = held_out[is_usual[trained:]]
+    if len(held_out):
+        medians.append(np.median(held_out))
+        tails.append(np.quantile(held_out, 0.9))
+    return float(max(_OVER_MEDIAN * max(medians), _OVER_TAIL * max(tails)))
