@@ -14,6 +14,7 @@ from pathlib import Path
 from benchmarks import (
     defects,
     drift,
+    frames,
     inference,
     inspection,
     labelling,
@@ -23,6 +24,7 @@ from benchmarks import (
     serving,
     startup,
     sweep,
+    thresholds,
     tiling,
     training,
 )
@@ -36,6 +38,11 @@ PARTS: dict[str, Callable[[Workplace], Iterable[Row]]] = {
     "defects-speed": defects.measure_speed,
     "defects-memory": defects.measure_memory,
     "inspection": inspection.measure,
+    "thresholds": thresholds.measure,
+    "mislabelled": thresholds.measure_mislabelled,
+    "frames": frames.measure_degraded,
+    "frames-clean": frames.measure_clean,
+    "frames-cost": frames.measure_cost,
     "patchcore": inspection.measure_patchcore,
     "anomaly-scaling": inspection.measure_scaling,
     "serving": serving.measure,
@@ -60,7 +67,10 @@ PARTS: dict[str, Callable[[Workplace], Iterable[Row]]] = {
     "startup": startup.measure,
 }
 # They share two tiny models.
-SHORT = "defects serving serving-junk serving-kills drift drift-cost batches startup"
+SHORT = (
+    "defects frames frames-clean frames-cost serving serving-junk serving-kills drift drift-cost "
+    "batches startup"
+)
 
 
 def main(place: Workplace, wanted: list[str]) -> None:

@@ -39,7 +39,7 @@ def _rates(run: Trained) -> str:
     text += f", passes {metrics['test_escape_rate']:.0%} of faulty parts"
     text += f", rejects {metrics['test_false_reject_rate']:.1%} of good ones"
     if high := metrics.get("expected_false_rejects_high"):
-        text += f" (promised {metrics['expected_false_rejects_low']:.1%} to {high:.1%})"
+        text += f" (promised at most {high:.1%})"
     return f"{text}; {run.cost}, {run.exported_mb():.0f} MB"
 
 

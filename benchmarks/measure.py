@@ -1,6 +1,7 @@
 """Runs coach, and takes the time and peak memory of its processes, the container's included."""
 
 import json
+import os
 import subprocess
 import sys
 import threading
@@ -13,13 +14,20 @@ from typing import Any
 
 import psutil
 
+from coach_pipeline.cli.common import NOT_PASSED
+
 COACH = Path(sys.executable).with_name("coach")
 # One epoch at a rate that moves no weight.
 UNTUNED = ["--set=num_epochs=1", "--set=learning_rate=1e-30"]
 
 
-def coach(*arguments: str | Path) -> Any:
-    return json.loads(subprocess.check_output([COACH, *arguments, "--json"]))
+def coach(*arguments: object, **variables: str) -> Any:
+    """Return the command's JSON. A model that the gate refuses is a result too."""
+    command = [*map(str, [COACH, *arguments]), "--json"]
+    done = subprocess.run(command, env=os.environ | variables, stdout=subprocess.PIPE)
+    if done.returncode != NOT_PASSED:
+        done.check_returncode()
+    return json.loads(done.stdout)
 
 
 @dataclass

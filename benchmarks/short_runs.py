@@ -1,9 +1,7 @@
 """Short trainings of a fixed number of steps, on one core each, so that several run at once."""
 
 import json
-import os
 import shutil
-import subprocess
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -11,7 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from benchmarks.figures import Workplace, read_json
-from benchmarks.measure import COACH
+from benchmarks.measure import coach
 from coach_pipeline.runtime.devices import usable_cores
 
 In = TypeVar("In")
@@ -40,9 +38,7 @@ class ShortHome:
         return self.folder / "models" / self.dataset.name / "current"
 
     def coach(self, *arguments: object) -> Any:
-        environment = os.environ | {"COACH_HOME": str(self.folder), "OMP_NUM_THREADS": "1"}
-        command = [*map(str, [COACH, *arguments]), "--json"]
-        return json.loads(subprocess.check_output(command, env=environment))
+        return coach(*arguments, COACH_HOME=str(self.folder), OMP_NUM_THREADS="1")
 
     def train(self, step: str, *settings: str) -> dict[str, Any]:
         """Its model goes live whatever the gate says. A step that is done is not done again."""

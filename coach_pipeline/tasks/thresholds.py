@@ -32,11 +32,17 @@ class Calibration:
 
 
 def default_threshold(
-    good: ArrayLike, faulty: ArrayLike, rate: float, are_distances: bool = False
+    good: ArrayLike,
+    faulty: ArrayLike,
+    rate: float,
+    *,
+    are_distances: bool = False,
+    preferred: float | None = None,
 ) -> Threshold:
     """Choose from the scores of parts that the model has not seen.
 
-    Distances from good parts have a known shape, which bounds how high the threshold may go.
+    Distances from good parts have a known shape, which bounds how high the threshold may go. The
+    `preferred` threshold stays if it already lies between good and faulty parts that are well apart.
     """
     sound, defective = _logits(good), _logits(faulty)
     least = upper_quantile(sound, max(rate, _LEAST_RATE))
@@ -51,7 +57,10 @@ def default_threshold(
             )
     if len(defective) >= MIN_PARTS:
         lowest_faulty = min(-upper_quantile(-defective, _FRINGE), float(defective.min()))
-        between = min((upper_quantile(sound, _FRINGE) + lowest_faulty) / 2, lowest_faulty - _EDGE)
+        highest_good = upper_quantile(sound, _FRINGE)
+        between = min((highest_good + lowest_faulty) / 2, lowest_faulty - _EDGE)
+        if preferred and highest_good < _logits(preferred) < lowest_faulty:
+            between = float(_logits(preferred))
         if between > least:
             reason = "It lies between the good and the faulty parts, which are well apart."
             return Threshold(_probability(between), reason)

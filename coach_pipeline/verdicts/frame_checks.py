@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from coach_pipeline.contract.manifest import require_number
 from coach_pipeline.verdicts.frames import Floats, Frame
 from coach_pipeline.verdicts.novelty import distances
-from coach_pipeline.verdicts.profile import Profile
+from coach_pipeline.verdicts.profile import Measured, Profile
 
 FIELD = "frame_ranges"  # Of the manifest.
 Range = Sequence[float | None]  # The least and the most. None is no limit.
@@ -21,9 +21,10 @@ _TAIL = 1  # Percent at each end, so that one bad training image moves no limit.
 _SIZE_MARGIN, _SIZE_SPREAD = 0.1, 0.15  # As a logarithm, and as a share of the sizes' own range.
 _BANDS = ("black_band", "band")
 _BAND_MARGIN, _BAND_GROWTH = 0.03, 1.5
+_WIDE_BAND = 0.2
 _NEAREST = 3
-_OVER_MEDIAN, _OVER_TAIL = 2.2, 1.1  # A distance's limit, as multiples of the known images'.
-_WITHOUT_GOOD_PARTS = 2  # A good part is then unlike every training image, so that limit is wider.
+_OVER_MEDIAN, _OVER_TAIL = 2.5, 1.2  # A distance's limit, as multiples of the known images'.
+_WITHOUT_GOOD_PARTS = 1.25  # A good part is then unlike every training image.
 _LAYOUT_FLOOR = 2.0  # The distance at which each of the 64 cells differs by a quarter.
 
 _BLURRED = "The frame is blurred. Check the focus, the lens, and the exposure time."
@@ -54,7 +55,10 @@ _CHECKS = {
     "detail_x": _Check((0.6, _BLURRED), defects_raise_it=True),
     "detail_y": _Check((0.6, _BLURRED), defects_raise_it=True),
     "noise": _Check(over=(0.7, _NOISY)),
-    "sharpness": _Check((0.45, _BLURRED)),
+    "sharpness": _Check(
+        (0.45, _BLURRED),
+        (0.45, "The frame shows only grain. Check the focus, the camera's gain and the lamp."),
+    ),
 }
 
 
@@ -89,7 +93,7 @@ class FrameChecks:
         if any(self._side(name, value) for name, value in sizes.items()):
             yield self._wrong_size(width, height)
         for name in _BANDS:
-            if self._side(name, frame.measures[name]):
+            if self._side(name, frame.measures[name]) or self._has_unknown_band(name, frame):
                 yield (
                     f"Part of the frame is missing: {frame.measures[name]:.0%} of it is an empty "
                     "band. Check the camera's cable, and that the file was written whole."
@@ -115,6 +119,12 @@ class FrameChecks:
                     "The part is out of place, or something hides part of it. Check its position, "
                     f"and that nothing covers the lens. {_TEACH}"
                 )
+
+    def _has_unknown_band(self, name: str, frame: Frame) -> bool:
+        """A profile of version 1 has no bands, so there a wide one counts if the frame is novel."""
+        if self.profile is None or name in self.ranges or frame.measures[name] < _WIDE_BAND:
+            return False
+        return bool(self.profile.novelty([Measured(frame)])[0] > 1)
 
     def _side(self, name: str, value: float) -> str | None:
         """Return `under` or `over` for a value outside its range."""
@@ -152,9 +162,10 @@ def ranges_of(profile: Profile, is_good: NDArray[np.bool_]) -> dict[str, Range]:
             ranges[name] = [least, most]
 
     usual = is_good if has_good_parts else np.ones(count, np.bool_)
+    widening *= 1 if has_good_parts else _WITHOUT_GOOD_PARTS
     novelty = widening * _distance_limit(profile.neighbours.points, profile.trained, usual)
-    ranges["novelty"] = [None, round(novelty * (1 if has_good_parts else _WITHOUT_GOOD_PARTS), 4)]
-    if has_good_parts and profile.layouts is not None:
+    ranges["novelty"] = [None, round(novelty, 4)]
+    if profile.layouts is not None:
         layout = widening * _distance_limit(profile.layouts, profile.trained, usual)
         ranges["layout"] = [None, round(max(layout, _LAYOUT_FLOOR), 4)]
     return ranges
@@ -183,12 +194,11 @@ def _distance_limit(points: Floats, trained: int, is_usual: NDArray[np.bool_]) -
     between = distances(points, points)
     np.fill_diagonal(between, np.inf)
     among_all = _nearness(between[is_usual])
-    medians, tails = [np.median(among_all)], [np.quantile(among_all, 0.95)]
+    limit = max(_OVER_MEDIAN * np.median(among_all), _OVER_TAIL * np.quantile(among_all, 0.95))
     # Training images may be near-duplicates. Held-out ones show how far a new part lies.
     held_out = _nearness(between[trained:, :trained])
     if is_usual[trained:].sum() >= _NEAREST:
         held_out = held_out[is_usual[trained:]]
     if len(held_out):
-        medians.append(np.median(held_out))
-        tails.append(np.quantile(held_out, 0.9))
-    return float(max(_OVER_MEDIAN * max(medians), _OVER_TAIL * max(tails)))
+        limit = max(limit, _OVER_TAIL * np.quantile(held_out, 0.9))
+    return float(limit)

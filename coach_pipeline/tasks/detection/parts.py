@@ -66,7 +66,7 @@ def calibrate_parts(
         rows = rows[[not parts.samples[row].is_corrected for row in rows]]
         left_out, is_good[rows] = [parts.samples[row] for row in rows], False
         good = scores[is_good].clip(min=_NOISE)
-        cut = default_threshold(good, faulty, options.wanted_false_rejects)
+        cut = default_threshold(good, faulty, options.wanted_false_rejects, preferred=cut.value)
     if goal.for_parts:
         kept = parts.without(left_out)
         value = nearest_to_meet(goal, kept.is_faulty, kept.scores_on_the_line(point), cut.value)
@@ -75,7 +75,7 @@ def calibrate_parts(
     fixed = {*point.rules.count, *point.rules.ignore}
     fixed |= set() if goal.for_parts else options.goals.keys()
     thresholds = {
-        name: one if name in fixed or not cut.reason else _moved(one, cut)
+        name: one if name in fixed or cut.value == DetectionResult.threshold else _moved(one, cut)
         for name, one in for_objects.items()
     }
     if good is None:

@@ -47,7 +47,9 @@ def calibrate_scores(evidence: Evidence, valid: LabelledParts, are_distances: bo
     if not len(good):
         return Calibration({NOK: Threshold(0.5, "The default, as there are no good parts.")})
 
-    threshold = default_threshold(good, faulty, options.wanted_false_rejects, are_distances)
+    threshold = default_threshold(
+        good, faulty, options.wanted_false_rejects, are_distances=are_distances
+    )
     if goal.measure and valid.is_faulty.any() and not valid.is_faulty.all():
         threshold = _for_measure(Parts(on_valid[~valid.is_faulty], on_valid[valid.is_faulty]), goal)
     if goal.for_parts:
