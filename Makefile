@@ -28,7 +28,7 @@ endif
 	@touch $@
 
 demo: setup
-	@$(BIN)/coach demo --model auto $(if $(DATASET),-- "$$DATASET",--set preset=fast)
+	@$(BIN)/coach demo $(if $(DATASET),-- "$$DATASET",--set preset=fast)
 
 fleet: setup
 	@exec $(BIN)/coach fleet $(if $(PORT),--port $(PORT))

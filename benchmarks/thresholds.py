@@ -36,11 +36,9 @@ def measure(place: Workplace) -> Iterator[Row]:
         metrics = run.result["metrics"]
         rates.append((run.result["escapes"], run.result["false_rejects"]))
         left_out = len(metrics.get("left_out", []))
-        yield Row(
-            f"`{name}`",
-            f"{_said(*rates[-1])}, AUROC {metrics['test_auroc']:.3f}, {left_out} left out; {run.cost}",
-            target=f"false rejects at most {metrics['expected_false_rejects_high']:.1%}, as reported",
-        )
+        figures = f"{_said(*rates[-1])}, AUROC {metrics['test_auroc']:.3f}, {left_out} left out"
+        promised = f"false rejects at most {metrics['expected_false_rejects_high']:.1%}"
+        yield Row(f"`{name}`", f"{figures}; {run.cost}", target=promised)
     yield Row("The mean", _said(*map(fmean, zip(*rates, strict=True))), target="18%, 8%")
 
 

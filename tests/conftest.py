@@ -151,6 +151,7 @@ def small_sam3(tmp_path_factory):
 def owlvit_run(tmp_path_factory, scratches, small_owlvit):
     """A small OWL-ViT, from `coach train` with the local runner."""
     settings = {
+        "model": "owlvit",
         "checkpoint": small_owlvit,
         "image_size": 192,
         "lora_layers": 2,

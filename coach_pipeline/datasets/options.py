@@ -20,7 +20,7 @@ class DatasetOptions(Options):
         default_factory=list, description="Class folders of good parts, beside `ok` and its like."
     )
     drop_leaks: bool = Field(
-        default=False, description="Leave out of train a picture that is also in valid or test."
+        default=False, description="Leave out of train a picture that is also in valid."
     )
     valid_share: float = Field(
         default=0.2, gt=0, le=0.5, description="With no validation split, the share to hold out."

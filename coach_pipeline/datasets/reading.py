@@ -224,7 +224,7 @@ class Reader:
         def file(sample: Sample) -> str:
             return self._files[sample.path]
 
-        if leaks.same and self._how.options.drop_leaks:
+        if leaks.same and (name == "test" or self._how.options.drop_leaks):
             doomed = {row for rows in leaks.same.values() for row in rows}
             train.samples = [sample for row, sample in enumerate(samples) if row not in doomed]
             count, first = len(doomed), samples[min(doomed)]
@@ -233,9 +233,8 @@ class Reader:
             )
             self._tree.warn("leaks-dropped", file(first), message)
         else:
-            report = self._tree.error if name == "valid" else self._tree.warn
             for row, (other, *_) in leaks.same.items():
-                report(
+                self._tree.error(
                     "image-in-two-splits",
                     file(held_out[row]),
                     f"It is in {name}, and in train as {file(samples[other])}, so scores would be "

@@ -42,7 +42,7 @@ def default_threshold(
     """Choose from the scores of parts that the model has not seen.
 
     Distances from good parts have a known shape, which bounds how high the threshold may go. The
-    `preferred` threshold stays if it already lies between good and faulty parts that are well apart.
+    `preferred` threshold stays if it lies between good and faulty parts that are well apart.
     """
     sound, defective = _logits(good), _logits(faulty)
     least = upper_quantile(sound, max(rate, _LEAST_RATE))

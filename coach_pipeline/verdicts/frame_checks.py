@@ -50,6 +50,7 @@ _CHECKS = {
     "focus_y": _Check((0.45, _BLURRED)),
     "contrast": _Check(
         (0.5, "The frame has little contrast. Clean the lens, and check that the part is in view."),
+        (0.6, "The frame is much harsher than the training images. Check for glare and noise."),
         defects_raise_it=True,
     ),
     "detail_x": _Check((0.6, _BLURRED), defects_raise_it=True),
@@ -153,15 +154,15 @@ def ranges_of(profile: Profile, is_good: NDArray[np.bool_]) -> dict[str, Range]:
         return ranges
 
     has_good_parts = is_good.sum() >= _MIN_IMAGES
-    widening = 1 + 2 / count  # Few images show only part of their range.
+    usual = is_good if has_good_parts else np.ones(count, np.bool_)
+    widening = 1 + 2 / int(usual.sum())  # Few images show only part of their range.
     for name, (under, over, defects_raise_it) in _CHECKS.items():
         if name in table and (has_good_parts or not defects_raise_it):
-            low, high = np.percentile(table[name], [_TAIL, 100 - _TAIL]).tolist()
+            low, high = np.percentile(table[name][usual], [_TAIL, 100 - _TAIL]).tolist()
             least = under and round(low - widening * under[0], 3)
             most = over and round(high + widening * over[0], 3)
             ranges[name] = [least, most]
 
-    usual = is_good if has_good_parts else np.ones(count, np.bool_)
     widening *= 1 if has_good_parts else _WITHOUT_GOOD_PARTS
     novelty = widening * _distance_limit(profile.neighbours.points, profile.trained, usual)
     ranges["novelty"] = [None, round(novelty, 4)]

@@ -4,12 +4,12 @@ import zlib
 
 import numpy as np
 import pytest
-from coach_pipeline.tasks.sample_images import describe_images
 from PIL import Image
 
 from coach_pipeline import ImageDataset, load_model
 from coach_pipeline.contract.manifest import Manifest
 from coach_pipeline.tasks.detection.dataset import check
+from coach_pipeline.tasks.detection.task import DETECTION
 from coach_pipeline.vision.images import open_image
 from tests.stored import RELEASE, unpack
 from tests.support.helpers import coach
@@ -69,7 +69,7 @@ def test_one_scale_gives_the_8_bit_twin(tmp_path, save, shift, is_colour, source
     splits = dataset._labels.splits
     for seed, sample in enumerate([*splits["train"].samples, *splits["valid"].samples]):
         assert np.array_equal(sample.open().convert("L"), grey(seed))
-    assert describe_images(splits["train"])["bit_depth"] == 8 + shift
+    assert DETECTION.describe_data(splits)["bit_depth"] == 8 + shift
     (said,) = (p.message for p in dataset._problems if p.code == "bit-depth")
     assert (f"{8 + shift} bits" in said, source in said) == (True, True)
 

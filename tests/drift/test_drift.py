@@ -12,10 +12,10 @@ from scipy import stats
 
 from coach_pipeline import ModelError, load_model
 from coach_pipeline.drift import comparison
-from coach_pipeline.drift.measures import measure
 from coach_pipeline.drift.reference import find_profile
 from coach_pipeline.tasks.detection.synthetic import write_synthetic_scratches
-from coach_pipeline.verdicts.profile import Profile
+from coach_pipeline.verdicts.frames import measure
+from coach_pipeline.verdicts.profile import Measured, Profile
 from tests.stored import RELEASE, unpack
 from tests.support.helpers import coach
 
@@ -82,7 +82,7 @@ def test_too_few_images_are_too_few_to_tell(released, parts):
 def test_an_older_model_finds_its_training_images_in_a_home_that_has_moved(released, tmp_path):
     current = released.registry("parts").current
     profile = find_profile(load_model(current))
-    assert len(profile.train) == len(list(released.datasets.glob("parts/train/*.jpg")))
+    assert profile.trained == len(list(released.datasets.glob("parts/train/*.jpg")))
     alone = shutil.copytree(current, tmp_path / "alone")
     refused = coach("drift", alone, released.datasets / "parts/valid")
     assert (refused.exit_code, "--reference" in refused.stderr) == (1, True)
@@ -92,14 +92,14 @@ def test_an_older_model_finds_its_training_images_in_a_home_that_has_moved(relea
 def test_a_profile_comes_back_as_it_was_and_damage_is_named(released, parts, tmp_path):
     profile, path = find_profile(load_model(released.registry("parts").current)), tmp_path / "p.npz"
     profile.write(path)
-    measured = [measure(Image.open(photo)) for photo in parts.glob("valid/*1.jpg")]
+    measured = [Measured(measure(Image.open(photo))) for photo in parts.glob("valid/*1.jpg")]
     assert Profile.read(path).novelty(measured) == pytest.approx(profile.novelty(measured))
     whole = path.read_bytes()
     for content in (b"", whole[:200], whole[:300] + bytes(20) + whole[320:]):
         path.write_bytes(content)
         with pytest.raises(ModelError, match=r"p\.npz is damaged"):
             Profile.read(path)
-    np.savez(path, format_version=2)
+    np.savez(path, format_version=3)
     with pytest.raises(ModelError, match="Upgrade coach"):
         Profile.read(path)
 
@@ -107,8 +107,8 @@ def test_a_profile_comes_back_as_it_was_and_damage_is_named(released, parts, tmp
 @given(st.integers(1, 40), st.integers(1, 40), st.integers(0, 2**32))
 def test_any_image_can_be_measured(width, height, seed):
     pixels = np.random.default_rng(seed).integers(0, 1 + seed % 256, (height, width, 3), np.uint8)
-    *looks, _, embedding = measure(Image.fromarray(pixels))
-    assert np.isfinite([*looks, *embedding]).all()
+    frame = measure(Image.fromarray(pixels))
+    assert np.isfinite([*frame.measures.values(), *frame.layout, *frame.embedding]).all()
 
 
 @pytest.mark.parametrize(("count", "before"), [(15, 0), (20, 10), (30, 30)])
@@ -123,8 +123,9 @@ def test_the_chance_of_so_many_is_the_beta_binomials(count, before):
     ("valid", "now", "is_drift"), [(0, -0.2, True), (0.15, -0.2, False), (0.4, -0.5, True)]
 )
 def test_a_gap_between_train_and_valid_raises_the_limit_only_so_far(valid, now, is_drift):
-    def table(sharpness):
-        return np.random.default_rng(0).normal([5, -1, sharpness, 99, 99, 0], 0.05, (50, 6))
+    def table(*sharpness):
+        rows = [np.random.default_rng(0).normal([5, -1, one], 0.05, (50, 3)) for one in sharpness]
+        return dict(zip(("brightness", "contrast", "sharpness"), np.vstack(rows).T, strict=True))
 
-    changes = comparison._shifts(Profile(table(0), table(valid), "", None), table(now))
+    changes = comparison._shifts(Profile(table(0, valid), 50, "", None, None), table(now))
     assert [change.kind for change in changes if change.score >= 1] == ["blurred"] * is_drift

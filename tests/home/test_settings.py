@@ -157,11 +157,14 @@ def test_a_context_is_checked_at_once(options):
     ("gpus", "fetched", "model"),
     [([], "x", "owlvit"), (["GPU 0"], None, "owlvit"), (["GPU 0"], "x", "sam3")],
 )
-def test_first_use_chooses_the_model_and_says_so(home, monkeypatch, gpus, fetched, model):
+def test_a_new_home_chooses_by_the_dataset_and_for_prompts_by_the_machine(
+    home, monkeypatch, gpus, fetched, model
+):
     monkeypatch.setattr(model_choice, "find_gpus", lambda: gpus)
     monkeypatch.setattr(model_choice, "find_fetched", lambda _: fetched)
-    assert f"with the model {model}" in Home().create()
-    assert merge_settings([read_layer(home)]).model == model
+    assert "with the model auto" in Home().create()
+    assert merge_settings([read_layer(home)]).model == "auto"
+    assert model_choice.prompted_model([read_layer(home)])[0].name == model
     assert Home().create() is None
 
 

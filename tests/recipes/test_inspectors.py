@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -54,6 +55,8 @@ def anomaly(tmp_path_factory):
         ("test/spot", 6, "spot"),
     ):
         write_parts(data / folder, count, defect)
+    write_parts(data / "mistakes/scratch", 1, "scratch")
+    (data / "mistakes/scratch/00.png").rename(data / "train/good/mistake.png")
     return data, train(data, tmp_path_factory.mktemp("home"), image_size=126)
 
 
@@ -67,21 +70,50 @@ def classifier(tmp_path_factory):
     return data, train(data, tmp_path_factory.mktemp("home"), image_size=126, precisions="")
 
 
-def test_anomaly_is_gated_on_synthetic_defects_and_finds_real_ones(anomaly):
+def test_anomaly_finds_real_defects_and_gives_no_rate_for_synthetic_ones(anomaly):
     result = anomaly[1].result
     metrics = result["metrics"]
     assert (result["model"], result["task"], result["promoted"]) == ("anomaly", "anomaly", True)
-    assert ("auroc" not in metrics, "synthetic defects" in metrics["verdict"]) == (True, True)
+    assert ("auroc" not in metrics, "synthetic" in metrics["verdict"]) == (True, False)
+    assert (result["escapes"], result["false_rejects"]) == (0, metrics["test_false_reject_rate"])
     assert min(metrics["synthetic_auroc"], metrics["test_auroc"], metrics["test_pixel_auroc"]) > 0.9
     assert metrics["test_pro"] > 0.7
 
 
-def test_the_threshold_is_just_above_the_held_out_good_parts(anomaly):
-    folder = anomaly[1].folder
-    held_out = read_json(folder / "predictions.json")
-    assert all(one["file_name"].startswith("train/good") for one in held_out)
-    threshold = read_json(folder / "model.json")["thresholds"]["nok"]
-    assert threshold == pytest.approx(max(one["score"] for one in held_out), abs=1e-5)
+def test_the_threshold_comes_from_every_good_image_but_the_faulty_one(anomaly):
+    folder, metrics = anomaly[1].folder, anomaly[1].result["metrics"]
+    assert metrics["left_out"] == [{"looks_faulty": "train/good/mistake.png"}]
+    images = read_json(folder / "cross_validation.json")["images"]
+    *good, faulty = sorted(one["score"] for one in images)
+    assert (len(good), np.median(good) < metrics["threshold"] < faulty) == (24, True)
+    assert load_model(folder).inspect(anomaly[0] / "train/good/mistake.png").verdict == "nok"
+
+
+def test_goals_last_and_the_gate_judges_verdicts(anomaly, home):
+    data, trained = anomaly
+    shutil.copytree(trained.home, home, symlinks=True)
+
+    def again(*settings):
+        done = coach("train", data, "--set=image_size=126", *settings, "--json")
+        return done.exit_code, json.loads(done.stdout), done.stderr
+
+    status, first, _ = again("--set=goal=false_rejects <= 40%")
+    assert (status, first["gate"]) == (0, "It is version 2.")
+    assert first["metrics"]["threshold"] < trained.result["metrics"]["threshold"]
+    _, second, said = again()
+    assert (second["gate"], "false_rejects <= 40%" in said) == ("It is version 2.", True)
+
+    assert coach("models", "threshold", "tiles", "0.01").exit_code == 0
+    status, held, _ = again()
+    assert (status, "pins by hand" in held["reasons"][0]) == (3, True)
+    table = read_json(Path(held["run_dir"], "gate.json"))["current"]["now"]["mistakes"]
+    assert table["false_rejects"][0] == table["false_rejects"][1] > 8
+    listed = json.loads(coach("models", "list", "--json").stdout)["models"]
+    assert [(one["escapes"], one["false_rejects"] == 1) for one in listed] == [
+        *[(0, False)] * 2,
+        (0, True),
+    ]
+    assert coach("evaluate", "tiles", data).exit_code == 3
 
 
 def test_an_anomaly_has_a_heat_map_and_a_region_on_the_defect(anomaly):
@@ -166,7 +198,7 @@ def test_the_reports_show_their_sections_on_a_phone(anomaly, classifier):
         for trained, words in (
             (
                 anomaly[1],
-                ["cannot promise", "Heat maps against masks", "Training images that look faulty"],
+                ["unseen good parts", "Heat maps against masks", "Good images that look faulty"],
             ),
             (
                 classifier[1],

@@ -3,7 +3,7 @@ import pytest
 from coach_pipeline import Summary
 from coach_pipeline.registry.gate import CurrentModel, GateRules, decide, verdict_of
 from coach_pipeline.tasks.base import Assessment
-from coach_pipeline.tasks.scores import Estimate, Objection, Scores
+from coach_pipeline.tasks.scores import Estimate, Mistakes, Objection, Scores
 
 
 def scores(ap, mask_ap=None, **classes):
@@ -43,6 +43,30 @@ def current(now, **more):
 def test_the_gate_gives_each_reason(candidate, now, fault):
     faults = decision(candidate, current=current(now)).faults
     assert [fault in found for found in faults] == ([True] if fault else [])
+
+
+def judging(escapes, false_rejects, faulty=40, good=60):
+    counts = {"escapes": Mistakes(escapes, faulty), "false_rejects": Mistakes(false_rejects, good)}
+    return scores(0.5).model_copy(update={"mistakes": counts})
+
+
+@pytest.mark.parametrize(
+    ("candidate", "live", "facts", "fault"),
+    [
+        (judging(2, 3), judging(2, 0), {}, None),
+        (judging(3, 0), judging(2, 0), {}, "passes 3 of 40 faulty parts, where version 1 passes 2"),
+        (judging(9, 0, faulty=200), judging(5, 0, faulty=200), {}, None),
+        (judging(0, 8), judging(2, 0), {}, "rejects 8 of 60 good parts, where version 1 rejects 0"),
+        (judging(0, 2, good=10), judging(0, 0, good=10), {}, None),
+        (judging(0, 8), judging(2, 0), {"has_other_goals": True}, None),
+        (judging(2, 8), judging(2, 0), {"has_other_goals": True}, "rejects 8 of 60"),
+        (judging(0, 0), judging(2, 0), {"is_pinned": True}, "undo the threshold"),
+    ],
+)
+def test_verdicts_are_compared_whatever_the_scores(candidate, live, facts, fault):
+    decided = decision(candidate, current=current(live, **facts))
+    assert [fault in found for found in decided.faults] == ([True] if fault else [])
+    assert [row["score"] for row in decided.table()[:2]] == ["escapes", "false_rejects"]
 
 
 def test_a_first_model_must_beat_the_untuned_one_and_the_floor():

@@ -30,7 +30,7 @@ def make(checkout, is_release):
         return subprocess.Popen(command, env=os.environ | variables)
 
     def coach(*arguments):
-        assert start(*arguments).wait() == 0
+        assert start(*arguments).wait() in (0, 3)  # The gate may refuse so small a model.
 
     def train(name, *settings):
         return "train", HOME / "datasets" / name, "--set=runner=local", *settings

@@ -61,8 +61,9 @@ class Trained:
 def train(dataset, home, environment=None, **settings):
     arguments = ["train", dataset, "--json", *(f"--set={k}={v}" for k, v in settings.items())]
     done = run(BIN / "coach", *arguments, COACH_HOME=home, DAGSTER_HOME="", **environment or {})
-    assert done.returncode == 0, done.stderr
+    assert done.returncode in (0, 3), done.stderr
     result = json.loads(done.stdout)
+    assert (done.returncode == 3) == (result["gate"] is not None and not result["promoted"])
     return Trained(Path(result["run_dir"]), home, result, done.stderr, arguments)
 
 

@@ -2,17 +2,14 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from coach_pipeline.tasks.anomaly import thresholds
 from coach_pipeline.tasks.anomaly.pixels import score_pixels
-from coach_pipeline.tasks.classification.task import CLASSIFICATION
+from coach_pipeline.tasks.inspection.calibration import threshold_for_measure
 from coach_pipeline.tasks.inspection.parts import Parts
-from coach_pipeline.tasks.intervals import auroc, share_above
-from coach_pipeline.tasks.options import EvaluationOptions, Goal
+from coach_pipeline.tasks.intervals import auroc
+from coach_pipeline.tasks.options import Goal
 from coach_pipeline.verdicts.inspections import AnomalyResult, Classification
 from coach_pipeline.vision.labels import Annotation, Sample, SortedSplit
 from coach_pipeline.vision.masks import encode_mask
-
-NONE = np.array([])
 
 
 def split_of(labels, mask=None):
@@ -31,26 +28,6 @@ def test_auroc_is_mann_whitneys_and_its_interval_holds():
     assert np.mean([one.low <= true <= one.high for one in draws]) > 0.93
 
 
-@pytest.mark.parametrize(("count", "mean"), [(5, 1 / 6), (23, 1 / 24), (99, 0.05)])
-def test_new_good_parts_are_rejected_as_often_as_promised(count, mean):
-    rng = np.random.default_rng(0)
-    chosen = [thresholds.choose(Parts(rng.random(count), NONE), 0.05) for _ in range(400)]
-    rates, promise = np.array([1 - one.value for one, _ in chosen]), chosen[0][1]
-    assert (rates.mean(), promise.value) == (pytest.approx(mean, rel=0.15), pytest.approx(mean))
-    assert np.mean((promise.low <= rates) & (rates <= promise.high)) >= 0.95
-    assert ("cannot promise" in chosen[0][0].reason) == (count < 19)
-
-
-def test_the_promise_is_the_exact_binomial_interval():
-    ours, exact = share_above(3, 50), stats.binomtest(2, 50).proportion_ci()
-    assert (ours.low, ours.high) == pytest.approx(tuple(exact), abs=1e-3)
-
-
-def test_faulty_parts_raise_the_threshold_but_let_no_more_pass():
-    parts = Parts(np.array([0.1, 0.2]), np.array([0.15, 0.4, 0.9]))
-    assert thresholds.choose(parts, 0.05)[0].value == pytest.approx(0.3, abs=1e-5)
-
-
 def test_pro_weighs_regions_alike_and_pixel_auroc_weighs_pixels():
     mask = np.zeros((10, 10), bool)
     mask[:3, :3] = mask[8, 8] = True
@@ -64,7 +41,7 @@ def test_a_goal_moves_a_classifiers_threshold_and_a_missed_one_is_an_objection()
     split = split_of([0, 0, 0, 0, 1, 1, 1, 1])
     predictions = [{"score": s} for s in (0.1, 0.3, 0.35, 0.4, 0.2, 0.7, 0.8, 0.9)]
     for goal, value in (("f1", 0.5), ("recall >= 1", 0.15)):
-        chosen = CLASSIFICATION.threshold(split, predictions, EvaluationOptions(goal=goal))
+        chosen = threshold_for_measure(Parts.of(split, predictions), Goal.parse(goal))
         assert chosen.value == pytest.approx(value)
     (objection,) = Parts.of(split, predictions).objections(0.5, Goal("recall", 1), "")
     assert "its recall is 0.750" in objection.reason

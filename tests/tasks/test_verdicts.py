@@ -9,16 +9,12 @@ from coach_pipeline import SettingsError, Summary
 from coach_pipeline.cli.overrides import parse_assignments
 from coach_pipeline.home.settings import Settings
 from coach_pipeline.tasks.base import Assessment
-from coach_pipeline.tasks.detection.parts import DetectedParts
+from coach_pipeline.tasks.labelled_parts import Verdicts
 from coach_pipeline.tasks.options import Goal
-from coach_pipeline.tasks.scores import Scores, Threshold
-from coach_pipeline.tasks.verdicts import Verdicts, lead_with_verdicts
-from coach_pipeline.verdicts.rules import Rules
+from coach_pipeline.tasks.scores import Scores
+from coach_pipeline.tasks.verdicts import add_verdicts, rates_in
 from tests.stored import RELEASE, unpack
 from tests.support.helpers import coach
-from tests.tasks.detection.test_assessment import result, split_of
-
-BOX = (0, 0, 50, 50)
 
 
 def test_goals_and_rules_as_people_write_them():
@@ -48,42 +44,59 @@ def test_a_bad_goal_or_rule_is_named(settings, words):
         Settings(**settings)
 
 
+def verdicts_of(escapes, faulty, false_rejects, good):
+    is_rejected = [*(np.arange(faulty) >= escapes), *(np.arange(good) < false_rejects)]
+    parts = np.arange(faulty + good)
+    return Verdicts(parts.astype(str).tolist(), parts < faulty, np.array(is_rejected, bool))
+
+
 @pytest.mark.parametrize(
-    ("escapes", "good", "goal", "outcome", "words"),
+    ("valid", "test", "goal", "outcome", "words"),
     [
-        (0, 100, "f1", "sure", "It passes 0.0% (0.0% to 3.7%) of 100 faulty parts, and rejects"),
-        (8, 100, "f1", "unsure", "It passes 8.0% (4.1% to 15.0%) of 100 faulty"),
-        (8, 100, "escapes <= 20%", "sure", "8.0%"),
-        (0, 100, "escapes <= 1%", "unsure", "cannot confirm escapes <= 1%: that takes 381"),
-        (2, 100, "escapes <= 1%", "refused", "misses the goal escapes <= 1%: it passes 2.0%"),
-        (0, 0, "false_rejects <= 5%", "refused", "there are no good parts"),
+        ((0, 100, 0, 100), None, None, "sure", "It passes 0.0% (0.0% to 3.7%) of 100 faulty"),
+        ((8, 100, 0, 100), None, None, "unsure", "It passes 8.0% (4.1% to 15.0%) of 100 faulty"),
+        ((8, 100, 0, 100), None, "escapes <= 20%", "sure", "8.0%"),
+        (
+            (0, 100, 0, 100),
+            None,
+            "escapes <= 1%",
+            "unsure",
+            "confirm escapes <= 1%: that takes 381",
+        ),
+        ((2, 100, 0, 100), None, "escapes <= 1%", "refused", "goal escapes <= 1%: it passes 2.0%"),
+        ((0, 100, 0, 0), None, "false_rejects <= 5%", "refused", "there are no good parts"),
+        ((0, 0, 0, 20), None, None, "unsure", "its escapes are not known"),
+        # A miss on test counts too.
+        ((0, 50, 0, 50), (3, 50, 0, 50), "escapes <= 1%", "refused", "escapes <= 1% on test"),
+        ((0, 0, 0, 20), (0, 50, 0, 50), "escapes <= 10%", "sure", "On test, it passes 0.0%"),
+        # The limits where no goal names the rate.
+        ((25, 100, 15, 100), None, None, "unsure", "25.0%"),
+        ((26, 100, 0, 100), None, None, "refused", "over the limit of 25%"),
+        ((0, 100, 16, 100), None, "f1", "refused", "over the limit of 15%"),
+        ((0, 0, 0, 20), (30, 65, 0, 40), None, "refused", "on test, over the limit of 25%"),
+        ((1, 1, 0, 20), None, None, "refused", "over the limit of 25%"),
+        ((0, 8, 2, 6), None, None, "sure", "33.3%"),
+        ((26, 100, 0, 100), None, "escapes <= 40%", "sure", "26.0%"),
+        ((0, 8, 14, 18), None, "escapes <= 1%", "refused", "rejects 77.8%"),
+        ((0, 20, 20, 20), None, None, "refused", "rejects 100.0%"),
+        ((0, 20, 20, 20), None, "false_rejects <= 50%", "refused", "It rejects all 20 good parts"),
+        # With no good parts, there is no line to judge it for.
+        ((60, 100, 0, 0), None, None, "unsure", "its false rejects are not known"),
     ],
 )
-def test_the_rates_lead_and_meet_the_gate(escapes, good, goal, outcome, words):
-    parts = np.arange(100 + good)
-    verdicts = Verdicts(parts < 100, (escapes <= parts) & (parts < 100))
+def test_the_rates_lead_and_meet_the_gate(valid, test, goal, outcome, words):
     assessment = Assessment(Summary(), Scores.of(Summary()), findings=["It is better."])
-    lead_with_verdicts(assessment, verdicts, None, Goal.parse(goal))
+    on_test, options = test and verdicts_of(*test), Settings(goal=goal)
+    add_verdicts(assessment, verdicts_of(*valid), on_test, options, knows_good_parts=False)
     state = "refused" if assessment.objections else "sure" if assessment.is_sure else "unsure"
-    assert (state, assessment.findings[0].startswith("It passes")) == (outcome, True)
+    assert (state, " parts" in assessment.findings[0]) == (outcome, True)
     assert words in " ".join([*assessment.findings, *(o.reason for o in assessment.objections)])
 
 
-@pytest.mark.parametrize(
-    ("goal", "rules", "least", "most"),
-    [
-        ("escapes <= 0%", Rules(), 0.1, 0.2),
-        ("escapes <= 0%", Rules(min_size=10), 0.5, 0.5),
-        ("false_rejects <= 0%", Rules(), 0.6, 0.8),
-        ("escapes <= 0% and false_rejects <= 0%", Rules(), 0.5, 0.5),
-    ],
-)
-def test_thresholds_move_as_little_as_meets_the_goal(goal, rules, least, most):
-    split = split_of([(0, BOX)], [(0, (0, 0, 5, 5))], [], [], classes=1)
-    split.classes = ["pit"]
-    results = [result(image, 0, BOX, score) for image, score in enumerate((0.8, 0.2, 0.6, 0.1))]
-    (moved,) = DetectedParts(split, results, rules).meeting(Goal.parse(goal), [Threshold(0.5, "")])
-    assert least <= moved.value <= most
+def test_each_rate_is_tests_where_that_has_such_parts():
+    metrics = {"escape_rate": 0.0, "false_reject_rate": 0.1, "test_escape_rate": 0.2}
+    assert rates_in(metrics) == {"escapes": 0.2, "false_rejects": 0.1}
+    assert rates_in({"ap": 0.5}) == {"escapes": None, "false_rejects": None}
 
 
 def test_every_frame_of_a_video_gets_a_line(home, tmp_path):

@@ -51,7 +51,9 @@ def calibrate_scores(evidence: Evidence, valid: LabelledParts, are_distances: bo
         good, faulty, options.wanted_false_rejects, are_distances=are_distances
     )
     if goal.measure and valid.is_faulty.any() and not valid.is_faulty.all():
-        threshold = _for_measure(Parts(on_valid[~valid.is_faulty], on_valid[valid.is_faulty]), goal)
+        threshold = threshold_for_measure(
+            Parts(on_valid[~valid.is_faulty], on_valid[valid.is_faulty]), goal
+        )
     if goal.for_parts:
         on_the_line = valid.scores_on_the_line(point)
         value = nearest_to_meet(goal, valid.is_faulty, on_the_line, threshold.value)
@@ -62,7 +64,8 @@ def calibrate_scores(evidence: Evidence, valid: LabelledParts, are_distances: bo
     return Calibration({NOK: threshold}, expected, left_out)
 
 
-def _for_measure(parts: Parts, goal: Goal) -> Threshold:
+def threshold_for_measure(parts: Parts, goal: Goal) -> Threshold:
+    """Choose for the best F1, or for a goal of recall or precision."""
     scores = np.unique([0, *parts.good, *parts.faulty])
     # Half way between neighbours, so far from the scores on either side.
     halfway = (scores[1:] + scores[:-1]) / 2

@@ -18,12 +18,13 @@ from coach_pipeline.contract.hashes import file_sha256
 from coach_pipeline.reporting.page import Background, Verdict, render
 from coach_pipeline.tasks.detection import mistakes
 from coach_pipeline.tasks.detection.metrics import score_detections
-from coach_pipeline.tasks.detection.parts import DetectedParts
+from coach_pipeline.tasks.detection.parts import detected_parts
 from coach_pipeline.tasks.detection.report import sections, suspects_csv
 from coach_pipeline.tasks.detection.split_results import SplitResults
 from coach_pipeline.tasks.detection.thresholds import Curve, Threshold, choose
 from coach_pipeline.tasks.detection.unrelated_prompts import PromptCheck, UnrelatedScores
 from coach_pipeline.tasks.options import EvaluationOptions, Goal
+from coach_pipeline.verdicts.operating_point import OperatingPoint
 from coach_pipeline.verdicts.rules import Rules
 from coach_pipeline.vision.average_precision import Matches, average_precision
 from coach_pipeline.vision.labels import Annotation, Sample, Split
@@ -34,6 +35,11 @@ NAMES = ["<img src=x onerror=alert(1)>", "=1+1", "</script>**b**"]
 
 def result(image, label, box, score):
     return {"image_id": image, "category_id": label, "bbox": list(box), "score": score}
+
+
+def point_of(results):
+    values = (threshold.value for threshold in results.thresholds)
+    return OperatingPoint(dict(zip(results.classes, values, strict=True)))
 
 
 def split_of(*images, classes=2):
@@ -65,8 +71,9 @@ def page_of(tmp_path):
             score_detections(split, results),
             Verdict("good", assessment.findings()[0]),
         )
-        parts = DetectedParts(split, results, Rules())
-        shown = sections(assessment, parts, parts.verdicts(assessment.thresholds), None)
+        shown = sections(
+            assessment, detected_parts(split, results, Rules()), point_of(assessment), None
+        )
         return assessment, render(Background(NAMES[0]), verdict, scores, shown)
 
     return page_of
@@ -212,8 +219,8 @@ def test_each_kind_of_mistake_is_counted_once():
         (0, 1): 1,
         (1, 1): 1,
     }
-    verdicts = DetectedParts(split, results, Rules()).verdicts(assessment.thresholds)
-    assert verdicts.values() == {"escape_rate": 0.5, "false_reject_rate": 0.5}
+    verdicts = detected_parts(split, results, Rules()).verdicts(point_of(assessment))
+    assert [one.rate for one in verdicts.mistakes().values()] == [0.5, 0.5]
 
 
 def test_a_deleted_and_a_swapped_label_head_the_suspects_and_stay_text_in_csv():
@@ -257,7 +264,7 @@ def test_too_little_to_measure_gives_an_honest_page(page_of, split, results, wor
         r"(?s)<(script|style).*?</\1>|data:[^\"]*", "", page_of(split, results, base=[])[1]
     )
     assert words in text
-    assert "not measurable" in text
+    assert "not known" in text
     assert not re.search(r"(?i)\bnan\b|-1\.0|>None<", text)
 
 
@@ -310,7 +317,9 @@ def test_the_page_works_offline_and_keeps_names_as_text(page_of, tmp_path, monke
             ".every(cell => cell.getBoundingClientRect().right <= 375)"
         )
         page.get_by_role("button", name="Back to the stored ones").click()
-        verdicts = DetectedParts(split, results, Rules()).verdicts(assessment.thresholds)
-        expect(page.locator("#passed")).to_contain_text(f"{verdicts.rate('escapes').value:.1%}")
+        verdicts = detected_parts(split, results, Rules()).verdicts(point_of(assessment))
+        expect(page.locator("#passed")).to_contain_text(
+            f"{verdicts.mistakes()['escapes'].rate:.1%}"
+        )
         assert page.evaluate("document.documentElement.scrollWidth") <= 375
         assert not trouble

@@ -3,7 +3,10 @@ import pytest
 from PIL import Image
 
 from coach_pipeline.verdicts.frame_limits import FrameLimits
-from coach_pipeline.verdicts.inspections import AnomalyResult, DetectionResult
+from coach_pipeline.verdicts.frames import measure
+from coach_pipeline.verdicts.inspections import AnomalyResult
+from coach_pipeline.verdicts.operating_point import OperatingPoint, decide
+from coach_pipeline.verdicts.predictions import DetectorPrediction
 from coach_pipeline.verdicts.rules import Rules
 from coach_pipeline.vision.detections import Detections
 from coach_pipeline.vision.masks import encode_mask
@@ -16,6 +19,10 @@ def found(*rows, masks=None):
     labels, scores, boxes = zip(*rows, strict=True) if rows else ((), (), ())
     boxes, ids = np.float32(boxes).reshape(-1, 4), (1,) * len(rows)
     return Detections(boxes, np.float32(scores), np.array(labels, str), ids, (100, 100), masks)
+
+
+def judged(candidates, rules):
+    return decide(DetectorPrediction(candidates), OperatingPoint(THRESHOLDS, rules))
 
 
 @pytest.mark.parametrize(
@@ -40,12 +47,12 @@ def found(*rows, masks=None):
     ],
 )
 def test_the_rules(rows, rules, verdict, label):
-    result = DetectionResult._of(found(*rows), THRESHOLDS, Rules.parse({"rules": rules}))
+    result = judged(found(*rows), Rules.parse({"rules": rules}))
     assert (result.verdict, result.label) == (verdict, label)
 
 
 def test_a_near_miss_scores_but_is_no_detection():
-    result = DetectionResult._of(found(("screw", 0.5, SCREW[2])), THRESHOLDS, Rules())
+    result = judged(found(("screw", 0.5, SCREW[2])), Rules())
     assert (result.score, len(result.detections)) == (pytest.approx(0.4), 0)
 
 
@@ -85,5 +92,7 @@ def frame(level, noise, size=(200, 150)):
 )
 def test_a_frame_is_judged_against_the_training_images(trained, given, words):
     images = [frame(trained[0] + n / 100, trained[1]) for n in range(59)] + [frame(0, 0)]
-    fault = FrameLimits.parse(FrameLimits.of(images).as_fields()).fault(frame(*given))
+    fault = FrameLimits.parse(FrameLimits.of(map(measure, images)).as_fields()).fault(
+        measure(frame(*given))
+    )
     assert words in fault if words else fault is None
