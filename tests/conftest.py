@@ -12,6 +12,7 @@ from coach_pipeline import SetupError
 from coach_pipeline.datasets.index import cache
 from coach_pipeline.deployment.fleet import servers, services
 from coach_pipeline.execution import base_weights, podman
+from coach_pipeline.home.layout import Home
 from coach_pipeline.recipes.catalogue import find_recipe
 from coach_pipeline.runtime.devices import find_gpus
 from coach_pipeline.tasks.detection.synthetic import write_synthetic_scratches
@@ -151,7 +152,6 @@ def small_sam3(tmp_path_factory):
 def owlvit_run(tmp_path_factory, scratches, small_owlvit):
     """A small OWL-ViT, from `coach train` with the local runner."""
     settings = {
-        "model": "owlvit",
         "checkpoint": small_owlvit,
         "image_size": 192,
         "lora_layers": 2,
@@ -159,7 +159,9 @@ def owlvit_run(tmp_path_factory, scratches, small_owlvit):
         "num_epochs": 12,
         "learning_rate": 3e-3,
     }
-    return train(scratches, tmp_path_factory.mktemp("home"), runner="local", **settings)
+    home = tmp_path_factory.mktemp("home")
+    Home(home).create("owlvit")
+    return train(scratches, home, runner="local", **settings)
 
 
 @pytest.fixture

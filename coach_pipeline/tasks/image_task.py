@@ -94,7 +94,7 @@ class ImageTask(Task):
         own, on_test = self.verdicts(evidence, calibration)
         if calibration:
             add_calibration(assessment, calibration)
-        add_verdicts(assessment, own, on_test, evidence.options, knows_good_parts)
+        add_verdicts(assessment, own, on_test, evidence.options, knows_good_parts, calibration)
 
     def verdicts(
         self, evidence: Evidence, calibration: Calibration | None

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from coach_pipeline.contract.cross_validation import MIN_SCORES, fit_log_normal
 from coach_pipeline.tasks.intervals import Z, wilson
 from coach_pipeline.tasks.options import Goal
-from coach_pipeline.tasks.scores import Estimate, Threshold
+from coach_pipeline.tasks.scores import Estimate, Mistakes, Threshold
 from coach_pipeline.vision.labels import Sample
 
 Scores = NDArray[np.float64]
@@ -18,6 +18,7 @@ MIN_PARTS = 5  # Fewer of a kind say nothing of how its scores are spread.
 _FRINGE = 0.01  # Good and faulty parts lie well apart if so many of each still leave a gap.
 _BULK = 0.65  # The share of the distances, from the lowest, that their shape is taken from.
 _LONG_TAIL = 1.33  # Their upper tail may be this many times as long as a log-normal's.
+_NONE = Mistakes(0, 0)
 _LEAST_RATE = 1e-3
 _EDGE = 1e-4  # Keeps a score of 0 or 1 finite as a logit.
 
@@ -29,6 +30,7 @@ class Calibration:
     thresholds: dict[str, Threshold]
     expected_false_rejects: Estimate | None = None
     look_faulty: list[Sample] = field(default_factory=list)  # Filed as good, and left out.
+    on_train: Mistakes = _NONE  # False rejects among the cross-validated training images.
 
 
 def default_threshold(

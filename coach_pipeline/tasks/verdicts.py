@@ -42,6 +42,7 @@ def add_verdicts(
     on_test: Verdicts | None,
     options: EvaluationOptions,
     knows_good_parts: bool,
+    calibration: Calibration | None = None,
 ) -> None:
     """Make the two rates the headline, and put them before the gate."""
     splits = {"": own.mistakes()} | ({"test": on_test.mistakes()} if on_test else {})
@@ -55,7 +56,8 @@ def add_verdicts(
         headlines.append(_headline(counts, split, has_test=on_test is not None))
         assessment.objections += _missed_goals(counts, goal, split)
         if knows_good_parts:
-            assessment.objections += _over_the_limits(counts, options, split)
+            judged = counts if split or not calibration else _with_train(counts, calibration)
+            assessment.objections += _over_the_limits(judged, options, split)
     assessment.objections += _unmeasurable_goals(pooled, goal)
     assessment.objections += _always_wrong(pooled, goal)
     doubts = list(_doubts(pooled, goal))
@@ -83,6 +85,12 @@ def add_calibration(assessment: Assessment, calibration: Calibration) -> None:
         )
         rows: list[dict[str, Value]] = [{"looks_faulty": one.file_name} for one in left_out]
         assessment.summary.tables["left_out"] = rows
+
+
+def _with_train(counts: Counts, calibration: Calibration) -> Counts:
+    """Add the cross-validated good parts of train, as valid alone has too few to go by."""
+    own, more = counts["false_rejects"], calibration.on_train
+    return {**counts, "false_rejects": Mistakes(own.wrong + more.wrong, own.parts + more.parts)}
 
 
 def _values(counts: Counts, prefix: str) -> dict[str, Value]:

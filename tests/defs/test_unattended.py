@@ -29,7 +29,8 @@ def ui(tmp_path_factory, small_owlvit):
     folder = tmp_path_factory.mktemp("unattended")
     (folder / "home/datasets").mkdir(parents=True)
     params = f"checkpoint: {small_owlvit}, image_size: 192, num_epochs: 12, learning_rate: 0.003"
-    settings = f"runner: podman\nsettle_seconds: {SETTLE_SECONDS}\ncron: '* * * * *'\n"
+    settings = "model: owlvit\n"
+    settings += f"runner: podman\nsettle_seconds: {SETTLE_SECONDS}\ncron: '* * * * *'\n"
     (folder / "home/coach.yaml").write_text(
         settings + f"params: {{{params}}}\n" * (not SCREENSHOTS)
     )

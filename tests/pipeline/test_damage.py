@@ -75,7 +75,7 @@ def test_no_damage_to_a_stored_file_gives_a_traceback(
     params = read_json(owlvit_run.folder / "job.json")["params"]
     whole = shutil.copytree(owlvit_run.home, tmp_path / "whole", symlinks=True)
     (whole / "coach.yaml").write_text(
-        json.dumps({"runner": "local", "retries": 0, "params": params})
+        json.dumps({"model": "owlvit", "runner": "local", "retries": 0, "params": params})
     )
     for unread in ("cache/features", "dagster"):
         shutil.rmtree(whole / unread)

@@ -143,7 +143,7 @@ def test_a_failed_parity_check_blocks_all_after_it_and_leaves_no_model(
     from coach_pipeline.vision.images import Preprocessing
 
     shutil.copytree(owlvit_run.home, home, symlinks=True)
-    (home / "coach.yaml").write_text("runner: local")
+    (home / "coach.yaml").write_text("model: owlvit\nrunner: local")
     run = home / owlvit_run.folder.relative_to(owlvit_run.home)
     (run / "model.json").unlink()
     shutil.rmtree(home / "cache/predictions")
@@ -221,7 +221,7 @@ def test_predict_writes_csv_json_lines_and_pictures(owlvit_run, scratches, tmp_p
 def unlabelled(owlvit_run, scratches, small_owlvit, home):
     shutil.copytree(owlvit_run.home / "models", home / "models", symlinks=True)
     params = f"{{checkpoint: {small_owlvit}, image_size: 64}}"
-    (home / "coach.yaml").write_text(f"runner: local\nparams: {params}")
+    (home / "coach.yaml").write_text(f"model: owlvit\nrunner: local\nparams: {params}")
     folder = shutil.copytree(scratches / "train", home / "datasets/scratches/unlabeled")
     (folder / ANNOTATIONS).unlink()
     return folder

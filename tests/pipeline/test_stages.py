@@ -31,7 +31,8 @@ def copied(owlvit_run, home):
     """The run's folder, in a copy of its home."""
     shutil.copytree(owlvit_run.home, home, symlinks=True)
     params = read_json(owlvit_run.folder / "job.json")["params"]
-    (home / "coach.yaml").write_text(json.dumps({"runner": "local", "params": params}))
+    settings = {"model": "owlvit", "runner": "local", "params": params}
+    (home / "coach.yaml").write_text(json.dumps(settings))
     return home / owlvit_run.folder.relative_to(owlvit_run.home)
 
 

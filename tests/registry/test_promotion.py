@@ -34,7 +34,7 @@ def shuffled(tmp_path_factory, owlvit_run, scratches):
             random.Random(key).shuffle(values)
             for annotation, value in zip(coco["annotations"], values, strict=True):
                 annotation[key] = value
-    (home / "coach.yaml").write_text("runner: local\n")
+    (home / "coach.yaml").write_text("model: owlvit\nrunner: local\n")
     params = read_json(owlvit_run.folder / "job.json")["params"]
     return train(
         folder,

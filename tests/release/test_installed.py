@@ -77,7 +77,7 @@ class Place:
         return {p.relative_to(packages): p.read_bytes() for p in paths if p.suffix != ".pyc"}
 
     def start_home(self, params):
-        self.run("coach init")
+        self.run("coach init --model owlvit")
         with (self.work / "coach_home/coach.yaml").open("a") as settings:
             settings.writelines(f"  {name}: {value}\n" for name, value in params.items())
 

@@ -11,7 +11,8 @@ from coach_pipeline.home.settings import Settings
 from coach_pipeline.tasks.base import Assessment
 from coach_pipeline.tasks.labelled_parts import Verdicts
 from coach_pipeline.tasks.options import Goal
-from coach_pipeline.tasks.scores import Scores
+from coach_pipeline.tasks.scores import Mistakes, Scores
+from coach_pipeline.tasks.thresholds import Calibration
 from coach_pipeline.tasks.verdicts import add_verdicts, rates_in
 from tests.stored import RELEASE, unpack
 from tests.support.helpers import coach
@@ -91,6 +92,14 @@ def test_the_rates_lead_and_meet_the_gate(valid, test, goal, outcome, words):
     state = "refused" if assessment.objections else "sure" if assessment.is_sure else "unsure"
     assert (state, " parts" in assessment.findings[0]) == (outcome, True)
     assert words in " ".join([*assessment.findings, *(o.reason for o in assessment.objections)])
+
+
+@pytest.mark.parametrize(("on_train", "refused"), [((6, 120), False), ((20, 120), True)])
+def test_the_limit_on_false_rejects_counts_every_cross_validated_part(on_train, refused):
+    assessment = Assessment(Summary(), Scores.of(Summary()))
+    calibration = Calibration({}, on_train=Mistakes(*on_train))
+    add_verdicts(assessment, verdicts_of(0, 0, 6, 30), None, Settings(), True, calibration)
+    assert bool(assessment.objections) == refused
 
 
 def test_each_rate_is_tests_where_that_has_such_parts():

@@ -10,7 +10,7 @@ from coach_pipeline.tasks.base import Evidence
 from coach_pipeline.tasks.inspection.parts import Parts
 from coach_pipeline.tasks.labelled_parts import LabelledParts
 from coach_pipeline.tasks.options import Goal
-from coach_pipeline.tasks.scores import Threshold
+from coach_pipeline.tasks.scores import Mistakes, Threshold
 from coach_pipeline.tasks.thresholds import (
     Calibration,
     default_threshold,
@@ -61,7 +61,12 @@ def calibrate_scores(evidence: Evidence, valid: LabelledParts, are_distances: bo
             threshold = Threshold(value, "It was moved to meet the goal for parts.")
     independent = float((1 / (1 + np.array(duplicates)[~is_faulty])).sum())
     expected = expected_false_rejects(good, threshold.value, independent, len(left_out))
-    return Calibration({NOK: threshold}, expected, left_out)
+    trained = [
+        one.score >= threshold.value
+        for sample, one in scored
+        if one.split == "train" and not (one.looks_faulty or evidence.split.is_faulty(sample))
+    ]
+    return Calibration({NOK: threshold}, expected, left_out, Mistakes(sum(trained), len(trained)))
 
 
 def threshold_for_measure(parts: Parts, goal: Goal) -> Threshold:
