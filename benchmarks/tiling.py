@@ -30,9 +30,8 @@ def measure(place: Workplace) -> Iterator[Row]:
 def _compare(folder: Path, kind: str) -> Row:
     if not (data := folder / "synthetic").exists():
         _write(data, *KINDS[kind])
-    tile_size = re.findall(r"tile_size: (\d+)", json.dumps(coach("check", data, "--model=owlvit")))[
-        0
-    ]
+    advice = json.dumps(coach("check", data, "--model=owlvit"))
+    tile_size = re.findall(r"tile_size: (\d+)", advice)[0]
     test, shown, ap50 = Workplace(data, folder).split("test"), [], []
     for name, size in (("tiled", int(tile_size)), ("whole", None)):
         # Untiled, an epoch has a twelfth of the steps, so it gets more of them.
