@@ -25,10 +25,9 @@ class ModelFolder:
     def open(cls, model_dir: str | os.PathLike[str], allow_edited: bool = False) -> Self:
         path = Path(model_dir).resolve()  # Once, since `current` may move on at any time.
         manifest = Manifest.read(path)
-        # Without a faster graph, the model runs in fp32 and says so.
-        optional = (
-            set(files.GRAPHS.values()) - {files.ONNX} if files.ONNX in manifest.hashes else ()
-        )
+        optional = {files.PROFILE}  # Without it, `infer` works but no part passes.
+        if files.ONNX in manifest.hashes:  # Without a faster graph, it runs in fp32 and says so.
+            optional |= set(files.GRAPHS.values()) - {files.ONNX}
         absent = {name for name in optional if not (path / name).exists()}
         require_whole(path, {n: h for n, h in manifest.runtime_hashes.items() if n not in absent})
         folder = cls(path, manifest)

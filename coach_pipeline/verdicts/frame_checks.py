@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from coach_pipeline.contract import files
 from coach_pipeline.contract.manifest import require_number
 from coach_pipeline.verdicts.frames import Floats, Frame
 from coach_pipeline.verdicts.novelty import distances
@@ -29,6 +30,7 @@ _LAYOUT_FLOOR = 2.0  # The distance at which each of the 64 cells differs by a q
 
 _BLURRED = "The frame is blurred. Check the focus, the lens, and the exposure time."
 _NOISY = "The frame is noisy. Check the camera's gain, the lamp and the cable."
+_NO_PROFILE = f"The frame cannot be checked. Copy {files.PROFILE} with the model's other files."
 _TEACH = "If such frames are normal, add some to the dataset."
 
 
@@ -104,6 +106,8 @@ class FrameChecks:
             if limit := side and getattr(check, side):
                 yield limit[1]
         if self.profile is None:
+            if "novelty" in self.ranges:
+                yield _NO_PROFILE
             return
         known = self.profile.neighbours
         if "novelty" in self.ranges:

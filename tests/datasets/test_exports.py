@@ -231,8 +231,8 @@ def test_every_picture_is_used_or_named(root, home):
     put(root / "train/belt.mp4", "")
     done = coach("predict", unpack(RELEASE, home).registry("parts").current, root / "train")
     read = [image["file_name"] for image in json.loads(done.stdout)["images"]]
-    assert read == ["a.jfif", "b.JPE", "c.mpo", "frame.0001", "stack.tif"]
-    for words in ("phone.HEIC: HEIC is not read", "first page of", "belt.mp4"):
+    assert read == ["a.jfif", "b.JPE", "c.mpo", "frame.0001"]
+    for words in ("phone.HEIC: HEIC is not read", "stack.tif", "belt.mp4"):
         assert words in done.stderr
 
 

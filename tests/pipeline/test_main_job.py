@@ -56,7 +56,7 @@ def test_the_loss_falls_and_every_score_agrees(owlvit_run, scratches):
 
 def test_the_manifest_holds_the_lineage(owlvit_run, scratches):
     manifest = read_json(owlvit_run.folder / "model.json")
-    assert manifest["format_version"] == 3
+    assert manifest["format_version"] == 4
     assert [(c["id"], c["name"]) for c in manifest["classes"]] == [(1, "scratch"), (2, "pit")]
     assert (
         manifest["lineage"]["dataset_fingerprint"] == CocoRoboflow.validate(scratches).fingerprint

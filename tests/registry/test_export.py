@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from coach_pipeline import Summary, load_model
+from coach_pipeline import ModelError, Summary, load_model
 from coach_pipeline.contract.hashes import file_sha256
 from coach_pipeline.contract.manifest import Manifest
 from coach_pipeline.home.layout import Home
@@ -44,11 +44,11 @@ def test_an_export_of_one_precision_is_smaller_and_gives_the_same(
     assert len({path.stat().st_mode for path in out.glob("model.*")}) == 1
 
 
-def test_a_change_to_any_file_of_a_version_stops_its_export(version, tmp_path, caplog):
+def test_a_change_to_any_file_of_a_version_stops_its_export(version, tmp_path):
     (version / "model.pt").unlink()
     (version / "model.pt").write_text("other weights")
-    load_model(version)
-    assert "model.pt has changed" in caplog.text
+    with pytest.raises(ModelError, match=r"model\.pt has changed"):
+        load_model(version)
     assert (
         "model.pt has changed" in coach("models", "export", "parts", "--out", tmp_path / "o").stderr
     )

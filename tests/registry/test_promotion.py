@@ -12,6 +12,7 @@ import pytest
 
 from coach_pipeline import Epoch, OwlVit
 from coach_pipeline.automation.cleaning import clean
+from coach_pipeline.contract.manifest import Manifest
 from coach_pipeline.execution.run_folder import Run
 from coach_pipeline.home.layout import Home
 from coach_pipeline.pipeline.project import Project
@@ -140,8 +141,9 @@ def test_a_missed_goal_is_a_reason_to_refuse_unless_it_is_allowed(registry, shuf
 
 def test_a_new_goal_makes_a_new_version_without_training(registry, owlvit_run):
     assert promote_with(owlvit_run, goal="precision >= 0.01").version == 2
-    old, new = (read_json(registry.path(number) / "model.json") for number in (1, 2))
-    assert (old["hashes"] == new["hashes"], old["thresholds"] == new["thresholds"]) == (True, False)
+    old, new = (Manifest.read(registry.path(number)) for number in (1, 2))
+    assert old.weights_sha256 == new.weights_sha256
+    assert old.fields["thresholds"] != new.fields["thresholds"]
 
 
 def test_a_reader_never_sees_a_mixed_model_through_100_switches(registry):

@@ -14,7 +14,7 @@ from coach_pipeline import ImagePrompt, InputError, ModelError, OwlVit, Sam3, Se
 from coach_pipeline.runtime import devices
 from coach_pipeline.runtime.prefetch import prefetched
 from coach_pipeline.runtime.session import OnnxSession
-from tests.support.helpers import coach, read_json, run
+from tests.support.helpers import coach, edit_manifest, read_json, run
 
 without_gpu = pytest.mark.skipif(bool(devices.find_gpus()), reason="this machine has a GPU")
 
@@ -31,7 +31,7 @@ def images(scratches):
 
 @pytest.fixture
 def shipped(owlvit_run, tmp_path):
-    """Only the files that the docs say a production line needs."""
+    """Only the files that the docs say `infer` needs."""
     (tmp_path / "shipped").mkdir()
     for name in ("model.onnx", "model.onnx_data", "tokenizer.json", "model.json"):
         shutil.copy(owlvit_run.folder / name, tmp_path / "shipped")
@@ -126,7 +126,7 @@ def test_a_bad_request_names_its_cause(model, images, options, cause):
         ("model.onnx", b"\x08", "model.onnx is truncated"),
         ("model.json", None, "has no model.json"),
         ("model.json", b"{", "model.json is damaged"),
-        ("model.json", b'{"format_version": 4}', "Upgrade coach"),
+        ("model.json", b'{"format_version": 99}', "Upgrade coach"),
     ],
 )
 def test_a_damaged_model_is_refused(shipped, name, content, cause):
@@ -154,8 +154,12 @@ def test_cuda_never_falls_back_in_silence(shipped, monkeypatch, caplog):
     assert "Running on the CPU" in caplog.text
 
 
-def edit_manifest(folder, **fields):
-    (path := folder / "model.json").write_text(json.dumps(read_json(path) | fields))
+def test_no_part_passes_without_the_profile(owlvit_run, shipped, images):
+    edit_manifest(shipped, thresholds={"scratch": 1.0, "pit": 1.0})
+    result = load_model(shipped).inspect(images[0])
+    assert (result.verdict, "Copy profile.npz" in result.reason) == ("error", True)
+    shutil.copy(owlvit_run.folder / "profile.npz", shipped)
+    assert load_model(shipped).inspect(images[0]).verdict == "ok"
 
 
 def test_weak_candidates_of_one_class_push_out_no_defect_of_another(model, shipped, images):

@@ -8,10 +8,12 @@ import pytest
 from coach_pipeline import ImagePrompt, ModelError, OwlVit, SettingsError, SetupError
 from coach_pipeline.contract.hashes import file_sha256
 from coach_pipeline.contract.manifest import Manifest
+from coach_pipeline.pipeline import precisions
 from coach_pipeline.pipeline.precisions import choose_precisions, loses_little
 from coach_pipeline.runtime import devices, providers
 from coach_pipeline.runtime.model_folder import ModelFolder
 from coach_pipeline.runtime.session import OnnxSession
+from coach_pipeline.verdicts.operating_point import OperatingPoint
 from coach_trainer.export.onnx_graph import save_variant
 from coach_trainer.export.precisions import REWRITES
 from tests.support.helpers import activate, coach
@@ -43,7 +45,8 @@ def best_scores(model, images):
 def test_the_export_scores_int8_and_uses_what_it_chose(owlvit_run):
     choice = Manifest.read(owlvit_run.folder).fields["precisions"][CPU]
     ap = {precision: scores["ap"] for precision, scores in choice["scores"].items()}
-    assert choice["chosen"] == ("int8" if ap["int8"] >= ap["fp32"] - 0.01 else "fp32")
+    assert ap.keys() == {"fp32", "int8"}
+    assert choice["chosen"] == "fp32" or ap["int8"] >= ap["fp32"] - 0.01
     assert OwlVit.load(owlvit_run.folder, device="cpu").precision == choice["chosen"]
     assert owlvit_run.result["metrics"]["ap"] == ap[choice["chosen"]]
 
@@ -78,8 +81,27 @@ def test_a_graph_that_loses_accuracy_is_recorded_and_removed(folder, factor):
     manifest = choose_precisions(activate(folder), ModelFolder(folder, manifest))
     assert list(manifest.fields["precisions"]) == [CPU]  # fp16 is never chosen unscored.
     assert manifest.fields["precisions"][CPU]["chosen"] == "fp32"
-    assert sorted(manifest.hashes) == ["model.onnx", "model.onnx_data", "tokenizer.json"]
+    assert [name for name in manifest.hashes if name.endswith(".onnx")] == ["model.onnx"]
     assert not list(folder.glob("model.*.onnx"))
+
+
+@pytest.mark.parametrize(("seconds", "chosen"), [(0.5, "int8"), (1.0, "fp32")])
+def test_a_graph_must_be_faster_to_be_chosen(folder, monkeypatch, seconds, chosen):
+    times = {"fp32": 1.0, "int8": seconds}
+    monkeypatch.setattr(precisions, "seconds_for_a_part", lambda model, _: times[model.precision])
+    monkeypatch.setattr(precisions, "loses_little", lambda *_: True)
+    manifest = choose_precisions(activate(folder), ModelFolder.open(folder))
+    assert manifest.fields["precisions"][CPU]["chosen"] == chosen
+
+
+def test_a_graph_that_changes_one_verdict_at_the_final_thresholds_is_given_up(folder, images):
+    active = activate(folder)
+    active.adopt(Manifest.read(folder).with_fields(precisions={CPU: {"chosen": "int8"}}))
+    models = [OwlVit.load(folder, device="cpu", precision=one) for one in ("fp32", "int8")]
+    between = float(np.mean([best_scores(model, images[:1]) for model in models]))
+    for threshold, expected in ((1e-6, []), (between, ["int8"])):
+        point = OperatingPoint(dict.fromkeys(models[0].classes, threshold))
+        assert list(precisions.disagreeing_graphs(active, point)) == expected
 
 
 @pytest.mark.parametrize(

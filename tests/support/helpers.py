@@ -20,6 +20,7 @@ from coach_pipeline import RunContext
 from coach_pipeline.cli import main
 from coach_pipeline.contract.events import ignore
 from coach_pipeline.contract.hashes import file_sha256
+from coach_pipeline.contract.manifest import Manifest
 from coach_pipeline.execution.run_folder import Run
 from coach_pipeline.pipeline.active_run import ActiveRun
 from coach_pipeline.recipes.catalogue import find_recipe
@@ -69,6 +70,11 @@ def train(dataset, home, environment=None, **settings):
 
 def read_json(path):
     return json.loads(path.read_bytes())
+
+
+def edit_manifest(folder, **fields):
+    """Change the fields as coach itself would, so that the model still loads."""
+    Manifest.of(read_json(folder / "model.json") | fields).write(folder)
 
 
 @contextmanager

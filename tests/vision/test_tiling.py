@@ -15,7 +15,7 @@ from coach_pipeline.vision.tiling import Tiling, join_tiles, tiles_of
 from coach_trainer.detection.tiles import examples_of
 from coach_trainer.loop import Loop
 from coach_trainer.recipes import owlvit
-from tests.support.helpers import ANNOTATIONS, coach, read_json
+from tests.support.helpers import ANNOTATIONS, coach, edit_manifest
 from tests.support.sessions import make_session
 
 SIZE, TILING = (1000, 700), Tiling(size=300, overlap=0.2)
@@ -114,8 +114,7 @@ def test_a_tiled_model_finds_in_a_mosaic_what_it_finds_in_each_part(
     owlvit_run, scratches, tmp_path
 ):
     folder = shutil.copytree(owlvit_run.folder, tmp_path / "model")
-    tiling = {"tiling": {"size": 360, "overlap": 0}}
-    (folder / "model.json").write_text(json.dumps(read_json(folder / "model.json") | tiling))
+    edit_manifest(folder, tiling={"size": 360, "overlap": 0})
     parts = [np.array(Image.open(p))[:, :360] for p in sorted(scratches.glob("valid/*.jpg"))[:3]]
     model = OwlVit.load(folder, precision="fp32")
     alone = model.infer_batch(parts, min_confidence=0, max_detections=1)
