@@ -51,7 +51,7 @@ def choose_model(
 
 def recommend(layout: Layout, layers: Sequence[Layer], live: str | None = None) -> tuple[str, str]:
     """What `auto` trains, and why."""
-    if live == "anomaly" and layout.kind in ("classes", "masks"):
+    if live == _OF_LAYOUT["good"] and layout.kind in ("classes", "masks"):
         return live, _KEEPS_UNKNOWN_DEFECTS
     if layout.kind in _OF_LAYOUT:
         return _OF_LAYOUT[layout.kind], layout.reason

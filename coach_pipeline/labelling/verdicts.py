@@ -20,8 +20,10 @@ from coach_pipeline.datasets.checks.similarity import perceptual_hash
 from coach_pipeline.datasets.corrections import Action, LabelSet, Marking
 from coach_pipeline.datasets.index.folder_names import is_good_name
 from coach_pipeline.home.layout import Home
+from coach_pipeline.recipes.catalogue import find_recipe
 from coach_pipeline.serving.marks import HASH_DIGITS, Mark, Marks
 from coach_pipeline.storage.locks import holding
+from coach_pipeline.tasks.anomaly.task import AnomalyTask
 from coach_pipeline.vision.images import glance
 from coach_pipeline.vision.labels import Annotation, Sample
 
@@ -119,7 +121,7 @@ class MarkReview:
         good = self._model.get("good_classes")
         if good is None:  # A detector needs outlines.
             return None
-        if self._model["recipe"] == "anomaly":
+        if self._knows_only_good_parts:
             return str(good[0]) if mark.verdict == "ok" else _FAULTY
         faulty = [name for name in self._model["classes"] if name not in good]
         choices = good if mark.verdict == "ok" else faulty
@@ -133,6 +135,10 @@ class MarkReview:
         except ModelError:
             return {}
         return {**manifest.fields, "recipe": manifest.recipe}
+
+    @property
+    def _knows_only_good_parts(self) -> bool:
+        return isinstance(find_recipe(self._model["recipe"]).task, AnomalyTask)
 
     def _locked(self) -> AbstractContextManager[None]:
         return holding(self._store.folder / ".marks.lock")
@@ -219,7 +225,7 @@ class MarkReview:
     @property
     def _classes(self) -> list[str]:
         classes = list(self._model["classes"])
-        if self._model["recipe"] == "anomaly" and _FAULTY not in classes:
+        if self._knows_only_good_parts and _FAULTY not in classes:
             classes.append(_FAULTY)
         return classes
 

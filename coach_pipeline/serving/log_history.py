@@ -104,7 +104,7 @@ def kept_images(folder: Path) -> list[Path]:
     if not (folder / FILE_NAME).is_file():
         return []
     table = _images_table(folder)
-    query = f"SELECT {table}.* FROM {table}"
+    query = f"SELECT {table}.* FROM {table} JOIN parts ON part = id"
     rows = _rows(folder, table, f"{query} ORDER BY part DESC")
     # The other ok images would crowd these out of a review.
     names = [Path(row["name"]).name for row in rows if row.get("kind") != "recent"]

@@ -4,6 +4,7 @@
 """
 
 import hashlib
+import threading
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -13,12 +14,12 @@ from pydantic import AwareDatetime
 
 from coach_pipeline.contract.atomic import atomically, flush
 from coach_pipeline.contract.stored import Stored
-from coach_pipeline.storage.locks import holding
 
 TrueVerdict = Literal["ok", "nok"]
 UNKNOWN = "unknown"
 HASH_DIGITS = 16
 _MAX_NAME = 100
+_ADDING = threading.Lock()
 
 
 class MarkRecord(Stored):
@@ -61,9 +62,11 @@ class Marks:
         opposite = folder.with_name("nok" if verdict == "ok" else "ok") / path.name
         # The name comes from the network, and is shown in a terminal.
         name = "".join(filter(str.isprintable, by[:_MAX_NAME])).strip() or UNKNOWN
-        with holding(self.log_folder / "marks" / ".lock"):
+        with _ADDING:
             # The record comes first, so that a kill leaves no mark without one.
-            MarkRecord(by=name, time=datetime.now(UTC)).write(self._record_path(path, verdict))
+            record = self._record_path(path, verdict)
+            record.parent.mkdir(parents=True, exist_ok=True)
+            MarkRecord(by=name, time=datetime.now(UTC)).write(record)
             folder.mkdir(parents=True, exist_ok=True)
             if opposite.exists():
                 opposite.replace(path)

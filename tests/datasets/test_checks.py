@@ -51,7 +51,8 @@ def test_roboflows_twins_are_known_by_name(dataset):
 
 @pytest.mark.shared_data
 def test_altered_copies_are_found_and_other_pictures_are_not():
-    paths = sorted(SHARED_DATA.glob("*/valid/*.jpg"))[::2]
+    sets = ("bccd", "car-damage", "crack-seg", "neu-det")  # These have no near-duplicates.
+    paths = [path for name in sets for path in sorted(SHARED_DATA.glob(f"{name}/valid/*.jpg"))][::2]
     images = [ImageOps.contain(Image.open(path), (160, 160)) for path in paths]
     changes = [ImageOps.mirror, lambda i: i.rotate(90, expand=True), lambda i: i.reduce(2)]
     changes += [lambda i: i.point(lambda value: value * 0.7), ImageOps.flip]
@@ -77,7 +78,8 @@ def test_boxes_in_another_form_are_pointed_out(dataset, rewrite, code):
     with edit_labels(dataset) as coco:
         for annotation in coco["annotations"]:
             annotation["bbox"] = rewrite(*annotation["bbox"])
-    assert problems(dataset)[code]["severity"] == ("warning" if "small" in code else "error")
+    severity = problems(dataset, "--model=owlvit")[code]["severity"]
+    assert severity == ("warning" if "small" in code else "error")
 
 
 def test_doubled_boxes_and_rare_classes_are_counted(dataset):
@@ -180,5 +182,6 @@ def test_more_objects_than_the_model_can_find_at_once_are_warned_of(dataset):
     with edit_labels(dataset) as coco:
         boxes = [[20 * (n % 21), 30 * (n // 21), 18, 18] for n in range(189)]
         coco["annotations"] += [{"image_id": 1, "category_id": 2, "bbox": box} for box in boxes]
-    assert "more objects than the 144" in coach("check", dataset).stdout
-    assert "more objects than" not in coach("check", dataset, "--set=tile_size=256").stdout
+    command = ["check", dataset, "--model=owlvit"]
+    assert "more objects than the 144" in coach(*command).stdout
+    assert "more objects than" not in coach(*command, "--set=tile_size=256").stdout

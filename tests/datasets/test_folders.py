@@ -72,8 +72,8 @@ def test_stray_label_files_make_it_a_detection_set(tmp_path):
     assert "no labels" in messages(check(folder))
 
 
-def test_a_detection_set_keeps_the_released_model_unless_auto_is_named(dataset, home):
-    assert coach("init").exit_code == 0
+def test_a_new_home_chooses_compact_and_one_that_names_a_model_keeps_it(dataset, home):
+    assert coach("init", "--model", "owlvit").exit_code == 0
     name, notes = Home().link(dataset), []
     (bare := Project(Home(), name, {})).emit = notes.append
     assert (bare.recipe.name, bool(bare.dataset)) == ("owlvit", True)
@@ -83,13 +83,13 @@ def test_a_detection_set_keeps_the_released_model_unless_auto_is_named(dataset, 
     assert Project(Home(), name, prompted).recipe.name == "owlvit"
     assert "stays as it is" in coach("init", "--model", "auto").stderr
     shutil.rmtree(home)
-    coach("init", "--model", "auto")
+    coach("init")
     assert Project(Home(), Home().link(dataset), {}).recipe.name == "compact"
 
 
 def test_check_says_when_there_will_be_no_masks(dataset):
-    assert "owlvit will give none" in coach("check", dataset).stdout
-    assert " masks" not in coach("check", dataset, "--model", "auto").stdout
+    assert "owlvit will give none" in coach("check", dataset, "--model", "owlvit").stdout
+    assert " masks" not in coach("check", dataset).stdout
     for split in (path.parent.name for path in dataset.glob(f"*/{ANNOTATIONS}")):
         with edit_labels(dataset, split) as coco:
             for annotation in coco["annotations"]:

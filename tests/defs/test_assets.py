@@ -34,13 +34,14 @@ def parts(home, dataset):
 
 
 def materialise(selection="*", **settings):
+    config = {"runner": "local", "model": "owlvit", **settings}
     return dg.materialize(
         defs.assets,
         selection=selection,
         partition_key="parts",
         instance=dg.DagsterInstance.ephemeral(),
         resources=defs.resources,
-        run_config={"resources": {"settings": {"config": {"runner": "local", **settings}}}},
+        run_config={"resources": {"settings": {"config": config}}},
         raise_on_error=False,
     )
 
@@ -136,6 +137,7 @@ def test_the_sensor_names_what_it_does_not_read_and_drops_a_deleted_datasets_par
 
 
 def test_what_the_model_will_lack_is_said_before_training(parts):
+    (parts / "coach.yaml").write_text("model: owlvit")
     with dg.instance_for_test() as instance:
         result = dg.materialize(
             defs.assets,

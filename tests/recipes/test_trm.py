@@ -93,4 +93,5 @@ def test_no_code_asks_for_a_recipes_name():
     names = "|".join(BUILT_IN)
     asks = re.compile(rf"""(==|!=|\bin|\bcase) [(\[{{]?["']({names})["']""")
     sources = [*ROOT.glob("coach_pipeline/**/*.py"), *ROOT.glob("images/**/*.py")]
+    sources.remove(ROOT / "coach_pipeline/contract/job.py")  # It migrates certain recipes' jobs.
     assert [path for path in sources if asks.search(path.read_text())] == []

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from coach_pipeline import load_model
+from coach_pipeline import ModelError, load_model
 from tests.stored import RELEASE, unpack
 from tests.support.helpers import BIN, coach, read_json, run
 
@@ -20,13 +20,12 @@ def overwrite(path, text):
     path.write_text(text)
 
 
-def test_a_changed_threshold_is_warned_of_and_is_neither_exported_nor_promoted(
-    stored, tmp_path, caplog
-):
+def test_a_changed_threshold_is_neither_loaded_nor_exported_nor_promoted(stored, tmp_path):
     path = stored.registry("parts").path(1) / "model.json"
     overwrite(path, json.dumps(read_json(path) | {"thresholds": {"scratch": 0.99, "pit": 0.99}}))
-    assert load_model(path.parent).classes == ["scratch", "pit"]
-    assert f"{path} has changed" in caplog.text
+    with pytest.raises(ModelError, match=f"{path} has changed"):
+        load_model(path.parent)
+    assert load_model(path.parent, allow_edited=True).classes == ["scratch", "pit"]
     for command in (["export", "parts", "--out", tmp_path / "out"], ["promote", "parts", "1"]):
         refused = coach("models", *command)
         assert (refused.exit_code, f"{path} has changed" in refused.stderr) == (1, True)

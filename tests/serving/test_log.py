@@ -100,7 +100,7 @@ def test_the_stored_version_2_log_opens(home):
     ]
     (part,) = traced("faulty", log)
     assert (len(part["result"]["regions"]), part["image"]) == (1, str(log / "images/4-nok.jpg"))
-    assert [path.name for path in kept_images(log)] == ["4-nok.jpg", "1-ok.jpg"]
+    assert [path.name for path in kept_images(log)] == ["4-nok.jpg", "3-error.jpg", "1-ok.jpg"]
 
 
 @pytest.fixture(scope="module")

@@ -143,7 +143,8 @@ def test_the_check_proposes_a_tile_size_that_ends_its_warning(tmp_path):
         (tmp_path / split / ANNOTATIONS).write_text(json.dumps(coco))
 
     def warnings(*options):
-        problems = json.loads(coach("check", tmp_path, "--json", *options).stdout)["problems"]
+        checked = coach("check", tmp_path, "--model=owlvit", "--json", *options)
+        problems = json.loads(checked.stdout)["problems"]
         return [p["message"] for p in problems if p["code"] == "small-objects"]
 
     assert "`tile_size: 768`" in warnings()[0]
