@@ -21,6 +21,7 @@ class Verdicts:
     paths: Sequence[str]
     is_faulty: NDArray[np.bool_]
     is_rejected: NDArray[np.bool_]
+    errors: Sequence[str] = ()  # Each good part that gets `error`: its file, and why.
 
     @classmethod
     def joined(cls, several: Sequence[Self]) -> Self:
@@ -28,6 +29,7 @@ class Verdicts:
             [path for one in several for path in one.paths],
             np.concatenate([one.is_faulty for one in several]),
             np.concatenate([one.is_rejected for one in several]),
+            [error for one in several for error in one.errors],
         )
 
     def on_the_parts_of(self, other: "Verdicts") -> "Verdicts":
@@ -60,9 +62,15 @@ class LabelledParts:
         return LabelledParts(samples, self.is_faulty[rows], predictions)
 
     def verdicts(self, point: OperatingPoint) -> Verdicts:
-        is_rejected = [decide(one, point).verdict != "ok" for one in self.predictions]
+        results = [decide(one, point) for one in self.predictions]
+        is_rejected = np.array([result.verdict != "ok" for result in results], np.bool_)
+        errors = [
+            f"{sample.file_name}: {result.reason}"
+            for sample, result, is_faulty in zip(self.samples, results, self.is_faulty, strict=True)
+            if result.verdict == "error" and not is_faulty
+        ]
         paths = [sample.path for sample in self.samples]
-        return Verdicts(paths, self.is_faulty, np.array(is_rejected, np.bool_))
+        return Verdicts(paths, self.is_faulty, is_rejected, errors)
 
     def scores(self, point: OperatingPoint) -> NDArray[np.float64]:
         """Return the model's own scores, whatever the frames are like."""

@@ -60,6 +60,10 @@ def add_verdicts(
             assessment.objections += _over_the_limits(judged, options, split)
     assessment.objections += _unmeasurable_goals(pooled, goal)
     assessment.objections += _always_wrong(pooled, goal)
+    if every.errors:
+        assessment.findings.append(
+            f"{len(every.errors):,} good part(s) get `error`, such as {every.errors[0]}"
+        )
     doubts = list(_doubts(pooled, goal))
     assessment.findings = [*filter(None, headlines[::-1]), *assessment.findings, *doubts]
     assessment.is_sure &= not doubts and not (goal.escapes is None and pooled["escapes"].wrong)

@@ -4,13 +4,15 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from coach_pipeline.contract.cross_validation import look_faulty
+from coach_pipeline.contract.cross_validation import CrossValidation, look_faulty
 from coach_pipeline.tasks.detection.parts import calibrate_parts, detected_parts
+from coach_pipeline.tasks.inspection.calibration import cross_validated
 from coach_pipeline.tasks.options import EvaluationOptions
 from coach_pipeline.tasks.scores import Threshold
 from coach_pipeline.tasks.thresholds import default_threshold, expected_false_rejects
 from coach_pipeline.verdicts.operating_point import OperatingPoint
 from coach_pipeline.verdicts.rules import Rules
+from tests.stored import FORMATS, LINE, unpack
 from tests.tasks.detection.test_assessment import result, split_of
 
 GOOD = stats.lognorm(0.08, scale=0.25)
@@ -117,3 +119,10 @@ def test_a_detector_leaves_unlabelled_defects_out_of_its_threshold():
 def test_thresholds_move_as_little_as_meets_the_goal(goal, rules, least, most):
     chosen = calibrated([0.6, 0.1], [0.8, 0.2], rules, small=1, goal=goal)
     assert least <= chosen.thresholds["pit"].value <= most
+
+
+def test_a_stored_cross_validation_opens_and_a_run_from_before_it_has_none(home):
+    (run,) = unpack(LINE, home).all_runs("plates")
+    assert cross_validated(run.folder) == []
+    images = CrossValidation.read(FORMATS / "cross-validation-1.json").images
+    assert (images[1].split, images[1].row, round(images[1].score, 3)) == ("train", 1, 0.163)

@@ -5,16 +5,17 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from coach_pipeline import SettingsError, Summary
+from coach_pipeline import SettingsError, Summary, load_model
 from coach_pipeline.cli.overrides import parse_assignments
 from coach_pipeline.home.settings import Settings
 from coach_pipeline.tasks.base import Assessment
-from coach_pipeline.tasks.labelled_parts import Verdicts
+from coach_pipeline.tasks.labelled_parts import LabelledParts, Verdicts
 from coach_pipeline.tasks.options import Goal
 from coach_pipeline.tasks.scores import Mistakes, Scores
 from coach_pipeline.tasks.thresholds import Calibration
 from coach_pipeline.tasks.verdicts import add_verdicts, rates_in
-from tests.stored import RELEASE, unpack
+from coach_pipeline.vision.labels import SortedImages
+from tests.stored import LINE, RELEASE, unpack
 from tests.support.helpers import coach
 
 
@@ -100,6 +101,22 @@ def test_the_limit_on_false_rejects_counts_every_cross_validated_part(on_train, 
     calibration = Calibration({}, on_train=Mistakes(*on_train))
     add_verdicts(assessment, verdicts_of(0, 0, 6, 30), None, Settings(), True, calibration)
     assert bool(assessment.objections) == refused
+
+
+def test_a_good_part_on_a_bad_frame_is_a_false_reject_with_its_reason(home):
+    stored = unpack(LINE, home)
+    model = load_model(stored.registry("sorted").current)
+    (run,) = stored.all_runs("sorted")
+    valid = SortedImages.read(run.folder / "dataset.json").splits["valid"]
+    sample = next(one for one in valid.samples if not valid.is_faulty(one))
+    with Image.open(home / "datasets/sorted" / sample.file_name) as image:
+        frames = [image.convert("RGB"), image.convert("RGB").resize((64, 900))]
+    predictions = [model._predict(model.sessions.get(), frame) for frame in frames]
+    parts = LabelledParts([sample] * 2, np.zeros(2, bool), predictions)
+    assessment = Assessment(Summary(), Scores.of(Summary()))
+    add_verdicts(assessment, parts.verdicts(model.operating_point), None, Settings(), True)
+    assert assessment.summary.values["false_reject_rate"] == 0.5
+    assert f"such as {sample.file_name}: The frame has the wrong size" in assessment.findings[1]
 
 
 def test_each_rate_is_tests_where_that_has_such_parts():
