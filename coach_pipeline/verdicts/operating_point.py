@@ -51,11 +51,17 @@ class OperatingPoint:
 
     def unjudgeable(self, frame: Frame) -> str | None:
         """Return why the frame shows nothing to judge, if so."""
-        return self.frame_limits.fault(frame) or self.rules.fault(frame.size_wh)
+        # Against a white background, a part with a piece missing leaves more of the frame white.
+        limits = replace(self.frame_limits, unsaturated=self.frame_limits.unsaturated / 2)
+        return limits.fault(frame) or self.rules.fault(frame.size_wh)
 
     def unusable(self, frame: Frame) -> str | None:
         """Return why no part may pass on the frame, if so."""
-        return self.unjudgeable(frame) or self.frame_checks.fault(frame)
+        return (
+            self.frame_limits.fault(frame)
+            or self.rules.fault(frame.size_wh)
+            or self.frame_checks.fault(frame)
+        )
 
 
 def decide(prediction: Prediction, point: OperatingPoint) -> Inspection:
@@ -66,7 +72,7 @@ def decide(prediction: Prediction, point: OperatingPoint) -> Inspection:
     if fault := point.unjudgeable(frame):
         return FailedInspection(fault, _frame=frame)
     result = judge(prediction, point)
-    if result.verdict == "ok" and (fault := point.frame_checks.fault(frame)):
+    if result.verdict == "ok" and (fault := point.unusable(frame)):
         return FailedInspection(fault, _frame=frame)
     return replace(result, _frame=frame)
 
