@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from coach_pipeline.contract.cross_validation import HeldOut
+from coach_pipeline.contract.cross_validation import MIN_SCORES, HeldOut
 from coach_pipeline.vision.labels import Sample
 from coach_pipeline.vision.patch_grid import InspectorDescription, PatchGrid
 from coach_trainer.patches.likeness import near_duplicates, outline
@@ -23,10 +23,14 @@ from coach_trainer.pretrained.dinov2 import PatchFeatures
 _BANK, _CANDIDATES = 6144, 100_000  # Patches.
 _ROUNDS = 6
 _WORST_PATCHES = 4  # An image's score is their mean.
-_ROWS_AT_ONCE = 4096
+_ROWS_AT_ONCE, _BANK_ROWS_AT_ONCE = 4096, 128
 _SCREENING_BANK = 4096
 _WITNESSES = 3  # In screening, a patch is ordinary only if so many others lie near it.
 _CLEANEST = 0.75  # The share of the images that the second screening compares with.
+# A patch's rarity is how far it lies from being in this share of the other images, within limits.
+_RARE_IN, _MIN_RARE_IN, _MAX_RARE_IN = 0.025, 2, 4
+_RAREST = 0.05  # A share of the bank.
+_FARTHEST = 4.0  # A squared distance, as features have unit length.
 _FEW_DUPLICATES, _MIN_DUPLICATES = 0.05, 4  # A share of the images, and a count.
 _ANOTHER_VARIANT = 1.2  # How much higher an image scores when its whole variant is left out.
 
@@ -101,13 +105,14 @@ class AnomalyTrainer(PatchTrainer):
 
         self.find_axes(good)
         patches, outlines, surfaces = self._survey(good)
-        looks_faulty = self._screen(good, patches, surfaces)
+        looks_faulty, is_suspect = self._screen(good, patches, surfaces)
         is_learnt = is_train & ~looks_faulty
         if not is_learnt.any():  # Then it is valid that differs from train.
             looks_faulty, is_learnt = torch.zeros_like(is_train), is_train
         self.find_axes([one for one, is_in in zip(good, is_learnt.tolist(), strict=True) if is_in])
-        candidates = self._survey(good)[0].of(is_learnt)
-        bank = candidates[_coreset(candidates.points)]
+        patches = self._survey(good)[0].of(~looks_faulty)
+        candidates = patches.of(is_learnt)
+        bank = _denoised(candidates[_coreset(candidates.points)], patches, is_suspect)
         self.model.bank.copy_(bank.points.T)
 
         duplicates = near_duplicates(outlines)
@@ -136,9 +141,14 @@ class AnomalyTrainer(PatchTrainer):
             surfaces.append(flat.median(dim=0).values)
         return _Patches(torch.cat(points), torch.cat(owners)), outlines, torch.stack(surfaces)
 
-    def _screen(self, samples: Sequence[Sample], patches: _Patches, surfaces: Tensor) -> Tensor:
-        """Flag the images that look faulty. Parts with the same defect must not excuse each other,
-        so the first pass asks for several near patches, and the second uses its cleanest images."""
+    def _screen(
+        self, samples: Sequence[Sample], patches: _Patches, surfaces: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Flag the images that look faulty, and the suspect ones, which may hold a faint defect.
+
+        Parts with the same defect must not excuse each other, so the first pass asks for several
+        near patches, and the second uses its cleanest images.
+        """
 
         def scores(task: str, bank: _Patches, rank: int) -> Tensor:
             bank = bank.sample(_SCREENING_BANK)
@@ -149,8 +159,11 @@ class AnomalyTrainer(PatchTrainer):
 
         first = scores("Ranking the good images", patches, _WITNESSES)
         cleanest = patches.of(first <= first.quantile(_CLEANEST))
-        is_outlier = find_outliers(scores("Looking for faulty ones", cleanest, 1), surfaces)
-        return is_outlier & ~is_outlier.new_tensor([sample.is_corrected for sample in samples])
+        second = scores("Looking for faulty ones", cleanest, 1)
+        is_outlier = find_outliers(second, surfaces)
+        is_suspect = (second > second.quantile(_CLEANEST)) & (len(samples) >= MIN_SCORES)
+        is_corrected = is_outlier.new_tensor([sample.is_corrected for sample in samples])
+        return is_outlier & ~is_corrected, is_suspect & ~is_corrected
 
     def _held_out_scores(
         self, samples: Sequence[Sample], bank: _Patches, duplicates: Sequence[Sequence[int]]
@@ -168,6 +181,26 @@ class AnomalyTrainer(PatchTrainer):
 
     def describe(self, grid: PatchGrid) -> InspectorDescription:
         return InspectorDescription(grid, self.train.good, self.train.good)
+
+
+def _denoised(bank: _Patches, patches: _Patches, is_suspect: Tensor) -> _Patches:
+    """Drop the suspect images' rarest patches from the bank, much as SoftPatch does.
+
+    The coreset favours rare patches, so it would keep a faint defect, and pass every part like it.
+    """
+    images = len(is_suspect)
+    rank = min(max(round(_RARE_IN * images), _MIN_RARE_IN), _MAX_RARE_IN)
+    lengths, rarities = patches.points.square().sum(dim=1), []
+    for rows in torch.arange(_BANK, device=lengths.device).split(_BANK_ROWS_AT_ONCE):
+        points, owners = bank.points[rows], bank.owners[rows]
+        squares = points.square().sum(dim=1, keepdim=True) + lengths - 2 * points @ patches.points.T
+        to_images = squares.new_full((len(rows), images), _FARTHEST)
+        to_images.scatter_reduce_(1, patches.owners.expand_as(squares), squares, "amin")
+        to_images.scatter_(1, owners[:, None], _FARTHEST)
+        rarities.append(to_images.topk(rank, largest=False).values[:, -1])
+    rarity = torch.cat(rarities)
+    kept = bank[~(is_suspect[bank.owners] & (rarity > rarity.quantile(1 - _RAREST)))]
+    return kept[torch.arange(_BANK, device=rarity.device) % len(kept.owners)]
 
 
 def _coreset(points: Tensor) -> Tensor:
