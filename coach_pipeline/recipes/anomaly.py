@@ -11,7 +11,7 @@ Anomaly = RECIPE = Recipe(
     PatchParams,
     TrainerImage("coach_trainer.recipes.anomaly:AnomalyTrainer"),
     AnomalyModel,
-    revision=2,
+    revision=3,
     base_model="facebook/dinov2-small",
     has_untuned=False,
 )

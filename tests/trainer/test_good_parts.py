@@ -78,3 +78,16 @@ def test_near_duplicates_do_not_vouch_for_each_other(fit):
 def test_a_group_never_outgrows_its_limit():
     chain = [[1], [0, 2], [3, 1], [2], []]
     assert (groups_of(chain, 4), groups_of(chain, 2)) == ([0, 0, 0, 0, 4], [0, 0, 2, 2, 4])
+
+
+@pytest.mark.parametrize("is_suspect", [True, False])
+def test_a_defect_that_two_suspect_images_share_is_dropped_from_the_bank(is_suspect):
+    torch.manual_seed(0)
+    points, owners = 0.02 * torch.randn(6144, 8), torch.arange(6144) % 96
+    points[:2] += 0.3  # The defect, in images 0 and 1.
+    points[2:22] -= 0.3  # A feature that 20 good parts have.
+    patches = anomaly._Patches(points, owners)
+    bank = anomaly._denoised(patches, patches, (torch.arange(96) < 24) & is_suspect)
+    levels = bank.points.mean(dim=1)
+    assert (len(levels), bool((levels > 0.2).any())) == (6144, not is_suspect)
+    assert (levels < -0.2).any()

@@ -1,6 +1,7 @@
 """`ok` is a positive finding: the frame must be a usable picture of the trained product."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from PIL import Image, ImageDraw
 from benchmarks import degradations
 from coach_pipeline import load_model
 from coach_pipeline.verdicts.frame_checks import FrameChecks, ranges_of
+from coach_pipeline.verdicts.frame_limits import FrameLimits
 from coach_pipeline.verdicts.frames import measure
 from coach_pipeline.verdicts.operating_point import OperatingPoint, decide
 from coach_pipeline.verdicts.predictions import AnomalyPrediction
@@ -123,6 +125,19 @@ def test_only_an_ok_turns_into_an_error(checks, way, score, verdict):
     image = degraded(washer(99), MILDER[way]) if way else washer(99)
     prediction = AnomalyPrediction(score, np.zeros((2, 2)), image.size, frame=measure(image))
     assert decide(prediction, OperatingPoint({"nok": 0.5}, frame_checks=checks)).verdict == verdict
+
+
+@pytest.mark.parametrize(("score", "verdict"), [(0.9, "nok"), (0.1, "error")])
+def test_a_backlit_part_with_a_piece_missing_stays_nok(score, verdict):
+    def backlit(width):
+        image = Image.new("RGB", (100, 100), "white")
+        image.paste((40, 40, 40), (10, 0, 10 + width, 100))
+        return measure(image)
+
+    point = OperatingPoint({"nok": 0.5}, frame_limits=FrameLimits.of([backlit(30)]))
+    prediction = AnomalyPrediction(score, np.zeros((4, 4), np.float32), (100, 100))
+    assert decide(replace(prediction, frame=backlit(10)), point).verdict == verdict
+    assert decide(replace(prediction, frame=backlit(6)), point).verdict == "error"
 
 
 def test_a_released_model_judges_clean_parts_as_it_did(home):
