@@ -7,12 +7,11 @@ import pytest
 from PIL import Image
 
 from coach_pipeline import ImageDataset, load_model
-from coach_pipeline.contract.manifest import Manifest
 from coach_pipeline.tasks.detection.dataset import check
 from coach_pipeline.tasks.detection.task import DETECTION
 from coach_pipeline.vision.images import open_image
 from tests.stored import RELEASE, unpack
-from tests.support.helpers import coach
+from tests.support.helpers import coach, edit_manifest
 
 
 def grey(seed):
@@ -94,7 +93,7 @@ def test_a_model_reads_by_its_own_depth_and_an_older_one_warns(home, tmp_path, c
     assert older.infer(deep).to_coco() == older.infer(twin >> 4).to_coco()
     assert "almost black" in caplog.text
 
-    Manifest.read(folder).with_fields(bit_depth=12).write(folder)
+    edit_manifest(folder, bit_depth=12)
     model, expected = load_model(folder), older.inspect(twin).to_dict()["detections"]
     assert model.infer(deep).to_coco() == model.infer(twin).to_coco()
     assert model.infer(deep).draw(deep) == model.infer(twin).draw(twin)

@@ -4,6 +4,7 @@ import base64
 import io
 import json
 import math
+import re
 from pathlib import Path
 
 import numpy as np
@@ -232,8 +233,9 @@ def test_every_picture_is_used_or_named(root, home):
     done = coach("predict", unpack(RELEASE, home).registry("parts").current, root / "train")
     read = [image["file_name"] for image in json.loads(done.stdout)["images"]]
     assert read == ["a.jfif", "b.JPE", "c.mpo", "frame.0001"]
-    for words in ("phone.HEIC: HEIC is not read", "stack.tif", "belt.mp4"):
+    for words in ("phone.HEIC: HEIC is not read", "belt.mp4"):
         assert words in done.stderr
+    assert re.search(r"stack\.tif.*several pages", done.stderr)
 
 
 @pytest.mark.parametrize(

@@ -102,6 +102,7 @@ def test_a_sweep_runs_its_trials_on_the_workers_and_gates_only_the_winner(fleet)
     done = run(BIN / "coach", *command, "--set=promote=true", COACH_HOME=fleet.home)
     assert done.returncode in (0, 3), done.stderr  # The gate may refuse so short a training.
     result = json.loads(done.stdout)
+    assert done.returncode == (0 if result["promoted"] else 3)
     assert "2 at a time" in done.stderr
     assert result["best"]["score"] == max(trial["score"] for trial in result["trials"])
     assert [str(path.parent) for path in fleet.home.glob("runs/swept/*/gate.json")] == [

@@ -142,7 +142,8 @@ def test_a_missed_goal_is_a_reason_to_refuse_unless_it_is_allowed(registry, shuf
 def test_a_new_goal_makes_a_new_version_without_training(registry, owlvit_run):
     assert promote_with(owlvit_run, goal="precision >= 0.01").version == 2
     old, new = (Manifest.read(registry.path(number)) for number in (1, 2))
-    assert old.weights_sha256 == new.weights_sha256
+    changed = {name for name, _ in old.hashes.items() ^ new.hashes.items()}
+    assert changed == {"profile.npz"}  # It holds valid's scores at the thresholds.
     assert old.fields["thresholds"] != new.fields["thresholds"]
 
 

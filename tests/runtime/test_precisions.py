@@ -16,7 +16,7 @@ from coach_pipeline.runtime.session import OnnxSession
 from coach_pipeline.verdicts.operating_point import OperatingPoint
 from coach_trainer.export.onnx_graph import save_variant
 from coach_trainer.export.precisions import REWRITES
-from tests.support.helpers import activate, coach
+from tests.support.helpers import activate, coach, edit_manifest
 
 CPU = "CPUExecutionProvider"
 
@@ -81,7 +81,8 @@ def test_a_graph_that_loses_accuracy_is_recorded_and_removed(folder, factor):
     manifest = choose_precisions(activate(folder), ModelFolder(folder, manifest))
     assert list(manifest.fields["precisions"]) == [CPU]  # fp16 is never chosen unscored.
     assert manifest.fields["precisions"][CPU]["chosen"] == "fp32"
-    assert [name for name in manifest.hashes if name.endswith(".onnx")] == ["model.onnx"]
+    kept = ["model.onnx", "model.onnx_data", "profile.npz", "tokenizer.json"]
+    assert sorted(manifest.hashes) == kept
     assert not list(folder.glob("model.*.onnx"))
 
 
@@ -120,7 +121,7 @@ def test_the_rule_for_choosing(ours, exact, expected):
 
 def test_a_chosen_graph_may_be_left_behind_but_not_damaged(folder, caplog):
     choice = {CPU: {"chosen": "int8", "scores": {}}}
-    Manifest.read(folder).with_fields(precisions=choice).write(folder)
+    edit_manifest(folder, precisions=choice)
     assert OwlVit.load(folder, device="cpu").precision == "int8"
     (folder / "model.int8.onnx").write_bytes(b"torn")
     with pytest.raises(ModelError, match=r"model\.int8\.onnx is truncated"):
