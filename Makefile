@@ -64,7 +64,6 @@ lint: setup
 
 docs: setup
 	$(BIN)/python docs/tables.py
-	$(BIN)/python -m tests.public_names
 
 screenshots: setup
 	SCREENSHOTS=1 $(BIN)/pytest tests/defs/test_unattended.py -k from_the_ui

@@ -9,7 +9,7 @@ from benchmarks import latency, yolo
 from benchmarks.figures import Row, Workplace, read_json, scores, spread
 from benchmarks.runs import SERVED_SET, Trained, shared, trained
 from coach_pipeline import ImageDataset, load_model
-from coach_pipeline.vision.labels import Split
+from coach_pipeline.contract.labels import Split
 
 TARGETS = {
     "neu-det": "0.38 / 0.75 in 20 min",
@@ -29,7 +29,7 @@ def _on_test(run: Trained) -> str:
 
 
 def _test(dataset: Path) -> Split:
-    return ImageDataset.validate(dataset)._labels.splits["test"]
+    return ImageDataset.validate(dataset).labels.splits["test"]
 
 
 def measure(place: Workplace) -> Iterator[Row]:

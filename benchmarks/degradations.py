@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageChops, ImageDraw, ImageEnhance, ImageFilter, ImageOps
 
-from coach_pipeline.vision.images import open_image
+from coach_runtime.images.decoding import open_image
 
 Chance = np.random.Generator
 Degradation = Callable[[Image.Image, Chance], Image.Image]

@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-from coach_pipeline.deployment.processes import free_port
+from coach_pipeline.defs.processes import free_port
 
 T = TypeVar("T")
 

@@ -21,11 +21,9 @@ from benchmarks.short_runs import (
     without_class,
 )
 from coach_pipeline import load_model
-from coach_pipeline.drift.detector import DriftDetector
-from coach_pipeline.drift.measures import measure_all
-from coach_pipeline.drift.reference import find_profile
-from coach_pipeline.serving.drift_window import PARTS
-from coach_pipeline.verdicts.profile import Measured
+from coach_runtime.models.drift import DriftDetector, find_profile, measure_all
+from coach_runtime.station.drift_window import PARTS
+from coach_runtime.verdicts.profile import Measured
 
 _WINDOWS, _UNSEEN = 200, PARTS // 5
 # Each set's unchanged test images, and the views that compact trains on.
@@ -52,7 +50,7 @@ class _Windows:
 
     def measured(self, images: Sequence[Path], change: Change) -> list[Measured]:
         def read(path: Path) -> Image.Image:
-            return change(self._model._reader.open(path))
+            return change(self._model.reader.open(path))
 
         results = measure_all(self._model, (partial(read, path) for path in images))
         return [one for one in results if isinstance(one, Measured)]

@@ -9,8 +9,8 @@ from statistics import median
 from typing import Any
 
 from coach_pipeline import ImageDataset
-from coach_pipeline.vision.average_precision import average_precision
-from coach_pipeline.vision.labels import Split
+from coach_pipeline.contract.average_precision import average_precision
+from coach_pipeline.contract.labels import Split
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Workplace:
         return max(count // 50, least) if self.is_short else count
 
     def split(self, name: str) -> Split:
-        return ImageDataset.validate(self.dataset)._labels.splits[name]
+        return ImageDataset.validate(self.dataset).labels.splits[name]
 
 
 @dataclass(frozen=True)

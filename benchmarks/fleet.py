@@ -17,7 +17,7 @@ import psycopg2
 
 from benchmarks.deployment import FINISHED, Deployment, wait_until
 from benchmarks.stand_in import recipe
-from coach_pipeline.deployment.fleet.services import reach_services
+from coach_pipeline.defs.fleet.services import reach_services
 from coach_pipeline.home.layout import Home
 
 WORKERS = 4

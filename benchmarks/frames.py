@@ -13,12 +13,12 @@ from benchmarks.figures import Row, Workplace
 from benchmarks.runs import SERVED_SET, shared, trained
 from benchmarks.short_runs import compact_for
 from coach_pipeline import load_model
-from coach_pipeline.drift.measures import spread
-from coach_pipeline.runtime.image_model import ImageModel
-from coach_pipeline.verdicts.frames import measure
-from coach_pipeline.verdicts.operating_point import decide, judge
-from coach_pipeline.vision.images import open_image
-from coach_pipeline.vision.labels import LabelledImages, Sample
+from coach_pipeline.contract.labels import LabelledImages, Sample
+from coach_runtime.images.decoding import open_image
+from coach_runtime.models.drift import spread
+from coach_runtime.models.image_model import ImageModel
+from coach_runtime.verdicts.frames import measure
+from coach_runtime.verdicts.operating_point import decide, judge
 
 _DEGRADED = {"ball-screw": 30, "elpv-cls": 20, "visa-fryum": 10}  # With so many faulty frames.
 _FROM_GOOD_PARTS = ("aliens", "magnetic-tile-ad", "ball-screw-ad")
@@ -39,7 +39,7 @@ def _test_samples(run: Path) -> list[Sample]:
 
 
 def _verdicts(model: ImageModel, samples: Sequence[Sample]) -> list[str]:
-    return [result.verdict for result in model._inspect_all(s.open for s in samples)]
+    return [result.verdict for result in model.inspect_all(s.open for s in samples)]
 
 
 def measure_degraded(place: Workplace) -> Iterator[Row]:
@@ -74,11 +74,11 @@ def _passed(
     model: ImageModel, samples: Sequence[Sample], ways: Mapping[str, Degradation]
 ) -> tuple[Counter[str], int]:
     """Return the frames that pass by degradation, and how many would without the checks."""
-    chance, point, session = np.random.default_rng(0), model.operating_point, model.sessions.get()
+    chance, point = np.random.default_rng(0), model.operating_point
     passed, unchecked = Counter[str](), 0
     for image in (sample.open() for sample in samples):
         for way, degrade in ways.items():
-            prediction = model._predict(session, degrade(image, chance))
+            prediction = model.predict(degrade(image, chance))
             passed.update([way] * (decide(prediction, point).verdict == "ok"))
             unchecked += judge(prediction, point).verdict == "ok"
     return passed, unchecked
@@ -107,7 +107,7 @@ def _milliseconds(run: Path) -> tuple[float, float]:
     model = load_model(run)
     paths = [Path(sample.path) for sample in spread(_test_samples(run), _TIMED_IMAGES)]
     images = {path: open_image(path) for path in paths}
-    embeddings = {path: model._run_on(model.sessions.get(), images[path])[1] for path in paths}
+    embeddings = {path: model.forward(images[path], model.backend()).embedding for path in paths}
 
     def check(path: Path) -> object:
         return model.operating_point.unusable(measure(images[path], embeddings[path]))

@@ -15,7 +15,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from coach_pipeline.deployment.doctor.findings import Finding, attempt
+from coach_pipeline.doctor.findings import Finding, attempt
 
 PACKAGES = ["torch", "transformers", "peft", "onnx", "onnxscript", "onnxruntime", "tokenizers"]
 PACKAGES += ["scipy", "numpy", "PIL", "pydantic", "pycocotools", "yaml"]
@@ -56,8 +56,8 @@ def card(device: str) -> Iterator[Finding]:
 
 def recipe(name: str, device: str, out: Path, quick: bool) -> Iterator[Finding]:
     from coach_pipeline.contract.events import ignore
-    from coach_pipeline.deployment.doctor.rehearsal import Rehearsal
-    from coach_pipeline.execution.context import Placement
+    from coach_pipeline.doctor.rehearsal import Rehearsal
+    from coach_pipeline.training.context import Placement
 
     # With `auto`, an ONNX Runtime without CUDA still checks the export, on the CPU.
     placement = Placement(runner="local", device="auto" if device == "cuda" else "cpu")

@@ -13,8 +13,8 @@ from benchmarks import latency
 from benchmarks.figures import Row, Workplace, read_json, spread
 from benchmarks.runs import Trained, shared, trained
 from coach_pipeline import load_model
+from coach_pipeline.contract.labels import SortedImages
 from coach_pipeline.tasks.intervals import auroc
-from coach_pipeline.vision.labels import SortedImages
 
 TILES = "magnetic-tile-ad"
 _TIMED_IMAGES = 6

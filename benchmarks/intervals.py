@@ -14,10 +14,10 @@ import numpy as np
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
+from coach_pipeline.contract.average_precision import Matches
+from coach_pipeline.contract.labels import Annotation, Sample, Split
 from coach_pipeline.tasks.detection.intervals import difference, resample, scores
 from coach_pipeline.tasks.scores import Estimate
-from coach_pipeline.vision.average_precision import Matches
-from coach_pipeline.vision.labels import Annotation, Sample, Split
 
 Results = list[dict[str, Any]]
 ERRORS = (0.08, 0.1)  # Two detectors: how far each misplaces a box, as a share of its size.

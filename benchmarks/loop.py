@@ -16,10 +16,11 @@ import numpy as np
 import torch
 
 from coach_pipeline import RunContext
-from coach_pipeline.contract import files
 from coach_pipeline.contract.events import ignore
-from coach_pipeline.pipeline.training import make_plan
+from coach_pipeline.datasets.reading import ReadOptions
 from coach_pipeline.recipes.catalogue import find_recipe
+from coach_pipeline.stages.training import make_plan
+from coach_runtime import files
 from coach_trainer.host.lifeline import Lifeline
 from coach_trainer.host.reporter import Reporter
 from coach_trainer.job.session import Session
@@ -32,7 +33,9 @@ WARM_UP_STEPS, MAX_STEPS = 10, 120
 def open_session(model: str, dataset: Path, scratch: Path) -> Session:
     recipe, context = find_recipe(model), RunContext(scratch, runner="local", cache_dir=scratch)
     params = recipe.params_type.of_job({"num_epochs": 1, "moving_average": None})
-    plan = make_plan(recipe, recipe.read_dataset(dataset), context, params, ignore)
+    plan = make_plan(
+        recipe, recipe.task.read_dataset(dataset, ReadOptions()), context, params, ignore
+    )
     plan.dataset.write(scratch / files.DATASET)
     job, emit = plan.job, Reporter((scratch / files.EVENTS).open("w")).emit
     base = Path(str(job.base.folder)) if job.base else None

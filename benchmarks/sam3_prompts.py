@@ -10,9 +10,9 @@ from benchmarks.figures import Row, Workplace, timed
 from benchmarks.sam3_full_size import PROMPTS, save_random_base
 from coach_pipeline import ImagePrompt, Sam3
 from coach_pipeline.home.layout import Home
-from coach_pipeline.pipeline.prelabelling import zero_shot_model
-from coach_pipeline.pipeline.project import Project
-from coach_pipeline.vision.images import Preprocessing, open_image
+from coach_pipeline.stages.prelabelling import zero_shot_model
+from coach_pipeline.stages.project import Project
+from coach_runtime.images.decoding import Preprocessing, open_image
 
 
 def export(folder: Path) -> Path:

@@ -13,12 +13,12 @@ import time
 import dagster as dg
 from dagster._core.definitions.partitions.context import partition_loading_context
 
-from coach_pipeline.automation import attempts
 from coach_pipeline.definitions import defs
 from coach_pipeline.defs.instance import open_instance
 from coach_pipeline.defs.names import PLAIN
 from coach_pipeline.home.layout import Home
 from coach_pipeline.home.settings import HomeSettings
+from coach_pipeline.triggers import attempts
 
 dataset_folders = defs.resolve_sensor_def("dataset_folders")
 

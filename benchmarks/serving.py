@@ -27,7 +27,7 @@ from benchmarks.line import Client, Server, distinct_frame
 from benchmarks.measure import COACH, coach
 from benchmarks.runs import SERVED_SET, shared, trained
 from coach_pipeline import load_model
-from coach_pipeline.registry.versions import Registry
+from coach_pipeline.home.registry import Registry
 
 _CLIENTS, _TURNS = 8, 3
 _SWITCHES, _REQUESTS, _FILES, _KILLS = 20, 20_000, 1000, 10

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from benchmarks.figures import Workplace, read_json
 from benchmarks.measure import coach
-from coach_pipeline.runtime.devices import usable_cores
+from coach_runtime.models.devices import usable_cores
 
 In = TypeVar("In")
 Out = TypeVar("Out")

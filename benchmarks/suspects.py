@@ -13,10 +13,10 @@ from pathlib import Path
 
 import numpy as np
 
+from coach_pipeline.contract.average_precision import Matches, box_iou
+from coach_pipeline.contract.labels import LabelledImages, Split
 from coach_pipeline.tasks.detection.mistakes import ErrorAnalysis
 from coach_pipeline.tasks.detection.suspects import find_suspects
-from coach_pipeline.vision.average_precision import Matches, box_iou
-from coach_pipeline.vision.labels import LabelledImages, Split
 
 SHARE, SEEDS, LIST_FACTOR = 0.05, 50, 3
 Planted = tuple[str, int, tuple[float, ...]]

@@ -9,8 +9,8 @@ from benchmarks.figures import Row, Workplace, read_json
 from benchmarks.measure import coach
 from benchmarks.runs import Trained, shared, trained
 from coach_pipeline import load_model
-from coach_pipeline.drift.measures import spread
 from coach_pipeline.tasks.anomaly.task import ANOMALY
+from coach_runtime.models.drift import spread
 
 SETS = ("visa-fryum", "aliens", "magnetic-tile-ad", "ball-screw-ad")
 _FEW, _MANY = 0.05, 0.25  # The faulty images' share of those that are filed as good.

@@ -10,7 +10,7 @@ from huggingface_hub import hf_hub_download
 
 from benchmarks.figures import read_json
 from coach_pipeline import ImageDataset
-from coach_pipeline.vision.labels import LabelledImages
+from coach_pipeline.contract.labels import LabelledImages
 
 
 def run_script(folder: Path, *arguments: object) -> None:
@@ -30,7 +30,7 @@ def train(
         weights, origin = hf_hub_download("Ultralytics/YOLO11", "yolo11n.pt"), "pretrained"
     except OSError:
         weights, origin = "yolo11n.yaml", "from scratch"
-    labels = ImageDataset.validate(dataset)._labels
+    labels = ImageDataset.validate(dataset).labels
     if not (folder / "found.json").exists():
         _write_dataset(labels, folder)
         run_script(folder, "train", weights, seconds, size)

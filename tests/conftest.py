@@ -10,13 +10,13 @@ from PIL import Image
 
 from coach_pipeline import SetupError
 from coach_pipeline.datasets.index import cache
-from coach_pipeline.deployment.fleet import servers, services
-from coach_pipeline.execution import base_weights, podman
+from coach_pipeline.defs.fleet import servers, services
 from coach_pipeline.home.layout import Home
 from coach_pipeline.recipes.catalogue import find_recipe
-from coach_pipeline.runtime.devices import find_gpus
 from coach_pipeline.tasks.detection.synthetic import write_synthetic_scratches
 from coach_pipeline.tasks.sequences.sudoku import write_sudoku
+from coach_pipeline.training import base_weights, podman
+from coach_runtime.models.devices import find_gpus
 from tests.support.helpers import SHARED_DATA, train
 
 settings.register_profile(

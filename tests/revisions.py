@@ -14,9 +14,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from coach_pipeline.execution import sources
 from coach_pipeline.recipes.base import AnyRecipe
 from coach_pipeline.recipes.catalogue import BUILT_IN
+from coach_pipeline.training import sources
 
 RECORD = Path(__file__).with_suffix(".json")
 ADVICE = """\

@@ -19,8 +19,8 @@ from torch.utils.data import DataLoader
 from transformers import OwlViTForObjectDetection, OwlViTProcessor, get_cosine_schedule_with_warmup
 
 from coach_pipeline import ImageDataset, OwlVit, OwlVitParams
-from coach_pipeline.vision.average_precision import average_precision
-from coach_pipeline.vision.labels import Sample, Split
+from coach_pipeline.contract.average_precision import average_precision
+from coach_pipeline.contract.labels import Sample, Split
 from coach_trainer.detection.boxes import cxcywh_to_xyxy
 from coach_trainer.detection.prompts import unrelated_prompts
 from coach_trainer.detection.refiner import RATE_FACTOR, TRUST_LEVELS, Refiner
@@ -141,7 +141,7 @@ class Views(torch.utils.data.Dataset[tuple[Tensor, Target]]):
 def train(dataset: Path, params: OwlVitParams) -> float:
     """Returns the best epoch's validation AP."""
     torch.manual_seed(params.seed)
-    labels = ImageDataset.validate(dataset)._labels
+    labels = ImageDataset.validate(dataset).labels
     samples, model = labels.splits["train"].samples, Model(params, labels.classes)
     classes = len(labels.classes)
     unrelated = model.encode(unrelated_prompts(labels.classes))

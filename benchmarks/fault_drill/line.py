@@ -20,7 +20,7 @@ from benchmarks.line import Client, Server, distinct_frame, read_parts
 from benchmarks.measure import COACH
 from coach_pipeline import CoachError, load_model
 from coach_pipeline.home.layout import Home
-from coach_pipeline.storage.locks import is_held
+from coach_pipeline.locks import is_held
 from coach_pipeline.tasks.detection.synthetic import write_synthetic_scratches
 
 NAME = "parts"
@@ -34,8 +34,8 @@ for number in itertools.cycle((1, 2)):
 """
 # What a promotion would be without its atomic rename.
 BROKEN_PROMOTION = """
-from coach_pipeline.registry.switches import settle_draft
-from coach_pipeline.registry.versions import Registry
+from coach_pipeline.home.registry import settle_draft
+from coach_pipeline.home.registry import Registry
 def switch(self, number, action, reason=None):
     previous, log = self.current_number(), self.switches()
     self.current.unlink(missing_ok=True)

@@ -14,9 +14,9 @@ import psutil
 
 from benchmarks.deployment import FINISHED, Deployment, wait_until
 from coach_pipeline import ModelError, RunContext, Trm
-from coach_pipeline.execution.context import home_id
-from coach_pipeline.execution.podman import podman
 from coach_pipeline.tasks.sequences.sudoku import write_sudoku
+from coach_pipeline.training.context import home_id
+from coach_pipeline.training.podman import podman
 
 NAME = "sudoku"
 _SETTINGS = """\

@@ -3,10 +3,9 @@
 import os
 import shutil
 from pathlib import Path
-from typing import Any
 
-from coach_pipeline import Params, Parity, Summary, TrainerImage
-from coach_pipeline.contract.hashes import file_sha256
+from coach_pipeline import Model, Params, Recipe, Summary, Task, TrainerImage
+from coach_runtime.storage import file_sha256
 
 DATA = "data.json"
 
@@ -25,30 +24,29 @@ class OneFile:
         return Summary({"bytes": self._path.stat().st_size})
 
 
-class StandIn:
-    name = "stand-in"
-    params_type = Params
-    image = TrainerImage("stand_in_trainer:none", context=Path(__file__).parent / "image")
-    base_model = None
+class StandInModel(Model):
+    def infer(self, request: object, /) -> bool:
+        return (self.folder.path / "model.onnx").read_bytes().endswith(b"tuned")
 
-    def read_dataset(self, folder: Path) -> OneFile:
+
+class StandInTask(Task):
+    name = "stand-in"
+
+    def read_dataset(self, folder: Path, options: object) -> OneFile:
         return OneFile(folder / DATA)
 
-    def check_parity(self, run_dir: Path, manifest: dict[str, Any], device: str) -> Parity:
-        return Parity({}, [])
+    def read_splits(self, path: Path) -> dict[str, list[int]]:
+        return {"valid": [0]}
 
-    def load(self, model_dir: str | os.PathLike[str], *, device: str = "auto") -> bytes:
-        return Path(model_dir, "model.onnx").read_bytes()
+    def predict(self, model: StandInModel, split: list[int]) -> list[bool]:
+        return [model.infer(example) for example in split]
 
-    def predict_validation(self, run_dir: Path, device: str) -> Summary:
-        (run_dir / "predictions.json").write_text("1" if self.load(run_dir) else "0")
-        return Summary()
-
-    def evaluate(self, run_dir: Path) -> Summary:
-        return Summary({"score": float((run_dir / "predictions.json").read_text())})
+    def score(self, split: list[int], predictions: list[bool]) -> Summary:
+        return Summary({"score": float(all(predictions))})
 
 
-STAND_IN = StandIn()
+IMAGE = TrainerImage("stand_in_trainer:none", context=Path(__file__).parent / "image")
+STAND_IN = Recipe("stand-in", StandInTask(), Params, IMAGE, StandInModel)
 
 
 def install(folder: Path) -> None:

@@ -16,13 +16,13 @@ from coach_pipeline.cli import (
     predict,
     prelabel,
     runs,
-    serve,
     sweep,
     synthetic,
     trace,
     train,
     ui,
 )
+from coach_runtime.station import command
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -39,7 +39,7 @@ for _command in (
     sweep.sweep,
     control.control,
     predict.predict,
-    serve.serve,
+    command.serve,
     trace.trace,
     evaluate.evaluate,
     evaluate.report,

@@ -7,7 +7,8 @@ from typing import Any
 
 import click
 
-from coach_pipeline.cli.common import Command, json_option, model_option, print_json, set_option
+from coach_pipeline.cli.common import json_option, model_option, set_option
+from coach_runtime.console import Command, print_json
 
 _MAX_SHOWN = 20  # Of each kind.
 
@@ -30,8 +31,8 @@ def check(
     from coach_pipeline.home.layout import Home
     from coach_pipeline.home.model_choice import choose_model, recommend
     from coach_pipeline.home.settings import merge_params, merge_settings, read_options
-    from coach_pipeline.pipeline.advice import before_training
-    from coach_pipeline.storage.outputs import check_output_folder
+    from coach_pipeline.outputs import check_output_folder
+    from coach_pipeline.stages.project import before_training
     from coach_pipeline.tasks.label_sheets import draw_classes
 
     name = (home := Home()).linked_as(folder)

@@ -5,8 +5,9 @@ from typing import get_args
 
 import click
 
-from coach_pipeline.cli.common import Command, json_option, print_result
+from coach_pipeline.cli.common import json_option
 from coach_pipeline.contract.commands import Action
+from coach_runtime.console import Command, print_result
 
 
 @click.command(cls=Command)
@@ -25,8 +26,8 @@ def control(
     run: str, action: Action, assignments: Sequence[str], wait: float, as_json: bool
 ) -> None:
     """Steer a run while it trains. RUN is its folder or id, or its dataset's name."""
-    from coach_pipeline.execution.control import QUEUED, send
     from coach_pipeline.home.layout import Home
+    from coach_pipeline.training.control import QUEUED, send
 
     if (action == "set") != bool(assignments) or not all("=" in a for a in assignments):
         raise click.UsageError("Give KEY=VALUE pairs to `set`, and to no other action.")

@@ -4,7 +4,8 @@ from dataclasses import asdict
 
 import click
 
-from coach_pipeline.cli.common import Command, json_option, print_json
+from coach_pipeline.cli.common import json_option
+from coach_runtime.console import Command, print_json
 
 _COLOURS = {"ok": "green", "note": "yellow", "error": "red"}
 
@@ -14,13 +15,13 @@ _COLOURS = {"ok": "green", "note": "yellow", "error": "red"}
 @json_option
 def doctor(gpu: bool, as_json: bool) -> None:
     """Say what works on this machine, and how to fix the rest."""
-    from coach_pipeline.deployment.doctor.checks import examine
+    from coach_pipeline.doctor.checks import examine
     from coach_pipeline.home.layout import Home
 
     findings = list(examine(Home()))
     if gpu:
         from coach_pipeline.cli.progress import display
-        from coach_pipeline.deployment.doctor.rehearsal import check_gpu
+        from coach_pipeline.doctor.rehearsal import check_gpu
         from coach_pipeline.home.settings import merge_settings
 
         with display() as show:

@@ -8,12 +8,14 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from coach_pipeline.cli import common
-from coach_pipeline.cli.common import Command, json_option, print_result, say
-from coach_pipeline.contract.errors import InputError, ModelError
+from coach_pipeline.cli.common import json_option
+from coach_runtime import console
+from coach_runtime.console import Command, print_result, say
+from coach_runtime.errors import InputError, ModelError
 
 if TYPE_CHECKING:
-    from coach_pipeline.runtime.image_model import ImageModel
-    from coach_pipeline.verdicts.profile import Profile
+    from coach_runtime.models.image_model import ImageModel
+    from coach_runtime.verdicts.profile import Profile
 
 _SHOWN = 10
 
@@ -23,7 +25,7 @@ _SHOWN = 10
 @click.argument("paths", metavar="IMAGES...", nargs=-1, required=True, type=Path)
 @click.option("--reference", type=Path, metavar="DIR", help="Default: the model's training images.")
 @click.option("--draw", type=Path, metavar="DIR", help="Save a sheet of the most unlike images.")
-@common.device_option
+@console.device_option
 @json_option
 def drift(
     model_dir: Path,
@@ -38,12 +40,11 @@ def drift(
     MODEL_DIR is a model's folder, or a dataset's name for its current model.
     """
     from coach_pipeline.cli.progress import display
-    from coach_pipeline.drift.detector import DriftDetector
-    from coach_pipeline.drift.measures import measure_all
-    from coach_pipeline.runtime.image_model import ImageModel
     from coach_pipeline.tasks.base import PredictRequest
     from coach_pipeline.tasks.drawings import save_sheet
     from coach_pipeline.tasks.inputs import Inputs
+    from coach_runtime.models.drift import DriftDetector, measure_all
+    from coach_runtime.models.image_model import ImageModel
 
     recipe, model = common.open_model(model_dir, device)
     if not isinstance(model, ImageModel):
@@ -53,7 +54,7 @@ def drift(
         inputs = Inputs(PredictRequest(paths, "jsonl", draw=draw, emit=show))
         detector = DriftDetector(model, _profile(model, reference))
         for one, result in inputs.with_results(
-            lambda all_: measure_all(model, (partial(one.open, model._reader) for one in all_))
+            lambda all_: measure_all(model, (partial(one.open, model.reader) for one in all_))
         ):
             if isinstance(result, InputError):
                 errors.append(str(result))
@@ -68,7 +69,7 @@ def drift(
     ]
     stills = [one["file"] for one in unlike if "frame" not in one]
     if draw and stills:
-        save_sheet(map(model._reader.open, stills), draw / "most_unlike.jpg")
+        save_sheet(map(model.reader.open, stills), draw / "most_unlike.jpg")
     lines = [f"{'Drift. ' * bool(found.changes)}{found.message}", ""]
     lines += ["The most unlike, where over 1 is unlike anything seen:"] * bool(unlike)
     lines += [f"{one['novelty']:6.2f}  {one['file']}" for one in unlike]
@@ -82,11 +83,10 @@ def drift(
 
 def _profile(model: "ImageModel", reference: Path | None) -> "Profile":
     from coach_pipeline.datasets.index.listing import find_images
-    from coach_pipeline.drift.measures import make_profile
-    from coach_pipeline.drift.reference import find_profile
+    from coach_runtime.models.drift import find_profile, make_profile
 
     if not reference:
         return find_profile(model)
-    openers = [partial(model._reader.open, path) for path in find_images([reference])]
+    openers = [partial(model.reader.open, path) for path in find_images([reference])]
     held_out = openers[2::3]
     return make_profile(model, [one for one in openers if one not in held_out], held_out)

@@ -9,8 +9,10 @@ from pathlib import Path
 import click
 
 from coach_pipeline.cli import common
-from coach_pipeline.cli.common import Command, json_option, print_result, set_option
-from coach_pipeline.contract.errors import InputError, ModelError
+from coach_pipeline.cli.common import json_option, set_option
+from coach_runtime import console
+from coach_runtime.console import Command, print_result
+from coach_runtime.errors import InputError, ModelError
 
 
 @click.command(cls=Command)
@@ -22,7 +24,7 @@ from coach_pipeline.contract.errors import InputError, ModelError
     help="Default: valid, or else test, or else all of a dataset that has no splits.",
 )
 @click.option("--out", type=Path, metavar="FILE", help="Write the HTML report there too.")
-@common.device_option
+@console.device_option
 @set_option
 @json_option
 def evaluate(
@@ -38,12 +40,12 @@ def evaluate(
     from coach_pipeline.cli.overrides import dataset_and_layers
     from coach_pipeline.cli.progress import display
     from coach_pipeline.cli.tables import scores_text
-    from coach_pipeline.contract.atomic import write_text
     from coach_pipeline.contract.params import Params
+    from coach_pipeline.home.goals import carried_layer
     from coach_pipeline.home.settings import merge_params, merge_settings, read_options
-    from coach_pipeline.pipeline.evaluation import evaluate_on
-    from coach_pipeline.pipeline.goals import carried_layer
-    from coach_pipeline.storage.outputs import check_output_file
+    from coach_pipeline.outputs import check_output_file
+    from coach_pipeline.stages.evaluation import evaluate_on
+    from coach_runtime.storage import write_text
 
     if out and folder.resolve() in out.resolve().parents:
         raise InputError(f"{out} is inside the dataset, which coach never changes. Choose another.")
@@ -52,7 +54,7 @@ def evaluate(
     folder, layers = dataset_and_layers(folder, assignments)
     merge_params(layers[-1:], recipe.params_type)  # The files' may be another model's.
     *stored, given = layers
-    carried = carried_layer(model.sessions.folder.manifest, stored, given)
+    carried = carried_layer(model.folder.manifest, stored, given)
     settings = merge_settings([*stored, carried, given])
     with display() as show, common.gpu_reserved(device, "coach evaluate", show):
         reading = replace(read_options(settings, Params(), show), is_for_training=False)
@@ -73,8 +75,8 @@ def report(run: str, as_json: bool) -> None:
     """Open a run's report in the browser. RUN is its folder or id, or its dataset's name."""
     import webbrowser
 
-    from coach_pipeline.contract import files
     from coach_pipeline.home.layout import Home
+    from coach_runtime import files
 
     if not (path := Home().find_run(run).folder / files.REPORT).is_file():
         raise ModelError(f"{path.parent} has no report yet. Materialise its evaluation.")

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import click
 
-from coach_pipeline.cli.common import Command, say, stop_on_signals
 from coach_pipeline.cli.ui import port_option, require_free
+from coach_runtime.console import Command, say, stop_on_signals
 
 
 @click.command(cls=Command)
@@ -27,14 +27,14 @@ from coach_pipeline.cli.ui import port_option, require_free
 @click.option("--name", help="As the UI shows it. Default: the queue's.")
 def worker(wanted: Sequence[str], gpus: Sequence[int], slots: int | None, name: str | None) -> None:
     """Take the fleet's steps on this machine. Each gets a GPU of its own."""
-    from coach_pipeline.deployment.fleet.joining import join
+    from coach_pipeline.defs.fleet.joining import join
     from coach_pipeline.home.layout import Home
 
     name = f"{name or '-'.join(wanted)}@{socket.gethostname()}"
     services, places = join(Home(), name, wanted, gpus, slots)
 
     from coach_pipeline.definitions import defs
-    from coach_pipeline.deployment.fleet.worker import work
+    from coach_pipeline.defs.fleet.worker import work
 
     defs.get_repository_def()  # Once, here, and not in each step's process.
     used = [str(place.gpu) for place in places if place.gpu is not None]
@@ -49,13 +49,13 @@ def worker(wanted: Sequence[str], gpus: Sequence[int], slots: int | None, name: 
 def fleet(port: int, workers: int) -> None:
     """Start PostgreSQL, Redis, the UI and workers on this machine, on loopback."""
     from coach_pipeline.cli.progress import display
-    from coach_pipeline.deployment.fleet.joining import slot_gpus
-    from coach_pipeline.deployment.fleet.local import run_fleet
-    from coach_pipeline.deployment.fleet.services import require_extra
-    from coach_pipeline.execution import images, runners
+    from coach_pipeline.defs.fleet.joining import slot_gpus
+    from coach_pipeline.defs.fleet.local import run_fleet
+    from coach_pipeline.defs.fleet.services import require_extra
     from coach_pipeline.home.layout import Home
     from coach_pipeline.home.settings import merge_settings
-    from coach_pipeline.runtime.devices import choose_device
+    from coach_pipeline.training import images, runners
+    from coach_runtime.models.devices import choose_device
 
     home = Home()
     require_extra()

@@ -4,12 +4,13 @@ from typing import TYPE_CHECKING
 
 import click
 
-from coach_pipeline.cli.common import Command, json_option, print_result
-from coach_pipeline.contract.errors import SettingsError
+from coach_pipeline.cli.common import json_option
+from coach_runtime.console import Command, print_result
+from coach_runtime.errors import SettingsError
 
 if TYPE_CHECKING:
-    from coach_pipeline.execution.images import Image
     from coach_pipeline.recipes.base import AnyRecipe
+    from coach_pipeline.training.images import Image
 
 model_argument = click.argument("model", required=False)
 variant_option = click.option(
@@ -32,8 +33,8 @@ def _base_model(recipe: "AnyRecipe") -> str:
 
 def _current_image(model: str | None, variant: str | None, bake: bool) -> "Image":
     from coach_pipeline.cli.progress import display
-    from coach_pipeline.execution import base_weights, images
-    from coach_pipeline.runtime.devices import choose_device
+    from coach_pipeline.training import base_weights, images
+    from coach_runtime.models.devices import choose_device
 
     recipe = _recipe(model)
     with display() as show:
@@ -47,7 +48,7 @@ def _current_image(model: str | None, variant: str | None, bake: bool) -> "Image
 @json_option
 def fetch_base(model: str | None, as_json: bool) -> None:
     """Download a model's base weights, with your Hugging Face token if you have one."""
-    from coach_pipeline.execution.base_weights import fetch
+    from coach_pipeline.training.base_weights import fetch
 
     folder = fetch(_base_model(_recipe(model)))
     print_result({"folder": folder}, folder, as_json)
@@ -89,7 +90,7 @@ def digest(model: str | None, variant: str | None, bake: bool, as_json: bool) ->
 def push(model: str, destination: str, variant: str | None, bake: bool, as_json: bool) -> None:
     """Push the image, and print the value for `image:` in coach.yaml that pins it."""
     from coach_pipeline.cli.progress import display
-    from coach_pipeline.execution import images
+    from coach_pipeline.training import images
 
     built = _current_image(model, variant, bake)
     with display() as show:

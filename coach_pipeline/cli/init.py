@@ -5,7 +5,8 @@ from pathlib import Path
 
 import click
 
-from coach_pipeline.cli.common import Command, json_option, print_result, say
+from coach_pipeline.cli.common import json_option
+from coach_runtime.console import Command, print_result, say
 
 
 @click.command(cls=Command)
@@ -14,12 +15,12 @@ from coach_pipeline.cli.common import Command, json_option, print_result, say
 @json_option
 def init(folder: Path | None, model: str | None, as_json: bool) -> None:
     """Make a home in DIR, or else at COACH_HOME or ./coach_home. Files that are there stay."""
-    from coach_pipeline.contract.atomic import write_text
-    from coach_pipeline.deployment.fleet.membership import announce, is_announced
-    from coach_pipeline.deployment.fleet.services import reach_services
+    from coach_pipeline.defs.fleet.membership import announce, is_announced
+    from coach_pipeline.defs.fleet.services import reach_services
     from coach_pipeline.home.layout import Home
     from coach_pipeline.home.settings import WORKSPACE, merge_settings
-    from coach_pipeline.storage.locations import home_folder
+    from coach_runtime.locations import home_folder
+    from coach_runtime.storage import write_text
 
     home = Home(folder.expanduser().absolute()) if folder else Home()
     services = reach_services(home)

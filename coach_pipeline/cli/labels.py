@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING
 
 import click
 
-from coach_pipeline.cli.common import Command, json_option, print_result, say, stop_on_signals
-from coach_pipeline.contract.errors import InputError
+from coach_pipeline.cli.common import json_option
+from coach_runtime.console import Command, print_result, say, stop_on_signals
+from coach_runtime.errors import InputError
 
 if TYPE_CHECKING:
-    from coach_pipeline.labelling.verdicts import MarkReview, MarkStatus
-    from coach_pipeline.serving.marks import Mark
+    from coach_pipeline.labelling.marks import MarkReview, MarkStatus
+    from coach_runtime.station.marks import Mark
 
 
 @click.command(cls=Command)
@@ -31,8 +32,8 @@ def review(name: str, paths: Sequence[Path], count: int, out: Path | None, as_js
     from coach_pipeline.cli.progress import display
     from coach_pipeline.home.layout import Home
     from coach_pipeline.labelling.batches import make_batch
-    from coach_pipeline.labelling.verdicts import adopt_marks
-    from coach_pipeline.pipeline.project import Project
+    from coach_pipeline.labelling.marks import adopt_marks
+    from coach_pipeline.stages.project import Project
 
     home = Home()
     project = Project(home, name := home.find_name(name), {})
@@ -67,7 +68,7 @@ def add(name: str, export: Path, new_classes: Sequence[str], as_json: bool) -> N
     from coach_pipeline.cli.progress import display
     from coach_pipeline.home.layout import Home
     from coach_pipeline.labelling.importing import add_export
-    from coach_pipeline.pipeline.project import Project
+    from coach_pipeline.stages.project import Project
 
     home = Home()
     project = Project(home, name := home.find_name(name), {})
@@ -90,7 +91,7 @@ def list_sets(name: str | None, as_json: bool) -> None:
     """List the sets of corrections, of every dataset or of NAME."""
     from coach_pipeline.cli.tables import table
     from coach_pipeline.home.layout import Home
-    from coach_pipeline.labelling.verdicts import added_by
+    from coach_pipeline.labelling.marks import added_by
 
     home = Home()
     stores = sorted(home.folder.glob("labels/[!.]*/"))
@@ -137,7 +138,7 @@ def list_marks(name: str | None, with_decided: bool, as_json: bool) -> None:
     """List the operators' marks that wait for a decision, of every dataset or of NAME."""
     from coach_pipeline.cli.tables import table
     from coach_pipeline.home.layout import Home
-    from coach_pipeline.labelling.verdicts import MarkReview
+    from coach_pipeline.labelling.marks import MarkReview
 
     home = Home()
     rows = []
@@ -176,7 +177,7 @@ def _mark_row(dataset: str, status: "MarkStatus", class_name: str | None) -> dic
 def accept(name: str, ids: Sequence[str], is_all: bool, as_json: bool) -> None:
     """Accept operators' marks, as one set of corrections."""
     from coach_pipeline.home.layout import Home
-    from coach_pipeline.labelling.verdicts import MarkReview
+    from coach_pipeline.labelling.marks import MarkReview
 
     _require_a_choice(ids, is_all)
     home = Home()
@@ -205,7 +206,7 @@ def accept(name: str, ids: Sequence[str], is_all: bool, as_json: bool) -> None:
 def reject(name: str, ids: Sequence[str], is_all: bool, as_json: bool) -> None:
     """Reject operators' marks, so that they never become labels."""
     from coach_pipeline.home.layout import Home
-    from coach_pipeline.labelling.verdicts import MarkReview
+    from coach_pipeline.labelling.marks import MarkReview
 
     _require_a_choice(ids, is_all)
     home = Home()

@@ -5,8 +5,9 @@ from typing import TYPE_CHECKING
 
 import click
 
-from coach_pipeline.cli.common import Command, json_option, print_result, say, stop_on_signals
-from coach_pipeline.contract.errors import SettingsError
+from coach_pipeline.cli.common import json_option
+from coach_runtime.console import Command, print_result, say, stop_on_signals
+from coach_runtime.errors import SettingsError
 
 if TYPE_CHECKING:
     from coach_pipeline.home.layout import Home
@@ -27,8 +28,8 @@ def models() -> None:
 def list_versions(name: str | None, as_json: bool) -> None:
     """List the promoted versions, of every dataset or of NAME."""
     from coach_pipeline.cli.tables import table
+    from coach_pipeline.home.history import describe_versions
     from coach_pipeline.home.layout import Home
-    from coach_pipeline.pipeline.history import describe_versions
 
     home = Home()
     names = [name] if name else sorted(path.name for path in home.folder.glob("models/[!.]*/"))
@@ -52,12 +53,12 @@ def list_versions(name: str | None, as_json: bool) -> None:
 @json_option
 def promote(name: str, which: str | None, force: bool, reason: str | None, as_json: bool) -> None:
     """Promote a run of NAME (by default the last) if it passes the gate, or a stored version."""
-    from coach_pipeline.automation.webhook import announce
     from coach_pipeline.cli.progress import display
     from coach_pipeline.cli.tables import table
     from coach_pipeline.home.layout import Home
-    from coach_pipeline.pipeline import promotion
-    from coach_pipeline.pipeline.project import Project
+    from coach_pipeline.stages import promotion
+    from coach_pipeline.stages.project import Project
+    from coach_pipeline.stages.promotion import announce
 
     home = Home()
     if which and (digits := which.removeprefix("v")).isdecimal() and len(digits) < 10:
@@ -114,10 +115,10 @@ def threshold(
     name: str, value: float, class_name: str | None, reason: str | None, as_json: bool
 ) -> None:
     """Pin the threshold of NAME's current model to VALUE, as a new version that goes live."""
+    from coach_pipeline.home.goals import carried_layer
     from coach_pipeline.home.layout import Home
     from coach_pipeline.home.settings import Layer, merge_settings
-    from coach_pipeline.pipeline.goals import carried_layer
-    from coach_pipeline.pipeline.pinning import pin_threshold
+    from coach_pipeline.stages.pinning import pin_threshold
 
     home = Home()
     registry = home.registry(name)
@@ -143,8 +144,8 @@ def export(
     name: str, number: int | None, out: Path | None, precision: str | None, as_json: bool
 ) -> None:
     """Write one folder with all that the production line needs to run NAME's model."""
+    from coach_pipeline.home.exported_folder import export_version
     from coach_pipeline.home.layout import Home
-    from coach_pipeline.registry.export import export_version
 
     registry = Home().registry(name)
     if number is None and (number := registry.current_number()) is None:
@@ -157,7 +158,7 @@ def export(
 
 
 def _switched(home: "Home", name: str, version: int, as_json: bool) -> None:
-    from coach_pipeline.automation.webhook import notify
+    from coach_pipeline.home.webhook import notify
 
     message = f"Version {version} of {name} is now current."
     print_result({"ok": True, "version": version, "message": message}, message, as_json)

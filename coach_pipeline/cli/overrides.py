@@ -7,11 +7,11 @@ from typing import Any
 
 import click
 
-from coach_pipeline.cli.common import say
 from coach_pipeline.datasets.index.archives import is_archive, unpack
 from coach_pipeline.home.layout import Home
 from coach_pipeline.home.settings import Layer, Settings, merge_params
-from coach_pipeline.pipeline.project import Project
+from coach_pipeline.stages.project import Project
+from coach_runtime.console import say
 
 _LISTS = ("ignore", "good_classes", "unrelated_prompts", "allow")
 

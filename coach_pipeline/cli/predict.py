@@ -9,8 +9,10 @@ from typing import TextIO, cast
 import click
 
 from coach_pipeline.cli import common
-from coach_pipeline.cli.common import Command, json_option, print_json, say
-from coach_pipeline.contract.errors import InputError
+from coach_pipeline.cli.common import json_option
+from coach_runtime import console
+from coach_runtime.console import Command, print_json, say
+from coach_runtime.errors import InputError
 
 
 @click.command(cls=Command)
@@ -66,7 +68,7 @@ def predict(
     A trm model takes JSON Lines files instead, and writes JSON Lines.
     """
     from coach_pipeline.cli.progress import display
-    from coach_pipeline.storage.outputs import check_output_file
+    from coach_pipeline.outputs import check_output_file
     from coach_pipeline.tasks.base import PredictRequest
 
     target = out and check_output_file(out, paths)
@@ -75,7 +77,7 @@ def predict(
     format_ = format_ or (suffix if suffix in formats else formats[0])
     if format_ == "verdicts" and format_ not in formats:
         raise InputError(f"{recipe.name} gives no verdicts. Use --format {formats[0]}.")
-    common.stop_on_signals()
+    console.stop_on_signals()
     with (
         display() as show,
         common.gpu_reserved(device, "coach predict", show),
@@ -114,7 +116,7 @@ class _Lines:
 @contextmanager
 def _output(out: Path | None, has_lines: bool) -> Iterator[TextIO]:
     """Lines stay if the command is interrupted. One JSON document appears whole or not at all."""
-    from coach_pipeline.contract.atomic import atomically
+    from coach_runtime.storage import atomically
 
     if not out:
         yield sys.stdout

@@ -5,8 +5,9 @@ from pathlib import Path
 
 import click
 
-from coach_pipeline.cli.common import Command, json_option, model_option, print_result, say
-from coach_pipeline.contract.errors import InputError
+from coach_pipeline.cli.common import json_option, model_option
+from coach_runtime.console import Command, print_result, say
+from coach_runtime.errors import InputError
 
 
 @click.command(cls=Command)
@@ -32,8 +33,8 @@ def prelabel(
     """
     from coach_pipeline.cli.progress import display
     from coach_pipeline.home.layout import Home
-    from coach_pipeline.pipeline import prelabelling
-    from coach_pipeline.pipeline.project import Project
+    from coach_pipeline.stages import prelabelling
+    from coach_pipeline.stages.project import Project
 
     home = Home()
     say(home.create())

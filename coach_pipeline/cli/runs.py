@@ -8,7 +8,8 @@ from typing import Any
 
 import click
 
-from coach_pipeline.cli.common import Command, json_option, print_result
+from coach_pipeline.cli.common import json_option
+from coach_runtime.console import Command, print_result
 
 _MAX_SHOWN = 20
 
@@ -24,8 +25,8 @@ def runs() -> None:
 def list_runs(name: str | None, as_json: bool) -> None:
     """List the runs, of every dataset or of NAME, the oldest first."""
     from coach_pipeline.cli.tables import overall, table
+    from coach_pipeline.home.history import describe_run
     from coach_pipeline.home.layout import Home
-    from coach_pipeline.pipeline.history import describe_run
 
     found = [describe_run(run) for run in Home().all_runs(name)]
     columns = ("dataset", "run", "model", "status", "seconds")
@@ -39,8 +40,8 @@ def list_runs(name: str | None, as_json: bool) -> None:
 def show(run: str, as_json: bool) -> None:
     """Show how a run ended, its scores and how it was made."""
     from coach_pipeline.cli.tables import scores_text
+    from coach_pipeline.home.history import describe_run
     from coach_pipeline.home.layout import Home
-    from coach_pipeline.pipeline.history import describe_run
 
     found = describe_run(Home().find_run(run))
     facts = {k: v for k, v in found.items() if v is not None and k not in ("metrics", "params")}
@@ -55,9 +56,8 @@ def show(run: str, as_json: bool) -> None:
 def compare(chosen: Sequence[str], as_json: bool) -> None:
     """Set runs' scores side by side, with all that differs between them."""
     from coach_pipeline.cli.tables import table
+    from coach_pipeline.home.history import data_changes, describe_run
     from coach_pipeline.home.layout import Home
-    from coach_pipeline.pipeline.data_changes import data_changes
-    from coach_pipeline.pipeline.history import describe_run
 
     if len(chosen) < 2:
         raise click.UsageError("Give two runs or more.")
@@ -133,7 +133,7 @@ def _side_by_side(columns: Sequence[dict[str, Any]]) -> dict[str, list[Any]]:
 @json_option
 def clean(keep: int, cache: bool, dry_run: bool, as_json: bool) -> None:
     """Free space. Promoted versions, the current model's run and runs under way always stay."""
-    from coach_pipeline.automation import cleaning
+    from coach_pipeline.home import cleaning
     from coach_pipeline.home.layout import Home
 
     home = Home()

@@ -8,20 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from coach_pipeline.cli.common import (
-    Command,
-    json_option,
-    model_option,
-    print_result,
-    say,
-    set_option,
-    stop_on_signals,
-)
-from coach_pipeline.contract.errors import SettingsError
+from coach_pipeline.cli.common import json_option, model_option, set_option
+from coach_runtime.console import Command, print_result, say, stop_on_signals
+from coach_runtime.errors import SettingsError
 
 if TYPE_CHECKING:
-    from coach_pipeline.automation.sweeps.search import Trial
-    from coach_pipeline.deployment.fleet.services import Services
+    from coach_pipeline.defs.fleet.services import Services
+    from coach_pipeline.stages.sweeps import Trial
 
 
 @click.command(cls=Command)
@@ -57,13 +50,12 @@ def sweep(
     DATASET is a folder, or the name of one in the home.
     """
     began = time.monotonic()
-    from coach_pipeline.automation.sweeps.ranges import default_ranges, parse_ranges
-    from coach_pipeline.automation.sweeps.search import Search
     from coach_pipeline.cli.progress import display
     from coach_pipeline.cli.tables import table
     from coach_pipeline.cli.train import describe_result, exit_if_refused, prepare
     from coach_pipeline.contract.params import Params
     from coach_pipeline.home.layout import Home
+    from coach_pipeline.stages.sweeps import Search, default_ranges, parse_ranges
 
     if not folder.exists() and str(folder) in Home().dataset_names():
         folder = Home().source(str(folder))
@@ -105,8 +97,8 @@ def _at_once(services: "Services | None", jobs: int | None) -> int:
         if jobs not in (None, 1):
             raise SettingsError("--jobs needs a fleet. Leave it out, or start `coach fleet`.")
         return 1
-    from coach_pipeline.deployment.fleet.broker import count_slots
-    from coach_pipeline.deployment.fleet.queues import GPU
+    from coach_pipeline.defs.fleet.broker import count_slots
+    from coach_pipeline.defs.fleet.queues import GPU
 
     return jobs or count_slots(services)[GPU] or 1
 

@@ -5,8 +5,9 @@ from pathlib import Path
 
 import click
 
-from coach_pipeline.cli.common import Command, json_option, print_result
-from coach_pipeline.contract.errors import InputError
+from coach_pipeline.cli.common import json_option
+from coach_runtime.console import Command, print_result
+from coach_runtime.errors import InputError
 
 _COUNT = click.IntRange(1, 500_000)
 

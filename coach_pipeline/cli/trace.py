@@ -7,7 +7,8 @@ from typing import Any
 
 import click
 
-from coach_pipeline.cli.common import Command, json_option, print_result
+from coach_pipeline.cli.common import json_option
+from coach_runtime.console import Command, print_result
 
 
 @click.command(cls=Command)
@@ -18,8 +19,8 @@ from coach_pipeline.cli.common import Command, json_option, print_result
 @json_option
 def trace(part: str, logs: Sequence[Path], as_json: bool) -> None:
     """Say which model judged a part, from which data and settings, and who put it live."""
+    from coach_pipeline.home import tracing
     from coach_pipeline.home.layout import Home
-    from coach_pipeline.pipeline import tracing
 
     found = tracing.trace(Home(), part, logs)
     blocks = (

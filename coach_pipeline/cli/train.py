@@ -8,22 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from coach_pipeline.cli.common import (
-    NOT_PASSED,
-    Command,
-    json_option,
-    model_option,
-    print_result,
-    say,
-    set_option,
-    stop_on_signals,
-)
-from coach_pipeline.contract.errors import SettingsError
+from coach_pipeline.cli.common import NOT_PASSED, json_option, model_option, set_option
+from coach_runtime.console import Command, print_result, say, stop_on_signals
+from coach_runtime.errors import SettingsError
 
 if TYPE_CHECKING:
-    from coach_pipeline.deployment.fleet.services import Services
-    from coach_pipeline.execution.run_folder import Run
-    from coach_pipeline.pipeline.project import Project
+    from coach_pipeline.defs.fleet.services import Services
+    from coach_pipeline.stages.project import Project
+    from coach_pipeline.training.run_folder import Run
 
 
 @click.command(cls=Command)
@@ -66,10 +58,10 @@ def _train(folder: Path, model: str | None, assignments: Sequence[str], as_json:
     began = time.monotonic()
     project, overrides, _ = prepare(folder, model, assignments)
 
-    from coach_pipeline.automation.size_limit import keep_within_limit
     from coach_pipeline.cli.progress import display
     from coach_pipeline.defs.instance import open_instance
     from coach_pipeline.defs.launch import Launch
+    from coach_pipeline.home.cleaning import keep_within_limit
 
     stop_on_signals()
     with open_instance(project.home) as instance, display() as show:
@@ -90,9 +82,9 @@ def prepare(
 ) -> tuple["Project", dict[str, Any], "Services | None"]:
     """Finds the quick mistakes, before Dagster is loaded."""
     from coach_pipeline.cli.overrides import check_overrides, parse_assignments
-    from coach_pipeline.deployment.fleet.services import reach_services
+    from coach_pipeline.defs.fleet.services import reach_services
     from coach_pipeline.home.layout import Home
-    from coach_pipeline.pipeline.project import Project
+    from coach_pipeline.stages.project import Project
 
     given = parse_assignments([*assignments, *([f"model={model}"] if model else [])])
     home = Home()
@@ -105,11 +97,11 @@ def prepare(
 
 def describe_result(project: "Project", run: "Run", began: float) -> tuple[dict[str, Any], str]:
     from coach_pipeline.cli.tables import scores_text
-    from coach_pipeline.contract import files
     from coach_pipeline.defs.assets import PROMOTE_IS_OFF
-    from coach_pipeline.pipeline.history import run_status
-    from coach_pipeline.registry.gate import Decision
+    from coach_pipeline.home.gate import Decision
+    from coach_pipeline.home.history import run_status
     from coach_pipeline.tasks.verdicts import rates_in
+    from coach_runtime import files
 
     metrics, seconds = run.metrics(), round(time.monotonic() - began, 1)
     status, reason, reasons = None, None, [PROMOTE_IS_OFF]

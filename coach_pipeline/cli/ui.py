@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 
 import click
 
-from coach_pipeline.cli.common import Command, say, stop_on_signals
-from coach_pipeline.contract.errors import SetupError
-from coach_pipeline.storage.locks import holding, is_held
+from coach_pipeline.locks import holding, is_held
+from coach_runtime.console import Command, say, stop_on_signals
+from coach_runtime.errors import SetupError
 
 if TYPE_CHECKING:
     from coach_pipeline.home.layout import Home
@@ -21,8 +21,8 @@ port_option = click.option("--port", type=click.IntRange(1, 65535), default=3000
 @click.option("--host", default="127.0.0.1", show_default=True, help="The UI has no log-in.")
 def ui(port: int, host: str) -> None:
     """Start Dagster's UI and daemon, which train whatever is dropped into the home's datasets/."""
-    from coach_pipeline.deployment.fleet.membership import announce
-    from coach_pipeline.deployment.fleet.services import reach_services, serving
+    from coach_pipeline.defs.fleet.membership import announce
+    from coach_pipeline.defs.fleet.services import reach_services, serving
     from coach_pipeline.home.layout import Home
 
     home = Home()

@@ -1,1 +1,1 @@
-"""What the host and the trainer share. It is copied into the image, so it stays small."""
+"""The files and events that the host and the trainer exchange. It is copied into the image."""

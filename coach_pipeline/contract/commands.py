@@ -5,8 +5,8 @@ from typing import Literal
 
 from pydantic import BaseModel, Field, FiniteFloat
 
-from coach_pipeline.contract.errors import SettingsError, unknown_name
 from coach_pipeline.contract.params import LiveRanges
+from coach_runtime.errors import SettingsError, unknown_name
 
 Action = Literal["pause", "resume", "stop", "checkpoint", "recapture", "set"]
 

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from pydantic import BaseModel
 
-from coach_pipeline.contract.stored import Stored
+from coach_runtime.stored import Stored
 
 _MAX_MISTAKES = 0.1  # If more of the good parts look faulty, the fault is the model's.
 MIN_SCORES = 15  # Fewer do not show what is usual.

@@ -4,9 +4,9 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field, model_validator
 
-from coach_pipeline.contract import files
 from coach_pipeline.contract.params import without_loop_params
-from coach_pipeline.contract.stored import Stored
+from coach_runtime import files
+from coach_runtime.stored import Stored
 
 CACHE_GB = 20.0
 

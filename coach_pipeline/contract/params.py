@@ -13,7 +13,7 @@ from pydantic import (
     model_validator,
 )
 
-from coach_pipeline.contract.errors import SettingsError, unknown_name
+from coach_runtime.errors import SettingsError, unknown_name
 
 LiveRanges = Mapping[str, tuple[float, float]]
 

@@ -6,7 +6,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from coach_pipeline.contract.stored import Stored
+from coach_runtime.stored import Stored
 
 Outputs = Mapping[str, NDArray[Any]]
 IMAGES = 4  # The first of the validation split.

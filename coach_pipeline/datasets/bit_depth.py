@@ -5,7 +5,7 @@ from statistics import median_low
 
 from coach_pipeline.datasets.index.image_facts import ImageFacts
 from coach_pipeline.datasets.index.tree import Tree
-from coach_pipeline.vision.deep_images import FULL_DEPTH
+from coach_runtime.images.deep_images import FULL_DEPTH
 
 _CAMERA_DEPTHS = (8, 10, 12, 14, FULL_DEPTH)
 _BLACK_BITS = 4  # An image whose brightest value lacks so many bits comes out under 16 of 255.

@@ -7,7 +7,7 @@ from typing import Any
 from coach_pipeline.datasets.formats.parts import Category, Part
 from coach_pipeline.datasets.index.tree import Tree
 from coach_pipeline.datasets.options import DatasetOptions
-from coach_pipeline.vision.detections import Id
+from coach_runtime.images.detections import Id
 
 # The classes of earlier versions, in the current one's order. A classifier's have no ids.
 KnownIds = Mapping[str, Id | None]

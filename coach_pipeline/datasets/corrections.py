@@ -8,13 +8,12 @@ from typing import Self
 
 from pydantic import BaseModel, Field
 
-from coach_pipeline.contract.atomic import PARTIAL_SUFFIX, atomically, flush, remove
-from coach_pipeline.contract.errors import DamagedFile, InputError
-from coach_pipeline.contract.hashes import json_sha256
-from coach_pipeline.contract.stored import Stored
-from coach_pipeline.storage.accounts import user_name
-from coach_pipeline.storage.locks import holding
-from coach_pipeline.vision.labels import Sample
+from coach_pipeline.accounts import user_name
+from coach_pipeline.contract.labels import Sample
+from coach_pipeline.locks import holding
+from coach_runtime.errors import DamagedFile, InputError
+from coach_runtime.storage import PARTIAL_SUFFIX, atomically, flush, json_sha256, remove
+from coach_runtime.stored import Stored
 
 
 class Action(BaseModel):

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from coach_pipeline.datasets.formats.parts import Part, labelled_files
 from coach_pipeline.datasets.index.image_facts import ImageFacts
 from coach_pipeline.datasets.index.listing import is_other_picture
-from coach_pipeline.datasets.index.split_names import split_of_folder
+from coach_pipeline.datasets.index.names import split_of_folder
 from coach_pipeline.datasets.index.tree import (
     Tree,
     folded,
@@ -17,7 +17,7 @@ from coach_pipeline.datasets.index.tree import (
     stem_of,
     suffix_of,
 )
-from coach_pipeline.vision.images import UNREAD_SUFFIXES
+from coach_runtime.images.decoding import UNREAD_SUFFIXES
 
 _OBJECTS = re.compile(rb'(?m)([\s,][-\d.,e]+){4}|<object|"(shapes|bbox|points|objects|regions)"')
 

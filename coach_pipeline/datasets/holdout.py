@@ -5,10 +5,10 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
+from coach_pipeline.contract.labels import Sample
 from coach_pipeline.datasets.checks.leaks import source_of
 from coach_pipeline.datasets.checks.similarity import PerceptualHashes, find_near_duplicates
 from coach_pipeline.datasets.options import DatasetOptions
-from coach_pipeline.vision.labels import Sample
 
 _MAX_GROUP = 0.25  # Of the dataset.
 

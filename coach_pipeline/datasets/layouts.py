@@ -9,9 +9,13 @@ from typing import Literal
 from coach_pipeline.datasets.checks.problems import Problems
 from coach_pipeline.datasets.formats.detect import find_format
 from coach_pipeline.datasets.formats.mask_files import find_masks
-from coach_pipeline.datasets.index.folder_names import IMAGE_FOLDERS, class_folders, is_good_name
 from coach_pipeline.datasets.index.listing import list_files
-from coach_pipeline.datasets.index.split_names import split_of_folder
+from coach_pipeline.datasets.index.names import (
+    IMAGE_FOLDERS,
+    class_folders,
+    is_good_name,
+    split_of_folder,
+)
 from coach_pipeline.datasets.index.tree import Tree, folded, folder_of, name_of, without_suffix
 from coach_pipeline.datasets.options import DatasetOptions
 

@@ -5,11 +5,11 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from coach_pipeline.contract.labels import CORRECTED, LabelledImages, Sample
 from coach_pipeline.datasets.checks import similarity
 from coach_pipeline.datasets.checks.leaks import Leaks, find_leaks
 from coach_pipeline.datasets.corrections import LabelSet
 from coach_pipeline.datasets.options import DatasetOptions
-from coach_pipeline.vision.labels import CORRECTED, LabelledImages, Sample
 
 _FIXED_CAMERA = 0.25  # With this share of held-out images like one in train, likeness is no sign.
 

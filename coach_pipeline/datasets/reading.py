@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from coach_pipeline.contract.events import Event, Notice
+from coach_pipeline.contract.labels import LabelledImages, Sample, Split
 from coach_pipeline.datasets import coverage
 from coach_pipeline.datasets.bit_depth import choose_bit_depth
 from coach_pipeline.datasets.checks import similarity
@@ -19,13 +20,12 @@ from coach_pipeline.datasets.formats.parts import Entry, Part
 from coach_pipeline.datasets.holdout import choose_valid
 from coach_pipeline.datasets.index.image_facts import inspect_images
 from coach_pipeline.datasets.index.listing import MAX_FILES, Stamp
-from coach_pipeline.datasets.index.split_names import SPLIT_NAMES, split_of_folder
+from coach_pipeline.datasets.index.names import SPLIT_NAMES, split_of_folder
 from coach_pipeline.datasets.index.tree import Tree, folder_of
 from coach_pipeline.datasets.merging import SplitFor, hashes_in, merge
 from coach_pipeline.datasets.options import DatasetOptions
 from coach_pipeline.datasets.samples import SampleReader, refuse_crowded
-from coach_pipeline.vision.labels import LabelledImages, Sample, Split
-from coach_pipeline.vision.tiling import Tiling, tiles_of
+from coach_runtime.images.tiling import Tiling, tiles_of
 
 MIN_OBJECTS = {"train": 10, "valid": 5}
 

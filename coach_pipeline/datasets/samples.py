@@ -6,13 +6,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 from statistics import median_low
 
+from coach_pipeline.contract.labels import Annotation, Sample
 from coach_pipeline.datasets.checks.object_size import InputScale, is_too_small
 from coach_pipeline.datasets.formats.parts import MAX_OBJECTS, Box, Entry, Label, Part
 from coach_pipeline.datasets.formats.segmentation import bounds, read_mask
 from coach_pipeline.datasets.index.image_facts import ImageFacts
 from coach_pipeline.datasets.index.tree import Tree, folder_of, name_of, suffix_of
-from coach_pipeline.vision.images import IMAGE_SUFFIXES
-from coach_pipeline.vision.labels import Annotation, Sample
+from coach_runtime.images.decoding import IMAGE_SUFFIXES
 
 _NEARLY_ALL, _MOSTLY_INSIDE = 0.9, 0.8
 

@@ -2,13 +2,13 @@
 
 from collections import Counter, defaultdict
 
+from coach_pipeline.contract.labels import Sample, SortedImages, SortedSplit
 from coach_pipeline.datasets.checks.leaks import pixels_sha256
 from coach_pipeline.datasets.formats import folders
 from coach_pipeline.datasets.formats.parts import Part
-from coach_pipeline.datasets.index.folder_names import is_good_name
+from coach_pipeline.datasets.index.names import is_good_name
 from coach_pipeline.datasets.merging import Target
 from coach_pipeline.datasets.reading import Reader
-from coach_pipeline.vision.labels import Sample, SortedImages, SortedSplit
 
 _IMBALANCE = 10
 MIN_GOOD = 6  # To train on some, and check the model on others.

@@ -6,6 +6,7 @@ from typing import Any
 import dagster as dg
 
 from coach_pipeline.defs.assets import STAGES, promoted_model
+from coach_pipeline.defs.fleet.services import is_fleet
 from coach_pipeline.defs.jobs import control_job, stage_jobs
 from coach_pipeline.defs.line_assets import LINE_STAGES
 from coach_pipeline.defs.line_sensor import line_sensor
@@ -14,7 +15,6 @@ from coach_pipeline.defs.resources import PodmanResource, settings_resource
 from coach_pipeline.defs.schedules import retraining_schedule
 from coach_pipeline.defs.sensors import build_sensors
 from coach_pipeline.defs.stage import chain
-from coach_pipeline.deployment.fleet.services import is_fleet
 
 
 def assemble(names: Names, upstream: Sequence[Any] = ()) -> dg.Definitions:
@@ -35,6 +35,6 @@ def _executor() -> dg.ExecutorDefinition:
     if not is_fleet():
         # The container already isolates training, and a process per step costs seconds each.
         return dg.in_process_executor
-    from coach_pipeline.deployment.fleet.executor import fleet_executor
+    from coach_pipeline.defs.fleet.executor import fleet_executor
 
     return fleet_executor

@@ -5,13 +5,10 @@ from typing import Any
 
 import dagster as dg
 
-from coach_pipeline.automation import attempts
-from coach_pipeline.automation.webhook import announce
-from coach_pipeline.contract import files
 from coach_pipeline.contract.events import Warned
-from coach_pipeline.contract.hashes import file_sha256
 from coach_pipeline.datasets.checks.problems import DatasetRefused
 from coach_pipeline.defs import dataset_checks
+from coach_pipeline.defs.fleet.queues import ON_CPU, ON_GPU, ON_GPU_LAST
 from coach_pipeline.defs.metadata import (
     evaluation_metadata,
     model_metadata,
@@ -25,16 +22,18 @@ from coach_pipeline.defs.metadata import (
 from coach_pipeline.defs.resources import attempt_id, tagged_run
 from coach_pipeline.defs.runs import RUN_TAG
 from coach_pipeline.defs.stage import Check, Results, stage
-from coach_pipeline.deployment.fleet.queues import ON_CPU, ON_GPU, ON_GPU_LAST
-from coach_pipeline.execution.run_folder import Run, work_key
 from coach_pipeline.home.weights import share_weights
-from coach_pipeline.pipeline.active_run import ActiveRun
-from coach_pipeline.pipeline.evaluation import evaluate
-from coach_pipeline.pipeline.export import ParityError, export
-from coach_pipeline.pipeline.predictions import predict
-from coach_pipeline.pipeline.prelabelling import prelabel, unlabelled_folder
-from coach_pipeline.pipeline.project import Project
-from coach_pipeline.pipeline.promotion import promote
+from coach_pipeline.stages.active_run import ActiveRun
+from coach_pipeline.stages.evaluation import evaluate
+from coach_pipeline.stages.export import ParityError, export
+from coach_pipeline.stages.predictions import predict
+from coach_pipeline.stages.prelabelling import prelabel, unlabelled_folder
+from coach_pipeline.stages.project import Project
+from coach_pipeline.stages.promotion import announce, promote
+from coach_pipeline.training.run_folder import Run, work_key
+from coach_pipeline.triggers import attempts
+from coach_runtime import files
+from coach_runtime.storage import file_sha256
 
 PROMOTE_IS_OFF = "promote is off, so only `coach models promote` changes the current model."
 

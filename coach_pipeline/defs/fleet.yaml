@@ -10,7 +10,7 @@ run_queue:  # A run's process takes seconds to start.
 
 storage:
   custom:
-    module: coach_pipeline.deployment.fleet.storage
+    module: coach_pipeline.defs.fleet.storage
     class: PooledStorage
     config:
       postgres_url: {env: COACH_POSTGRES_URL}

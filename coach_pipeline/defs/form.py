@@ -9,9 +9,9 @@ import dagster as dg
 import yaml
 from pydantic.fields import FieldInfo
 
-from coach_pipeline.contract.errors import SettingsError
 from coach_pipeline.home.settings import Settings
 from coach_pipeline.recipes.catalogue import all_recipes
+from coach_runtime.errors import SettingsError
 
 _UNSET = "as in coach.yaml"
 

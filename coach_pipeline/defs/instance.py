@@ -5,10 +5,10 @@ from pathlib import Path
 
 import dagster as dg
 
-from coach_pipeline.contract.atomic import write_text
+from coach_pipeline.defs.fleet.services import is_fleet, reach_services
 from coach_pipeline.defs.names import PLAIN
-from coach_pipeline.deployment.fleet.services import is_fleet, reach_services
 from coach_pipeline.home.layout import Home
+from coach_runtime.storage import write_text
 
 _SETTINGS = Path(__file__).with_name("dagster.yaml")
 # What earlier releases wrote. A file that anyone has edited is left alone.
@@ -41,7 +41,7 @@ def open_instance(home: Home) -> dg.DagsterInstance:
         instance = dg.DagsterInstance.from_config(str(dagster_home(home)))
         instance.add_dynamic_partitions(PLAIN.partitions_name, home.dataset_names())
     if services:
-        from coach_pipeline.deployment.fleet.storage import require_postgres
+        from coach_pipeline.defs.fleet.storage import require_postgres
 
         require_postgres(instance, home)
     return instance

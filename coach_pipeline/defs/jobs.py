@@ -6,10 +6,10 @@ from typing import Any, get_args
 import dagster as dg
 
 from coach_pipeline.contract.commands import Action
-from coach_pipeline.contract.errors import CoachError
 from coach_pipeline.defs.names import Names
-from coach_pipeline.execution.control import QUEUED, send
 from coach_pipeline.home.layout import Home
+from coach_pipeline.training.control import QUEUED, send
+from coach_runtime.errors import CoachError
 
 _FORM = {
     "run": dg.Field(str, description="A dataset's name for its last run, or a run's id or folder."),

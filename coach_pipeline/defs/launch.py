@@ -11,21 +11,21 @@ from typing import Any
 
 import dagster as dg
 
-from coach_pipeline.contract import files
-from coach_pipeline.contract.errors import Interrupted, TrainingError
 from coach_pipeline.contract.events import Event, Listener, Notice, parse_event
 from coach_pipeline.defs.assemble import assemble
 from coach_pipeline.defs.assets import TO_PROMOTION, promoted_model
+from coach_pipeline.defs.fleet.services import is_fleet
 from coach_pipeline.defs.instance import open_instance
 from coach_pipeline.defs.metadata import version_metadata
 from coach_pipeline.defs.names import PLAIN
+from coach_pipeline.defs.processes import end_with_parent
 from coach_pipeline.defs.resources import PodmanResource, settings_resource
 from coach_pipeline.defs.runs import PARTITION_TAG, RUN_TAG
 from coach_pipeline.defs.stage import Stage, chain
-from coach_pipeline.deployment.fleet.services import is_fleet
-from coach_pipeline.deployment.processes import end_with_parent
-from coach_pipeline.execution.run_folder import Run
 from coach_pipeline.home.layout import Home
+from coach_pipeline.training.run_folder import Run
+from coach_runtime import files
+from coach_runtime.errors import Interrupted, TrainingError
 
 _LAUNCH_TAG = ".dagster/coach_launch"  # The UI hides tags that start so.
 _FOLLOW_SECONDS = 0.5

@@ -4,15 +4,15 @@ from collections import Counter
 
 import dagster as dg
 
-from coach_pipeline.automation import line
 from coach_pipeline.contract.events import Warned
+from coach_pipeline.defs.fleet.queues import ON_CPU, ON_GPU
 from coach_pipeline.defs.metadata import rounded, svg_metadata, table
 from coach_pipeline.defs.stage import Check, Results, stage
-from coach_pipeline.deployment.fleet.queues import ON_CPU, ON_GPU
 from coach_pipeline.labelling.batches import DEFAULT_COUNT, NothingToReview, make_batch
-from coach_pipeline.pipeline.project import Project
-from coach_pipeline.serving.drift_window import PARTS
-from coach_pipeline.serving.log_history import count_parts
+from coach_pipeline.stages.project import Project
+from coach_pipeline.triggers import line
+from coach_runtime.station.drift_window import PARTS
+from coach_runtime.station.log_history import count_parts
 
 
 @stage(kinds={"sqlite"}, op_tags=ON_CPU, output_required=False)

@@ -6,15 +6,15 @@ from typing import Any
 
 import dagster as dg
 
-from coach_pipeline.automation import line
-from coach_pipeline.contract.errors import CoachError
 from coach_pipeline.defs import runs
 from coach_pipeline.defs.line_assets import LINE_STAGES
 from coach_pipeline.defs.names import Names
 from coach_pipeline.home.layout import Home
-from coach_pipeline.labelling.verdicts import MarkReview, adopt_marks
-from coach_pipeline.serving.log_history import count_parts
-from coach_pipeline.serving.marks import Marks
+from coach_pipeline.labelling.marks import MarkReview, adopt_marks
+from coach_pipeline.triggers import line
+from coach_runtime.errors import CoachError
+from coach_runtime.station.log_history import count_parts
+from coach_runtime.station.marks import Marks
 
 _REFRESH_SECONDS, _RETRY_SECONDS = 3600, 300
 

@@ -7,15 +7,15 @@ from urllib.parse import quote
 
 import dagster as dg
 
-from coach_pipeline.contract import files
-from coach_pipeline.contract.manifest import Manifest
-from coach_pipeline.execution.run_folder import Run
-from coach_pipeline.pipeline.evaluation import Evaluation
-from coach_pipeline.pipeline.history import rates_of
-from coach_pipeline.pipeline.promotion import Promotion
-from coach_pipeline.registry.versions import Registry
+from coach_pipeline.home.history import rates_of
+from coach_pipeline.home.registry import Registry
 from coach_pipeline.reporting.page import as_data_uri, data_uri
 from coach_pipeline.reporting.summary import Summary, Value, heading, show
+from coach_pipeline.stages.evaluation import Evaluation
+from coach_pipeline.stages.promotion import Promotion
+from coach_pipeline.training.run_folder import Run
+from coach_runtime import files
+from coach_runtime.models.manifest import Manifest
 
 REPORTS = "/coach/reports"
 _DIGITS = 4

@@ -6,8 +6,8 @@ from typing import Any
 
 import dagster as dg
 
-from coach_pipeline.contract.errors import SettingsError
 from coach_pipeline.home.layout import Home
+from coach_runtime.errors import SettingsError
 
 
 class DatasetPartitions(dg.DynamicPartitionsDefinition):

@@ -17,7 +17,7 @@ from coach_pipeline.contract.events import (
     Warned,
 )
 from coach_pipeline.defs.metadata import rounded, svg_metadata
-from coach_pipeline.reporting.curves import Curves
+from coach_pipeline.reporting.plots import Curves
 from coach_pipeline.reporting.summary import describe, show
 
 # The UI plots an asset's last 100 events, and each costs about 10 ms to store.

@@ -10,20 +10,20 @@ from typing import Any
 
 import dagster as dg
 
-from coach_pipeline.automation import attempts, claims
-from coach_pipeline.automation.watch import Watcher
-from coach_pipeline.automation.webhook import notify, send_waiting
-from coach_pipeline.contract import errors
 from coach_pipeline.contract.events import Listener
-from coach_pipeline.defs import runs
+from coach_pipeline.defs import claims, runs
+from coach_pipeline.defs.fleet.queues import worker_name
 from coach_pipeline.defs.form import filled_in, settings_form
 from coach_pipeline.defs.relay import Relay
-from coach_pipeline.deployment.fleet.queues import worker_name
-from coach_pipeline.deployment.stopping import say_stopped_plainly
-from coach_pipeline.execution import device_queue
+from coach_pipeline.defs.stopping import say_stopped_plainly
 from coach_pipeline.home.layout import Home
-from coach_pipeline.labelling.verdicts import adopt_marks
-from coach_pipeline.pipeline.project import Project
+from coach_pipeline.home.webhook import notify, send_waiting
+from coach_pipeline.labelling.marks import adopt_marks
+from coach_pipeline.stages.project import Project
+from coach_pipeline.training import device_queue
+from coach_pipeline.triggers import attempts
+from coach_pipeline.triggers.watch import Watcher
+from coach_runtime import errors
 
 _FIRST_RETRY_SECONDS, _MAX_RETRY_SECONDS = 2, 300
 _MIN_FREE = 50 * 10**6

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import dagster as dg
 
-from coach_pipeline.automation import claims
-from coach_pipeline.automation.webhook import store_event
+from coach_pipeline.defs import claims
 from coach_pipeline.home.layout import Home
-from coach_pipeline.storage.locks import is_held
+from coach_pipeline.home.webhook import store_event
+from coach_pipeline.locks import is_held
 
 RUN_TAG = "coach/run"  # Names the run folder, for this Dagster run and any re-execution of it.
 REASON_TAG = "coach/reason"  # Why the sensor or the schedule started it.

@@ -8,12 +8,12 @@ from typing import Any
 import dagster as dg
 from dagster._utils.schedules import is_valid_cron_string
 
-from coach_pipeline.automation.retraining import decide_all
-from coach_pipeline.contract.errors import CoachError, SettingsError
 from coach_pipeline.defs import runs
 from coach_pipeline.defs.names import Names
 from coach_pipeline.home.layout import Home
 from coach_pipeline.home.settings import FILE_NAME, HomeSettings
+from coach_pipeline.triggers.retraining import decide_all
+from coach_runtime.errors import CoachError, SettingsError
 
 _NIGHTLY = "0 2 * * *"
 _DESCRIPTION = (

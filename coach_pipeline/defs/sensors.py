@@ -6,16 +6,15 @@ from typing import Any
 
 import dagster as dg
 
-from coach_pipeline.automation.cleaning import remove_containers
-from coach_pipeline.automation.size_limit import keep_within_limit
-from coach_pipeline.automation.watch import Watcher, trains_itself, watched_names
-from coach_pipeline.automation.webhook import send_waiting
-from coach_pipeline.contract.errors import CoachError
 from coach_pipeline.defs import runs
 from coach_pipeline.defs.names import Names
 from coach_pipeline.defs.schedules import check_schedule
+from coach_pipeline.home.cleaning import keep_within_limit, remove_containers
 from coach_pipeline.home.layout import Home
 from coach_pipeline.home.settings import merge_settings
+from coach_pipeline.home.webhook import send_waiting
+from coach_pipeline.triggers.watch import Watcher, trains_itself, watched_names
+from coach_runtime.errors import CoachError
 
 _MAX_RUNS_IN_A_TICK = 20
 _SIZE_SECONDS = 300

@@ -11,11 +11,11 @@ from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from coach_pipeline.automation.claims import any_alive
-from coach_pipeline.contract.errors import SetupError
+from coach_pipeline.defs.claims import any_alive
 from coach_pipeline.defs.instance import dagster_home
-from coach_pipeline.deployment.supervisor import Service, Supervisor
+from coach_pipeline.defs.supervisor import Service, Supervisor
 from coach_pipeline.home.layout import Home
+from coach_runtime.errors import SetupError
 
 _LOCATION = "coach_pipeline.definitions"  # Dagster keeps the sensors' state under this name.
 

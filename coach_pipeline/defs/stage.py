@@ -8,7 +8,7 @@ import dagster as dg
 
 from coach_pipeline.defs.form import refuse_step_config
 from coach_pipeline.defs.names import Names
-from coach_pipeline.pipeline.project import Project
+from coach_pipeline.stages.project import Project
 
 Results = Iterator[dg.MaterializeResult[None] | dg.AssetCheckResult]
 Compute = Callable[[dg.AssetExecutionContext, Project], Results]

@@ -7,14 +7,14 @@ from typing import Any
 
 import dagster as dg
 
-from coach_pipeline.automation.sweeps.search import Trial
-from coach_pipeline.contract.errors import TrainingError
 from coach_pipeline.contract.events import Event
 from coach_pipeline.defs.assets import TO_TRAINING
 from coach_pipeline.defs.launch import Launch
-from coach_pipeline.execution.control import send
-from coach_pipeline.execution.run_folder import Run
 from coach_pipeline.home.layout import Home
+from coach_pipeline.stages.sweeps import Trial
+from coach_pipeline.training.control import send
+from coach_pipeline.training.run_folder import Run
+from coach_runtime.errors import TrainingError
 
 SWEEP_TAG, TRIAL_TAG = "coach/sweep", "coach/trial"
 

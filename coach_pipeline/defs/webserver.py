@@ -9,9 +9,9 @@ from starlette.requests import Request
 from starlette.responses import FileResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
-from coach_pipeline.contract import files
 from coach_pipeline.defs.metadata import REPORTS
 from coach_pipeline.home.layout import Home, is_usable_name
+from coach_runtime import files
 
 # A report's script gets no access to the UI that shares its address.
 _HEADERS = {

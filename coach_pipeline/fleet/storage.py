@@ -1,5 +1,5 @@
 """The name that a fleet's dagster.yaml may have for its storage."""
 
-from coach_pipeline.deployment.fleet.storage import PooledStorage
+from coach_pipeline.defs.fleet.storage import PooledStorage
 
 __all__ = ["PooledStorage"]

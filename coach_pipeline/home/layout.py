@@ -9,21 +9,11 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from coach_pipeline.contract import files
-from coach_pipeline.contract.atomic import write_text
-from coach_pipeline.contract.errors import (
-    DamagedFile,
-    DatasetError,
-    SettingsError,
-    SetupError,
-    unknown_name,
-)
 from coach_pipeline.datasets.corrections import LabelStore
 from coach_pipeline.datasets.index.archives import is_archive, unpack
 from coach_pipeline.datasets.reading import ReadOptions
-from coach_pipeline.execution.context import RunContext, weights_index
-from coach_pipeline.execution.run_folder import Run
 from coach_pipeline.home.dataset_settings import confine
+from coach_pipeline.home.registry import Registry
 from coach_pipeline.home.settings import (
     FILE_NAME,
     HomeSettings,
@@ -34,11 +24,15 @@ from coach_pipeline.home.settings import (
     read_layer,
     require_known_version,
 )
+from coach_pipeline.locks import holding
 from coach_pipeline.recipes.base import AnyRecipe
 from coach_pipeline.recipes.catalogue import AUTO, find_recipe
-from coach_pipeline.registry.versions import Registry
-from coach_pipeline.storage.locations import home_folder
-from coach_pipeline.storage.locks import holding
+from coach_pipeline.training.context import RunContext, weights_index
+from coach_pipeline.training.run_folder import Run
+from coach_runtime import files
+from coach_runtime.errors import DamagedFile, DatasetError, SettingsError, SetupError, unknown_name
+from coach_runtime.locations import home_folder
+from coach_runtime.storage import write_text
 
 LATEST = "latest"
 # A name is a folder and a partition key. Dagster gives the last five a meaning of its own.

@@ -3,14 +3,14 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from coach_pipeline.contract.errors import SettingsError
 from coach_pipeline.contract.params import BaseParams
 from coach_pipeline.datasets.layouts import Layout
-from coach_pipeline.execution.base_weights import find_fetched
 from coach_pipeline.home.settings import Layer, merge_params, merge_settings
 from coach_pipeline.recipes.base import AnyRecipe
 from coach_pipeline.recipes.catalogue import AUTO, find_recipe
-from coach_pipeline.runtime.devices import find_gpus
+from coach_pipeline.training.base_weights import find_fetched
+from coach_runtime.errors import SettingsError
+from coach_runtime.models.devices import find_gpus
 
 # Earlier releases wrote one of these into every new home, so it says nothing of a dataset's task.
 _FORMER_DEFAULTS = ("owlvit", "sam3")

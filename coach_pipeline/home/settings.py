@@ -10,7 +10,6 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import Field, field_validator
 
-from coach_pipeline.contract.errors import SettingsError, unknown_name
 from coach_pipeline.contract.events import Listener, Notice, ignore
 from coach_pipeline.contract.params import BaseParams, Options
 from coach_pipeline.contract.recipes.detector import DetectorParams
@@ -18,9 +17,10 @@ from coach_pipeline.datasets.formats.yaml_text import parse_yaml
 from coach_pipeline.datasets.index.tree import read_plain_file
 from coach_pipeline.datasets.options import DatasetOptions
 from coach_pipeline.datasets.reading import ReadOptions
-from coach_pipeline.execution.context import Placement
+from coach_pipeline.home.gate import GateRules
 from coach_pipeline.recipes.catalogue import AUTO, BUILT_IN, find_recipe
-from coach_pipeline.registry.gate import GateRules
+from coach_pipeline.training.context import Placement
+from coach_runtime.errors import SettingsError, unknown_name
 
 FILE_NAME = "coach.yaml"
 FORMAT_VERSION = 1

@@ -1,12 +1,52 @@
-"""Which of a dataset's models share their weights on disk."""
+"""Stores large weights once, however many runs and versions hold them: each name is a hard link.
 
+That is safe because coach replaces a file and never writes into one. Sharing is only ever a saving,
+so where it cannot be done, nothing is said.
+"""
+
+import os
+import shutil
+from collections.abc import Mapping
 from contextlib import suppress
+from pathlib import Path
 
-from coach_pipeline.contract import files
-from coach_pipeline.contract.errors import ModelError
-from coach_pipeline.contract.manifest import MAY_BE_LINKED, Manifest
 from coach_pipeline.home.layout import Home
-from coach_pipeline.storage.sharing import forget_unused, share, unshare
+from coach_runtime import files
+from coach_runtime.errors import ModelError
+from coach_runtime.models.manifest import MAY_BE_LINKED, Manifest
+from coach_runtime.storage import atomically, file_sha256
+
+_MIN_BYTES = 10**6
+
+
+def share(folder: Path, hashes: Mapping[str, str], index: Path) -> None:
+    """`index` has a link to each such file under its hash. Losing it costs only space."""
+    for name, sha256 in hashes.items():
+        path, twin = folder / name, index / Path(sha256).name
+        with suppress(OSError):
+            if path.stat().st_size < _MIN_BYTES or (twin.exists() and twin.samefile(path)):
+                continue
+            index.mkdir(parents=True, exist_ok=True)
+            is_whole = twin.exists() and file_sha256(twin) == sha256
+            source, target = (twin, path) if is_whole else (path, twin)
+            if is_whole or file_sha256(path) == sha256:
+                with atomically(target, is_durable=False) as partial:
+                    os.link(source, partial)
+                    partial.chmod(0o444)
+
+
+def unshare(path: Path) -> None:
+    with suppress(OSError):
+        if path.stat().st_nlink > 1:
+            with atomically(path) as partial:
+                shutil.copy(path, partial)
+
+
+def forget_unused(index: Path) -> None:
+    for path in index.glob("*"):
+        with suppress(OSError):
+            if path.stat().st_nlink == 1:
+                path.unlink()
 
 
 def share_weights(home: Home, name: str) -> None:

@@ -4,13 +4,13 @@ import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
-from coach_pipeline.contract.json_files import write_json
 from coach_pipeline.labelling.label_studio import write_tasks
-from coach_pipeline.pipeline.prelabelling import marked_as_model_labelled
-from coach_pipeline.runtime.detector import DetectorModel
-from coach_pipeline.runtime.image_model import ImageModel
-from coach_pipeline.runtime.inspectors import Inspector
+from coach_pipeline.stages.prelabelling import marked_as_model_labelled
 from coach_pipeline.tasks.detection.prelabels import Prelabelled, as_coco
+from coach_runtime.models.detector import DetectorModel
+from coach_runtime.models.image_model import ImageModel
+from coach_runtime.models.inspectors import Inspector
+from coach_runtime.storage import write_json
 
 COCO_FILE = "prelabels.coco.json"
 
@@ -21,7 +21,7 @@ def write_prelabels(model: ImageModel, images: Mapping[str, Path], folder: Path)
         copies = [shutil.copyfile(path, folder / "images" / name) for name, path in images.items()]
         found = list(model.infer_batch(copies))
         coco = as_coco(list(map(Prelabelled, images, found)), model.classes, model.classes)
-        coco = marked_as_model_labelled(coco, model.sessions.folder.manifest)
+        coco = marked_as_model_labelled(coco, model.folder.manifest)
         write_json(folder / COCO_FILE, coco)
         write_tasks(coco, found[0].mask_rles is not None, folder)
         return

@@ -8,31 +8,23 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from coach_pipeline.contract.atomic import atomically
-from coach_pipeline.contract.errors import InputError, ModelError
 from coach_pipeline.contract.events import Notice, Progress
-from coach_pipeline.contract.hashes import file_sha256, json_sha256
-from coach_pipeline.contract.stored import Stored
 from coach_pipeline.datasets.checks import similarity
 from coach_pipeline.datasets.index.listing import find_images
-from coach_pipeline.drift.detector import DriftDetector
-from coach_pipeline.drift.measures import measure_all
-from coach_pipeline.drift.reference import find_profile, profile_of_samples
-from coach_pipeline.execution.device_queue import acquire_device
 from coach_pipeline.labelling import pool
 from coach_pipeline.labelling.batch_files import write_prelabels
 from coach_pipeline.labelling.selection import choose
-from coach_pipeline.pipeline.project import Project
+from coach_pipeline.locks import holding
+from coach_pipeline.outputs import MODEL_LABELLED, check_output_folder, remove_partial_copies
 from coach_pipeline.recipes.catalogue import find_recipe
-from coach_pipeline.runtime.image_model import ImageModel
-from coach_pipeline.runtime.session import Sessions
-from coach_pipeline.storage.locks import holding
-from coach_pipeline.storage.outputs import (
-    MODEL_LABELLED,
-    check_output_folder,
-    remove_partial_copies,
-)
-from coach_pipeline.verdicts.profile import Measured
+from coach_pipeline.stages.project import Project
+from coach_pipeline.training.device_queue import acquire_device
+from coach_runtime.errors import InputError, ModelError
+from coach_runtime.models.drift import DriftDetector, find_profile, make_profile, measure_all
+from coach_runtime.models.image_model import ImageModel
+from coach_runtime.storage import atomically, file_sha256, json_sha256
+from coach_runtime.stored import Stored
+from coach_runtime.verdicts.profile import Measured
 
 FILE_NAME = "batch.json"
 DEFAULT_COUNT, MAX_LINE_IMAGES = 30, 3000
@@ -81,7 +73,7 @@ def make_batch(
         raise NothingToReview(f"{project.name} has no promoted model to choose with. Train one.")
     folder, context = project.registry.open(number), project.context
     recipe = find_recipe(folder.manifest.recipe)
-    model = recipe.model_type(Sessions(folder, context.device, "auto", context.gpus))
+    model = recipe.model_type.open(folder, context.device, gpus=context.gpus)
     if not isinstance(model, ImageModel):
         raise NothingToReview(f"A model of {recipe.name} takes no images, so there is no batch.")
     marked, errors = pool.waiting_images(project), list[str]()
@@ -102,8 +94,8 @@ def make_batch(
             count,
         )
         batch = Batch(
-            model_version=model._version,
-            model_sha256=model._sha256,
+            model_version=model.version,
+            model_sha256=model.sha256,
             chosen_from=len(candidates),
             reasons={candidates[row].name: reason for row, reason in rows},
         )
@@ -141,7 +133,7 @@ def _measured(
     looks = {}
 
     def read(path: Path) -> Image.Image:
-        image = model._reader.open(path)
+        image = model.reader.open(path)
         looks[path] = similarity.perceptual_hash(image)
         return image
 
@@ -163,8 +155,9 @@ def _detector(project: Project, model: ImageModel) -> DriftDetector:
     except ModelError:
         project.emit(Notice(message="The model has no profile, so the dataset stands in for it."))
         splits = project.recipe.task.labelled_images(project.dataset).splits
-        samples = splits["train"].samples, splits["valid"].samples
-        return DriftDetector(model, profile_of_samples(model, *samples))
+        train = [model.reader.opener(sample) for sample in splits["train"].samples]
+        valid = [model.reader.opener(sample) for sample in splits["valid"].samples]
+        return DriftDetector(model, make_profile(model, train, valid))
 
 
 def _write(

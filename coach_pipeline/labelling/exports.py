@@ -7,7 +7,6 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from coach_pipeline.contract.errors import InputError
 from coach_pipeline.datasets.checks.problems import Problem, Problems
 from coach_pipeline.datasets.corrections import LabelSet
 from coach_pipeline.datasets.formats import folders
@@ -16,10 +15,11 @@ from coach_pipeline.datasets.formats.parts import Part, labelled_files
 from coach_pipeline.datasets.index import cache
 from coach_pipeline.datasets.index.archives import is_archive, unpack
 from coach_pipeline.datasets.index.listing import list_files, stamp_of
-from coach_pipeline.datasets.index.split_names import split_of_folder
+from coach_pipeline.datasets.index.names import split_of_folder
 from coach_pipeline.datasets.index.tree import Tree, folder_of, name_of, stem_of
 from coach_pipeline.datasets.reading import Reader, ReadOptions
-from coach_pipeline.vision.images import IMAGE_SUFFIXES
+from coach_runtime.errors import InputError
+from coach_runtime.images.decoding import IMAGE_SUFFIXES
 
 _KNOWN = "known images"  # The folder of links, for formats that list their images.
 _LISTING_FORMATS = ("coco", "cvat")

@@ -5,24 +5,24 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from coach_pipeline.contract.errors import DatasetError, InputError, unknown_name
 from coach_pipeline.contract.events import ignore
-from coach_pipeline.contract.hashes import file_sha256
+from coach_pipeline.contract.labels import Annotation, LabelledImages, Sample, SortedImages
 from coach_pipeline.datasets.corrections import LabelSet
 from coach_pipeline.datasets.formats.parts import class_name
-from coach_pipeline.datasets.index.folder_names import is_faulty_name, is_good_name
+from coach_pipeline.datasets.index.names import is_faulty_name, is_good_name
 from coach_pipeline.datasets.index.tree import folded, name_of, read_plain_file
 from coach_pipeline.datasets.merging import class_for, corrected_id
 from coach_pipeline.datasets.options import DatasetOptions
 from coach_pipeline.datasets.reading import ReadOptions
 from coach_pipeline.labelling import pool
 from coach_pipeline.labelling.exports import Export, images_beside, read_export
-from coach_pipeline.pipeline.project import Project
-from coach_pipeline.storage.outputs import MODEL_LABELLED
+from coach_pipeline.outputs import MODEL_LABELLED
+from coach_pipeline.stages.project import Project
 from coach_pipeline.tasks.detection.dataset import ImageDataset
 from coach_pipeline.tasks.inspection.dataset import GoodParts, SortedDataset
-from coach_pipeline.vision.images import IMAGE_SUFFIXES
-from coach_pipeline.vision.labels import Annotation, LabelledImages, Sample, SortedImages
+from coach_runtime.errors import DatasetError, InputError, unknown_name
+from coach_runtime.images.decoding import IMAGE_SUFFIXES
+from coach_runtime.storage import file_sha256
 
 _UNCHANGED = "Nothing has changed."
 _NAMED = 5  # Images, in one message.
@@ -40,7 +40,7 @@ def add_export(project: Project, path: Path, new_classes: Collection[str] = ()) 
     project.explains_choice = False
     if not isinstance(dataset := project.dataset, ImageDataset | SortedDataset):
         raise InputError(f"{project.name} is no dataset of images, so it takes no corrections.")
-    own = dataset._labels
+    own = dataset.labels
     options = DatasetOptions(bit_depth=project.settings.bit_depth or _deep_bits(own))
     how = ReadOptions(options, report=project.emit, is_for_training=False)
     with TemporaryDirectory() as scratch:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
-from coach_pipeline.contract.json_files import write_json
+from coach_runtime.storage import write_json
 
 _IMAGES = "/data/local-files/?d=images/"  # With the batch as its document root.
 

@@ -3,11 +3,11 @@
 from pathlib import Path
 
 from coach_pipeline.datasets.index.listing import find_images
-from coach_pipeline.labelling.verdicts import MarkReview
-from coach_pipeline.pipeline.prelabelling import unlabelled_folder
-from coach_pipeline.pipeline.project import Project
-from coach_pipeline.serving.log_history import kept_images
-from coach_pipeline.serving.marks import Marks
+from coach_pipeline.labelling.marks import MarkReview
+from coach_pipeline.stages.prelabelling import unlabelled_folder
+from coach_pipeline.stages.project import Project
+from coach_runtime.station.log_history import kept_images
+from coach_runtime.station.marks import Marks
 
 
 def unlabelled_images(project: Project) -> dict[str, Path]:

@@ -6,8 +6,8 @@ from itertools import islice
 import numpy as np
 
 from coach_pipeline.datasets.checks.similarity import PerceptualHashes, alike_to
-from coach_pipeline.verdicts.frames import Floats
-from coach_pipeline.verdicts.novelty import Neighbours, distances
+from coach_runtime.verdicts.frames import Floats
+from coach_runtime.verdicts.profile import Neighbours, distances
 
 MARKED, NOVEL, DOUBTFUL, TYPICAL = "marked as wrong", "unlike anything seen", "doubtful", "variety"
 

@@ -6,17 +6,11 @@ from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from coach_pipeline.contract import files
-from coach_pipeline.contract.errors import ModelError
-from coach_pipeline.contract.json_files import read_json, write_json
-from coach_pipeline.contract.manifest import Manifest
 from coach_pipeline.contract.params import BaseParams
-from coach_pipeline.datasets.reading import ReadOptions
-from coach_pipeline.reporting.summary import Parity, Summary
-from coach_pipeline.runtime.model import Model
-from coach_pipeline.runtime.model_folder import ModelFolder
-from coach_pipeline.runtime.session import Sessions
-from coach_pipeline.tasks.base import Dataset, Task
+from coach_pipeline.tasks.base import Task
+from coach_runtime.errors import ModelError
+from coach_runtime.models.folder import ModelFolder
+from coach_runtime.models.model import Model
 
 M = TypeVar("M", bound=Model)
 
@@ -40,12 +34,13 @@ class ZeroShot:
 
 
 @dataclass(frozen=True)
-class Recipe(Generic[M]):
+class Trainable:
+    """The half of a recipe that training needs."""
+
     name: str
     task: Task
     params_type: type[BaseParams]
     image: TrainerImage
-    model_type: type[M]
     _: KW_ONLY
     # Raise it with any change to what training or the export gives, so that work is done again.
     revision: int = 1
@@ -57,6 +52,14 @@ class Recipe(Generic[M]):
     has_masks: bool = True  # For a detector: whether it learns masks, where the labels have them.
     cpu_processes: int = 1  # By default, where there are that many cores.
 
+
+@dataclass(frozen=True)
+class Inferable(Generic[M]):
+    """The half of a recipe that opens its models."""
+
+    name: str
+    model_type: type[M]
+
     def load(
         self,
         model_dir: str | os.PathLike[str],
@@ -65,36 +68,18 @@ class Recipe(Generic[M]):
         precision: str = "auto",
         allow_edited: bool = False,
     ) -> M:
-        """As `load_model`, but only a model of this recipe."""
+        """Open a model as `load_model` does, but only one of this recipe."""
         folder = ModelFolder.open(model_dir, allow_edited)
         if (theirs := folder.manifest.recipe) != self.name:
             raise ModelError(
                 f"{folder.path} holds a model of {theirs}, not {self.name}. Use load_model."
             )
-        return self.model_type(Sessions(folder, device, precision))
+        return self.model_type.open(folder, device, precision)
 
-    # For programs that use a built-in recipe as a Trainable or an Inferable.
 
-    def read_dataset(self, folder: Path) -> Dataset:
-        return self.task.read_dataset(folder, ReadOptions())
-
-    def check_parity(self, run_dir: Path, manifest: dict[str, Any], device: str) -> Parity:
-        folder = ModelFolder(run_dir, Manifest.of(manifest))
-        model = self.model_type(Sessions(folder, device, "fp32"))
-        valid = self.task.read_splits(run_dir / files.DATASET)["valid"]
-        return self.task.check_parity(
-            run_dir, model, valid, lambda: self.task.predict(model, valid)
-        )
-
-    def predict_validation(self, run_dir: Path, device: str) -> Summary:
-        valid = self.task.read_splits(run_dir / files.DATASET)["valid"]
-        predictions, speed = self.task.predict_timed(self.load(run_dir, device=device), valid)
-        write_json(run_dir / files.PREDICTIONS, predictions)
-        return Summary(speed)
-
-    def evaluate(self, run_dir: Path) -> Summary:
-        valid = self.task.read_splits(run_dir / files.DATASET)["valid"]
-        return self.task.score(valid, read_json(run_dir / files.PREDICTIONS))
+@dataclass(frozen=True)
+class Recipe(Inferable[M], Trainable):
+    """Takes `name`, `task`, `params_type`, `image` and `model_type`, and the rest by keyword."""
 
 
 AnyRecipe = Recipe[Any]

@@ -4,11 +4,10 @@ import re
 from functools import cache
 from importlib import import_module
 
-from coach_pipeline.contract.errors import SetupError
-from coach_pipeline.recipes.base import AnyRecipe
-from coach_pipeline.recipes.legacy import LegacyRecipe, as_recipe
-from coach_pipeline.runtime import loading
-from coach_pipeline.runtime.model_folder import log
+from coach_pipeline.recipes.base import AnyRecipe, Recipe
+from coach_runtime.errors import SetupError
+from coach_runtime.models import loading
+from coach_runtime.models.folder import log
 
 AUTO = "auto"
 BUILT_IN: dict[str, AnyRecipe] = {
@@ -22,12 +21,12 @@ def find_recipe(name: str) -> AnyRecipe:
         return BUILT_IN[name]
     recipe = loading.load_plugin(name)
     is_a_name = re.fullmatch(r"[a-z0-9]+([_-][a-z0-9]+)*", name)  # It becomes part of an image's.
-    if not (isinstance(recipe, LegacyRecipe) and recipe.name == name and is_a_name):
+    if not (isinstance(recipe, Recipe) and recipe.name == name and is_a_name):
         raise SetupError(
             f"The model {name} must be a Recipe, and have its entry point's name, in lower case. "
             "Fix or uninstall the package that provides it."
         )
-    return as_recipe(recipe)
+    return recipe
 
 
 @cache

@@ -2,8 +2,8 @@
 
 from coach_pipeline.contract.recipes.patches import PatchParams
 from coach_pipeline.recipes.base import Recipe, TrainerImage
-from coach_pipeline.runtime.inspectors import ClassifierModel
 from coach_pipeline.tasks.classification.task import CLASSIFICATION
+from coach_runtime.models.inspectors import ClassifierModel
 
 Classifier = RECIPE = Recipe(
     "classifier",

@@ -2,15 +2,15 @@
 
 from coach_pipeline.contract.recipes.compact import CompactParams
 from coach_pipeline.recipes.base import Recipe, TrainerImage
-from coach_pipeline.runtime.detector import DenseDetectorModel
 from coach_pipeline.tasks.detection.task import DETECTION
+from coach_runtime.models.dense_detector import DenseDetector
 
 Compact = RECIPE = Recipe(
     "compact",
     DETECTION,
     CompactParams,
     TrainerImage("coach_trainer.recipes.compact.recipe:recipe"),
-    DenseDetectorModel,
+    DenseDetector,
     revision=1,
     base_model="timm/mobilenetv3_large_100.ra_in1k",
     has_untuned=False,

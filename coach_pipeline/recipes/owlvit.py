@@ -2,15 +2,15 @@
 
 from coach_pipeline.contract.recipes.owlvit import OwlVitParams
 from coach_pipeline.recipes.base import Recipe, TrainerImage, ZeroShot
-from coach_pipeline.runtime.detector import DetectorModel
 from coach_pipeline.tasks.detection.task import DETECTION
+from coach_runtime.models.prompted_detector import PromptedDetector
 
 OwlVit = RECIPE = Recipe(
     "owlvit",
     DETECTION,
     OwlVitParams,
     TrainerImage("coach_trainer.recipes.owlvit:recipe"),
-    DetectorModel,
+    PromptedDetector,
     revision=1,
     base_model="google/owlvit-base-patch32",
     untuned_params=("image_size",),

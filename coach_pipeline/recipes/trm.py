@@ -2,8 +2,8 @@
 
 from coach_pipeline.contract.recipes.trm import TrmParams
 from coach_pipeline.recipes.base import Recipe, TrainerImage
-from coach_pipeline.runtime.recursive import RecursiveModel
 from coach_pipeline.tasks.sequences.task import SEQUENCES
+from coach_runtime.models.trm import RecursiveModel
 
 Trm = RECIPE = Recipe(
     "trm",

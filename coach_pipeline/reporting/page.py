@@ -52,13 +52,13 @@ class Sections:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Conclusion:
     tone: Literal["good", "unsure", "bad"]
     sentences: Sequence[str]  # The first is the headline.
 
 
 def render(
-    background: Background, verdict: Verdict, scores: Summary, sections: Sections | None
+    background: Background, verdict: Conclusion, scores: Summary, sections: Sections | None
 ) -> str:
     import jinja2
 

@@ -10,22 +10,21 @@ from typing import Any, Protocol, TextIO
 
 import numpy as np
 
-from coach_pipeline.contract import files
-from coach_pipeline.contract.errors import InputError, SettingsError
 from coach_pipeline.contract.events import Listener, ignore
-from coach_pipeline.contract.hashes import json_sha256
-from coach_pipeline.contract.json_files import read_json
-from coach_pipeline.contract.manifest import Manifest
+from coach_pipeline.contract.labels import LabelledImages
 from coach_pipeline.datasets.checks.problems import Problems
 from coach_pipeline.datasets.index.listing import find_images
-from coach_pipeline.datasets.index.split_names import SPLIT_NAMES
+from coach_pipeline.datasets.index.names import SPLIT_NAMES
 from coach_pipeline.datasets.reading import ReadOptions
 from coach_pipeline.reporting.page import Sections
 from coach_pipeline.reporting.summary import Parity, Summary, Value
 from coach_pipeline.tasks.labelled_parts import Verdicts
 from coach_pipeline.tasks.options import EvaluationOptions, RuleSettings
 from coach_pipeline.tasks.scores import Estimate, Objection, Scores
-from coach_pipeline.vision.labels import LabelledImages
+from coach_runtime import files
+from coach_runtime.errors import InputError, SettingsError
+from coach_runtime.models.manifest import Manifest
+from coach_runtime.storage import json_sha256, read_json
 
 Timed = tuple[Any, dict[str, Value]]  # Predictions, and where and how fast they were made.
 _TOLERANCE = 1e-3
@@ -153,7 +152,7 @@ class Task(ABC):
         return self.predict(model, split)
 
     def predict_timed(self, model: Any, split: Any, is_unseen: bool = False) -> Timed:
-        session, count = model.sessions.get(model.sessions.batch_calls), self.split_size(split)
+        session, count = model.backend(model.batch_calls), self.split_size(split)
         began = time.perf_counter()
         predictions = (self.predict_unseen if is_unseen else self.predict)(model, split)
         return predictions, {

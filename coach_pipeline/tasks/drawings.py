@@ -5,9 +5,9 @@ from pathlib import Path
 
 from PIL import Image
 
-from coach_pipeline.contract.atomic import atomically
-from coach_pipeline.contract.errors import InputError
-from coach_pipeline.vision.drawing import contact_sheet, shrunk
+from coach_runtime.errors import InputError
+from coach_runtime.images.drawing import contact_sheet, shrunk
+from coach_runtime.storage import atomically
 
 _MAX_SIDE, _SHEET_SIDE = 1600, 320
 _COMMENT = b"Drawn by coach"

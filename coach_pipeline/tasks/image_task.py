@@ -8,22 +8,22 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from coach_pipeline.drift import measures
-from coach_pipeline.runtime.image_model import ImageModel
-from coach_pipeline.runtime.session import Sessions
+from coach_pipeline.contract.labels import Sample, Split
 from coach_pipeline.tasks.base import Assessment, Evidence, Task
 from coach_pipeline.tasks.labelled_parts import LabelledParts, Verdicts
 from coach_pipeline.tasks.thresholds import Calibration
 from coach_pipeline.tasks.verdicts import add_calibration, add_verdicts
-from coach_pipeline.verdicts import frame_checks
-from coach_pipeline.verdicts.frame_limits import FrameLimits
-from coach_pipeline.verdicts.frames import Frame
-from coach_pipeline.verdicts.operating_point import OperatingPoint
-from coach_pipeline.verdicts.profile import Measured, Profile
-from coach_pipeline.vision.labels import Sample, Split
+from coach_runtime.models import drift
+from coach_runtime.models.backend import Backend
+from coach_runtime.models.image_model import ImageModel
+from coach_runtime.verdicts import frame_checks
+from coach_runtime.verdicts.frame_checks import FrameLimits
+from coach_runtime.verdicts.frames import Frame
+from coach_runtime.verdicts.operating_point import OperatingPoint
+from coach_runtime.verdicts.profile import Measured, Profile
 
 # By loaded graph and split, as several stages ask for the same.
-_FRAMES = WeakKeyDictionary[Sessions, dict[str, list[Frame]]]()
+_FRAMES = WeakKeyDictionary[Backend, dict[str, list[Frame]]]()
 
 
 class ImageTask(Task):
@@ -59,13 +59,13 @@ class ImageTask(Task):
     ) -> tuple[Profile, dict[str, Any]]:
         """Return the profile of train and valid, and the manifest's limits for a usable frame."""
         train, valid = splits["train"], splits["valid"]
-        chosen = measures.spread(train.samples, measures.MAX_TRAIN)
-        frames = measures.frames_of(model, map(model._reader.opener, chosen))
+        chosen = drift.spread(train.samples, drift.MAX_TRAIN)
+        frames = drift.frames_of(model, map(model.reader.opener, chosen))
         held_out = self._held_out(model, valid, predictions)
         profile = Profile.of(
             [Measured(frame) for frame in frames],
             [Measured(one.frame) for one in held_out.predictions if one.frame],
-            measures.scoring_key(model),
+            drift.scoring_key(model),
         )
         is_good = [self.shows_no_defect(valid, one) for one in (*chosen, *held_out.samples)]
         sizes = np.array([(one.width, one.height) for one in (*train.samples, *valid.samples)])
@@ -81,7 +81,7 @@ class ImageTask(Task):
         held_out = self._held_out(model, valid, predictions)
         scores[profile.trained :] = held_out.scores(model.operating_point)
         table = profile.table | {"score": scores}
-        return replace(profile, table=table, scoring=measures.scoring_key(model))
+        return replace(profile, table=table, scoring=drift.scoring_key(model))
 
     def add_verdicts(
         self,
@@ -107,13 +107,13 @@ class ImageTask(Task):
 
     def _held_out(self, model: ImageModel, valid: Split, predictions: Any) -> LabelledParts:
         parts = self.parts(model, valid, predictions)
-        rows = measures.spread(range(len(parts.samples)), measures.MAX_HELD_OUT)
+        rows = drift.spread(range(len(parts.samples)), drift.MAX_HELD_OUT)
         return parts.select(rows)
 
 
 def frames_of(model: ImageModel, split: Split) -> Sequence[Frame]:
     """Measure the split's images, for a task whose stored predictions hold no frames."""
-    known, key = _FRAMES.setdefault(model.sessions, {}), split.fingerprint()
+    known, key = _FRAMES.setdefault(model.backend(), {}), split.fingerprint()
     if key not in known:
-        known[key] = measures.frames_of(model, map(model._reader.opener, split.samples))
+        known[key] = drift.frames_of(model, map(model.reader.opener, split.samples))
     return known[key]

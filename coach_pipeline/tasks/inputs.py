@@ -9,14 +9,14 @@ from typing import Any, TypeVar
 
 from PIL import Image
 
-from coach_pipeline.contract.errors import InputError
 from coach_pipeline.contract.events import Progress
 from coach_pipeline.datasets.index.listing import find_images
-from coach_pipeline.runtime.image_reader import ImageReader
-from coach_pipeline.storage.outputs import check_output_folder
+from coach_pipeline.outputs import check_output_folder
 from coach_pipeline.tasks import drawings, videos
 from coach_pipeline.tasks.base import PredictRequest
-from coach_pipeline.vision.images import open_image
+from coach_runtime.errors import InputError
+from coach_runtime.images.decoding import open_image
+from coach_runtime.models.image_model import ImageReader
 
 Result = TypeVar("Result")
 

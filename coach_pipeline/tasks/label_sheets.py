@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from coach_pipeline.contract.labels import LabelledImages, Sample
 from coach_pipeline.tasks import drawings
-from coach_pipeline.vision.drawing import COLOURS, contact_sheet, draw_box, shrunk
-from coach_pipeline.vision.labels import LabelledImages, Sample
-from coach_pipeline.vision.masks import decode_mask
+from coach_runtime.images.drawing import COLOURS, contact_sheet, draw_box, shrunk
+from coach_runtime.images.masks import decode_mask
 
 _UNSAFE = re.compile(r"[^\w-]")
 _PER_CLASS, _SIDE = 6, 480

@@ -7,11 +7,10 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
+from coach_pipeline.contract.labels import Sample
 from coach_pipeline.tasks.options import KINDS
 from coach_pipeline.tasks.scores import Mistakes
-from coach_pipeline.verdicts.operating_point import OperatingPoint, decide, score_of
-from coach_pipeline.verdicts.predictions import Prediction
-from coach_pipeline.vision.labels import Sample
+from coach_runtime.verdicts.operating_point import OperatingPoint, Prediction, decide, score_of
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from coach_pipeline.contract.params import Options
-from coach_pipeline.verdicts.rules import require_box
+from coach_runtime.verdicts.rules import require_box
 
 _GOAL = re.compile(
     r"(?:(recall|precision) *(?:>=|≥)|(escapes|false_rejects) *(?:<=|≤)) *(\d*[.,]?\d+) *(%?)",

@@ -6,11 +6,11 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from coach_pipeline.contract import files
+from coach_pipeline.contract.labels import Sample
 from coach_pipeline.contract.reference import Reference
 from coach_pipeline.reporting.summary import Parity
-from coach_pipeline.runtime.model import Model
-from coach_pipeline.vision.labels import Sample
+from coach_runtime import files
+from coach_runtime.models.model import Model
 
 TOLERANCE = 1e-3
 

@@ -5,8 +5,8 @@ from typing import Literal, NamedTuple, Self
 
 from pydantic import Field
 
-from coach_pipeline.contract.stored import Stored
 from coach_pipeline.reporting.summary import Summary, Value
+from coach_runtime.stored import Stored
 
 Waivable = Literal["missed_goal", "missed_class", "lost_masks"]
 _ALSO_COMPARED = "mask_ap"

@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from coach_pipeline.contract.cross_validation import MIN_SCORES, fit_log_normal
+from coach_pipeline.contract.labels import Sample
 from coach_pipeline.tasks.intervals import Z, wilson
 from coach_pipeline.tasks.options import Goal
 from coach_pipeline.tasks.scores import Estimate, Mistakes, Threshold
-from coach_pipeline.vision.labels import Sample
 
 Scores = NDArray[np.float64]
 MIN_PARTS = 5  # Fewer of a kind say nothing of how its scores are spread.

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any, TextIO
 
-from coach_pipeline.contract.errors import InputError
 from coach_pipeline.reporting.spreadsheet import write_csv
-from coach_pipeline.runtime.image_model import ImageModel
 from coach_pipeline.tasks.base import PredictRequest
 from coach_pipeline.tasks.inputs import Inputs
+from coach_runtime.errors import InputError
+from coach_runtime.models.image_model import ImageModel
 
 _COLUMNS = ["file", "frame", "verdict", "score", "label", "reason", "model_version", "model_sha256"]
 
@@ -26,14 +26,14 @@ def write_verdicts(model: ImageModel, request: PredictRequest, out: TextIO) -> d
 
     def lines() -> Iterator[dict[str, Any]]:
         for one, result in inputs.with_results(
-            lambda all_: model._inspect_all(partial(i.open, model._reader) for i in all_)
+            lambda all_: model.inspect_all(partial(i.open, model.reader) for i in all_)
         ):
             if result.verdict == "error":
                 is_named = str(one.path) in result.reason
                 errors.append(result.reason if is_named else f"{one.name}: {result.reason}")
             else:
                 counts[result.verdict] += 1
-                inputs.draw(one, result.draw, result._bit_depth)
+                inputs.draw(one, result.draw, result.bit_depth)
             yield {"file": str(one.path), **one.position, **result.to_dict()}
 
     if request.format == "csv":

@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from coach_pipeline.contract.errors import SettingsError, unknown_name
 from coach_pipeline.reporting.summary import Value
 from coach_pipeline.tasks.base import Assessment
 from coach_pipeline.tasks.intervals import Z, percent, share
@@ -12,6 +11,7 @@ from coach_pipeline.tasks.labelled_parts import Verdicts
 from coach_pipeline.tasks.options import KINDS, EvaluationOptions, Goal, RuleSettings, rate_goal
 from coach_pipeline.tasks.scores import Mistakes, Objection
 from coach_pipeline.tasks.thresholds import MIN_PARTS, Calibration
+from coach_runtime.errors import SettingsError, unknown_name
 
 _MIN_FALSE_REJECTS = 3  # Among a handful of good parts, one or two are chance.
 _NAMED = 10  # Images, in one sentence.

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from PIL import Image
 
-from coach_pipeline.contract.errors import InputError, SetupError
 from coach_pipeline.datasets.index.listing import VIDEO_SUFFIXES
+from coach_runtime.errors import InputError, SetupError
 
 # No playlist, which could name other files or hosts.
 _CONTAINERS = "mov,avi,matroska,mpeg,mpegts,asf"

@@ -11,10 +11,10 @@ import sys
 import traceback
 from pathlib import Path
 
-from coach_pipeline.contract import files
-from coach_pipeline.contract.errors import CoachError
 from coach_pipeline.contract.events import Failed
 from coach_pipeline.contract.job import Job
+from coach_runtime import files
+from coach_runtime.errors import CoachError
 from coach_trainer.host.lifeline import Lifeline, Stopped
 from coach_trainer.host.reporter import Reporter
 

@@ -16,8 +16,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from coach_pipeline.contract.atomic import partial_path
 from coach_pipeline.contract.events import Warned
+from coach_runtime.storage import partial_path
 from coach_trainer.job.session import Session
 
 SPARE_DISK_BYTES = 5 * 10**9  # Left for checkpoints and the export.

@@ -8,7 +8,7 @@ import subprocess
 
 import pytest
 
-from coach_pipeline.contract.atomic import partial_path
+from coach_runtime.storage import partial_path
 from tests.stored import RELEASE, unpack
 from tests.support.helpers import ANNOTATIONS, BIN, coach, hashes_below, wait_until
 

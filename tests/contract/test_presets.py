@@ -4,9 +4,9 @@ import torch
 from coach_pipeline import CocoRoboflow, OwlVit, OwlVitParams, RunContext
 from coach_pipeline.contract.events import ignore
 from coach_pipeline.contract.recipes.owlvit import PRESETS
-from coach_pipeline.execution.runners import LocalRunner
 from coach_pipeline.home.settings import Layer, merge_params
-from coach_pipeline.pipeline.training import make_plan
+from coach_pipeline.stages.training import make_plan
+from coach_pipeline.training.runners import LocalRunner
 from coach_trainer.detection.recipe import params_of
 from coach_trainer.loop import precision
 from tests.support.sessions import make_session

@@ -95,9 +95,9 @@ def test_classes_are_renamed_merged_and_ignored(dataset):
     merged = json.loads(coach("check", dataset, "--json").stdout)
     assert (merged["classes"], merged["splits"]) == (["pit"], before)
     assert "'dnet'" in problems(dataset)["unknown-class"]["message"]
-    labels = ImageDataset.validate(dataset, rename={"scratch": "pit"})._labels
+    labels = ImageDataset.validate(dataset, rename={"scratch": "pit"}).labels
     assert labels.splits["valid"].category_ids == [2]
-    labels = ImageDataset.validate(dataset, rename={"pit": "dent"}, ignore=["scratch"])._labels
+    labels = ImageDataset.validate(dataset, rename={"pit": "dent"}, ignore=["scratch"]).labels
     assert (labels.classes, labels.splits["valid"].category_ids) == (["dent"], [2])
     assert (
         0
@@ -118,7 +118,7 @@ def write_unsplit(root, count):
 
 
 def held_out(root, **options):
-    return {s.id for s in ImageDataset.validate(root, **options)._labels.splits["valid"].samples}
+    return {s.id for s in ImageDataset.validate(root, **options).labels.splits["valid"].samples}
 
 
 @pytest.mark.parametrize("seed", range(4))

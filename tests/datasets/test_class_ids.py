@@ -5,9 +5,9 @@ import shutil
 
 import pytest
 
+from coach_pipeline.contract.labels import LabelledImages
 from coach_pipeline.home.layout import Home
-from coach_pipeline.pipeline.project import Project
-from coach_pipeline.vision.labels import LabelledImages
+from coach_pipeline.stages.project import Project
 from tests.stored import RELEASE, unpack
 from tests.support import layouts
 from tests.support.helpers import coach, edit_labels
@@ -24,13 +24,13 @@ def test_a_class_that_sorts_first_moves_no_other(stored, tmp_path):
         coco["categories"].append({"id": 9, "name": "dent"})
         coco["annotations"][0]["category_id"] = 9
     layouts.roboflow_voc(layouts.Source(parts.rename(tmp_path / "coco")), parts)
-    labels = Project(stored, "parts", {}).dataset._labels
+    labels = Project(stored, "parts", {}).dataset.labels
     assert labels.classes == ["scratch", "pit", "dent"]
     assert [split.category_ids for split in labels.splits.values()] == [[1, 2, 3]] * len(
         labels.splits
     )
     assert "changed-class-ids" not in coach("check", parts).stdout
-    ignoring = Project(stored, "parts", {"ignore": ["pit"]}).dataset._labels
+    ignoring = Project(stored, "parts", {"ignore": ["pit"]}).dataset.labels
     assert ignoring.splits["valid"].category_ids == [1, 3]  # No class ever gets another's id.
 
 

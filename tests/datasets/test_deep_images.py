@@ -9,7 +9,7 @@ from PIL import Image
 from coach_pipeline import ImageDataset, load_model
 from coach_pipeline.tasks.detection.dataset import check
 from coach_pipeline.tasks.detection.task import DETECTION
-from coach_pipeline.vision.images import open_image
+from coach_runtime.images.decoding import open_image
 from tests.stored import RELEASE, unpack
 from tests.support.helpers import coach, edit_manifest
 
@@ -65,11 +65,11 @@ def write(root, save, shift, is_colour=False):
 )
 def test_one_scale_gives_the_8_bit_twin(tmp_path, save, shift, is_colour, source):
     dataset = ImageDataset.validate(write(tmp_path / "data", save, shift, is_colour))
-    splits = dataset._labels.splits
+    splits = dataset.labels.splits
     for seed, sample in enumerate([*splits["train"].samples, *splits["valid"].samples]):
         assert np.array_equal(sample.open().convert("L"), grey(seed))
     assert DETECTION.describe_data(splits)["bit_depth"] == 8 + shift
-    (said,) = (p.message for p in dataset._problems if p.code == "bit-depth")
+    (said,) = (p.message for p in dataset.problems if p.code == "bit-depth")
     assert (f"{8 + shift} bits" in said, source in said) == (True, True)
 
 

@@ -16,7 +16,7 @@ from PIL import Image
 from coach_pipeline import ImageDataset
 from coach_pipeline.datasets.formats.yolo_lines import Ambiguous, Columns, find_columns
 from coach_pipeline.tasks.detection.dataset import check
-from coach_pipeline.vision.masks import decode_mask
+from coach_runtime.images.masks import decode_mask
 from tests.stored import RELEASE, unpack
 from tests.support.helpers import coach
 from tests.support.pictures import save_noise
@@ -86,7 +86,7 @@ def cvat(root, shapes):
 
 
 def samples(root):
-    labels = ImageDataset.validate(root)._labels
+    labels = ImageDataset.validate(root).labels
     return labels, [(name, s) for name, split in labels.splits.items() for s in split.samples]
 
 

@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from coach_pipeline.datasets.index.folder_names import class_folders
+from coach_pipeline.datasets.index.names import class_folders
 from coach_pipeline.home.layout import Home
-from coach_pipeline.pipeline.project import Project
+from coach_pipeline.stages.project import Project
 from tests.support.helpers import ANNOTATIONS, SHARED_DATA, coach, edit_labels
 from tests.support.pictures import save_mask, write_folders
 
@@ -138,7 +138,7 @@ def test_mvtec_masks_are_read_and_faulty_parts_are_never_trained_on(tmp_path, ho
     folders = {"train/good": 9, "train/crack": 1, "test/good": 1, "test/crack": 1}
     folder = write_folders(tmp_path / "d", folders)
     save_mask(mask := folder / "ground_truth/crack/0_mask.png", np.eye(32, 48) * 255)
-    splits = Project(Home(), "d", {}, folder).dataset._labels.splits
+    splits = Project(Home(), "d", {}, folder).dataset.labels.splits
     assert [sum(map(one.is_faulty, one.samples)) for one in splits.values()] == [0, 1, 1]
     assert (splits["test"].has_masks, len(splits["test"].samples)) == (True, 2)
     save_mask(mask, np.eye(10) * 255)

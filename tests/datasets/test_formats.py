@@ -15,7 +15,7 @@ from PIL import Image
 from coach_pipeline import ImageDataset
 from coach_pipeline.datasets.formats import parts
 from coach_pipeline.tasks.detection.dataset import check
-from coach_pipeline.vision.masks import decode_mask
+from coach_runtime.images.masks import decode_mask
 from tests.support import layouts
 from tests.support.helpers import ANNOTATIONS, SHARED_DATA, edit_labels
 
@@ -32,7 +32,7 @@ def errors(root):
 
 
 def objects_by_image(root):
-    labels = ImageDataset.validate(root)._labels
+    labels = ImageDataset.validate(root).labels
     return {
         Path(sample.path).name: (
             split,
@@ -74,7 +74,7 @@ def test_yolo_keeps_names_as_text_and_fills_its_polygons(dataset):
     root = written(layouts.roboflow_yolo, dataset)
     (root / "data.yaml").write_text("train: train\nnames: {1: 010, 0: no}\n")
     (root / f"train/labels/{FIRST}.txt").write_text("1.0 0 0 0,5 0 0,5 0,5 0 0,5 # half\n")
-    labels = ImageDataset.validate(root)._labels
+    labels = ImageDataset.validate(root).labels
     assert (labels.classes, labels.splits["valid"].category_ids) == (["no", "010"], [0, 1])
     assert all("valid" in sample.path for sample in labels.splits["valid"].samples)
     (only,) = labels.splits["train"].samples[0].annotations

@@ -8,7 +8,7 @@ from hypothesis.extra.numpy import arrays
 from PIL import Image
 
 from coach_pipeline import DatasetError, ImageDataset
-from coach_pipeline.vision.masks import decode_mask
+from coach_runtime.images.masks import decode_mask
 from tests.support.helpers import coach
 from tests.support.pictures import save_mask, save_noise
 
@@ -25,7 +25,7 @@ def write(root, pixels=RING, image="{}/a.jpg", mask="{}/a.png"):
 
 
 def read(root):
-    labels = ImageDataset.validate(root)._labels
+    labels = ImageDataset.validate(root).labels
     return labels.classes, labels.splits["train"].samples
 
 

@@ -10,15 +10,14 @@ from dagster._core.test_utils import create_run_for_test
 from PIL import Image
 
 from coach_pipeline import CocoRoboflow
-from coach_pipeline.automation import claims
-from coach_pipeline.automation.webhook import send_waiting
 from coach_pipeline.definitions import defs
-from coach_pipeline.defs import runs
+from coach_pipeline.defs import claims, runs
 from coach_pipeline.defs.assemble import assemble
 from coach_pipeline.defs.instance import open_instance
 from coach_pipeline.defs.names import PLAIN
 from coach_pipeline.home.layout import Home
-from coach_pipeline.runtime.devices import find_gpus
+from coach_pipeline.home.webhook import send_waiting
+from coach_runtime.models.devices import find_gpus
 from tests.stored import SAMPLES, unpack
 from tests.support import manual
 from tests.support.helpers import BIN, TINY_TRM, coach, run, wait_until

@@ -2,8 +2,8 @@ import os
 
 import pytest
 
-from coach_pipeline.execution import device_queue
-from coach_pipeline.runtime.devices import PCI_ORDER, VISIBLE
+from coach_pipeline.training import device_queue
+from coach_runtime.models.devices import PCI_ORDER, VISIBLE
 
 _TWO_CARDS = """case $1 in
   -L) echo "GPU 0: Old (UUID: GPU-aaaa)"; echo "GPU 1: New (UUID: GPU-bbbb)" ;;

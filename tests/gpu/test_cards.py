@@ -6,12 +6,12 @@ import tomllib
 import pytest
 from packaging.requirements import Requirement
 
-from coach_pipeline import RunContext, SettingsError, SetupError, TrmParams
+from coach_pipeline import RunContext, SettingsError, SetupError, TokenPairs, TrmParams
 from coach_pipeline.contract.events import Warned, ignore
-from coach_pipeline.deployment.doctor import checks
-from coach_pipeline.pipeline.training import make_plan
+from coach_pipeline.doctor import checks
 from coach_pipeline.recipes.catalogue import find_recipe
-from coach_pipeline.runtime.devices import VISIBLE, choose_device
+from coach_pipeline.stages.training import make_plan
+from coach_runtime.models.devices import VISIBLE, choose_device
 from tests.support.helpers import ROOT, coach
 
 pytestmark = pytest.mark.usefixtures("two_cards")
@@ -20,7 +20,7 @@ UPGRADED = "echo 'Failed to initialize NVML: Driver/library version mismatch'; e
 
 def plan(sudoku, tmp_path, emit=ignore, **where):
     recipe, context = find_recipe("trm"), RunContext(tmp_path / "run", runner="local", **where)
-    return make_plan(recipe, recipe.read_dataset(sudoku), context, TrmParams(), emit)
+    return make_plan(recipe, TokenPairs.validate(sudoku), context, TrmParams(), emit)
 
 
 @pytest.fixture

@@ -9,12 +9,12 @@ import pytest
 import yaml
 
 from coach_pipeline import RunContext, SetupError, TrmParams
-from coach_pipeline.deployment.doctor import containers
-from coach_pipeline.execution import podman
-from coach_pipeline.execution.context import cache_folder
-from coach_pipeline.execution.images import Image
-from coach_pipeline.execution.runners import PodmanRunner
+from coach_pipeline.doctor import containers
 from coach_pipeline.recipes.catalogue import find_recipe
+from coach_pipeline.training import podman
+from coach_pipeline.training.context import cache_folder
+from coach_pipeline.training.images import Image
+from coach_pipeline.training.runners import PodmanRunner
 from tests.support.helpers import run
 from tests.support.sessions import make_session
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from coach_pipeline.deployment.doctor import checks, rehearsal
-from coach_pipeline.runtime.devices import VISIBLE, find_gpus
+from coach_pipeline.doctor import checks, rehearsal
+from coach_runtime.models.devices import VISIBLE, find_gpus
 from tests.support.helpers import coach
 
 pytestmark = pytest.mark.skipif(bool(find_gpus()), reason="this machine has a GPU")

@@ -11,12 +11,12 @@ import onnx
 import pytest
 
 from coach_pipeline import load_model
-from coach_pipeline.contract import files
 from coach_pipeline.contract.events import ignore
-from coach_pipeline.deployment.doctor.rehearsal import Rehearsal
-from coach_pipeline.execution.context import Placement
-from coach_pipeline.execution.run_folder import Run
-from coach_pipeline.runtime.session import OnnxSession
+from coach_pipeline.doctor.rehearsal import Rehearsal
+from coach_pipeline.training.context import Placement
+from coach_pipeline.training.run_folder import Run
+from coach_runtime import files
+from coach_runtime.models.backend import OnnxBackend
 from coach_trainer.export.onnx_graph import save_variant
 from coach_trainer.export.precisions import to_fp16
 from tests.gpu import cuda_stubs
@@ -115,10 +115,10 @@ def test_a_run_on_gpu_1_is_scored_there(exported, on_stubs, stubs, name, visible
     script = """if True:
         import pathlib, sys
         from coach_pipeline import RunContext
-        from coach_pipeline.execution.run_folder import Run
-        from coach_pipeline.pipeline.active_run import ActiveRun
+        from coach_pipeline.training.run_folder import Run
+        from coach_pipeline.stages.active_run import ActiveRun
         from coach_pipeline.recipes.catalogue import find_recipe
-        from coach_pipeline.runtime.model_folder import ModelFolder
+        from coach_runtime.models.folder import ModelFolder
         folder, recipe = pathlib.Path(sys.argv[1]), find_recipe(sys.argv[2])
         context = RunContext(folder, gpus="1")
         active = ActiveRun(Run(folder), recipe, context, None, None, "", print)
@@ -176,9 +176,9 @@ def test_sam3_is_asked_five_prompts_at_a_time_and_answers_as_for_each_alone(expo
     alone = {p: model.infer_batch([image], p, min_confidence=0)[0].scores for p in prompts}
     best = sorted(((score, p) for p in prompts for score in alone[p]), reverse=True)[:20]
 
-    asked, real = [], OnnxSession.run
+    asked, real = [], OnnxBackend.run
     monkeypatch.setattr(
-        OnnxSession, "run", lambda *a, **k: asked.append(len(a[1]["input_ids"])) or real(*a, **k)
+        OnnxBackend, "run", lambda *a, **k: asked.append(len(a[1]["input_ids"])) or real(*a, **k)
     )
     (found,) = model.infer_batch([image], prompts, min_confidence=0, max_detections=20)
     assert asked == [5, 5, 3]

@@ -12,17 +12,17 @@ from transformers import PreTrainedModel
 
 from coach_pipeline import (
     CompactParams,
+    GoodParts,
     LoraPreset,
     OwlVitParams,
     Sam3Params,
     SetupError,
     TrmParams,
 )
-from coach_pipeline.contract import files
 from coach_pipeline.contract.recipes.patches import PatchParams
-from coach_pipeline.recipes.catalogue import find_recipe
 from coach_pipeline.tasks.detection.synthetic import write_sorted_parts
-from coach_pipeline.vision import detector_graph
+from coach_runtime import files
+from coach_runtime.models import detector_graph
 from coach_trainer import small_models
 from coach_trainer.job.steps import confirm_device
 from coach_trainer.loop.precision import autocast, low_precision
@@ -111,7 +111,7 @@ def test_anomaly_is_fitted_on_cuda(tmp_path):
     write_sorted_parts(tmp_path / "parts", 8)
     session = make_session(tmp_path / "run", PatchParams(image_size=56), device="cuda")
     session.cache.mkdir()
-    find_recipe("anomaly").read_dataset(tmp_path / "parts").write(session.run / files.DATASET)
+    GoodParts.validate(tmp_path / "parts").write(session.run / files.DATASET)
     with fake_cuda():
         trainer = small_models.anomaly(replace(session, device=DEVICE))
         assert trainer.fit()["patches_kept"] > 0

@@ -5,7 +5,7 @@ import ctypes.util
 import pytest
 
 from coach_pipeline import ImagePrompt, OwlVit, Sam3
-from coach_pipeline.runtime.devices import find_gpus
+from coach_runtime.models.devices import find_gpus
 from tests.support.helpers import TINY_TRM, read_json, train
 from tests.support.small_models import SAM3_MEMORISES
 

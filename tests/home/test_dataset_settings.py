@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import pytest
 
-from coach_pipeline.contract.manifest import Manifest
+from coach_pipeline.home import goals
 from coach_pipeline.home.layout import Home
-from coach_pipeline.pipeline import goals
-from coach_pipeline.pipeline.project import Project
+from coach_pipeline.stages.project import Project
+from coach_runtime.models.manifest import Manifest
 from tests.stored import LINE, unpack
 from tests.support.helpers import coach
 from tests.support.pictures import write_folders

@@ -17,7 +17,7 @@ from coach_pipeline.cli.overrides import check_overrides, parse_assignments
 from coach_pipeline.home import model_choice
 from coach_pipeline.home.layout import Home
 from coach_pipeline.home.settings import merge_params, merge_settings, read_layer
-from coach_pipeline.pipeline.project import Project
+from coach_pipeline.stages.project import Project
 from tests.support.helpers import coach
 
 

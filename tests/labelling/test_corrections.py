@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from coach_pipeline.automation.contents import list_dataset
-from coach_pipeline.contract.hashes import file_sha256
 from coach_pipeline.home.layout import Home
-from coach_pipeline.pipeline.project import Project
+from coach_pipeline.stages.project import Project
 from coach_pipeline.tasks.detection.synthetic import write_sorted_parts, write_synthetic_scratches
+from coach_pipeline.triggers.contents import list_dataset
+from coach_runtime.storage import file_sha256
 from tests.stored import LINE, unpack
 from tests.support import layouts
 from tests.support.helpers import ANNOTATIONS, coach, edit_labels, hashes_below, read_json
@@ -42,7 +42,7 @@ def new(parts, tmp_path):
 
 
 def labels_of(name="parts", **settings):
-    return Project(Home(), name, settings).dataset._labels
+    return Project(Home(), name, settings).dataset.labels
 
 
 def objects_in(split):

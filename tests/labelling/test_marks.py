@@ -6,14 +6,14 @@ import shutil
 import dagster as dg
 import pytest
 
-from coach_pipeline.automation.contents import list_dataset
+from coach_pipeline.accounts import user_name
 from coach_pipeline.definitions import defs
 from coach_pipeline.labelling import pool
 from coach_pipeline.labelling.batches import Batch
-from coach_pipeline.labelling.verdicts import adopt_marks
-from coach_pipeline.pipeline.project import Project
-from coach_pipeline.serving.marks import Marks
-from coach_pipeline.storage.accounts import user_name
+from coach_pipeline.labelling.marks import adopt_marks
+from coach_pipeline.stages.project import Project
+from coach_pipeline.triggers.contents import list_dataset
+from coach_runtime.station.marks import Marks
 from tests.stored import FORMATS, LINE, RELEASE, unpack
 from tests.support.helpers import coach, hashes_below
 
@@ -42,7 +42,7 @@ def used_as(home, name, id_):
     """The split and class that the next training would give a mark's image."""
     return [
         (split_name, split.class_of(sample))
-        for split_name, split in Project(home, name, {}).dataset._labels.splits.items()
+        for split_name, split in Project(home, name, {}).dataset.labels.splits.items()
         for sample in split.samples
         if sample.sha256.startswith(id_.partition("-")[2])
     ]

@@ -5,8 +5,8 @@ from pycocotools import mask as coco_mask
 
 from coach_pipeline.labelling.selection import MARKED, NOVEL, choose
 from coach_pipeline.tasks.detection.prelabels import polygons_of
-from coach_pipeline.verdicts.novelty import Neighbours
-from coach_pipeline.vision.masks import encode_mask, encode_window
+from coach_runtime.images.masks import encode_mask, encode_window
+from coach_runtime.verdicts.profile import Neighbours
 
 RANDOM = np.random.default_rng(0)
 

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from coach_pipeline import ImageDataset, OwlVit, OwlVitParams, RunContext, Sam3, Sam3Params, Trainer
-from coach_pipeline.execution.base_weights import find_fetched
 from coach_pipeline.tasks.detection.synthetic import write_synthetic_scratches
+from coach_pipeline.training.base_weights import find_fetched
 from coach_trainer.detection import losses, refiner
 from coach_trainer.loop import Loop
 from coach_trainer.recipes import owlvit

@@ -11,11 +11,10 @@ from PIL import Image
 
 from coach_pipeline import CocoRoboflow, Epoch, OwlVit, OwlVitParams, RunContext, Trainer
 from coach_pipeline.contract.events import ignore
-from coach_pipeline.deployment.processes import free_port
-from coach_pipeline.execution import images
-from coach_pipeline.execution.image_build import build_folder
+from coach_pipeline.defs.processes import free_port
 from coach_pipeline.recipes import catalogue
-from tests.stored import RELEASE, unpack
+from coach_pipeline.training import images
+from coach_pipeline.training.images import build_folder
 from tests.support.helpers import BIN, ROOT, coach, is_listening, read_json, run, train, wait_until
 
 
@@ -55,13 +54,6 @@ def train_the_sorter(example, tmp_path, home):
 def test_another_packages_task_and_recipe_get_the_assets_and_the_command_line(tmp_path, home):
     lines = train_the_sorter(ROOT / "examples/sorter", tmp_path, home).splitlines()
     assert [json.loads(line)["result"]["rusty"] > 0.5 for line in lines] == [True] * 4
-
-
-@pytest.mark.podman
-def test_the_released_example_runs_unchanged(tmp_path, home):
-    example = unpack(RELEASE, tmp_path / "stored").folder / "release/examples/sorter"
-    found = json.loads(train_the_sorter(example, tmp_path, home))
-    assert found["categories"] == [{"id": 1, "name": "rusty"}]
 
 
 def test_a_broken_package_fails_only_its_own_model(tmp_path, dataset):

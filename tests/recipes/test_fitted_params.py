@@ -7,8 +7,8 @@ import pytest
 from coach_pipeline import Control, PatchParams, SettingsError, TrainingError
 from coach_pipeline.contract.events import Notice
 from coach_pipeline.defs.form import settings_form
-from coach_pipeline.pipeline import training
-from coach_pipeline.pipeline.project import Project
+from coach_pipeline.stages import training
+from coach_pipeline.stages.project import Project
 from tests.stored import LINE, unpack
 from tests.support.helpers import coach, read_json
 

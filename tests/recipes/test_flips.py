@@ -6,12 +6,12 @@ from PIL import Image, ImageChops, ImageDraw, ImageOps
 
 from coach_pipeline import Compact, OwlVit, RunContext, Sam3
 from coach_pipeline.contract.events import Notice
-from coach_pipeline.contract.hashes import file_sha256
-from coach_pipeline.pipeline.training import make_plan
-from coach_pipeline.recipes.flips.choice import find_asymmetries
+from coach_pipeline.contract.labels import Annotation, Sample, Split
+from coach_pipeline.recipes.flips import find_asymmetries
+from coach_pipeline.stages.training import make_plan
 from coach_pipeline.tasks.detection.dataset import ImageDataset
 from coach_pipeline.tasks.detection.synthetic import write_synthetic_scratches
-from coach_pipeline.vision.labels import Annotation, Sample, Split
+from coach_runtime.storage import file_sha256
 from tests.support.helpers import SHARED_DATA
 
 H, V = "horizontal", "vertical"
@@ -232,5 +232,5 @@ def test_the_synthetic_scratches_keep_both_flips(tmp_path, base):
 
 @pytest.mark.shared_data
 def test_real_cells_that_are_lit_from_one_side_keep_both_flips():
-    train = ImageDataset.validate(SHARED_DATA / "bccd")._labels.splits["train"]
+    train = ImageDataset.validate(SHARED_DATA / "bccd").labels.splits["train"]
     assert not find_asymmetries(train, [H, V])

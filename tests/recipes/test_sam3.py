@@ -13,13 +13,13 @@ from transformers import Sam3Config
 from transformers.models.sam3.modeling_sam3 import Sam3Model
 
 from coach_pipeline import Epoch, ImagePrompt, InputError, LoraPreset, ModelError, Sam3, Sam3Params
-from coach_pipeline.execution.run_folder import Run
-from coach_pipeline.registry.export import export_version
-from coach_pipeline.registry.gate import Decision
-from coach_pipeline.registry.versions import Registry
+from coach_pipeline.home.exported_folder import export_version
+from coach_pipeline.home.gate import Decision
+from coach_pipeline.home.registry import Registry
 from coach_pipeline.reporting.summary import Summary
 from coach_pipeline.tasks.scores import Scores
-from coach_pipeline.vision.masks import decode_mask
+from coach_pipeline.training.run_folder import Run
+from coach_runtime.images.masks import decode_mask
 from coach_trainer.pretrained.lora import add_lora
 from coach_trainer.recipes.sam3.losses import ImagePromptPair, layer_losses
 from coach_trainer.recipes.sam3.model import recipe
@@ -170,9 +170,8 @@ class TestTuned:
         assert shapes[patches.output[0]].dim[0].dim_param == "batch"
         assert sum(node.op_type == "MultiHeadAttention" for node in graph.node) == 5
 
-        engine = model.engine
-        pixels = [engine.description.preprocessing.apply(Image.open(path)) for path in images[:3]]
-        inputs = engine.encode_prompts(("scratch", "pit", "dog"), 0.3, 100).chunks[0].inputs | {
+        pixels = [model.description.preprocessing.apply(Image.open(path)) for path in images[:3]]
+        inputs = model.encode_prompts(("scratch", "pit", "dog"), 0.3, 100).chunks[0].inputs | {
             "prompt_cache": np.empty((0, 32, 64), "f")
         }
         outputs = model.run({"images": np.stack(pixels), **inputs})

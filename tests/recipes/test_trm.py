@@ -52,9 +52,10 @@ def test_a_graph_that_disagrees_fails_the_parity_check(trained, tmp_path):
     reference["first_confidences"][0][0] += 0.01
     reference["answers"].reverse()
     (tmp_path / "reference.json").write_text(json.dumps(reference))
-    assert (
-        len(Trm.check_parity(tmp_path, read_json(trained.folder / "model.json"), "cpu").faults) == 2
-    )
+    model = Trm.load(trained.folder, precision="fp32")
+    valid = Trm.task.read_splits(tmp_path / "dataset.json")["valid"]
+    parity = Trm.task.check_parity(tmp_path, model, valid, lambda: Trm.task.predict(model, valid))
+    assert len(parity.faults) == 2
 
 
 def test_predict_answers_json_lines(trained, tmp_path):

@@ -15,8 +15,8 @@ from PIL import Image
 from benchmarks.deployment import Deployment
 from benchmarks.line import Server
 from coach_pipeline import load_model
-from coach_pipeline.deployment.processes import free_port
-from coach_pipeline.registry.export import export_version
+from coach_pipeline.defs.processes import free_port
+from coach_pipeline.home.exported_folder import export_version
 from tests.stored import RELEASE, unpack
 from tests.support import manual
 from tests.support.helpers import BIN, ROOT, TINY_TRM, edit_manifest, read_json, run, wait_until

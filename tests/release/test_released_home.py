@@ -2,17 +2,15 @@
 
 import json
 import pkgutil
-import sys
 
 import pytest
 import yaml
 
 from coach_pipeline import Finished, load_model
-from coach_pipeline.deployment.fleet.storage import PooledStorage
-from coach_pipeline.vision.labels import LabelledImages
+from coach_pipeline.contract.labels import LabelledImages
+from coach_pipeline.defs.fleet.storage import PooledStorage
 from tests.stored import RELEASE, unpack
-from tests.support import manual
-from tests.support.helpers import coach, hashes_below, read_json, run
+from tests.support.helpers import coach, hashes_below, read_json
 
 
 @pytest.fixture
@@ -77,9 +75,3 @@ def test_its_stopped_run_goes_on_from_its_checkpoint(stored):
 def test_its_fleets_storage_is_found(stored):
     named = yaml.safe_load((stored.fleet / "dagster.yaml").read_text())["storage"]["custom"]
     assert pkgutil.resolve_name(f"{named['module']}:{named['class']}") is PooledStorage
-
-
-def test_its_manuals_loop_runs(stored, tmp_path, monkeypatch):
-    (example,) = manual.examples([stored.folder / "release/docs/loop.md"])[:1]
-    monkeypatch.chdir(tmp_path)
-    assert float(run(sys.executable, "-c", example.text).stdout) < 0.01

@@ -19,12 +19,12 @@ from benchmarks.deployment import wait_until  # noqa: F401
 from coach_pipeline import RunContext
 from coach_pipeline.cli import main
 from coach_pipeline.contract.events import ignore
-from coach_pipeline.contract.hashes import file_sha256
-from coach_pipeline.contract.manifest import Manifest
-from coach_pipeline.execution.run_folder import Run
-from coach_pipeline.pipeline.active_run import ActiveRun
+from coach_pipeline.home.gate import GateRules
 from coach_pipeline.recipes.catalogue import find_recipe
-from coach_pipeline.registry.gate import GateRules
+from coach_pipeline.stages.active_run import ActiveRun
+from coach_pipeline.training.run_folder import Run
+from coach_runtime.models.manifest import Manifest
+from coach_runtime.storage import file_sha256
 
 ROOT = Path(__file__).resolve().parents[2]
 SHARED_DATA = ROOT.parent / "shared" / "data"

@@ -2,14 +2,19 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from coach_pipeline.contract.labels import Annotation, Sample, SortedSplit
 from coach_pipeline.tasks.anomaly.pixels import score_pixels
 from coach_pipeline.tasks.inspection.calibration import threshold_for_measure
 from coach_pipeline.tasks.inspection.parts import Parts
 from coach_pipeline.tasks.intervals import auroc
 from coach_pipeline.tasks.options import Goal
-from coach_pipeline.verdicts.inspections import AnomalyResult, Classification
-from coach_pipeline.vision.labels import Annotation, Sample, SortedSplit
-from coach_pipeline.vision.masks import encode_mask
+from coach_runtime.images.masks import encode_mask
+from coach_runtime.verdicts.operating_point import (
+    AnomalyPrediction,
+    ClassPrediction,
+    OperatingPoint,
+    decide,
+)
 
 
 def split_of(labels, mask=None):
@@ -49,14 +54,21 @@ def test_a_goal_moves_a_classifiers_threshold_and_a_missed_one_is_an_objection()
 
 def test_the_label_agrees_with_the_verdict():
     shares = {"ok": 0.6, "dent": 0.1, "pit": 0.3}
-    results = [Classification(0.4, t, (4, 4), np.ones((2, 2)), shares, ["ok"]) for t in (0.5, 0.3)]
+    seen = ClassPrediction(0.4, np.ones((2, 2)), (4, 4), shares, ["ok"])
+    results = [decide(seen, OperatingPoint({"nok": threshold})) for threshold in (0.5, 0.3)]
     assert [(one.verdict, one.label) for one in results] == [("ok", "ok"), ("nok", "pit")]
 
 
 def test_a_rejected_part_always_has_a_region_and_a_passed_one_never():
     patches = np.zeros((5, 5), np.float32)
     patches[1, 3] = 0.5
-    (region,) = AnomalyResult(0.5, 0.5, (100, 50), patches).regions
+
+    def judged(score, threshold):
+        return decide(
+            AnomalyPrediction(score, patches, (100, 50)), OperatingPoint({"nok": threshold})
+        )
+
+    (region,) = judged(0.5, 0.5).regions
     assert np.mean(np.reshape(region.box, (2, 2)), axis=0) == pytest.approx([70, 15], abs=1)
-    assert len(AnomalyResult(0.3, 0.4, (100, 50), patches).regions) == 0
-    assert AnomalyResult(float("nan"), 0.4, (100, 50), patches).verdict == "nok"
+    assert len(judged(0.3, 0.4).regions) == 0
+    assert judged(float("nan"), 0.4).verdict == "nok"

@@ -10,8 +10,8 @@ from coach_pipeline.tasks.inspection.calibration import cross_validated
 from coach_pipeline.tasks.options import EvaluationOptions
 from coach_pipeline.tasks.scores import Threshold
 from coach_pipeline.tasks.thresholds import default_threshold, expected_false_rejects
-from coach_pipeline.verdicts.operating_point import OperatingPoint
-from coach_pipeline.verdicts.rules import Rules
+from coach_runtime.verdicts.operating_point import OperatingPoint
+from coach_runtime.verdicts.rules import Rules
 from tests.stored import FORMATS, LINE, unpack
 from tests.tasks.detection.test_assessment import result, split_of
 

@@ -7,6 +7,7 @@ from PIL import Image
 
 from coach_pipeline import SettingsError, Summary, load_model
 from coach_pipeline.cli.overrides import parse_assignments
+from coach_pipeline.contract.labels import SortedImages
 from coach_pipeline.home.settings import Settings
 from coach_pipeline.tasks.base import Assessment
 from coach_pipeline.tasks.labelled_parts import LabelledParts, Verdicts
@@ -14,7 +15,6 @@ from coach_pipeline.tasks.options import Goal
 from coach_pipeline.tasks.scores import Mistakes, Scores
 from coach_pipeline.tasks.thresholds import Calibration
 from coach_pipeline.tasks.verdicts import add_verdicts, rates_in
-from coach_pipeline.vision.labels import SortedImages
 from tests.stored import LINE, RELEASE, unpack
 from tests.support.helpers import coach
 
@@ -111,7 +111,7 @@ def test_a_good_part_on_a_bad_frame_is_a_false_reject_with_its_reason(home):
     sample = next(one for one in valid.samples if not valid.is_faulty(one))
     with Image.open(home / "datasets/sorted" / sample.file_name) as image:
         frames = [image.convert("RGB"), image.convert("RGB").resize((64, 900))]
-    predictions = [model._predict(model.sessions.get(), frame) for frame in frames]
+    predictions = [model.predict(frame) for frame in frames]
     parts = LabelledParts([sample] * 2, np.zeros(2, bool), predictions)
     assessment = Assessment(Summary(), Scores.of(Summary()))
     add_verdicts(assessment, parts.verdicts(model.operating_point), None, Settings(), True)

@@ -8,10 +8,10 @@ import torch
 from PIL import Image
 
 from coach_pipeline import CompactParams, SettingsError
-from coach_pipeline.contract.hashes import file_sha256
 from coach_pipeline.contract.job import Job
-from coach_pipeline.vision.labels import Annotation, LabelledImages, Sample, Split
-from coach_pipeline.vision.masks import encode_mask
+from coach_pipeline.contract.labels import Annotation, LabelledImages, Sample, Split
+from coach_runtime.images.masks import encode_mask
+from coach_runtime.storage import file_sha256
 from coach_trainer import small_models
 from coach_trainer.cache import ArrayStore
 from coach_trainer.job.steps import _time_limit_news

@@ -10,10 +10,10 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from coach_pipeline import ModelError, OwlVit, OwlVitParams, Sam3Params, SettingsError
-from coach_pipeline.contract.prompts import tokenize
-from coach_pipeline.execution.base_weights import find_fetched
-from coach_pipeline.vision.labels import Annotation, Sample
-from coach_pipeline.vision.masks import encode_mask
+from coach_pipeline.contract.labels import Annotation, Sample
+from coach_pipeline.training.base_weights import find_fetched
+from coach_runtime.images.masks import encode_mask
+from coach_runtime.models.tokenizer import tokenize
 from coach_trainer.detection.boxes import iou_and_giou
 from coach_trainer.detection.matching import match
 from coach_trainer.detection.prompts import unrelated_prompts

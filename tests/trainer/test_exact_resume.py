@@ -18,7 +18,7 @@ from coach_pipeline import (
     TrmParams,
 )
 from coach_pipeline.contract.events import ignore
-from coach_pipeline.pipeline.training import make_plan
+from coach_pipeline.stages.training import make_plan
 from coach_trainer.host.lifeline import Lifeline
 from coach_trainer.job.steps import run_job
 from coach_trainer.loop.weights import read_saved

@@ -9,12 +9,10 @@ from PIL import Image, ImageDraw
 
 from benchmarks import degradations
 from coach_pipeline import load_model
-from coach_pipeline.verdicts.frame_checks import FrameChecks, ranges_of
-from coach_pipeline.verdicts.frame_limits import FrameLimits
-from coach_pipeline.verdicts.frames import measure
-from coach_pipeline.verdicts.operating_point import OperatingPoint, decide
-from coach_pipeline.verdicts.predictions import AnomalyPrediction
-from coach_pipeline.verdicts.profile import Measured, Profile
+from coach_runtime.verdicts.frame_checks import FrameChecks, FrameLimits, ranges_of
+from coach_runtime.verdicts.frames import measure
+from coach_runtime.verdicts.operating_point import AnomalyPrediction, OperatingPoint, decide
+from coach_runtime.verdicts.profile import Measured, Profile
 from tests.stored import LINE, unpack
 from tests.support.helpers import read_json
 from tests.support.pictures import save_noise

@@ -2,14 +2,17 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from coach_pipeline.verdicts.frame_limits import FrameLimits
-from coach_pipeline.verdicts.frames import measure
-from coach_pipeline.verdicts.inspections import AnomalyResult
-from coach_pipeline.verdicts.operating_point import OperatingPoint, decide
-from coach_pipeline.verdicts.predictions import DetectorPrediction
-from coach_pipeline.verdicts.rules import Rules
-from coach_pipeline.vision.detections import Detections
-from coach_pipeline.vision.masks import encode_mask
+from coach_runtime.images.detections import Detections
+from coach_runtime.images.masks import encode_mask
+from coach_runtime.verdicts.frame_checks import FrameLimits
+from coach_runtime.verdicts.frames import measure
+from coach_runtime.verdicts.operating_point import (
+    AnomalyPrediction,
+    DetectorPrediction,
+    OperatingPoint,
+    decide,
+)
+from coach_runtime.verdicts.rules import Rules
 
 THRESHOLDS = {"pit": 0.2, "screw": 0.6}
 PIT, SCREW = ("pit", 0.5, (10, 10, 20, 14)), ("screw", 0.9, (50, 50, 70, 70))
@@ -65,7 +68,8 @@ def test_a_mask_decides_the_area_and_the_region():
 def test_an_anomaly_outside_the_region_does_not_count():
     (patches := np.zeros((5, 5), np.float32))[1, 3] = 0.9
     regions = [0, 0, 40, 50], [60, 0, 100, 50]
-    results = [AnomalyResult(0.8, 0.5, (100, 50), patches, Rules(region=r)) for r in regions]
+    seen = AnomalyPrediction(0.8, patches, (100, 50))
+    results = [decide(seen, OperatingPoint({"nok": 0.5}, Rules(region=r))) for r in regions]
     assert [one.verdict for one in results] == ["ok", "nok"]
 
 

@@ -15,8 +15,8 @@ from coach_pipeline.contract.params import (
     Params,
     WeightDecay,
 )
-from coach_pipeline.contract.recipes.trm_graph import TokenShape
-from coach_pipeline.contract.stored import Stored
+from coach_runtime.models.trm_graph import TokenShape
+from coach_runtime.stored import Stored
 
 IGNORED = -100  # A target that is neither trained on nor scored, as in PyTorch.
 

@@ -6,12 +6,12 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+from coach_pipeline.contract.labels import Sample
 from coach_pipeline.datasets.checks.similarity import (
     PerceptualHashes,
     find_near_duplicates,
     resembling,
 )
-from coach_pipeline.vision.labels import Sample
 
 _ROBOFLOW_NAME = re.compile(r"([^/\\]+)\.rf\.[0-9a-zA-Z]{20,}\.\w+$")
 _PERHAPS_THE_SAME = 0.98

@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from coach_pipeline.vision.labels import Annotation
-from coach_pipeline.vision.masks import mask_area
+from coach_pipeline.contract.labels import Annotation
+from coach_runtime.images.masks import mask_area
 
 _MIN_AREA, _MIN_THICKNESS = 64, 2  # A box's, in pixels of the model's input.
 _MIN_MASK_THICKNESS = 0.5  # Below this, a line fades into its background.

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from coach_pipeline.contract.errors import DatasetError
+from coach_runtime.errors import DatasetError
 
 _MAX_SHOWN = 10
 MAX_PER_CODE = 1000

@@ -12,9 +12,9 @@ from typing import Any, TypeVar
 from coach_pipeline.datasets.formats import parts
 from coach_pipeline.datasets.formats.locate import Locator, NotFound
 from coach_pipeline.datasets.formats.parts import Category, Entry, Label, Part
-from coach_pipeline.datasets.index.split_names import split_of_file
+from coach_pipeline.datasets.index.names import split_of_file
 from coach_pipeline.datasets.index.tree import Tree, folder_of, name_of
-from coach_pipeline.vision.detections import Id
+from coach_runtime.images.detections import Id
 
 T = TypeVar("T")
 

@@ -11,7 +11,7 @@ from coach_pipeline.datasets.formats import parts, shapes
 from coach_pipeline.datasets.formats.locate import Locator, NotFound
 from coach_pipeline.datasets.formats.parts import ClassNames, Entry, Label, Part
 from coach_pipeline.datasets.formats.xml_text import read_xml, text_at
-from coach_pipeline.datasets.index.split_names import split_of_file, split_of_folder
+from coach_pipeline.datasets.index.names import split_of_file, split_of_folder
 from coach_pipeline.datasets.index.tree import Tree, folded, folder_of, name_of, stem_of
 
 MAX_MEGABYTES = 200

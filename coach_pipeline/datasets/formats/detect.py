@@ -9,8 +9,7 @@ from coach_pipeline.datasets.formats import coco, cvat, labelme, masks, voc, yol
 from coach_pipeline.datasets.formats.mask_files import find_masks
 from coach_pipeline.datasets.formats.parts import Entry, Part, labelled_files
 from coach_pipeline.datasets.formats.unread import find_unread
-from coach_pipeline.datasets.index.folder_names import is_good_name, is_in_good_folder
-from coach_pipeline.datasets.index.split_names import split_of_folder
+from coach_pipeline.datasets.index.names import is_good_name, is_in_good_folder, split_of_folder
 from coach_pipeline.datasets.index.tree import (
     Tree,
     folder_of,

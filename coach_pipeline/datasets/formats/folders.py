@@ -7,10 +7,9 @@ from coach_pipeline.datasets.formats import parts
 from coach_pipeline.datasets.formats.mask_files import find_masks, read_values
 from coach_pipeline.datasets.formats.masks import regions
 from coach_pipeline.datasets.formats.parts import Category, Entry, Label, Part
-from coach_pipeline.datasets.index.folder_names import class_folders
-from coach_pipeline.datasets.index.split_names import split_of_folder
+from coach_pipeline.datasets.index.names import class_folders, split_of_folder
 from coach_pipeline.datasets.index.tree import Tree, folder_of
-from coach_pipeline.vision.masks import encode_mask
+from coach_runtime.images.masks import encode_mask
 
 GOOD = "good"  # The class of images in a dataset that has no class folders.
 _WHOLE = (0.0, 0.0, 1.0, 1.0)

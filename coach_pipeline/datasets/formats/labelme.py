@@ -15,7 +15,7 @@ from PIL import Image
 from coach_pipeline.datasets.formats import parts, shapes
 from coach_pipeline.datasets.formats.locate import ImagesByStem
 from coach_pipeline.datasets.formats.parts import ClassNames, Entry, Label, Part
-from coach_pipeline.datasets.index.split_names import split_of_folder
+from coach_pipeline.datasets.index.names import split_of_folder
 from coach_pipeline.datasets.index.tree import Tree, folder_of, name_of, spread, without_suffix
 
 MAX_MEGABYTES = 100  # A file may hold its image too.

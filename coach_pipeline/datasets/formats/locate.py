@@ -9,8 +9,7 @@ from itertools import takewhile
 from operator import eq
 from urllib.parse import unquote
 
-from coach_pipeline.datasets.index.folder_names import IMAGE_FOLDERS
-from coach_pipeline.datasets.index.split_names import split_of_folder
+from coach_pipeline.datasets.index.names import IMAGE_FOLDERS, split_of_folder
 from coach_pipeline.datasets.index.tree import (
     Tree,
     folded,

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
-from coach_pipeline.datasets.index.folder_names import IMAGE_FOLDERS
 from coach_pipeline.datasets.index.image_facts import MAX_MEGABYTES
+from coach_pipeline.datasets.index.names import IMAGE_FOLDERS
 from coach_pipeline.datasets.index.tree import Tree, folded, suffix_of, without_suffix
 
 _WORD = r"masks?|labels?|gt|seg|segmentations?|annotations?|ground[-_ ]?truths?"

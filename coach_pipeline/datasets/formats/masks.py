@@ -10,11 +10,9 @@ from numpy.typing import NDArray
 from coach_pipeline.datasets.formats import parts
 from coach_pipeline.datasets.formats.mask_files import COLOUR, read_values
 from coach_pipeline.datasets.formats.parts import MAX_OBJECTS, ClassNames, Entry, Label, Part
-from coach_pipeline.datasets.index.folder_names import class_folders, is_in_good_folder
-from coach_pipeline.datasets.index.split_names import split_of_folder
+from coach_pipeline.datasets.index.names import class_folders, is_in_good_folder, split_of_folder
 from coach_pipeline.datasets.index.tree import Tree, folder_of, name_of
-from coach_pipeline.vision.components import components
-from coach_pipeline.vision.masks import encode_window
+from coach_runtime.images.masks import components, encode_window
 
 DEFECT = "defect"
 _MAX_SHADES = 12  # In one mask. With more, its edges are soft.

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from coach_pipeline.datasets.index.tree import folder_of
-from coach_pipeline.vision.detections import Id
+from coach_runtime.images.detections import Id
 
 Box = tuple[float, float, float, float]
 

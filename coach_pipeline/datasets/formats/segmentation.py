@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pycocotools import mask as coco_mask
 
-from coach_pipeline.vision.masks import Rle
+from coach_runtime.images.masks import Rle
 
 # Groups of up to seven 5-bit digits, where only the last has no "more follows" bit.
 _COMPRESSED_COUNT = re.compile(r"[P-o]{0,6}[0-O]")

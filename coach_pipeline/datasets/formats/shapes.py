@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from coach_pipeline.datasets.formats.parts import Label
 from coach_pipeline.datasets.index.tree import Tree
-from coach_pipeline.vision.masks import encode_window
+from coach_runtime.images.masks import encode_window
 
 _ELLIPSE_POINTS = 48
 MAX_PIXELS = 179_000_000  # No image that can be read has more.

@@ -9,7 +9,7 @@ from coach_pipeline.datasets.formats import parts
 from coach_pipeline.datasets.formats.locate import ImagesByStem
 from coach_pipeline.datasets.formats.parts import Box, ClassNames, Entry, Label, Part
 from coach_pipeline.datasets.formats.xml_text import read_xml, text_at
-from coach_pipeline.datasets.index.split_names import split_of_folder
+from coach_pipeline.datasets.index.names import split_of_folder
 from coach_pipeline.datasets.index.tree import (
     Tree,
     folded,

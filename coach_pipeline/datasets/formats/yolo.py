@@ -11,7 +11,7 @@ from coach_pipeline.datasets.formats.parts import Part
 from coach_pipeline.datasets.formats.yaml_text import parse_yaml
 from coach_pipeline.datasets.formats.yolo_classes import ClassLists, categories_of, name_lists
 from coach_pipeline.datasets.formats.yolo_labels import MAX_LABEL_MEGABYTES, LabelFiles
-from coach_pipeline.datasets.index.split_names import SPLIT_NAMES, split_of_file, split_of_folder
+from coach_pipeline.datasets.index.names import SPLIT_NAMES, split_of_file, split_of_folder
 from coach_pipeline.datasets.index.tree import (
     Tree,
     folded,

@@ -5,7 +5,7 @@ from typing import Any
 
 from coach_pipeline.datasets.formats import parts
 from coach_pipeline.datasets.formats.parts import Category
-from coach_pipeline.datasets.index.split_names import split_of_folder
+from coach_pipeline.datasets.index.names import split_of_folder
 from coach_pipeline.datasets.index.tree import Tree, folder_of
 
 _NAMES = ("classes.txt", "obj.names", "_darknet.labels", "classes.names")

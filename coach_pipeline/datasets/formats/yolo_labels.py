@@ -9,7 +9,7 @@ from coach_pipeline.datasets.formats import parts
 from coach_pipeline.datasets.formats.parts import Entry, Label
 from coach_pipeline.datasets.formats.yolo_classes import ClassLists
 from coach_pipeline.datasets.formats.yolo_lines import Ambiguous, Line, find_columns
-from coach_pipeline.datasets.index.split_names import split_of_folder
+from coach_pipeline.datasets.index.names import split_of_folder
 from coach_pipeline.datasets.index.tree import (
     Tree,
     folded,

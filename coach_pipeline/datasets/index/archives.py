@@ -8,10 +8,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 
-from coach_pipeline.contract.atomic import atomically
-from coach_pipeline.contract.errors import DatasetError
-from coach_pipeline.contract.hashes import json_sha256
-from coach_pipeline.datasets.index.split_names import split_of_folder
+from coach_pipeline.datasets.index.names import split_of_folder
+from coach_runtime.errors import DatasetError
+from coach_runtime.storage import atomically, json_sha256
 
 MAX_ENTRIES, MAX_UNPACKED = 2_000_000, 10**12
 # Photographs barely compress and JSON shrinks about tenfold. Small files may do as they like.

@@ -8,12 +8,11 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from coach_pipeline.contract.atomic import write_text
-from coach_pipeline.contract.hashes import file_sha256, json_sha256
-from coach_pipeline.contract.stored import Stored
 from coach_pipeline.datasets.index.listing import Stamp
-from coach_pipeline.storage.locations import home_folder
-from coach_pipeline.vision import images
+from coach_runtime.images import decoding
+from coach_runtime.locations import home_folder
+from coach_runtime.storage import file_sha256, json_sha256, write_text
+from coach_runtime.stored import Stored
 
 USER_CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "coach"
 _SECOND = 10**9
@@ -30,7 +29,7 @@ def rules_version() -> str:
     """Changes with the code that reads datasets."""
     sources = [
         *Path(__file__).parents[1].rglob("*.py"),
-        *Path(images.__file__).parent.glob("*images.py"),
+        *Path(decoding.__file__).parent.glob("*images.py"),
     ]
     return json_sha256([file_sha256(path) for path in sorted(sources)])
 

@@ -8,15 +8,15 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from typing import NamedTuple
 
-from coach_pipeline.contract.errors import InputError
 from coach_pipeline.contract.events import Event, Progress
-from coach_pipeline.contract.stored import Stored
 from coach_pipeline.datasets.checks.similarity import perceptual_hash
 from coach_pipeline.datasets.index import cache
 from coach_pipeline.datasets.index.listing import Stamp
 from coach_pipeline.datasets.index.tree import Tree, read_plain_file
-from coach_pipeline.runtime.devices import usable_cores
-from coach_pipeline.vision.images import glance
+from coach_runtime.errors import InputError
+from coach_runtime.images.decoding import glance
+from coach_runtime.models.devices import usable_cores
+from coach_runtime.stored import Stored
 
 MAX_MEGABYTES = 1500
 _BATCH, _LARGE_BYTES = 256, 10**7

@@ -7,10 +7,10 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from coach_pipeline.contract.errors import InputError
-from coach_pipeline.runtime.model_folder import log
-from coach_pipeline.storage.locations import home_folder
-from coach_pipeline.vision.images import IMAGE_SUFFIXES, UNREAD_SUFFIXES
+from coach_runtime.errors import InputError
+from coach_runtime.images.decoding import IMAGE_SUFFIXES, UNREAD_SUFFIXES
+from coach_runtime.locations import home_folder
+from coach_runtime.models.folder import log
 
 Stamp = tuple[int, int, int]  # Size, mtime and ctime. A copy can set mtime back, but not ctime.
 

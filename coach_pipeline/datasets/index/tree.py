@@ -11,7 +11,7 @@ from pathlib import Path
 
 from coach_pipeline.datasets.checks.problems import Problems
 from coach_pipeline.datasets.index.listing import NO_PICTURES, Stamp
-from coach_pipeline.vision.images import IMAGE_SUFFIXES
+from coach_runtime.images.decoding import IMAGE_SUFFIXES
 
 
 def folded(name: str) -> str:

@@ -2,12 +2,11 @@
 
 import numpy as np
 
+from coach_pipeline.contract.labels import SortedSplit
 from coach_pipeline.reporting.summary import Value
 from coach_pipeline.tasks.inspection.parts import Predictions
-from coach_pipeline.verdicts.inspections import enlarged
-from coach_pipeline.vision.components import components
-from coach_pipeline.vision.labels import SortedSplit
-from coach_pipeline.vision.masks import decode_mask
+from coach_runtime.images.drawing import enlarged
+from coach_runtime.images.masks import components, decode_mask
 
 _LEVELS = 10_000
 _MAX_FALSE_POSITIVES = 0.3  # PRO is the mean overlap up to this rate, as in MVTec AD.

@@ -3,7 +3,7 @@
 import numpy as np
 from PIL import Image, ImageDraw
 
-from coach_pipeline.vision.labels import Sample
+from coach_pipeline.contract.labels import Sample
 
 
 def with_defect(sample: Sample) -> Image.Image:

@@ -5,9 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from coach_pipeline.contract.errors import SettingsError
+from coach_pipeline.contract.labels import SortedSplit
 from coach_pipeline.reporting.summary import Summary, Value
-from coach_pipeline.runtime.inspectors import Inspector
 from coach_pipeline.tasks.anomaly.pixels import score_pixels
 from coach_pipeline.tasks.anomaly.synthetic import with_defect
 from coach_pipeline.tasks.base import Assessment, Evidence
@@ -17,8 +16,10 @@ from coach_pipeline.tasks.inspection.task import InspectionTask
 from coach_pipeline.tasks.intervals import auroc, percent, share
 from coach_pipeline.tasks.options import RuleSettings
 from coach_pipeline.tasks.scores import Estimate
-from coach_pipeline.verdicts.predictions import AnomalyPrediction
-from coach_pipeline.vision.labels import SortedSplit
+from coach_runtime.errors import SettingsError
+from coach_runtime.models.image_model import require_read
+from coach_runtime.models.inspectors import Inspector
+from coach_runtime.verdicts.operating_point import AnomalyPrediction, score_of
 
 _SYNTHETIC = 20  # Images that get a synthetic defect.
 
@@ -35,12 +36,14 @@ class AnomalyTask(InspectionTask):
                 "`anomaly` has no classes, so its `rules` take no ignore or count. Remove them."
             )
 
-    def predict(self, model: Inspector[Any], split: SortedSplit) -> Predictions:
+    def predict(self, model: Inspector, split: SortedSplit) -> Predictions:
         predictions = super().predict(model, split)
         if not any(map(split.is_faulty, split.samples)):
             spoilt = (partial(with_defect, sample) for sample in split.samples[:_SYNTHETIC])
-            for prediction, result in zip(predictions, model._predict_all(spoilt), strict=False):
-                prediction["synthetic_score"] = result.score
+            for prediction, result in zip(
+                predictions, map(require_read, model.predict_all(spoilt)), strict=False
+            ):
+                prediction["synthetic_score"] = score_of(result, model.operating_point)
         return predictions
 
     def estimate(self, split: SortedSplit, predictions: Predictions) -> Estimate:
@@ -84,7 +87,7 @@ class AnomalyTask(InspectionTask):
         }
 
     def _by_kind(
-        self, name: str, model: Inspector[Any], split: SortedSplit, predictions: Predictions
+        self, name: str, model: Inspector, split: SortedSplit, predictions: Predictions
     ) -> list[dict[str, Value]]:
         parts, point = self.parts(model, split, predictions), model.operating_point
         scores, is_rejected = parts.scores(point), parts.verdicts(point).is_rejected

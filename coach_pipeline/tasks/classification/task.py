@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from coach_pipeline.contract.errors import SettingsError
+from coach_pipeline.contract.labels import SortedSplit
 from coach_pipeline.reporting.summary import Summary, Value
 from coach_pipeline.tasks.base import Assessment, Evidence
 from coach_pipeline.tasks.inspection import report
@@ -17,10 +17,9 @@ from coach_pipeline.tasks.inspection.task import InspectionTask
 from coach_pipeline.tasks.intervals import auroc
 from coach_pipeline.tasks.options import RuleSettings
 from coach_pipeline.tasks.scores import Estimate, Objection
-from coach_pipeline.verdicts.inspections import Classification
-from coach_pipeline.verdicts.operating_point import judge
-from coach_pipeline.verdicts.predictions import ClassPrediction
-from coach_pipeline.vision.labels import SortedSplit
+from coach_runtime.errors import SettingsError
+from coach_runtime.verdicts.operating_point import ClassPrediction, judge
+from coach_runtime.verdicts.results import ClassVerdict
 
 _SURE = 0.7  # A wrong class with this probability is more likely a mistake in the labels.
 _MIN_IMAGES = 5
@@ -81,10 +80,11 @@ class ClassificationTask(InspectionTask):
         split, point, results = evidence.split, evidence.model.operating_point, []
         for sample, stored in zip(split.samples, evidence.predictions, strict=True):
             result = judge(self.restore(stored, (sample.width, sample.height)), point)
-            assert isinstance(result, Classification)
-            results.append((sample, split.class_of(sample), result))
-        pairs = Counter((name, result.label) for _, name, result in results)
-        images = Counter(name for _, name, _ in results)
+            assert isinstance(result, ClassVerdict)
+            assert result.label
+            results.append((sample, split.class_of(sample), result, result.label))
+        pairs = Counter((name, label) for _, name, _, label in results)
+        images = Counter(name for _, name, _, _ in results)
         assessment.objections += [
             Objection(
                 f"It never finds {name}: none of {count} images.", self.advice, "missed_class"
@@ -99,9 +99,9 @@ class ClassificationTask(InspectionTask):
             report.card(
                 result.draw(report.thumbnail(sample)),
                 sample,
-                f"{name}: judged {result.label} ({result.probabilities[result.label]:.2f})",
+                f"{name}: judged {label} ({result.probabilities[label]:.2f})",
             )
-            for sample, name, result in worst
+            for sample, name, result, label in worst
         ]
         galleries = {"The worst images": ("Red is where it looked for a defect.", cards)}
         if evidence.run_dir:

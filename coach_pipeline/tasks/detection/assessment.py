@@ -2,12 +2,8 @@
 
 from collections.abc import Sequence
 
-from coach_pipeline.contract import files
-from coach_pipeline.contract.atomic import write_text
-from coach_pipeline.contract.errors import unknown_name
+from coach_pipeline.contract.average_precision import Matches
 from coach_pipeline.reporting.summary import Summary
-from coach_pipeline.runtime.engine import Engine
-from coach_pipeline.runtime.prompts import choose_classes
 from coach_pipeline.tasks.base import Assessment, Evidence
 from coach_pipeline.tasks.detection import report, unrelated_prompts
 from coach_pipeline.tasks.detection.metrics import score_detections
@@ -16,9 +12,13 @@ from coach_pipeline.tasks.detection.unrelated_prompts import PromptCheck, Unrela
 from coach_pipeline.tasks.labelled_parts import LabelledParts
 from coach_pipeline.tasks.scores import Scores, Threshold
 from coach_pipeline.tasks.thresholds import Calibration
-from coach_pipeline.verdicts.operating_point import OperatingPoint
-from coach_pipeline.vision.average_precision import Matches
-from coach_pipeline.vision.detector_graph import DEFAULT_THRESHOLD
+from coach_runtime import files
+from coach_runtime.errors import unknown_name
+from coach_runtime.models.detector import DetectorModel
+from coach_runtime.models.detector_graph import DEFAULT_THRESHOLD
+from coach_runtime.models.prompts import choose_classes
+from coach_runtime.storage import write_text
+from coach_runtime.verdicts.operating_point import OperatingPoint
 
 _MASK_PREVIEWS = 6
 
@@ -27,13 +27,13 @@ def assess(
     evidence: Evidence, parts: LabelledParts, point: OperatingPoint, calibration: Calibration | None
 ) -> Assessment:
     """Assess its boxes and masks. `calibration` is there if this split chose the thresholds."""
-    engine, split, run_dir = evidence.model.engine, evidence.split, evidence.run_dir
-    matches, has_masks = Matches(split, evidence.predictions), engine.description.masks
-    thresholds = [own_threshold(engine, name) for name in split.classes]
+    model, split, run_dir = evidence.model, evidence.split, evidence.run_dir
+    matches, has_masks = Matches(split, evidence.predictions), model.description.masks
+    thresholds = [own_threshold(model, name) for name in split.classes]
     if calibration:
         thresholds = [calibration.thresholds[name] for name in split.classes]
     baselines = {title: Matches(split, theirs) for title, theirs in evidence.baselines.items()}
-    prompt_check = _check_prompts(evidence, thresholds) if engine.graph.takes_text else None
+    prompt_check = _check_prompts(evidence, thresholds) if model.takes_text else None
     results = SplitResults(split, matches, thresholds, baselines, prompt_check)
 
     summary, on_test, previews = _summarise(evidence, results), None, []
@@ -61,21 +61,21 @@ def assess(
     )
 
 
-def own_threshold(engine: Engine, name: str) -> Threshold:
-    prompts = choose_classes(engine.description, (name,), None, 1)
-    is_trained = prompts.classes[0] in engine.description.classes
+def own_threshold(model: DetectorModel, name: str) -> Threshold:
+    prompts = choose_classes(model.description, (name,), None, 1)
+    is_trained = prompts.classes[0] in model.description.classes
     reason = "It is the model's own." if is_trained else "The default: it was not trained on this."
     return Threshold(prompts.thresholds[0], reason)
 
 
 def _check_prompts(evidence: Evidence, thresholds: Sequence[Threshold]) -> PromptCheck:
     """At the lowest threshold that any prompt is given. A run keeps the slow part."""
-    engine, split = evidence.model.engine, evidence.split
-    prompts = unrelated_prompts.choose_unrelated(engine, evidence.options.unrelated_prompts, split)
+    model, split = evidence.model, evidence.split
+    prompts = unrelated_prompts.choose_unrelated(model, evidence.options.unrelated_prompts, split)
     path = evidence.run_dir and evidence.run_dir / files.UNRELATED
     scores = UnrelatedScores.read_or_none(path) if path else None
     if not scores or scores.prompts != prompts:
-        scores = unrelated_prompts.score_unrelated(engine, prompts, split)
+        scores = unrelated_prompts.score_unrelated(model, prompts, split)
         if path:
             scores.write(path)
     return PromptCheck(scores, min([DEFAULT_THRESHOLD, *(one.value for one in thresholds)]))

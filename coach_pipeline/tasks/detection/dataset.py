@@ -8,8 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from coach_pipeline.contract.hashes import json_sha256
-from coach_pipeline.contract.stored import Stored
+from coach_pipeline.contract.labels import LabelledImages
 from coach_pipeline.datasets.checks.problems import Problems
 from coach_pipeline.datasets.index import cache
 from coach_pipeline.datasets.index.listing import list_files, signature
@@ -18,15 +17,16 @@ from coach_pipeline.datasets.reading import Reader, ReadOptions, count_objects
 from coach_pipeline.reporting.summary import Summary, Value
 from coach_pipeline.tasks.detection.overview import plot_box_sizes
 from coach_pipeline.tasks.label_sheets import draw_overview
-from coach_pipeline.vision.labels import LabelledImages
+from coach_runtime.storage import json_sha256
+from coach_runtime.stored import Stored
 
 
 @dataclass(frozen=True)
 class ImageDataset:
     """A dataset that has been read and checked. Get one from `validate`."""
 
-    _labels: LabelledImages
-    _problems: Problems
+    labels: LabelledImages
+    problems: Problems
     _folder: Path
     _format: str | None
     _input_size: int | None
@@ -38,10 +38,10 @@ class ImageDataset:
         The options are coach.yaml's: rename, ignore, drop_leaks, valid_share, split_seed and
         bit_depth.
         """
-        return cls._read(Path(folder), ReadOptions(DatasetOptions(**options)))
+        return cls.read(Path(folder), ReadOptions(DatasetOptions(**options)))
 
     @classmethod
-    def _read(cls, folder: Path, read_options: ReadOptions) -> Self:
+    def read(cls, folder: Path, read_options: ReadOptions) -> Self:
         reader = Reader(folder, list_files(folder), read_options)
         reader.problems.raise_errors()
         return cls(
@@ -54,25 +54,25 @@ class ImageDataset:
 
     @property
     def classes(self) -> list[str]:
-        return list(self._labels.classes)
+        return list(self.labels.classes)
 
     @cached_property
     def fingerprint(self) -> str:
         """A hash of the pixels' files and the labels, wherever they lie and whenever touched."""
-        digest = hashlib.sha256(json_sha256(self._labels.classes).encode())
-        for name, split in self._labels.splits.items():
+        digest = hashlib.sha256(json_sha256(self.labels.classes).encode())
+        for name, split in self.labels.splits.items():
             digest.update(json_sha256([name, split.category_ids]).encode())
             split.add_to(digest.update)
         return digest.hexdigest()
 
     def files(self) -> Iterator[Path]:
-        return (Path(s.path) for split in self._labels.splits.values() for s in split.samples)
+        return (Path(s.path) for split in self.labels.splits.values() for s in split.samples)
 
     def write(self, path: Path) -> None:
-        self._labels.write(path)
+        self.labels.write(path)
 
     def summary(self) -> Summary:
-        splits = self._labels.splits
+        splits = self.labels.splits
         counts = {name: count_objects(split) for name, split in splits.items()}
         values: dict[str, Value] = {"format": self._format, "classes": len(self.classes)}
         for name, split in splits.items():
@@ -87,9 +87,9 @@ class ImageDataset:
         folder = cache.folder_for(self._folder)
         drawn = {
             "box_sizes": plot_box_sizes(self.classes, splits["train"], folder / "box_sizes.svg"),
-            "samples": draw_overview(self._labels, folder / "samples.jpg", self._input_size),
+            "samples": draw_overview(self.labels, folder / "samples.jpg", self._input_size),
         }
-        return Summary(values, {"objects_per_class": rows}, drawn, list(map(str, self._problems)))
+        return Summary(values, {"objects_per_class": rows}, drawn, list(map(str, self.problems)))
 
 
 CocoRoboflow = ImageDataset  # It reads every format under either name.

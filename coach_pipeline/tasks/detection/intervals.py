@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from coach_pipeline.contract.average_precision import Matches
 from coach_pipeline.tasks.intervals import Z, wilson
 from coach_pipeline.tasks.scores import Estimate
-from coach_pipeline.vision.average_precision import Matches
 
 RESAMPLES = 1000
 _CELLS_AT_ONCE = 2_000_000

@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
+from coach_pipeline.contract.average_precision import average_precision
+from coach_pipeline.contract.labels import Split
 from coach_pipeline.reporting.summary import Summary, Value
-from coach_pipeline.vision.average_precision import average_precision
-from coach_pipeline.vision.labels import Split
 
 
 def score_detections(split: Split, results: Sequence[Mapping[str, Any]]) -> Summary:

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from coach_pipeline.vision.average_precision import IN_A_CROWD, UNMATCHED, Matches, box_iou
-from coach_pipeline.vision.labels import Split
+from coach_pipeline.contract.average_precision import IN_A_CROWD, UNMATCHED, Matches, box_iou
+from coach_pipeline.contract.labels import Split
 
 KINDS = ("miss", "false alarm", "wrong class", "loose box", "right", "in a crowd")
 MISS, FALSE_ALARM, WRONG_CLASS, LOOSE_BOX, RIGHT, CROWDED = range(len(KINDS))

@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
-from coach_pipeline.contract.errors import InputError
+from coach_pipeline.outputs import MODEL_LABELLED
 from coach_pipeline.reporting.spreadsheet import write_csv
-from coach_pipeline.runtime.prompts import ImagePrompt
-from coach_pipeline.storage.outputs import MODEL_LABELLED
 from coach_pipeline.tasks.base import PredictRequest
 from coach_pipeline.tasks.inputs import Input, Inputs
-from coach_pipeline.vision.detections import Detections, Id
-from coach_pipeline.vision.masks import mask_area
+from coach_runtime.errors import InputError
+from coach_runtime.images.detections import Detections, Id
+from coach_runtime.images.masks import mask_area
+from coach_runtime.models.prompts import ImagePrompt
 
 Detect = Callable[[Iterable[ImagePrompt]], Iterator[Detections | InputError]]
 
@@ -40,7 +40,7 @@ class FileDetections:
             self.images, self.detections = self.images + 1, self.detections + len(found)
             self.truncated += found.truncated
             self.categories.update(zip(found.category_ids, found.labels.tolist(), strict=True))
-            self._inputs.draw(one, found.draw, found._bit_depth)
+            self._inputs.draw(one, found.draw, found.bit_depth)
             yield one, found
 
     def _detect_all(self, inputs: Iterable[Input]) -> Iterator[Detections | InputError]:

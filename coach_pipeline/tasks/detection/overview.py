@@ -4,10 +4,10 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 
-from coach_pipeline.contract.atomic import write_text
+from coach_pipeline.contract.labels import Split
 from coach_pipeline.reporting.plots import figure, panel
-from coach_pipeline.vision.drawing import COLOURS
-from coach_pipeline.vision.labels import Split
+from coach_runtime.images.drawing import COLOURS
+from coach_runtime.storage import write_text
 
 _MAX_DOTS = 1200
 

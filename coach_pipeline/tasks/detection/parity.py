@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from pycocotools import mask as coco_mask
 
+from coach_pipeline.contract.average_precision import average_precision
+from coach_pipeline.contract.labels import Sample, Split
 from coach_pipeline.reporting.summary import Parity
-from coach_pipeline.vision.average_precision import average_precision
-from coach_pipeline.vision.detections import Id
-from coach_pipeline.vision.labels import Sample, Split
+from coach_runtime.images.detections import Id
 
 Results = Sequence[Mapping[str, Any]]
 

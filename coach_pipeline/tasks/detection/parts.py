@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from coach_pipeline.contract.cross_validation import look_faulty
+from coach_pipeline.contract.labels import Sample, Split
 from coach_pipeline.tasks.detection.predictions import Results
 from coach_pipeline.tasks.detection.thresholds import STEPS
 from coach_pipeline.tasks.labelled_parts import LabelledParts
@@ -20,13 +21,16 @@ from coach_pipeline.tasks.thresholds import (
     expected_false_rejects,
     nearest_to_meet,
 )
-from coach_pipeline.verdicts.frames import Frame
-from coach_pipeline.verdicts.inspections import DetectionResult, relative_scores
-from coach_pipeline.verdicts.operating_point import OperatingPoint, decide
-from coach_pipeline.verdicts.predictions import DetectorPrediction
-from coach_pipeline.verdicts.rules import Rules
-from coach_pipeline.vision.detections import Detections, Id
-from coach_pipeline.vision.labels import Sample, Split
+from coach_runtime.images.detections import Detections, Id
+from coach_runtime.verdicts.frames import Frame
+from coach_runtime.verdicts.operating_point import (
+    DetectorPrediction,
+    OperatingPoint,
+    decide,
+    relative_scores,
+)
+from coach_runtime.verdicts.results import DetectorVerdict
+from coach_runtime.verdicts.rules import Rules
 
 _NOISE = 0.05  # As a part's score. Under this, a candidate says nothing of the part.
 
@@ -59,7 +63,7 @@ def calibrate_parts(
     goal, scores = Goal.parse(options.goal), parts.scores(point)
     # A wrong count scores 1 at any threshold.
     is_good = ~parts.is_faulty & (scores < 1)
-    cut, left_out, good = Threshold(DetectionResult.threshold, ""), [], None
+    cut, left_out, good = Threshold(DetectorVerdict.threshold, ""), [], None
     if is_good.sum() >= MIN_PARTS and not goal.measure:
         faulty = scores[parts.is_faulty & (scores < 1)]
         rows = np.flatnonzero(is_good)[look_faulty(scores[is_good].tolist(), faulty.tolist())]
@@ -75,7 +79,7 @@ def calibrate_parts(
     fixed = {*point.rules.count, *point.rules.ignore}
     fixed |= set() if goal.for_parts else options.goals.keys()
     thresholds = {
-        name: one if name in fixed or cut.value == DetectionResult.threshold else _moved(one, cut)
+        name: one if name in fixed or cut.value == DetectorVerdict.threshold else _moved(one, cut)
         for name, one in for_objects.items()
     }
     if good is None:
@@ -88,7 +92,7 @@ def _moved(threshold: Threshold, cut: Threshold) -> Threshold:
     """Return the threshold at which a part is rejected from a score of `cut` up."""
     value = float(relative_scores(threshold.value, 1 - cut.value))
     # Whole steps, as the report counts in, and away from where it was, so that a goal is kept.
-    step = (np.floor if cut.value < DetectionResult.threshold else np.ceil)(value * STEPS)
+    step = (np.floor if cut.value < DetectorVerdict.threshold else np.ceil)(value * STEPS)
     return Threshold(max(float(step), 1) / STEPS, cut.reason)
 
 

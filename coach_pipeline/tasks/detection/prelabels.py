@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import shapely
 
-from coach_pipeline.contract.errors import InputError, ModelError
-from coach_pipeline.drift.reference import find_profile
-from coach_pipeline.runtime.detector import DetectorModel
-from coach_pipeline.runtime.prompts import prompt_texts
 from coach_pipeline.tasks.base import PredictRequest
 from coach_pipeline.tasks.detection.outputs import FileDetections
-from coach_pipeline.verdicts.texture import texture
-from coach_pipeline.vision.detections import Detections
-from coach_pipeline.vision.detector_graph import NO_LIMIT
-from coach_pipeline.vision.masks import Rle, decode_mask
+from coach_runtime.errors import InputError, ModelError
+from coach_runtime.images.detections import Detections
+from coach_runtime.images.masks import Rle, decode_mask
+from coach_runtime.models.detector import DetectorModel
+from coach_runtime.models.detector_graph import NO_LIMIT
+from coach_runtime.models.drift import find_profile
+from coach_runtime.models.prompts import prompt_texts
+from coach_runtime.verdicts.frames import texture
 
 _NOVEL = 5  # An image unlike anything seen counts as this many doubtful detections, or more.
 _OUTLINE_PIXELS = 0.9  # How far a polygon may stray from its mask, to have fewer corners.
@@ -33,21 +33,21 @@ def prelabel(
     model: DetectorModel, request: PredictRequest, names: Sequence[str]
 ) -> tuple[dict[str, Any], list[str]]:
     texts = prompt_texts(request.prompts or None)
-    prompts = model.engine.encode_prompts(texts, request.min_confidence, NO_LIMIT)
+    prompts = model.encode_prompts(texts, request.min_confidence, NO_LIMIT)
     threshold_of = dict(zip((c.name for c in prompts.classes), prompts.thresholds, strict=True))
     if names and len(names) != len(threshold_of):
         raise InputError("Two of the prompts mean the same to the model. Leave one out.")
     floor = min(threshold_of.values()) / 2  # Near misses count towards an image's uncertainty.
     everything = replace(request, min_confidence=floor, max_detections=NO_LIMIT)
-    detections = FileDetections(model._stream, everything, root=request.paths[0])
+    detections = FileDetections(model.stream, everything, root=request.paths[0])
     known, images = None, []
     with suppress(ModelError):  # An untuned model has seen nothing to compare with.
         known = None if names else find_profile(model).neighbours
     for one, found in detections.with_inputs():
         novelty = 0.0
         if known:
-            embedding = found._embedding
-            embedding = texture(one.open(model._reader)) if embedding is None else embedding
+            embedding = found.embedding
+            embedding = texture(one.open(model.reader)) if embedding is None else embedding
             novelty = float(known.novelty(known.project(embedding[None]))[0])
         images.append(_label(one.name, found, threshold_of, novelty))
     images.sort(key=lambda image: -(image.uncertainty or 0))

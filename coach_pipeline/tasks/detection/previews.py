@@ -6,11 +6,11 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from coach_pipeline.contract.labels import Sample, Split
 from coach_pipeline.tasks.detection.predictions import Results
 from coach_pipeline.tasks.drawings import save_picture
-from coach_pipeline.vision.detections import Detections
-from coach_pipeline.vision.drawing import contact_sheet, draw_box, shrunk
-from coach_pipeline.vision.labels import Sample, Split
+from coach_runtime.images.detections import Detections
+from coach_runtime.images.drawing import contact_sheet, draw_box, shrunk
 
 _MAX_SIDE, _PREVIEWS, _ON_THE_SHEET = 800, 12, 4
 

@@ -18,8 +18,8 @@ from coach_pipeline.tasks.detection.suspects import MAX_SUSPECTS, Suspect
 from coach_pipeline.tasks.detection.thresholds import STEPS, step_of, steps_of
 from coach_pipeline.tasks.intervals import percent, share
 from coach_pipeline.tasks.labelled_parts import LabelledParts
-from coach_pipeline.verdicts.operating_point import OperatingPoint
-from coach_pipeline.vision.drawing import draw_box, shrunk
+from coach_runtime.images.drawing import draw_box, shrunk
+from coach_runtime.verdicts.operating_point import OperatingPoint
 
 _GALLERY, _GALLERY_SIDE, _GALLERY_BYTES = 60, 520, 4_000_000
 _SHOWN_SUSPECTS, _CROP_SIDE = 24, 220

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from coach_pipeline.contract.average_precision import Matches
+from coach_pipeline.contract.labels import Split
 from coach_pipeline.reporting.summary import Value
 from coach_pipeline.tasks.detection import intervals
 from coach_pipeline.tasks.detection.mistakes import ErrorAnalysis, tally
@@ -14,8 +16,6 @@ from coach_pipeline.tasks.detection.unrelated_prompts import PromptCheck
 from coach_pipeline.tasks.intervals import share
 from coach_pipeline.tasks.options import EvaluationOptions
 from coach_pipeline.tasks.scores import Estimate, Objection, Threshold
-from coach_pipeline.vision.average_precision import Matches
-from coach_pipeline.vision.labels import Split
 
 MIN_IMAGES = 30  # With fewer, the intervals hold less often than they say.
 MIN_OBJECTS = 5  # With none found of so many, recall's 95% interval lies below a half.

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from coach_pipeline.contract.average_precision import box_iou
 from coach_pipeline.tasks.detection.mistakes import (
     FALSE_ALARM,
     LOOSE_BOX,
@@ -14,7 +15,6 @@ from coach_pipeline.tasks.detection.mistakes import (
     WRONG_CLASS,
     ErrorAnalysis,
 )
-from coach_pipeline.vision.average_precision import box_iou
 
 MAX_SUSPECTS = 500
 _LABELLED = 0.3  # A detection that overlaps a label by this much is about that label.

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw, ImageFilter
 
-from coach_pipeline.contract.atomic import atomically
 from coach_pipeline.datasets.formats.coco import ROBOFLOW_FILE
+from coach_runtime.storage import atomically
 
 _WIDTH, _HEIGHT = 480, 360
 _CATEGORIES = [{"id": 1, "name": "scratch"}, {"id": 2, "name": "pit"}]

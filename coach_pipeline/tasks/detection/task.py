@@ -7,14 +7,11 @@ from typing import Any, TextIO
 
 import numpy as np
 
-from coach_pipeline.contract import files
-from coach_pipeline.contract.json_files import read_versioned
-from coach_pipeline.contract.manifest import Manifest
+from coach_pipeline.contract.average_precision import Matches
+from coach_pipeline.contract.labels import LabelledImages, Sample, Split
 from coach_pipeline.datasets.checks.problems import Problems
 from coach_pipeline.datasets.reading import ReadOptions
 from coach_pipeline.reporting.summary import Parity, Summary
-from coach_pipeline.runtime.detector import DetectorModel
-from coach_pipeline.runtime.prompts import prompt_texts
 from coach_pipeline.tasks.base import Assessment, Evidence, PredictRequest
 from coach_pipeline.tasks.detection import assessment, dataset, parity, prelabels, thresholds
 from coach_pipeline.tasks.detection.metrics import score_detections
@@ -31,9 +28,12 @@ from coach_pipeline.tasks.scores import Scores
 from coach_pipeline.tasks.thresholds import Calibration
 from coach_pipeline.tasks.verdict_lines import write_verdicts
 from coach_pipeline.tasks.verdicts import require_known_classes
-from coach_pipeline.verdicts.operating_point import OperatingPoint
-from coach_pipeline.vision.average_precision import Matches
-from coach_pipeline.vision.labels import LabelledImages, Sample, Split
+from coach_runtime import files
+from coach_runtime.models.detector import DetectorModel
+from coach_runtime.models.manifest import Manifest
+from coach_runtime.models.prompts import prompt_texts
+from coach_runtime.storage import read_versioned
+from coach_runtime.verdicts.operating_point import OperatingPoint
 
 
 class DetectionTask(ImageTask):
@@ -42,16 +42,16 @@ class DetectionTask(ImageTask):
     demo_name = "synthetic-scratches"
 
     def read_dataset(self, folder: Path, options: ReadOptions) -> dataset.ImageDataset:
-        return dataset.ImageDataset._read(folder, options)
+        return dataset.ImageDataset.read(folder, options)
 
     def check_dataset(self, folder: Path, options: ReadOptions) -> dict[str, Any]:
         return dataset.check(folder, options)
 
     def problems(self, dataset: dataset.ImageDataset) -> Problems:
-        return dataset._problems
+        return dataset.problems
 
     def labelled_images(self, dataset: dataset.ImageDataset) -> LabelledImages:
-        return dataset._labels
+        return dataset.labels
 
     def write_demo(self, folder: Path) -> None:
         write_synthetic_scratches(folder, good=8)
@@ -71,10 +71,10 @@ class DetectionTask(ImageTask):
         require_known_classes(rules, data.classes)
 
     def predict(self, model: DetectorModel, split: Split) -> Results:
-        return predict_split(model.engine, split)
+        return predict_split(model, split)
 
     def predict_unseen(self, model: DetectorModel, split: Split) -> Results:
-        return predict_split(model.engine, split, every_class=model.engine.graph.takes_text)
+        return predict_split(model, split, every_class=model.takes_text)
 
     def score(self, split: Split, predictions: Results) -> Summary:
         return score_detections(split, predictions)
@@ -82,9 +82,9 @@ class DetectionTask(ImageTask):
     def check_parity(
         self, run_dir: Path, model: DetectorModel, split: Split, predictions: Callable[[], Results]
     ) -> Parity:
-        if not model.engine.graph.takes_text:
+        if not model.takes_text:
             # Before suppression, where the last digit of an overlap can decide which box stays.
-            description = model.engine.description
+            description = model.description
             return check_outputs(
                 run_dir, model, split.samples, lambda s: next(description.inputs(s.open()))[1]
             )
@@ -112,7 +112,7 @@ class DetectionTask(ImageTask):
 
     def point_for(self, model: DetectorModel, split: Split) -> OperatingPoint:
         """Return the model's operating point, with a threshold under each of the split's names."""
-        own = {name: assessment.own_threshold(model.engine, name).value for name in split.classes}
+        own = {name: assessment.own_threshold(model, name).value for name in split.classes}
         return replace(model.operating_point, thresholds=own)
 
     def draw_previews(
@@ -141,10 +141,8 @@ class DetectionTask(ImageTask):
     ) -> dict[str, Any]:
         if request.format == "verdicts":
             return write_verdicts(model, request, out)
-        found = FileDetections(model._stream, request)
-        classes = model.engine.encode_prompts(
-            prompt_texts(request.prompts or None), None, 1
-        ).classes
+        found = FileDetections(model.stream, request)
+        classes = model.encode_prompts(prompt_texts(request.prompts or None), None, 1).classes
         found.categories |= {class_.id: class_.name for class_ in classes}
         return found.write(out)
 

@@ -3,11 +3,11 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from coach_pipeline.contract.average_precision import UNMATCHED, Matches
+from coach_pipeline.contract.labels import Split
 from coach_pipeline.tasks.options import EvaluationOptions, Goal
 from coach_pipeline.tasks.scores import Threshold
-from coach_pipeline.vision.average_precision import UNMATCHED, Matches
-from coach_pipeline.vision.detector_graph import DEFAULT_THRESHOLD
-from coach_pipeline.vision.labels import Split
+from coach_runtime.models.detector_graph import DEFAULT_THRESHOLD
 
 STEPS = 1000  # A threshold is a whole number of these.
 _GRID = np.arange(STEPS + 1) / STEPS

@@ -12,11 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import model_validator
 
-from coach_pipeline.contract.stored import Stored
+from coach_pipeline.contract.labels import COCO_MAX_DETECTIONS, Split
 from coach_pipeline.reporting.summary import Summary
-from coach_pipeline.runtime.engine import Engine
 from coach_pipeline.tasks.detection.predictions import detect_samples
-from coach_pipeline.vision.labels import COCO_MAX_DETECTIONS, Split
+from coach_runtime.models.detector import DetectorModel
+from coach_runtime.stored import Stored
 
 MAX_FRACTION = 0.02
 _MAX_IMAGES = 200
@@ -35,22 +35,22 @@ class UnrelatedScores(Stored):
         return self
 
 
-def choose_unrelated(engine: Engine, prompts: Sequence[str], split: Split) -> list[str]:
+def choose_unrelated(model: DetectorModel, prompts: Sequence[str], split: Split) -> list[str]:
     """Those that share no word with a class."""
 
     def words(text: str) -> set[str]:
         return {word.removesuffix("s") for word in re.findall(r"[^\W_]+", text.casefold())}
 
     used = words(
-        " ".join([*split.classes, *(f"{c.name} {c.prompt}" for c in engine.description.classes)])
+        " ".join([*split.classes, *(f"{c.name} {c.prompt}" for c in model.description.classes)])
     )
     return [prompt for prompt in dict.fromkeys(prompts) if not words(prompt) & used]
 
 
-def score_unrelated(engine: Engine, prompts: Sequence[str], split: Split) -> UnrelatedScores:
+def score_unrelated(model: DetectorModel, prompts: Sequence[str], split: Split) -> UnrelatedScores:
     samples = split.samples[:: -(-len(split.samples) // _MAX_IMAGES) or 1] if prompts else []
-    limit, scores = 5 if engine.description.masks else COCO_MAX_DETECTIONS, []  # Masks are slow.
-    for found in detect_samples(engine, prompts, limit, samples) if samples else ():
+    limit, scores = 5 if model.description.masks else COCO_MAX_DETECTIONS, []  # Masks are slow.
+    for found in detect_samples(model, prompts, limit, samples) if samples else ():
         best = dict(zip(found.labels[::-1], found.scores[::-1].tolist(), strict=True))
         scores.append([best.get(prompt, 0.0) for prompt in prompts])
     return UnrelatedScores(prompts=list(prompts), scores=scores)

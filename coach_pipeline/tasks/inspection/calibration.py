@@ -4,8 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
-from coach_pipeline.contract import files
 from coach_pipeline.contract.cross_validation import CrossValidation, HeldOut
+from coach_pipeline.contract.labels import Sample, SortedImages
 from coach_pipeline.tasks.base import Evidence
 from coach_pipeline.tasks.inspection.parts import Parts
 from coach_pipeline.tasks.labelled_parts import LabelledParts
@@ -17,8 +17,8 @@ from coach_pipeline.tasks.thresholds import (
     expected_false_rejects,
     nearest_to_meet,
 )
-from coach_pipeline.vision.labels import Sample, SortedImages
-from coach_pipeline.vision.patch_grid import NOK
+from coach_runtime import files
+from coach_runtime.verdicts.operating_point import NOK
 
 
 def cross_validated(run_dir: Path | None) -> list[tuple[Sample, HeldOut]]:

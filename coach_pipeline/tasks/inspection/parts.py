@@ -7,10 +7,10 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from coach_pipeline.contract.labels import SortedSplit
 from coach_pipeline.tasks.intervals import auroc
 from coach_pipeline.tasks.options import Goal
 from coach_pipeline.tasks.scores import Estimate, Objection
-from coach_pipeline.vision.labels import SortedSplit
 
 Predictions = list[dict[str, Any]]  # One for each image, with its `score` and `patch_map`.
 MIN_AUROC = 0.65  # Chance gives 0.5.

@@ -6,14 +6,14 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from coach_pipeline.contract.labels import Sample
 from coach_pipeline.reporting.page import as_data_uri, jpeg_uri
 from coach_pipeline.reporting.plots import figure, panel
 from coach_pipeline.reporting.summary import Value
 from coach_pipeline.tasks.inspection.parts import Parts
 from coach_pipeline.tasks.intervals import percent, share
 from coach_pipeline.tasks.labelled_parts import Verdicts
-from coach_pipeline.vision.drawing import shrunk
-from coach_pipeline.vision.labels import Sample
+from coach_runtime.images.drawing import shrunk
 
 TEMPLATE = Path(__file__).with_name("templates") / "inspection.html"
 CARDS, CARD_SIDE = 12, 260

@@ -1,19 +1,18 @@
 """The pipeline's view of a task that gives one score for each image."""
 
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TextIO
 
 import numpy as np
 
-from coach_pipeline.contract.manifest import Manifest
+from coach_pipeline.contract.labels import Sample, SortedImages, SortedSplit
 from coach_pipeline.datasets.checks.problems import Problems
 from coach_pipeline.datasets.reading import ReadOptions
 from coach_pipeline.reporting.page import Sections
 from coach_pipeline.reporting.summary import Parity
-from coach_pipeline.runtime.inspectors import Inspector
 from coach_pipeline.tasks.base import Assessment, Evidence, PredictRequest
 from coach_pipeline.tasks.drawings import save_picture
 from coach_pipeline.tasks.image_task import ImageTask
@@ -27,12 +26,12 @@ from coach_pipeline.tasks.reference import check_outputs
 from coach_pipeline.tasks.scores import Estimate, Objection, Scores, Threshold
 from coach_pipeline.tasks.thresholds import Calibration
 from coach_pipeline.tasks.verdict_lines import write_verdicts
-from coach_pipeline.verdicts.frames import Frame
-from coach_pipeline.verdicts.operating_point import OperatingPoint, decide, judge
-from coach_pipeline.verdicts.predictions import Prediction
-from coach_pipeline.vision.drawing import contact_sheet
-from coach_pipeline.vision.labels import Sample, SortedImages, SortedSplit
-from coach_pipeline.vision.patch_grid import NOK
+from coach_runtime.images.drawing import contact_sheet
+from coach_runtime.models.image_model import require_read
+from coach_runtime.models.inspectors import Inspector
+from coach_runtime.models.manifest import Manifest
+from coach_runtime.verdicts.frames import Frame
+from coach_runtime.verdicts.operating_point import NOK, OperatingPoint, Prediction, decide, judge
 
 _PREVIEWS = 6
 
@@ -66,7 +65,7 @@ class InspectionTask(ImageTask):
         return dataset.problems
 
     def labelled_images(self, dataset: SortedDataset) -> SortedImages:
-        return dataset._labels
+        return dataset.labels
 
     def read_splits(self, path: Path) -> dict[str, SortedSplit]:
         return {name: one for name, one in SortedImages.read(path).splits.items() if one.samples}
@@ -86,8 +85,10 @@ class InspectionTask(ImageTask):
         parts = self.parts(evidence.model, evidence.split, evidence.predictions)
         return calibrate_scores(evidence, parts, self.scores_are_distances)
 
-    def predict(self, model: Inspector[Any], split: SortedSplit) -> Predictions:
-        results = model._predict_all(map(model._reader.opener, split.samples))
+    def predict(self, model: Inspector, split: SortedSplit) -> Predictions:
+        results: Iterator[Any] = map(
+            require_read, model.predict_all(map(model.reader.opener, split.samples))
+        )
         return [
             {"file_name": sample.file_name, "score": result.score}
             | {"patch_map": result.patch_map.astype(float).round(4).tolist()}
@@ -102,7 +103,7 @@ class InspectionTask(ImageTask):
     def check_parity(
         self,
         run_dir: Path,
-        model: Inspector[Any],
+        model: Inspector,
         split: SortedSplit,
         predictions: Callable[[], Any],
     ) -> Parity:
@@ -161,7 +162,7 @@ class InspectionTask(ImageTask):
         return assessment
 
     def predict_files(
-        self, model: Inspector[Any], request: PredictRequest, out: TextIO
+        self, model: Inspector, request: PredictRequest, out: TextIO
     ) -> dict[str, Any]:
         return write_verdicts(model, request, out)
 

@@ -9,12 +9,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from coach_pipeline.contract.hashes import json_sha256
 from coach_pipeline.contract.recipes.trm import IGNORED, PairSplits, TokenPair
-from coach_pipeline.contract.recipes.trm_graph import TokenShape
 from coach_pipeline.datasets.checks.problems import Problems
-from coach_pipeline.datasets.index.split_names import SPLIT_NAMES
+from coach_pipeline.datasets.index.names import SPLIT_NAMES
 from coach_pipeline.reporting.summary import Summary, Value
+from coach_runtime.models.trm_graph import TokenShape
+from coach_runtime.storage import json_sha256
 
 MAX_LENGTH, MAX_ID, MAX_FILE = 1024, 65_535, 256 * 2**20
 _MAX_FAULTS = 20
@@ -26,7 +26,7 @@ class TokenPairs:
     """A dataset that has been read and checked. Get one from `validate`."""
 
     _splits: dict[str, list[TokenPair]]
-    _problems: Problems
+    problems: Problems
 
     @classmethod
     def validate(cls, folder: str | os.PathLike[str]) -> Self:
@@ -50,7 +50,7 @@ class TokenPairs:
 
     def summary(self) -> Summary:
         counts: dict[str, Value] = {f"{n}_examples": len(p) for n, p in self._splits.items()}
-        return Summary(counts | asdict(self._shape), warnings=list(map(str, self._problems)))
+        return Summary(counts | asdict(self._shape), warnings=list(map(str, self.problems)))
 
     @cached_property
     def _shape(self) -> TokenShape:

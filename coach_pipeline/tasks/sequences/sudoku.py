@@ -7,9 +7,8 @@ from functools import cache
 from itertools import islice
 from pathlib import Path
 
-from coach_pipeline.contract.atomic import atomically
-from coach_pipeline.contract.errors import DatasetError, SettingsError
-from coach_pipeline.contract.hashes import json_sha256
+from coach_runtime.errors import DatasetError, SettingsError
+from coach_runtime.storage import atomically, json_sha256
 
 BOXES = {4: (2, 2), 6: (2, 3), 9: (3, 3)}  # Rows and columns of a box, by the grid's side.
 _PATIENCE = 2000  # Repeats in a row that show a split's puzzles to be used up.

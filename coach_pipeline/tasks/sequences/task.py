@@ -7,16 +7,16 @@ from typing import Any, TextIO
 
 import numpy as np
 
-from coach_pipeline.contract import files
-from coach_pipeline.contract.errors import InputError
 from coach_pipeline.contract.recipes.trm import PairSplits, TokenPair, TrmReference, exact_match
 from coach_pipeline.datasets.checks.problems import Problems
 from coach_pipeline.datasets.reading import ReadOptions
 from coach_pipeline.reporting.summary import Parity, Summary, Value
-from coach_pipeline.runtime.recursive import RecursiveModel
 from coach_pipeline.tasks.base import PredictRequest, Task, Timed
 from coach_pipeline.tasks.sequences import dataset
 from coach_pipeline.tasks.sequences.sudoku import write_sudoku
+from coach_runtime import files
+from coach_runtime.errors import InputError
+from coach_runtime.models.trm import RecursiveModel
 
 Split = Sequence[TokenPair]
 Answers = dict[str, Any]  # One for each example: when it `halted`, and `after_recursions`.
@@ -36,7 +36,7 @@ class SequenceTask(Task):
         return dataset.check(folder)
 
     def problems(self, dataset: dataset.TokenPairs) -> Problems:
-        return dataset._problems
+        return dataset.problems
 
     def write_demo(self, folder: Path) -> None:
         write_sudoku(folder)
@@ -68,7 +68,7 @@ class SequenceTask(Task):
     ) -> Parity:
         theirs = TrmReference.read(run_dir / files.REFERENCE)
         inputs = [pair.input_ids for pair in split[: len(theirs.answers)]]
-        gaps = np.abs(model._first_confidences(inputs) - theirs.first_confidences)
+        gaps = np.abs(model.first_confidences(inputs) - theirs.first_confidences)
         differ = [a != b for a, b in zip(predictions()["halted"], theirs.answers, strict=False)]
         measured = dict(zip(_TOLERANCES, (float(gaps.max()), float(np.mean(differ))), strict=True))
         faults = [
@@ -90,7 +90,7 @@ class SequenceTask(Task):
             ]
             problems.raise_errors()
             try:
-                for ids, answer in zip(inputs, model._stream(inputs), strict=True):
+                for ids, answer in zip(inputs, model.stream(inputs), strict=True):
                     print(json.dumps({"input_ids": ids, "output_ids": answer}), file=out)
             except InputError as error:
                 raise InputError(f"{path}: {error}") from None

@@ -7,9 +7,9 @@ import onnx_ir as ir
 import torch
 from torch import Tensor
 
-from coach_pipeline.contract import files
-from coach_pipeline.contract.prompts import tokenize
-from coach_pipeline.vision import detector_graph
+from coach_runtime import files
+from coach_runtime.models import detector_graph
+from coach_runtime.models.tokenizer import tokenize
 from coach_trainer.detection.model import Detector
 from coach_trainer.export.attention import FUSED_ATTENTION, unfuse_attention
 from coach_trainer.export.onnx_graph import save_graph, save_variant, trace

@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
-from coach_pipeline.contract.hashes import json_sha256
+from coach_pipeline.contract.labels import Sample
 from coach_pipeline.contract.recipes.detector import DetectorParams
-from coach_pipeline.vision.labels import Sample
+from coach_runtime.storage import json_sha256
 from coach_trainer.cache import open_store
 from coach_trainer.detection.model import Detector
 from coach_trainer.detection.views import View

@@ -7,7 +7,7 @@ import torch
 from tokenizers import Tokenizer
 from torch import Tensor, nn
 
-from coach_pipeline.vision.images import Preprocessing
+from coach_runtime.images.decoding import Preprocessing
 from coach_trainer.detection.prompts import Prompts
 from coach_trainer.detection.refiner import Refiner
 from coach_trainer.detection.views import Target

@@ -10,19 +10,19 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from coach_pipeline.contract import files
-from coach_pipeline.contract.atomic import write_text
-from coach_pipeline.contract.errors import InputError, SettingsError, TrainingError, unknown_name
+from coach_pipeline.contract.average_precision import average_precision
 from coach_pipeline.contract.events import Progress
-from coach_pipeline.contract.manifest import MAY_BE_LINKED
-from coach_pipeline.contract.prompts import tokenize
+from coach_pipeline.contract.labels import LabelledImages, Sample
 from coach_pipeline.contract.recipes.detector import DetectorParams
-from coach_pipeline.vision import detector_graph
-from coach_pipeline.vision.average_precision import average_precision
-from coach_pipeline.vision.detections import Detections
-from coach_pipeline.vision.detector_graph import DetectorDescription, ModelClass
-from coach_pipeline.vision.labels import LabelledImages, Sample
-from coach_pipeline.vision.tiling import Tile, Tiling, join_tiles, tiles_of
+from coach_runtime import files
+from coach_runtime.errors import InputError, SettingsError, TrainingError, unknown_name
+from coach_runtime.images.detections import Detections
+from coach_runtime.images.tiling import Tile, Tiling, join_tiles, tiles_of
+from coach_runtime.models import detector_graph
+from coach_runtime.models.detector_graph import DetectorDescription, ModelClass
+from coach_runtime.models.manifest import MAY_BE_LINKED
+from coach_runtime.models.tokenizer import tokenize
+from coach_runtime.storage import write_text
 from coach_trainer.detection.export import export_detector
 from coach_trainer.detection.features import CachedView, FeatureCache
 from coach_trainer.detection.model import Detector

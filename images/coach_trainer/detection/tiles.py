@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 from pycocotools import mask as coco_mask
 
-from coach_pipeline.vision.labels import Annotation, Sample
-from coach_pipeline.vision.tiling import Tile, Tiling, tiles_of
+from coach_pipeline.contract.labels import Annotation, Sample
+from coach_runtime.images.tiling import Tile, Tiling, tiles_of
 
 _MIN_FRACTION = 0.3  # A piece is labelled if it is this much of its object,
 _MIN_LENGTH = 0.1  # or this much of the tile's side.

@@ -8,10 +8,10 @@ from PIL import Image
 from torch import Tensor
 from torch.nn import functional
 
+from coach_pipeline.contract.labels import Sample
 from coach_pipeline.contract.recipes.detector import DetectorParams
-from coach_pipeline.vision.labels import Sample
-from coach_pipeline.vision.masks import decode_mask
-from coach_pipeline.vision.tiling import Tile
+from coach_runtime.images.masks import decode_mask
+from coach_runtime.images.tiling import Tile
 from coach_trainer.detection.boxes import area
 
 MIN_CROP = 0.8  # Of each side.

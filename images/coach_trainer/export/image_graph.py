@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 from torch import Tensor, nn
 
-from coach_pipeline.contract import files
 from coach_pipeline.contract.events import Progress
 from coach_pipeline.contract.reference import Reference
+from coach_runtime import files
 from coach_trainer.export.attention import FUSED_ATTENTION
 from coach_trainer.export.onnx_graph import save_graph, save_variant, trace
 from coach_trainer.export.precisions import store_in_int8

@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 from onnx_ir.passes.common import RemoveUnusedNodesPass
 from torch import Tensor, nn
 
-from coach_pipeline.contract import files
-from coach_pipeline.contract.atomic import PARTIAL_SUFFIX, atomically
+from coach_runtime import files
+from coach_runtime.storage import PARTIAL_SUFFIX, atomically
 
 OPSET = 20
 PACKED = "packed"

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 import torch
 
 from coach_pipeline.contract.events import Artifact, Event, Progress
-from coach_pipeline.contract.hashes import file_sha256
 from coach_pipeline.contract.job import Job
+from coach_runtime.storage import file_sha256
 from coach_trainer.host.lifeline import Lifeline
 from coach_trainer.loop import TrainingTask
 from coach_trainer.loop.weights import load_weights

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from coach_pipeline.contract import files
-from coach_pipeline.contract.errors import SetupError
 from coach_pipeline.contract.events import Event, Finished, Notice, Started, Warned
 from coach_pipeline.contract.job import Job
+from coach_runtime import files
+from coach_runtime.errors import SetupError
 from coach_trainer.host.lifeline import Lifeline
 from coach_trainer.job.session import BaseTrainer, FittedTrainer, RecipeTrainer, Session
 from coach_trainer.loop import Loop, replicas

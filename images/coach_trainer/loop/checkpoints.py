@@ -4,11 +4,11 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from coach_pipeline.contract import files
-from coach_pipeline.contract.atomic import atomically
-from coach_pipeline.contract.errors import SettingsError
 from coach_pipeline.contract.events import Event, Warned
 from coach_pipeline.contract.params import differences
+from coach_runtime import files
+from coach_runtime.errors import SettingsError
+from coach_runtime.storage import atomically
 from coach_trainer.loop.weights import DamagedWeights, read_saved
 
 

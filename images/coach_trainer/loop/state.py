@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from coach_pipeline.contract import files
 from coach_pipeline.contract.commands import check_live
-from coach_pipeline.contract.errors import TrainingError
 from coach_pipeline.contract.events import Checkpoint, Event, Notice
 from coach_pipeline.contract.params import Params, essential
+from coach_runtime import files
+from coach_runtime.errors import TrainingError
 from coach_trainer.loop import replicas
 from coach_trainer.loop.average import MovingAverage
 from coach_trainer.loop.capture import Capture

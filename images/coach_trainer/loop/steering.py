@@ -7,10 +7,10 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from coach_pipeline.contract import files
 from coach_pipeline.contract.commands import LiveCommand
-from coach_pipeline.contract.errors import SettingsError
 from coach_pipeline.contract.events import Controlled, Warned
+from coach_runtime import files
+from coach_runtime.errors import SettingsError
 from coach_trainer.host.lifeline import Stopped
 from coach_trainer.loop import replicas
 from coach_trainer.loop.callbacks import Callback

@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from coach_pipeline.contract import files
-from coach_pipeline.contract.errors import TrainingError
 from coach_pipeline.contract.events import Event
+from coach_runtime import files
+from coach_runtime.errors import TrainingError
 from coach_trainer.host.lifeline import Stopped
 from coach_trainer.loop import callbacks as standard
 from coach_trainer.loop import replicas

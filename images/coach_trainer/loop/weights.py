@@ -9,9 +9,9 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from coach_pipeline.contract import files
-from coach_pipeline.contract.atomic import atomically
-from coach_pipeline.contract.errors import ModelError
+from coach_runtime import files
+from coach_runtime.errors import ModelError
+from coach_runtime.storage import atomically
 
 FORMAT_VERSION = 1
 

@@ -11,13 +11,14 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from transformers import Dinov2Model
 
-from coach_pipeline.contract import files, reference
+from coach_pipeline.contract import reference
 from coach_pipeline.contract.cross_validation import CrossValidation, HeldOut
-from coach_pipeline.contract.hashes import json_sha256
+from coach_pipeline.contract.labels import Sample, SortedImages
 from coach_pipeline.contract.recipes.patches import PatchParams
-from coach_pipeline.vision.detections import EMBEDDING
-from coach_pipeline.vision.labels import Sample, SortedImages
-from coach_pipeline.vision.patch_grid import InspectorDescription, PatchGrid
+from coach_runtime import files
+from coach_runtime.images.detections import EMBEDDING
+from coach_runtime.models.patch_graph import InspectorDescription, PatchGrid
+from coach_runtime.storage import json_sha256
 from coach_trainer.cache import open_store
 from coach_trainer.export.image_graph import export_image_graph, precisions_of
 from coach_trainer.export.precisions import REWRITES, to_int8

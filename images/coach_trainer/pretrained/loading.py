@@ -7,9 +7,9 @@ import torch
 from safetensors import SafetensorError
 from tokenizers import Tokenizer
 
-from coach_pipeline.contract import files
-from coach_pipeline.contract.atomic import atomically
-from coach_pipeline.contract.errors import ModelError
+from coach_runtime import files
+from coach_runtime.errors import ModelError
+from coach_runtime.storage import atomically
 from coach_trainer.job.session import Session
 
 if TYPE_CHECKING:

@@ -6,7 +6,7 @@ from peft import LoraConfig, inject_adapter_in_model
 from peft.tuners.lora import LoraLayer
 from torch import nn
 
-from coach_pipeline.contract.errors import ModelError
+from coach_runtime.errors import ModelError
 
 
 def add_lora(model: nn.Module, targets: dict[str, int], rank: int, alpha: float) -> None:

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from coach_pipeline.contract.cross_validation import MIN_SCORES, HeldOut
-from coach_pipeline.vision.labels import Sample
-from coach_pipeline.vision.patch_grid import InspectorDescription, PatchGrid
+from coach_pipeline.contract.labels import Sample
+from coach_runtime.models.patch_graph import InspectorDescription, PatchGrid
 from coach_trainer.patches.likeness import near_duplicates, outline
 from coach_trainer.patches.outliers import find_outliers
 from coach_trainer.patches.trainer import PatchModel, PatchTrainer

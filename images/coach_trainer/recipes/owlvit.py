@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from transformers import OwlViTForObjectDetection
 from transformers.utils.constants import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
-from coach_pipeline.contract.errors import SettingsError
 from coach_pipeline.contract.recipes.owlvit import MAX_PER_PROMPT, OwlVitParams
-from coach_pipeline.vision.images import Preprocessing
+from coach_runtime.errors import SettingsError
+from coach_runtime.images.decoding import Preprocessing
 from coach_trainer.detection.boxes import cxcywh_to_xyxy, pairwise_iou
 from coach_trainer.detection.losses import box_losses, focal_loss
 from coach_trainer.detection.matching import match

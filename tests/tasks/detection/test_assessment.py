@@ -14,8 +14,9 @@ from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
 from benchmarks.intervals import coverage, simulate
-from coach_pipeline.contract.hashes import file_sha256
-from coach_pipeline.reporting.page import Background, Verdict, render
+from coach_pipeline.contract.average_precision import Matches, average_precision
+from coach_pipeline.contract.labels import Annotation, Sample, Split
+from coach_pipeline.reporting.page import Background, Conclusion, render
 from coach_pipeline.tasks.detection import mistakes
 from coach_pipeline.tasks.detection.metrics import score_detections
 from coach_pipeline.tasks.detection.parts import detected_parts
@@ -24,10 +25,9 @@ from coach_pipeline.tasks.detection.split_results import SplitResults
 from coach_pipeline.tasks.detection.thresholds import Curve, Threshold, choose
 from coach_pipeline.tasks.detection.unrelated_prompts import PromptCheck, UnrelatedScores
 from coach_pipeline.tasks.options import EvaluationOptions, Goal
-from coach_pipeline.verdicts.operating_point import OperatingPoint
-from coach_pipeline.verdicts.rules import Rules
-from coach_pipeline.vision.average_precision import Matches, average_precision
-from coach_pipeline.vision.labels import Annotation, Sample, Split
+from coach_runtime.storage import file_sha256
+from coach_runtime.verdicts.operating_point import OperatingPoint
+from coach_runtime.verdicts.rules import Rules
 from tests.tasks.detection.test_metrics import random_case
 
 NAMES = ["<img src=x onerror=alert(1)>", "=1+1", "</script>**b**"]
@@ -69,7 +69,7 @@ def page_of(tmp_path):
         assessment = assess(split, results, **rivals)
         scores, verdict = (
             score_detections(split, results),
-            Verdict("good", assessment.findings()[0]),
+            Conclusion("good", assessment.findings()[0]),
         )
         shown = sections(
             assessment, detected_parts(split, results, Rules()), point_of(assessment), None

@@ -5,13 +5,13 @@ import numpy as np
 import pytest
 
 from coach_pipeline import Epoch, Step, Summary
-from coach_pipeline.reporting.curves import Curves
-from coach_pipeline.reporting.page import Background, Verdict, render
+from coach_pipeline.contract.average_precision import average_precision
+from coach_pipeline.contract.labels import Annotation, Sample, Split
+from coach_pipeline.reporting.page import Background, Conclusion, render
+from coach_pipeline.reporting.plots import Curves
 from coach_pipeline.tasks.detection.metrics import score_detections
 from coach_pipeline.tasks.detection.parity import compare
-from coach_pipeline.vision.average_precision import average_precision
-from coach_pipeline.vision.labels import Annotation, Sample, Split
-from coach_pipeline.vision.masks import encode_mask, mask_area
+from coach_runtime.images.masks import encode_mask, mask_area
 from tests.support.helpers import pycocotools_ap
 
 IDS = [3, 1, 8]
@@ -113,7 +113,9 @@ def test_a_long_run_draws_a_small_curve():
 def test_names_stay_text_in_any_recipes_report():
     name = "<script>alert(1)</script>"
     scores = Summary({"ap": None}, {"per_class": [{"class": name}]})
-    page = render(Background(name, lineage={"params": name}), Verdict("bad", [name]), scores, None)
+    page = render(
+        Background(name, lineage={"params": name}), Conclusion("bad", [name]), scores, None
+    )
     assert "<script>" not in page
     assert page.count("&lt;script&gt;") == 5
     assert "not measurable" in page

@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
-from coach_pipeline.contract.hashes import json_sha256
+from coach_pipeline.contract.labels import Annotation, Sample
 from coach_pipeline.contract.recipes.compact import CompactParams
-from coach_pipeline.vision.labels import Annotation, Sample
-from coach_pipeline.vision.masks import decode_columns
+from coach_runtime.images.masks import decode_columns
+from coach_runtime.storage import json_sha256
 from coach_trainer.cache import ArrayStore
 from coach_trainer.recipes.compact.network import MASK_STRIDE
 from coach_trainer.recipes.compact.plan import Plan

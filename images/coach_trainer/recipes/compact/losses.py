@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from coach_pipeline.vision.dense_graph import MASK_MARGIN
+from coach_runtime.models.dense_graph import MASK_MARGIN
 from coach_trainer.detection.boxes import iou_and_giou
 from coach_trainer.recipes.compact.crops import Crop
 from coach_trainer.recipes.compact.network import MASK_STRIDE, REACH, Candidates

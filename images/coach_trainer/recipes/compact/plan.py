@@ -7,12 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from coach_pipeline.contract.errors import SettingsError
+from coach_pipeline.contract.labels import Sample, Split
 from coach_pipeline.contract.recipes.compact import CompactParams
-from coach_pipeline.vision.images import Preprocessing
-from coach_pipeline.vision.labels import Sample, Split
-from coach_pipeline.vision.masks import mask_area
-from coach_pipeline.vision.tiling import Tiling, tiles_of
+from coach_runtime.errors import SettingsError
+from coach_runtime.images.decoding import Preprocessing
+from coach_runtime.images.masks import mask_area
+from coach_runtime.images.tiling import Tiling, tiles_of
 from coach_trainer.recipes.compact.network import STRIDES
 
 _STEP = STRIDES[-1]  # Every side is a multiple of this.

@@ -14,13 +14,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from coach_pipeline.contract import files, reference
+from coach_pipeline.contract import reference
 from coach_pipeline.contract.events import Notice
+from coach_pipeline.contract.labels import LabelledImages, Sample
 from coach_pipeline.contract.recipes.compact import CompactParams
-from coach_pipeline.vision import dense_graph
-from coach_pipeline.vision.detections import EMBEDDING
-from coach_pipeline.vision.detector_graph import DEFAULT_THRESHOLD, DetectorDescription, ModelClass
-from coach_pipeline.vision.labels import LabelledImages, Sample
+from coach_runtime import files
+from coach_runtime.images.detections import EMBEDDING
+from coach_runtime.models import dense_graph
+from coach_runtime.models.detector_graph import DEFAULT_THRESHOLD, DetectorDescription, ModelClass
 from coach_trainer.cache import open_store
 from coach_trainer.export import calibrated
 from coach_trainer.export.image_graph import export_image_graph, precisions_of

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from coach_pipeline.vision.labels import Annotation, Sample
+from coach_pipeline.contract.labels import Annotation, Sample
 
 _MAX_GOOD = 0.3  # The share of the views that images without objects may take.
 _ANYWHERE = 0.15  # The share of a labelled image's crops that need not show an object.

@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from coach_pipeline.contract.errors import TrainingError
-from coach_pipeline.vision import dense_graph
-from coach_pipeline.vision.average_precision import average_precision
-from coach_pipeline.vision.detector_graph import DetectorDescription, Outputs
-from coach_pipeline.vision.labels import Sample, Split
-from coach_pipeline.vision.tiling import Tile, join_tiles
+from coach_pipeline.contract.average_precision import average_precision
+from coach_pipeline.contract.labels import Sample, Split
+from coach_runtime.errors import TrainingError
+from coach_runtime.images.tiling import Tile, join_tiles
+from coach_runtime.models import dense_graph
+from coach_runtime.models.detector_graph import DetectorDescription, Outputs
 from coach_trainer.job.session import Session
 from coach_trainer.recipes.compact.network import Network
 from coach_trainer.recipes.compact.plan import Plan

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers.models.sam3.modeling_sam3 import Sam3Model, inverse_sigmoid
 
 from coach_pipeline.contract.recipes.sam3 import Sam3Params
-from coach_pipeline.vision.images import Preprocessing
+from coach_runtime.images.decoding import Preprocessing
 from coach_trainer.detection.boxes import cxcywh_to_xyxy
 from coach_trainer.detection.model import Detector, max_confident, take_rows
 from coach_trainer.detection.prompts import Prompts

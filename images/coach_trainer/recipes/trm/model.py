@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from coach_pipeline.contract.recipes.trm import TrmParams
-from coach_pipeline.contract.recipes.trm_graph import TokenShape
+from coach_runtime.models.trm_graph import TokenShape
 
 _HEAD_WIDTH = 16
 

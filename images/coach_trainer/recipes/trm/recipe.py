@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from coach_pipeline.contract import files
-from coach_pipeline.contract.recipes import trm, trm_graph
+from coach_pipeline.contract.recipes import trm
+from coach_runtime import files
+from coach_runtime.models import trm_graph
 from coach_trainer.export.onnx_graph import save_graph, trace
 from coach_trainer.job.session import RecipeTrainer, Session
 from coach_trainer.recipes.trm.model import TinyRecursiveModel

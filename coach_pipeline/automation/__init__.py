@@ -1,1 +1,0 @@
-"""What runs with nobody watching: change detection, retraining, cleaning, the webhook, sweeps."""

@@ -1,1 +1,0 @@
-"""The fleet, and `coach doctor`."""

@@ -1,1 +1,0 @@
-"""Whether new images are still like those that a model was trained on."""

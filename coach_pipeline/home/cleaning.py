@@ -1,0 +1,209 @@
+"""`coach clean` and `max_gb`. Cleaning needs no free space, and spares datasets and versions."""
+
+import errno
+import os
+import shutil
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from coach_pipeline.datasets.index.archives import is_archive, read_small_files, unpacked_folder
+from coach_pipeline.datasets.index.tree import read_plain_file
+from coach_pipeline.home.layout import Home, is_usable_name
+from coach_pipeline.home.registry import Registry
+from coach_pipeline.home.settings import FILE_NAME, read_layer
+from coach_pipeline.home.weights import forget_unused
+from coach_pipeline.locks import holding_if_free
+from coach_pipeline.training import leftovers, podman
+from coach_pipeline.training.context import RunContext
+from coach_pipeline.training.run_folder import Run
+from coach_runtime import files
+from coach_runtime.errors import CoachError, ModelError, NewerFormat
+from coach_runtime.models.folder import log
+from coach_runtime.models.manifest import FORMAT_VERSION
+from coach_runtime.storage import PARTIAL_SUFFIX, partial_path, read_versioned, remove
+
+
+def _statuses(path: Path) -> Iterator[tuple[Path, os.stat_result]]:
+    path = path.parent.resolve() / path.name
+    inside = (Path(top, name) for top, _, names in os.walk(path) for name in names)
+    for file in (path, *(() if path.is_symlink() else inside)):
+        with suppress(OSError):  # It has just gone.
+            yield file, file.lstat()
+
+
+def home_bytes(home: Home) -> int:
+    """Without the datasets, which are the user's."""
+    folders = (path for path in home.folder.glob("*") if path != home.datasets)
+    return sum({s.st_ino: s.st_size for path in folders for _, s in _statuses(path)}.values())
+
+
+class DiskSpace:
+    def __init__(self, home: Home) -> None:
+        self._gone, self._names = defaultdict[int, set[Path]](set), dict[int, int]()
+        for name, status in _statuses(home.weights):  # These go with a file's last other name.
+            if status.st_nlink > 1:
+                self._gone[status.st_ino].add(name)
+
+    def free(self, path: Path) -> int:
+        """What removing it frees, after all that this was asked about before."""
+        freed = 0
+        for name, status in _statuses(path):
+            if name not in (gone := self._gone[status.st_ino]):
+                gone.add(name)
+                names = self._names.setdefault(status.st_ino, status.st_nlink)
+                freed += status.st_size * (len(gone) == names)
+        return freed
+
+
+_ABANDONED_SECONDS = 24 * 3600
+_FORMATS = dict.fromkeys((files.JOB, files.TRAINING, files.METRICS, files.GATE), 1)
+_FORMATS[files.MANIFEST] = FORMAT_VERSION
+_PLACES = ("runs/*/", "cache/", "cache/*/", "unpacked/*/", "state/webhook/")
+_TRASH_SUFFIX = ".removed"  # Unlike a partial file, it is no other process's work in progress.
+
+
+def clean(home: Home, keep: int, with_cache: bool, dry_run: bool) -> dict[Path, int]:
+    """Each path that went, with its size. A dataset that is in use is left alone."""
+    freed, space = dict[Path, int](), DiskSpace(home)
+
+    def free(paths: Iterable[Path]) -> None:
+        for path in sorted(paths):
+            if freed.keys().isdisjoint([path, *path.parents]):
+                freed[path] = space.free(path)
+                if not dry_run:
+                    _remove(path)
+
+    free(_left_by_a_killed_clean(home))
+    for folder in home.folder.glob("models/[!.]*/"):
+        with Registry(folder).abandoned_copies(dry_run) as copies:
+            free(copies)
+    named, all_idle = _named_in_settings(home), True
+    names = {
+        path.name
+        for place in ("runs", "unpacked", "state/datasets")
+        for path in home.folder.glob(f"{place}/*")
+    }
+    for name in sorted(filter(is_usable_name, names)):
+        with holding_if_free(home.use_lock(name)) as is_free:
+            if is_free and not any(run.is_at_work for run in home.all_runs(name)):
+                free(_old_runs(home, name, keep, named))
+                free(_old_copies(home, name))
+            else:
+                all_idle = False
+    if with_cache and all_idle:
+        free(home.cache.glob("*"))
+    for place in _PLACES:
+        free(filter(_is_abandoned, home.folder.glob(f"{place}.*{PARTIAL_SUFFIX}")))
+    if not dry_run:
+        forget_unused(home.weights)
+    return freed
+
+
+def _left_by_a_killed_clean(home: Home) -> Iterator[Path]:
+    for place in (*_PLACES, "models/*/versions/"):
+        yield from home.folder.glob(f"{place}.*{_TRASH_SUFFIX}")
+    # Earlier releases hid a run under this name, and nothing else makes such a folder there.
+    yield from filter(Path.is_dir, home.folder.glob(f"runs/*/.*{PARTIAL_SUFFIX}"))
+
+
+def _old_runs(home: Home, name: str, keep: int, named: str) -> Iterator[Path]:
+    runs, registry = home.all_runs(name), home.registry(name)
+    try:
+        record = registry.record(number) if (number := registry.current_number()) else None
+        needed = {home.latest(name), record and record.run}
+    except ModelError as error:
+        log.warning("The runs of %s are left alone. %s", name, error)
+        return
+    for run in runs[: max(len(runs) - keep, 0)]:
+        if run.folder.name not in needed and run.folder.name not in named and not _is_newer(run):
+            yield run.folder
+
+
+def _is_newer(run: Run) -> bool:
+    for name, known in _FORMATS.items():
+        try:
+            read_versioned(run.folder / name, known)
+        except ModelError as error:
+            if isinstance(error, NewerFormat):
+                return True
+    return False
+
+
+def _named_in_settings(home: Home) -> str:
+    """Text that holds the id of every run that a coach.yaml may name as its `checkpoint`."""
+    texts = []
+    for source in (home.folder, *map(home.source, home.dataset_names())):
+        if is_archive(source):
+            texts += [text.decode(errors="replace") for text in read_small_files(source, FILE_NAME)]
+            continue
+        with suppress(OSError):
+            texts.append(read_plain_file(source / FILE_NAME, 1 << 20).decode(errors="replace"))
+        with suppress(CoachError, AttributeError, TypeError, ValueError):  # It may be a link.
+            checkpoint = read_layer(source).values["params"].get("checkpoint")
+            texts.append(str(Path(checkpoint).expanduser().resolve()))
+    return "\n".join(texts).replace("\0", "")  # As UTF-16 has between its letters.
+
+
+def _old_copies(home: Home, name: str) -> Iterator[Path]:
+    in_use, below = None, home.unpacked / name
+    with suppress(CoachError):
+        if is_archive(source := home.source(name)):
+            in_use = unpacked_folder(source, below)
+    return (folder for folder in below.glob("[!.]*") if folder != in_use)
+
+
+def _is_abandoned(path: Path) -> bool:
+    return time.time() - path.lstat().st_mtime > _ABANDONED_SECONDS
+
+
+def _remove(path: Path) -> None:
+    """Hide it at once and then delete it, so that nothing is ever seen half deleted."""
+    try:
+        if path.suffix != _TRASH_SUFFIX or not path.name.startswith("."):
+            path = path.rename(partial_path(path).with_suffix(_TRASH_SUFFIX))
+    except FileNotFoundError:
+        return  # Another clean has taken it.
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        _empty_but_for_the_job(path)
+    # Another clean may be deleting the same files. `remove` then raises any real fault.
+    shutil.rmtree(path, ignore_errors=True)
+    remove(path)
+
+
+def _empty_but_for_the_job(path: Path) -> None:
+    """Delete in place, on a disk too full for a new name. A run is found again by its job."""
+    if path.is_symlink():
+        return
+    for inner in path.glob("*"):
+        if inner.name != files.JOB:
+            remove(inner)
+
+
+def remove_containers(home: Home) -> int:
+    here = RunContext(home.folder, cache_dir=home.cache)
+    return leftovers.remove_leftovers(here) if podman.is_installed() else 0
+
+
+def keep_within_limit(home: Home) -> list[str]:
+    """The oldest runs go first, and the cache last. Returns what there is to tell."""
+    if (limit := home.settings().max_gb) is None or (size := home_bytes(home)) <= limit * 1e9:
+        return []
+    before = size
+    keep = max(
+        (len(home.all_runs(path.name)) for path in home.folder.glob("runs/[!.]*/")), default=0
+    )
+    while size > limit * 1e9 and keep >= 0:
+        keep -= 1
+        size -= sum(clean(home, max(keep, 1), with_cache=keep < 0, dry_run=False).values())
+    news = [f"Freed {(before - size) / 1e9:.2f} GB, to keep within max_gb."] * (size < before)
+    if size > limit * 1e9:
+        news.append(
+            f"{home.folder} takes {size / 1e9:.2f} GB, over max_gb, {limit:g}. The rest is "
+            "versions, labels, logs and runs that are still needed. Raise max_gb."
+        )
+    return news

@@ -1,0 +1,222 @@
+"""Whether a model may go live."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from itertools import filterfalse
+
+from pydantic import BaseModel, Field
+
+from coach_pipeline.datasets.classes import is_placeholder
+from coach_pipeline.reporting.page import Conclusion
+from coach_pipeline.reporting.summary import Value, show
+from coach_pipeline.tasks.base import Assessment
+from coach_pipeline.tasks.options import KINDS, EvaluationOptions
+from coach_pipeline.tasks.scores import Estimate, Objection, Scores, Waivable
+from coach_runtime.stored import Stored
+
+_ROUNDING = 1e-9
+# A rate is clearly worse from more than this share of the parts, and at least so many of them.
+_MARGINS = {"escapes": (0.02, 1), "false_rejects": (0.05, 3)}
+_TRAIN_MORE = "Check the labels with `coach check`, add images, or train for longer."
+_OF_SKILL = (None, "missed_class")  # The objections that are only to how well it has learnt.
+_FORCE = "If that is intended, run `coach models promote --force`."
+
+
+class GateRules(EvaluationOptions):
+    min_score: float = Field(
+        default=0.05, ge=0, le=1, description="Refuse a model whose AP, or other score, is lower."
+    )
+    class_margin: float = Field(
+        default=0.05,
+        ge=0,
+        le=1,
+        description="The most AP that a promoted model may lose on a class.",
+    )
+    score_floor: float = Field(
+        default=0.5,
+        ge=0,
+        le=1,
+        description="Refuse a score under this share of what the current model was promoted with.",
+    )
+    allow: list[Waivable] = Field(
+        default_factory=list,
+        description="What the gate lets pass: `missed_goal`, `missed_class` or `lost_masks`.",
+    )
+
+
+class CurrentModel(BaseModel):
+    version: int
+    when_promoted: Scores | None  # None if its record is damaged.
+    now: Scores | None  # On the candidate's validation split, or None if it cannot be scored.
+    is_damaged: bool = False
+    has_the_same_data: bool = False
+    other_settings: list[str] = Field(default_factory=list)  # How the candidate's differ, in words.
+    is_pinned: bool = False  # A person set its thresholds.
+    has_the_same_weights: bool = False
+    has_other_goals: bool = False  # Or other rules, which a person has changed since.
+    lead: Estimate | None = None  # The candidate's score, less this one's.
+
+
+class Decision(Stored):
+    """`gate.json`: the last time that a run's model came before the gate."""
+
+    candidate: Scores
+    base: Scores | None = None
+    current: CurrentModel | None = None
+    faults: list[str] = Field(default_factory=list)  # The reasons to refuse it.
+    advice: list[str] = Field(default_factory=list)
+    waived: list[str] = Field(default_factory=list)
+    version: int | None = None  # What the model now is in the registry, unless it was refused.
+
+    def table(self) -> list[dict[str, Value]]:
+        current = self.current and self.current.now
+        models = {"candidate": self.candidate, "current": current, "untuned": self.base}
+        scored = {name: scores for name, scores in models.items() if scores}
+        rows: list[dict[str, Value]] = [
+            {"score": name, **{model: _rate(s, name) for model, s in scored.items()}}
+            for name in self.candidate.mistakes
+        ]
+        rows += [
+            {"score": name, **{model: s.overall.get(name) for model, s in scored.items()}}
+            for name in self.candidate.overall
+        ]
+        for name in self.candidate.per_class:
+            by_model = {model: s.per_class.get(name) for model, s in scored.items()}
+            rows.append({"score": f"{self.candidate.metric} of {name}", **by_model})
+        return rows
+
+
+def _rate(scores: Scores, name: str) -> str:
+    return show(scores.mistakes[name].rate if name in scores.mistakes else None, name)
+
+
+def decide(
+    assessment: Assessment,
+    rules: GateRules,
+    base: Scores | None = None,
+    current: CurrentModel | None = None,
+    rolled_back_as: int | None = None,
+) -> Decision:
+    """What cannot be measured never counts in the candidate's favour."""
+    candidate = assessment.scores
+    objections = [*assessment.objections, *_too_weak(candidate, base, rules)]
+    if current:
+        objections += _worse_than(current, candidate, rules)
+    if current and current.has_the_same_data and current.other_settings:
+        cause = (
+            f"The data is that of version {current.version}, but "
+            f"{'; '.join(current.other_settings)}. Undo that, or try other values."
+        )
+        objections = [
+            replace(one, advice=cause) if one.advice != _FORCE and one.kind in _OF_SKILL else one
+            for one in objections
+        ]
+    if rolled_back_as:
+        reason = f"It is the model of version {rolled_back_as}, which was rolled back."
+        objections.append(Objection(reason, _FORCE))
+    standing = [one for one in objections if one.kind not in rules.allow]
+    return Decision(
+        candidate=candidate,
+        base=base,
+        current=current,
+        faults=[one.reason for one in standing],
+        advice=list(dict.fromkeys(map(_advice, standing))),
+        waived=[one.reason for one in objections if one not in standing],
+    )
+
+
+def verdict_of(assessment: Assessment, decision: Decision) -> Conclusion:
+    """For the report. It is bad when, and only when, the gate refuses."""
+    findings = [*assessment.findings, *decision.waived]
+    if decision.faults:
+        return Conclusion("bad", ["Do not ship it.", *decision.faults, *findings, *decision.advice])
+    is_sure = assessment.is_sure and not decision.waived
+    return Conclusion("good" if is_sure else "unsure", findings or ["It passes the gate."])
+
+
+def _advice(objection: Objection) -> str:
+    waiver = f" `allow: [{objection.kind}]` lets it pass." if objection.kind else ""
+    return objection.advice + waiver
+
+
+def _too_weak(candidate: Scores, base: Scores | None, rules: GateRules) -> Iterator[Objection]:
+    metric, score = candidate.metric, candidate.score
+    if score is None or (base and base.score is None):
+        reason = f"Its {metric} is not measurable on this validation split."
+        yield Objection(reason, "Add labelled images to the validation split.")
+        return
+    if 0 <= score < rules.min_score:  # Below 0, the score is no share, and has no known floor.
+        reason = f"Its {metric}, {candidate.estimate or Estimate(score)}, is under min_score"
+        yield Objection(f"{reason}, {rules.min_score:g}.", _TRAIN_MORE)
+    if base and base.score is not None and score <= base.score:
+        relation = _pair(score, "does not beat the untuned model", base.score)
+        yield Objection(f"Its {metric}, {relation}.", _TRAIN_MORE)
+
+
+def _worse_than(current: CurrentModel, candidate: Scores, rules: GateRules) -> Iterable[Objection]:
+    metric, version, then = candidate.metric, f"version {current.version}", current.when_promoted
+    advice = (
+        "The data is the same, so see what else differs with `coach runs compare`."
+        if current.has_the_same_data
+        else "The data has changed, so check the new images and labels."
+    )
+    if current.is_pinned:
+        yield Objection(f"It would undo the threshold that {version} pins by hand.", _FORCE)
+    known = filterfalse(is_placeholder, then.per_class if then else ())
+    if lost := [name for name in known if name not in candidate.per_class]:
+        yield Objection(f"It no longer finds {', '.join(lost)}, as {version} does.", _FORCE)
+    # Bad validation labels drag both models down, and can favour the one trained on their like.
+    before, score = (then and then.overall.get(metric)) or 0, candidate.score
+    if before > 0 and score is not None and score < rules.score_floor * before:
+        share = f"under {rules.score_floor:.0%} of the {before:.3f}"
+        yield Objection(
+            f"Its {metric}, {score:.3f}, is {share} that {version} was promoted with.", advice
+        )
+    if current.now is None or metric not in current.now.overall:
+        if not current.is_damaged:
+            yield Objection(f"It cannot be compared with {version}.", _FORCE)
+        return
+    yield from _worse_verdicts(current, current.now, candidate, advice)
+    if current.now.has_masks and not candidate.has_masks:
+        reason = f"It gives no masks, as {version} does."
+        yield Objection(reason, "Train a model that has masks.", "lost_masks")
+    for name, ours in candidate.overall.items():
+        theirs = current.now.overall.get(name)
+        if ours is not None and theirs is not None and ours < theirs - _ROUNDING:
+            reason = f"Its {name}, {_pair(ours, f'is below {version}', theirs)}."
+            if name == metric and current.lead and (current.lead.high or 0) > 0:
+                doubt = f"The difference, {current.lead}, may be chance."
+                yield Objection(f"{reason} {doubt}", "Label more validation images to tell.")
+            else:
+                yield Objection(reason, advice)
+    for name, ours in candidate.per_class.items():
+        theirs = current.now.per_class.get(name)
+        if ours is not None and theirs and theirs - ours > rules.class_margin + _ROUNDING:
+            margin = f"is more than {rules.class_margin:g} below {version}"
+            yield Objection(f"Its {metric} on {name}, {_pair(ours, margin, theirs)}.", advice)
+
+
+def _worse_verdicts(
+    current: CurrentModel, live: Scores, candidate: Scores, advice: str
+) -> Iterator[Objection]:
+    """Compare the two models' verdicts on the same parts, each at its own operating point."""
+    if not (candidate.mistakes and live.mistakes):
+        return
+    more = {name: one.wrong - live.mistakes[name].wrong for name, one in candidate.mistakes.items()}
+    # A person who changes a goal or a rule asks for one rate at the cost of the other.
+    if current.has_other_goals and (current.has_the_same_weights or min(more.values()) < 0):
+        return
+    for name, (share, least) in _MARGINS.items():
+        ours, theirs, (verb, kind) = candidate.mistakes[name], live.mistakes[name], KINDS[name]
+        if more[name] >= least and more[name] > share * ours.parts:
+            yield Objection(
+                f"It {verb} {ours.wrong:,} of {ours.parts:,} {kind} parts, where version "
+                f"{current.version} {verb} {theirs.wrong:,}.",
+                advice,
+            )
+
+
+def _pair(ours: float, relation: str, theirs: float) -> str:
+    """With enough decimals to tell the two apart."""
+    places = next((n for n in range(3, 10) if round(ours, n) != round(theirs, n)), 3)
+    return f"{ours:.{places}f}, {relation}'s {theirs:.{places}f}"

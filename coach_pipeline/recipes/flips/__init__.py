@@ -1,1 +1,0 @@
-"""Chooses from the training images whether a detector may learn from flipped ones."""

@@ -1,1 +1,0 @@
-"""Promoted models, and the gate that they pass."""

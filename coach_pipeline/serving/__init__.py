@@ -1,1 +1,0 @@
-"""The server on the production line. It needs neither Dagster nor torch."""

@@ -1,0 +1,260 @@
+"""The evaluation stage: scores, the gate's reasons and the report, from one set of figures."""
+
+import json
+from dataclasses import dataclass, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from coach_pipeline.contract.events import Notice, Warned
+from coach_pipeline.contract.job import Job
+from coach_pipeline.contract.params import differences, essential
+from coach_pipeline.datasets.reading import ReadOptions
+from coach_pipeline.home import goals
+from coach_pipeline.home.gate import CurrentModel, Decision, GateRules, decide, verdict_of
+from coach_pipeline.home.registry import Registry
+from coach_pipeline.recipes.base import AnyRecipe
+from coach_pipeline.recipes.catalogue import find_recipe
+from coach_pipeline.reporting.page import Background, render
+from coach_pipeline.reporting.summary import Value
+from coach_pipeline.stages.active_run import ActiveRun, code_key
+from coach_pipeline.stages.export import export
+from coach_pipeline.stages.predictions import predict, stored_predictions, valid_predictions
+from coach_pipeline.stages.untuned import export_untuned_like
+from coach_pipeline.tasks.base import Assessment, Evidence
+from coach_pipeline.tasks.image_task import ImageTask
+from coach_pipeline.tasks.labelled_parts import Verdicts
+from coach_pipeline.tasks.scores import Scores
+from coach_runtime import files
+from coach_runtime.errors import DatasetError, InputError, ModelError, NewerFormat, SettingsError
+from coach_runtime.models.folder import ModelFolder
+from coach_runtime.models.manifest import Manifest
+from coach_runtime.models.model import Model
+from coach_runtime.storage import file_sha256, json_sha256, remove, write_json, write_text
+from coach_runtime.stored import Stored
+
+
+@dataclass(frozen=True)
+class Baseline:
+    title: str
+    scores: Scores
+    predictions: Any  # None if they are another task's, which this one cannot read.
+    verdicts: Verdicts | None = None  # On valid and test.
+
+
+def score_untuned(active: ActiveRun, manifest: Manifest) -> Baseline:
+    """With the run's own classes, prompts and choice of precision."""
+    folder, exported = export_untuned_like(active, active.emit)
+    manifest = replace(manifest, hashes=exported.artifacts)
+    return _score(active, "the untuned model", ModelFolder(folder, manifest))
+
+
+def score_current(
+    active: ActiveRun, registry: Registry, number: int
+) -> tuple[CurrentModel, Baseline | None]:
+    record, baseline = registry.record(number), None
+    then = record.verdict.candidate if record else None
+    current = CurrentModel(version=number, when_promoted=then, now=None)
+    current.is_pinned, folder = bool(record and record.pinned_from), None
+    try:
+        folder = ModelFolder.open(registry.path(number))
+        fingerprint = folder.manifest.lineage.get("dataset_fingerprint")
+        current.has_the_same_data = fingerprint == active.run.job().dataset_fingerprint
+        current.other_settings = _other_settings(folder.manifest, active.run.job())
+        weights = active.manifest and active.manifest.weights_sha256
+        current.has_the_same_weights = folder.manifest.weights_sha256 == weights
+        current.has_other_goals = goals.recorded(folder.manifest) != goals.goals_of(active.rules)
+        baseline = _score(active, f"the current model (version {number})", folder, judges=True)
+        current.now = baseline.scores
+    except NewerFormat:
+        raise
+    except (InputError, ModelError, SettingsError) as error:
+        current.is_damaged = not folder
+        active.emit(Warned(message=f"Version {number} cannot be scored on this dataset: {error}"))
+    return current, baseline
+
+
+def _other_settings(theirs: Manifest, job: Job) -> list[str]:
+    if theirs.recipe != job.recipe:
+        return [f"the model was {theirs.recipe} and is now {job.recipe}"]
+    params = theirs.lineage.get("params")
+    return differences(essential(params), job.params_in_effect) if isinstance(params, dict) else []
+
+
+def _score(active: ActiveRun, title: str, folder: ModelFolder, judges: bool = False) -> Baseline:
+    """Score the model on valid. If it `judges`, also give its verdicts on valid and test."""
+    active.emit(Notice(message=f"Scoring {title} on this validation split."))
+    name = folder.manifest.recipe
+    recipe = active.recipe if name == active.recipe.name else find_recipe(name)
+    task, is_ours = recipe.task, recipe.task is active.task
+    splits = active.splits if is_ours else task.read_splits(active.path(files.DATASET))
+    model = active.load(recipe, folder)
+    predictions = active.predict(task, model, splits["valid"]).predictions
+    scores, verdicts = task.gate_scores(splits["valid"], predictions, folder.manifest), []
+    if judges and isinstance(task, ImageTask):
+        for split in filter(None, map(splits.get, ("valid", "test"))):
+            parts = task.parts(model, split, active.predict(task, model, split).predictions)
+            verdicts.append(parts.verdicts(task.point_for(model, split)))
+    joined = Verdicts.joined(verdicts) if verdicts else None
+    return Baseline(title, scores, predictions if is_ours else None, joined)
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    assessment: Assessment
+    decision: Decision
+    page: str
+    run_dir: Path
+
+    @property
+    def metrics(self) -> dict[str, Any]:
+        """As in metrics.json."""
+        return {**self.assessment.summary.values, **self.assessment.summary.tables}
+
+    @property
+    def reasons(self) -> list[str]:
+        """Why the gate would refuse the model. Empty if it would pass."""
+        return self.decision.faults
+
+    @property
+    def report(self) -> Path:
+        return self.run_dir / files.REPORT
+
+
+class _Record(Stored):
+    """`evaluation.json`."""
+
+    decision: Decision
+    key: str  # Of all that went into the decision, and came out with it.
+
+
+def evaluate(active: ActiveRun) -> Evaluation:
+    with active.working_on("evaluation"):
+        manifest, task, run = export(active), active.task, active.run
+        if not stored_predictions(active):
+            predict(active, manifest)
+        valid, state, test = valid_predictions(active), _registry_state(active, manifest), None
+        if "test" in active.splits:
+            split = active.splits["test"]
+            test = split, active.predict(task, active.own_model(), split).predictions
+            write_json(active.path(files.TEST_PREDICTIONS), test[1])
+
+        untuned, current, other = None, None, None
+        if active.compares and active.recipe.has_untuned:
+            untuned = score_untuned(active, manifest)
+        if active.compares and active.registry and state.current and not state.is_live:
+            current, other = score_current(active, active.registry, state.current)
+        shown = [one for one in (untuned, other) if one and one.predictions is not None]
+        theirs = {one.title: one.predictions for one in shown if active.rules.compare}
+
+        active.emit(Notice(message="Writing the report."))
+        model, split = active.own_model(), active.splits["valid"]
+        evidence = Evidence(model, split, valid.predictions, active.rules, test, theirs, run.folder)
+        assessment = task.assess(evidence)
+        if current and other:
+            current.lead = assessment.leads.get(other.title)
+            if current.now and other.verdicts and assessment.verdicts:
+                current.now.mistakes = other.verdicts.on_the_parts_of(
+                    assessment.verdicts
+                ).mistakes()
+        base = untuned.scores if untuned else None
+        decision = decide(assessment, active.rules, base, current, state.rolled_back_as)
+        background = Background(
+            f"{active.name}: {manifest.recipe}, run {run.folder.name}",
+            status=f"It is live, as version {state.current}."
+            if state.is_live
+            else "It is not live.",
+            curves=active.path(files.CURVES) if run.has(files.CURVES) else None,
+            speed=valid.speed,
+            lineage=lineage_facts(manifest),
+        )
+        evaluation = conclude(assessment, decision, background, run.folder)
+        run.write_metrics(evaluation.metrics)
+        write_text(active.path(files.EVALUATION_PAGE), evaluation.page)
+        remove(evaluation.report)  # Until the gate has written its own.
+        evaluation.report.symlink_to(files.EVALUATION_PAGE)
+        _Record(decision=decision, key=_key(active, state, decision)).write(
+            active.path(files.EVALUATION)
+        )
+        return evaluation
+
+
+def stored_decision(active: ActiveRun) -> Decision | None:
+    """The last evaluation's, if another would give the same."""
+    state = _registry_state(active, export(active))
+    record = _Record.read_or_none(active.path(files.EVALUATION))
+    return (
+        record.decision if record and record.key == _key(active, state, record.decision) else None
+    )
+
+
+@dataclass(frozen=True)
+class _RegistryState:
+    current: int | None = None
+    is_live: bool = False
+    rolled_back_as: int | None = None
+
+
+def _registry_state(active: ActiveRun, manifest: Manifest) -> _RegistryState:
+    if not (registry := active.registry):
+        return _RegistryState()
+    current = registry.current_number()
+    record = registry.record(current) if current else None
+    is_live = record is not None and record.identity == manifest.identity
+    return _RegistryState(current, is_live, registry.rolled_back_as(manifest))
+
+
+def _key(active: ActiveRun, state: _RegistryState, decision: Decision) -> str:
+    paths = map(active.path, (files.MANIFEST, files.METRICS, files.EVALUATION_PAGE))
+    rules = active.rules.model_dump(include=set(GateRules.model_fields))
+    place = str(active.registry and active.registry.folder)
+    hashes = [path.exists() and file_sha256(path) for path in paths]
+    inputs = [hashes, rules, active.compares, place, vars(state), code_key()]
+    return json_sha256([*inputs, decision.model_dump()])
+
+
+def evaluate_on(
+    recipe: AnyRecipe,
+    model: Model,
+    folder: Path,
+    split: str | None,
+    reading: ReadOptions,
+    rules: GateRules,
+) -> tuple[str, Evaluation]:
+    """Any model on any dataset, at its own thresholds. Returns the split that was scored, too."""
+    task, source = recipe.task, model.folder
+    with TemporaryDirectory() as scratch:
+        task.read_dataset(folder, reading).write(path := Path(scratch, files.DATASET))
+        splits = task.read_splits(path)
+        wanted = [split] if split else ["valid", "test", "train"]
+        if not (name := next((name for name in wanted if name in splits), None)):
+            choices = (
+                f"Choose from: {', '.join(splits)}." if splits else "Add some labelled images."
+            )
+            raise DatasetError(f"{folder} has no {split or 'labelled'} split to score. {choices}")
+        reading.report(Notice(message=f"Scoring the model on {name}."))
+        predictions, speed = task.predict_timed(model, splits[name], is_unseen=True)
+        test = None
+        if name == "valid" and "test" in splits:
+            test = splits["test"], task.predict_unseen(model, splits["test"])
+        assessment = task.assess(Evidence(model, splits[name], predictions, rules, test))
+    title = f"{folder.resolve().name}: {recipe.name}, from {Path(*source.path.parts[-3:])}"
+    background = Background(title, name, False, speed=speed, lineage=lineage_facts(source.manifest))
+    return name, conclude(assessment, decide(assessment, rules), background, source.path)
+
+
+def conclude(
+    assessment: Assessment, decision: Decision, background: Background, folder: Path
+) -> Evaluation:
+    verdict, summary = verdict_of(assessment, decision), assessment.summary
+    page = render(background, verdict, summary, assessment.sections)
+    if assessment.findings or decision.faults:
+        summary.values["verdict"] = " ".join(verdict.sentences)
+    return Evaluation(assessment, decision, page, folder)
+
+
+def lineage_facts(manifest: Manifest) -> dict[str, Value]:
+    return {
+        name: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        for name, value in manifest.lineage.items()
+    }

@@ -1,1 +1,0 @@
-"""Where files are kept, the locks on them, and who changed them."""

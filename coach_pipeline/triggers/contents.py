@@ -1,0 +1,86 @@
+"""What a dataset's folder holds, known cheaply: a file is read again only when its stamp moves."""
+
+import hashlib
+import time
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from pydantic import Field
+
+from coach_pipeline.datasets.index.listing import Stamp, list_files, signature, stamp_of
+from coach_pipeline.home.layout import Home
+from coach_runtime.storage import json_sha256, write_text
+from coach_runtime.stored import Stored
+
+_CHUNK = 1 << 25
+_LITTER = ("thumbs.db", "desktop.ini")
+_LITTER_SUFFIXES = (".cache", "~")
+
+
+class _Index(Stored):
+    """Each file's stamp, how many bytes have been hashed, and their hash."""
+
+    files: dict[str, tuple[Stamp, int, str]] = Field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Listing:
+    source: Path
+    stamps: dict[str, Stamp]  # With hidden files, which are where rsync writes.
+    index: Path
+    labels: Path  # The names of its files start with a slash, as none of a dataset's can.
+
+    @cached_property
+    def signature(self) -> str:
+        return signature(self.stamps)
+
+    @property
+    def is_empty(self) -> bool:
+        return all(map(_is_litter, self.stamps))
+
+    def content(self, deadline: float = float("inf")) -> str | None:
+        """Changes only with the files' bytes and names. Past the deadline, None: ask again."""
+        known = (_Index.read_or_none(self.index) or _Index()).files
+        found, is_whole = {}, True
+        for name, stamp in self.stamps.items():
+            if _is_litter(name):
+                continue
+            key = ascii(name)
+            path = self.labels / name[1:] if name.startswith("/") else self.source / name
+            entry = known[key] if key in known and known[key][0] == stamp else (stamp, 0, "")
+            while entry[1] < stamp[0] and is_whole:
+                entry = _hash_more(path, *entry)
+                is_whole = time.monotonic() < deadline
+            found[key] = entry
+        if found != known:
+            self.index.parent.mkdir(parents=True, exist_ok=True)
+            write_text(self.index, _Index.model_construct(files=found).model_dump_json())
+        if any(done < stamp[0] for stamp, done, _ in found.values()):
+            return None
+        return json_sha256({name: digest for name, (_, _, digest) in found.items()})
+
+
+def _is_litter(path: str) -> bool:
+    name = path.rpartition("/")[2]
+    return name.startswith(".") or name.lower() in _LITTER or name.endswith(_LITTER_SUFFIXES)
+
+
+def _hash_more(path: Path, stamp: Stamp, done: int, digest: str) -> tuple[Stamp, int, str]:
+    """Chained, so that a file too large for one tick is finished in the next."""
+    try:
+        with path.open("rb") as file:
+            file.seek(done)
+            chained = hashlib.sha256(digest.encode())
+            chained.update(file.read(min(_CHUNK, stamp[0] - done)))
+    except OSError:
+        return stamp, stamp[0], "unreadable"
+    return stamp, done + _CHUNK, chained.hexdigest()[:32]
+
+
+def list_dataset(home: Home, name: str) -> Listing:
+    source, index, labels = home.source(name), home.state(name) / "files.json", home.labels(name)
+    stamps = {f"/{path.name}": stamp_of(path) for path in labels.paths()}
+    if source.is_dir():
+        return Listing(source, list_files(source) | stamps, index, labels.folder)
+    return Listing(source.parent, {source.name: stamp_of(source)} | stamps, index, labels.folder)

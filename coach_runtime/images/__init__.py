@@ -1,0 +1,1 @@
+"""Decoding, bit depth, tiles, boxes, masks and drawing."""

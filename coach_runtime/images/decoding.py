@@ -1,0 +1,182 @@
+"""The one way that coach reads an image, for checking, training and inference alike."""
+
+import io
+import os
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from functools import partial
+from pathlib import PurePath
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+
+from coach_runtime.errors import InputError, TooLarge, require_number
+from coach_runtime.images.deep_images import DeepPixels, read_deep
+
+ImageSource = str | os.PathLike[str] | bytes | Image.Image | NDArray[Any]
+
+IMAGE_SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp"}
+IMAGE_SUFFIXES |= {".pgm", ".ppm", ".gif", ".jp2", ".avif"}
+IMAGE_SUFFIXES |= {".jfif", ".jpe", ".jif", ".pjpeg", ".mpo", ".apng", ".pnm", ".pbm", ".j2k"}
+IMAGE_SUFFIXES |= {".jpx", ".jpf", ".dib"}
+# Pictures that coach cannot read, and so must name.
+UNREAD_SUFFIXES = {".heic", ".heif", ".hif", ".jxl", ".jxr", ".psd", ".tga", ".pcx", ".exr", ".dcm"}
+UNREAD_SUFFIXES |= {".raw", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf", ".rw2", ".fits"}
+
+_FILTERS = {"bilinear": Image.Resampling.BILINEAR, "bicubic": Image.Resampling.BICUBIC}
+# Pillow hands some other formats, such as EPS, to outside programs.
+_FORMATS = ("JPEG", "PNG", "BMP", "DIB", "TIFF", "WEBP", "PPM", "GIF", "JPEG2000", "AVIF")
+# Pillow warns at half of the size that it refuses, which an ordinary line scan reaches.
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """Stretch the upright RGB image to the input's size. The graph does the normalising."""
+
+    size: int  # The width, and the height of a square.
+    resample: Literal["bilinear", "bicubic"]
+    height: int | None = None
+
+    def __post_init__(self) -> None:
+        for side in self.size_wh:
+            require_number("size", side, 1, 8192)
+        if self.resample not in _FILTERS:
+            raise ValueError(f"resample must be one of {', '.join(_FILTERS)}")
+
+    @property
+    def size_wh(self) -> tuple[int, int]:
+        return self.size, self.size if self.height is None else self.height
+
+    def as_dict(self) -> dict[str, Any]:
+        """A square has no height, so its manifests and cache keys are those of earlier releases."""
+        return {name: value for name, value in asdict(self).items() if value is not None}
+
+    def apply(self, image: Image.Image) -> NDArray[np.uint8]:
+        """Returns pixels of shape (height, width, 3)."""
+        return np.array(image.resize(self.size_wh, _FILTERS[self.resample]))
+
+
+class Decoded(NamedTuple):
+    image: Image.Image  # 8-bit RGB, upright.
+    has_more_pages: bool = False
+    peak: int | None = None  # A deep image's brightest value.
+    depth: int = 8  # The bits that were scaled to 8.
+
+
+def open_image(
+    source: ImageSource, name: str | None = None, bit_depth: int | None = None
+) -> Image.Image:
+    """Decode to 8-bit RGB, turned upright by its EXIF orientation, as image viewers show it."""
+    return decode(source, name, bit_depth).image
+
+
+def decode(source: ImageSource, name: str | None = None, bit_depth: int | None = None) -> Decoded:
+    """`bit_depth` is how many bits of a deep image are in use. By default, all 16."""
+    with _explaining(name or name_of_source(source)):
+        if isinstance(source, np.ndarray):
+            return _from_array(source, bit_depth)
+        if isinstance(source, Image.Image):
+            return _decoded(source, None, bit_depth)
+        with (reopen := partial(_open, source))() as image:
+            return _decoded(image, reopen, bit_depth)
+
+
+def name_of_source(source: ImageSource) -> str:
+    return os.fspath(source) if isinstance(source, str | os.PathLike) else "the image"
+
+
+def read_header(content: bytes) -> tuple[str, tuple[int, int]]:
+    """Its format and its size as stored, with no pixel decoded."""
+    with _explaining("the image"), _open(content) as image:
+        return image.format or "", image.size
+
+
+def glance(content: bytes, name: str) -> tuple[tuple[int, int], Decoded]:
+    """What `decode` would give, perhaps much smaller, and its full size.
+
+    It fails where that would. A JPEG is read to its end, but several times faster. A deep image is
+    scaled by its own range, and `depth` is what its file declares.
+    """
+    with _explaining(name), (reopen := partial(_open, content))() as image:
+        width, height = image.size
+        if image.draft(None, (64, 64)):
+            is_turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+            return (height, width) if is_turned else (width, height), Decoded(_upright_rgb(image))
+        has_more_pages = _has_more_pages(image)
+        if not (deep := read_deep(image, reopen)):
+            return (upright := _upright_rgb(image)).size, Decoded(upright, has_more_pages)
+        upright = deep.to_8_bits(max((peak := int(deep.values.max())).bit_length(), 8))
+        return upright.size, Decoded(upright, has_more_pages, peak, deep.declared_bits)
+
+
+def _open(source: str | os.PathLike[str] | bytes) -> Image.Image:
+    file = io.BytesIO(source) if isinstance(source, bytes) else os.fspath(source)
+    return Image.open(file, formats=_FORMATS)
+
+
+def _has_more_pages(image: Image.Image) -> bool:
+    """A JPEG's further pictures are previews and depth maps."""
+    return image.format != "MPO" and getattr(image, "is_animated", False)
+
+
+def _decoded(
+    image: Image.Image, reopen: Callable[[], Image.Image] | None, bit_depth: int | None
+) -> Decoded:
+    if 0 in image.size:
+        raise ValueError("it has no pixels")
+    has_more_pages = bool(reopen) and _has_more_pages(image)
+    if deep := read_deep(image, reopen):
+        return _scaled(deep, bit_depth)._replace(has_more_pages=has_more_pages)
+    return Decoded(_upright_rgb(image), has_more_pages)
+
+
+def _scaled(deep: DeepPixels, bit_depth: int | None) -> Decoded:
+    depth = deep.depth(bit_depth)
+    return Decoded(deep.to_8_bits(depth).convert("RGB"), False, int(deep.values.max()), depth)
+
+
+@contextmanager
+def _explaining(name: str) -> Iterator[None]:
+    try:
+        yield
+    except UnidentifiedImageError as error:
+        cause = f"it is not an image. Use one of {', '.join(_FORMATS)}"
+        if (suffix := PurePath(name).suffix.lower()) in UNREAD_SUFFIXES:
+            cause = (
+                f"{suffix[1:].upper()} is not read, so it is left out. Convert it to PNG or JPEG"
+            )
+        raise InputError(f"Cannot read {name}: {cause}.") from error
+    except Image.DecompressionBombError as error:
+        limit = 2 * (Image.MAX_IMAGE_PIXELS or 0) // 10**6
+        raise TooLarge(
+            f"Cannot read {name}: it has over {limit} megapixels. Cut it into smaller images."
+        ) from error
+    except (OSError, ValueError, TypeError, SyntaxError, EOFError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise InputError(f"Cannot read {name}: {reason}. Replace it or leave it out.") from error
+
+
+def _from_array(array: NDArray[Any], bit_depth: int | None) -> Decoded:
+    if array.ndim == 3 and array.shape[2] == 1:
+        array = array[..., 0]
+    has_shape = array.ndim == 2 or array.shape[2:] in ((3,), (4,))
+    if array.dtype not in (np.uint8, np.uint16) or not has_shape:
+        raise ValueError(
+            "an array must be uint8 or uint16, shaped (height, width) or (height, width, 3 or 4), "
+            f"not {array.dtype} {array.shape}"
+        )
+    if array.dtype == np.uint16 and array.size:
+        return _scaled(DeepPixels(array[..., :3] if array.ndim == 3 else array), bit_depth)
+    return _decoded(Image.fromarray(array.astype(np.uint8, copy=False)), None, None)
+
+
+def _upright_rgb(image: Image.Image) -> Image.Image:
+    image = ImageOps.exif_transpose(image)
+    if image.mode == "P":
+        image = image.convert("RGBA")
+    return image if image.mode == "RGB" else image.convert("RGB")

@@ -1,0 +1,38 @@
+"""Where coach keeps its files."""
+
+import os
+from pathlib import Path
+
+from coach_runtime import files
+from coach_runtime.errors import ModelError
+
+
+def home_folder() -> Path:
+    if chosen := os.environ.get("COACH_HOME"):
+        return Path(chosen).expanduser().absolute()
+    made_by_init = all(Path(name).exists() for name in ("coach.yaml", "workspace.yaml", "datasets"))
+    default = Path("coach_home")
+    return Path.cwd() if made_by_init and not default.exists() else default.absolute()
+
+
+def inspections_folder() -> Path:
+    """It has a server's log for each model's name."""
+    return home_folder() / "inspections"
+
+
+def find_model(words: str) -> tuple[str, Path]:
+    """Its name and folder, from a dataset's name or a folder. Links are not followed yet."""
+    path, in_home = Path(os.path.abspath(words)), home_folder() / "models" / words / "current"  # noqa: PTH100
+    if not (path / files.MANIFEST).exists():
+        if os.path.lexists(path / "current"):
+            path /= "current"
+        elif os.path.lexists(in_home):
+            path = in_home
+        elif not path.is_dir():
+            raise ModelError(
+                f"{words} is neither a model's folder nor promoted in {home_folder()}. See "
+                "`coach models list`."
+            )
+    if path.name == "current":
+        return path.parent.name, path
+    return (path.parents[1] if path.parent.name == "versions" else path).name, path

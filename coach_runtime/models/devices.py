@@ -1,0 +1,106 @@
+"""What this machine has to compute with. A GPU is known by nvidia-smi's index, as CDI knows it."""
+
+import os
+import subprocess
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import takewhile
+from pathlib import Path
+from typing import Literal
+
+from coach_runtime.errors import SettingsError, SetupError
+
+DeviceChoice = Literal["auto", "cuda", "cpu"]
+VISIBLE = "CUDA_VISIBLE_DEVICES"
+PCI_ORDER = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}  # Or CUDA numbers the fastest card first.
+_NO_DEVICES = 6  # nvidia-smi's exit status where there is a driver but no card.
+
+
+@dataclass(frozen=True)
+class Device:
+    kind: Literal["cuda", "cpu"]
+    reason: str
+    gpus: tuple[str, ...] = ()
+    ordinal: int = 0  # CUDA's number, in this process, for the first of them.
+    fell_back: bool = False  # There may be a GPU, so the user must hear that it is not used.
+
+
+def nvidia_smi(*arguments: str) -> list[str]:
+    """Its lines. Raises FileNotFoundError if it is not installed."""
+    try:
+        done = subprocess.run(
+            ["nvidia-smi", *arguments], capture_output=True, text=True, timeout=30, check=False
+        )
+    except subprocess.TimeoutExpired:
+        said = "no answer"
+    else:
+        if done.returncode == _NO_DEVICES:
+            return []
+        if not done.returncode:
+            return done.stdout.splitlines()
+        said = " ".join((done.stdout + done.stderr).split())
+    raise SetupError(
+        f"nvidia-smi failed ({said:.200}). Restart the machine, as a driver's upgrade needs, or "
+        "install the driver again."
+    )
+
+
+def find_gpus() -> list[str]:
+    """A line for each, in the order of their indices."""
+    try:
+        return [line for line in nvidia_smi("-L") if line.startswith("GPU ")]
+    except SetupError:
+        return []
+    except OSError:  # A container can be given a GPU without the driver's tools.
+        return [str(path) for path in sorted(Path("/dev").glob("nvidia[0-9]*"))]
+
+
+def visible_gpus(cards: list[str]) -> list[str]:
+    """In CUDA's order. As CUDA does, this stops at the first name that is no card's."""
+    if VISIBLE not in os.environ:
+        return [str(index) for index in range(len(cards))]
+    return list(takewhile(bool, (_index(name, cards) for name in os.environ[VISIBLE].split(","))))
+
+
+def _index(name: str, cards: list[str]) -> str:
+    """From an index or the start of a UUID. A MIG slice has no index, and keeps its name."""
+    name = name.strip()
+    for index, card in enumerate(cards):
+        if name == str(index) or (name.startswith("GPU-") and name in card):
+            return str(index)
+    return name if cards and name.startswith("MIG-") else ""
+
+
+def choose_device(choice: str, gpus: str | None = "all") -> Device:
+    if choice not in ("auto", "cuda", "cpu"):
+        raise SettingsError(f"Unknown device {choice!r}. Choose from: auto, cpu, cuda.")
+    if choice == "cpu" or gpus is None:
+        return Device("cpu", "device is cpu" if gpus else "gpus is None")
+    if not (cards := find_gpus()):
+        try:
+            with suppress(OSError):
+                nvidia_smi("-L")
+        except SetupError as error:
+            if choice == "cuda":
+                raise
+            return Device("cpu", f"device is auto, and {error}", fell_back=True)
+    if not (visible := visible_gpus(cards)):
+        lack = f"{VISIBLE} hides every GPU" if cards else "no NVIDIA GPU was found"
+        if choice == "auto":
+            return Device("cpu", f"device is auto, and {lack}")
+        fix = "Unset it" if cards else "Install the driver and run `coach doctor`"
+        raise SetupError(f"device is cuda, but {lack}. {fix}, or set device to auto or cpu.")
+    chosen = visible if gpus == "all" else [_index(name, cards) for name in gpus.split(",")]
+    if not set(chosen) <= set(visible):
+        raise SettingsError(
+            f"gpus is {gpus}, but `nvidia-smi -L` and {VISIBLE} offer only {','.join(visible)}. "
+            "Choose from those."
+        )
+    reason = f"device is {choice}, and an NVIDIA GPU was found"
+    return Device("cuda", reason, tuple(dict.fromkeys(chosen)), visible.index(chosen[0]))
+
+
+def usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1

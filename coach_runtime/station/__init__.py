@@ -1,0 +1,1 @@
+"""The server on the production line: HTTP, a watched folder, the log and the page."""

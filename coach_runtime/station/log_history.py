@@ -1,0 +1,112 @@
+"""Reads a server's log, while the server may be writing it."""
+
+import json
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+from coach_runtime.errors import DamagedFile
+from coach_runtime.station.log_format import FILE_NAME, read_version, storable
+from coach_runtime.storage import file_sha256
+
+Row = dict[str, Any]
+
+
+@contextmanager
+def _reading(folder: Path) -> Iterator[sqlite3.Connection]:
+    path = (folder / FILE_NAME).absolute()
+    try:
+        with closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True)) as database:
+            read_version(database, path)
+            database.row_factory = sqlite3.Row
+            yield database
+    except (sqlite3.Error, ValueError) as error:
+        raise DamagedFile(path, str(error), "Restore it, or move it away.") from error
+
+
+def _rows(folder: Path, table: str, query: str, *values: object) -> list[Row]:
+    """None where there is no log, or a server has not made that table yet."""
+    if not (folder / FILE_NAME).is_file():
+        return []
+    with _reading(folder) as database:
+        if not database.execute("SELECT 1 FROM sqlite_master WHERE name = ?", [table]).fetchall():
+            return []
+        return list(map(dict, database.execute(query, values)))
+
+
+def _images_table(folder: Path) -> str:
+    """Version 1 has another name for it, and only a server migrates a log."""
+    with _reading(folder) as database:
+        return "images" if read_version(database, folder / FILE_NAME) < 2 else "kept_images"
+
+
+def find_parts(folder: Path, part_id: str, image_sha256: str | None) -> list[Row]:
+    """With that id or that image, the oldest first. Each has its `model` and any kept `image`."""
+    query = (
+        "SELECT parts.*, facts, name FROM parts LEFT JOIN models ON model_sha256 = sha256 "
+        f"LEFT JOIN {_images_table(folder)} ON part = id "
+        "WHERE part_id IN (?, ?) OR image_sha256 = ? ORDER BY id"
+    )
+    stored_id = storable(part_id)
+    misread_id = stored_id.encode().decode("latin-1")  # As version 1 has an id from a header.
+    with _reading(folder) as database:
+        parts = list(map(dict, database.execute(query, (stored_id, misread_id, image_sha256))))
+        for part in parts:
+            part["image"] = _own_image(folder, part.pop("name"), part["image_sha256"])
+            part["model"] = json.loads(part.pop("facts") or "{}")
+            part["result"] = json.loads(part.get("result") or "null")
+            for name in ("file_stamp", "pixel_hash"):
+                part.pop(name, None)
+    return parts
+
+
+def _own_image(folder: Path, name: str | None, sha256: str | None) -> Path | None:
+    """The kept image, if it is really that part's: version 1 used a deleted row's id again."""
+    if not name:
+        return None
+    path = folder / "images" / Path(name).name
+    try:
+        return path if file_sha256(path) == sha256 else None
+    except FileNotFoundError:
+        return None
+
+
+def first_time(folder: Path) -> str | None:
+    """When the oldest part that is still in the log was judged."""
+    rows = _rows(folder, "parts", "SELECT time FROM parts ORDER BY id LIMIT 1")
+    return rows[0]["time"] if rows else None
+
+
+def count_parts(folder: Path) -> int:
+    rows = _rows(folder, "parts", "SELECT IFNULL(MAX(id), 0) AS count FROM parts")
+    return int(rows[0]["count"]) if rows else 0
+
+
+def verdict_counts(folder: Path, last: int, each: int) -> list[Row]:
+    """The `last` parts, in groups of `each`: `time`, `parts`, `nok` and `error`. Oldest first."""
+    query = (
+        "SELECT MAX(time) AS time, COUNT(*) AS parts, SUM(verdict = 'nok') AS nok, "
+        "SUM(verdict = 'error') AS error FROM parts WHERE id > ?1 - ?2 AND id <= ?1 "
+        "GROUP BY (?1 - id) / ?3 ORDER BY MAX(id)"
+    )
+    return _rows(folder, "parts", query, count_parts(folder), last, each)
+
+
+def drift_windows(folder: Path, last: int) -> list[Row]:
+    """The oldest first."""
+    return _rows(folder, "drift", "SELECT * FROM drift ORDER BY id DESC LIMIT ?", last)[::-1]
+
+
+def kept_images(folder: Path) -> list[Path]:
+    """The rejected images and the lasting sample of ok ones, the newest first."""
+    if not (folder / FILE_NAME).is_file():
+        return []
+    table = _images_table(folder)
+    query = f"SELECT {table}.* FROM {table} JOIN parts ON part = id"
+    rows = _rows(folder, table, f"{query} ORDER BY part DESC")
+    # The other ok images would crowd these out of a review.
+    names = [Path(row["name"]).name for row in rows if row.get("kind") != "recent"]
+    paths = (folder / "images" / name for name in names)
+    return [path for path in paths if path.exists()]

@@ -1,0 +1,105 @@
+"""Writes files whole or not at all, hashes them, and reads versioned JSON."""
+
+import hashlib
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from coach_runtime.errors import DamagedFile, ModelError, NewerFormat
+
+PARTIAL_SUFFIX = ".partial"
+
+
+def partial_path(path: Path) -> Path:
+    """A hidden, unique name beside `path` for work in progress."""
+    return path.with_name(f".{path.name}.{os.getpid()}-{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}")
+
+
+def remove(path: Path) -> None:
+    """A file, a link or a whole folder, if it is there."""
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+@contextmanager
+def atomically(path: Path, is_durable: bool = True) -> Iterator[Path]:
+    """Yield a temporary path that replaces `path` only if the block succeeds.
+
+    The block may make a file or a folder there. Durability costs a wait for each file.
+    """
+    partial = partial_path(path)
+    try:
+        yield partial
+        for written in (*partial.rglob("*"), partial) if is_durable else ():
+            flush(written)
+        partial.replace(path)
+    finally:
+        remove(partial)
+
+
+def flush(path: Path) -> None:
+    """So that a power cut cannot leave a name without its content."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomically(path) as partial:
+        partial.write_text(text, encoding="utf-8")
+
+
+def file_sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def altered_files(folder: Path, hashes: dict[str, str]) -> list[str]:
+    """The names whose files are missing or do not have their hash."""
+    return [
+        name
+        for name, sha256 in hashes.items()
+        if not (folder / name).is_file() or file_sha256(folder / name) != sha256
+    ]
+
+
+def json_sha256(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def read_bytes(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise ModelError(f"Cannot read {path}: {error.strerror}. Restore it.") from error
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(read_bytes(path))
+    except (ValueError, RecursionError) as error:
+        raise DamagedFile(path, f"{error!s:.200}") from error
+
+
+def read_versioned(path: Path, known: int) -> dict[str, Any]:
+    """An object whose `format_version` is no higher than the `known` one."""
+    content = read_json(path)
+    version = content.get("format_version", 1) if isinstance(content, dict) else None
+    if not isinstance(version, int):
+        raise DamagedFile(path, "it is not an object with a format_version")
+    if version > known:
+        raise NewerFormat(path, version, known)
+    return dict(content)
+
+
+def write_json(path: Path, value: object, indent: int | None = None) -> None:
+    write_text(path, json.dumps(value, indent=indent, default=str) + "\n")

@@ -1,0 +1,150 @@
+"""A part, and the verdict on it with what led to that."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+from PIL import Image
+
+from coach_runtime.errors import InputError
+from coach_runtime.images.decoding import ImageSource, open_image
+from coach_runtime.images.detections import Detections
+from coach_runtime.images.drawing import enlarged, with_heatmap
+from coach_runtime.images.masks import components, encode_window
+from coach_runtime.verdicts.frames import Floats, Frame
+
+Outcome = Literal["ok", "nok", "error"]
+ANOMALY = "anomaly"
+_COLD = 0.75  # An anomaly's heat map is drawn from this share of the threshold up.
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """What gets a verdict: an id, and one or more images by the name of their view."""
+
+    id: str | None
+    views: Mapping[str, ImageSource]
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.views, Mapping) and self.views):
+            raise InputError("A part needs its images by view, such as {'top': 'part.jpg'}.")
+
+
+@dataclass(frozen=True, eq=False)
+class Verdict:
+    """The verdict on one part. An `error` has only these members."""
+
+    verdict: Outcome
+    reason: str
+    score: float | None = None  # From 0 to 1. Higher is more surely faulty.
+    label: str | None = None  # The class that decided.
+    part_id: str | None = field(default=None, kw_only=True)
+    view: str | None = field(default=None, kw_only=True)  # The one that decided.
+    model_version: int | None = field(default=None, kw_only=True)  # None for a run's model.
+    model_sha256: str | None = field(default=None, kw_only=True)
+    frame: Frame | None = field(default=None, kw_only=True, repr=False)
+    bit_depth: int | None = field(default=None, kw_only=True, repr=False)  # The model's.
+
+    def draw(self, image: ImageSource) -> Image.Image:
+        """Return a copy of the image, which may have been resized, with what was found over it."""
+        return self._draw_on(open_image(image, bit_depth=self.bit_depth))
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the line that `coach predict` writes."""
+        part = {} if self.view is None else {"part_id": self.part_id, "view": self.view}
+        return part | {
+            "verdict": self.verdict,
+            "score": self.score and round(self.score, 6),
+            "label": self.label,
+            "reason": self.reason,
+            "model_version": self.model_version,
+            "model_sha256": self.model_sha256,
+        }
+
+    def _draw_on(self, picture: Image.Image) -> Image.Image:
+        return picture.copy()
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class DetectorVerdict(Verdict):
+    """Its score is that of the surest defect, scaled so that its class's threshold gives 0.5."""
+
+    detections: Detections  # As `infer` gives them, whether or not they count.
+    threshold = 0.5
+
+    def to_dict(self) -> dict[str, Any]:
+        return super().to_dict() | {"detections": _describe(self.detections)}
+
+    def _draw_on(self, picture: Image.Image) -> Image.Image:
+        return self.detections.draw(picture)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class HeatmapVerdict(Verdict):
+    threshold: float
+    image_size_wh: tuple[int, int]
+    patch_map: Floats = field(repr=False)
+
+    @cached_property
+    def heatmap(self) -> Floats:
+        """(height, width), at the image's own size."""
+        return enlarged(self.patch_map, self.image_size_wh)
+
+    def _draw_on(self, picture: Image.Image) -> Image.Image:
+        return with_heatmap(picture, self.patch_map)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ClassVerdict(HeatmapVerdict):
+    """Its score is the probability of all faulty classes. Its heat map is where it looked."""
+
+    probabilities: dict[str, float]
+
+    def to_dict(self) -> dict[str, Any]:
+        rounded = {name: round(value, 6) for name, value in self.probabilities.items()}
+        return super().to_dict() | {"probabilities": rounded}
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class AnomalyVerdict(HeatmapVerdict):
+    """Its heat map is each place's distance from the good parts, on the scale of the score."""
+
+    @cached_property
+    def regions(self) -> Detections:
+        """Where the heat map of a part over the threshold reaches it: boxes, masks and areas."""
+        found = []
+        if (self.score or 0) >= self.threshold:
+            # Enlarging can flatten a peak to just under the threshold.
+            found = list(components(self.heatmap >= min(self.threshold, self.heatmap.max())))
+        peaks = [
+            self.heatmap[one.top : one.box[3], one.left : one.box[2]][one.mask].max()
+            for one in found
+        ]
+        size = self.image_size_wh
+        regions = Detections(
+            np.array([one.box for one in found], np.float32).reshape(-1, 4),
+            np.array(peaks, np.float32),
+            np.full(len(found), ANOMALY),
+            (1,) * len(found),
+            size,
+            tuple(encode_window(one.mask, (one.left, one.top), size) for one in found),
+        )
+        return regions[np.argsort(-regions.scores, kind="stable")]
+
+    def to_dict(self) -> dict[str, Any]:
+        return super().to_dict() | {"regions": _describe(self.regions)}
+
+    def _draw_on(self, picture: Image.Image) -> Image.Image:
+        heat = (self.patch_map / max(self.threshold, 1e-6) - _COLD) / (1.1 - _COLD)
+        return with_heatmap(picture, heat)
+
+
+def _describe(found: Detections) -> list[dict[str, Any]]:
+    return [
+        {"label": one.label, "score": round(one.score, 6), "box": [round(v, 2) for v in one.box]}
+        | {"area": round(area)}
+        | ({"segmentation": one.mask_rle} if one.mask_rle else {})
+        for one, area in zip(found, found.areas.tolist(), strict=True)
+    ]

@@ -1,0 +1,126 @@
+"""Each stored file is truncated and altered in turn, and no command may end in a traceback."""
+
+import json
+import os
+import random
+import re
+import shutil
+import sys
+
+import pytest
+from dagster import DagsterInstance
+
+from coach_pipeline import TrainingError
+from coach_pipeline.training.runners import LocalRunner
+from tests.support.helpers import coach, read_json
+
+NAME = "scratches"
+SEED = os.environ.get("DAMAGE_SEED", "0")  # Another tries other damage.
+WRONG = [None, -1, 0, 97, 8.12, 10**12, "", "junk", "../x", [], [[]], {}, {"a": None}, True]
+
+
+def truncate(content, chance):
+    return content[: chance.randrange(len(content) * 9 // 10 + 1)]
+
+
+def alter(content, chance):
+    """One value of JSON, so that it still parses; or else some bytes."""
+    try:
+        document = holder = json.loads(content)
+    except ValueError:
+        start = chance.randrange(len(content) + 1)
+        return content[:start] + chance.randbytes(8) + content[start + 8 :]
+    while True:
+        key = chance.choice(list(holder) if isinstance(holder, dict) else range(len(holder)))
+        if not (isinstance(holder[key], dict | list) and holder[key] and chance.random() < 0.8):
+            holder[key] = chance.choice([wrong for wrong in WRONG if wrong != holder[key]])
+            return json.dumps(document).encode()
+        holder = holder[key]
+
+
+def stored_files(home):
+    """One of each kind."""
+    places = ("runs", "models", "state", "cache/untuned", "cache/predictions", "cache/datasets")
+    paths = [
+        home / "coach.yaml",
+        *(p for place in places for p in sorted((home / place).rglob("*"))),
+    ]
+    files = (p for p in paths if p.is_file() and not p.name.startswith(".") and p.suffix != ".lock")
+    by_kind = {
+        (p.relative_to(home).parts[:2], re.sub(r"^[0-9a-f]+\.", "", p.name)): p for p in files
+    }
+    return list(by_kind.values())
+
+
+@pytest.fixture
+def opened():
+    """The paths that this process opens. An audit hook stays for good, so it is left idle."""
+    paths = set()
+    listening = [paths]
+    sys.addaudithook(lambda event, args: event == "open" and [p.add(args[0]) for p in listening])
+    yield paths
+    listening.clear()
+
+
+def test_no_damage_to_a_stored_file_gives_a_traceback(
+    owlvit_run, scratches, home, tmp_path, monkeypatch, opened
+):
+    def no_trainer(*_):
+        raise TrainingError("It would start the trainer, which makes its files anew.")
+
+    monkeypatch.setattr(LocalRunner, "command", no_trainer)
+    # Dagster's log is kept in memory, since writing it would take most of the time.
+    monkeypatch.setattr(DagsterInstance, "from_config", lambda _: DagsterInstance.ephemeral())
+    image, run = min(scratches.glob("valid/*.jpg")), f"runs/{NAME}/{owlvit_run.folder.name}"
+    params = read_json(owlvit_run.folder / "job.json")["params"]
+    whole = shutil.copytree(owlvit_run.home, tmp_path / "whole", symlinks=True)
+    (whole / "coach.yaml").write_text(
+        json.dumps({"model": "owlvit", "runner": "local", "retries": 0, "params": params})
+    )
+    for unread in ("cache/features", "dagster"):
+        shutil.rmtree(whole / unread)
+    commands = [
+        ["check", scratches],
+        *(["runs", *words] for words in (["list"], ["show", NAME], ["compare", NAME, NAME])),
+        ["report", NAME, "--json"],
+        ["control", NAME, "pause"],
+        *(["predict", home / folder, image] for folder in (run, f"models/{NAME}/current")),
+        ["evaluate", home / f"models/{NAME}/current", scratches, "--set=unrelated_prompts="],
+        ["prelabel", image.parent, "--model-dir", home / f"models/{NAME}/current"],
+        ["drift", NAME, image],
+        ["models", "list"],
+        ["models", "export", NAME, "--out", home / "shipped"],
+        ["models", "rollback", NAME],
+        ["models", "promote", NAME, "--force"],
+        ["train", scratches],
+        ["clean", "--keep=0"],
+    ]
+
+    def restore():
+        shutil.rmtree(home, ignore_errors=True)
+        shutil.copytree(whole, home, symlinks=True)
+
+    paths, tried = stored_files(whole), set()
+    for number, command in enumerate(commands):
+        restore()
+        opened.clear()
+        coach(*command)
+        read = {os.path.realpath(path) for path in opened if not isinstance(path, int)}
+        for place, path in enumerate(paths):
+            damage = (truncate, alter)[(number + place) % 2]  # Commands take turns.
+            if str(home / (name := path.relative_to(whole))) not in read:
+                continue  # Then no damage to it can matter.
+            restore()
+            (home / name).unlink()
+            chance = random.Random(f"{SEED} {command[:1]} {name.parts[0]} {name.name}")
+            (home / name).write_bytes(damage(path.read_bytes(), chance))
+            case = f"{damage.__name__} {name}, then {command[:2]}"
+            try:
+                done = coach(*command)
+            except Exception as error:
+                pytest.fail(f"{case}: {error!r}")
+            # Dagster catches a step's own, and the command prints it.
+            assert "Stack Trace" not in done.stderr, (case, done.stderr)
+            assert done.exit_code == 0 or "Error: " in done.stderr or command[0] == "models", case
+            tried.add(name)
+    assert len(tried) > 30
