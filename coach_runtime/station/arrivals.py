@@ -8,26 +8,51 @@ import hashlib
 import math
 import threading
 import time
+from collections import OrderedDict
 from collections.abc import Collection
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from coach_runtime.station.backlog import Arrival, Backlog
-from coach_runtime.station.file_events import Change, FileEvents
-from coach_runtime.station.folder_scan import Stamp, read_stamp
-from coach_runtime.station.log_database import JudgedFile
-from coach_runtime.station.writes import (
+from coach_runtime.station.file_events import (
     PATIENCE_SECONDS,
     REPLACED,
     UNFILLED_END,
     UNFINISHED,
+    Change,
+    FileEvents,
     OnLoss,
+    Stamp,
     Writes,
+    read_stamp,
 )
+from coach_runtime.station.log_database import JudgedFile
 
+_HOLD_SECONDS = 1.0
+_MAX_BYTES = 256 * 10**6  # Of files that were read on arrival. Others are read in their turn.
+_MIN_BYTES = 4096  # What each is counted as at least, so that their number is bounded too.
+_MAX_FRESH = 8  # A new part waits behind no more than this.
 _RECENT_SECONDS = 60  # Older files that wait at the start are not read until their turn.
 _HEADER_BYTES = 64  # Some writers fill in sizes and offsets there last.
 _STOPPED = "The file was replaced or removed, and the server stopped before its turn."
+
+
+@dataclass(eq=False, slots=True)
+class Arrival:
+    """One version of one file."""
+
+    path: str
+    stamp: Stamp
+    arrived: float  # By `perf_counter`.
+    content: bytes | None = None  # None until it is read, and once it is judged.
+    is_closed: bool = False  # Whether its writer is known to have closed or renamed it.
+    is_old: bool = False  # Whether new parts go first.
+    is_continued: bool = False  # Whether a later version carries on where this one ends.
+    has_own_stamp: bool = True  # False if the clock was too coarse to tell it from the last.
+    sha256: str | None = None  # From its turn on. Empty if it has no content.
+    judged_sha256: str | None = None  # With this content it is no new part.
+    part: object = field(default_factory=object)  # Shared by the files that are one part.
+    seen: float = field(default_factory=time.perf_counter)
 
 
 class Arrivals:
@@ -35,7 +60,8 @@ class Arrivals:
 
     def __init__(self, events: FileEvents, max_bytes: float, lose: OnLoss) -> None:
         self.backlog = Backlog()
-        self._max_bytes, self._lose = max_bytes, lose
+        self._max_bytes = max_bytes
+        self._lose = lose
         self._writes = Writes(events, lose, self._drop_if_empty, self._forget)
         self._lock = threading.Lock()
         self._latest: dict[str, Arrival] = {}  # By path, judged or not.
@@ -50,7 +76,7 @@ class Arrivals:
             self._writes.expire_open(now, self._is_unchanged)
 
     def stamp_of(self, path: str) -> Stamp | None:
-        """The version of that file that is accounted for."""
+        """Return the version of that file that is accounted for."""
         latest = self._latest.get(path)
         return latest.stamp if latest else None
 
@@ -110,7 +136,8 @@ class Arrivals:
         writes.update()
         for path in list(writes.closed):
             self._capture(path)
-        touched, writes.touched = writes.touched, {}
+        touched = writes.touched
+        writes.touched = {}
         for path, change in touched.items():
             self._examine(path, change)
 
@@ -127,21 +154,22 @@ class Arrivals:
             self._look(path, is_retouched=change is Change.ATTRIB)
 
     def _awaits_close(self, arrival: Arrival) -> bool:
-        """Whether it was written before its folder was watched, and is still held."""
+        """Return whether it was written before its folder was watched, and is still held."""
         if arrival.is_closed or self._writes.is_open(arrival.path):
             return False
         return arrival.stamp.size > 0 and arrival in self.backlog
 
     def _drop_if_empty(self, path: str) -> None:
-        """A file that was seen before its first write is counted by its events from here on."""
+        """Drop a file that was seen before its first write, as its events count it from here on."""
         latest = self._latest.get(path)
         if latest and not latest.is_closed and not latest.stamp.size:
             latest.is_continued = True
             self.backlog.remove(latest)
 
     def _is_unchanged(self, path: str) -> bool:
-        """Whether the file still has the content that is accounted for."""
-        latest, stamp = self._latest.get(path), read_stamp(path)
+        """Return whether the file still has the content that is accounted for."""
+        latest = self._latest.get(path)
+        stamp = read_stamp(path)
         if not (latest and stamp and stamp.size == latest.stamp.size):
             return False
         content = self._read(path, stamp)
@@ -150,7 +178,7 @@ class Arrivals:
         return content == latest.content or hashlib.sha256(content).hexdigest() == latest.sha256
 
     def _read(self, path: str, stamp: Stamp) -> bytes | None:
-        """The file's content, or None if it is too large or cannot be read now."""
+        """Return the file's content, or None if it is too large or cannot be read now."""
         if stamp.size <= self._max_bytes:
             with suppress(OSError), Path(path).open("rb") as file:
                 return file.read(stamp.size)
@@ -210,7 +238,9 @@ class Arrivals:
         is_retouched: bool = False,
     ) -> None:
         """Queue a file that has changed, though no writer is known to have closed it."""
-        stamp, latest, writes = read_stamp(path), self._latest.get(path), self._writes
+        stamp = read_stamp(path)
+        latest = self._latest.get(path)
+        writes = self._writes
         if not stamp or stamp == self.stamp_of(path):
             return
         if path in writes.update() or writes.is_open(path) or path in writes.closed:
@@ -250,7 +280,8 @@ class Arrivals:
             arrival.has_own_stamp = False
         if _continues(previous, arrival):
             previous.is_continued = True
-            arrival.part, arrival.arrived = previous.part, previous.arrived
+            arrival.part = previous.part
+            arrival.arrived = previous.arrived
             if not previous.is_closed:
                 arrival.judged_sha256 = previous.judged_sha256
                 self.backlog.remove(previous)
@@ -260,7 +291,7 @@ class Arrivals:
             previous.content = None
 
     def _rename(self, original: Arrival, arrival: Arrival) -> None:
-        """A renamed file is the same part. It is judged again only if it has a new id."""
+        """Take a renamed file for the same part, which is judged again only if it has a new id."""
         if not _is_same_version(original, arrival):
             if not original.is_closed and _continues(original, arrival):
                 self.backlog.remove(original)  # It was seen half-written, under a working name.
@@ -268,7 +299,8 @@ class Arrivals:
         arrival.part = original.part
         may_be_same = original.content in (None, arrival.content) or arrival.content is None
         if may_be_same and self.backlog.remove(original):
-            arrival.arrived, arrival.is_old = original.arrived, original.is_old
+            arrival.arrived = original.arrived
+            arrival.is_old = original.is_old
             arrival.is_closed |= original.is_closed
         elif Path(original.path).stem == Path(arrival.path).stem:
             arrival.judged_sha256 = original.sha256
@@ -290,25 +322,99 @@ class Arrivals:
             self._lose(path, arrival.arrived, REPLACED)
 
 
+class Backlog:
+    """First come, first served. But once many wait, the newest few go before the rest."""
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._held = OrderedDict[Arrival, float]()  # Each with the time at which it is due.
+        self._fresh = OrderedDict[Arrival, float]()
+        self._old = OrderedDict[Arrival, float]()
+        self._bytes = 0
+
+    def __len__(self) -> int:
+        return len(self._held) + len(self._fresh) + len(self._old)
+
+    def __contains__(self, arrival: Arrival) -> bool:
+        with self._changed:
+            return arrival in self._held or arrival in self._fresh or arrival in self._old
+
+    def all(self) -> list[Arrival]:
+        with self._changed:
+            return [*self._old, *self._fresh, *self._held]
+
+    def has_room(self, size: int) -> bool:
+        """Return whether so many more bytes may wait in memory."""
+        return self._bytes + size <= _MAX_BYTES
+
+    def add(self, arrival: Arrival, is_held: bool) -> None:
+        """Queue it. If it is held, its turn comes only after a while."""
+        with self._changed:
+            self._bytes += _weight(arrival)
+            if is_held:
+                self._held[arrival] = time.perf_counter() + _HOLD_SECONDS
+            else:
+                self._line_up(arrival)
+            self._changed.notify()
+
+    def remove(self, arrival: Arrival) -> bool:
+        """Return whether it was still waiting."""
+        with self._changed:
+            if arrival not in self:
+                return False
+            for lane in (self._held, self._fresh, self._old):
+                lane.pop(arrival, None)
+            self._bytes -= _weight(arrival)
+            return True
+
+    def take(self, timeout: float) -> Arrival | None:
+        """Remove and return the next to be judged, or None if none is due in about that time."""
+        with self._changed:
+            self._release_due()
+            if not (self._fresh or self._old):
+                self._changed.wait(timeout)
+            arrival = next(iter(self._fresh or self._old), None)
+            if arrival:
+                self.remove(arrival)
+            return arrival
+
+    def _release_due(self) -> None:
+        now = time.perf_counter()
+        while self._held and next(iter(self._held.values())) <= now:
+            arrival, _ = self._held.popitem(last=False)
+            self._line_up(arrival)
+
+    def _line_up(self, arrival: Arrival) -> None:
+        lane = self._old if arrival.is_old else self._fresh
+        lane[arrival] = 0
+        if len(self._fresh) > _MAX_FRESH:
+            overtaken, _ = self._fresh.popitem(last=False)
+            self._old[overtaken] = 0
+
+
+def _weight(arrival: Arrival) -> int:
+    return 0 if arrival.content is None else max(len(arrival.content), _MIN_BYTES)
+
+
 def _is_same_file(before: Stamp, after: Stamp) -> bool:
     return (before.inode, before.size) == (after.inode, after.size)
 
 
 def _may_be_judged(judged: JudgedFile, stamp: Stamp, was_waiting: bool) -> bool:
-    """Whether a file with another stamp is no new part, if its content is the same."""
+    """Return whether a file with another stamp is no new part, if its content is the same."""
     has_same_time_and_size = f"{judged.stamp}-".startswith(f"{stamp.modified_ns}-{stamp.size}-")
     # A folder may be copied or restored while no server runs.
     return has_same_time_and_size or (was_waiting and bool(judged.sha256))
 
 
 def _may_be_mixed(previous: Arrival, arrival: Arrival) -> bool:
-    """Whether `previous` may have been read while one frame was written over another."""
+    """Return whether `previous` may have been read while one frame was written over another."""
     is_unsettled = not previous.is_closed and previous.sha256 is None
     return is_unsettled and previous.stamp.inode == arrival.stamp.inode
 
 
 def _has_left(arrival: Arrival) -> bool:
-    """Whether its file no longer has that name."""
+    """Return whether its file no longer has that name."""
     in_its_place = read_stamp(arrival.path)
     return not in_its_place or in_its_place.inode != arrival.stamp.inode
 
@@ -320,8 +426,9 @@ def _is_same_version(original: Arrival, arrival: Arrival) -> bool:
 
 
 def _continues(previous: Arrival, arrival: Arrival) -> bool:
-    """Whether `previous` was only the start of `arrival`, read while it was being written."""
-    before, after = previous.content, arrival.content
+    """Return whether `previous` was only the start of `arrival`, read during its writing."""
+    before = previous.content
+    after = arrival.content
     if previous.stamp.inode != arrival.stamp.inode:
         return False
     if before is None or after is None:

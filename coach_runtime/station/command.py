@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import click
@@ -60,43 +61,53 @@ def serve(
 ) -> None:
     """Give a verdict on each part, over HTTP. MODEL is a dataset's name or a model's folder."""
     from coach_runtime.locations import find_model, inspections_folder
-    from coach_runtime.station import server
-    from coach_runtime.station.hot_folder import HotFolder
+    from coach_runtime.station import http_api, open_inference
     from coach_runtime.station.live_model import LiveModel
-    from coach_runtime.station.part_log import PartLog, Retention
-    from coach_runtime.station.printer import Printer
+    from coach_runtime.station.log_database import Retention
+    from coach_runtime.station.part_log import PartLog
     from coach_runtime.station.station import Limits, Station
+    from coach_runtime.station.watched_folder import Printer, WatchedFolder
 
     name, path = find_model(model)
-    log_dir, token = (log_dir or inspections_folder() / name).resolve(), os.getenv("COACH_TOKEN")
+    log_dir = (log_dir or inspections_folder() / name).resolve()
+    token = os.getenv("COACH_TOKEN")
     if watch and not watch.is_dir():
         raise InputError(f"{watch} is not a folder. Give --watch the one that the camera fills.")
     if watch and (log_dir / "images").is_relative_to(watch.resolve()):
         raise InputError(f"The log, {log_dir}, is inside {watch}. Give --log another folder.")
     _show_every_message()
     console.stop_on_signals()
-    with server.reserve(host, port, token) as listener:
+    with http_api.bind(host, port, token) as listener:  # First, so that a mistake shows at once.
         live = LiveModel(name, path, device, precision)
         retention = Retention(round(max_log_gb * 1e9), round(keep_gb * 1e9), keep_every)
-        part_log = PartLog(log_dir, retention)
-        station = Station(live, part_log, Limits(max_megabytes, max_megapixels, max_queue))
-        chores: list[server.Chore] = [live.follow, part_log.maintain]
+        limits = Limits(max_megabytes, max_megapixels, max_queue)
+        station = Station(live, PartLog(log_dir, retention), limits)
         if watch:
-            hot_folder = HotFolder(watch.resolve(), station, Printer().print)
-            station.sources.append(hot_folder)
-            chores += hot_folder.chores
-        address = f"{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
-        ready = (
-            f"Serving {path} at http://{address}, with its log in {log_dir}. "
-            f"It keeps the latest {max_log_gb:g} GB of rows, and {keep_gb:g} GB of images."
-        )
-        server.run(station, listener, token, chores, lambda: console.say(ready))
+            station.sources.append(WatchedFolder(watch.resolve(), station, Printer().print))
+        intake = http_api.Intake(station)
+        app = http_api.make_app(station, intake, token)
+        app.include_router(open_inference.make_router(station, intake))
+        server = http_api.make_server(app)
+
+        def stop_server() -> None:  # A server that no longer watches must not look well.
+            server.should_exit = True
+
+        with station.running(stop_server), suppress(KeyboardInterrupt):
+            listener.listen()
+            address = f"[{host}]" if ":" in host else host
+            console.say(
+                f"Serving {path} at http://{address}:{listener.getsockname()[1]}, with its log in "
+                f"{log_dir}. It keeps the latest {max_log_gb:g} GB of rows, and {keep_gb:g} GB of "
+                "images."
+            )
+            server.run([listener])
 
 
 def _show_every_message() -> None:
-    """With its time, where other commands show each only once."""
-    handler, log = logging.StreamHandler(), logging.getLogger("coach")
+    """Print every message with its time, where other commands show each only once."""
+    handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    log = logging.getLogger("coach")
     log.handlers[:] = [handler]
     log.setLevel(logging.INFO)
 

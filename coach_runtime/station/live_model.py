@@ -1,82 +1,114 @@
-"""The model that is being served, which follows `current`."""
+"""The model that is being served, which follows `current`, and the drift of its latest parts."""
 
+import math
 import threading
 import time
-from dataclasses import dataclass
+from collections import deque
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from coach_runtime import files
-from coach_runtime.errors import ModelError
+from coach_runtime.errors import CoachError, ModelError
+from coach_runtime.models.drift import DriftDetector, find_profile
 from coach_runtime.models.folder import log
 from coach_runtime.models.image_model import ImageModel
 from coach_runtime.models.loading import load_model
-from coach_runtime.station.drift_window import DriftWindow
+from coach_runtime.station.drift_window import PARTS
+from coach_runtime.verdicts.drift import Drift
+from coach_runtime.verdicts.profile import Measured
+from coach_runtime.verdicts.results import Verdict
 
-_POLL_SECONDS, _RETRY_SECONDS = 0.2, 30
-
-
-@dataclass(frozen=True)
-class Loaded:
-    """One version, ready to run. A request uses one of these from start to end."""
-
-    model: ImageModel
-    facts: dict[str, Any]  # What the page shows, and what the log keeps for `coach trace`.
-    drift: DriftWindow
-
-    @classmethod
-    def open(cls, name: str, path: Path, device: str, precision: str) -> Self:
-        model = load_model(path, device, precision=precision)
-        if not isinstance(model, ImageModel):
-            raise ModelError(f"{path} gives no verdicts on images, so it cannot be served.")
-        folder = model.folder
-        model.warm_up()
-        fields, record = folder.manifest.fields, folder.record()
-        facts = {
-            "name": name,
-            "version": model.version,
-            "sha256": model.sha256,
-            "recipe": folder.manifest.recipe,
-            "run": record.get("run", folder.path.name),
-            "folder": str(folder.path),
-            "provider": model.provider,
-            "precision": model.precision,
-            "thresholds": fields["thresholds"],
-            "rules": fields.get("rules", {}),
-            "lineage": folder.manifest.lineage,
-        }
-        return cls(model, facts, DriftWindow(model))
+_POLL_SECONDS = 0.2
+_RETRY_SECONDS = 30
 
 
 class LiveModel:
     def __init__(self, name: str, path: Path, device: str, precision: str) -> None:
-        self.name, self._path = name, path
-        self._open = partial(Loaded.open, name, path, device, precision)
-        self._seen, self._retry_at = self._stamp(), 0.0
-        self.loaded = self._open()
+        self.name = name
+        self._manifest = path / files.MANIFEST
+        self._load = partial(LoadedModel, name, path, device, precision)
+        self._seen = self._stamp()
+        self.loaded = self._load()
         self.error: str | None = None  # Why it is not serving what `current` names.
 
     def follow(self, stop: threading.Event) -> None:
+        """Load each new version, and switch to it, until `stop`."""
+        retry_at = math.inf
         while not stop.wait(_POLL_SECONDS):
             stamp = self._stamp()
-            if stamp != self._seen or (self.error and time.monotonic() > self._retry_at):
+            if stamp != self._seen or time.monotonic() > retry_at:
                 self._seen = stamp
-                self._swap()
+                self._switch()
+                retry_at = time.monotonic() + _RETRY_SECONDS if self.error else math.inf
 
-    def _swap(self) -> None:
+    def _switch(self) -> None:
         try:
-            self.loaded, self.error = self._open(), None
+            self.loaded = self._load()
         except Exception as error:  # Whatever is wrong with a new version, the old one goes on.
             self.error = f"The model that was serving stays, as the new one does not load. {error}"
-            self._retry_at = time.monotonic() + _RETRY_SECONDS
             log.error(self.error)
         else:
+            self.error = None
             log.info("Now serving %s.", self.loaded.facts["folder"])
 
     def _stamp(self) -> tuple[int, ...]:
         try:
-            status = (self._path / files.MANIFEST).stat()
+            status = self._manifest.stat()
         except OSError:
             return ()
         return status.st_dev, status.st_ino, status.st_mtime_ns
+
+
+class LoadedModel:
+    """One version, warmed up. A request uses one of these from start to end."""
+
+    def __init__(self, name: str, path: Path, device: str, precision: str) -> None:
+        model = load_model(path, device, precision=precision)
+        if not isinstance(model, ImageModel):
+            raise ModelError(f"{path} gives no verdicts on images, so it cannot be served.")
+        model.warm_up()
+        self.model = model
+        folder = model.folder
+        # What the page shows, and what the log keeps for `coach trace`.
+        self.facts: dict[str, Any] = {
+            "name": name,
+            "version": model.version,
+            "sha256": model.sha256,
+            "recipe": folder.manifest.recipe,
+            "run": folder.record().get("run", folder.path.name),
+            "folder": str(folder.path),
+            "provider": model.provider,
+            "precision": model.precision,
+            "thresholds": folder.manifest.fields["thresholds"],
+            "rules": folder.manifest.fields.get("rules", {}),
+            "lineage": folder.manifest.lineage,
+        }
+        self._lock = threading.Lock()
+        self._window = deque[Measured](maxlen=PARTS)
+        self._count = 0
+        self._detector = None
+        try:
+            self._detector = DriftDetector(model, find_profile(model))
+        except CoachError as error:  # Verdicts matter more.
+            self._why_unwatched = f"Drift is not being watched. {error}"
+            log.warning(self._why_unwatched)
+
+    def add_to_window(self, result: Verdict) -> tuple[bool, Drift | None]:
+        """Return whether it is unlike anything seen, and the drift of the window if it ends one."""
+        if not (self._detector and result.frame):
+            return False, None
+        measures = Measured(result.frame, math.nan if result.score is None else result.score)
+        with self._lock:
+            self._window.append(measures)
+            self._count += 1
+            full = list(self._window) if self._count % PARTS == 0 else None
+        is_novel = bool(self._detector.profile.novelty([measures])[0] > 1)
+        return is_novel, self._detector.compare(full) if full else None
+
+    def drift(self) -> Drift:
+        if not self._detector:
+            return Drift(0, too_few=self._why_unwatched)
+        with self._lock:
+            latest = list(self._window)
+        return self._detector.compare(latest)

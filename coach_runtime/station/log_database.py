@@ -1,34 +1,70 @@
-"""A server's connection to `log.sqlite`. One thread at a time may use it, and failures raise."""
+"""What a server writes to `log.sqlite` and `images/`, and what it removes at their caps."""
 
 import json
+import math
 import os
+import re
 import sqlite3
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
-from coach_runtime.station.kept_images import KeptImages
-from coach_runtime.station.log_format import FORMAT_VERSION, migrate, read_version, storable
+from coach_runtime.station.log_format import FILE_NAME, FORMAT_VERSION, migrate, read_version
+from coach_runtime.verdicts.drift import Drift
+
+# Of a kept image. `ok` is the lasting sample of ok images, and `recent` is all the others.
+Kind = Literal["recent", "ok", "error", "nok"]
 
 PART_COLUMNS = (
     *("time", "part_id", "image_sha256", "verdict", "score", "label", "reason", "result"),
     *("model_version", "model_sha256", "milliseconds", "file", "file_stamp", "pixel_hash"),
 )
-DRIFT_COLUMNS = ("time", "model_version", "images", "drifted", "score", "message")
+MAX_RESULT_BYTES = 8192
+_DRIFT_COLUMNS = ("time", "model_version", "images", "drifted", "score", "message")
+_FINDINGS = ("detections", "regions")
+_ADD_PART = (
+    f"INSERT INTO parts (id, {', '.join(PART_COLUMNS)}) "
+    f"VALUES ((SELECT id + 1 FROM last_part), :{', :'.join(PART_COLUMNS)}) "
+    "ON CONFLICT (file, file_stamp) DO NOTHING"
+)
+_ADD_DRIFT = (
+    f"INSERT INTO drift ({', '.join(_DRIFT_COLUMNS)}) VALUES (:{', :'.join(_DRIFT_COLUMNS)})"
+)
 _BUSY_SECONDS = 1
 _MAX_REMOVED = 1000  # Rows in one transaction, which parts have to wait for.
+_OK_SHARE = 0.2  # Of the cap on images. What these two leave is for nok.
+_ERROR_SHARE = 0.05
+_BLOCK = 4096  # The least that a file takes of a disk.
+
+
+@dataclass(frozen=True)
+class Retention:
+    log_bytes: int
+    image_bytes: int
+    keep_every: int  # One ok image in so many outlasts the others. With 0, none is kept.
 
 
 @dataclass(frozen=True)
 class Record:
-    """All that the database is told of one part."""
+    """All that the database is told of one part. `waiting-*.json` holds these."""
 
-    part: Mapping[str, Any]  # By PART_COLUMNS.
+    part: Mapping[str, Any]  # By column.
     model: Mapping[str, Any]
-    drift: Mapping[str, Any] | None = None  # By DRIFT_COLUMNS, if the part ends a window.
+    drift: Mapping[str, Any] | None = None  # By column, if the part ends a window.
     is_in_folder: bool = False  # Whether the watched folder still has this version of the file.
+
+    @classmethod
+    def of(cls, fields: dict[str, Any], model: Mapping[str, Any], drift: Drift | None) -> Self:
+        """Pick the columns from `fields`: a part's answer, and where its image came from."""
+        fields = fields | {"result": encode_result(fields)}
+        part = {name: fields[name] for name in PART_COLUMNS}
+        window = None
+        if drift:
+            fields |= drift.to_dict()
+            window = {name: fields[name] for name in _DRIFT_COLUMNS}
+        return cls(part, model, window, fields["is_in_folder"])
 
 
 class JudgedFile(NamedTuple):
@@ -37,32 +73,24 @@ class JudgedFile(NamedTuple):
 
 
 class LogDatabase:
-    def __init__(self, path: Path, images: KeptImages) -> None:
+    """One thread at a time may use it, and failures raise."""
+
+    def __init__(self, folder: Path, retention: Retention) -> None:
         """Open the log, and make or migrate its tables."""
-        path.parent.mkdir(parents=True, exist_ok=True)
-        self._path = path
+        folder.mkdir(parents=True, exist_ok=True)
+        self._path = folder / FILE_NAME
+        self._images = folder / "images"
+        self._retention = retention
         self._model: str | None = None  # The last one whose facts were written.
-        self.connection = sqlite3.connect(
-            path, _BUSY_SECONDS, isolation_level="IMMEDIATE", check_same_thread=False
+        self._connection = sqlite3.connect(
+            self._path, _BUSY_SECONDS, isolation_level="IMMEDIATE", check_same_thread=False
         )
         try:
-            self._prepare(images)
+            self._prepare()
             self._identity = self._find_identity()
         except BaseException:
-            self.connection.close()
+            self._connection.close()
             raise
-
-    def _prepare(self, images: KeptImages) -> None:
-        version = read_version(self.connection, self._path)
-        # A commit then waits for no disk. A power cut can lose the last ones, but not the log.
-        self.connection.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;")
-        if version == FORMAT_VERSION:
-            return
-        with self.connection:
-            self.connection.execute("BEGIN IMMEDIATE")
-            migrate(self.connection)
-            if version == 0:
-                images.adopt(self.connection)
 
     @property
     def is_in_place(self) -> bool:
@@ -72,81 +100,82 @@ class LogDatabase:
         except FileNotFoundError:
             return False
 
-    def _find_identity(self) -> list[tuple[int, int]]:
-        statuses = (Path(f"{self._path}{ending}").stat() for ending in ("", "-wal"))
-        return [(status.st_dev, status.st_ino) for status in statuses]
-
     def close(self) -> None:
-        self.connection.close()
+        self._connection.close()
 
     def abandon(self) -> None:
         """Close a log that was moved or deleted, leaving its latest rows in the moved file."""
         with suppress(sqlite3.Error):
-            self.connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+            self._connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
         self.close()
 
     def add(self, record: Record) -> int | None:
         """Write a part's rows. Return its id, or None if another server judged that file first."""
-        part, model = record.part, record.model
-        names, places = ", ".join(PART_COLUMNS), ", ".join("?" * len(PART_COLUMNS))
-        query = (
-            f"INSERT INTO parts (id, {names}) VALUES ((SELECT id + 1 FROM last_part), {places}) "
-            "ON CONFLICT (file, file_stamp) DO NOTHING"
-        )
-        with self.connection as database:
-            if self._model != model["sha256"]:
-                facts = model["sha256"], json.dumps(model)
-                database.execute("INSERT OR IGNORE INTO models VALUES (?, ?)", facts)
-            added = database.execute(query, [storable(part[name]) for name in PART_COLUMNS])
+        part = {name: storable(value) for name, value in record.part.items()}
+        sha256 = record.model["sha256"]
+        with self._connection as database:
+            if self._model != sha256:
+                facts = json.dumps(record.model)
+                database.execute("INSERT OR IGNORE INTO models VALUES (?, ?)", (sha256, facts))
+            added = database.execute(_ADD_PART, part)
             if record.drift:
-                self._add_drift(record.drift)
+                database.execute(_ADD_DRIFT, record.drift)
             if record.is_in_folder:
-                judged = JudgedFile(part["file_stamp"], part["image_sha256"] or "")
-                self._put_file(part["file"], judged)
-        self._model = model["sha256"]
+                self._put_file(part["file"], part["file_stamp"], part["image_sha256"] or "")
+        self._model = sha256
         return added.lastrowid if added.rowcount else None
 
-    def _add_drift(self, row: Mapping[str, Any]) -> None:
-        names, places = ", ".join(DRIFT_COLUMNS), ", ".join("?" * len(DRIFT_COLUMNS))
-        values = [row[name] for name in DRIFT_COLUMNS]
-        self.connection.execute(f"INSERT INTO drift ({names}) VALUES ({places})", values)
+    def add_image(self, part: int, kind: Kind, image: bytes, suffix: str) -> None:
+        """Keep a part's image, and remove others until all fit under the cap."""
+        if _size_on_disk(len(image)) > self._retention.image_bytes:
+            return
+        verdict = "ok" if kind == "recent" else kind
+        path = self._images / f"{part}-{verdict}{suffix}"
+        # It is listed before it is written, so that a killed server leaves none outside the cap.
+        with self._connection:
+            self._list_image(part, path.name, kind, len(image))
+            removed = self._remove_images()
+        if part in removed:
+            return
+        self._images.mkdir(exist_ok=True)
+        try:
+            path.write_bytes(image)
+        except OSError:
+            path.unlink(missing_ok=True)
+            raise
 
     def find_file(self, file: str) -> JudgedFile | None:
         query = "SELECT stamp, sha256 FROM watched_files WHERE file = ?"
-        rows = self.connection.execute(query, [storable(file)]).fetchall()
+        rows = self._connection.execute(query, [storable(file)]).fetchall()
         return JudgedFile(*rows[0]) if rows else None
 
     def put_file(self, file: str, judged: JudgedFile) -> None:
-        with self.connection:
-            self._put_file(file, judged)
-
-    def _put_file(self, file: str, judged: JudgedFile) -> None:
-        query = "INSERT OR REPLACE INTO watched_files SELECT ?, ?, ?, id FROM last_part"
-        self.connection.execute(query, (storable(file), *judged))
+        with self._connection:
+            self._put_file(file, *judged)
 
     def latest_frames(self, count: int) -> list[tuple[str, str | None]]:
-        """Of the last rows, oldest first: the pixels' hash, and the id that may send them again."""
+        """Return the last rows' pixel hashes, oldest first, with the id that may repeat each."""
         query = (
             "SELECT pixel_hash, CASE WHEN verdict != 'error' AND file IS NULL THEN part_id END "
             "FROM parts ORDER BY id DESC LIMIT ?"
         )
-        rows = self.connection.execute(query, [count]).fetchall()
+        rows = self._connection.execute(query, [count]).fetchall()
         return [row for row in reversed(rows) if row[0]]
 
-    def remove_oldest(self, max_bytes: int) -> bool:
-        """If the log is over that size, remove its oldest rows, up to 1%. Return whether it did."""
+    def remove_oldest(self) -> bool:
+        """Remove the oldest rows, up to 1%, if the log is over its cap. Return whether it did."""
         pages, free, page_size = (
-            self.connection.execute(f"PRAGMA {name}").fetchone()[0]
+            self._connection.execute(f"PRAGMA {name}").fetchone()[0]
             for name in ("page_count", "freelist_count", "page_size")
         )
-        if (pages - free) * page_size <= max_bytes:
+        if (pages - free) * page_size <= self._retention.log_bytes:
             return False
         ends = "SELECT (SELECT MIN(id) FROM parts), (SELECT MAX(id) FROM parts)"
-        first, last = self.connection.execute(ends).fetchone()
+        first, last = self._connection.execute(ends).fetchone()
         if first == last:
             return False
         first_kept = first + min(1 + (last - first) // 100, _MAX_REMOVED)
-        with self.connection as database:
+        with self._connection as database:
             database.execute("DELETE FROM parts WHERE id < ?", [first_kept])
             database.execute(
                 "DELETE FROM drift WHERE id IN (SELECT id FROM drift ORDER BY id LIMIT ?) "
@@ -156,12 +185,103 @@ class LogDatabase:
             self._forget_files(first_kept)
         return True
 
+    def _prepare(self) -> None:
+        version = read_version(self._connection, self._path)
+        # A commit then waits for no disk. A power cut can lose the last ones, but not the log.
+        self._connection.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;")
+        if version == FORMAT_VERSION:
+            return
+        with self._connection:
+            self._connection.execute("BEGIN IMMEDIATE")
+            migrate(self._connection)
+            if version == 0:
+                self._adopt_images()
+
+    def _find_identity(self) -> list[tuple[int, int]]:
+        statuses = (Path(f"{self._path}{ending}").stat() for ending in ("", "-wal"))
+        return [(status.st_dev, status.st_ino) for status in statuses]
+
+    def _put_file(self, file: str, stamp: str, sha256: str) -> None:
+        query = "INSERT OR REPLACE INTO watched_files SELECT ?, ?, ?, id FROM last_part"
+        self._connection.execute(query, (storable(file), stamp, sha256))
+
     def _forget_files(self, first_kept: int) -> None:
-        """Of the files whose rows are gone, remember only those that a restart would find."""
+        """Forget the files whose rows are gone, except those that a restart would find."""
         query = "SELECT file, stamp, sha256 FROM watched_files WHERE part < ?"
-        for file, *judged in self.connection.execute(query, [first_kept]).fetchall():
+        for file, *judged in self._connection.execute(query, [first_kept]).fetchall():
             is_escaped = "\\udc" in file  # Then the file has another name, which is not UTF-8.
             if is_escaped or os.path.exists(file):  # noqa: PTH110 (it never raises)
-                self._put_file(file, JudgedFile(*judged))
+                self._put_file(file, *judged)
             else:
-                self.connection.execute("DELETE FROM watched_files WHERE file = ?", [file])
+                self._connection.execute("DELETE FROM watched_files WHERE file = ?", [file])
+
+    def _list_image(self, part: int, name: str, kind: str, size: int) -> None:
+        query = "INSERT OR IGNORE INTO kept_images VALUES (?, ?, ?, ?)"
+        self._connection.execute(query, (part, name, kind, _size_on_disk(size)))
+
+    def _adopt_images(self) -> None:
+        """List the images that a deleted log left, so that they count and keep their ids."""
+        for path in self._images.glob("*"):
+            if match := re.fullmatch(r"(\d{1,18})-(ok|nok|error)\.\w+", path.name):
+                self._list_image(int(match[1]), path.name, match[2], path.stat().st_size)
+
+    def _remove_images(self) -> set[int]:
+        """Remove the oldest of whichever kind is over its share. Return their parts."""
+        removed = set[int]()
+        while kind := self._kind_to_remove():
+            query = "SELECT part, name FROM kept_images WHERE kind = ? ORDER BY part LIMIT 1"
+            part, name = self._connection.execute(query, [kind]).fetchone()
+            (self._images / Path(name).name).unlink(missing_ok=True)
+            self._connection.execute("DELETE FROM kept_images WHERE part = ?", [part])
+            removed.add(part)
+        return removed
+
+    def _kind_to_remove(self) -> Kind | None:
+        cap = self._retention.image_bytes
+        used = dict(self._connection.execute("SELECT kind, bytes FROM kept_bytes"))
+        if sum(used.values()) <= cap:
+            return None
+        if used["recent"] + used["ok"] > _OK_SHARE * cap:
+            return "recent" if used["recent"] >= used["ok"] else "ok"
+        return "error" if used["error"] > _ERROR_SHARE * cap else "nok"
+
+
+def storable(value: Any) -> Any:
+    """Escape what SQLite cannot store: a file's name need not be UTF-8."""
+    return value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value
+
+
+def encode_result(answer: Mapping[str, Any]) -> str | None:
+    """Return the task's own result as JSON of at most MAX_RESULT_BYTES, if it has one.
+
+    A larger one loses its masks, and then its lowest scores, which `omitted` counts.
+    """
+    for name in (*_FINDINGS, "probabilities"):
+        if name in answer:
+            return _encode_within_limit(name, answer[name])
+    return None
+
+
+def _encode_within_limit(name: str, found: Any) -> str:
+    text = _compact({name: found})
+    if len(text) <= MAX_RESULT_BYTES:
+        return text
+    if name in _FINDINGS:
+        boxes = [{key: one[key] for key in one if key != "segmentation"} for one in found]
+        ranked: list[Any] = sorted(boxes, key=lambda one: -one["score"])
+    else:
+        ranked = sorted(found.items(), key=lambda pair: -pair[1])
+    count = len(ranked)
+    while len(text) > MAX_RESULT_BYTES:
+        kept = ranked[:count] if name in _FINDINGS else dict(ranked[:count])
+        text = _compact({name: kept, "omitted": len(ranked) - count})
+        count = count * MAX_RESULT_BYTES // len(text)
+    return text
+
+
+def _compact(value: object) -> str:
+    return json.dumps(value, separators=(",", ":"))
+
+
+def _size_on_disk(size: int) -> int:
+    return math.ceil(size / _BLOCK) * _BLOCK

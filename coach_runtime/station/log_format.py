@@ -1,16 +1,11 @@
 """The tables of `log.sqlite`, and the migration from each version of them to the next."""
 
-import json
 import sqlite3
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from coach_runtime.errors import NewerFormat
 
 FILE_NAME = "log.sqlite"
-MAX_RESULT_BYTES = 8192
-FINDINGS = ("detections", "regions")
 
 _TO_VERSION_1 = (
     """CREATE TABLE IF NOT EXISTS parts (
@@ -70,7 +65,7 @@ FORMAT_VERSION = len(_MIGRATIONS)
 
 
 def read_version(database: sqlite3.Connection, path: Path) -> int:
-    """The log's format version, which is 0 if it is empty. Raise NewerFormat for a later one."""
+    """Return the format version, which is 0 for an empty log. Raise NewerFormat for a later one."""
     version: int = database.execute("PRAGMA user_version").fetchone()[0]
     if version > FORMAT_VERSION:
         raise NewerFormat(path, version, FORMAT_VERSION)
@@ -86,40 +81,3 @@ def migrate(database: sqlite3.Connection) -> None:
         for statement in statements:
             database.execute(statement)
     database.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
-
-
-def storable(value: Any) -> Any:
-    """Escape what SQLite cannot store: a file's name need not be UTF-8."""
-    return value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value
-
-
-def encode_result(answer: Mapping[str, Any]) -> str | None:
-    """The task's own result as JSON of at most MAX_RESULT_BYTES, or None if there is none.
-
-    A larger one loses its masks, and then its lowest scores, which `omitted` counts.
-    """
-    for name in (*FINDINGS, "probabilities"):
-        if name in answer:
-            return _encode_within_limit(name, answer[name])
-    return None
-
-
-def _encode_within_limit(name: str, found: Any) -> str:
-    text = _compact({name: found})
-    if len(text) <= MAX_RESULT_BYTES:
-        return text
-    if name in FINDINGS:
-        boxes = [{key: one[key] for key in one if key != "segmentation"} for one in found]
-        ranked: list[Any] = sorted(boxes, key=lambda one: -one["score"])
-    else:
-        ranked = sorted(found.items(), key=lambda pair: -pair[1])
-    count = len(ranked)
-    while len(text) > MAX_RESULT_BYTES:
-        kept = ranked[:count] if name in FINDINGS else dict(ranked[:count])
-        text = _compact({name: kept, "omitted": len(ranked) - count})
-        count = count * MAX_RESULT_BYTES // len(text)
-    return text
-
-
-def _compact(value: object) -> str:
-    return json.dumps(value, separators=(",", ":"))

@@ -8,46 +8,18 @@ from pathlib import Path
 from typing import Any
 
 from coach_runtime.errors import DamagedFile
-from coach_runtime.station.log_format import FILE_NAME, read_version, storable
+from coach_runtime.station.log_database import storable
+from coach_runtime.station.log_format import FILE_NAME, read_version
 from coach_runtime.storage import file_sha256
 
 Row = dict[str, Any]
 
 
-@contextmanager
-def _reading(folder: Path) -> Iterator[sqlite3.Connection]:
-    path = (folder / FILE_NAME).absolute()
-    try:
-        with closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True)) as database:
-            read_version(database, path)
-            database.row_factory = sqlite3.Row
-            yield database
-    except (sqlite3.Error, ValueError) as error:
-        raise DamagedFile(path, str(error), "Restore it, or move it away.") from error
-
-
-def _rows(folder: Path, table: str, query: str, *values: object) -> list[Row]:
-    """None where there is no log, or a server has not made that table yet."""
-    if not (folder / FILE_NAME).is_file():
-        return []
-    with _reading(folder) as database:
-        if not database.execute("SELECT 1 FROM sqlite_master WHERE name = ?", [table]).fetchall():
-            return []
-        return list(map(dict, database.execute(query, values)))
-
-
-def _images_table(folder: Path) -> str:
-    """Version 1 has another name for it, and only a server migrates a log."""
-    with _reading(folder) as database:
-        return "images" if read_version(database, folder / FILE_NAME) < 2 else "kept_images"
-
-
 def find_parts(folder: Path, part_id: str, image_sha256: str | None) -> list[Row]:
-    """With that id or that image, the oldest first. Each has its `model` and any kept `image`."""
+    """Return the parts with that id or image, oldest first, with `model` and any kept `image`."""
     query = (
         "SELECT parts.*, facts, name FROM parts LEFT JOIN models ON model_sha256 = sha256 "
-        f"LEFT JOIN {_images_table(folder)} ON part = id "
-        "WHERE part_id IN (?, ?) OR image_sha256 = ? ORDER BY id"
+        "LEFT JOIN kept_images ON part = id WHERE part_id IN (?, ?) OR image_sha256 = ? ORDER BY id"
     )
     stored_id = storable(part_id)
     misread_id = stored_id.encode().decode("latin-1")  # As version 1 has an id from a header.
@@ -62,19 +34,8 @@ def find_parts(folder: Path, part_id: str, image_sha256: str | None) -> list[Row
     return parts
 
 
-def _own_image(folder: Path, name: str | None, sha256: str | None) -> Path | None:
-    """The kept image, if it is really that part's: version 1 used a deleted row's id again."""
-    if not name:
-        return None
-    path = folder / "images" / Path(name).name
-    try:
-        return path if file_sha256(path) == sha256 else None
-    except FileNotFoundError:
-        return None
-
-
 def first_time(folder: Path) -> str | None:
-    """When the oldest part that is still in the log was judged."""
+    """Return when the oldest part that is still in the log was judged."""
     rows = _rows(folder, "parts", "SELECT time FROM parts ORDER BY id LIMIT 1")
     return rows[0]["time"] if rows else None
 
@@ -85,7 +46,7 @@ def count_parts(folder: Path) -> int:
 
 
 def verdict_counts(folder: Path, last: int, each: int) -> list[Row]:
-    """The `last` parts, in groups of `each`: `time`, `parts`, `nok` and `error`. Oldest first."""
+    """Count the `last` parts in groups of `each`, oldest first: `time`, `parts`, `nok`, `error`."""
     query = (
         "SELECT MAX(time) AS time, COUNT(*) AS parts, SUM(verdict = 'nok') AS nok, "
         "SUM(verdict = 'error') AS error FROM parts WHERE id > ?1 - ?2 AND id <= ?1 "
@@ -95,18 +56,49 @@ def verdict_counts(folder: Path, last: int, each: int) -> list[Row]:
 
 
 def drift_windows(folder: Path, last: int) -> list[Row]:
-    """The oldest first."""
+    """Return the `last` rows of drift, oldest first."""
     return _rows(folder, "drift", "SELECT * FROM drift ORDER BY id DESC LIMIT ?", last)[::-1]
 
 
 def kept_images(folder: Path) -> list[Path]:
-    """The rejected images and the lasting sample of ok ones, the newest first."""
+    """Return the rejected images and the lasting sample of ok ones, newest first."""
+    # The other ok images would crowd these out of a review.
+    query = "SELECT name FROM kept_images JOIN parts ON part = id WHERE kind != 'recent'"
+    rows = _rows(folder, "parts", f"{query} ORDER BY part DESC")
+    paths = (folder / "images" / Path(row["name"]).name for row in rows)
+    return [path for path in paths if path.exists()]
+
+
+@contextmanager
+def _reading(folder: Path) -> Iterator[sqlite3.Connection]:
+    path = (folder / FILE_NAME).absolute()
+    try:
+        with closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True)) as database:
+            if read_version(database, path) < 2:  # Only a server migrates a log.
+                view = "CREATE TEMP VIEW kept_images AS SELECT part, name, '' AS kind FROM images"
+                database.execute(view)
+            database.row_factory = sqlite3.Row
+            yield database
+    except (sqlite3.Error, ValueError) as error:
+        raise DamagedFile(path, str(error), "Restore it, or move it away.") from error
+
+
+def _rows(folder: Path, table: str, query: str, *values: object) -> list[Row]:
+    """Run the query. Return no rows if there is no log, or it does not have that table yet."""
     if not (folder / FILE_NAME).is_file():
         return []
-    table = _images_table(folder)
-    query = f"SELECT {table}.* FROM {table} JOIN parts ON part = id"
-    rows = _rows(folder, table, f"{query} ORDER BY part DESC")
-    # The other ok images would crowd these out of a review.
-    names = [Path(row["name"]).name for row in rows if row.get("kind") != "recent"]
-    paths = (folder / "images" / name for name in names)
-    return [path for path in paths if path.exists()]
+    with _reading(folder) as database:
+        if not database.execute("SELECT 1 FROM sqlite_master WHERE name = ?", [table]).fetchall():
+            return []
+        return list(map(dict, database.execute(query, values)))
+
+
+def _own_image(folder: Path, name: str | None, sha256: str | None) -> Path | None:
+    """Return the kept image, if it is that part's: version 1 used a deleted row's id again."""
+    if not name:
+        return None
+    path = folder / "images" / Path(name).name
+    try:
+        return path if file_sha256(path) == sha256 else None
+    except FileNotFoundError:
+        return None

@@ -1,80 +1,99 @@
 """The record of every part. It carries on through locks, a full disk and its own deletion."""
 
+import json
 import shutil
 import sqlite3
 import threading
 import time
+import uuid
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from datetime import UTC, datetime
 from itertools import count
 from pathlib import Path
 
 from coach_runtime.errors import ModelError
 from coach_runtime.models.folder import log
-from coach_runtime.station.kept_images import KeptImages, Kind
-from coach_runtime.station.log_database import JudgedFile, LogDatabase, Record
-from coach_runtime.station.log_format import FILE_NAME
-from coach_runtime.station.waiting_rows import Entry, WaitingRows
+from coach_runtime.station.log_database import JudgedFile, Kind, LogDatabase, Record, Retention
+from coach_runtime.storage import write_text
 
-_UPKEEP_SECONDS, _REPEAT_SECONDS, _LOSS_SECONDS = 0.5, 60, 3600
-_LOW_BYTES, _LOW_SHARE = 2 * 10**9, 0.1  # A disk is nearly full when under both are free.
+_UPKEEP_SECONDS = 0.5
+_REPEAT_SECONDS = 60
+_LOSS_SECONDS = 3600
+_LOW_BYTES = 2 * 10**9  # A disk is nearly full when under both of these are free.
+_LOW_SHARE = 0.1
+_MAX_WAITING_BYTES = 128 * 10**6  # Of rows in memory, and as much again of images.
+_ROW_BYTES = 1500  # About what a row takes in memory, beside its result.
 _FAILURES = (OSError, sqlite3.Error, ModelError)
 
 
 @dataclass(frozen=True)
-class Retention:
-    log_bytes: int
-    image_bytes: int
-    keep_every: int  # One ok image in so many outlasts the others. With 0, none is kept.
+class _Entry:
+    record: Record
+    kind: Kind | None = None  # None if its image is not to be kept.
+    image: bytes = b""
+    suffix: str = ""
+
+    @property
+    def row_bytes(self) -> int:
+        return _ROW_BYTES + len(self.record.part["result"] or "")
 
 
 class PartLog:
     """Safe from threads, and from several servers. Writing to it never raises."""
 
     def __init__(self, folder: Path, retention: Retention) -> None:
-        self.folder, self._retention = folder, retention
-        self.waiting = WaitingRows()
-        self._images = KeptImages(folder / "images", retention.image_bytes)
-        self._lock, self._passed = threading.Lock(), count()
+        self.folder = folder
+        self._retention = retention
+        self._lock = threading.Lock()
+        self._passed = count()
+        self._waiting = deque[_Entry]()
+        self._waiting_lock = threading.Lock()  # Its own, as a write can hold the other for long.
+        self._waiting_row_bytes = 0
+        self._waiting_image_bytes = 0
         self._database: LogDatabase | None = None
-        self._row_error: str | None = None
-        self._image_error: str | None = None
-        self._low_space: str | None = None
-        self._loss, self._loss_until = "", 0.0
+        self._problems = dict.fromkeys(("rows", "images", "loss", "space"), "")
+        self._loss_until = 0.0
         self._said_at: dict[str, float] = {}
         self._has_removed_rows = False
         try:
-            self.waiting.restore(folder)
+            self._restore_waiting()
         except (OSError, ValueError, TypeError) as error:
             self._report_loss(f"A waiting-*.json in {folder} cannot be read: {error}. Remove it.")
         self._catch_up()
 
     @property
+    def unwritten(self) -> int:
+        return len(self._waiting)
+
+    @property
     def problems(self) -> list[str]:
-        loss = self._loss if time.monotonic() < self._loss_until else None
-        return [one for one in (self._row_error, self._image_error, loss, self._low_space) if one]
+        problems = dict(self._problems)
+        if time.monotonic() > self._loss_until:
+            del problems["loss"]
+        return [message for message in problems.values() if message]
 
     def add(self, record: Record, image: bytes, suffix: str, is_novel: bool = False) -> bool:
         """Return whether the row is written, and so outlives a killed server. If not, it waits."""
         kind = self._kind(record.part["verdict"], is_novel) if image else None
-        entry = Entry(record, kind, image if kind else b"", suffix)
-        if not (self._row_error or self.waiting) and self._write(entry):
+        entry = _Entry(record, kind, image if kind else b"", suffix)
+        if not (self._problems["rows"] or self._waiting) and self._write(entry):
             return True
-        if not self.waiting.add(entry):
+        if not self._add_waiting(entry):
             self._report_loss(f"Rows are lost: too many have waited for the log in {self.folder}.")
         return False
 
     def find_file(self, file: str) -> JudgedFile | None:
-        """What was last judged under that watched path, as far as the log can tell."""
+        """Return what was last judged under that watched path, as far as the log can tell."""
         with self._lock, suppress(*_FAILURES):
             return self._database.find_file(file) if self._database else None
         return None
 
     def put_file(self, file: str, judged: JudgedFile) -> None:
         """Note that a file needs no verdict, as it had one under another stamp or folder."""
-        if not self._row_error:
+        if not self._problems["rows"]:
             with self._writing():
                 self._open().put_file(file, judged)
 
@@ -87,20 +106,16 @@ class PartLog:
         """Write the rows that wait, and keep the log under its cap, until `stop`."""
         while not stop.wait(_UPKEEP_SECONDS):
             self._catch_up()
-            while not self._row_error and self._remove_oldest():
+            while not self._problems["rows"] and self._remove_oldest():
                 if stop.wait(0.01):  # So that parts get their turn.
                     return
 
     def close(self) -> None:
         """Write the rows that wait, or else leave them for the next start."""
-        if self.waiting:
+        if self._waiting:
             self._catch_up()
-        if self.waiting:
-            try:
-                path = self.waiting.save(self.folder)
-                log.warning("%d rows wait in %s for the next start.", len(self.waiting), path)
-            except OSError as error:
-                log.error("%d rows that waited are lost: %s.", len(self.waiting), error)
+        if self._waiting:
+            self._save_waiting()
         if self._database:
             self._database.close()
 
@@ -111,37 +126,69 @@ class PartLog:
             return None
         if next(self._passed) % self._retention.keep_every == 0 or is_novel:
             return "ok"
-        return None if self._low_space else "recent"
+        return None if self._problems["space"] else "recent"
 
     def _catch_up(self) -> None:
         with self._writing():
             self._open()
-            if not self.waiting:
-                self._row_error = None
-        while self.waiting and self._write(self.waiting.first()):
-            self.waiting.remove_first()
+            if not self._waiting:
+                self._problems["rows"] = ""
+        while self._waiting and self._write(self._waiting[0]):
+            with self._waiting_lock:
+                entry = self._waiting.popleft()
+                self._waiting_row_bytes -= entry.row_bytes
+                self._waiting_image_bytes -= len(entry.image)
         self._check_space()
 
-    def _write(self, entry: Entry) -> bool:
+    def _write(self, entry: _Entry) -> bool:
         with self._writing():
             database = self._open()
             part = database.add(entry.record)
-            self._row_error = None
+            self._problems["rows"] = ""
             if part and entry.kind:
-                self._keep_image(database, part, entry.kind, entry)
+                try:
+                    database.add_image(part, entry.kind, entry.image, entry.suffix)
+                    self._problems["images"] = ""
+                except _FAILURES as error:
+                    self._report_failure("images", "Images are NOT being kept", error)
             return True
         return False
 
-    def _keep_image(self, database: LogDatabase, part: int, kind: Kind, entry: Entry) -> None:
+    def _add_waiting(self, entry: _Entry) -> bool:
+        """Return whether there was room for its row. Images are the first to be left out."""
+        with self._waiting_lock:
+            if self._waiting_row_bytes + entry.row_bytes > _MAX_WAITING_BYTES:
+                return False
+            room = _MAX_WAITING_BYTES if entry.kind == "nok" else _MAX_WAITING_BYTES // 2
+            if self._waiting_image_bytes + len(entry.image) > room:
+                entry = replace(entry, kind=None, image=b"")
+            self._waiting.append(entry)
+            self._waiting_row_bytes += entry.row_bytes
+            self._waiting_image_bytes += len(entry.image)
+            return True
+
+    def _save_waiting(self) -> None:
+        path = self.folder / f"waiting-{uuid.uuid4().hex}.json"
         try:
-            self._images.add(database.connection, part, kind, entry.image, entry.suffix)
-            self._image_error = None
-        except _FAILURES as error:
-            self._image_error = self._explain("Images are NOT being kept", error)
+            write_text(path, json.dumps([asdict(entry.record) for entry in self._waiting]))
+            log.warning("%d rows wait in %s for the next start.", self.unwritten, path)
+        except OSError as error:
+            log.error("%d rows that waited are lost: %s.", self.unwritten, error)
+
+    def _restore_waiting(self) -> None:
+        """Take over the rows that stopped servers have left."""
+        for path in sorted(self.folder.glob("waiting-*.json")):
+            try:
+                records = [Record(**fields) for fields in json.loads(path.read_bytes())]
+                path.unlink()
+            except FileNotFoundError:
+                continue  # Another server was first.
+            for record in records:
+                self._add_waiting(_Entry(record))
 
     def _remove_oldest(self) -> bool:
         with self._writing():
-            has_removed = self._open().remove_oldest(self._retention.log_bytes)
+            has_removed = self._open().remove_oldest()
             if has_removed and not self._has_removed_rows:
                 self._has_removed_rows = True
                 log.warning(
@@ -158,7 +205,7 @@ class PartLog:
             try:
                 yield
             except _FAILURES as error:
-                self._row_error = self._explain("Parts are NOT being logged", error)
+                self._report_failure("rows", "Parts are NOT being logged", error)
 
     def _open(self) -> LogDatabase:
         if self._database and not self._database.is_in_place:
@@ -170,7 +217,7 @@ class PartLog:
                 "backup, and give it to `coach trace --log`."
             )
         if not self._database:
-            self._database = LogDatabase(self.folder / FILE_NAME, self._images)
+            self._database = LogDatabase(self.folder, self._retention)
         return self._database
 
     def _check_space(self) -> None:
@@ -179,29 +226,25 @@ class PartLog:
         except OSError:
             return  # Then the log cannot be written either, which is reported.
         if disk.free >= min(_LOW_BYTES, _LOW_SHARE * disk.total):
-            self._low_space = None
+            self._problems["space"] = ""
             return
-        self._low_space = (
-            f"The disk of {self.folder} is nearly full, with {disk.free / 1e6:,.0f} MB free. "
-            "Free some space, or lower --keep-gb."
-        )
-        self._say("space", self._low_space)
+        cause = f"The disk of {self.folder} is nearly full, with {disk.free / 1e6:,.0f} MB free."
+        self._report("space", f"{cause} Free some space, or lower --keep-gb.")
 
     def _report_loss(self, message: str) -> None:
         """Make it a problem for an hour, as nothing that happens later undoes it."""
-        self._loss, self._loss_until = message, time.monotonic() + _LOSS_SECONDS
-        self._say("loss", message)
+        self._loss_until = time.monotonic() + _LOSS_SECONDS
+        self._report("loss", message)
 
-    def _explain(self, what: str, error: Exception) -> str:
+    def _report_failure(self, topic: str, what: str, error: Exception) -> None:
         fix = "Free some space, or check the folder."
         if getattr(error, "sqlite_errorname", "").startswith("SQLITE_BUSY"):
             fix = "Close the program that is writing to it."
-        message = f"{what} in {self.folder}: {error}. {fix}"
-        self._say(what, message)
-        return message
+        self._report(topic, f"{what} in {self.folder}: {error}. {fix}")
 
-    def _say(self, topic: str, message: str) -> None:
-        """Print it, at most once a minute for each topic."""
+    def _report(self, topic: str, message: str) -> None:
+        """Make it the topic's problem, and print it, at most once a minute for each topic."""
+        self._problems[topic] = message
         now = time.monotonic()
         if topic not in self._said_at or now > self._said_at[topic] + _REPEAT_SECONDS:
             self._said_at[topic] = now

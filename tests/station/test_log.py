@@ -10,10 +10,16 @@ import pytest
 from benchmarks.line import Client, Server, read_parts
 from coach_pipeline import ModelError
 from coach_pipeline.triggers import line
-from coach_runtime.station.log_database import PART_COLUMNS, Record
-from coach_runtime.station.log_format import FORMAT_VERSION, MAX_RESULT_BYTES, encode_result
+from coach_runtime.station.log_database import (
+    MAX_RESULT_BYTES,
+    PART_COLUMNS,
+    Record,
+    Retention,
+    encode_result,
+)
+from coach_runtime.station.log_format import FORMAT_VERSION
 from coach_runtime.station.log_history import count_parts, find_parts, kept_images
-from coach_runtime.station.part_log import PartLog, Retention
+from coach_runtime.station.part_log import PartLog
 from tests.station.support import health, metric, soon
 from tests.stored import LINE, LOG_2, unpack
 from tests.support.helpers import coach

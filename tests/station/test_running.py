@@ -11,11 +11,12 @@ import pytest
 
 from benchmarks.line import Client, Server, read_parts
 from coach_pipeline import load_model
-from tests.support.helpers import coach, run, wait_until
+from tests.station.support import soon
+from tests.support.helpers import coach, run
 
 
 def wait_for_version(server, number):
-    wait_until(lambda: server.ask("/health")[1]["model_version"] == number)
+    soon(lambda: server.ask("/health")[1]["model_version"] == number)
 
 
 def test_it_follows_current_and_each_part_can_be_traced(stored, photos):
@@ -33,7 +34,7 @@ def test_it_follows_current_and_each_part_can_be_traced(stored, photos):
         is_done, senders = False, []
         try:
             senders += [pool.submit(send, server.port) for _ in range(2)]
-            wait_until(lambda: answers)
+            soon(lambda: answers)
             assert (
                 coach("models", "threshold", "parts", 0.999, "--reason=Too strict").exit_code == 0
             )
@@ -54,7 +55,7 @@ def test_it_follows_current_and_each_part_can_be_traced(stored, photos):
         shutil.copytree(registry.path(1), registry.path(3))
         (registry.path(3) / "model.onnx").unlink()
         registry.switch(3, "promote")
-        (problem,) = wait_until(lambda: server.ask("/health")[1]["problems"])
+        (problem,) = soon(lambda: server.ask("/health")[1]["problems"])
         assert ("model.onnx is missing" in problem, problem in server.messages) == (True, True)
         assert server.ask("/inspect", body)[1]["model_version"] == 2
 
@@ -78,7 +79,7 @@ def test_a_full_disk_stops_the_log_and_not_the_line(stored, photos, tmp_path):
     try:
         with Server(tmp_path, "parts", "--log", disk) as server:
             (disk / "most").write_bytes(bytes(shutil.disk_usage(disk).free - 150_000))
-            (problem,) = wait_until(lambda: server.ask("/health")[1]["problems"])
+            (problem,) = soon(lambda: server.ask("/health")[1]["problems"])
             assert "nearly full" in problem
             (disk / "filler").write_bytes(bytes(shutil.disk_usage(disk).free))
             status, answer = server.ask("/inspect", photos[0].read_bytes())
@@ -88,8 +89,8 @@ def test_a_full_disk_stops_the_log_and_not_the_line(stored, photos, tmp_path):
             assert b"coach_unlogged_parts_total 1" in server.ask("/metrics")[1]
             for name in ("most", "filler"):
                 (disk / name).unlink()
-            wait_until(lambda: server.ask("/inspect", photos[0].read_bytes())[1]["logged"])
-            wait_until(lambda: server.ask("/health")[1]["status"] == "ok")
+            soon(lambda: server.ask("/inspect", photos[0].read_bytes())[1]["logged"])
+            soon(lambda: server.ask("/health")[1]["status"] == "ok")
             assert read_parts(disk, "time")[0] == (answer["time"],)
     finally:
         run("umount", disk)
@@ -98,7 +99,7 @@ def test_a_full_disk_stops_the_log_and_not_the_line(stored, photos, tmp_path):
 def test_watched_parts_are_printed_and_a_stalled_reader_stops_nothing():
     script = """if True:
         import time
-        from coach_runtime.station.printer import Printer
+        from coach_runtime.station.watched_folder import Printer
         printer = Printer()
         printer.print({"verdict": "ok"})
         time.sleep(0.5)

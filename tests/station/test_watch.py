@@ -18,11 +18,11 @@ from coach_pipeline.home.registry import Registry
 from tests.station.support import health, metric, paused, saved, soon
 from tests.support.helpers import hashes_below
 
-# An exported server as on Windows, which lacks these modules. As on a share, no event comes.
+# An exported server as on a Windows PC, which lacks these modules. As on a share, no event comes.
 WITHOUT_EVENTS = """
 import asyncio, runpy, subprocess, sys
-import click, fastapi, numpy, onnxruntime, prometheus_client, uvicorn
-for name in ("asyncinotify", "fcntl", "termios", "pwd", "grp", "resource"):
+import click, fastapi, numpy, onnxruntime, PIL.Image, prometheus_client, uvicorn
+for name in ("coach_pipeline", "asyncinotify", "fcntl", "termios", "pwd", "grp", "resource"):
     sys.modules[name] = None
 sys.path.insert(0, folder := sys.argv.pop(1))
 real, sys.platform = sys.platform, "win32"

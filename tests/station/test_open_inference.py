@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from coach_pipeline import InputError
-from coach_runtime.station.tensors import MAX_BATCH, parse_request
+from coach_runtime.station.open_inference import MAX_BATCH, parse_request
 
 VALUES = st.recursive(st.none() | st.integers() | st.floats() | st.text(max_size=4), st.lists)
 

@@ -1,0 +1,380 @@
+"""The station over HTTP: its routes, how a request is taken in, and who may call."""
+
+import asyncio
+import base64
+import hmac
+import ipaddress
+import json
+import socket
+import sys
+from collections import OrderedDict
+from collections.abc import AsyncIterator, Collection
+from contextlib import asynccontextmanager
+from pathlib import Path
+from typing import Annotated, Any
+from urllib.parse import parse_qsl, urlsplit
+
+import prometheus_client as prometheus
+import uvicorn
+from fastapi import FastAPI, Query, Request, Response
+from fastapi.responses import HTMLResponse, JSONResponse
+from pydantic import BaseModel, ConfigDict, Field
+from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from coach_runtime.errors import (
+    CoachError,
+    InputError,
+    SettingsError,
+    SetupError,
+    TooLarge,
+    unknown_name,
+)
+from coach_runtime.station.marks import TrueVerdict
+from coach_runtime.station.station import Answer, Busy, IncomingImage, Station
+from coach_runtime.verdicts.results import Outcome
+
+_MAX_PART_ID = 200
+_MAX_USER_NAME = 100
+_BODY_SECONDS = 30
+_SHUTDOWN_SECONDS = 10
+_KEEP_ALIVE_SECONDS = 300  # A line's client is often idle for longer than uvicorn's 5.
+_OPEN = ("/v2/health/live", "/v2/health/ready")  # For probes, which tell nothing.
+_STATUS_OF = {Busy: 503, TooLarge: 413}
+_REFUSAL_HEADERS = {401: {"WWW-Authenticate": 'Basic realm="coach"'}, 503: {"Retry-After": "1"}}
+_FILE = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
+_SHA256 = Query(pattern="^[0-9a-f]{64}$", description="From the part's answer.")
+_REFUSALS = {400: "A bad request", 413: "Past a limit", 503: "The queue is full"}
+_FLAGS = {"true": True, "1": True, "false": False, "0": False}
+# The route reads these itself, so that a mistake gets a verdict and a row as any other does.
+_PARAMETERS = [
+    {"name": "part_id", "in": "query", "schema": {"type": "string"}},
+    {"name": "x-part-id", "in": "header", "schema": {"type": "string"}},
+    {
+        "name": "by_hand",
+        "in": "query",
+        "schema": {"type": "boolean", "default": False},
+        "description": "A person's try, which may repeat another part's frame.",
+    },
+]
+
+
+class Result(BaseModel):
+    """It also has the task's own result: `detections`, `regions` or `probabilities`."""
+
+    model_config = ConfigDict(extra="allow")
+
+    verdict: Outcome = Field(description="Let a part pass only if this is `ok`.")
+    score: float | None = Field(description="From 0 to 1. Higher is more surely faulty.")
+    label: str | None = Field(description="The class that decided.")
+    reason: str
+    model_version: int | None
+    model_sha256: str
+    part_id: str | None
+    time: str
+    image_sha256: str | None
+    milliseconds: float
+    logged: bool
+
+
+def bind(host: str, port: int, token: str | None) -> socket.socket:
+    """Return a socket that has the port, and does not listen yet."""
+    if not (token or _is_loopback(host)):
+        raise SettingsError(
+            f"Other machines can reach {host}, so it needs a token. Set COACH_TOKEN to a long "
+            "random text, which callers send as `Authorization: Bearer TOKEN`."
+        )
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    # With the protocol named, asyncio turns off Nagle's algorithm, which costs 40 ms a request.
+    listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
+    if sys.platform != "win32":  # There it would let two servers have one port.
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        listener.bind((host, port))
+    except OSError as error:
+        listener.close()
+        raise SetupError(
+            f"Cannot listen on {host}, port {port}: {error.strerror}. Change --host or --port."
+        ) from error
+    return listener
+
+
+def make_server(app: FastAPI) -> uvicorn.Server:
+    """Return a server that runs until SIGINT or SIGTERM, and then answers what has begun."""
+    config = uvicorn.Config(
+        app,
+        log_level="warning",
+        access_log=False,
+        ws="none",
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
+    )
+    return uvicorn.Server(config)
+
+
+def make_app(station: Station, intake: "Intake", token: str | None) -> FastAPI:
+    app = FastAPI(
+        title=f"coach: {station.live.name}",
+        version="1",
+        redoc_url=None,
+        default_response_class=_Json,
+    )
+    app.add_middleware(_Access, token=token)
+    page = Path(__file__).with_name("page.html").read_text("utf-8")
+
+    @app.exception_handler(Refused)
+    async def refused(request: Request, error: Refused) -> Response:
+        return error.response
+
+    @app.post(
+        "/inspect",
+        response_model=Result,
+        responses={status: {"model": Result, "description": d} for status, d in _REFUSALS.items()},
+        openapi_extra={
+            "parameters": _PARAMETERS,
+            "requestBody": {"required": True, "content": _FILE},
+        },
+    )
+    async def inspect(request: Request) -> Response:
+        """The verdict on one part. The body is an image file's bytes."""
+        query = dict(_read_query(request))
+        by_hand = _FLAGS.get(query.get("by_hand", "false").lower())
+        part_id = query.get("part_id") or _decode_text(request.headers.get("x-part-id", ""))
+        incoming = IncomingImage(part_id or None, is_by_hand=bool(by_hand))
+        async with intake.receiving(request, incoming) as body:
+            incoming.content = body
+            require_known_parameters(request, ("part_id", "by_hand"))
+            if by_hand is None:
+                raise InputError("The parameter by_hand must be true or false.")
+            require_short_id(part_id)
+            station.check_size(incoming)
+            return _Json(await asyncio.wrap_future(station.submit(incoming)))
+
+    @app.post("/marks", responses={404: {"description": "The image is no longer held"}})
+    def mark(
+        request: Request, image_sha256: Annotated[str, _SHA256], verdict: TrueVerdict
+    ) -> Response:
+        """Says what a part really is. Its image is kept, to be labelled or trained on."""
+        try:
+            is_held = station.mark(image_sha256, verdict, _caller(request))
+        except (OSError, CoachError) as error:
+            return _Json({"ok": False, "reason": f"The mark was not saved. {error}"}, 503)
+        gone = {"ok": False, "reason": "That image was not kept. Send it again, then mark it."}
+        return _Json({"ok": True}) if is_held else _Json(gone, 404)
+
+    @app.get("/drift")
+    def drift() -> dict[str, Any]:
+        """Whether the latest 50 parts are still like the training images."""
+        return station.live.loaded.drift().to_dict()
+
+    @app.get("/health")
+    async def health() -> dict[str, Any]:
+        """`can_judge` says whether parts get ok or nok, and `problems` what needs seeing to."""
+        problems = station.problems
+        model = station.live.loaded.facts
+        return {
+            "status": "degraded" if problems else "ok",
+            "can_judge": not any(problem.stops_parts for problem in problems),
+            "problems": [problem.message for problem in problems],
+            "queue": station.waiting,
+            "model_version": model["version"],
+            "model_sha256": model["sha256"],
+        }
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        text = prometheus.generate_latest(station.monitor.registry)
+        return Response(text, media_type=prometheus.CONTENT_TYPE_LATEST)
+
+    @app.get("/", include_in_schema=False)
+    async def show_page() -> Response:
+        return HTMLResponse(page)
+
+    @app.get("/status", include_in_schema=False)
+    async def status() -> Response:
+        problems = [problem.message for problem in station.problems]
+        about = {"model": station.live.loaded.facts, "problems": problems, "drift": drift()}
+        return _Json(about | station.monitor.status())
+
+    @app.get("/pictures/{number}", include_in_schema=False)
+    def picture(number: int) -> Response:
+        content = station.monitor.picture(number)
+        status = 200 if content else 404
+        return Response(content, status, {"Cache-Control": "no-store"}, "image/jpeg")
+
+    return app
+
+
+class Refused(Exception):
+    """Ends a request with the verdict `error`."""
+
+    def __init__(self, status: int, reason: str, logged: Answer | None = None) -> None:
+        answer = logged or {"verdict": "error", "reason": reason}
+        self.response = _Json(answer | {"error": reason}, status, _REFUSAL_HEADERS.get(status))
+
+
+class Intake:
+    """Takes requests in. An upload has no place in the queue until it is whole."""
+
+    def __init__(self, station: Station) -> None:
+        self._station = station
+        self._uploads = OrderedDict[asyncio.Timeout, int]()  # Bytes, the longest silent first.
+        self._max_bytes = station.limits.queue * station.limits.megabytes * 1e6
+        self._bytes = 0
+
+    @asynccontextmanager
+    async def receiving(self, request: Request, incoming: IncomingImage) -> AsyncIterator[bytes]:
+        """Give the body, and a place in the queue. Log a fault in the block as `incoming`."""
+        try:
+            body = await self._read_body(request)
+            with self._station.queued():
+                yield body
+        except (Busy, InputError) as error:
+            if incoming.part_id:
+                incoming.part_id = incoming.part_id[:_MAX_PART_ID]
+            answer = await asyncio.to_thread(self._station.refuse, incoming, str(error))
+            raise Refused(_STATUS_OF.get(type(error), 400), str(error), answer) from None
+
+    async def _read_body(self, request: Request) -> bytes:
+        headers = request.headers
+        self._station.limits.require_bytes(int(headers.get("content-length", 0)))
+        chunks = []
+        size = 0
+        timeout = asyncio.timeout(_BODY_SECONDS)
+        try:
+            async with timeout:
+                self._uploads[timeout] = 0
+                async for chunk in request.stream():
+                    size += len(chunk)
+                    self._station.limits.require_bytes(size)
+                    chunks.append(chunk)
+                    self._count(timeout, len(chunk))
+        except (TimeoutError, ClientDisconnect):
+            if timeout not in self._uploads:
+                raise Busy("It stalled while other uploads needed room. Send it again.") from None
+            cause = f"The body did not arrive whole within {_BODY_SECONDS} seconds."
+            raise InputError(cause) from None
+        finally:
+            self._bytes -= self._uploads.pop(timeout, 0)
+        is_a_form = headers.get("content-type", "").startswith("multipart/")
+        if is_a_form or headers.get("content-encoding", "identity") != "identity":
+            raise InputError(
+                "Send the bytes themselves, not a form and not compressed: "
+                "curl --data-binary @FILE."
+            )
+        return b"".join(chunks)
+
+    def _count(self, upload: asyncio.Timeout, size: int) -> None:
+        """Add to an upload. If all of them take too much memory, end the longest silent."""
+        if upload not in self._uploads:
+            return
+        self._uploads[upload] += size
+        self._uploads.move_to_end(upload)
+        self._bytes += size
+        while self._bytes > self._max_bytes:
+            stalled = next(one for one, held in self._uploads.items() if held)
+            self._bytes -= self._uploads.pop(stalled)
+            if not stalled.expired():
+                stalled.reschedule(0)
+
+
+def require_known_parameters(request: Request, known: Collection[str]) -> None:
+    """Refuse a parameter that would be ignored, as its caller expects it to have an effect."""
+    names = [name for name, _ in _read_query(request)]
+    for name in names:
+        if not known:
+            raise InputError(f"Unknown parameter {name[:80]!r}. This route takes none.")
+        if name not in known:
+            raise InputError(unknown_name("parameter", name[:80], known))
+        if names.count(name) > 1:
+            raise InputError(f"The parameter {name} is given more than once. Give it once.")
+
+
+def require_short_id(part_id: str | None) -> None:
+    if part_id and len(part_id) > _MAX_PART_ID:
+        raise InputError(f"The part's id is over {_MAX_PART_ID} characters. Shorten it.")
+
+
+def _read_query(request: Request) -> list[tuple[str, str]]:
+    """Return the names and values after the `?`, in order."""
+    query = request.scope["query_string"].decode("latin-1")
+    pairs = parse_qsl(query, keep_blank_values=True, encoding="latin-1")
+    return [(_decode_text(name), _decode_text(value)) for name, value in pairs]
+
+
+def _decode_text(text: str) -> str:
+    """Read as UTF-8 what HTTP hands over as Latin-1, unless it is no UTF-8."""
+    try:
+        return text.encode("latin-1").decode()
+    except UnicodeError:
+        return text
+
+
+class _Json(JSONResponse):
+    def render(self, content: Any) -> bytes:
+        """Write ASCII, which a file's name that is not UTF-8 survives."""
+        return json.dumps(content).encode()
+
+
+class _Access:
+    """Refuses a request that lacks the token, or that another site's page sends."""
+
+    def __init__(self, app: ASGIApp, token: str | None) -> None:
+        self._app = app
+        self._token = token
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            if scope["type"] == "http" and scope["path"] not in _OPEN:
+                self._check(Headers(scope=scope))
+        except Refused as refusal:
+            await refusal.response(scope, receive, send)
+        else:
+            await self._app(scope, receive, send)
+
+    def _check(self, headers: Headers) -> None:
+        _, secret = _credentials(headers)
+        if self._token and not hmac.compare_digest(secret, self._token.encode()):
+            raise Refused(401, "Send the header `Authorization: Bearer TOKEN`.")
+        host = headers.get("host", "localhost")
+        origin = headers.get("origin")
+        # Or else any web page that is open on the line's PC could send parts, and read the answers.
+        if origin and origin.partition("://")[2] != host:
+            raise Refused(403, "Pages of other sites may not call this server.")
+        if not (self._token or _is_loopback(_host_name(host))):
+            raise Refused(403, "Call it as localhost or 127.0.0.1, or set COACH_TOKEN.")
+
+
+def _caller(request: Request) -> str:
+    """Return who sent it: the user name that a browser was given, if any, and the address."""
+    address = request.client.host if request.client else "unknown"
+    name, _ = _credentials(request.headers)
+    return f"{name[:_MAX_USER_NAME]} at {address}" if name.isprintable() and name else address
+
+
+def _credentials(headers: Headers) -> tuple[str, bytes]:
+    """Return the user name and the token, which is a bearer's or a browser's password."""
+    scheme, _, value = headers.get("authorization", "").partition(" ")
+    if scheme.lower() == "bearer":
+        return "", value.strip().encode("latin-1")
+    try:
+        pair = base64.b64decode(value) if scheme.lower() == "basic" else b""
+    except ValueError:
+        pair = b""
+    name, _, password = pair.partition(b":")
+    return name.decode(errors="replace"), password
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
+
+
+def _host_name(header: str) -> str:
+    try:
+        return urlsplit(f"//{header}").hostname or ""
+    except ValueError:
+        return ""
