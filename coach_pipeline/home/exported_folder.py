@@ -29,7 +29,7 @@ _BESIDE = {
 def export_version(
     registry: Registry, number: int, out: Path, precision: str | None = None
 ) -> list[str]:
-    """The folder appears whole or not at all. Returns the names in it."""
+    """Write the folder, whole or not at all. Return the names in it."""
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} is in the way. Remove it, or give --out another folder.")
     check_output_folder(out, ())
@@ -43,12 +43,14 @@ def export_version(
     if precision:
         names -= {*files.GRAPHS.values(), files.ONNX_DATA}
     chosen = {name: model.path / name for name in names if (model.path / name).exists()}
-    remove_partial_copies(out := out.resolve())
+    out = out.resolve()
+    remove_partial_copies(out)
     with atomically(out) as partial:
         for name, path in (chosen | _runtime_files(model.manifest.recipe)).items():
             (partial / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(path, partial / name)
-        if files.TOKENIZER in names and (requirements := partial / _REQUIREMENTS).exists():
+        requirements = partial / _REQUIREMENTS
+        if files.TOKENIZER in names and requirements.exists():
             requirements.write_text(f"{requirements.read_text()}tokenizers>=0.22,<2\n")
         if precision:
             _write_alone(model, precision, partial)
@@ -56,8 +58,8 @@ def export_version(
 
 
 def _runtime_files(recipe: str) -> dict[str, Path]:
-    """The very code that coach runs the model with. Another package's recipe needs that package."""
-    if recipe not in BUILT_IN:
+    """Return the code that coach itself runs the model with, by its place in the folder."""
+    if recipe not in BUILT_IN:  # Another package's recipe needs that package.
         return {}
     code = sources.package_files("coach_runtime")
     beside = {name: code.pop(f"coach_runtime/{source}") for name, source in _BESIDE.items()}
@@ -65,21 +67,24 @@ def _runtime_files(recipe: str) -> dict[str, Path]:
 
 
 def _write_alone(model: ModelFolder, precision: str, folder: Path) -> None:
-    """One graph, with only the weights that it uses."""
+    """Write one graph, with only the weights that it uses."""
     import onnx
 
-    name, manifest = files.GRAPHS[precision], model.manifest
+    name = files.GRAPHS[precision]
+    manifest = model.manifest
     with TemporaryDirectory(dir=folder) as scratch:  # onnx refuses a data file with hard links.
         for own in {name, files.ONNX_DATA} & manifest.hashes.keys():
             shutil.copyfile(model.path / own, Path(scratch, own))
         graph = onnx.load(Path(scratch, name))
     with chdir(folder):  # onnx refuses a `location` that the working folder already has.
         onnx.save(graph, name, save_as_external_data=True, location=files.ONNX_DATA)
-    (weights := folder / files.ONNX_DATA).touch()
+    weights = folder / files.ONNX_DATA
+    weights.touch()
     shutil.copymode(folder / name, weights)  # onnx lets only its owner read it.
     held = dict.fromkeys((*manifest.hashes, files.ONNX_DATA))
     hashes = {name: file_sha256(folder / name) for name in held if (folder / name).exists()}
-    (manifest := replace(manifest, hashes=hashes)).write(folder)
+    manifest = replace(manifest, hashes=hashes)
+    manifest.write(folder)
     record = Version.read(folder / files.VERSION)
     record.identity = manifest.identity
     record.hashes[files.MANIFEST] = file_sha256(folder / files.MANIFEST)
