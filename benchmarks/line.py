@@ -28,7 +28,8 @@ class Client:
     def ask(self, path: str, body: Any = None, **headers: str) -> tuple[int, Any]:
         named = {name.replace("_", "-"): value for name, value in headers.items()}
         self._connection.request("GET" if body is None else "POST", path, body, named)
-        content = (response := self._connection.getresponse()).read()
+        response = self._connection.getresponse()
+        content = response.read()
         is_json = response.getheader("content-type") == "application/json"
         return response.status, json.loads(content) if is_json else content
 
@@ -39,7 +40,8 @@ class Server:
     ) -> None:
         """Its log and its messages go into `folder`, unless the arguments name another log."""
         folder.mkdir(parents=True, exist_ok=True)
-        self.folder, self._environment = folder, os.environ | variables
+        self.folder = folder
+        self._environment = os.environ | variables
         self._command = [*map(str, [*command, "--port=0", f"--log={folder}", *arguments])]
 
     def __enter__(self) -> Self:
@@ -48,9 +50,11 @@ class Server:
                 self._command, env=self._environment, stdout=subprocess.DEVNULL, stderr=out
             )
         wait_until(lambda: "Serving" in self.messages or self.process.poll() is not None, 120)
-        if not (address := re.search(r"http://[\d.]+:(\d+)", self.messages)):
+        address = re.search(r"http://[\d.]+:(\d+)", self.messages)
+        if not address:
             raise RuntimeError(self.messages)
-        self.port, self.url = int(address[1]), address[0]
+        self.url = address[0]
+        self.port = int(address[1])
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -74,7 +78,7 @@ def read_parts(log: Path, columns: str) -> list[tuple[Any, ...]]:
 
 
 def distinct_frame(content: bytes, number: int) -> bytes:
-    """That image as a PNG, with the number in the lowest bits of its first pixels.
+    """Return that image as a PNG, with the number in the lowest bits of its first pixels.
 
     The server takes the same pixels under another id for a frozen camera.
     """

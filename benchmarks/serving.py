@@ -29,15 +29,20 @@ from benchmarks.runs import SERVED_SET, shared, trained
 from coach_pipeline import load_model
 from coach_pipeline.home.registry import Registry
 
-_CLIENTS, _TURNS = 8, 3
-_SWITCHES, _REQUESTS, _FILES, _KILLS = 20, 20_000, 1000, 10
+_CLIENTS = 8
+_TURNS = 3
+_SWITCHES = 20
+_REQUESTS = 20_000
+_FILES = 1000
+_KILLS = 10
 
 
 class _Line:
     """A copy of a registry, and the test images."""
 
     def __init__(self, place: Workplace, part: str) -> None:
-        run, self.folder = trained(place, shared(place, SERVED_SET), "auto"), place.folder / part
+        run = trained(place, shared(place, SERVED_SET), "auto")
+        self.folder = place.folder / part
         shutil.rmtree(self.folder, ignore_errors=True)
         shutil.copytree(run.home / "models", self.folder / "models", symlinks=True)
         self.registry = Registry(self.folder / "models" / SERVED_SET)
@@ -53,7 +58,7 @@ class _Line:
 
 
 def _route(body: bytes) -> str:
-    """An image keeps its id, so that the check for repeats is timed, and takes it for a retry."""
+    """Give each image one id, so that the check for repeats is timed, and sees a retry."""
     return f"/inspect?part_id={hash(body)}"
 
 
@@ -61,8 +66,8 @@ def _load(port: int, bodies: Sequence[bytes]) -> list[tuple[int, Any]]:
     own = threading.local()
 
     def send(body: bytes) -> tuple[int, Any]:
-        own.client = client = getattr(own, "client", None) or Client(port)
-        status, answer = client.ask(_route(body), body)
+        own.client = getattr(own, "client", None) or Client(port)
+        status, answer = own.client.ask(_route(body), body)
         return status, _essence(answer)
 
     with ThreadPoolExecutor(_CLIENTS) as pool:
@@ -85,7 +90,8 @@ def measure(place: Workplace) -> Iterator[Row]:
 
 
 def _latency(line: _Line, server: Server) -> Row:
-    model, client = load_model(line.registry.current), Client(server.port)
+    model = load_model(line.registry.current)
+    client = Client(server.port)
     model.inspect(line.bodies[0])
     pairs = [
         (timed(partial(client.ask, _route(body), body)), timed(partial(model.inspect, body)))
@@ -102,23 +108,20 @@ def _latency(line: _Line, server: Server) -> Row:
 
 
 def _throughput(line: _Line, server: Server) -> Row:
-    """`coach predict` is timed from its first line to its last, so its start does not count."""
-    (photos := line.folder / "photos").mkdir()
+    """Time `coach predict` from its first line to its last, so that its start does not count."""
+    photos = line.folder / "photos"
+    photos.mkdir()
     for number, image in enumerate(line.images * 3):
         (photos / f"{number:04}{image.suffix}").symlink_to(image)
-    command: list[str | Path] = [
-        COACH,
-        "predict",
-        line.registry.current,
-        photos,
-        "--format=verdicts",
-    ]
-    ours, theirs, differing = [], [], 0
+    command = list(map(str, [COACH, "predict", line.registry.current, photos, "--format=verdicts"]))
+    ours, theirs = [], []
+    differing = 0
     for _ in range(_TURNS):
         with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
             lines = [(time.perf_counter(), text) for text in process.stdout or ()]
         theirs.append((len(lines) - 1) / (lines[-1][0] - lines[0][0]))
-        began, answers = time.perf_counter(), _load(server.port, line.bodies * 3)
+        began = time.perf_counter()
+        answers = _load(server.port, line.bodies * 3)
         ours.append(len(answers) / (time.perf_counter() - began))
         expected = [(200, _essence(json.loads(text))) for _, text in lines]
         differing += sum(a != b for a, b in zip(answers, expected, strict=True))
@@ -132,7 +135,8 @@ def _throughput(line: _Line, server: Server) -> Row:
 
 
 def _switches(line: _Line, server: Server, count: int) -> Row:
-    bodies, models = line.bodies[:24], [load_model(line.registry.path(n)) for n in (1, 2)]
+    bodies = line.bodies[:24]
+    models = [load_model(line.registry.path(n)) for n in (1, 2)]
     right = [[(200, _essence(m.inspect(body).to_dict())) for m in models] for body in bodies]
 
     def switch() -> None:
@@ -156,7 +160,8 @@ def _switches(line: _Line, server: Server, count: int) -> Row:
 
 
 def measure_junk(place: Workplace) -> Iterator[Row]:
-    line, chance = _Line(place, "serving-junk"), random.Random(0)
+    line = _Line(place, "serving-junk")
+    chance = random.Random(0)
 
     def body(number: int) -> bytes:
         whole = line.bodies[number % len(line.bodies)]
@@ -164,7 +169,8 @@ def measure_junk(place: Workplace) -> Iterator[Row]:
         return whole if number % 10 else chance.choice([cut, chance.randbytes(len(cut)), b""])
 
     requests = place.scaled(_REQUESTS)
-    statuses, megabytes = Counter[int](), list[float]()
+    statuses = Counter[int]()
+    megabytes = []
     with line.server() as server:
         for _ in range(10):
             answers = _load(server.port, [*map(body, range(requests // 10))])
@@ -180,9 +186,12 @@ def measure_junk(place: Workplace) -> Iterator[Row]:
 
 
 def measure_kills(place: Workplace) -> Iterator[Row]:
-    line, chance = _Line(place, "serving-kills"), random.Random(0)
-    files, kills = place.scaled(_FILES), place.scaled(_KILLS)
-    (hot := line.folder / "hot").mkdir()
+    line = _Line(place, "serving-kills")
+    chance = random.Random(0)
+    files = place.scaled(_FILES)
+    kills = place.scaled(_KILLS)
+    hot = line.folder / "hot"
+    hot.mkdir()
     for number, body in zip(range(files), cycle(line.bodies)):
         (hot / f"{number:04}.png").write_bytes(distinct_frame(body, number))
     for goal in [*sorted(chance.sample(range(files * 3 // 4), kills)), files]:
@@ -201,7 +210,8 @@ def measure_kills(place: Workplace) -> Iterator[Row]:
 
 def measure_install(place: Workplace) -> Iterator[Row]:
     line = _Line(place, "serving-install")
-    out, venv = line.folder / "exported", line.folder / "venv"
+    out = line.folder / "exported"
+    venv = line.folder / "venv"
     line.coach("models", "export", SERVED_SET, "--out", out)
     subprocess.run([sys.executable, "-m", "venv", venv], check=True)
     subprocess.run([venv / "bin/pip", "install", "-qr", out / "requirements.txt"], check=True)

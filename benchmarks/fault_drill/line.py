@@ -34,8 +34,7 @@ for number in itertools.cycle((1, 2)):
 """
 # What a promotion would be without its atomic rename.
 BROKEN_PROMOTION = """
-from coach_pipeline.home.registry import settle_draft
-from coach_pipeline.home.registry import Registry
+from coach_pipeline.home.registry import Registry, settle_draft
 def switch(self, number, action, reason=None):
     previous, log = self.current_number(), self.switches()
     self.current.unlink(missing_ok=True)
@@ -47,7 +46,7 @@ Registry.switch = switch
 
 
 def install_model(home: Path) -> None:
-    """A tiny detector, in two versions, with its dataset."""
+    """Put a tiny detector into the home, in two versions, with its dataset."""
     with TemporaryDirectory() as scratch:
         subprocess.run(["tar", "-xf", _SAMPLE, "-C", scratch], check=True)
         for part in ("models", "datasets"):
@@ -59,11 +58,17 @@ def install_model(home: Path) -> None:
 class Line:
     def __init__(self, home: Home, scratch: Path, chance: random.Random, prelude: str) -> None:
         """`prelude` is code that the promoting process runs first."""
-        self._home, self._scratch, self._chance, self._prelude = home, scratch, chance, prelude
+        self._home = home
+        self._scratch = scratch
+        self._chance = chance
+        self._prelude = prelude
         self._server = Server(scratch / "server", NAME, f"--log={home.inspections(NAME)}")
         self._photo = min(home.datasets.glob(f"{NAME}/valid/*.jpg")).read_bytes()
-        self._numbers, self._logged, self._added = count(), set[str](), dict[int, int]()
-        self.failures, self.switches = set[str](), 0
+        self._numbers = count()
+        self._logged = set[str]()
+        self._added: dict[int, int] = {}
+        self.failures = set[str]()
+        self.switches = 0
 
     def faults(self) -> dict[str, Fault]:
         return {
@@ -74,7 +79,7 @@ class Line:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Parts arrive throughout, and `current` is looked at hundreds of times a second."""
+        """Send parts throughout, and look at `current` hundreds of times a second."""
         stop = threading.Event()
         threads = [threading.Thread(target=f, args=[stop]) for f in (self._send, self._watch)]
         with self._server:
@@ -118,7 +123,8 @@ class Line:
 
     def _send_part(self, client: Client) -> None:
         number = next(self._numbers)
-        part_id, frame = f"part-{number}", distinct_frame(self._photo, number)
+        part_id = f"part-{number}"
+        frame = distinct_frame(self._photo, number)
         _, answer = client.ask(f"/inspect?part_id={part_id}", frame)
         if answer["logged"]:
             self._logged.add(part_id)
@@ -143,8 +149,9 @@ class Line:
         return True
 
     def _kill_labels_add(self) -> bool:
-        """Once it has begun to write. The same command must then add the set, or say it has."""
-        seed, store = next(self._numbers), self._home.labels(NAME)
+        """Kill it as it writes. The same command must then add the set, or say that it has."""
+        seed = next(self._numbers)
+        store = self._home.labels(NAME)
         export = self._scratch / f"export-{seed}"
         write_synthetic_scratches(export, train=12, valid=0, seed=1000 + seed)
         command = [str(COACH), "labels", "add", NAME, str(export / "train"), "--json"]
