@@ -14,22 +14,8 @@ device_option = click.option(
 )
 
 
-class _Warnings(logging.Handler):
-    """Shows each of the library's warnings once."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._shown: set[str] = set()
-
-    def emit(self, record: logging.LogRecord) -> None:
-        message = record.getMessage()
-        if message not in self._shown:
-            self._shown.add(message)
-            say(f"Warning: {message}")
-
-
 class Command(click.Command):
-    """A user's mistake ends with its message and exit status 1, never with a traceback."""
+    """A command that ends a user's mistake with its message and exit status 1."""
 
     def invoke(self, ctx: click.Context) -> Any:
         log = logging.getLogger("coach")
@@ -66,3 +52,17 @@ def print_result(fields: object, plain: object, as_json: bool) -> None:
 def say(message: str | None) -> None:
     if message:
         click.echo(message, err=True)
+
+
+class _Warnings(logging.Handler):
+    """Shows each of the library's warnings once."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._shown: set[str] = set()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        message = record.getMessage()
+        if message not in self._shown:
+            self._shown.add(message)
+            say(f"Warning: {message}")

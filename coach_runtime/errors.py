@@ -40,7 +40,7 @@ class DamagedFile(ModelError):
 
 
 class NewerFormat(ModelError):
-    """Never to be taken for damage: a later coach needs the file as it is."""
+    """A later coach wrote the file and needs it as it is, so it must not be taken for damage."""
 
     def __init__(self, path: object, version: int, known: int) -> None:
         super().__init__(

@@ -16,13 +16,14 @@ def home_folder() -> Path:
 
 
 def inspections_folder() -> Path:
-    """It has a server's log for each model's name."""
+    """Return the folder with a server's log for each model's name."""
     return home_folder() / "inspections"
 
 
 def find_model(words: str) -> tuple[str, Path]:
-    """Its name and folder, from a dataset's name or a folder. Links are not followed yet."""
-    path, in_home = Path(os.path.abspath(words)), home_folder() / "models" / words / "current"  # noqa: PTH100
+    """Return a model's name and folder, from a dataset's name or a folder. Links are kept."""
+    path = Path(os.path.abspath(words))  # noqa: PTH100
+    in_home = home_folder() / "models" / words / "current"
     if not (path / files.MANIFEST).exists():
         if os.path.lexists(path / "current"):
             path /= "current"
@@ -35,4 +36,6 @@ def find_model(words: str) -> tuple[str, Path]:
             )
     if path.name == "current":
         return path.parent.name, path
-    return (path.parents[1] if path.parent.name == "versions" else path).name, path
+    if path.parent.name == "versions":
+        return path.parents[1].name, path
+    return path.name, path

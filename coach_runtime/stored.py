@@ -19,9 +19,11 @@ class Stored(BaseModel):
 
     @classmethod
     def read(cls, path: Path, fix: str = RESTORE) -> Self:
-        content, known = read_bytes(path), cls.model_fields["format_version"].default
+        content = read_bytes(path)
+        known = cls.model_fields["format_version"].default
         try:
-            if (version := Stored.model_validate_json(content).format_version) > known:
+            version = Stored.model_validate_json(content).format_version
+            if version > known:
                 raise NewerFormat(path, version, known)
             return cls.model_validate_json(content)
         except ValidationError as error:
@@ -31,7 +33,7 @@ class Stored(BaseModel):
 
     @classmethod
     def read_or_none(cls, path: Path) -> Self | None:
-        """For a file that can be made again."""
+        """Read a file that can be made again. Return None if it is missing or unusable."""
         try:
             return cls.read(path)
         except ModelError:

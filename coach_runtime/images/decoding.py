@@ -53,11 +53,11 @@ class Preprocessing:
         return self.size, self.size if self.height is None else self.height
 
     def as_dict(self) -> dict[str, Any]:
-        """A square has no height, so its manifests and cache keys are those of earlier releases."""
+        """Return the stored form. A square has no height, as in earlier releases' cache keys."""
         return {name: value for name, value in asdict(self).items() if value is not None}
 
     def apply(self, image: Image.Image) -> NDArray[np.uint8]:
-        """Returns pixels of shape (height, width, 3)."""
+        """Return pixels of shape (height, width, 3)."""
         return np.array(image.resize(self.size_wh, _FILTERS[self.resample]))
 
 
@@ -76,14 +76,14 @@ def open_image(
 
 
 def decode(source: ImageSource, name: str | None = None, bit_depth: int | None = None) -> Decoded:
-    """`bit_depth` is how many bits of a deep image are in use. By default, all 16."""
-    with _explaining(name or name_of_source(source)):
+    """Decode an image. `bit_depth` is how many of 16 bits are in use: by default, all."""
+    with _as_input_errors(name or name_of_source(source)):
         if isinstance(source, np.ndarray):
             return _from_array(source, bit_depth)
         if isinstance(source, Image.Image):
-            return _decoded(source, None, bit_depth)
-        with (reopen := partial(_open, source))() as image:
-            return _decoded(image, reopen, bit_depth)
+            return _from_image(source, None, bit_depth)
+        with _open(source) as image:
+            return _from_image(image, partial(_open, source), bit_depth)
 
 
 def name_of_source(source: ImageSource) -> str:
@@ -91,74 +91,36 @@ def name_of_source(source: ImageSource) -> str:
 
 
 def read_header(content: bytes) -> tuple[str, tuple[int, int]]:
-    """Its format and its size as stored, with no pixel decoded."""
-    with _explaining("the image"), _open(content) as image:
+    """Return an image's format and its size as stored, without decoding a pixel."""
+    with _as_input_errors("the image"), _open(content) as image:
         return image.format or "", image.size
 
 
 def glance(content: bytes, name: str) -> tuple[tuple[int, int], Decoded]:
-    """What `decode` would give, perhaps much smaller, and its full size.
+    """Return an image's full size, and a picture of it that may be much smaller.
 
-    It fails where that would. A JPEG is read to its end, but several times faster. A deep image is
-    scaled by its own range, and `depth` is what its file declares.
+    It fails where `decode` would. A JPEG is read to its end, but several times faster. A deep image
+    is scaled by its own range, and `depth` is what its file declares.
     """
-    with _explaining(name), (reopen := partial(_open, content))() as image:
+    with _as_input_errors(name), _open(content) as image:
         width, height = image.size
         if image.draft(None, (64, 64)):
             is_turned = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-            return (height, width) if is_turned else (width, height), Decoded(_upright_rgb(image))
+            size = (height, width) if is_turned else (width, height)
+            return size, Decoded(_upright_rgb(image))
         has_more_pages = _has_more_pages(image)
-        if not (deep := read_deep(image, reopen)):
-            return (upright := _upright_rgb(image)).size, Decoded(upright, has_more_pages)
-        upright = deep.to_8_bits(max((peak := int(deep.values.max())).bit_length(), 8))
+        deep = read_deep(image, partial(_open, content))
+        if not deep:
+            upright = _upright_rgb(image)
+            return upright.size, Decoded(upright, has_more_pages)
+        peak = int(deep.values.max())
+        upright = deep.to_8_bits(max(peak.bit_length(), 8))
         return upright.size, Decoded(upright, has_more_pages, peak, deep.declared_bits)
 
 
 def _open(source: str | os.PathLike[str] | bytes) -> Image.Image:
     file = io.BytesIO(source) if isinstance(source, bytes) else os.fspath(source)
     return Image.open(file, formats=_FORMATS)
-
-
-def _has_more_pages(image: Image.Image) -> bool:
-    """A JPEG's further pictures are previews and depth maps."""
-    return image.format != "MPO" and getattr(image, "is_animated", False)
-
-
-def _decoded(
-    image: Image.Image, reopen: Callable[[], Image.Image] | None, bit_depth: int | None
-) -> Decoded:
-    if 0 in image.size:
-        raise ValueError("it has no pixels")
-    has_more_pages = bool(reopen) and _has_more_pages(image)
-    if deep := read_deep(image, reopen):
-        return _scaled(deep, bit_depth)._replace(has_more_pages=has_more_pages)
-    return Decoded(_upright_rgb(image), has_more_pages)
-
-
-def _scaled(deep: DeepPixels, bit_depth: int | None) -> Decoded:
-    depth = deep.depth(bit_depth)
-    return Decoded(deep.to_8_bits(depth).convert("RGB"), False, int(deep.values.max()), depth)
-
-
-@contextmanager
-def _explaining(name: str) -> Iterator[None]:
-    try:
-        yield
-    except UnidentifiedImageError as error:
-        cause = f"it is not an image. Use one of {', '.join(_FORMATS)}"
-        if (suffix := PurePath(name).suffix.lower()) in UNREAD_SUFFIXES:
-            cause = (
-                f"{suffix[1:].upper()} is not read, so it is left out. Convert it to PNG or JPEG"
-            )
-        raise InputError(f"Cannot read {name}: {cause}.") from error
-    except Image.DecompressionBombError as error:
-        limit = 2 * (Image.MAX_IMAGE_PIXELS or 0) // 10**6
-        raise TooLarge(
-            f"Cannot read {name}: it has over {limit} megapixels. Cut it into smaller images."
-        ) from error
-    except (OSError, ValueError, TypeError, SyntaxError, EOFError) as error:
-        reason = getattr(error, "strerror", None) or error
-        raise InputError(f"Cannot read {name}: {reason}. Replace it or leave it out.") from error
 
 
 def _from_array(array: NDArray[Any], bit_depth: int | None) -> Decoded:
@@ -171,8 +133,29 @@ def _from_array(array: NDArray[Any], bit_depth: int | None) -> Decoded:
             f"not {array.dtype} {array.shape}"
         )
     if array.dtype == np.uint16 and array.size:
-        return _scaled(DeepPixels(array[..., :3] if array.ndim == 3 else array), bit_depth)
-    return _decoded(Image.fromarray(array.astype(np.uint8, copy=False)), None, None)
+        return _from_deep(DeepPixels(array[..., :3] if array.ndim == 3 else array), bit_depth)
+    return _from_image(Image.fromarray(array.astype(np.uint8, copy=False)), None, None)
+
+
+def _from_image(
+    image: Image.Image, reopen: Callable[[], Image.Image] | None, bit_depth: int | None
+) -> Decoded:
+    if 0 in image.size:
+        raise ValueError("it has no pixels")
+    has_more_pages = bool(reopen) and _has_more_pages(image)
+    if deep := read_deep(image, reopen):
+        return _from_deep(deep, bit_depth)._replace(has_more_pages=has_more_pages)
+    return Decoded(_upright_rgb(image), has_more_pages)
+
+
+def _from_deep(deep: DeepPixels, bit_depth: int | None) -> Decoded:
+    depth = deep.depth(bit_depth)
+    return Decoded(deep.to_8_bits(depth).convert("RGB"), False, int(deep.values.max()), depth)
+
+
+def _has_more_pages(image: Image.Image) -> bool:
+    """Tell whether it has several pages. A JPEG's previews and depth maps do not count."""
+    return image.format != "MPO" and getattr(image, "is_animated", False)
 
 
 def _upright_rgb(image: Image.Image) -> Image.Image:
@@ -180,3 +163,24 @@ def _upright_rgb(image: Image.Image) -> Image.Image:
     if image.mode == "P":
         image = image.convert("RGBA")
     return image if image.mode == "RGB" else image.convert("RGB")
+
+
+@contextmanager
+def _as_input_errors(name: str) -> Iterator[None]:
+    try:
+        yield
+    except UnidentifiedImageError as error:
+        cause = f"it is not an image. Use one of {', '.join(_FORMATS)}"
+        suffix = PurePath(name).suffix.lower()
+        if suffix in UNREAD_SUFFIXES:
+            kind = suffix[1:].upper()
+            cause = f"{kind} is not read, so it is left out. Convert it to PNG or JPEG"
+        raise InputError(f"Cannot read {name}: {cause}.") from error
+    except Image.DecompressionBombError as error:
+        limit = 2 * (Image.MAX_IMAGE_PIXELS or 0) // 10**6
+        raise TooLarge(
+            f"Cannot read {name}: it has over {limit} megapixels. Cut it into smaller images."
+        ) from error
+    except (OSError, ValueError, TypeError, SyntaxError, EOFError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise InputError(f"Cannot read {name}: {reason}. Replace it or leave it out.") from error

@@ -18,7 +18,7 @@ class DeepPixels(NamedTuple):
     declared_bits: int = FULL_DEPTH
 
     def depth(self, bit_depth: int | None) -> int:
-        """None is the rule of models from before `bit_depth`, which ignores declared bits."""
+        """Return the bits in use. A model with no `bit_depth` ignores those that are declared."""
         return min(bit_depth, self.declared_bits) if bit_depth else FULL_DEPTH
 
     def to_8_bits(self, depth: int) -> Image.Image:
@@ -26,7 +26,7 @@ class DeepPixels(NamedTuple):
 
 
 def read_deep(image: Image.Image, reopen: Callable[[], Image.Image] | None) -> DeepPixels | None:
-    """None for an 8-bit image. Call it before the image is loaded."""
+    """Return the pixels, or None for an 8-bit image. The image must not be loaded yet."""
     if image.mode.startswith(("I", "F")):
         bits = getattr(image, "tag_v2", {}).get(ExifTags.Base.BitsPerSample, (FULL_DEPTH,))[0]
         values = np.asarray(ImageOps.exif_transpose(image))
@@ -44,7 +44,7 @@ def read_deep(image: Image.Image, reopen: Callable[[], Image.Image] | None) -> D
 
 
 def _for_low_bytes(arguments: Any) -> Any:
-    """A decoder's arguments with the byte order swapped, if they are for 16-bit colour."""
+    """Return a decoder's arguments with the byte order swapped, if they are for 16-bit colour."""
     mode = arguments[0] if isinstance(arguments, tuple) and arguments else arguments
     if not (isinstance(mode, str) and mode[:-1] in ("RGB;16", "RGBA;16", "RGBX;16")):
         return None

@@ -63,19 +63,20 @@ class Detections:
     def __getitem__(self, rows: Rows) -> Self: ...
 
     def __getitem__(self, rows: int | Rows) -> Detection | Self:
-        """One row; or those that a slice, a list of rows or an array of booleans picks."""
-        ids, rles = self.category_ids, self.mask_rles
+        """Return one row, or those that a slice, a list of rows or an array of booleans picks."""
+        rles = self.mask_rles
         if isinstance(rows, int | np.integer):
-            box, score = tuple(self.boxes[rows].tolist()), float(self.scores[rows])
+            box = tuple(self.boxes[rows].tolist())
+            score = float(self.scores[rows])
             rle = rles[rows] if rles else None
-            return Detection(box, score, str(self.labels[rows]), ids[rows], rle)
+            return Detection(box, score, str(self.labels[rows]), self.category_ids[rows], rle)
         kept = np.arange(len(self))[rows]
         return replace(
             self,
             boxes=self.boxes[kept],
             scores=self.scores[kept],
             labels=self.labels[kept],
-            category_ids=tuple(ids[row] for row in kept),
+            category_ids=tuple(self.category_ids[row] for row in kept),
             mask_rles=rles and tuple(rles[row] for row in kept),
         )
 
@@ -88,7 +89,7 @@ class Detections:
         return self[is_kept]
 
     def draw(self, image: ImageSource) -> Image.Image:
-        """A copy of the image, which may have been resized, with the masks, boxes and captions."""
+        """Return a copy of the image, which may have been resized, with the detections on it."""
         picture = open_image(image, bit_depth=self.bit_depth).copy()
         scale = np.tile(np.divide(picture.size, self.image_size_wh), 2)
         rising = list(self)[::-1]  # So that the most confident lie on top.
@@ -118,7 +119,7 @@ class Detections:
         return np.array([mask_area(rle) for rle in self.mask_rles], np.float64)
 
     def to_coco(self, image_id: Id = 0) -> list[dict[str, Any]]:
-        """COCO results, with masks as RLE."""
+        """Return COCO results, with masks as RLE."""
         results = []
         for row, (left, top, right, bottom) in enumerate(self.boxes.tolist()):
             result: dict[str, Any] = {
@@ -142,7 +143,7 @@ class Detections:
         )
 
     def to_supervision(self) -> Any:
-        """A `supervision.Detections`, which needs that package."""
+        """Return a `supervision.Detections`, which needs that package."""
         import supervision
 
         numbered = all(isinstance(id_, int) for id_ in self.category_ids)

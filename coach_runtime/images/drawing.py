@@ -19,13 +19,8 @@ def colour_of(category_id: int | str) -> str:
     return COLOURS[number % len(COLOURS)]
 
 
-@cache
-def _font() -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
-    return ImageFont.load_default(18)
-
-
 def shrunk(image: Image.Image, longest_side: int) -> tuple[Image.Image, float]:
-    """The picture with that longest side, and the scale that it took."""
+    """Return the picture resized to that longest side, and the scale."""
     scale = longest_side / max(image.size)
     size = (math.ceil(image.width * scale), math.ceil(image.height * scale))
     return image.resize(size, Image.Resampling.BICUBIC, reducing_gap=2), scale
@@ -34,13 +29,14 @@ def shrunk(image: Image.Image, longest_side: int) -> tuple[Image.Image, float]:
 def draw_box(
     picture: Image.Image, box_xyxy: Sequence[float], colour: str, caption: str | None = None
 ) -> None:
-    """Thin if it has no caption."""
+    """Draw a box with its caption, or a thin one if it has none."""
     left, top, right, bottom = (min(max(value, -1e5), 1e5) for value in box_xyxy)
     if right <= left or bottom <= top:
         return
     pen = ImageDraw.Draw(picture)
     pen.rectangle((left, top, right, bottom), outline=colour, width=3 if caption else 1)
-    if caption := " ".join((caption or "").split())[:80]:
+    caption = " ".join((caption or "").split())[:80]
+    if caption:
         corner = (min(left, picture.width - pen.textlength(caption, _font())), max(top - 20, 0))
         pen.rectangle(pen.textbbox(corner, caption, _font()), fill=colour, outline=colour, width=2)
         pen.text(corner, caption, "white", _font())
@@ -57,7 +53,7 @@ def contact_sheet(pictures: Sequence[Image.Image], columns: int, side: int) -> I
 
 
 def with_heatmap(picture: Image.Image, heat: NDArray[Any]) -> Image.Image:
-    """A copy that is red where `heat` reaches 1, and untouched where it is 0."""
+    """Return a copy that is red where `heat` reaches 1, and untouched where it is 0."""
     opacity = Image.fromarray((170 * heat.clip(0, 1)).astype(np.uint8))
     opacity = opacity.resize(picture.size, Image.Resampling.BILINEAR)
     return Image.composite(Image.new("RGB", picture.size, "#FF2A00"), picture, opacity)
@@ -67,3 +63,8 @@ def enlarged(patch_map: NDArray[Any], size_wh: tuple[int, int]) -> NDArray[np.fl
     """Return a map of patches as a heat map of that size."""
     image = Image.fromarray(np.asarray(patch_map, np.float32))
     return np.array(image.resize(size_wh, Image.Resampling.BILINEAR))
+
+
+@cache
+def _font() -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
+    return ImageFont.load_default(18)

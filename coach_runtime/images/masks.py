@@ -1,4 +1,4 @@
-"""Binary masks: COCO's run-length encoding, resizing and connected components."""
+"""Binary masks: COCO's run-length encoding, connected components and resizing."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -10,7 +10,34 @@ Rle = dict[str, Any]  # COCO's compressed form: {"size": [height, width], "count
 
 # Each run is written as its difference from the run two before, in characters of five bits, lowest
 # first. A sixth bit says that another follows. An exported model has no pycocotools to do this.
-_BITS, _DIGIT, _SIGN, _MORE, _ZERO = 5, 0x1F, 0x10, 0x20, ord("0")
+_BITS = 5
+_DIGIT = 0x1F
+_SIGN = 0x10
+_MORE = 0x20
+_ZERO = ord("0")
+
+
+class Component(NamedTuple):
+    left: int
+    top: int
+    mask: NDArray[np.bool_]  # Within its box.
+
+    @property
+    def box(self) -> tuple[int, int, int, int]:
+        height, width = self.mask.shape
+        return self.left, self.top, self.left + width, self.top + height
+
+    def overlap(self, other: "Component") -> int:
+        """Count the pixels that both cover."""
+        left, top = max(self.left, other.left), max(self.top, other.top)
+        right, bottom = map(min, self.box[2:], other.box[2:])
+        if right <= left or bottom <= top:
+            return 0
+        ours, theirs = (
+            one.mask[top - one.top : bottom - one.top, left - one.left : right - one.left]
+            for one in (self, other)
+        )
+        return int(np.count_nonzero(ours & theirs))
 
 
 def encode_mask(mask: NDArray[np.bool_]) -> Rle:
@@ -20,8 +47,9 @@ def encode_mask(mask: NDArray[np.bool_]) -> Rle:
 def encode_window(
     mask: NDArray[np.bool_], corner_xy: tuple[int, int], size_wh: tuple[int, int]
 ) -> Rle:
-    """The mask of an image that is empty outside this window, at the cost of the window alone."""
-    (left, top), (width, height) = corner_xy, size_wh
+    """Encode an image's mask that is empty outside this window, at the window's cost alone."""
+    left, top = corner_xy
+    width, height = size_wh
     changes = np.diff(np.asarray(mask, np.bool_).T, prepend=False, append=False)
     columns, rows = np.divmod(np.flatnonzero(changes), changes.shape[1])
     # A run that leaves one column at its foot and enters the next at its head is one run.
@@ -35,19 +63,6 @@ def encode_window(
     characters = _ZERO + (shifted & _DIGIT) + _MORE * has_more
     text = characters[is_used].astype(np.uint8).tobytes().decode()
     return {"size": [height, width], "counts": text}
-
-
-def _runs(rle: Rle) -> NDArray[np.int64]:
-    """Lengths of background and object by turns, down the columns."""
-    codes = np.frombuffer(rle["counts"].encode(), np.uint8).astype(np.int64) - _ZERO
-    ends = np.flatnonzero(codes & _MORE == 0)
-    starts = np.append(0, ends[:-1] + 1)
-    digits = codes & _DIGIT
-    digits[ends] -= 2 * (digits[ends] & _SIGN)
-    places = np.arange(len(codes)) - np.repeat(starts, ends - starts + 1)
-    runs: NDArray[np.int64] = np.add.reduceat(digits << (_BITS * places), starts)
-    runs[1::2], runs[2::2] = runs[1::2].cumsum(), runs[2::2].cumsum()
-    return runs
 
 
 def decode_mask(rle: Rle) -> NDArray[np.bool_]:
@@ -64,6 +79,39 @@ def mask_area(rle: Rle) -> int:
     return int(_runs(rle)[1::2].sum())
 
 
+def components(mask: NDArray[np.bool_]) -> Iterator[Component]:
+    """Yield the groups of pixels that touch at a side or a corner, the topmost first."""
+    stride = mask.shape[1] + 1
+    edges = np.flatnonzero(np.diff(mask, prepend=False, append=False))
+    starts, ends = edges[::2], edges[1::2]  # Of each row's runs.
+    above = zip(
+        ends.searchsorted(starts - stride).tolist(),
+        starts.searchsorted(ends - stride, side="right").tolist(),
+        strict=True,
+    )
+    parents = list(range(len(starts)))  # Union-find, over the runs.
+
+    def root(run: int) -> int:
+        while parents[run] != run:
+            parents[run] = parents[parents[run]]
+            run = parents[run]
+        return run
+
+    for run, touching in enumerate(above):
+        for other in range(*touching):
+            parents[root(run)] = root(other)
+    groups: dict[int, list[int]] = {}
+    for run in range(len(starts)):
+        groups.setdefault(root(run), []).append(run)
+    for runs in groups.values():
+        rows, lefts = np.divmod(starts[runs], stride)
+        rights = ends[runs] % stride
+        top, left = int(rows[0]), int(lefts.min())
+        changes = np.zeros((rows[-1] - top + 1, rights.max() - left + 1), np.bool_)
+        changes[rows - top, lefts - left] = changes[rows - top, rights - left] = True
+        yield Component(left, top, np.logical_xor.accumulate(changes, axis=1)[:, :-1])
+
+
 def resize_bilinear(values: NDArray[Any], height: int, width: int) -> NDArray[np.float32]:
     """Sample at pixel centres with no antialiasing, as SAM 3's own post-processing does."""
     for axis, size in ((1, width), (0, height)):
@@ -76,56 +124,14 @@ def resize_bilinear(values: NDArray[Any], height: int, width: int) -> NDArray[np
     return values
 
 
-class Component(NamedTuple):
-    left: int
-    top: int
-    mask: NDArray[np.bool_]  # Within its box.
-
-    @property
-    def box(self) -> tuple[int, int, int, int]:
-        height, width = self.mask.shape
-        return self.left, self.top, self.left + width, self.top + height
-
-    def overlap(self, other: "Component") -> int:
-        """In pixels."""
-        left, top = max(self.left, other.left), max(self.top, other.top)
-        right, bottom = map(min, self.box[2:], other.box[2:])
-        if right <= left or bottom <= top:
-            return 0
-        ours, theirs = (
-            one.mask[top - one.top : bottom - one.top, left - one.left : right - one.left]
-            for one in (self, other)
-        )
-        return int(np.count_nonzero(ours & theirs))
-
-
-def components(mask: NDArray[np.bool_]) -> Iterator[Component]:
-    """Pixels that touch at a side or a corner belong together. The topmost comes first."""
-    stride = mask.shape[1] + 1
-    edges = np.flatnonzero(np.diff(mask, prepend=False, append=False))
-    starts, ends = edges[::2], edges[1::2]  # Of each row's runs.
-    above = zip(
-        ends.searchsorted(starts - stride).tolist(),
-        starts.searchsorted(ends - stride, side="right").tolist(),
-        strict=True,
-    )
-    leaders = list(range(len(starts)))
-
-    def leader(run: int) -> int:
-        while leaders[run] != run:
-            leaders[run] = leaders[leaders[run]]
-            run = leaders[run]
-        return run
-
-    for run, touching in enumerate(above):
-        for other in range(*touching):
-            leaders[leader(run)] = leader(other)
-    groups: dict[int, list[int]] = {}
-    for run in range(len(starts)):
-        groups.setdefault(leader(run), []).append(run)
-    for runs in groups.values():
-        (rows, lefts), rights = np.divmod(starts[runs], stride), ends[runs] % stride
-        top, left = int(rows[0]), int(lefts.min())
-        changes = np.zeros((rows[-1] - top + 1, rights.max() - left + 1), np.bool_)
-        changes[rows - top, lefts - left] = changes[rows - top, rights - left] = True
-        yield Component(left, top, np.logical_xor.accumulate(changes, axis=1)[:, :-1])
+def _runs(rle: Rle) -> NDArray[np.int64]:
+    """Return the lengths of background and object by turns, down the columns."""
+    codes = np.frombuffer(rle["counts"].encode(), np.uint8).astype(np.int64) - _ZERO
+    ends = np.flatnonzero(codes & _MORE == 0)
+    starts = np.append(0, ends[:-1] + 1)
+    digits = codes & _DIGIT
+    digits[ends] -= 2 * (digits[ends] & _SIGN)
+    places = np.arange(len(codes)) - np.repeat(starts, ends - starts + 1)
+    runs: NDArray[np.int64] = np.add.reduceat(digits << (_BITS * places), starts)
+    runs[1::2], runs[2::2] = runs[1::2].cumsum(), runs[2::2].cumsum()
+    return runs

@@ -17,7 +17,8 @@ Tile = tuple[int, int, int, int]  # Left, top, right and bottom, in the image's 
 # A piece joins an object, and may enlarge it, only with this share of the object's confidence.
 MIN_FRACTION = 0.5
 _EDGE = 0.03  # A box within this share of a tile's side from a seam may have been cut by it.
-_SAME_OBJECT, _WITHIN, _TINY = 0.5, 0.7, 1e-6
+_SAME_OBJECT = 0.5  # IoU.
+_WITHIN = 0.7  # A box with this share of its area inside another adds nothing to it.
 
 
 @dataclass(frozen=True)
@@ -31,18 +32,11 @@ class Tiling:
 
 
 def tiles_of(size_wh: tuple[int, int], tiling: Tiling | None) -> list[Tile]:
-    """Evenly spread, row by row. With no tiling, the whole image is the one tile."""
+    """Return evenly spread tiles, row by row. With no tiling, the image is the one tile."""
     if tiling is None:
         return [(0, 0, *size_wh)]
     columns, rows = (_spans(length, tiling) for length in size_wh)
     return [(left, top, right, bottom) for top, bottom in rows for left, right in columns]
-
-
-def _spans(length: int, tiling: Tiling) -> list[tuple[int, int]]:
-    side = min(tiling.size, length)
-    count = 1 + math.ceil((length - side) / (side * (1 - tiling.overlap)))
-    starts = np.linspace(0, length - side, count).round().astype(int).tolist()
-    return [(start, start + side) for start in starts]
 
 
 def join_tiles(
@@ -52,7 +46,7 @@ def join_tiles(
     limit: int,
     thresholds: Mapping[str, float] | None = None,
 ) -> Detections:
-    """One detection for each object, with the highest confidence of its pieces."""
+    """Return one detection for each object, with the highest confidence of its pieces."""
     if len(tiles) == 1:
         return found[0]
     owners = np.repeat(np.arange(len(tiles)), [len(one) for one in found])
@@ -72,7 +66,7 @@ def join_tiles(
     masks = None
     if found[0].mask_rles is not None:
         placed = ([(rles[row], tiles[owners[row]]) for row in rows] for rows in objects)
-        masks = tuple(_pasted(parts, size_wh) for parts in placed)
+        masks = tuple(_paste(parts, size_wh) for parts in placed)
     return Detections(
         boxes=np.array(hulls, np.float32).reshape(-1, 4),
         scores=scores[firsts],
@@ -85,6 +79,8 @@ def join_tiles(
 
 
 class _Pieces:
+    """The detections of all the tiles, in the image's pixels."""
+
     def __init__(
         self,
         boxes: NDArray[np.float32],
@@ -94,21 +90,26 @@ class _Pieces:
         owners: NDArray[np.int64],
         size_wh: tuple[int, int],
     ) -> None:
-        self._boxes, self._scores, self._frames, self._owners = boxes, scores, frames, owners
+        self._boxes = boxes
+        self._scores = scores
+        self._frames = frames  # The box of each one's tile.
+        self._owners = owners  # The number of that tile.
         self._labels = np.unique(labels, return_inverse=True)[1]
         sides = np.tile(frames[:, 2:] - frames[:, :2], 2)
         is_seam = frames != np.array([0, 0, *size_wh])
         self._is_cut = (is_seam & (abs(boxes - frames) < _EDGE * sides)).any(axis=1)
 
     def objects(self, may_lead: NDArray[np.bool_]) -> Iterator[list[int]]:
-        """By falling score: for each, the rows that make up its outline."""
+        """Yield the rows that make up each object's outline, by falling score."""
         free = np.ones(len(self._scores), np.bool_)
         for first in np.argsort(-self._scores, kind="stable").tolist():
             if free[first] and may_lead[first]:
                 yield self._gather(first, free)
 
     def _gather(self, first: int, free: NDArray[np.bool_]) -> list[int]:
-        free[first], rows, tiles = False, [first], {self._owners[first]}
+        free[first] = False
+        rows = [first]
+        tiles = {self._owners[first]}
         for row in rows:  # It grows, since a long scratch crosses several seams.
             alike = np.flatnonzero(free & (self._labels == self._labels[first]))
             agreement = self._agreement(row, alike)
@@ -117,7 +118,7 @@ class _Pieces:
                 if self._owners[twin] in tiles:
                     continue  # Within a tile, the model itself tells objects apart.
                 box, other = self._boxes[row], self._boxes[twin]
-                adds_nothing = _area(_common(box, other)) >= _WITHIN * _area(other)
+                adds_nothing = _area(_intersect(box, other)) >= _WITHIN * _area(other)
                 is_whole = not self._is_cut[row] and (adds_nothing or not self._is_cut[twin])
                 is_sure = self._scores[twin] >= MIN_FRACTION * self._scores[first]
                 if is_sure or is_whole or adds_nothing:
@@ -128,19 +129,29 @@ class _Pieces:
         return rows
 
     def _agreement(self, row: int, others: NDArray[np.intp]) -> NDArray[np.float32]:
-        """0 for another object. Whole boxes must coincide, and cut ones where both tiles see."""
-        box, boxes, frame = self._boxes[row], self._boxes[others], self._frames[row]
-        shared, both = _common(frame, self._frames[others]), _area(_common(box, boxes))
-        smaller = np.minimum(_area(_common(box, shared)), _area(_common(boxes, shared)))
+        """Return how well each box matches this one where both tiles see: 0 for another object."""
+        box = self._boxes[row]
+        boxes = self._boxes[others]
+        frame = self._frames[row]
+        shared = _intersect(frame, self._frames[others])
+        both = _area(_intersect(box, boxes))
+        smaller = np.minimum(_area(_intersect(box, shared)), _area(_intersect(boxes, shared)))
         is_cut = self._is_cut[row] | self._is_cut[others]
         whole = np.where(is_cut, smaller, _area(box) + _area(boxes) - both)
         # The pieces of a slanting line agree only as much as their tiles overlap.
         least = _SAME_OBJECT * np.where(is_cut, _area(shared) / _area(frame), 1)
-        agreement = both / np.maximum(whole, _TINY)
+        agreement = both / np.maximum(whole, 1e-6)
         return np.where(agreement > least, agreement, 0)
 
 
-def _common(first: NDArray[np.float32], second: NDArray[np.float32]) -> NDArray[np.float32]:
+def _spans(length: int, tiling: Tiling) -> list[tuple[int, int]]:
+    side = min(tiling.size, length)
+    count = 1 + math.ceil((length - side) / (side * (1 - tiling.overlap)))
+    starts = np.linspace(0, length - side, count).round().astype(int).tolist()
+    return [(start, start + side) for start in starts]
+
+
+def _intersect(first: NDArray[np.float32], second: NDArray[np.float32]) -> NDArray[np.float32]:
     low, high = np.maximum(first, second)[..., :2], np.minimum(first, second)[..., 2:]
     return np.concatenate([low, high], axis=-1)
 
@@ -149,7 +160,7 @@ def _area(boxes: NDArray[np.float32]) -> NDArray[np.float32]:
     return np.asarray((boxes[..., 2:] - boxes[..., :2]).clip(min=0).prod(axis=-1))
 
 
-def _pasted(pieces: Sequence[tuple[Rle, Tile]], size_wh: tuple[int, int]) -> Rle:
+def _paste(pieces: Sequence[tuple[Rle, Tile]], size_wh: tuple[int, int]) -> Rle:
     canvas = np.zeros(size_wh[::-1], np.bool_, order="F")
     for rle, (left, top, right, bottom) in pieces:
         canvas[top:bottom, left:right] |= decode_mask(rle)

@@ -30,10 +30,6 @@ class NanOutput(ModelError):
     pass
 
 
-def inference_device(choice: str, gpus: str | None = "all") -> Device:
-    return choose_device("cuda" if choice == "tensorrt" else choice, gpus)
-
-
 class Backend(Protocol):
     """A loaded graph. This is all that a model knows of what runs it."""
 
@@ -54,13 +50,6 @@ class Backend(Protocol):
         """Call the graph, from any thread. Outputs named in `on_device` stay there, as inputs."""
 
 
-def require_finite(backend: Backend, *outputs: Any) -> None:
-    if not all(np.isfinite(output).all() for output in outputs):
-        raise NanOutput(
-            f"{backend.path} gives NaN on {backend.provider}. Try precision fp32, or device cpu."
-        )
-
-
 class OnnxBackend:
     def __init__(
         self,
@@ -70,19 +59,17 @@ class OnnxBackend:
         calls: int = 1,
         gpus: str | None = "all",
     ) -> None:
-        """`calls` is how many will run at once. It runs on the first of `gpus`."""
+        """Load the graph for so many `calls` at once, on the first of `gpus`."""
         chosen = inference_device(device, gpus)
         if device == "auto" and folder.precisions == ["int8"]:
             chosen = Device("cpu", "the folder has only int8, which is for CPUs")
-        self.reason, self.fell_back = chosen.reason, chosen.fell_back
-        self._folder, self.calls, self._ordinal = folder, calls, chosen.ordinal
-
-        def choose(provider: str) -> None:
-            self.precision = folder.chosen_precision(provider) if precision == "auto" else precision
-            self.path = folder.path / files.GRAPHS[self.precision]
-
+        self.reason = chosen.reason
+        self.fell_back = chosen.fell_back
+        self.calls = calls
+        self._folder = folder
+        self._ordinal = chosen.ordinal
         if chosen.kind == "cuda":
-            choose(TENSORRT if device == "tensorrt" else CUDA)
+            self._choose_graph(precision, TENSORRT if device == "tensorrt" else CUDA)
             model = {**folder.manifest.hashes, "graph": self.path.name}
             try:
                 options = tensorrt_options(model, chosen.ordinal) if device == "tensorrt" else None
@@ -91,10 +78,11 @@ class OnnxBackend:
             except SetupError as error:
                 if device != "auto":
                     raise
-                self.reason, self.fell_back = f"device is auto, and {error}", True
+                self.reason = f"device is auto, and {error}"
+                self.fell_back = True
         if self.fell_back:
             log.warning("Running on the CPU: %s", self.reason)
-        choose(CPU)
+        self._choose_graph(precision, CPU)
         try:
             self._session = open_graph(self.path, [CPU], calls)
         except ImportError as error:
@@ -117,12 +105,16 @@ class OnnxBackend:
     def run(self, inputs: Mapping[str, Any], on_device: Collection[str] = ()) -> dict[str, Any]:
         binding = self._session.io_binding()
         for name, value in inputs.items():
-            is_array = isinstance(value, np.ndarray)
-            (binding.bind_cpu_input if is_array else binding.bind_ortvalue_input)(name, value)
+            if isinstance(value, np.ndarray):
+                binding.bind_cpu_input(name, value)
+            else:
+                binding.bind_ortvalue_input(name, value)
         names = [output.name for output in self._session.get_outputs()]
         for name in names:
-            stays = name in on_device and self.provider != CPU
-            binding.bind_output(name, *(("cuda", self._ordinal) if stays else ("cpu", 0)))
+            if name in on_device and self.provider != CPU:
+                binding.bind_output(name, "cuda", self._ordinal)
+            else:
+                binding.bind_output(name, "cpu", 0)
         try:
             self._session.run_with_iobinding(binding)
         except RuntimeError as error:
@@ -136,6 +128,12 @@ class OnnxBackend:
             ) from error
         outputs = zip(names, binding.get_outputs(), strict=True)
         return {n: value if n in on_device else np.array(value.numpy()) for n, value in outputs}
+
+    def _choose_graph(self, precision: str, provider: str) -> None:
+        if precision == "auto":
+            precision = self._folder.chosen_precision(provider)
+        self.precision = precision
+        self.path = self._folder.path / files.GRAPHS[precision]
 
 
 class Backends:
@@ -156,10 +154,22 @@ class Backends:
     def get(self, calls: int | None, batch_calls: int) -> Backend:
         """Return the one for that many calls. With None, whichever is loaded."""
         with self._loading:
-            calls = calls or next(iter(self._by_calls), batch_calls if self._for_batches else 1)
+            usual = batch_calls if self._for_batches else 1
+            calls = calls or next(iter(self._by_calls), usual)
             if calls not in self._by_calls:
                 self._by_calls[calls] = self._load(calls)
             return self._by_calls[calls]
+
+
+def require_finite(backend: Backend, *outputs: Any) -> None:
+    if not all(np.isfinite(output).all() for output in outputs):
+        raise NanOutput(
+            f"{backend.path} gives NaN on {backend.provider}. Try precision fp32, or device cpu."
+        )
+
+
+def inference_device(choice: str, gpus: str | None = "all") -> Device:
+    return choose_device("cuda" if choice == "tensorrt" else choice, gpus)
 
 
 def probe_provider(device: Device) -> str:

@@ -23,7 +23,8 @@ _SAME_OBJECT = 0.5  # IoU.
 _VOTES = 0.6  # Suppressed boxes with this IoU help to place the one that is kept.
 MASK_MARGIN = 0.1  # How far a mask that sets its own box may reach past the predicted one.
 _MASK_LOGIT = -0.5  # Under 0, since a line thinner than a cell never covers half of one.
-_PIECE, _PIECE_DECAY = 0.6, 0.6  # The share of the smaller of two masks that the other covers.
+_PIECE = 0.6  # The share of the smaller of two masks that the other covers.
+_PIECE_DECAY = 0.6
 _SAME_MASK = 0.7  # IoU.
 
 
@@ -42,8 +43,9 @@ def decode(
     size_wh: tuple[int, int],
     boxes_from_masks: bool = False,
 ) -> Detections:
-    """`classes` and `thresholds` have one entry for each column of the scores."""
-    least = _MIN_SCORE_WITH_MASKS if "prototypes" in outputs else _MIN_SCORE
+    """Return one image's detections. Each column of the scores has a class and a threshold."""
+    has_masks = "prototypes" in outputs
+    least = _MIN_SCORE_WITH_MASKS if has_masks else _MIN_SCORE
     floors = np.maximum(np.array(thresholds, np.float32), least)
     # Weaker candidates vote too, so that a box does not depend on the threshold.
     points, columns = np.nonzero(outputs["scores"] >= np.maximum(floors / 2, least))
@@ -59,14 +61,15 @@ def decode(
         masked = _with_mask(one, coefficients, outputs["prototypes"], margin, size_wh)
         return _fitted(masked) if boxes_from_masks else masked
 
-    if has_masks := "prototypes" in outputs:
+    if has_masks:
         ranked = _ranked(objects, with_mask, columns, suppresses=boxes_from_masks)
         floors = np.maximum(np.array(thresholds, np.float32), _MIN_SCORE)
         objects = (one for one in ranked if one.score >= floors[columns[one.row]])
     kept = list(islice(objects, limit))
     rows = np.array([one.row for one in kept], np.intp)
     found = [classes[column] for column in columns[rows]]
-    rles = (encode_window(m.mask, (m.left, m.top), size_wh) for one in kept if (m := one.mask))
+    masks = [one.mask for one in kept if one.mask]
+    rles = (encode_window(one.mask, (one.left, one.top), size_wh) for one in masks)
     return Detections(
         boxes=np.array([one.box for one in kept], np.float32).reshape(-1, 4),
         scores=np.array([one.score for one in kept], np.float32),
@@ -84,7 +87,7 @@ def _non_max_suppression(
     labels: NDArray[np.intp],
     may_lead: NDArray[np.bool_],
 ) -> Iterator[_Object]:
-    """Within each class, of rows sorted by falling score."""
+    """Yield each class's boxes that no surer one overlaps. The rows must be by falling score."""
     left, top, right, bottom = np.ascontiguousarray(boxes.T)
     areas = (right - left) * (bottom - top)
     free = (right > left) & (bottom > top)
@@ -111,9 +114,10 @@ def _with_mask(
     margin: float,
     size_wh: tuple[int, int],
 ) -> _Object:
-    """Only the part in and around the box is computed. A vague mask lowers the score (SOLOv2)."""
+    """Add the mask in and around the box. A vague mask lowers the score, as in SOLOv2."""
     box = one.box
-    reach, cells = margin * (box[2:] - box[:2]), np.array(prototypes.shape[:0:-1])
+    reach = margin * (box[2:] - box[:2])
+    cells = np.array(prototypes.shape[:0:-1])
     corner = (box[:2] - reach).round().clip(0, np.subtract(size_wh, 1)).astype(int)
     end = (box[2:] + reach).round().clip(corner + 1, size_wh).astype(int)
     window = np.array([corner, end]) * cells / size_wh
@@ -122,14 +126,15 @@ def _with_mask(
     enlarged = Image.fromarray(logits).resize(
         (end - corner).tolist(), Image.Resampling.BILINEAR, tuple((window - first).ravel().tolist())
     )
-    mask, inside = np.asarray(enlarged) > _MASK_LOGIT, logits[logits > _MASK_LOGIT]
-    maskness = np.mean(1 / (1 + np.exp(-(inside if mask.any() else np.float32(_MASK_LOGIT)))))
+    mask = np.asarray(enlarged) > _MASK_LOGIT
+    inside = logits[logits > _MASK_LOGIT] if mask.any() else np.float32(_MASK_LOGIT)
+    maskness = np.mean(1 / (1 + np.exp(-inside)))
     outline = Component(int(corner[0]), int(corner[1]), mask)
     return one._replace(score=one.score * maskness**2, mask=outline)
 
 
 def _fitted(one: _Object) -> _Object:
-    """With the box of its mask, unless that is empty."""
+    """Shrink the box to its mask, unless that is empty."""
     assert one.mask
     left, top, mask = one.mask
     columns, rows = (np.flatnonzero(mask.any(axis=axis)) for axis in (0, 1))
@@ -146,19 +151,18 @@ def _ranked(
     labels: NDArray[np.intp],
     suppresses: bool,
 ) -> Iterator[_Object]:
-    """By falling final score. Scores only fall, so a mask is computed only once it could lead.
+    """Yield the objects by falling final score, computing each mask only once it could lead.
 
     If it `suppresses`, a repeated mask is dropped. A piece of a more confident mask, or one that
     holds it, is scored down: where one crack ends and the next begins is a matter of opinion.
     """
-    kept, waiting = (
-        defaultdict[int, list[Component]](list),
-        list[tuple[float, int, bool, _Object]](),
-    )
+    kept: dict[int, list[Component]] = defaultdict(list)
+    waiting: list[tuple[float, int, bool, _Object]] = []
     coming = next(objects, None)
     while coming or waiting:
         if coming and (not waiting or coming.score > -waiting[0][0]):
-            one, coming = with_mask(coming), next(objects, None)
+            one = with_mask(coming)
+            coming = next(objects, None)
             heapq.heappush(waiting, (-one.score, one.row, False, one))
             continue
         *_, is_decayed, one = heapq.heappop(waiting)
@@ -177,13 +181,11 @@ def _ranked(
 
 
 def _overlaps(mask: Component, others: Sequence[Component]) -> tuple[float, float]:
-    """The highest IoU with any other, and the largest share of the smaller one that is covered."""
+    """Return the highest IoU with another mask, and the most that is covered of the smaller."""
     iou = covered = 0.0
     for other in others:
         if shared := mask.overlap(other):
             areas = np.count_nonzero(mask.mask), np.count_nonzero(other.mask)
-            iou, covered = (
-                max(iou, shared / (sum(areas) - shared)),
-                max(covered, shared / min(areas)),
-            )
+            iou = max(iou, shared / (sum(areas) - shared))
+            covered = max(covered, shared / min(areas))
     return iou, covered

@@ -5,7 +5,7 @@ import os
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain, groupby, islice
 from typing import Any
 
@@ -38,7 +38,8 @@ _KEPT_PROMPTS = 64
 _NEAR_MISS = 0.5  # A part's score looks at candidates from this share of their threshold up.
 _UNLIKE = 2  # A side this many times longer or shorter than any in training.
 # For a model that records no sizes: these are past what stretching to a square can take.
-_MAX_ASPECT, _MAX_SHRINK = 4, 16
+_MAX_ASPECT = 4
+_MAX_SHRINK = 16
 
 Request = tuple[Opener, PromptBatch]  # How to open an image, and what to ask of it.
 
@@ -73,6 +74,7 @@ class DetectorModel(ImageModel):
         super().__init__(folder, backends, DetectorVerdict.threshold)
         self.description = self._parse(DetectorDescription.parse)
         self._limit, self._trained_sizes = self._parse(_read_limits)
+        # Not `lru_cache`, whose cycle would keep a model that is dropped on the GPU.
         self._encoded: dict[object, PromptBatch] = {}
 
     @property
@@ -110,8 +112,7 @@ class DetectorModel(ImageModel):
             yield found
 
     def forward(self, image: Image.Image, backend: Backend) -> DetectorPrediction:
-        floors = tuple(_NEAR_MISS * value for value in self.description.thresholds.values())
-        tiles = self._cut(image, self.encode_prompts(None, floors, NO_LIMIT))
+        tiles = self._cut(image, self._near_miss_prompts)
         batches = (self._run_batch(backend, one) for one in self._batches(tiles, backend))
         (candidates,) = _join_tiles(chain.from_iterable(batches))
         candidates = require_read(candidates)
@@ -122,9 +123,11 @@ class DetectorModel(ImageModel):
     ) -> PromptBatch:
         """Return the prompts as the graph takes them. Equal ones are encoded once."""
         key = (prompts, min_confidence, limit)
-        encoded = self._encoded.get(key) or self._prepare(choose_classes(self.description, *key))
+        if encoded := self._encoded.get(key):
+            return encoded
         if len(self._encoded) >= _KEPT_PROMPTS:
             self._encoded.clear()
+        encoded = self._prepare(choose_classes(self.description, *key))
         return self._encoded.setdefault(key, encoded)
 
     def detect(
@@ -153,6 +156,11 @@ class DetectorModel(ImageModel):
         self, backend: Backend, images: NDArray[np.uint8], tiles: Sequence[TileInput]
     ) -> list[Detections]:
         """Return each tile's detections. They share their prompts. Further images are padding."""
+
+    @cached_property
+    def _near_miss_prompts(self) -> PromptBatch:
+        floors = tuple(_NEAR_MISS * value for value in self.description.thresholds.values())
+        return self.encode_prompts(None, floors, NO_LIMIT)
 
     def _request(self, asked: ImagePrompt) -> Request:
         usual_limit = NO_LIMIT if asked.min_confidence is None else self._limit

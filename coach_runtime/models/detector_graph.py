@@ -43,7 +43,7 @@ class DetectorDescription:
     tiling: Tiling | None = None
 
     def inputs(self, image: Image.Image) -> Iterator[tuple[Tile, NDArray[np.uint8]]]:
-        """Each tile, with the pixels that the graph takes."""
+        """Yield each tile, with the pixels that the graph takes."""
         tiles = tiles_of(image.size, self.tiling)
         for tile in tiles:
             yield tile, self.preprocessing.apply(image.crop(tile) if len(tiles) > 1 else image)
@@ -67,13 +67,8 @@ class DetectorDescription:
         )
 
 
-def _is_sound(class_: ModelClass) -> bool:
-    texts = (class_.name, class_.prompt)
-    return isinstance(class_.id, Id) and all(isinstance(t, str) and t.strip() for t in texts)
-
-
 def prompt_chunks(count: int, has_masks: bool) -> list[slice]:
-    """The prompts of each call. With masks, memory grows with every prompt."""
+    """Split the prompts among calls. With masks, memory grows with every prompt."""
     size = _PROMPTS_WITH_MASKS if has_masks else count
     return [slice(start, start + size) for start in range(0, count, size)]
 
@@ -106,3 +101,8 @@ def as_detections(
         image_size_wh=image_size_wh,
         mask_rles=rles,
     )
+
+
+def _is_sound(class_: ModelClass) -> bool:
+    texts = (class_.name, class_.prompt)
+    return isinstance(class_.id, Id) and all(isinstance(t, str) and t.strip() for t in texts)

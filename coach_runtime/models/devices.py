@@ -25,8 +25,49 @@ class Device:
     fell_back: bool = False  # There may be a GPU, so the user must hear that it is not used.
 
 
+def choose_device(choice: str, gpus: str | None = "all") -> Device:
+    if choice not in ("auto", "cuda", "cpu"):
+        raise SettingsError(f"Unknown device {choice!r}. Choose from: auto, cpu, cuda.")
+    if choice == "cpu" or gpus is None:
+        return Device("cpu", "device is cpu" if gpus else "gpus is None")
+    cards = find_gpus()
+    if not cards:  # Tell a broken driver from having none.
+        try:
+            with suppress(OSError):
+                nvidia_smi("-L")
+        except SetupError as error:
+            if choice == "cuda":
+                raise
+            return Device("cpu", f"device is auto, and {error}", fell_back=True)
+    visible = _visible_gpus(cards)
+    if not visible:
+        lack = f"{VISIBLE} hides every GPU" if cards else "no NVIDIA GPU was found"
+        if choice == "auto":
+            return Device("cpu", f"device is auto, and {lack}")
+        fix = "Unset it" if cards else "Install the driver and run `coach doctor`"
+        raise SetupError(f"device is cuda, but {lack}. {fix}, or set device to auto or cpu.")
+    chosen = visible if gpus == "all" else [_index(name, cards) for name in gpus.split(",")]
+    if not set(chosen) <= set(visible):
+        raise SettingsError(
+            f"gpus is {gpus}, but `nvidia-smi -L` and {VISIBLE} offer only {','.join(visible)}. "
+            "Choose from those."
+        )
+    reason = f"device is {choice}, and an NVIDIA GPU was found"
+    return Device("cuda", reason, tuple(dict.fromkeys(chosen)), visible.index(chosen[0]))
+
+
+def find_gpus() -> list[str]:
+    """Return a line for each GPU, in the order of their indices."""
+    try:
+        return [line for line in nvidia_smi("-L") if line.startswith("GPU ")]
+    except SetupError:
+        return []
+    except OSError:  # A container can be given a GPU without the driver's tools.
+        return [str(path) for path in sorted(Path("/dev").glob("nvidia[0-9]*"))]
+
+
 def nvidia_smi(*arguments: str) -> list[str]:
-    """Its lines. Raises FileNotFoundError if it is not installed."""
+    """Run it and return its lines. Raise FileNotFoundError if it is not installed."""
     try:
         done = subprocess.run(
             ["nvidia-smi", *arguments], capture_output=True, text=True, timeout=30, check=False
@@ -45,62 +86,23 @@ def nvidia_smi(*arguments: str) -> list[str]:
     )
 
 
-def find_gpus() -> list[str]:
-    """A line for each, in the order of their indices."""
-    try:
-        return [line for line in nvidia_smi("-L") if line.startswith("GPU ")]
-    except SetupError:
-        return []
-    except OSError:  # A container can be given a GPU without the driver's tools.
-        return [str(path) for path in sorted(Path("/dev").glob("nvidia[0-9]*"))]
+def usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
-def visible_gpus(cards: list[str]) -> list[str]:
-    """In CUDA's order. As CUDA does, this stops at the first name that is no card's."""
+def _visible_gpus(cards: list[str]) -> list[str]:
+    """Return their indices in CUDA's order. As CUDA does, stop at a name that is no card's."""
     if VISIBLE not in os.environ:
         return [str(index) for index in range(len(cards))]
     return list(takewhile(bool, (_index(name, cards) for name in os.environ[VISIBLE].split(","))))
 
 
 def _index(name: str, cards: list[str]) -> str:
-    """From an index or the start of a UUID. A MIG slice has no index, and keeps its name."""
+    """Return the index of a card named by index or UUID. A MIG slice keeps its name."""
     name = name.strip()
     for index, card in enumerate(cards):
         if name == str(index) or (name.startswith("GPU-") and name in card):
             return str(index)
     return name if cards and name.startswith("MIG-") else ""
-
-
-def choose_device(choice: str, gpus: str | None = "all") -> Device:
-    if choice not in ("auto", "cuda", "cpu"):
-        raise SettingsError(f"Unknown device {choice!r}. Choose from: auto, cpu, cuda.")
-    if choice == "cpu" or gpus is None:
-        return Device("cpu", "device is cpu" if gpus else "gpus is None")
-    if not (cards := find_gpus()):
-        try:
-            with suppress(OSError):
-                nvidia_smi("-L")
-        except SetupError as error:
-            if choice == "cuda":
-                raise
-            return Device("cpu", f"device is auto, and {error}", fell_back=True)
-    if not (visible := visible_gpus(cards)):
-        lack = f"{VISIBLE} hides every GPU" if cards else "no NVIDIA GPU was found"
-        if choice == "auto":
-            return Device("cpu", f"device is auto, and {lack}")
-        fix = "Unset it" if cards else "Install the driver and run `coach doctor`"
-        raise SetupError(f"device is cuda, but {lack}. {fix}, or set device to auto or cpu.")
-    chosen = visible if gpus == "all" else [_index(name, cards) for name in gpus.split(",")]
-    if not set(chosen) <= set(visible):
-        raise SettingsError(
-            f"gpus is {gpus}, but `nvidia-smi -L` and {VISIBLE} offer only {','.join(visible)}. "
-            "Choose from those."
-        )
-    reason = f"device is {choice}, and an NVIDIA GPU was found"
-    return Device("cuda", reason, tuple(dict.fromkeys(chosen)), visible.index(chosen[0]))
-
-
-def usable_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1

@@ -30,7 +30,8 @@ class ModelFolder:
         absent = {name for name in optional if not (path / name).exists()}
         require_whole(path, {n: h for n, h in manifest.runtime_hashes.items() if n not in absent})
         folder = cls(path, manifest)
-        if not (change := folder.edit()):
+        change = folder.edit()
+        if not change:
             return folder
         if not allow_edited:
             raise ModelError(
@@ -41,7 +42,7 @@ class ModelFolder:
         return cls(path, manifest, is_edited=True)
 
     def record(self) -> dict[str, Any]:
-        """A version's `version.json`. Empty for a run, or if it is damaged or edited."""
+        """Return a version's `version.json`: empty for a run, or if it is damaged or edited."""
         if self.is_edited:
             return {}
         try:
@@ -54,7 +55,8 @@ class ModelFolder:
         """Say what has changed since coach wrote the folder, if anything."""
         if self.manifest.was_edited:
             return f"{self.path / files.MANIFEST} has changed since coach wrote it."
-        if not (path := self.path / files.VERSION).exists():
+        path = self.path / files.VERSION
+        if not path.exists():
             is_version = self.path.parent.name == "versions" and self.path.name.isdecimal()
             return f"{path} is missing." if is_version else None
         try:
@@ -79,13 +81,14 @@ class ModelFolder:
         return [p for p, name in graphs if name in self.manifest.hashes and self._has(name)]
 
     def chosen_precision(self, provider: str) -> str:
-        """What was scored and chosen on this provider, and fp32 on any other."""
+        """Return the precision that was chosen for this provider, or else fp32."""
 
         def read(fields: dict[str, Any]) -> tuple[str, str]:
             chosen = fields.get("precisions", {}).get(provider, {"chosen": "fp32"})["chosen"]
             return chosen, files.GRAPHS[chosen]
 
-        (chosen, name), held = self.manifest.parse(self.path, read), self.precisions
+        chosen, name = self.manifest.parse(self.path, read)
+        held = self.precisions
         if not held:
             raise ModelError(f"{self.path / files.MANIFEST} lists no graph. Export it again.")
         if chosen not in held and name in self.manifest.hashes:

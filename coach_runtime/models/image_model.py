@@ -104,10 +104,13 @@ class ImageModel(Model):
         """Yield each image's prediction or its error, in order, working on several at once."""
         backend = self.backend(self.batch_calls)
 
-        def predict(image: Image.Image | InputError) -> Prediction | InputError:
+        def predict(opener: Opener) -> Prediction | InputError:
+            image = _try_to_open(opener)
             return image if isinstance(image, InputError) else self._predict(image, backend)
 
-        return prefetched(predict, prefetched(_try_to_open, openers, 2), 4, backend.calls)
+        # On a GPU, a second thread decodes and measures while the first runs the graph.
+        threads = max(backend.calls, 2) if self.is_light else 1
+        return prefetched(predict, openers, 4, threads)
 
     def inspect(self, part: Part | ImageSource) -> Verdict:
         """Return the verdict on an image, or a part's worst view. A bad frame is `error`."""

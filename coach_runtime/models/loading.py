@@ -30,7 +30,7 @@ def load_model(
     precision: str = "auto",
     allow_edited: bool = False,
 ) -> Any:
-    """The model in a run, a version or an exported folder, once its files have been checked."""
+    """Check the files of a run, a version or an exported folder, and return its model."""
     opened = ModelFolder.open(folder, allow_edited)
     name = opened.manifest.recipe
     try:
@@ -45,8 +45,9 @@ def plugins() -> dict[str, metadata.EntryPoint]:
 
 
 def load_plugin(name: str) -> Any:
-    """The recipe that another package registers under that name."""
-    if name not in (entries := plugins()):
+    """Return the recipe that another package registers under that name."""
+    entries = plugins()
+    if name not in entries:
         raise SettingsError(unknown_name("model", name, ["auto", *BUILT_IN, *entries]))
     try:
         return entries[name].load()

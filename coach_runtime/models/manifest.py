@@ -12,7 +12,8 @@ from coach_runtime.storage import json_sha256, read_versioned, write_json
 # Version 1 had neither tiling nor precisions, 2 no rules, frame limits or bit depth, and 3 no
 # frame ranges, goals or checksum.
 FORMAT_VERSION = 4
-_CHECKSUM, _FIRST_WITH_CHECKSUM = "checksum", 4
+_CHECKSUM = "checksum"
+_FIRST_WITH_CHECKSUM = 4
 # A field. Without it a subgraph may hold weights, which ONNX Runtime refuses to read by a link.
 MAY_BE_LINKED = "may_be_linked"
 _COMMON = {"recipe": str, "hashes": dict, "parity": dict, "lineage": dict}
@@ -30,7 +31,8 @@ class Manifest:
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        if not (path := folder / files.MANIFEST).is_file():
+        path = folder / files.MANIFEST
+        if not path.is_file():
             is_run = (folder / files.JOB).exists()
             state = "its training or export did not finish" if is_run else "it is not a model"
             raise ModelError(
@@ -43,9 +45,8 @@ class Manifest:
         if not fields["hashes"] or not all(map(_is_inside, fields["hashes"])):
             raise DamagedFile(path, "hashes must name the model's own files")
         manifest = cls.of(fields)
-        has_checksum = (
-            _CHECKSUM in fields or fields.get("format_version", 1) >= _FIRST_WITH_CHECKSUM
-        )
+        version = fields.get("format_version", 1)
+        has_checksum = _CHECKSUM in fields or version >= _FIRST_WITH_CHECKSUM
         was_edited = has_checksum and fields.get(_CHECKSUM) != manifest.identity
         return replace(manifest, was_edited=was_edited)
 
@@ -76,7 +77,7 @@ class Manifest:
         return replace(self, fields=self.fields | fields)
 
     def parse(self, folder: Path, parser: Callable[[dict[str, Any]], T]) -> T:
-        """The fields in a typed form. Whatever `parser` trips over is the file's damage."""
+        """Return the fields in a typed form. Raise DamagedFile if `parser` fails on them."""
         try:
             return parser(self.fields)
         except (LookupError, TypeError, ValueError, AttributeError) as error:
@@ -85,7 +86,7 @@ class Manifest:
 
     @property
     def runtime_hashes(self) -> dict[str, str]:
-        """Of the files that the model runs from."""
+        """The hashes of the files that the model runs from."""
         return {name: sha256 for name, sha256 in self.hashes.items() if name != files.BASE_LICENCE}
 
     @property
@@ -100,5 +101,5 @@ class Manifest:
 
 
 def _is_inside(name: str) -> bool:
-    path = PurePath(name)
-    return name.isprintable() and not path.is_absolute() and ".." not in path.parts
+    path = PurePath(name)  # On Windows, `/x` and `C:x` lie outside without being absolute.
+    return name.isprintable() and not path.anchor and ".." not in path.parts

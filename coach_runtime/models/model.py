@@ -2,6 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import cached_property
 from typing import Any, Self, TypeVar
 
 from numpy.typing import NDArray
@@ -42,7 +44,7 @@ class Model(ABC):
 
     def with_manifest(self, manifest: Manifest) -> Self:
         """Return this model with other thresholds or rules, on the graph that is loaded."""
-        return type(self)(ModelFolder(self.folder.path, manifest), self._backends)
+        return type(self)(replace(self.folder, manifest=manifest), self._backends)
 
     @abstractmethod
     def infer(self, request: Any, /) -> Any:
@@ -56,7 +58,7 @@ class Model(ABC):
         """Return the graph, loaded for that many calls at once. By default, whichever is loaded."""
         return self._backends.get(calls, self.batch_calls)
 
-    @property
+    @cached_property
     def batch_calls(self) -> int:
         """How many calls at once get through many inputs fastest."""
         # Calls side by side waste less than threads that wait for each other at every operator.

@@ -45,11 +45,9 @@ class InspectorDescription:
 
     @classmethod
     def parse(cls, fields: dict[str, Any]) -> Self:
-        classes, good, threshold = (
-            fields["classes"],
-            fields["good_classes"],
-            fields["thresholds"]["nok"],
-        )
+        classes = fields["classes"]
+        good = fields["good_classes"]
+        threshold = fields["thresholds"]["nok"]
         require_number("the threshold", threshold, 0.0, 1.0)
         if not (all(isinstance(name, str) for name in classes) and set(good) <= set(classes)):
             raise ValueError("classes must be names, with good_classes among them")

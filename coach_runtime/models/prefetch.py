@@ -14,7 +14,7 @@ Out = TypeVar("Out")
 def prefetched(
     work: Callable[[In], Out], items: Iterable[In], ahead: int, threads: int | None = None
 ) -> Iterator[Out]:
-    """Like `map`, but never more than `ahead` items in front, so memory stays flat."""
+    """Map `work` over the items in threads, at most `ahead` in front, so memory stays flat."""
     pending: deque[Future[Out]] = deque()
     with ThreadPoolExecutor(threads or min(usable_cores(), ahead)) as pool:
         for item in items:

@@ -13,8 +13,12 @@ from numpy.typing import NDArray
 from coach_runtime.errors import InputError
 from coach_runtime.images.decoding import ImageSource
 from coach_runtime.images.tiling import MIN_FRACTION
-from coach_runtime.models import detector_graph
-from coach_runtime.models.detector_graph import NO_LIMIT, DetectorDescription, ModelClass
+from coach_runtime.models.detector_graph import (
+    DEFAULT_THRESHOLD,
+    NO_LIMIT,
+    DetectorDescription,
+    ModelClass,
+)
 
 MinConfidence = float | tuple[float, ...] | None  # One for all, one for each, or the stored ones.
 
@@ -35,7 +39,8 @@ class ImagePrompt:
     max_detections: int | None = None
 
     def __post_init__(self) -> None:
-        confidence, limit = self.min_confidence, self.max_detections
+        confidence = self.min_confidence
+        limit = self.max_detections
         if confidence is not None and not (_is_a(Real, confidence) and 0 <= confidence <= 1):
             raise InputError(f"min_confidence is {confidence!r}. Give a number from 0 to 1.")
         if limit is not None and not (_is_a(Integral, limit) and limit >= 1):
@@ -44,16 +49,6 @@ class ImagePrompt:
         is_text = texts and all(isinstance(text, str) and text.strip() for text in texts)
         if self.prompt is not None and not is_text:
             raise InputError(f"The prompt {self.prompt!r} is empty or not text. Name what to find.")
-
-
-def _is_a(kind: type, number: object) -> bool:
-    return isinstance(number, kind) and not isinstance(number, bool)
-
-
-def prompt_texts(prompt: str | Sequence[str] | None) -> tuple[str, ...] | None:
-    if prompt is None:
-        return None
-    return (prompt,) if isinstance(prompt, str) else tuple(prompt)
 
 
 @dataclass(eq=False)
@@ -91,8 +86,7 @@ def choose_classes(
 ) -> PromptBatch:
     classes = description.classes if prompts is None else _classes_for(description.classes, prompts)
     if min_confidence is None:
-        stored = description.thresholds
-        thresholds = [stored.get(c.name, detector_graph.DEFAULT_THRESHOLD) for c in classes]
+        thresholds = [description.thresholds.get(c.name, DEFAULT_THRESHOLD) for c in classes]
     else:
         thresholds = np.broadcast_to(min_confidence, len(classes)).tolist()
     floors = [MIN_FRACTION * t for t in thresholds] if description.tiling else thresholds
@@ -102,8 +96,14 @@ def choose_classes(
     return PromptBatch(classes, thresholds, limit, floors, tile_limit, [])
 
 
+def prompt_texts(prompt: str | Sequence[str] | None) -> tuple[str, ...] | None:
+    if prompt is None:
+        return None
+    return (prompt,) if isinstance(prompt, str) else tuple(prompt)
+
+
 def _classes_for(trained: list[ModelClass], prompts: Sequence[str]) -> list[ModelClass]:
-    """A class's name or prompt means that class. Other text gets an id that no class has."""
+    """Return the class that each prompt names. Other text gets an id that no class has."""
     known = {c.prompt.casefold(): c for c in trained} | {c.name.casefold(): c for c in trained}
     known |= {c.name: c for c in trained}
     new_ids = count(1 + max((int(c.id) for c in trained if str(c.id).isdecimal()), default=0))
@@ -114,3 +114,7 @@ def _classes_for(trained: list[ModelClass], prompts: Sequence[str]) -> list[Mode
         for text in dict.fromkeys(prompts)
     ]
     return list({c.id: c for c in chosen}.values())
+
+
+def _is_a(kind: type, number: object) -> bool:
+    return isinstance(number, kind) and not isinstance(number, bool)

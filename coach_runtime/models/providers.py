@@ -19,6 +19,7 @@ from coach_runtime.storage import json_sha256
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 CPU, CUDA, TENSORRT = (f"{name}ExecutionProvider" for name in ("CPU", "CUDA", "Tensorrt"))
+_TENSORRT_LIBRARY = "nvinfer_10.dll" if os.name == "nt" else "libnvinfer.so.10"
 _CUDA_OPTIONS = {
     "use_tf32": "0",  # TF32 moves scores in the third decimal, away from what was checked.
     "cudnn_conv_algo_search": "HEURISTIC",
@@ -30,20 +31,8 @@ _PROBE = bytes.fromhex(
 )
 
 
-def package_clash() -> str | None:
-    """The two packages write to one folder, and the later one wins."""
-    try:
-        metadata.version("onnxruntime"), metadata.version("onnxruntime-gpu")
-    except metadata.PackageNotFoundError:
-        return None
-    return (
-        "onnxruntime and onnxruntime-gpu are both installed, which can hide CUDA. Uninstall both, "
-        "then install onnxruntime-gpu alone."
-    )
-
-
 def open_graph(path: Path | bytes, providers: list[Any], calls: int = 1) -> Any:
-    """`calls` is how many will run at once. Each brings a thread of its own."""
+    """Open a session for so many `calls` at once, each of which brings a thread of its own."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -56,7 +45,7 @@ def open_graph(path: Path | bytes, providers: list[Any], calls: int = 1) -> Any:
 
 
 def open_on_gpu(path: Path, ordinal: int, tensorrt: dict[str, str] | None = None) -> Any:
-    """On CUDA, or with TensorRT's options on that."""
+    """Open a session on CUDA, or on TensorRT if its options are given."""
     cuda = [(CUDA, {**_CUDA_OPTIONS, "device_id": str(ordinal)}), CPU]
     providers = [(TENSORRT, tensorrt), *cuda] if tensorrt else cuda
     os.environ.update(PCI_ORDER)
@@ -78,20 +67,11 @@ def open_on_gpu(path: Path, ordinal: int, tensorrt: dict[str, str] | None = None
     return session
 
 
-def _fix(error: str, wants_tensorrt: bool) -> str:
-    if any(metadata.distributions(name="onnxruntime")):
-        return "This is its CPU build: uninstall it, and install 'onnxruntime-gpu[cuda,cudnn]'."
-    if "no kernel image" in error:
-        return "This build has no code for this card: see docs/gpus.md, or set device to cpu."
-    if wants_tensorrt:
-        return "Install TensorRT 10 where the system's loader finds it, or use device cuda."
-    return "Install coach's `cuda` extra and a driver for CUDA 13; see `coach doctor`."
-
-
 def tensorrt_options(hashes: dict[str, str], ordinal: int = 0) -> dict[str, str]:
-    """An engine fits one model, GPU and version of each library, and TensorRT checks none."""
+    """Return the provider's options, with a cache folder for this model, GPU and libraries."""
     import onnxruntime
 
+    # An engine fits only one of each, and TensorRT checks none.
     cards = [line.partition(" (UUID")[0] for line in find_gpus()]
     card = [cards, os.environ.get(VISIBLE), ordinal]
     key = json_sha256([hashes, card, onnxruntime.__version__, _tensorrt_build()])
@@ -105,8 +85,31 @@ def tensorrt_options(hashes: dict[str, str], ordinal: int = 0) -> dict[str, str]
     }
 
 
+def package_clash() -> str | None:
+    """Return the fix if both of ONNX Runtime's packages are installed, in one folder."""
+    try:
+        metadata.version("onnxruntime")
+        metadata.version("onnxruntime-gpu")
+    except metadata.PackageNotFoundError:
+        return None
+    return (
+        "onnxruntime and onnxruntime-gpu are both installed, which can hide CUDA. Uninstall both, "
+        "then install onnxruntime-gpu alone."
+    )
+
+
+def _fix(error: str, wants_tensorrt: bool) -> str:
+    if any(metadata.distributions(name="onnxruntime")):
+        return "This is its CPU build: uninstall it, and install 'onnxruntime-gpu[cuda,cudnn]'."
+    if "no kernel image" in error:
+        return "This build has no code for this card: see docs/gpus.md, or set device to cpu."
+    if wants_tensorrt:
+        return "Install TensorRT 10 where the system's loader finds it, or use device cuda."
+    return "Install coach's `cuda` extra and a driver for CUDA 13; see `coach doctor`."
+
+
 def _tensorrt_build() -> int | None:
     try:
-        return int(ctypes.CDLL("libnvinfer.so.10").getInferLibVersion())
+        return int(ctypes.CDLL(_TENSORRT_LIBRARY).getInferLibVersion())
     except (OSError, AttributeError):
         return None  # Then the provider fails to load too, and says how to fix that.

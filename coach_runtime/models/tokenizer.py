@@ -24,7 +24,7 @@ def read_tokenizer(path: Path) -> "Tokenizer":
 def tokenize(
     tokenizer: "Tokenizer", prompts: Sequence[str]
 ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """Returns ids and their attention mask, both (prompts, the tokenizer's padded length).
+    """Return ids and their attention mask, both (prompts, the tokenizer's padded length).
 
     A long prompt is refused rather than cut, since a cut one asks for something else.
     """

@@ -23,7 +23,7 @@ class RecursiveModel(Model):
         self._description = self._parse(TrmDescription.parse)
 
     def infer(self, input_ids: Sequence[int], *, recursions: int | None = None) -> list[int]:
-        """The answer's ids: when the model halts, or after exactly `recursions`."""
+        """Return the answer's ids, when the model halts or after exactly `recursions`."""
         return self.infer_batch([input_ids], recursions=recursions)[0]
 
     def infer_batch(
@@ -37,19 +37,21 @@ class RecursiveModel(Model):
         self, inputs: Iterable[Sequence[int]], recursions: int | None = None
     ) -> Iterator[list[int]]:
         for ids in self._batches(inputs):
-            found, rows = np.empty_like(ids), np.arange(len(ids))
+            found = np.empty_like(ids)
+            rows = np.arange(len(ids))
             answer = latent = None
             for _ in range(recursions or self._description.recursions):
                 logits, halt, answer, latent = self._recurse(ids[rows], answer, latent)
                 found[rows] = logits.argmax(axis=2)
                 if recursions is None:
-                    if not (going_on := halt <= trm_graph.HALT_ABOVE).any():
+                    going_on = halt <= trm_graph.HALT_ABOVE
+                    if not going_on.any():
                         break
                     rows, answer, latent = rows[going_on], answer[going_on], latent[going_on]
             yield from map(self._description.shape.unpad, found.tolist())
 
     def first_confidences(self, inputs: Iterable[Sequence[int]]) -> NDArray[Any]:
-        """As TrmReference has them."""
+        """Return each token's confidence and the halting score, after one recursion."""
         rows = []
         for ids in self._batches(inputs):
             logits, halt, *_ = self._recurse(ids, None, None)
@@ -66,7 +68,8 @@ class RecursiveModel(Model):
         return [outputs[name] for name in trm_graph.OUTPUTS]
 
     def _batches(self, inputs: Iterable[Sequence[int]]) -> Iterator[NDArray[np.int64]]:
-        shape, checked = self._description.shape, map(self._check, inputs)
+        shape = self._description.shape
+        checked = map(self._check, inputs)
         while rows := list(islice(checked, max(_TOKENS_IN_A_BATCH // shape.length, 1))):
             yield shape.pad(rows)
 

@@ -29,7 +29,7 @@ class TokenShape:
         return padded
 
     def unpad(self, ids: Sequence[int]) -> list[int]:
-        """An answer ends at its first pad."""
+        """Return the ids before the first pad."""
         ended = [*ids, self.vocabulary_size]
         return ended[: ended.index(self.vocabulary_size)]
 

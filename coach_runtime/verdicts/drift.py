@@ -15,7 +15,8 @@ import numpy as np
 from coach_runtime.verdicts.frames import Floats
 from coach_runtime.verdicts.profile import Measured, Profile, Table, as_table
 
-MIN_IMAGES, _MIN_KNOWN = 20, 8
+MIN_IMAGES = 20
+_MIN_KNOWN = 8
 _SURE_SHIFT, _SURE_COUNT = 3.5, 2.75  # In standard errors.
 # For each measure: the least change of its logarithm that counts, and what less and more mean.
 _SHIFTS = {
@@ -25,7 +26,8 @@ _SHIFTS = {
 }
 _BETWEEN_BATCHES = 2  # A change must also be this many times the gap between train and valid.
 _MAX_WIDENING = 3  # But a wide gap must not hide every change.
-_NOVEL_RATE, _MIN_SHARE = 0.025, 0.1
+_NOVEL_RATE = 0.025
+_MIN_SHARE = 0.1
 _SIZE_MARGIN = 1.1
 _DOUBTFUL = 0.1  # A score this near to the threshold, as a share of the way to 0 or 1.
 _TRIMMED = 5  # Percent at each end, so that a few bad frames move no mean.
@@ -71,13 +73,14 @@ class Drift:
 def compare(
     profile: Profile, measured: Sequence[Measured], scoring: str, threshold: float
 ) -> Drift:
-    """`scoring` is the key of the model that scored them, and `threshold` its verdict's."""
-    count, novelty = len(measured), profile.novelty(measured)
+    """Return how the images differ. `scoring` and `threshold` are the scoring model's."""
+    count = len(measured)
+    known = len(profile)
+    novelty = profile.novelty(measured)
     if count < MIN_IMAGES:
-        return Drift(
-            count, [], novelty, f"{count} image(s) are too few to tell. It takes {MIN_IMAGES}."
-        )
-    if (known := len(profile)) < _MIN_KNOWN:
+        reason = f"{count} image(s) are too few to tell. It takes {MIN_IMAGES}."
+        return Drift(count, [], novelty, reason)
+    if known < _MIN_KNOWN:
         return Drift(count, [], novelty, f"The model knows {known} image(s), too few to tell.")
     table = as_table(measured)
     signals = [*_shifts(profile, table), _sizes(profile, table)]
@@ -89,8 +92,17 @@ def compare(
     return Drift(count, sorted(signals, key=lambda signal: -signal.score), novelty)
 
 
+def doubt(scores: Floats, threshold: float) -> Floats:
+    """Return 1 for a score at the threshold, and 0 at either end."""
+    room = np.where(scores < threshold, threshold, 1 - threshold).clip(min=1e-6)
+    return np.asarray(1 - abs(scores - threshold) / room, np.float32)
+
+
 def _shifts(profile: Profile, table: Table) -> Iterator[Change]:
-    """Train may be augmented, and valid be one batch. So images must differ from each, one way."""
+    """Yield each measure's shift, which counts only if it is one way from both train and valid.
+
+    Train may be augmented, and valid be one batch.
+    """
     for name, (least, less, more) in _SHIFTS.items():
         splits = profile.train(name), profile.held_out(name)
         groups = [one for one in splits if len(one) >= _MIN_KNOWN] or [profile.table[name]]
@@ -100,11 +112,11 @@ def _shifts(profile: Profile, table: Table) -> Iterator[Change]:
         gap = min(gaps, key=abs) if min(gaps) * max(gaps) > 0 else 0.0
         least = min(max(least, _BETWEEN_BATCHES * (max(gaps) - min(gaps))), _MAX_WIDENING * least)
         mean, error = _mean_and_error(np.concatenate(groups))
-        sureness = abs(ours - mean) / math.hypot(ours_error, error, 1e-6)
-        kind, percent = less if gap < 0 else more, abs(math.expm1(ours - mean))
-        way = "lower" if gap < 0 else "higher"
+        z_score = abs(ours - mean) / math.hypot(ours_error, error, 1e-6)
+        kind, way = (less, "lower") if gap < 0 else (more, "higher")
+        percent = abs(math.expm1(ours - mean))
         message = f"The images are {kind}: their {name} is {percent:.0%} {way}."
-        yield Change(kind, min(abs(gap) / least, sureness / _SURE_SHIFT), message)
+        yield Change(kind, min(abs(gap) / least, z_score / _SURE_SHIFT), message)
 
 
 def _mean_and_error(values: Floats) -> tuple[float, float]:
@@ -123,7 +135,7 @@ def _sizes(profile: Profile, table: Table) -> Change:
 
 
 def _scores(known: Floats, scores: Floats, threshold: float) -> Iterator[Change]:
-    """Fewer rejects are no alarm: a line makes far more good parts than a dataset holds."""
+    """Yield any rise in rejects or in doubt. A fall is no alarm: a line makes more good parts."""
     known, scores = known[~np.isnan(known)], scores[~np.isnan(scores)]
     if len(known) < _MIN_KNOWN:
         return
@@ -135,14 +147,8 @@ def _scores(known: Floats, scores: Floats, threshold: float) -> Iterator[Change]
     yield _excess("less confident", now, int(before.sum()), len(known), sentence)
 
 
-def doubt(scores: Floats, threshold: float) -> Floats:
-    """1 at the threshold, and 0 at either end."""
-    room = np.where(scores < threshold, threshold, 1 - threshold).clip(min=1e-6)
-    return np.asarray(1 - abs(scores - threshold) / room, np.float32)
-
-
 def _excess(kind: str, flags: Any, before: float, of: int, sentence: str) -> Change:
-    """Whether more are flagged than `before` in `of` lead one to expect (a beta-binomial tail)."""
+    """Score how many more are flagged than `before` in `of` predicts, by a beta-binomial tail."""
     count, total = int(flags.sum()), len(flags)
     a, b = before + 0.5, of - before + 0.5
 
@@ -154,7 +160,7 @@ def _excess(kind: str, flags: Any, before: float, of: int, sentence: str) -> Cha
         / (total + 1)
         for k in range(count, total + 1)
     )
-    sureness = -NormalDist().inv_cdf(min(max(chance, 1e-300), 0.5))
+    z_score = -NormalDist().inv_cdf(min(max(chance, 1e-300), 0.5))
     size = max(count / max(total, 1) - before / of, 0) / _MIN_SHARE
-    score = abs(min(size, sureness / _SURE_COUNT))
+    score = abs(min(size, z_score / _SURE_COUNT))
     return Change(kind, score, sentence.format(f"{count} of {total} images"))

@@ -1,8 +1,12 @@
-"""Whether a frame is a usable picture of the trained product, judged by the training images."""
+"""Whether a frame is a usable picture of the trained product, judged by the training images.
+
+A frame under the `FrameLimits` shows nothing, and is an `error`. One that fails the stricter
+`FrameChecks` may still show a defect: it can be `nok`, but never `ok`.
+"""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict, astuple, dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -13,72 +17,22 @@ from coach_runtime.errors import require_number
 from coach_runtime.verdicts.frames import Floats, Frame
 from coach_runtime.verdicts.profile import Measured, Profile, distances
 
-# A limit is this share of the training images' low percentile, which one bad image cannot move.
-_SHARES, _LOW = (0.25, 0.3, 0.5, 0.3, 1), 2
-# Where every training image has a large defect, a good part has far less contrast than any.
-_MAX_CONTRAST = 12
-
-
-@dataclass(frozen=True)
-class FrameLimits:
-    """The least that a frame must have. The defaults are for a model that stores none."""
-
-    short_side: float = 8
-    brightness: float = 12  # The 95th percentile of its grey levels.
-    unsaturated: float = 0.02  # A share of its pixels.
-    contrast: float = 3  # From the 5th percentile to the 95th.
-    variation: float = 1  # 0 if all pixels are equal, and otherwise 1.
-
-    @classmethod
-    def of(cls, frames: Iterable[Frame]) -> Self:
-        measured = [astuple(_measure(frame)) for frame in frames]
-        limits = np.percentile(measured, _LOW, axis=0, method="lower") * _SHARES
-        side, brightness, unsaturated, contrast, variation = limits.round(3).tolist()
-        return cls(side, brightness, unsaturated, min(contrast, _MAX_CONTRAST), variation)
-
-    @classmethod
-    def parse(cls, fields: dict[str, Any]) -> Self:
-        limits = cls(**fields.get("frame_limits", {}))
-        for name, value in asdict(limits).items():
-            require_number(f"{name} in frame_limits", value, 0.0, 1e6)
-        return limits
-
-    def as_fields(self) -> dict[str, Any]:
-        return {"frame_limits": asdict(self)}
-
-    def fault(self, measured: Frame) -> str | None:
-        """Why it cannot be judged, if so."""
-        frame = _measure(measured)
-        if frame.short_side < self.short_side:
-            return "The frame is only {} x {} pixels. Check the camera.".format(*measured.size_wh)
-        if frame.brightness < self.brightness:
-            return (
-                f"The frame is black or far too dark: its highlights are at {frame.brightness:g} "
-                f"of 255, and it needs {self.brightness:g}. Check the lamp and the exposure."
-            )
-        if frame.unsaturated < self.unsaturated:
-            return (
-                f"The frame is blown out: {1 - frame.unsaturated:.0%} of it is white. Check the "
-                "lamp and the exposure."
-            )
-        if frame.contrast < self.contrast or frame.variation < self.variation:
-            return "The frame is blank. Check the camera, and that the part is in view."
-        return None
-
-
-def _measure(frame: Frame) -> FrameLimits:
-    names = "highlights", "unsaturated", "grey_levels", "variation"
-    return FrameLimits(min(frame.size_wh), *(frame.measures[name] for name in names))
-
-
 FIELD = "frame_ranges"  # Of the manifest.
 Range = Sequence[float | None]  # The least and the most. None is no limit.
 
+# Each of the FrameLimits is this share of the training images' low percentile.
+_SHARES = (0.25, 0.3, 0.5, 0.3, 1)
+_LOW = 2
+# Where every training image has a large defect, a good part has far less contrast than any.
+_MAX_CONTRAST = 12
+
 _MIN_IMAGES = 8  # Fewer show only the size.
 _TAIL = 1  # Percent at each end, so that one bad training image moves no limit.
-_SIZE_MARGIN, _SIZE_SPREAD = 0.1, 0.15  # As a logarithm, and as a share of the sizes' own range.
+_SIZE_MARGIN = 0.1  # As a logarithm.
+_SIZE_SPREAD = 0.15  # As a share of the sizes' own range.
 _BANDS = ("black_band", "band")
-_BAND_MARGIN, _BAND_GROWTH = 0.03, 1.5
+_BAND_MARGIN = 0.03
+_BAND_GROWTH = 1.5
 _WIDE_BAND = 0.2
 _NEAREST = 3
 _OVER_MEDIAN, _OVER_TAIL = 2.5, 1.2  # A distance's limit, as multiples of the known images'.
@@ -123,13 +77,60 @@ _CHECKS = {
 
 
 @dataclass(frozen=True)
+class FrameLimits:
+    """The least that a frame must have. The defaults are for a model that stores none."""
+
+    short_side: float = 8
+    brightness: float = 12  # The 95th percentile of its grey levels.
+    unsaturated: float = 0.02  # A share of its pixels.
+    contrast: float = 3  # From the 5th percentile to the 95th.
+    variation: float = 1  # 0 if all pixels are equal, and otherwise 1.
+
+    @classmethod
+    def of(cls, frames: Iterable[Frame]) -> Self:
+        measured = [_levels(frame) for frame in frames]
+        limits = np.percentile(measured, _LOW, axis=0, method="lower") * _SHARES
+        side, brightness, unsaturated, contrast, variation = limits.round(3).tolist()
+        return cls(side, brightness, unsaturated, min(contrast, _MAX_CONTRAST), variation)
+
+    @classmethod
+    def parse(cls, fields: dict[str, Any]) -> Self:
+        limits = cls(**fields.get("frame_limits", {}))
+        for name, value in asdict(limits).items():
+            require_number(f"{name} in frame_limits", value, 0.0, 1e6)
+        return limits
+
+    def as_fields(self) -> dict[str, Any]:
+        return {"frame_limits": asdict(self)}
+
+    def fault(self, frame: Frame) -> str | None:
+        """Return why the frame cannot be judged, if so."""
+        side, brightness, unsaturated, contrast, variation = _levels(frame)
+        if side < self.short_side:
+            return "The frame is only {} x {} pixels. Check the camera.".format(*frame.size_wh)
+        if brightness < self.brightness:
+            return (
+                f"The frame is black or far too dark: its highlights are at {brightness:g} "
+                f"of 255, and it needs {self.brightness:g}. Check the lamp and the exposure."
+            )
+        if unsaturated < self.unsaturated:
+            return (
+                f"The frame is blown out: {1 - unsaturated:.0%} of it is white. Check the "
+                "lamp and the exposure."
+            )
+        if contrast < self.contrast or variation < self.variation:
+            return "The frame is blank. Check the camera, and that the part is in view."
+        return None
+
+
+@dataclass(frozen=True)
 class FrameChecks:
     ranges: Mapping[str, Range] = field(default_factory=dict)
     profile: Profile | None = None
 
     @classmethod
     def parse(cls, fields: dict[str, Any], profile: Profile | None, threshold: float) -> Self:
-        """A model from an earlier release gets the ranges that its profile or its sizes give."""
+        """Read the ranges. A model that stores none gets those of its profile or its sizes."""
         if FIELD in fields:
             for name, (least, most) in fields[FIELD].items():
                 for limit in (least or 0, most or 0):
@@ -160,14 +161,14 @@ class FrameChecks:
                 )
         for name, check in _CHECKS.items():
             side = self._side(name, frame.measures[name])
-            if limit := side and getattr(check, side):
-                yield limit[1]
+            if side and getattr(check, side):
+                yield getattr(check, side)[1]
         if self.profile is None:
             if "novelty" in self.ranges:
                 yield _NO_PROFILE
             return
-        known = self.profile.neighbours
         if "novelty" in self.ranges:
+            known = self.profile.neighbours
             point = known.project(frame.embedding[None])
             if self._side("novelty", _nearness(distances(point, known.points))[0]):
                 yield (
@@ -183,7 +184,7 @@ class FrameChecks:
                 )
 
     def _has_unknown_band(self, name: str, frame: Frame) -> bool:
-        """A profile of version 1 has no bands, so there a wide one counts if the frame is novel."""
+        """Tell a wide band on a novel frame, for a profile of version 1, which has no bands."""
         if self.profile is None or name in self.ranges or frame.measures[name] < _WIDE_BAND:
             return False
         return bool(self.profile.novelty([Measured(frame)])[0] > 1)
@@ -196,7 +197,8 @@ class FrameChecks:
         return "over" if most is not None and value > most else None
 
     def _wrong_size(self, width: int, height: int) -> str:
-        (narrow, wide), (low, high) = self.ranges["width"], self.ranges["height"]
+        narrow, wide = self.ranges["width"]
+        low, high = self.ranges["height"]
         return (
             f"The frame has the wrong size or shape: {width} x {height} pixels. The model takes "
             f"{narrow:.0f} x {low:.0f} to {wide:.0f} x {high:.0f}, shaped as its training images. "
@@ -206,7 +208,8 @@ class FrameChecks:
 
 def ranges_of(profile: Profile, is_good: NDArray[np.bool_]) -> dict[str, Range]:
     """Return the limits of each measure. `is_good` marks the images of parts that may pass."""
-    table, count = profile.table, len(profile)
+    table = profile.table
+    count = len(profile)
     ranges = size_ranges(table["width"], table["height"])
     for name in filter(table.__contains__, _BANDS):
         widest = float(np.percentile(table[name], 100 - _TAIL, method="lower"))
@@ -244,6 +247,12 @@ def size_ranges(widths: Floats, heights: Floats) -> dict[str, Range]:
         "height": widened(heights),
         "aspect": widened(widths / heights),
     }
+
+
+def _levels(frame: Frame) -> list[float]:
+    """Return the frame's value for each of the FrameLimits."""
+    names = "highlights", "unsaturated", "grey_levels", "variation"
+    return [min(frame.size_wh), *(frame.measures[name] for name in names)]
 
 
 def _nearness(to_known: Floats) -> Floats:

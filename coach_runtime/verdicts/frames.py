@@ -8,40 +8,17 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-_TEXTURE_SIDE, _TEXTURE_LEVELS = 128, 4
-_COLOUR_WEIGHT = 4  # In grey images it never varies, so nothing else gives it a scale.
-
-
-def texture(image: Image.Image) -> NDArray[np.float32]:
-    """Return the colour, and the response to edges and spots at four scales."""
-    small = image.resize((_TEXTURE_SIDE,) * 2, Image.Resampling.BOX)
-    colours = np.asarray(small, np.float32) + 4
-    grey = colours.mean(axis=2)
-    grey /= grey.mean()
-    values = [*_COLOUR_WEIGHT * np.log(colours.mean(axis=(0, 1)) / colours.mean())]
-    for _ in range(_TEXTURE_LEVELS):
-        centre, right, below = grey[1:-1, 1:-1], grey[1:-1, 2:], grey[2:, 1:-1]
-        spots = 4 * centre - right - below - grey[1:-1, :-2] - grey[:-2, 1:-1]
-        edges = [abs(centre - other) for other in (right, below, grey[2:, 2:], grey[2:, :-2])]
-        maps = np.stack([*edges, spots.clip(min=0), -spots.clip(max=0)]).reshape(6, -1)
-        squares = np.square(maps)
-        moments = (
-            maps.mean(axis=1),
-            squares.mean(axis=1) ** 0.5,
-            np.square(squares).mean(axis=1) ** 0.25,
-        )
-        values += [*np.log(np.concatenate(moments) + 1e-3)]
-        grey = grey.reshape(len(grey) // 2, 2, -1, 2).mean(axis=(1, 3))
-    return np.array(values, np.float32)
-
-
 Floats = NDArray[np.float32]
+
 _LINES = 24  # Rows, and as many columns. They keep their pixels, so that a slight blur shows.
 _STEPS = (1, 4, 16)  # Fine, medium and coarse detail lies between pixels this far apart.
 _ROUNDING_NOISE = 0.5  # The energy that rounding to whole grey levels adds to a second difference.
 _SIDE = 128  # Of the thumbnail. Pixels are sampled, not averaged, so that fine texture stays.
 _CELLS = 8  # Along each side of the layout.
 _SATURATED = 250
+_TEXTURE_SIDE = 128
+_TEXTURE_LEVELS = 4
+_COLOUR_WEIGHT = 4  # In grey images it never varies, so nothing else gives it a scale.
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,6 +50,26 @@ def measure(image: Image.Image, embedding: Floats | None = None) -> Frame:
         _layout(np.asarray(thumbnail)),
         texture(image) if embedding is None else embedding,
     )
+
+
+def texture(image: Image.Image) -> Floats:
+    """Return the colour, and the response to edges and spots at four scales."""
+    small = image.resize((_TEXTURE_SIDE,) * 2, Image.Resampling.BOX)
+    colours = np.asarray(small, np.float32) + 4
+    grey = colours.mean(axis=2)
+    grey /= grey.mean()
+    values = [*_COLOUR_WEIGHT * np.log(colours.mean(axis=(0, 1)) / colours.mean())]
+    for _ in range(_TEXTURE_LEVELS):
+        centre, right, below = grey[1:-1, 1:-1], grey[1:-1, 2:], grey[2:, 1:-1]
+        spots = 4 * centre - right - below - grey[1:-1, :-2] - grey[:-2, 1:-1]
+        edges = [abs(centre - other) for other in (right, below, grey[2:, 2:], grey[2:, :-2])]
+        maps = np.stack([*edges, spots.clip(min=0), -spots.clip(max=0)]).reshape(6, -1)
+        squares = np.square(maps)
+        second = squares.mean(axis=1) ** 0.5
+        fourth = np.square(squares).mean(axis=1) ** 0.25
+        values += [*np.log(np.concatenate([maps.mean(axis=1), second, fourth]) + 1e-3)]
+        grey = grey.reshape(len(grey) // 2, 2, -1, 2).mean(axis=(1, 3))
+    return np.array(values, np.float32)
 
 
 def _sampled(image: Image.Image, size_wh: tuple[int, int]) -> Image.Image:

@@ -117,6 +117,9 @@ def judge(prediction: Prediction, point: OperatingPoint) -> Verdict:
 
 
 def score_of(prediction: Prediction, point: OperatingPoint) -> float:
+    """Return the verdict's score. An anomaly's regions, which are slow to find, never change it."""
+    if isinstance(prediction, AnomalyPrediction):
+        return prediction.score
     score = judge(prediction, point).score
     assert score is not None
     return score

@@ -16,96 +16,18 @@ from coach_runtime.errors import DamagedFile, NewerFormat
 from coach_runtime.storage import atomically
 from coach_runtime.verdicts.frames import Floats, Frame
 
-_AXES, _NEAREST, _AROUND = 64, 3, 10
+FORMAT_VERSION = 2
+_COLUMNS_OF_VERSION_1 = ("brightness", "contrast", "sharpness", "width", "height", "score")
+_FIX = "Copy the model's files again."
+
+_AXES = 64
+_NEAREST = 3  # An image's distance is the mean of those to so many known ones.
+_AROUND = 10  # So many known images show how sparse they are there.
 _USUAL = 0.97  # This share of unchanged images has a novelty of 1 or less.
 _PAIRED = 0.85  # The novelty that is enough for an image with a nearer twin among so many new ones.
 _TOGETHER = 50
 _MIN_HELD_OUT = 10
 _TINY = 1e-6
-
-
-def _squared_lengths(points: Floats) -> Floats:
-    return np.asarray(np.einsum("ij,ij->i", points, points))
-
-
-def distances(some: Floats, others: Floats) -> Floats:
-    squares = _squared_lengths(some)[:, None] + _squared_lengths(others)
-    return np.asarray(np.sqrt(np.maximum(squares - 2 * some @ others.T, 0)), np.float32)
-
-
-@dataclass(frozen=True)
-class Neighbours:
-    """The known images, as points along their embeddings' principal axes."""
-
-    mean: Floats
-    scale: Floats
-    axes: Floats  # (width, axes)
-    points: Floats  # (images, axes + 1). The last coordinate is the distance from the axes.
-    limit: Floats  # One number.
-
-    @classmethod
-    def fit(cls, train: Floats, held_out: Floats) -> Self:
-        """Held-out images show how far an unchanged one lies, and are then known too."""
-        mean, spread = train.mean(axis=0), train.std(axis=0)
-        scale = spread + 0.1 * np.median(spread) + _TINY  # So that a dead channel stays quiet.
-        count = min(_AXES, max(len(train) // 4, 1))
-        axes = np.linalg.svd((train - mean) / scale, full_matrices=False)[2][:count].T
-        unit = np.ones((), np.float32)
-        space = cls(mean, scale, axes.astype(np.float16).astype(np.float32), train[:0], unit)
-        known = replace(space, points=space.project(train))
-        limits = [np.quantile(known.novelty_at(known.between), _USUAL)]
-        if len(held_out) >= _MIN_HELD_OUT:
-            limits.append(np.quantile(known.novelty(space.project(held_out)), _USUAL))
-        everything = space.project(np.concatenate([train, held_out]))
-        return replace(space, points=everything, limit=np.array(max(*limits, _TINY), np.float32))
-
-    def project(self, embeddings: Floats) -> Floats:
-        standard = (embeddings - self.mean) / self.scale
-        along = standard @ self.axes
-        off = np.sqrt(np.maximum(_squared_lengths(standard) - _squared_lengths(along), 0))
-        return np.concatenate([along, off[:, None]], axis=1, dtype=np.float32)
-
-    def novelty(self, points: Floats) -> Floats:
-        """Over 1 for an image that lies further out than nearly all unchanged ones."""
-        return self.novelty_at(distances(points, self.points))
-
-    def are_novel(self, points: Floats) -> NDArray[np.bool_]:
-        """Among images that came together. A new class can lie near the known ones, but its images
-        are more like each other than like those."""
-        is_novel = np.zeros(len(points), np.bool_)
-        for start in range(0, len(points), _TOGETHER):
-            some = points[start : start + _TOGETHER]
-            to_known, to_others = distances(some, self.points), distances(some, some)
-            to_others[to_others < self.spacing / 2] = np.inf  # Itself, and its copies.
-            limits = np.where(to_others.min(axis=1) < to_known.min(axis=1), _PAIRED, 1)
-            is_novel[start : start + _TOGETHER] = self.novelty_at(to_known) > limits
-        return is_novel
-
-    @cached_property
-    def spacing(self) -> float:
-        """The usual distance from a known image to its nearest other."""
-        return max(float(np.median(self.between.min(axis=1))), _TINY)
-
-    @cached_property
-    def between(self) -> Floats:
-        between = distances(self.points, self.points)
-        np.fill_diagonal(between, between.max())
-        return between
-
-    @cached_property
-    def _sparseness(self) -> Floats:
-        return np.asarray(np.sort(self.between)[:, : _AROUND // 2].mean(axis=1) + _TINY)
-
-    def novelty_at(self, to_known: Floats) -> Floats:
-        """A distance counts for more where the known images lie close together."""
-        around = to_known.argpartition(min(_AROUND, len(self.points)) - 1)[:, :_AROUND]
-        nearest = np.sort(to_known)[:, :_NEAREST].mean(axis=1)
-        return np.asarray(nearest / np.sqrt(self._sparseness[around].mean(axis=1)) / self.limit)
-
-
-FORMAT_VERSION = 2
-_COLUMNS_OF_VERSION_1 = ("brightness", "contrast", "sharpness", "width", "height", "score")
-_FIX = "Copy the model's files again."
 
 Table = dict[str, Floats]  # By measure, with a value for each image.
 
@@ -115,11 +37,6 @@ class Measured(NamedTuple):
     score: float = math.nan  # NaN for a frame that was not judged.
 
 
-def as_table(measured: Sequence[Measured]) -> Table:
-    rows = [{**one.frame.measures, "score": one.score} for one in measured]
-    return {name: np.array([row[name] for row in rows], np.float32) for name in rows[0]}
-
-
 @dataclass(frozen=True)
 class Profile:
     """The training images come first, and then the held-out ones."""
@@ -127,7 +44,7 @@ class Profile:
     table: Table
     trained: int  # How many of them it was trained on.
     scoring: str  # The key of the thresholds and rules that gave the scores.
-    neighbours: Neighbours
+    neighbours: "Neighbours"
     layouts: Floats | None  # Version 1 has none.
 
     @classmethod
@@ -173,7 +90,8 @@ class Profile:
     def read(cls, path: Path) -> Self:
         try:
             with np.load(path, allow_pickle=False) as stored:
-                if (version := int(stored["format_version"])) > FORMAT_VERSION:
+                version = int(stored["format_version"])
+                if version > FORMAT_VERSION:
                     raise NewerFormat(path, version, FORMAT_VERSION)
                 own: dict[str, Any] = {
                     field.name: stored[field.name].astype(np.float32)
@@ -183,7 +101,95 @@ class Profile:
                 columns = np.concatenate([stored["train"], stored["held_out"]]).T
                 layouts = stored["layouts"].astype(np.float32) if "layouts" in stored else None
                 table = dict(zip(names, columns, strict=True))
-                trained, scoring = len(stored["train"]), str(stored["scoring"])
+                trained = len(stored["train"])
+                scoring = str(stored["scoring"])
                 return cls(table, trained, scoring, Neighbours(**own), layouts)
         except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile, zlib.error) as error:
             raise DamagedFile(path, f"{error!s:.200}", _FIX) from error
+
+
+@dataclass(frozen=True)
+class Neighbours:
+    """The known images, as points along their embeddings' principal axes."""
+
+    mean: Floats
+    scale: Floats
+    axes: Floats  # (width, axes)
+    points: Floats  # (images, axes + 1). The last coordinate is the distance from the axes.
+    limit: Floats  # One number.
+
+    @classmethod
+    def fit(cls, train: Floats, held_out: Floats) -> Self:
+        """Fit the axes to `train`. The held-out images set the limit, and are then known too."""
+        mean, spread = train.mean(axis=0), train.std(axis=0)
+        scale = spread + 0.1 * np.median(spread) + _TINY  # So that a dead channel stays quiet.
+        count = min(_AXES, max(len(train) // 4, 1))
+        axes = np.linalg.svd((train - mean) / scale, full_matrices=False)[2][:count].T
+        unit = np.ones((), np.float32)
+        space = cls(mean, scale, axes.astype(np.float16).astype(np.float32), train[:0], unit)
+        known = replace(space, points=space.project(train))
+        limits = [np.quantile(known.novelty_at(known.between), _USUAL)]
+        if len(held_out) >= _MIN_HELD_OUT:
+            limits.append(np.quantile(known.novelty(space.project(held_out)), _USUAL))
+        everything = space.project(np.concatenate([train, held_out]))
+        return replace(space, points=everything, limit=np.array(max(*limits, _TINY), np.float32))
+
+    def project(self, embeddings: Floats) -> Floats:
+        standard = (embeddings - self.mean) / self.scale
+        along = standard @ self.axes
+        off = np.sqrt(np.maximum(_squared_lengths(standard) - _squared_lengths(along), 0))
+        return np.concatenate([along, off[:, None]], axis=1, dtype=np.float32)
+
+    def novelty(self, points: Floats) -> Floats:
+        """Return each point's novelty: over 1 if it lies further out than nearly all known ones."""
+        return self.novelty_at(distances(points, self.points))
+
+    def are_novel(self, points: Floats) -> NDArray[np.bool_]:
+        """Tell which of some images that came together are novel.
+
+        A new class can lie near the known ones, but its images are more like each other.
+        """
+        is_novel = np.zeros(len(points), np.bool_)
+        for start in range(0, len(points), _TOGETHER):
+            some = points[start : start + _TOGETHER]
+            to_known = distances(some, self.points)
+            to_others = distances(some, some)
+            to_others[to_others < self.spacing / 2] = np.inf  # Itself, and its copies.
+            limits = np.where(to_others.min(axis=1) < to_known.min(axis=1), _PAIRED, 1)
+            is_novel[start : start + _TOGETHER] = self.novelty_at(to_known) > limits
+        return is_novel
+
+    @cached_property
+    def spacing(self) -> float:
+        """The usual distance from a known image to its nearest other."""
+        return max(float(np.median(self.between.min(axis=1))), _TINY)
+
+    @cached_property
+    def between(self) -> Floats:
+        between = distances(self.points, self.points)
+        np.fill_diagonal(between, between.max())
+        return between
+
+    @cached_property
+    def _sparseness(self) -> Floats:
+        return np.asarray(np.sort(self.between)[:, : _AROUND // 2].mean(axis=1) + _TINY)
+
+    def novelty_at(self, to_known: Floats) -> Floats:
+        """Return the novelty of distances. They count for more where known images lie close."""
+        around = to_known.argpartition(min(_AROUND, len(self.points)) - 1)[:, :_AROUND]
+        nearest = np.sort(to_known)[:, :_NEAREST].mean(axis=1)
+        return np.asarray(nearest / np.sqrt(self._sparseness[around].mean(axis=1)) / self.limit)
+
+
+def as_table(measured: Sequence[Measured]) -> Table:
+    rows = [{**one.frame.measures, "score": one.score} for one in measured]
+    return {name: np.array([row[name] for row in rows], np.float32) for name in rows[0]}
+
+
+def distances(some: Floats, others: Floats) -> Floats:
+    squares = _squared_lengths(some)[:, None] + _squared_lengths(others)
+    return np.asarray(np.sqrt(np.maximum(squares - 2 * some @ others.T, 0)), np.float32)
+
+
+def _squared_lengths(points: Floats) -> Floats:
+    return np.asarray(np.einsum("ij,ij->i", points, points))

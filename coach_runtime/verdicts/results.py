@@ -1,7 +1,7 @@
 """A part, and the verdict on it with what led to that."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
@@ -40,12 +40,13 @@ class Verdict:
     reason: str
     score: float | None = None  # From 0 to 1. Higher is more surely faulty.
     label: str | None = None  # The class that decided.
-    part_id: str | None = field(default=None, kw_only=True)
-    view: str | None = field(default=None, kw_only=True)  # The one that decided.
-    model_version: int | None = field(default=None, kw_only=True)  # None for a run's model.
-    model_sha256: str | None = field(default=None, kw_only=True)
-    frame: Frame | None = field(default=None, kw_only=True, repr=False)
-    bit_depth: int | None = field(default=None, kw_only=True, repr=False)  # The model's.
+    _: KW_ONLY
+    part_id: str | None = None
+    view: str | None = None  # The one that decided.
+    model_version: int | None = None  # None for a run's model.
+    model_sha256: str | None = None
+    frame: Frame | None = field(default=None, repr=False)
+    bit_depth: int | None = field(default=None, repr=False)  # The model's.
 
     def draw(self, image: ImageSource) -> Image.Image:
         """Return a copy of the image, which may have been resized, with what was found over it."""
@@ -142,9 +143,9 @@ class AnomalyVerdict(HeatmapVerdict):
 
 
 def _describe(found: Detections) -> list[dict[str, Any]]:
-    return [
-        {"label": one.label, "score": round(one.score, 6), "box": [round(v, 2) for v in one.box]}
-        | {"area": round(area)}
-        | ({"segmentation": one.mask_rle} if one.mask_rle else {})
-        for one, area in zip(found, found.areas.tolist(), strict=True)
-    ]
+    rows = []
+    for one, area in zip(found, found.areas.tolist(), strict=True):
+        box = [round(value, 2) for value in one.box]
+        row = {"label": one.label, "score": round(one.score, 6), "box": box, "area": round(area)}
+        rows.append(row | {"segmentation": one.mask_rle} if one.mask_rle else row)
+    return rows

@@ -15,7 +15,7 @@ _MAX = 1e12
 
 @dataclass(frozen=True)
 class Rules:
-    """With none, any detection does. Sizes are in the image's pixels."""
+    """With no rule, any detection makes a part faulty. Sizes are in the image's pixels."""
 
     ignore: Sequence[str] = ()
     min_size: float = 0  # Of a box's longer side.
@@ -26,12 +26,8 @@ class Rules:
     @classmethod
     def parse(cls, fields: dict[str, Any]) -> Self:
         rules = cls(**fields.get("rules", {}))
-        for number in (
-            rules.min_size,
-            rules.min_area,
-            *rules.count.values(),
-            *(rules.region or ()),
-        ):
+        sizes = (rules.min_size, rules.min_area)
+        for number in (*sizes, *rules.count.values(), *(rules.region or ())):
             require_number("a number in rules", number, 0.0, _MAX)
         if isinstance(rules.ignore, str) or not all(isinstance(n, str) for n in rules.ignore):
             raise ValueError("ignore in rules must list names")
@@ -40,7 +36,7 @@ class Rules:
         return rules
 
     def kept(self, found: Detections) -> Detections:
-        """Those that the verdict rests on: defects, and objects that are counted."""
+        """Return those that the verdict rests on: defects, and objects that are counted."""
         is_kept = ~np.isin(found.labels, [*self.ignore])
         is_kept &= (found.boxes[:, 2:] - found.boxes[:, :2]).max(axis=1) >= self.min_size
         if self.min_area:
@@ -53,12 +49,15 @@ class Rules:
         return kept[~np.isin(kept.labels, [*self.count])] if self.count else kept
 
     def miscount(self, kept: Detections) -> tuple[str, int] | None:
-        """The first class whose count is wrong, and how many there are."""
-        counts = ((name, int((kept.labels == name).sum())) for name in self.count)
-        return next(((name, n) for name, n in counts if n != self.count[name]), None)
+        """Return the first class whose count is wrong, and how many there are."""
+        for name, wanted in self.count.items():
+            count = int((kept.labels == name).sum())
+            if count != wanted:
+                return name, count
+        return None
 
     def fault(self, size_wh: tuple[int, int]) -> str | None:
-        """Why they cannot be applied to an image of that size, if so."""
+        """Return why the rules cannot apply to an image of that size, if so."""
         if self.region and (self.region[0] >= size_wh[0] or self.region[1] >= size_wh[1]):
             return (
                 "The region in the rules lies outside this frame of {} x {} pixels. Check the "
@@ -78,7 +77,7 @@ def _reach_into(found: Detections, region: Sequence[float]) -> np.typing.NDArray
     overlaps = (found.boxes[:, :2] < region[2:]) & (found.boxes[:, 2:] > region[:2])
     touches = np.asarray(overlaps.all(axis=1))
     left, top, right, bottom = np.minimum(region, found.image_size_wh * 2).round().astype(int)
-    for row in np.flatnonzero(touches) if found.mask_rles else ():
-        assert found.mask_rles
-        touches[row] = decode_columns(found.mask_rles[row], left, right)[top:bottom].any()
+    if found.mask_rles:
+        for row in np.flatnonzero(touches):
+            touches[row] = decode_columns(found.mask_rles[row], left, right)[top:bottom].any()
     return touches
