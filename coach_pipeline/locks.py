@@ -23,7 +23,7 @@ def is_held(path: Path) -> bool:
 
 @contextmanager
 def holding(path: Path, kind: int = fcntl.LOCK_EX) -> Iterator[None]:
-    """Wait for the lock."""
+    """Wait for the lock, and hold it within the block."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("a+") as lock:
         fcntl.flock(lock, kind)
@@ -32,7 +32,7 @@ def holding(path: Path, kind: int = fcntl.LOCK_EX) -> Iterator[None]:
 
 @contextmanager
 def holding_if_free(path: Path) -> Iterator[bool]:
-    """Whether nobody else holds it. It makes no file, so it works on a full disk."""
+    """Take the lock if it is free, and yield whether it was. This works on a full disk."""
     if not path.exists():
         yield True
         return

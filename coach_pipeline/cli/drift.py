@@ -9,8 +9,7 @@ import click
 
 from coach_pipeline.cli import common
 from coach_pipeline.cli.common import json_option
-from coach_runtime import console
-from coach_runtime.console import Command, print_result, say
+from coach_runtime.console import Command, device_option, print_result, say
 from coach_runtime.errors import InputError, ModelError
 
 if TYPE_CHECKING:
@@ -25,7 +24,7 @@ _SHOWN = 10
 @click.argument("paths", metavar="IMAGES...", nargs=-1, required=True, type=Path)
 @click.option("--reference", type=Path, metavar="DIR", help="Default: the model's training images.")
 @click.option("--draw", type=Path, metavar="DIR", help="Save a sheet of the most unlike images.")
-@console.device_option
+@device_option
 @json_option
 def drift(
     model_dir: Path,
@@ -49,7 +48,9 @@ def drift(
     recipe, model = common.open_model(model_dir, device)
     if not isinstance(model, ImageModel):
         raise ModelError(f"A model of {recipe.name} takes no images, so it has no drift.")
-    errors, names, measured = [], [], []
+    errors = []
+    names = []
+    measured = []
     with display() as show, common.gpu_reserved(device, "coach drift", show):
         inputs = Inputs(PredictRequest(paths, "jsonl", draw=draw, emit=show))
         detector = DriftDetector(model, _profile(model, reference))
@@ -70,13 +71,14 @@ def drift(
     stills = [one["file"] for one in unlike if "frame" not in one]
     if draw and stills:
         save_sheet(map(model.reader.open, stills), draw / "most_unlike.jpg")
-    lines = [f"{'Drift. ' * bool(found.changes)}{found.message}", ""]
-    lines += ["The most unlike, where over 1 is unlike anything seen:"] * bool(unlike)
-    lines += [f"{one['novelty']:6.2f}  {one['file']}" for one in unlike]
+    lines = [f"Drift. {found.message}" if found.changes else found.message]
+    if unlike:
+        lines += ["", "The most unlike, where over 1 is unlike anything seen:"]
+        lines += [f"{one['novelty']:6.2f}  {one['file']}" for one in unlike]
     for error in errors:
         say(f"Error: {error}")
     fields = {"ok": not errors, **found.to_dict(), "most_unlike": unlike, "errors": errors}
-    print_result(fields, "\n".join(lines).strip(), as_json)
+    print_result(fields, "\n".join(lines), as_json)
     if errors:
         raise SystemExit(1)
 

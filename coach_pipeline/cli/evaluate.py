@@ -10,8 +10,7 @@ import click
 
 from coach_pipeline.cli import common
 from coach_pipeline.cli.common import json_option, set_option
-from coach_runtime import console
-from coach_runtime.console import Command, print_result
+from coach_runtime.console import Command, device_option, print_result
 from coach_runtime.errors import InputError, ModelError
 
 
@@ -24,7 +23,7 @@ from coach_runtime.errors import InputError, ModelError
     help="Default: valid, or else test, or else all of a dataset that has no splits.",
 )
 @click.option("--out", type=Path, metavar="FILE", help="Write the HTML report there too.")
-@console.device_option
+@device_option
 @set_option
 @json_option
 def evaluate(
@@ -61,7 +60,9 @@ def evaluate(
         split, evaluation = evaluate_on(recipe, model, folder, split, reading, settings)
     if target:
         write_text(target, evaluation.page)
-    text = f"On {split}: {scores_text(evaluation.metrics)}" + f"\n\nReport    {out}" * bool(out)
+    text = f"On {split}: {scores_text(evaluation.metrics)}"
+    if out:
+        text += f"\n\nReport    {out}"
     result = {"split": split, "metrics": evaluation.metrics, "reasons": evaluation.reasons}
     print_result({"ok": True, **result, "report": out}, text, as_json)
     if evaluation.reasons:
@@ -78,12 +79,12 @@ def report(run: str, as_json: bool) -> None:
     from coach_pipeline.home.layout import Home
     from coach_runtime import files
 
-    if not (path := Home().find_run(run).folder / files.REPORT).is_file():
+    path = Home().find_run(run).folder / files.REPORT
+    if not path.is_file():
         raise ModelError(f"{path.parent} has no report yet. Materialise its evaluation.")
     print_result({"report": path}, path, as_json)
     # Without a screen, Python would start a text browser that waits for keys.
-    has_screen = sys.platform != "linux" or {"BROWSER", "DISPLAY", "WAYLAND_DISPLAY"} & {
-        *os.environ
-    }
+    has_display = any(name in os.environ for name in ("BROWSER", "DISPLAY", "WAYLAND_DISPLAY"))
+    has_screen = has_display or sys.platform != "linux"
     if has_screen and not as_json:
         webbrowser.open(path.as_uri())

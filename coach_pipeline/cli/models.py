@@ -32,8 +32,8 @@ def list_versions(name: str | None, as_json: bool) -> None:
     from coach_pipeline.home.layout import Home
 
     home = Home()
-    names = [name] if name else sorted(path.name for path in home.folder.glob("models/[!.]*/"))
-    versions = [version for each in names for version in describe_versions(home.registry(each))]
+    registries = [home.registry(name)] if name else home.registries()
+    versions = [version for each in registries for version in describe_versions(each)]
     marks = ("current", "rolled_back", "forced", "damaged")
     rows = [
         {key: version[key] or "" for key in ("dataset", "version", "created", "run")}
@@ -58,10 +58,10 @@ def promote(name: str, which: str | None, force: bool, reason: str | None, as_js
     from coach_pipeline.home.layout import Home
     from coach_pipeline.stages import promotion
     from coach_pipeline.stages.project import Project
-    from coach_pipeline.stages.promotion import announce
 
     home = Home()
-    if which and (digits := which.removeprefix("v")).isdecimal() and len(digits) < 10:
+    digits = (which or "").removeprefix("v")
+    if digits.isdecimal() and len(digits) < 10:
         home.registry(name).make_current(int(digits), "promote", reason)
         _switched(home, name, int(digits), as_json)
         return
@@ -73,14 +73,10 @@ def promote(name: str, which: str | None, force: bool, reason: str | None, as_js
         project.emit = show
         result = promotion.promote(project.activate(run), project.registry, force, reason)
     scores = result.decision.table()
-    fields: dict[str, object] = {
-        "ok": result.promoted,
-        "version": result.version,
-        "reasons": result.reasons,
-    }
-    fields |= {"message": result.message, "scores": scores}
+    outcome = {"ok": result.promoted, "version": result.version, "reasons": result.reasons}
+    fields = {**outcome, "message": result.message, "scores": scores}
     print_result(fields, f"{table(scores)}\n\n{result.message}", as_json)
-    say(announce(home, result))
+    say(promotion.announce(home, result))
     if result.version is None:
         say("--force promotes it all the same.")
         raise SystemExit(1)
@@ -148,7 +144,9 @@ def export(
     from coach_pipeline.home.layout import Home
 
     registry = Home().registry(name)
-    if number is None and (number := registry.current_number()) is None:
+    if number is None:
+        number = registry.current_number()
+    if number is None:
         raise SettingsError(f"Nothing has been promoted to {registry.folder}. Check the name.")
     out = (out or Path(f"{name}-v{number}")).absolute()
     stop_on_signals()

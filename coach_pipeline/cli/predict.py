@@ -10,8 +10,7 @@ import click
 
 from coach_pipeline.cli import common
 from coach_pipeline.cli.common import json_option
-from coach_runtime import console
-from coach_runtime.console import Command, print_json, say
+from coach_runtime.console import Command, print_json, say, stop_on_signals
 from coach_runtime.errors import InputError
 
 
@@ -73,11 +72,12 @@ def predict(
 
     target = out and check_output_file(out, paths)
     recipe, model = common.open_model(model_dir, device, precision or "auto", allow_edited)
-    formats, suffix = recipe.task.formats, out.suffix[1:].lower() if out else ""
+    formats = recipe.task.formats
+    suffix = out.suffix[1:].lower() if out else ""
     format_ = format_ or (suffix if suffix in formats else formats[0])
     if format_ == "verdicts" and format_ not in formats:
         raise InputError(f"{recipe.name} gives no verdicts. Use --format {formats[0]}.")
-    console.stop_on_signals()
+    stop_on_signals()
     with (
         display() as show,
         common.gpu_reserved(device, "coach predict", show),
@@ -98,40 +98,23 @@ def predict(
         raise SystemExit(1)
 
 
-class _Lines:
-    """Opens its file at the first line, so that a command that fails at once replaces nothing."""
-
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self.file: TextIO | None = None
-
-    def write(self, text: str) -> int:
-        self.file = self.file or _open(self._path, buffering=1)
-        return self.file.write(text)
-
-    def flush(self) -> None:
-        """Each line has been flushed already."""
-
-
 @contextmanager
 def _output(out: Path | None, has_lines: bool) -> Iterator[TextIO]:
-    """Lines stay if the command is interrupted. One JSON document appears whole or not at all."""
+    """Open the output. Lines stay if the command is stopped, and one document is all or nothing."""
     from coach_runtime.storage import atomically
 
     if not out:
         yield sys.stdout
     elif has_lines:
-        lines = _Lines(out)
-        try:
-            yield cast(TextIO, lines)
-            lines.write("")
-        finally:
-            if lines.file:
-                lines.file.close()
+        try:  # Lazily, so that a command that fails at once replaces nothing.
+            with click.open_file(out, "w", "utf-8", "backslashreplace", lazy=True) as lines:
+                yield cast(TextIO, lines)
+                lines.write("")
+        except click.FileError as error:
+            raise InputError(error.format_message()) from error
     else:
-        with atomically(out) as partial, _open(partial) as file:
+        with (
+            atomically(out) as partial,
+            partial.open("w", encoding="utf-8", errors="backslashreplace") as file,
+        ):
             yield file
-
-
-def _open(path: Path, buffering: int = -1) -> TextIO:
-    return path.open("w", buffering, encoding="utf-8", errors="backslashreplace", newline="")

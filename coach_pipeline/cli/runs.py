@@ -45,7 +45,7 @@ def show(run: str, as_json: bool) -> None:
 
     found = describe_run(Home().find_run(run))
     facts = {k: v for k, v in found.items() if v is not None and k not in ("metrics", "params")}
-    params = " ".join(f"{name}={_exactly(value)}" for name, value in found["params"].items())
+    params = " ".join(f"{name}={_as_text(value)}" for name, value in found["params"].items())
     lines = [f"{name:<20}{value}" for name, value in (facts | {"params": params}).items()]
     print_result(found, "\n".join([*lines, "", scores_text(found["metrics"])]).strip(), as_json)
 
@@ -64,60 +64,20 @@ def compare(chosen: Sequence[str], as_json: bool) -> None:
     folders = [Home().find_run(words) for words in chosen]
     found = [describe_run(run) for run in folders]
     scores = _side_by_side([_scores(run) for run in found])
-    made = _side_by_side([_making(run) for run in found])
+    made = _side_by_side([_provenance(run) for run in found])
     differences = {name: values for name, values in made.items() if len(set(values)) > 1}
     ids = [run["run"] for run in found]
     rows = [{"": n, **dict(zip(ids, v, strict=True))} for n, v in (scores | differences).items()]
     text = table(rows, "")
     if "dataset_fingerprint" in differences:
         text += "\n\nThe data differs, so these scores may not be of the same images."
-    data = [
-        {"from": before.folder.name, "to": after.folder.name, "images": changes}
-        for before, after in pairwise(folders)
-        if (changes := data_changes(before, after))
-    ]
+    data = []
+    for before, after in pairwise(folders):
+        if changes := data_changes(before, after):
+            data.append({"from": before.folder.name, "to": after.folder.name, "images": changes})
     text = "\n\n".join([text, *map(_changes_text, data)])
     fields = {"runs": found, "scores": scores, "differences": differences, "data_changes": data}
     print_result(fields, text, as_json)
-
-
-def _changes_text(data: dict[str, Any]) -> str:
-    from coach_pipeline.cli.tables import table
-
-    def counted(counts: Mapping[str, int]) -> str:
-        return ", ".join(f"{count:,} {name}" for name, count in counts.items())
-
-    images = data["images"]
-    kinds = Counter(f"{one['change']} in {one['split']}" for one in images)
-    rows = [
-        one | {name: counted(one[name]) for name in ("labels_added", "labels_removed")}
-        for one in images[:_MAX_SHOWN]
-    ]
-    more = f"\nand {len(images) - _MAX_SHOWN:,} more: see --json." * (len(images) > _MAX_SHOWN)
-    return f"Images from {data['from']} to {data['to']}: {counted(kinds)}.\n{table(rows)}{more}"
-
-
-def _exactly(value: object) -> str:
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-
-def _scores(run: dict[str, Any]) -> dict[str, Any]:
-    from coach_pipeline.cli.tables import overall
-
-    scores = overall(run["metrics"])
-    first = next(iter(scores), "")
-    rows = run["metrics"].get("per_class", [])
-    return scores | {f"{first} of {row.get('class')}": row.get(first) for row in rows}
-
-
-def _making(run: dict[str, Any]) -> dict[str, str]:
-    facts = {name: run.get(name) for name in ("status", "model", "base_weights", "device")}
-    hashes = {name: str(run.get(name))[:19] for name in ("dataset_fingerprint", "image_digest")}
-    return {name: _exactly(value) for name, value in (facts | hashes | run["params"]).items()}
-
-
-def _side_by_side(columns: Sequence[dict[str, Any]]) -> dict[str, list[Any]]:
-    return {name: [other.get(name) for other in columns] for column in columns for name in column}
 
 
 @click.command(cls=Command)
@@ -140,9 +100,49 @@ def clean(keep: int, cache: bool, dry_run: bool, as_json: bool) -> None:
     sizes = cleaning.clean(home, keep, cache, dry_run)
     if not dry_run:
         cleaning.remove_containers(home)
-    removed, freed = list(sizes), sum(sizes.values())
+    freed = sum(sizes.values())
     lines = [f"{size / 1e6:>9,.1f} MB  {path}" for path, size in sizes.items()]
     lines.append(f"{'Would free' if dry_run else 'Freed'} {freed / 1e6:,.1f} MB.")
-    print_result(
-        {"removed": removed, "bytes": freed, "dry_run": dry_run}, "\n".join(lines), as_json
-    )
+    fields = {"removed": list(sizes), "bytes": freed, "dry_run": dry_run}
+    print_result(fields, "\n".join(lines), as_json)
+
+
+def _changes_text(data: dict[str, Any]) -> str:
+    from coach_pipeline.cli.tables import table
+
+    def counted(counts: Mapping[str, int]) -> str:
+        return ", ".join(f"{count:,} {name}" for name, count in counts.items())
+
+    images = data["images"]
+    kinds = Counter(f"{one['change']} in {one['split']}" for one in images)
+    rows = [
+        one | {name: counted(one[name]) for name in ("labels_added", "labels_removed")}
+        for one in images[:_MAX_SHOWN]
+    ]
+    lines = [f"Images from {data['from']} to {data['to']}: {counted(kinds)}.", table(rows)]
+    if len(images) > _MAX_SHOWN:
+        lines.append(f"and {len(images) - _MAX_SHOWN:,} more: see --json.")
+    return "\n".join(lines)
+
+
+def _as_text(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _scores(run: dict[str, Any]) -> dict[str, Any]:
+    from coach_pipeline.cli.tables import overall
+
+    scores = overall(run["metrics"])
+    first = next(iter(scores), "")
+    rows = run["metrics"].get("per_class", [])
+    return scores | {f"{first} of {row.get('class')}": row.get(first) for row in rows}
+
+
+def _provenance(run: dict[str, Any]) -> dict[str, str]:
+    facts = {name: run.get(name) for name in ("status", "model", "base_weights", "device")}
+    hashes = {name: str(run.get(name))[:19] for name in ("dataset_fingerprint", "image_digest")}
+    return {name: _as_text(value) for name, value in (facts | hashes | run["params"]).items()}
+
+
+def _side_by_side(columns: Sequence[dict[str, Any]]) -> dict[str, list[Any]]:
+    return {name: [other.get(name) for other in columns] for column in columns for name in column}

@@ -7,7 +7,7 @@ from coach_pipeline.reporting.summary import heading, show
 
 
 def table(rows: Sequence[Mapping[str, Any]], absent: str | None = None) -> str:
-    """`absent` stands for None, where that does not mean "not measurable"."""
+    """Lay the rows out in columns. `absent` stands for None, in place of "not measurable"."""
 
     def cell(row: Mapping[str, Any], column: str) -> str:
         if column not in row:
@@ -26,7 +26,7 @@ def overall(metrics: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def scores_text(metrics: Mapping[str, Any]) -> str:
-    """The overall scores on a line, then each table, then any verdict."""
+    """Return the overall scores on a line, then each table, then any verdict."""
     line = ", ".join(f"{name} {show(value, name)}" for name, value in overall(metrics).items())
     tables = [table(rows) for rows in metrics.values() if isinstance(rows, list) and rows]
     sentences = [value for value in metrics.values() if isinstance(value, str)]

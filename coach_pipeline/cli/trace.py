@@ -30,13 +30,15 @@ def trace(part: str, logs: Sequence[Path], as_json: bool) -> None:
 
 
 def _lines(part: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    model, data, switch = part["model"], part["data"], part["put_live"]
+    model = part["model"]
+    data = part["data"]
+    switch = part["put_live"]
     yield "Part", f"{part['part_id'] or '(no id)'}, at {part['time']}"
     yield "Verdict", f"{part['verdict']}. {part['reason']}"
     for number, line in enumerate(_findings(part["result"] or {})):
         yield "" if number else "Found", line
     yield "Image", f"{part['image'] or 'Not kept'}, SHA-256 {part['image_sha256']}"
-    version = f"version {part['model_version']} of " * bool(part["model_version"])
+    version = f"version {part['model_version']} of " if part["model_version"] else ""
     name = data["dataset"] if data else model["name"]
     yield "Model", f"{version}{name}: {model['recipe']}, run {model['run']}, {model['sha256']}"
     yield "Data", f"fingerprint {model['lineage'].get('dataset_fingerprint')}"
@@ -48,8 +50,9 @@ def _lines(part: dict[str, Any]) -> Iterator[tuple[str, str]]:
     if not switch:
         yield "Put live", "Not known: this home's registry does not have that version."
         return
-    user, why = switch["user"] or "an unrecorded user", switch["reason"]
-    yield "Put live", f"{switch['action']} by {user} at {switch['time']}" + f": {why}" * bool(why)
+    user = switch["user"] or "an unrecorded user"
+    why = f": {switch['reason']}" if switch["reason"] else ""
+    yield "Put live", f"{switch['action']} by {user} at {switch['time']}{why}"
     if switch["pinned_from"]:
         yield "", f"It is version {switch['pinned_from']}, with a threshold pinned by hand."
     if switch["gate_faults"]:
@@ -57,7 +60,7 @@ def _lines(part: dict[str, Any]) -> Iterator[tuple[str, str]]:
 
 
 def _findings(result: dict[str, Any]) -> Iterator[str]:
-    """A line for each box, or one for the classes' probabilities."""
+    """Yield a line for each box, or one for the classes' probabilities."""
     for one in result.get("detections") or result.get("regions") or ():
         left, top, right, bottom = map(round, one["box"])
         place = f"x {left} to {right}, y {top} to {bottom}"
@@ -70,5 +73,5 @@ def _findings(result: dict[str, Any]) -> Iterator[str]:
 
 
 def _printable(text: str) -> str:
-    """A caller's part id must not steer the terminal."""
+    """Escape control characters, as a caller's part id must not steer the terminal."""
     return "".join(one if one.isprintable() else ascii(one)[1:-1] for one in text)

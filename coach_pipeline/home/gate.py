@@ -1,8 +1,7 @@
 """Whether a model may go live."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
-from itertools import filterfalse
 
 from pydantic import BaseModel, Field
 
@@ -86,10 +85,6 @@ class Decision(Stored):
         return rows
 
 
-def _rate(scores: Scores, name: str) -> str:
-    return show(scores.mistakes[name].rate if name in scores.mistakes else None, name)
-
-
 def decide(
     assessment: Assessment,
     rules: GateRules,
@@ -97,20 +92,12 @@ def decide(
     current: CurrentModel | None = None,
     rolled_back_as: int | None = None,
 ) -> Decision:
-    """What cannot be measured never counts in the candidate's favour."""
+    """Decide whether the candidate may go live. What cannot be measured is not in its favour."""
     candidate = assessment.scores
     objections = [*assessment.objections, *_too_weak(candidate, base, rules)]
     if current:
         objections += _worse_than(current, candidate, rules)
-    if current and current.has_the_same_data and current.other_settings:
-        cause = (
-            f"The data is that of version {current.version}, but "
-            f"{'; '.join(current.other_settings)}. Undo that, or try other values."
-        )
-        objections = [
-            replace(one, advice=cause) if one.advice != _FORCE and one.kind in _OF_SKILL else one
-            for one in objections
-        ]
+        objections = [_blame_settings(one, current) for one in objections]
     if rolled_back_as:
         reason = f"It is the model of version {rolled_back_as}, which was rolled back."
         objections.append(Objection(reason, _FORCE))
@@ -126,7 +113,7 @@ def decide(
 
 
 def verdict_of(assessment: Assessment, decision: Decision) -> Conclusion:
-    """For the report. It is bad when, and only when, the gate refuses."""
+    """Return the report's conclusion. It is bad when, and only when, the gate refuses."""
     findings = [*assessment.findings, *decision.waived]
     if decision.faults:
         return Conclusion("bad", ["Do not ship it.", *decision.faults, *findings, *decision.advice])
@@ -134,13 +121,9 @@ def verdict_of(assessment: Assessment, decision: Decision) -> Conclusion:
     return Conclusion("good" if is_sure else "unsure", findings or ["It passes the gate."])
 
 
-def _advice(objection: Objection) -> str:
-    waiver = f" `allow: [{objection.kind}]` lets it pass." if objection.kind else ""
-    return objection.advice + waiver
-
-
 def _too_weak(candidate: Scores, base: Scores | None, rules: GateRules) -> Iterator[Objection]:
-    metric, score = candidate.metric, candidate.score
+    metric = candidate.metric
+    score = candidate.score
     if score is None or (base and base.score is None):
         reason = f"Its {metric} is not measurable on this validation split."
         yield Objection(reason, "Add labelled images to the validation split.")
@@ -149,12 +132,14 @@ def _too_weak(candidate: Scores, base: Scores | None, rules: GateRules) -> Itera
         reason = f"Its {metric}, {candidate.estimate or Estimate(score)}, is under min_score"
         yield Objection(f"{reason}, {rules.min_score:g}.", _TRAIN_MORE)
     if base and base.score is not None and score <= base.score:
-        relation = _pair(score, "does not beat the untuned model", base.score)
+        relation = _compare_in_words(score, "does not beat the untuned model", base.score)
         yield Objection(f"Its {metric}, {relation}.", _TRAIN_MORE)
 
 
-def _worse_than(current: CurrentModel, candidate: Scores, rules: GateRules) -> Iterable[Objection]:
-    metric, version, then = candidate.metric, f"version {current.version}", current.when_promoted
+def _worse_than(current: CurrentModel, candidate: Scores, rules: GateRules) -> Iterator[Objection]:
+    metric = candidate.metric
+    version = f"version {current.version}"
+    then = current.when_promoted
     advice = (
         "The data is the same, so see what else differs with `coach runs compare`."
         if current.has_the_same_data
@@ -162,11 +147,13 @@ def _worse_than(current: CurrentModel, candidate: Scores, rules: GateRules) -> I
     )
     if current.is_pinned:
         yield Objection(f"It would undo the threshold that {version} pins by hand.", _FORCE)
-    known = filterfalse(is_placeholder, then.per_class if then else ())
-    if lost := [name for name in known if name not in candidate.per_class]:
+    known = then.per_class if then else {}
+    lost = [name for name in known if name not in candidate.per_class and not is_placeholder(name)]
+    if lost:
         yield Objection(f"It no longer finds {', '.join(lost)}, as {version} does.", _FORCE)
     # Bad validation labels drag both models down, and can favour the one trained on their like.
-    before, score = (then and then.overall.get(metric)) or 0, candidate.score
+    before = (then and then.overall.get(metric)) or 0
+    score = candidate.score
     if before > 0 and score is not None and score < rules.score_floor * before:
         share = f"under {rules.score_floor:.0%} of the {before:.3f}"
         yield Objection(
@@ -183,7 +170,7 @@ def _worse_than(current: CurrentModel, candidate: Scores, rules: GateRules) -> I
     for name, ours in candidate.overall.items():
         theirs = current.now.overall.get(name)
         if ours is not None and theirs is not None and ours < theirs - _ROUNDING:
-            reason = f"Its {name}, {_pair(ours, f'is below {version}', theirs)}."
+            reason = f"Its {name}, {_compare_in_words(ours, f'is below {version}', theirs)}."
             if name == metric and current.lead and (current.lead.high or 0) > 0:
                 doubt = f"The difference, {current.lead}, may be chance."
                 yield Objection(f"{reason} {doubt}", "Label more validation images to tell.")
@@ -193,7 +180,8 @@ def _worse_than(current: CurrentModel, candidate: Scores, rules: GateRules) -> I
         theirs = current.now.per_class.get(name)
         if ours is not None and theirs and theirs - ours > rules.class_margin + _ROUNDING:
             margin = f"is more than {rules.class_margin:g} below {version}"
-            yield Objection(f"Its {metric} on {name}, {_pair(ours, margin, theirs)}.", advice)
+            relation = _compare_in_words(ours, margin, theirs)
+            yield Objection(f"Its {metric} on {name}, {relation}.", advice)
 
 
 def _worse_verdicts(
@@ -207,7 +195,8 @@ def _worse_verdicts(
     if current.has_other_goals and (current.has_the_same_weights or min(more.values()) < 0):
         return
     for name, (share, least) in _MARGINS.items():
-        ours, theirs, (verb, kind) = candidate.mistakes[name], live.mistakes[name], KINDS[name]
+        ours, theirs = candidate.mistakes[name], live.mistakes[name]
+        verb, kind = KINDS[name]
         if more[name] >= least and more[name] > share * ours.parts:
             yield Objection(
                 f"It {verb} {ours.wrong:,} of {ours.parts:,} {kind} parts, where version "
@@ -216,7 +205,26 @@ def _worse_verdicts(
             )
 
 
-def _pair(ours: float, relation: str, theirs: float) -> str:
-    """With enough decimals to tell the two apart."""
+def _blame_settings(objection: Objection, current: CurrentModel) -> Objection:
+    """Advise undoing the settings that differ, where a model has learnt less from the same data."""
+    is_of_skill = objection.advice != _FORCE and objection.kind in _OF_SKILL
+    if not (is_of_skill and current.has_the_same_data and current.other_settings):
+        return objection
+    changes = "; ".join(current.other_settings)
+    cause = f"The data is that of version {current.version}, but {changes}."
+    return replace(objection, advice=f"{cause} Undo that, or try other values.")
+
+
+def _advice(objection: Objection) -> str:
+    waiver = f" `allow: [{objection.kind}]` lets it pass." if objection.kind else ""
+    return objection.advice + waiver
+
+
+def _rate(scores: Scores, name: str) -> str:
+    return show(scores.mistakes[name].rate if name in scores.mistakes else None, name)
+
+
+def _compare_in_words(ours: float, relation: str, theirs: float) -> str:
+    """Write the two scores with enough decimals to tell them apart."""
     places = next((n for n in range(3, 10) if round(ours, n) != round(theirs, n)), 3)
     return f"{ours:.{places}f}, {relation}'s {theirs:.{places}f}"

@@ -51,12 +51,14 @@ def _carried(manifest: Manifest, in_files: Goals, given: Mapping[str, Any]) -> G
     One that is `given` for this run is changed. But rules and classes' goals are given one by one,
     so there only an empty value drops the others.
     """
-    then, own = manifest.fields.get(FIELD, {}).get("in_files", {}), recorded(manifest)
+    in_files_then = manifest.fields.get(FIELD, {}).get("in_files", {})
+    own = recorded(manifest)
     defaults: Goals = EvaluationOptions().model_dump(include=set(LASTING)) | {"rules": {}}
     kept = {}
     for name in LASTING:
         is_added_to = name in ("rules", "goals") and bool(given.get(name))
-        is_changed = in_files.get(name) != then.get(name) or (name in given and not is_added_to)
-        if not is_changed and own.get(name) != in_files.get(name):
+        is_replaced = name in given and not is_added_to
+        is_edited = in_files.get(name) != in_files_then.get(name)
+        if not (is_replaced or is_edited) and own.get(name) != in_files.get(name):
             kept[name] = own.get(name, defaults[name])
     return kept

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,9 +16,18 @@ from coach_runtime import files
 from coach_runtime.errors import ModelError
 from coach_runtime.storage import json_sha256
 
+_Labels = Counter[tuple[str, str]]  # Each one's class, and a hash of its shape.
+
+
+class _Image(NamedTuple):
+    split: str
+    file: str
+    sha256: str
+    labels: _Labels
+
 
 def describe_run(run: Run) -> dict[str, Any]:
-    """A damaged run is described as such, so that it hides no other."""
+    """Return a run's facts. A damaged run is described as such, so that it hides no other."""
     known = {"dataset": run.folder.parent.name, "run": run.folder.name, "run_dir": run.folder}
     try:
         job = run.job()
@@ -39,7 +49,7 @@ def describe_run(run: Run) -> dict[str, Any]:
 
 
 def run_status(run: Run) -> tuple[str, str | None]:
-    """One word, and perhaps a reason."""
+    """Return the run's state in one word, and perhaps a reason."""
     if run.is_at_work:
         return "running", None
     if run.has(files.GATE):
@@ -55,7 +65,8 @@ def run_status(run: Run) -> tuple[str, str | None]:
             failure = event if isinstance(event, Failed) else None
     if failure and failure.error != "Interrupted":
         return "failed", failure.message
-    return "trained" if run.has(files.TRAINING) else "stopped", failure.message if failure else None
+    status = "trained" if run.has(files.TRAINING) else "stopped"
+    return status, failure.message if failure else None
 
 
 def rates_of(folder: Path) -> dict[str, float | None]:
@@ -67,7 +78,9 @@ def rates_of(folder: Path) -> dict[str, float | None]:
 
 
 def describe_versions(registry: Registry) -> list[dict[str, Any]]:
-    current, switches, versions = registry.current_number(), registry.switches(), []
+    current = registry.current_number()
+    switches = registry.switches()
+    versions = []
     for number in registry.numbers():
         record = registry.record(number)
         versions.append(
@@ -88,31 +101,27 @@ def describe_versions(registry: Registry) -> list[dict[str, Any]]:
     return versions
 
 
-class _Image(NamedTuple):
-    split: str
-    file: str
-    sha256: str
-    labels: Counter[tuple[str, str]]  # Each one's class, and a hash of its shape.
-
-
 def data_changes(before: Run, after: Run) -> list[dict[str, Any]] | None:
-    """One for each image that differs. None unless both runs list labelled images."""
+    """Describe each image that differs. Return None unless both runs list labelled images."""
     try:
         old, new = (list(_images(run)) for run in (before, after))
     except ModelError:
         return None
     changes = []
     # An image is known by its content, and failing that by its name.
-    for key in (("sha256", "split", "file"), ("sha256",), ("split", "file")):
-        waiting, unmatched = dict[object, list[_Image]](), []
+    for fields in (("sha256", "split", "file"), ("sha256",), ("split", "file")):
+        key = attrgetter(*fields)
+        waiting: dict[object, list[_Image]] = {}
         for image in old:
-            waiting.setdefault(tuple(getattr(image, part) for part in key), []).append(image)
+            waiting.setdefault(key(image), []).append(image)
+        unmatched = []
         for image in new:
-            if twins := waiting.get(tuple(getattr(image, part) for part in key)):
+            if twins := waiting.get(key(image)):
                 changes += _between(twins.pop(0), image)
             else:
                 unmatched.append(image)
-        old, new = [image for images in waiting.values() for image in images], unmatched
+        old = [image for images in waiting.values() for image in images]
+        new = unmatched
     changes += [_change("added", image, image.labels, Counter()) for image in new]
     return changes + [_change("removed", image, Counter(), image.labels) for image in old]
 
@@ -134,15 +143,12 @@ def _between(old: _Image, new: _Image) -> list[dict[str, Any]]:
         f"moved from {old.split}": old.split != new.split,
         "relabelled": old.labels != new.labels,
     }
-    if not (kind := " and ".join(name for name, holds in kinds.items() if holds)):
-        return []
-    return [_change(kind, new, new.labels - old.labels, old.labels - new.labels)]
+    kind = " and ".join(name for name, holds in kinds.items() if holds)
+    return [_change(kind, new, new.labels - old.labels, old.labels - new.labels)] if kind else []
 
 
-def _change(
-    kind: str, image: _Image, added: Counter[tuple[str, str]], removed: Counter[tuple[str, str]]
-) -> dict[str, Any]:
-    def by_class(labels: Counter[tuple[str, str]]) -> dict[str, int]:
+def _change(kind: str, image: _Image, added: _Labels, removed: _Labels) -> dict[str, Any]:
+    def by_class(labels: _Labels) -> dict[str, int]:
         return dict(Counter(name for name, _ in labels.elements()))
 
     place = {"change": kind, "split": image.split, "file": image.file}

@@ -12,13 +12,14 @@ from pathlib import Path
 from coach_pipeline.datasets.corrections import LabelStore
 from coach_pipeline.datasets.index.archives import is_archive, unpack
 from coach_pipeline.datasets.reading import ReadOptions
-from coach_pipeline.home.dataset_settings import confine
 from coach_pipeline.home.registry import Registry
 from coach_pipeline.home.settings import (
     FILE_NAME,
+    FIRST_FILE,
+    FORMAT_VERSION,
     HomeSettings,
     Layer,
-    first_file,
+    confine,
     merge_settings,
     read_home,
     read_layer,
@@ -37,23 +38,6 @@ from coach_runtime.storage import write_text
 LATEST = "latest"
 # A name is a folder and a partition key. Dagster gives the last five a meaning of its own.
 _UNUSABLE = re.compile(r"^\.|[/\\\x00-\x1f\x7f\ud800-\udfff]|[|,\[\]]|\.\.\.")
-
-
-def is_usable_name(name: str) -> bool:
-    return bool(name) and not _UNUSABLE.search(name)
-
-
-def _naming_fault(name: str) -> str:
-    return (
-        f"{name!r} cannot name a dataset. Rename its folder, with no leading dot, no `...` and "
-        "none of / \\ | , [ ]."
-    )
-
-
-def _usable(name: str) -> str:
-    if not is_usable_name(name):
-        raise DatasetError(_naming_fault(name))
-    return name
 
 
 @dataclass(frozen=True)
@@ -96,6 +80,9 @@ class Home:
     def registry(self, name: str) -> Registry:
         return Registry(self.folder / "models" / _usable(name))
 
+    def registries(self) -> list[Registry]:
+        return [Registry(folder) for folder in sorted(self.folder.glob("models/[!.]*/"))]
+
     def labels(self, name: str) -> LabelStore:
         return LabelStore(self.folder / "labels" / _usable(name))
 
@@ -106,19 +93,20 @@ class Home:
         return self.folder / "review" / _usable(name)
 
     def with_history(self, name: str, options: ReadOptions) -> ReadOptions:
-        """With the dataset's corrections, and the ids that its classes have had."""
-        corrections, ids = self.labels(name).in_use(), self.registry(name).class_ids()
+        """Add the dataset's corrections, and the ids that its classes have had."""
+        corrections = self.labels(name).in_use()
+        ids = self.registry(name).class_ids()
         return replace(options, corrections=corrections, known_ids=ids)
 
     def use_lock(self, name: str) -> Path:
         return self.state(name) / "in-use.lock"
 
     def using(self, name: str) -> AbstractContextManager[None]:
-        """Within the block, `coach clean` leaves the dataset's runs alone."""
+        """Keep `coach clean` away from the dataset's runs, within the block."""
         return holding(self.use_lock(name), fcntl.LOCK_SH)
 
     def setting_up(self) -> AbstractContextManager[None]:
-        """For what two first commands must not do at once."""
+        """Hold the lock for what two first commands must not do at once."""
         return holding(self.folder / "state" / "setup.lock")
 
     def layer(self) -> Layer:
@@ -133,22 +121,22 @@ class Home:
         return read_home(self.folder)[1]
 
     def recipe(self, model: str | None) -> AnyRecipe:
-        """The one named, or else the one that coach.yaml chooses."""
+        """Return the recipe that is named, or else the one that coach.yaml chooses."""
         return find_recipe(model or merge_settings([self.layer()]).model)
 
     def all_runs(self, name: str | None = None) -> list[Run]:
-        """The oldest first."""
+        """Return the runs of one dataset or of all, the oldest first."""
         folders = [self.runs(name)] if name else (self.folder / "runs").glob("*")
         jobs = [job for folder in folders for job in folder.resolve().glob(f"[!.]*/{files.JOB}")]
         return [Run(job.parent) for job in sorted(jobs, key=lambda job: job.parent.name)]
 
     def latest(self, name: str) -> str | None:
-        """The id of the run that training last ended with."""
-        if not (path := self.runs(name) / LATEST).is_file():
+        """Return the id of the run that training last ended with."""
+        path = self.runs(name) / LATEST
+        if not path.is_file():
             return None
-        if (run_id := path.read_text(errors="replace").strip()) not in (
-            run.folder.name for run in self.all_runs(name)
-        ):
+        run_id = path.read_text(errors="replace").strip()
+        if all(run.folder.name != run_id for run in self.all_runs(name)):
             raise DamagedFile(path, "it names no run", "Name the run, or train again.")
         return run_id
 
@@ -158,14 +146,16 @@ class Home:
         return Run(last.parent) if last else None
 
     def find_run(self, words: str) -> Run:
-        """From its folder or id. A dataset's name or folder means that dataset's last run."""
-        path, runs = Path(words), self.folder / "runs"
+        """Find a run by its folder or id. A dataset's name or folder means its last run."""
+        path = Path(words)
+        runs = self.folder / "runs"
         by_id = [folder / path.name for folder in runs.glob("*")]
         for folder in (path, runs / path, *by_id):
             if (folder / files.JOB).is_file():
                 return Run(folder.resolve())
         for name in (self.linked_as(path) or "", words):
-            if is_usable_name(name) and (run := self.last_started(name)):
+            run = self.last_started(name) if is_usable_name(name) else None
+            if run:
                 return run
         raise SettingsError(
             f"There is no run {words!r} in {runs}. Give a run's folder or id, or a dataset's name."
@@ -178,7 +168,7 @@ class Home:
             self.datasets.mkdir(parents=True, exist_ok=True)
             if path.exists():
                 return None
-            write_text(path, first_file(model or AUTO))
+            write_text(path, FIRST_FILE.format(version=FORMAT_VERSION, model=model or AUTO))
         except OSError as error:
             raise SetupError(
                 f"Cannot write to {self.folder}: {error.strerror}. Choose another COACH_HOME."
@@ -189,12 +179,12 @@ class Home:
         return list(filter(is_usable_name, self._names()))
 
     def naming_faults(self) -> list[str]:
-        """Why some of what is in datasets/ is not a dataset."""
+        """Say why some of the folders in datasets/ are not datasets."""
         unusable = [name for name in self._names() if not is_usable_name(name)]
         return [_naming_fault(name) for name in unusable if not name.startswith(".")]
 
     def unread_files(self) -> list[str]:
-        """Why a file that was dropped there is no dataset."""
+        """Say why each other file in datasets/ is not a dataset."""
         paths = sorted(self.datasets.glob("[!.]*"))
         return [
             f"{path.name} is not read: a dataset is a folder or a .zip file. Unpack it."
@@ -202,16 +192,13 @@ class Home:
             if path.is_file() and not is_archive(path)
         ]
 
-    def _names(self) -> list[str]:
-        paths = list(self.datasets.iterdir()) if self.datasets.is_dir() else []
-        folders = {path.name for path in paths if os.path.isdir(path)}  # noqa: PTH112
-        return sorted(folders | {p.stem for p in paths if p.name not in folders and is_archive(p)})
-
     def find_name(self, words: str) -> str:
-        """From a dataset's name, or the folder that it links to."""
-        if name := words if words in self.dataset_names() else self.linked_as(Path(words)):
+        """Return a dataset's name, given that or the folder that it links to."""
+        names = self.dataset_names()
+        name = words if words in names else self.linked_as(Path(words))
+        if name:
             return name
-        if not (names := self.dataset_names()):
+        if not names:
             raise DatasetError(f"{self.datasets} has no dataset {words!r}. Train it first.")
         raise DatasetError(unknown_name("dataset", words, names))
 
@@ -220,8 +207,9 @@ class Home:
         return next((n for n in self.dataset_names() if self.source(n).resolve() == real), None)
 
     def source(self, name: str) -> Path:
-        """The folder of that name, or else the zip file."""
-        if (folder := self.datasets / _usable(name)).is_dir():
+        """Return the dataset's folder, or else its zip file."""
+        folder = self.datasets / _usable(name)
+        if folder.is_dir():
             return folder
         for archive in filter(is_archive, self.datasets.glob(f"{glob.escape(name)}.???")):
             return archive
@@ -233,20 +221,21 @@ class Home:
         raise DatasetError(f"There is no folder {folder}. Put the dataset there.")
 
     def dataset(self, name: str) -> Path:
-        """A folder to read. A zip file is unpacked, outside datasets/."""
+        """Return a folder to read. A zip file is unpacked, outside datasets/."""
         source = self.source(name)
         return source if source.is_dir() else unpack(source, self.unpacked / name)
 
     def link(self, folder: Path) -> str:
         """Make a folder or zip file one of the home's datasets, and return its name there."""
         with self.setting_up():
-            if (name := self.name_for(folder)) not in self._names():
+            name = self.name_for(folder)
+            if name not in self._names():
                 suffix = folder.suffix if is_archive(folder) else ""
                 (self.datasets / f"{name}{suffix}").symlink_to(folder.resolve())
         return name
 
     def name_for(self, folder: Path) -> str:
-        """The name that it has in the home, or would be given."""
+        """Return the name that the folder has in the home, or would be given."""
         suffix = folder.suffix if is_archive(folder) else ""
         if not (suffix or folder.is_dir()):
             raise DatasetError(f"{folder} is not a folder. Give the dataset's folder.")
@@ -260,3 +249,25 @@ class Home:
             if is_free or link.resolve() == real == self.source(candidate).resolve():
                 return candidate
         raise DatasetError(f"{link} is in the way of {folder}. Remove or rename it.")
+
+    def _names(self) -> list[str]:
+        paths = list(self.datasets.iterdir()) if self.datasets.is_dir() else []
+        folders = {path.name for path in paths if os.path.isdir(path)}  # noqa: PTH112
+        return sorted(folders | {p.stem for p in paths if p.name not in folders and is_archive(p)})
+
+
+def is_usable_name(name: str) -> bool:
+    return bool(name) and not _UNUSABLE.search(name)
+
+
+def _usable(name: str) -> str:
+    if not is_usable_name(name):
+        raise DatasetError(_naming_fault(name))
+    return name
+
+
+def _naming_fault(name: str) -> str:
+    return (
+        f"{name!r} cannot name a dataset. Rename its folder, with no leading dot, no `...` and "
+        "none of / \\ | , [ ]."
+    )

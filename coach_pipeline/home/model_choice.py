@@ -30,7 +30,7 @@ class ModelChoice:
 def choose_model(
     layers: Sequence[Layer], layout_of_dataset: Callable[[], Layout], live: str | None = None
 ) -> ModelChoice:
-    """`layers` begin with the home's. `live` is the recipe of the dataset's current model."""
+    """Choose the recipe. `layers` begin with the home's, and `live` is the current recipe."""
     name = merge_settings(layers).model
     is_named = any("model" in layer.values for layer in layers[1:]) or name not in _FORMER_DEFAULTS
     if name != AUTO and is_named:
@@ -50,7 +50,7 @@ def choose_model(
 
 
 def recommend(layout: Layout, layers: Sequence[Layer], live: str | None = None) -> tuple[str, str]:
-    """What `auto` trains, and why."""
+    """Return what `auto` trains, and why."""
     if live == _OF_LAYOUT["good"] and layout.kind in ("classes", "masks"):
         return live, _KEEPS_UNKNOWN_DEFECTS
     if layout.kind in _OF_LAYOUT:
@@ -63,14 +63,17 @@ def recommend(layout: Layout, layers: Sequence[Layer], live: str | None = None) 
 
 
 def prompted_model(layers: Sequence[Layer]) -> tuple[AnyRecipe, BaseParams]:
-    """For pre-labelling by text, whatever the folder's layout."""
-    if (name := merge_settings(layers).model) == AUTO:
-        return (recipe := find_recipe(best_prompted_model()[0])), recipe.params_type()
-    return (recipe := find_recipe(name)), merge_params(layers, recipe.params_type, name)
+    """Return the recipe and parameters for pre-labelling by text, whatever the layout."""
+    name = merge_settings(layers).model
+    if name == AUTO:
+        recipe = find_recipe(best_prompted_model()[0])
+        return recipe, recipe.params_type()
+    recipe = find_recipe(name)
+    return recipe, merge_params(layers, recipe.params_type, name)
 
 
 def best_prompted_model() -> tuple[str, str]:
-    """The best text-prompted detector for this machine, and why."""
+    """Return the best text-prompted detector for this machine, and why."""
     if not find_gpus():
         return "owlvit", "this machine has no GPU"
     if not find_fetched(str(find_recipe("sam3").base_model)):

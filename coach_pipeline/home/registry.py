@@ -1,4 +1,8 @@
-"""`models/NAME/`: numbered versions that never change, and `current`, a link to one of them."""
+"""`models/NAME/`: numbered versions that never change, and `current`, a link to one of them.
+
+history.json lists each switch of that link. A switch is written as a draft, and takes place when
+the link is renamed, so a kill at any moment leaves the two in agreement.
+"""
 
 import os
 import shutil
@@ -32,104 +36,9 @@ from coach_runtime.storage import (
 from coach_runtime.stored import Stored
 
 Action = Literal["promote", "rollback"]
-_FILE_NAME = "history.json"
-_DRAFT_NAME = ".history.next.json"
-
-
-class Switch(BaseModel):
-    action: Action
-    version: int
-    previous: int | None
-    time: datetime = Field(default_factory=lambda: datetime.now(UTC))
-    user: str | None = None  # Earlier releases kept neither.
-    reason: str | None = None
-
-
-class SwitchLog(Stored):
-    switches: list[Switch]
-
-    @classmethod
-    def of(cls, folder: Path, numbers: Sequence[int], current: int | None) -> Self:
-        """Without the file, versions count as promoted in order, then rolled back to `current`."""
-        draft = cls.read_or_none(folder / _DRAFT_NAME)
-        if draft and draft.ends_with(current):
-            return draft
-        if (path := folder / _FILE_NAME).exists():
-            try:
-                return cls.read(path).without_unfinished(folder, current)
-            except DamagedFile:
-                log.warning("%s is damaged, so the versions' order stands in for it.", path)
-        if current is None:
-            return cls(switches=[])
-        order: list[int | None] = [None, *numbers]
-        switches = [
-            Switch(action="promote", version=n or 0, previous=p) for p, n in pairwise(order)
-        ]
-        switches += [
-            Switch(action="rollback", version=current, previous=n) for n in numbers if n > current
-        ]
-        return cls(switches=switches)
-
-    def without_unfinished(self, folder: Path, current: int | None) -> Self:
-        """Drop a last switch that was killed before it moved `current`."""
-        # Earlier releases wrote history.json first. The link that they left shows such a kill.
-        if self.switches and self.switches[-1].previous == current:
-            for link in folder.glob(f".current.*{PARTIAL_SUFFIX}"):
-                with suppress(OSError):
-                    if link.readlink().name == str(self.switches[-1].version):
-                        return self.model_copy(update={"switches": self.switches[:-1]})
-        return self
-
-    def ends_with(self, version: int | None) -> bool:
-        return bool(self.switches) and self.switches[-1].version == version
-
-    def write_draft(
-        self, folder: Path, action: Action, version: int, previous: int | None, reason: str | None
-    ) -> None:
-        """Write this history and one more switch, for `settle_draft` to keep or discard."""
-        reason = reason and reason.encode(errors="backslashreplace").decode()
-        switch = Switch(
-            action=action, version=version, previous=previous, user=user_name(), reason=reason
-        )
-        SwitchLog(switches=[*self.switches, switch]).write(folder / _DRAFT_NAME)
-        flush(folder)
-
-    def was_rolled_back(self, number: int) -> bool:
-        for switch in reversed(self.switches):
-            if number in (switch.version, switch.previous):
-                return switch.action == "rollback" and switch.version != number
-        return False
-
-    def predecessors(self, number: int | None) -> Iterator[int]:
-        """The version that this one was last promoted over, then that one's, and so on."""
-        for switch in reversed(self.switches):
-            if (switch.action, switch.version) == ("promote", number) and switch.previous:
-                yield (number := switch.previous)
-
-
-def settle_draft(folder: Path, current: int | None) -> None:
-    """Make the draft the history if its switch took place, and discard it if not."""
-    path = folder / _DRAFT_NAME
-    draft = SwitchLog.read_or_none(path)
-    if draft and draft.ends_with(current):
-        path.replace(folder / _FILE_NAME)
-    else:
-        path.unlink(missing_ok=True)
-
-
-def repair(folder: Path, current: int | None) -> None:
-    """Bring history.json into line with `current`, and remove what a killed switch left."""
-    settle_draft(folder, current)
-    links = list(folder.glob(f".current.*{PARTIAL_SUFFIX}"))
-    stored = SwitchLog.read_or_none(folder / _FILE_NAME) if links else None
-    if stored:
-        repaired = stored.without_unfinished(folder, current)
-        if repaired != stored:
-            repaired.write(folder / _FILE_NAME)
-    for path in (*links, *folder.glob(f".*history*{PARTIAL_SUFFIX}")):
-        path.unlink()
-
-
+_HISTORY = "history.json"
+_DRAFT = ".history.next.json"
+_LEFT_LINKS = f".current.*{PARTIAL_SUFFIX}"  # What a killed switch leaves.
 # Beside the model: its scores, what a later run starts from, and what is known of its images.
 _KEPT = (files.MANIFEST, files.METRICS, files.WEIGHTS, files.JOB, files.DATASET, files.PROFILE)
 
@@ -165,7 +74,7 @@ class Registry:
         return sorted(int(name) for name in names if name.isdecimal())
 
     def record(self, number: int) -> Version | None:
-        """None, with a warning, if it is damaged: one version must not block the others."""
+        """Return its `version.json`. A damaged one must not block the others, so warn of it."""
         try:
             return Version.read(self.path(number) / files.VERSION)
         except NewerFormat:
@@ -175,8 +84,9 @@ class Registry:
             return None
 
     def open(self, number: int) -> ModelFolder:
-        """The version, provided that it is still what was promoted."""
-        if not (path := self.path(number)).is_dir():
+        """Return the version's folder. Raise ModelError unless it is still what was promoted."""
+        path = self.path(number)
+        if not path.is_dir():
             raise ModelError(f"{self.folder} has no version {number}. See `coach models list`.")
         Version.read(path / files.VERSION)
         folder = ModelFolder(path, Manifest.read(path))
@@ -198,7 +108,8 @@ class Registry:
     def current_number(self) -> int | None:
         if not os.path.lexists(self.current):
             return None
-        if self.current.is_symlink() and (name := self.current.readlink().name).isdecimal():
+        name = self.current.readlink().name if self.current.is_symlink() else ""
+        if name.isdecimal():
             return int(name)
         raise ModelError(
             f"{self.current} is not a link to a version, as after a copy that follows links. "
@@ -208,11 +119,11 @@ class Registry:
     def live_manifest(self) -> Manifest | None:
         return Manifest.read_or_none(self.current)
 
-    def switches(self) -> SwitchLog:
+    def switches(self) -> "SwitchLog":
         return SwitchLog.of(self.folder, self.numbers(), self.current_number())
 
     def find(self, manifest: Manifest) -> int | None:
-        """The whole version that is this very model."""
+        """Return the whole version that is this very model, if any."""
         for number in reversed(self.numbers()):
             record = self.record(number)
             if record and record.identity == manifest.identity and self.is_whole(number):
@@ -220,23 +131,23 @@ class Registry:
         return None
 
     def rolled_back_as(self, manifest: Manifest) -> int | None:
-        """A version that was rolled back, and is this model or differs only in its thresholds."""
-        current, switches, twins = self.current_number(), self.switches(), {}
+        """Return a version that was rolled back, and is this model but perhaps for thresholds."""
+        current = self.current_number()
+        history = self.switches()
+        twins = {}
         for number in self.numbers():
-            try:
+            with suppress(ModelError):
                 theirs = Manifest.read(self.path(number))
-            except ModelError:
-                continue
-            if theirs.weights_sha256 == manifest.weights_sha256:
-                twins[number] = theirs.identity
+                if theirs.weights_sha256 == manifest.weights_sha256:
+                    twins[number] = theirs.identity
         if current in twins:  # These weights are live, so only the thresholds were rejected.
             twins = {n: identity for n, identity in twins.items() if identity == manifest.identity}
         if current in twins:
             return None
-        return next((number for number in twins if switches.was_rolled_back(number)), None)
+        return next(filter(history.was_rolled_back, twins), None)
 
     def class_ids(self) -> KnownIds:
-        """The current version's, in its order, then those of classes that only others have."""
+        """Return the current version's ids, in its order, then those that only others have."""
         known: dict[str, Id | None] = {}
         for folder in (self.current, *map(self.path, reversed(self.numbers()))):
             try:
@@ -255,7 +166,8 @@ class Registry:
     ) -> None:
         """Copy a run's model in, as the version that the decision gives, whole or not at all."""
         self.switches()  # One of a newer version is refused before anything is written.
-        manifest, number = Manifest.read(run_dir), decision.version or self.next_number()
+        manifest = Manifest.read(run_dir)
+        number = decision.version or self.next_number()
         for abandoned in self._partial_versions():
             remove(abandoned)
         kept = [n for n in _KEPT if (run_dir / n).exists() and n not in manifest.hashes]
@@ -278,10 +190,30 @@ class Registry:
                 path.chmod(0o444)
         flush(self.path(number).parent)
 
+    def make_current(
+        self, number: int, action: Action = "promote", reason: str | None = None
+    ) -> None:
+        self.open(number)  # Before the lock makes a folder for a name that is misspelt.
+        with self.locked():
+            self.switch(number, action, reason)
+
+    def roll_back(self, reason: str | None = None) -> int:
+        """Switch to the version that the current one replaced, or the nearest whole one."""
+        if not self.numbers():
+            raise ModelError(f"Nothing has been promoted to {self.folder}. Check the name.")
+        with self.locked():
+            for number in self.switches().predecessors(self.current_number()):
+                if self.is_whole(number):
+                    self.switch(number, "rollback", reason)
+                    return number
+        raise ModelError(
+            f"{self.folder} has no earlier version to go back to. See `coach models list`."
+        )
+
     def switch(self, number: int, action: Action, reason: str | None = None) -> None:
-        """If this raises, `current` has not moved. The caller has checked the version."""
+        """Point `current` at a version that the caller has checked. If this raises, it stays."""
         previous = self.current_number()
-        repair(self.folder, previous)
+        _repair(self.folder, previous)
         if previous == number:
             return
         history = self.switches()
@@ -306,28 +238,104 @@ class Registry:
         with holding_if_free(self.folder / ".lock") as is_free:
             if is_free and not dry_run:
                 with suppress(OSError, ModelError):  # A full disk must not stop the cleaning.
-                    repair(self.folder, self.current_number())
+                    _repair(self.folder, self.current_number())
             yield self._partial_versions() if is_free else []
 
     def _partial_versions(self) -> list[Path]:
         return list(self.folder.glob(f"versions/.*{PARTIAL_SUFFIX}"))
 
-    def make_current(
-        self, number: int, action: Action = "promote", reason: str | None = None
-    ) -> None:
-        self.open(number)  # Before the lock makes a folder for a name that is misspelt.
-        with self.locked():
-            self.switch(number, action, reason)
 
-    def roll_back(self, reason: str | None = None) -> int:
-        """To the version that the current one was promoted over, or the nearest whole one."""
-        if not self.numbers():
-            raise ModelError(f"Nothing has been promoted to {self.folder}. Check the name.")
-        with self.locked():
-            for number in self.switches().predecessors(self.current_number()):
-                if self.is_whole(number):
-                    self.switch(number, "rollback", reason)
-                    return number
-        raise ModelError(
-            f"{self.folder} has no earlier version to go back to. See `coach models list`."
+class Switch(BaseModel):
+    action: Action
+    version: int
+    previous: int | None
+    time: datetime = Field(default_factory=lambda: datetime.now(UTC))
+    user: str | None = None  # Earlier releases kept neither.
+    reason: str | None = None
+
+
+class SwitchLog(Stored):
+    switches: list[Switch]
+
+    @classmethod
+    def of(cls, folder: Path, numbers: Sequence[int], current: int | None) -> Self:
+        """Read the history. With none, take the versions as promoted in order, then undone."""
+        draft = cls.read_or_none(folder / _DRAFT)
+        if draft and draft.ends_with(current):
+            return draft
+        path = folder / _HISTORY
+        if path.exists():
+            try:
+                return cls.read(path).without_unfinished(folder, current)
+            except DamagedFile:
+                log.warning("%s is damaged, so the versions' order stands in for it.", path)
+        if current is None:
+            return cls(switches=[])
+        order: list[int | None] = [None, *numbers]
+        switches = [
+            Switch(action="promote", version=n or 0, previous=p) for p, n in pairwise(order)
+        ]
+        switches += [
+            Switch(action="rollback", version=current, previous=n) for n in numbers if n > current
+        ]
+        return cls(switches=switches)
+
+    def without_unfinished(self, folder: Path, current: int | None) -> Self:
+        """Drop a last switch that was killed before it moved `current`."""
+        # Earlier releases wrote history.json first. The link that they left shows such a kill.
+        if self.switches and self.switches[-1].previous == current:
+            for link in folder.glob(_LEFT_LINKS):
+                with suppress(OSError):
+                    if link.readlink().name == str(self.switches[-1].version):
+                        return self.model_copy(update={"switches": self.switches[:-1]})
+        return self
+
+    def ends_with(self, version: int | None) -> bool:
+        return bool(self.switches) and self.switches[-1].version == version
+
+    def write_draft(
+        self, folder: Path, action: Action, version: int, previous: int | None, reason: str | None
+    ) -> None:
+        """Write this history and one more switch, for `settle_draft` to keep or discard."""
+        reason = reason and reason.encode(errors="backslashreplace").decode()
+        switch = Switch(
+            action=action, version=version, previous=previous, user=user_name(), reason=reason
         )
+        SwitchLog(switches=[*self.switches, switch]).write(folder / _DRAFT)
+        flush(folder)
+
+    def was_rolled_back(self, number: int) -> bool:
+        for switch in reversed(self.switches):
+            if number in (switch.version, switch.previous):
+                return switch.action == "rollback" and switch.version != number
+        return False
+
+    def predecessors(self, number: int | None) -> Iterator[int]:
+        """Yield the version that this one was last promoted over, then that one's, and so on."""
+        for switch in reversed(self.switches):
+            if (switch.action, switch.version) == ("promote", number) and switch.previous:
+                number = switch.previous
+                yield number
+
+
+def settle_draft(folder: Path, current: int | None) -> None:
+    """Make the draft the history if its switch took place, and discard it if not."""
+    path = folder / _DRAFT
+    draft = SwitchLog.read_or_none(path)
+    if draft and draft.ends_with(current):
+        path.replace(folder / _HISTORY)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def _repair(folder: Path, current: int | None) -> None:
+    """Bring history.json into line with `current`, and remove what a killed switch left."""
+    settle_draft(folder, current)
+    links = list(folder.glob(_LEFT_LINKS))
+    stored = SwitchLog.read_or_none(folder / _HISTORY) if links else None
+    if stored:
+        repaired = stored.without_unfinished(folder, current)
+        if repaired != stored:
+            repaired.write(folder / _HISTORY)
+    for path in (*links, *folder.glob(f".*history*{PARTIAL_SUFFIX}")):
+        path.unlink()

@@ -1,10 +1,14 @@
-"""`coach.yaml`, and the order in which settings override each other."""
+"""`coach.yaml`, and the order in which settings override each other.
+
+The home's file comes first, then a dataset's own, which may tighten the gate but never loosen it,
+then what is given for one run.
+"""
 
 import os
 import zoneinfo
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -19,12 +23,38 @@ from coach_pipeline.datasets.options import DatasetOptions
 from coach_pipeline.datasets.reading import ReadOptions
 from coach_pipeline.home.gate import GateRules
 from coach_pipeline.recipes.catalogue import AUTO, BUILT_IN, find_recipe
+from coach_pipeline.tasks.options import Goal
 from coach_pipeline.training.context import Placement
 from coach_runtime.errors import SettingsError, unknown_name
 
 FILE_NAME = "coach.yaml"
 FORMAT_VERSION = 1
 _MAX_FILE = 1 << 20
+_HOME_ONLY = ("runner", "image", "memory", "gpus", "cache_gb")
+
+FIRST_FILE = """\
+# Settings for every dataset. A coach.yaml in a dataset's folder overrides most.
+# Remove a # to use a line. docs/configuration.md lists them all.
+version: {version}
+model: {model}  # auto chooses a recipe for each dataset
+runner: auto  # auto, podman or local
+device: auto  # auto, cuda or cpu
+# cron: "0 2 * * *"  # retrain at two each night, where something has changed
+# timezone: UTC
+# start_from: current  # retrain from the live model, which is quicker
+# goal: escapes <= 1%  # by default, the fewest escapes with 5% of false rejects
+# rules: {{min_size: 5}}  # what makes a part faulty; the default is any detection
+# promote: false  # only `coach models promote` then changes the live model
+params:
+  # num_epochs: 10
+"""
+WORKSPACE = """\
+# For Dagster's own commands, such as `dagster dev`, run in this folder. `coach ui` needs none.
+load_from:
+  - python_module:
+      module_name: coach_pipeline.definitions
+      location_name: coach
+"""
 
 Checked = TypeVar("Checked", bound=Options)
 Parameters = TypeVar("Parameters", bound=BaseParams)
@@ -82,7 +112,6 @@ class HomeSettings(Options):
     accept_marks: bool = Field(
         default=False, description="Use operators' marks as labels with nobody accepting them."
     )
-
     max_gb: Annotated[float, Field(gt=0)] | None = Field(
         default=None, description="Past this size, old runs and the cache go. Versions never do."
     )
@@ -125,8 +154,47 @@ class Layer:
             raise SettingsError(f"{self.origin}: {error}") from None
 
 
+def read_home(folder: Path) -> tuple[Layer, HomeSettings]:
+    """Return the settings that datasets inherit, and those that are the home's own."""
+    layer = read_layer(folder)
+    own = {k: v for k, v in layer.values.items() if k in HomeSettings.model_fields}
+    inherited = {k: v for k, v in layer.values.items() if k not in own}
+    if unknown := [k for k in inherited if k not in Settings.model_fields]:
+        _refuse_loose_params(Layer(layer.origin, inherited))
+        known = [*Settings.model_fields, *HomeSettings.model_fields]
+        raise SettingsError(f"{layer.origin}: {unknown_name('setting', str(unknown[0]), known)}")
+    if url := os.environ.get("COACH_WEBHOOK"):
+        own["webhook"] = Layer("COACH_WEBHOOK", {}).check(HomeSettings, {"webhook": url}).webhook
+    return Layer(layer.origin, inherited), layer.check(HomeSettings, own)
+
+
+def read_layer(folder: Path) -> Layer:
+    path = folder / FILE_NAME
+    values = _read_yaml(path) or {}
+    if not isinstance(values, dict):
+        raise SettingsError(f"{path} must hold `key: value` lines, such as `model: auto`.")
+    _refuse_newer(path, values)
+    values["params"] = values.get("params") or {}
+    of_models = values.get("model_params") or {}
+    for params in (values["params"], *(of_models.values() if isinstance(of_models, dict) else ())):
+        given = params.get("checkpoint") if isinstance(params, dict) else None
+        # A relative path means the same wherever coach is started from.
+        if isinstance(given, str) and (given.startswith(".") or os.path.lexists(folder / given)):
+            params["checkpoint"] = str(folder / given)
+    return Layer(str(path), values)
+
+
+def require_known_version(folder: Path) -> None:
+    """Refuse a home of a newer coach. Other mistakes in its file are found as it is read."""
+    values = None
+    with suppress(SettingsError):
+        values = _read_yaml(folder / FILE_NAME)
+    if isinstance(values, dict):
+        _refuse_newer(folder / FILE_NAME, values)
+
+
 def merge_settings(layers: Sequence[Layer]) -> Settings:
-    """Weakest first. `params` are left for `merge_params`, which knows the recipe."""
+    """Merge the layers, weakest first. `params` are left for `merge_params`."""
     merged: dict[str, Any] = {}
     for layer in layers:
         if misplaced := sorted(HomeSettings.model_fields.keys() & layer.values.keys()):
@@ -138,19 +206,6 @@ def merge_settings(layers: Sequence[Layer]) -> Settings:
         checked = layer.check(Settings, layer.values)
         _overlay(merged, checked.model_dump(exclude_unset=True, exclude={"params", "model_params"}))
     return Settings(**merged)
-
-
-def _takers_of(parameter: str) -> list[str]:
-    return [name for name, one in BUILT_IN.items() if parameter in one.params_type.model_fields]
-
-
-def _refuse_loose_params(layer: Layer) -> None:
-    for key, value in layer.values.items():
-        if key not in Settings.model_fields and _takers_of(key):
-            raise SettingsError(
-                f"{layer.origin}: {key} is a parameter. Put it under params, as in "
-                f"`params: {{{key}: {value!s:.80}}}`."
-            )
 
 
 def merge_params(
@@ -180,75 +235,31 @@ def merge_params(
     return kind.model_validate(merged)
 
 
-def _for_other_recipes(given: Mapping[str, Any], kind: type[BaseParams]) -> list[str]:
-    return [name for name in given if name not in kind.model_fields and _takers_of(name)]
-
-
-def _lacks(model: str, parameter: str) -> str:
-    takers = ", ".join(_takers_of(parameter))
-    return f"{model or 'this model'} has no parameter {parameter} (it is for {takers})"
-
-
 def read_options(settings: Settings, params: BaseParams, emit: Listener) -> ReadOptions:
     options = DatasetOptions(**settings.model_dump(include=set(DatasetOptions.model_fields)))
-    size, tile, most = (
-        getattr(params, n, None) for n in ("image_size", "tile_size", "max_objects")
-    )
+    size = getattr(params, "image_size", None)
+    tile = getattr(params, "tile_size", None)
+    most = getattr(params, "max_objects", None)
     stretched = size if isinstance(params, DetectorParams) and not tile else None
     return ReadOptions(
         options, size, emit, tile_size=tile, max_objects=most, stretched_size=stretched
     )
 
 
-def _overlay(merged: dict[str, Any], values: Mapping[str, Any]) -> None:
-    for name, value in values.items():
-        merged[name] = merged.get(name, {}) | value if isinstance(value, dict) else value
-
-
-def read_layer(folder: Path) -> Layer:
-    path = folder / FILE_NAME
-    values = _read_yaml(path) or {}
-    if not isinstance(values, dict):
-        raise SettingsError(f"{path} must hold `key: value` lines, such as `model: auto`.")
-    _refuse_newer(path, values)
-    values["params"] = values.get("params") or {}
-    of_models = values.get("model_params") or {}
-    for params in (values["params"], *(of_models.values() if isinstance(of_models, dict) else ())):
-        checkpoint = params.get("checkpoint") if isinstance(params, dict) else None
-        # A relative path means the same wherever coach is started from.
-        if isinstance(checkpoint, str) and (
-            checkpoint[:1] == "." or os.path.lexists(folder / checkpoint)
-        ):
-            params["checkpoint"] = str(folder / checkpoint)
-    return Layer(str(path), values)
-
-
-def require_known_version(folder: Path) -> None:
-    """The version of a home's file is the whole home's. Other mistakes are found as it is read."""
-    values = None
-    with suppress(SettingsError):
-        values = _read_yaml(folder / FILE_NAME)
-    if isinstance(values, dict):
-        _refuse_newer(folder / FILE_NAME, values)
-
-
-def _refuse_newer(path: Path, values: Mapping[str, Any]) -> None:
-    if (version := str(values.get("version"))).isdecimal() and float(version) > FORMAT_VERSION:
-        raise SettingsError(f"{path} has the newer version {version}. Upgrade coach.")
-
-
-def read_home(folder: Path) -> tuple[Layer, HomeSettings]:
-    """The settings that datasets inherit, and those that are the home's own."""
-    layer = read_layer(folder)
-    own = {k: v for k, v in layer.values.items() if k in HomeSettings.model_fields}
-    inherited = {k: v for k, v in layer.values.items() if k not in own}
-    if unknown := [k for k in inherited if k not in Settings.model_fields]:
-        _refuse_loose_params(Layer(layer.origin, inherited))
-        known = [*Settings.model_fields, *HomeSettings.model_fields]
-        raise SettingsError(f"{layer.origin}: {unknown_name('setting', str(unknown[0]), known)}")
-    if url := os.environ.get("COACH_WEBHOOK"):
-        own["webhook"] = Layer("COACH_WEBHOOK", {}).check(HomeSettings, {"webhook": url}).webhook
-    return Layer(layer.origin, inherited), layer.check(HomeSettings, own)
+def confine(layer: Layer, home: Settings) -> Layer:
+    """Return the dataset's layer without what only the home may decide."""
+    wanted = merge_settings([layer])
+    allowed = _strictest(wanted, home) | {name: getattr(home, name) for name in _HOME_ONLY}
+    if "goal" in layer.values:
+        allowed["goal"] = _strictest_goal(Goal.parse(wanted.goal), home).text
+        wanted = wanted.model_copy(update={"goal": Goal.parse(wanted.goal).text})
+    changed = {
+        name: value
+        for name, value in allowed.items()
+        if name in layer.values and value != getattr(wanted, name)
+    }
+    ignored = [_explain(layer.origin, name, value) for name, value in changed.items()]
+    return Layer(layer.origin, {**layer.values, **changed}, ignored)
 
 
 def _read_yaml(path: Path) -> Any:
@@ -264,29 +275,78 @@ def _read_yaml(path: Path) -> Any:
         raise SettingsError(f"{path}, {error}") from error
 
 
-def first_file(model: str) -> str:
-    return f"""\
-# Settings for every dataset. A {FILE_NAME} in a dataset's folder overrides most.
-# Remove a # to use a line. docs/configuration.md lists them all.
-version: {FORMAT_VERSION}
-model: {model}  # auto chooses a recipe for each dataset
-runner: auto  # auto, podman or local
-device: auto  # auto, cuda or cpu
-# cron: "0 2 * * *"  # retrain at two each night, where something has changed
-# timezone: UTC
-# start_from: current  # retrain from the live model, which is quicker
-# goal: escapes <= 1%  # by default, the fewest escapes with 5% of false rejects
-# rules: {{min_size: 5}}  # what makes a part faulty; the default is any detection
-# promote: false  # only `coach models promote` then changes the live model
-params:
-  # num_epochs: 10
-"""
+def _refuse_newer(path: Path, values: Mapping[str, Any]) -> None:
+    version = str(values.get("version"))
+    if version.isdecimal() and float(version) > FORMAT_VERSION:
+        raise SettingsError(f"{path} has the newer version {version}. Upgrade coach.")
 
 
-WORKSPACE = """\
-# For Dagster's own commands, such as `dagster dev`, run in this folder. `coach ui` needs none.
-load_from:
-  - python_module:
-      module_name: coach_pipeline.definitions
-      location_name: coach
-"""
+def _overlay(merged: dict[str, Any], values: Mapping[str, Any]) -> None:
+    for name, value in values.items():
+        merged[name] = merged.get(name, {}) | value if isinstance(value, dict) else value
+
+
+def _refuse_loose_params(layer: Layer) -> None:
+    for key, value in layer.values.items():
+        if key not in Settings.model_fields and _recipes_with(key):
+            raise SettingsError(
+                f"{layer.origin}: {key} is a parameter. Put it under params, as in "
+                f"`params: {{{key}: {value!s:.80}}}`."
+            )
+
+
+def _for_other_recipes(given: Mapping[str, Any], kind: type[BaseParams]) -> list[str]:
+    return [name for name in given if name not in kind.model_fields and _recipes_with(name)]
+
+
+def _recipes_with(parameter: str) -> list[str]:
+    return [name for name, one in BUILT_IN.items() if parameter in one.params_type.model_fields]
+
+
+def _lacks(model: str, parameter: str) -> str:
+    others = ", ".join(_recipes_with(parameter))
+    return f"{model or 'this model'} has no parameter {parameter} (it is for {others})"
+
+
+def _strictest(wanted: Settings, home: Settings) -> dict[str, Any]:
+    aimed = Settings(false_reject_rate=wanted.false_reject_rate).rate_limits["false_rejects"]
+    most = Settings(false_reject_rate=home.false_reject_rate).rate_limits["false_rejects"]
+    return {
+        "promote": wanted.promote and home.promote,
+        "min_score": max(wanted.min_score, home.min_score),
+        "score_floor": max(wanted.score_floor, home.score_floor),
+        "class_margin": min(wanted.class_margin, home.class_margin),
+        "allow": [kind for kind in wanted.allow if kind in home.allow],
+        "false_reject_rate": (wanted if aimed <= most else home).false_reject_rate,
+        "goals": {
+            name: text
+            for name, text in wanted.goals.items()
+            if _asks_as_much(Goal.parse(text), home.goal_of(name))
+        },
+    }
+
+
+def _strictest_goal(wanted: Goal, home: Settings) -> Goal:
+    """Return the dataset's goal, with the home's wherever that asks for more."""
+    own = Goal.parse(home.goal)
+    tighter: dict[str, Any] = {
+        name: limit for name, limit in wanted.for_parts.items() if limit <= home.rate_limits[name]
+    }
+    if wanted.measure and _asks_as_much(wanted, own):
+        tighter |= {"measure": wanted.measure, "least": wanted.least}
+    return replace(own, **tighter)
+
+
+def _asks_as_much(wanted: Goal, own: Goal) -> bool:
+    """Tell whether a goal for recall or precision still holds under the wanted one."""
+    if not own.least:
+        return True
+    return wanted.measure == own.measure and (wanted.least or 0) >= own.least
+
+
+def _explain(origin: str, name: str, value: object) -> str:
+    cause = "choose where it trains" if name in _HOME_ONLY else "loosen the gate"
+    return (
+        f"{origin}: a dataset may not {cause}, so {name} is {value or 'off'}. Set it in the home's "
+        f"{FILE_NAME}, or with --set."
+    )

@@ -19,7 +19,7 @@ from coach_runtime.storage import file_sha256
 
 
 def trace(home: Home, words: str, logs: Sequence[Path] = ()) -> list[dict[str, Any]]:
-    """Every inspection of the part with that id, or of that image file."""
+    """Return every inspection of the part with that id, or of that image file."""
     logs = logs or sorted(path.parent for path in inspections_folder().glob(f"*/{FILE_NAME}"))
     for folder in logs:
         if not (folder / FILE_NAME).is_file():
@@ -47,9 +47,9 @@ def trace(home: Home, words: str, logs: Sequence[Path] = ()) -> list[dict[str, A
 
 
 def _find_version(home: Home, facts: dict[str, Any]) -> tuple[Registry, Version] | None:
-    """By number and run, which an export keeps whatever its folder is called."""
-    for folder in sorted(home.folder.glob("models/[!.]*/")) if facts.get("version") else ():
-        if facts["version"] in (registry := Registry(folder)).numbers():
+    """Find it by number and run, which an export keeps whatever its folder is called."""
+    for registry in home.registries():
+        if facts.get("version") in registry.numbers():
             record = registry.record(facts["version"])
             if record and record.run == facts["run"]:
                 return registry, record
@@ -58,14 +58,15 @@ def _find_version(home: Home, facts: dict[str, Any]) -> tuple[Registry, Version]
 
 def _data(registry: Registry, record: Version) -> dict[str, Any]:
     about: dict[str, Any] = {"dataset": registry.folder.name, "file": None, "images": {}}
-    if (path := registry.path(record.number) / files.DATASET).exists():
+    path = registry.path(record.number) / files.DATASET
+    if path.exists():
         splits = LabelledImages.read(path).splits
         about |= {"file": path, "images": {name: len(s.samples) for name, s in splits.items()}}
     return about
 
 
 def _put_live(registry: Registry, record: Version, time: str) -> dict[str, Any] | None:
-    """The last switch to that version before the part was judged."""
+    """Describe the last switch to that version before the part was judged."""
     own = [one for one in registry.switches().switches if one.version == record.number]
     before = [one for one in own if one.time <= datetime.fromisoformat(time)] or own[:1]
     if not before:

@@ -19,10 +19,34 @@ from coach_runtime.storage import atomically, file_sha256
 _MIN_BYTES = 10**6
 
 
+def share_weights(home: Home, name: str) -> None:
+    """Share the weights of all the dataset's runs and versions.
+
+    The onnx package refuses a data file that has hard links. So the two models that people open
+    with other tools keep a copy each: the current version, and the last run.
+    """
+    registry = home.registry(name)
+    runs = [run.folder for run in home.all_runs(name)]
+    own = {registry.current.resolve()}
+    with suppress(ModelError):
+        own |= {folder for folder in runs if folder.name == home.latest(name)}
+    for folder in (*runs, *(registry.path(number).resolve() for number in registry.numbers())):
+        with suppress(ModelError):
+            manifest = Manifest.read(folder)
+            if manifest.fields.get(MAY_BE_LINKED):
+                hashes = dict(manifest.hashes)
+                if folder in own:
+                    hashes.pop(files.ONNX_DATA, None)
+                    _unshare(folder / files.ONNX_DATA)
+                share(folder, hashes, home.weights)
+    forget_unused(home.weights)
+
+
 def share(folder: Path, hashes: Mapping[str, str], index: Path) -> None:
-    """`index` has a link to each such file under its hash. Losing it costs only space."""
+    """Link each large file to its twin in `index`, which keeps one under each hash."""
     for name, sha256 in hashes.items():
-        path, twin = folder / name, index / Path(sha256).name
+        path = folder / name
+        twin = index / Path(sha256).name
         with suppress(OSError):
             if path.stat().st_size < _MIN_BYTES or (twin.exists() and twin.samefile(path)):
                 continue
@@ -35,13 +59,6 @@ def share(folder: Path, hashes: Mapping[str, str], index: Path) -> None:
                     partial.chmod(0o444)
 
 
-def unshare(path: Path) -> None:
-    with suppress(OSError):
-        if path.stat().st_nlink > 1:
-            with atomically(path) as partial:
-                shutil.copy(path, partial)
-
-
 def forget_unused(index: Path) -> None:
     for path in index.glob("*"):
         with suppress(OSError):
@@ -49,19 +66,8 @@ def forget_unused(index: Path) -> None:
                 path.unlink()
 
 
-def share_weights(home: Home, name: str) -> None:
-    """The onnx package refuses a data file that has hard links. So the two models that people open
-    with other tools keep a copy each: the current version, and the last run."""
-    registry, runs = home.registry(name), [run.folder for run in home.all_runs(name)]
-    own = {registry.current.resolve()}
-    with suppress(ModelError):
-        own |= {folder for folder in runs if folder.name == home.latest(name)}
-    for folder in (*runs, *(registry.path(number).resolve() for number in registry.numbers())):
-        with suppress(ModelError):
-            if (manifest := Manifest.read(folder)).fields.get(MAY_BE_LINKED):
-                hashes = dict(manifest.hashes)
-                if folder in own:
-                    hashes.pop(files.ONNX_DATA, None)
-                    unshare(folder / files.ONNX_DATA)
-                share(folder, hashes, home.weights)
-    forget_unused(home.weights)
+def _unshare(path: Path) -> None:
+    with suppress(OSError):
+        if path.stat().st_nlink > 1:
+            with atomically(path) as partial:
+                shutil.copy(path, partial)

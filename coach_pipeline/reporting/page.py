@@ -17,19 +17,6 @@ from coach_pipeline.reporting.summary import Summary, Value, show
 _TEMPLATES = Path(__file__).with_name("templates")
 
 
-def as_data_uri(content: bytes, kind: str | None) -> str:
-    return f"data:{kind};base64,{base64.b64encode(content).decode()}"
-
-
-def jpeg_uri(picture: Image.Image) -> str:
-    picture.save(content := io.BytesIO(), "JPEG", quality=72)
-    return as_data_uri(content.getvalue(), "image/jpeg")
-
-
-def data_uri(picture: Path) -> str:
-    return as_data_uri(picture.read_bytes(), mimetypes.guess_type(picture)[0])
-
-
 @dataclass(frozen=True)
 class Background:
     """What a report says beside the scores."""
@@ -75,6 +62,20 @@ def render(
 
 
 def with_status(page: str, status: str) -> str:
-    """The same page, with another word on whether the model went live."""
+    """Return the page with another sentence on whether the model went live."""
     paragraph = f'<p id="status">{html.escape(status)}</p>'
     return re.sub(r'<p id="status">[^<]*</p>', lambda _: paragraph, page, count=1)
+
+
+def data_uri(picture: Path) -> str:
+    return as_data_uri(picture.read_bytes(), mimetypes.guess_type(picture)[0])
+
+
+def jpeg_uri(picture: Image.Image) -> str:
+    content = io.BytesIO()
+    picture.save(content, "JPEG", quality=72)
+    return as_data_uri(content.getvalue(), "image/jpeg")
+
+
+def as_data_uri(content: bytes, kind: str | None) -> str:
+    return f"data:{kind};base64,{base64.b64encode(content).decode()}"

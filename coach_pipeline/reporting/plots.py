@@ -1,4 +1,4 @@
-"""Small plots, and the loss and validation curves, as SVG."""
+"""Plots as SVG: the training curves, and the panels that they and the reports are made of."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,9 +12,55 @@ Points = Sequence[tuple[float, float]]
 
 _PANEL_WIDTH, _HEIGHT = 400, 250
 _LEFT, _RIGHT, _TOP, _BOTTOM = 48, 380, 36, 210
+_MAX_POINTS = 200  # Of the loss curve.
+_SPARKLINE_LENGTH = 40
+_BARS = "▁▂▃▄▅▆▇█"
+
+
+class Curves:
+    """A training's loss and validation scores, gathered from its events."""
+
+    def __init__(self, events: Iterable[Event] = ()) -> None:
+        # By step and epoch, so that work repeated after a crash replaces its first try.
+        self._buckets: dict[int, dict[int, float]] = {}
+        self._epochs: dict[int, Epoch] = {}
+        for event in events:
+            self.add(event)
+
+    def __bool__(self) -> bool:
+        """Tell whether there are any. A model that is fitted in one go has none."""
+        return bool(self._buckets or self._epochs)
+
+    def add(self, event: Event) -> None:
+        if isinstance(event, Step):
+            bucket = (event.step - 1) * _MAX_POINTS // event.total_steps
+            self._buckets.setdefault(bucket, {})[event.step] = event.loss
+        elif isinstance(event, Epoch):
+            self._epochs[event.epoch] = event
+
+    def sparkline(self) -> str:
+        """Return the loss so far, as a line of text."""
+        losses = [loss for _, loss in self._loss()]
+        size = max(math.ceil(len(losses) / _SPARKLINE_LENGTH), 1)
+        means = [fmean(losses[start : start + size]) for start in range(0, len(losses), size)]
+        low, high = min(means, default=0), max(means, default=0)
+        return "".join(_BARS[round((mean - low) / (high - low or 1) * 7)] for mean in means)
+
+    def svg(self) -> str:
+        metrics: dict[str, list[tuple[float, float]]] = {}
+        for number, epoch in sorted(self._epochs.items()):
+            for name, value in epoch.metrics.items():
+                metrics.setdefault(name, []).append((number, value))
+        loss = panel("Training loss", "step", {"": self._loss()})
+        return figure([loss, panel("Validation", "epoch", metrics)])
+
+    def _loss(self) -> Points:
+        loss = [(max(b), fmean(b.values())) for _, b in sorted(self._buckets.items())]
+        return loss or [(e.step, e.loss) for e in self._epochs.values()]  # log_interval was 0.
 
 
 def figure(panels: Sequence[str]) -> str:
+    """Return an SVG file with the panels side by side."""
     width = len(panels) * _PANEL_WIDTH
     placed = (f'<g transform="translate({n * _PANEL_WIDTH})">{p}</g>' for n, p in enumerate(panels))
     return (
@@ -22,14 +68,6 @@ def figure(panels: Sequence[str]) -> str:
         f'viewBox="0 0 {width} {_HEIGHT}" font-family="sans-serif" font-size="12" fill="#333">'
         f'<rect width="100%" height="100%" fill="white"/>{"".join(placed)}</svg>'
     )
-
-
-def _ticks(largest: float, least_gap: float) -> list[float]:
-    """Round numbers from 0 to at least `largest`."""
-    rough = max(largest / 5, least_gap)
-    power = 10 ** math.floor(math.log10(rough))
-    gap = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)
-    return [gap * index for index in range(max(math.ceil(largest / gap), 1) + 1)]
 
 
 def panel(title: str, x_name: str, lines: Mapping[str, Points], as_dots: bool = False) -> str:
@@ -67,49 +105,15 @@ def panel(title: str, x_name: str, lines: Mapping[str, Points], as_dots: bool = 
             dots = "".join(f"M{at}h0" for at in places)
             parts.append(f'<path d="{dots}" {pen} stroke-width="4" stroke-opacity=".6"/>')
         else:  # The first point twice, so that a line of one point still shows as a dot.
-            path, width = " ".join([*places[:1], *places]), 2 if len(line) > 1 else 6
+            path = " ".join([*places[:1], *places])
+            width = 2 if len(line) > 1 else 6
             parts.append(f'<polyline points="{path}" {pen} stroke-width="{width}"/>')
     return "".join(parts)
 
 
-_MAX_POINTS, _SPARKS, _BARS = 200, 40, "▁▂▃▄▅▆▇█"
-
-
-class Curves:
-    def __init__(self, events: Iterable[Event] = ()) -> None:
-        # By step and epoch, so that work repeated after a crash replaces its first try.
-        self._buckets: dict[int, dict[int, float]] = {}
-        self._epochs: dict[int, Epoch] = {}
-        for event in events:
-            self.add(event)
-
-    def __bool__(self) -> bool:
-        """A model that is fitted in one go has none."""
-        return bool(self._buckets or self._epochs)
-
-    def add(self, event: Event) -> None:
-        if isinstance(event, Step):
-            bucket = (event.step - 1) * _MAX_POINTS // event.total_steps
-            self._buckets.setdefault(bucket, {})[event.step] = event.loss
-        elif isinstance(event, Epoch):
-            self._epochs[event.epoch] = event
-
-    def _loss(self) -> Points:
-        loss = [(max(b), fmean(b.values())) for _, b in sorted(self._buckets.items())]
-        return loss or [(e.step, e.loss) for e in self._epochs.values()]  # log_interval was 0.
-
-    def sparkline(self) -> str:
-        """The loss so far, as a line of text."""
-        losses = [loss for _, loss in self._loss()]
-        size = max(math.ceil(len(losses) / _SPARKS), 1)
-        means = [fmean(losses[start : start + size]) for start in range(0, len(losses), size)]
-        low, high = min(means, default=0), max(means, default=0)
-        return "".join(_BARS[round((mean - low) / (high - low or 1) * 7)] for mean in means)
-
-    def svg(self) -> str:
-        metrics: dict[str, list[tuple[float, float]]] = {}
-        for number, epoch in sorted(self._epochs.items()):
-            for name, value in epoch.metrics.items():
-                metrics.setdefault(name, []).append((number, value))
-        loss = panel("Training loss", "step", {"": self._loss()})
-        return figure([loss, panel("Validation", "epoch", metrics)])
+def _ticks(largest: float, least_gap: float) -> list[float]:
+    """Return round numbers from 0 to at least `largest`."""
+    rough = max(largest / 5, least_gap)
+    power = 10 ** math.floor(math.log10(rough))
+    gap = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)
+    return [gap * index for index in range(max(math.ceil(largest / gap), 1) + 1)]

@@ -7,13 +7,15 @@ from typing import TextIO
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 
 
-def _as_text(cell: object) -> object:
-    is_risky = isinstance(cell, str) and cell.lstrip(" ").startswith(_FORMULA_STARTS)
-    return f"'{cell}" if is_risky else cell
-
-
 def write_csv(file: TextIO, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     # Quoted, so that a spreadsheet that splits at semicolons starts no cell within a name.
     writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
     writer.writerow(columns)
-    writer.writerows(map(_as_text, row) for row in rows)
+    for row in rows:
+        writer.writerow(map(_as_text, row))
+        file.flush()  # A command that is killed keeps its rows.
+
+
+def _as_text(cell: object) -> object:
+    is_risky = isinstance(cell, str) and cell.lstrip(" ").startswith(_FORMULA_STARTS)
+    return f"'{cell}" if is_risky else cell

@@ -29,7 +29,7 @@ class Parity:
 
 
 def heading(column: str) -> str:
-    """Of a table, where the stored name alone would mislead."""
+    """Return a column's heading, where its stored name alone would mislead."""
     return "this model's lead over it" if column == "lead" else column
 
 
