@@ -74,7 +74,7 @@ class Registry:
         return sorted(int(name) for name in names if name.isdecimal())
 
     def record(self, number: int) -> Version | None:
-        """Return its `version.json`. A damaged one must not block the others, so warn of it."""
+        """Return the version's record. If it is damaged, warn and return None."""
         try:
             return Version.read(self.path(number) / files.VERSION)
         except NewerFormat:
@@ -131,7 +131,7 @@ class Registry:
         return None
 
     def rolled_back_as(self, manifest: Manifest) -> int | None:
-        """Return a version that was rolled back, and is this model but perhaps for thresholds."""
+        """Return a rolled-back version that is this model, or differs only in its thresholds."""
         current = self.current_number()
         history = self.switches()
         twins = {}
@@ -211,7 +211,7 @@ class Registry:
         )
 
     def switch(self, number: int, action: Action, reason: str | None = None) -> None:
-        """Point `current` at a version that the caller has checked. If this raises, it stays."""
+        """Point `current` at a checked version. If this raises, `current` has not moved."""
         previous = self.current_number()
         _repair(self.folder, previous)
         if previous == number:
@@ -259,7 +259,7 @@ class SwitchLog(Stored):
 
     @classmethod
     def of(cls, folder: Path, numbers: Sequence[int], current: int | None) -> Self:
-        """Read the history. With none, take the versions as promoted in order, then undone."""
+        """Read the history. Without the file, infer it from the versions' order and `current`."""
         draft = cls.read_or_none(folder / _DRAFT)
         if draft and draft.ends_with(current):
             return draft

@@ -184,7 +184,7 @@ class FrameChecks:
                 )
 
     def _has_unknown_band(self, name: str, frame: Frame) -> bool:
-        """Tell a wide band on a novel frame, for a profile of version 1, which has no bands."""
+        """Tell whether a novel frame has a wide band, where the profile records no bands."""
         if self.profile is None or name in self.ranges or frame.measures[name] < _WIDE_BAND:
             return False
         return bool(self.profile.novelty([Measured(frame)])[0] > 1)
