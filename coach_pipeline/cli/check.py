@@ -35,10 +35,11 @@ def check(
     from coach_pipeline.stages.project import before_training
     from coach_pipeline.tasks.label_sheets import draw_classes
 
-    name = (home := Home()).linked_as(folder)
-    folder, layers = dataset_and_layers(
-        folder, [*assignments, *([f"model={model}"] if model else [])]
-    )
+    home = Home()
+    name = home.linked_as(folder)
+    if model:
+        assignments = [*assignments, f"model={model}"]
+    folder, layers = dataset_and_layers(folder, assignments)
     if draw:
         check_output_folder(draw, [folder])
     layout = find_layout(folder, merge_settings(layers))
@@ -86,7 +87,8 @@ def _print_result(result: dict[str, Any]) -> None:
         for problem in kind[:_MAX_SHOWN]:
             click.echo(f"  {problem}")
         if more := len(kind[_MAX_SHOWN:]):
-            click.echo(f"  and {'over ' * (len(kind) == MAX_PER_CODE)}{more} more: see --json.")
+            over = "over " if len(kind) == MAX_PER_CODE else ""
+            click.echo(f"  and {over}{more} more: see --json.")
     if result["advice"]:
         click.echo("\n".join(["", *result["advice"]]))
     for path in result.get("drawn", ()):

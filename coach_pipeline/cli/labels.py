@@ -15,7 +15,6 @@ from coach_runtime.errors import InputError
 
 if TYPE_CHECKING:
     from coach_pipeline.labelling.marks import MarkReview, MarkStatus
-    from coach_runtime.station.marks import Mark
 
 
 @click.command(cls=Command)
@@ -36,7 +35,8 @@ def review(name: str, paths: Sequence[Path], count: int, out: Path | None, as_js
     from coach_pipeline.stages.project import Project
 
     home = Home()
-    project = Project(home, name := home.find_name(name), {})
+    name = home.find_name(name)
+    project = Project(home, name, {})
     stop_on_signals()
     adopt_marks(home, name)
     with home.using(name), display() as project.emit:
@@ -71,7 +71,8 @@ def add(name: str, export: Path, new_classes: Sequence[str], as_json: bool) -> N
     from coach_pipeline.stages.project import Project
 
     home = Home()
-    project = Project(home, name := home.find_name(name), {})
+    name = home.find_name(name)
+    project = Project(home, name, {})
     stop_on_signals()
     with home.using(name), display() as project.emit:
         added = add_export(project, export, new_classes)
@@ -176,15 +177,9 @@ def _mark_row(dataset: str, status: "MarkStatus", class_name: str | None) -> dic
 @json_option
 def accept(name: str, ids: Sequence[str], is_all: bool, as_json: bool) -> None:
     """Accept operators' marks, as one set of corrections."""
-    from coach_pipeline.home.layout import Home
-    from coach_pipeline.labelling.marks import MarkReview
-
-    _require_a_choice(ids, is_all)
-    home = Home()
-    name = home.find_name(name)
-    marks = MarkReview(home, name)
+    name, marks = _open_marks(name, ids, is_all)
     if is_all:
-        waiting = _waiting(marks, name)
+        waiting = marks.waiting()
         # If none has a class, the error for the first says why.
         ids = [mark.id for mark in waiting if marks.class_of(mark)] or [waiting[0].id]
     added = marks.accept(ids)
@@ -205,28 +200,24 @@ def accept(name: str, ids: Sequence[str], is_all: bool, as_json: bool) -> None:
 @json_option
 def reject(name: str, ids: Sequence[str], is_all: bool, as_json: bool) -> None:
     """Reject operators' marks, so that they never become labels."""
-    from coach_pipeline.home.layout import Home
-    from coach_pipeline.labelling.marks import MarkReview
-
-    _require_a_choice(ids, is_all)
-    home = Home()
-    name = home.find_name(name)
-    marks = MarkReview(home, name)
+    name, marks = _open_marks(name, ids, is_all)
     if is_all:
-        ids = [mark.id for mark in _waiting(marks, name)]
+        ids = [mark.id for mark in marks.waiting()]
     rejected = [mark.id for mark in marks.reject(ids)]
     text = f"Rejected {len(rejected)} mark(s) of {name}."
     print_result({"ok": True, "marks": rejected}, text, as_json)
 
 
-def _require_a_choice(ids: Sequence[str], is_all: bool) -> None:
+def _open_marks(name: str, ids: Sequence[str], is_all: bool) -> tuple[str, "MarkReview"]:
+    """Check the choice of marks, and return the dataset's name and its marks."""
+    from coach_pipeline.home.layout import Home
+    from coach_pipeline.labelling.marks import MarkReview
+
     if bool(ids) == is_all:
         raise click.UsageError("Give either marks from `coach labels marks`, or --all.")
-
-
-def _waiting(marks: "MarkReview", name: str) -> list["Mark"]:
-    """Return the waiting marks, or raise InputError if there is none."""
-    waiting = marks.waiting()
-    if not waiting:
+    home = Home()
+    name = home.find_name(name)
+    marks = MarkReview(home, name)
+    if is_all and not marks.waiting():
         raise InputError(f"No mark of {name} is waiting. Nothing has changed.")
-    return waiting
+    return name, marks

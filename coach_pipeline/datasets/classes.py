@@ -26,7 +26,8 @@ class Classes:
     def __init__(
         self, tree: Tree, parts: Sequence[Part], options: DatasetOptions, known_ids: KnownIds
     ) -> None:
-        self._new_name, self._known_ids = options.new_name, known_ids
+        self._new_name = options.new_name
+        self._known_ids = known_ids
         categories = [category for part in parts for category in part.categories]
         labelled = {category.name for part in parts for category in _used(part)}
         # What nothing is labelled with: Roboflow's parent category, and labelme's background.
@@ -63,11 +64,11 @@ class Classes:
                     )
 
     def labels(self, part: Part) -> list[int | None]:
-        """The class of each of the part's categories, if it has one."""
+        """Return the class of each of the part's categories, if it has one."""
         return [self._label_of.get(self._new_name(c.name) or "") for c in part.categories]
 
     def own_ids(self, part: Part) -> list[Id]:
-        """The part's id for each class. A class that it does not list gets an id that is free."""
+        """Return the part's id for each class. A class that it does not list gets a free one."""
         if not part.has_own_ids and any(id_ is not None for id_ in self._known_ids.values()):
             return ids_for(self.names, [], self._known_ids)
         used, ids = set(_used(part)), dict[str | None, Id]()
@@ -82,7 +83,7 @@ class Classes:
 
 
 def ids_for(names: Sequence[str], taken: Iterable[Id], known_ids: KnownIds) -> list[Id]:
-    """Each keeps the id that it had. A new class gets one that no class has ever had."""
+    """Return the id that each class had. A new class gets one that no class has ever had."""
     used = set(map(str, taken))
     kept = {n: id_ for n, id_ in known_ids.items() if id_ is not None and str(id_) not in used}
     numbers = [int(id_) for id_ in (*used, *map(str, kept.values())) if id_.isdecimal()]
@@ -91,7 +92,7 @@ def ids_for(names: Sequence[str], taken: Iterable[Id], known_ids: KnownIds) -> l
 
 
 def changed_ids(ids: Mapping[str, Id], known_ids: KnownIds) -> str | None:
-    """A warning, if any class has another id than it had."""
+    """Return a warning if any class has another id than it had."""
     changes = [
         f"{name} from {known_ids[name]} to {id_}"
         for name, id_ in ids.items()
@@ -106,7 +107,7 @@ def changed_ids(ids: Mapping[str, Id], known_ids: KnownIds) -> str | None:
 
 
 def class_ids_of(fields: dict[str, Any]) -> KnownIds:
-    """From a manifest. A model of good parts alone has none to keep."""
+    """Read a manifest's classes. A model of good parts alone has none to keep."""
     classes = fields.get("classes", [])
     if "good_classes" in fields:
         return dict.fromkeys(classes if classes != fields["good_classes"] else ())

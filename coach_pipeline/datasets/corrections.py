@@ -1,19 +1,29 @@
-"""`labels/NAME/`: corrected labels and their images, kept beside a dataset that never changes."""
+"""Corrected labels: kept in `labels/NAME/`, and joined to those of a dataset that never changes."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+import base64
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Self
+from typing import Literal, Self
 
 from pydantic import BaseModel, Field
 
 from coach_pipeline.accounts import user_name
-from coach_pipeline.contract.labels import Sample
+from coach_pipeline.contract.labels import CORRECTED, LabelledImages, Sample
+from coach_pipeline.datasets.checks.duplicates import find_leaks
+from coach_pipeline.datasets.options import DatasetOptions
 from coach_pipeline.locks import holding
 from coach_runtime.errors import DamagedFile, InputError
 from coach_runtime.storage import PARTIAL_SUFFIX, atomically, flush, json_sha256, remove
 from coach_runtime.stored import Stored
+
+_FIXED_CAMERA = 0.25  # With this share of held-out images like one in train, likeness is no sign.
+
+Hashes = Mapping[str, bytes]  # Perceptual, by SHA-256.
+Target = Literal["train", "valid"]
+# From an image's classes to the split that it joins. None if the task has no use for it.
+SplitFor = Callable[[list[str]], Target | None]
 
 
 class Action(BaseModel):
@@ -70,23 +80,22 @@ class LabelStore:
     folder: Path
 
     def paths(self) -> list[Path]:
-        """The oldest first."""
+        """Return the sets' files, the oldest first."""
         found = (path for path in self.folder.glob("*.json") if path.stem.isdecimal())
         return sorted(found, key=lambda path: int(path.stem))
 
     def sets(self) -> list[LabelSet]:
-        images, found = self.folder.resolve() / "images", []
-        for path in self.paths():
-            one = _read(path)
+        images = self.folder.resolve() / "images"
+        found = list(map(_read, self.paths()))
+        for one in found:
             one.samples = [replace(s, path=str(images / Path(s.path).name)) for s in one.samples]
-            found.append(one)
         return found
 
     def in_use(self) -> tuple[LabelSet, ...]:
         return tuple(one for one in self.sets() if not one.withdrawn)
 
     def add(self, new: LabelSet) -> int:
-        """All or nothing: the images are copied first, and one rename then makes the set."""
+        """Store a set, or nothing: the images are copied first, and one rename makes the set."""
         with holding(self.folder / ".lock"):
             earlier = self.sets()
             if not new.marks:  # Each mark is accepted once, and that must be on record.
@@ -117,7 +126,8 @@ class LabelStore:
         return sorted([*copies, number])
 
     def _copy(self, samples: Sequence[Sample]) -> list[Sample]:
-        (images := self.folder / "images").mkdir(exist_ok=True)
+        images = self.folder / "images"
+        images.mkdir(exist_ok=True)
         names = [sample.sha256[:24] + Path(sample.path).suffix.lower() for sample in samples]
         for sample, name in zip(samples, names, strict=True):
             with atomically(images / name) as partial:
@@ -146,7 +156,7 @@ def _refuse_repeat(new: LabelSet, earlier: Sequence[LabelSet]) -> None:
 
 
 def _is_copy(one: LabelSet, original: LabelSet) -> bool:
-    """Whether both are one export, which version 1 could store several times."""
+    """Tell whether both are one export, which version 1 could store several times."""
     are_old = one.format_version == original.format_version == 1
     return are_old and not one.withdrawn and one.content_key == original.content_key
 
@@ -158,3 +168,115 @@ def _read(path: Path) -> LabelSet:
     if len(one.hashes) != len(one.samples) or not all(0 <= n < len(one.classes) for n in labels):
         raise DamagedFile(path, "its labels do not fit its images and classes", fix)
     return one
+
+
+def class_for(name: str, classes: Sequence[str], options: DatasetOptions) -> str | None:
+    """Apply `rename`, unless the name is one of the model's own, as in pre-labels."""
+    return name if name in classes else options.new_name(name)
+
+
+def hashes_in(sets: Sequence[LabelSet]) -> dict[str, bytes]:
+    pairs = (pair for one in sets for pair in zip(one.samples, one.hashes, strict=True))
+    return {sample.sha256: base64.b64decode(look) for sample, look in pairs}
+
+
+def corrected_id(sample: Sample) -> str:
+    """Return the id that a corrected image has in the dataset."""
+    return CORRECTED + sample.sha256
+
+
+@dataclass(frozen=True)
+class Merged:
+    train: list[Sample]
+    valid: list[Sample]
+    new_classes: list[str]  # Their labels follow the dataset's own.
+    held_out: list[Sample]  # Left out, as valid or test has them.
+
+
+@dataclass
+class _Copies:
+    """Where the dataset has a corrected image already."""
+
+    train: list[int] = field(default_factory=list)  # Rows of train.
+    moved: list[int] = field(default_factory=list)  # Rows of valid that coach took from train.
+    is_held_out: bool = False  # In the user's own valid or test.
+    resembles_held_out: bool = False
+
+
+def merge(
+    own: LabelledImages,
+    sets: Sequence[LabelSet],
+    hashes: Hashes,
+    options: DatasetOptions,
+    split_for: SplitFor,
+    given_valid: Collection[str],
+) -> Merged:
+    """Give each image the labels of the last set that holds it.
+
+    `given_valid` has the paths that the user put in valid. coach moved the rest there from train.
+    """
+    latest = dict[str, tuple[Sample, list[str | None]]]()
+    for one in sets:
+        names = [class_for(name, own.classes, options) for name in one.classes]
+        latest |= {s.sha256: (s, [names[a.label] for a in s.annotations]) for s in one.samples}
+    corrected = [sample for sample, _ in latest.values()]
+    found = _find_copies(own, corrected, {**hashes, **hashes_in(sets)}, given_valid)
+
+    classes = list(own.classes)
+    added: dict[Target, list[Sample]] = {"train": [], "valid": []}
+    replaced: dict[Target, set[int]] = {"train": set(), "valid": set()}
+    held_out = []
+    for (sample, names), copies in zip(latest.values(), found, strict=True):
+        target = split_for([name for name in names if name])
+        if target and copies.moved:
+            target = "valid"
+        is_leak = target == "train" and copies.resembles_held_out
+        is_left_out = is_leak or (copies.is_held_out and not copies.moved)
+        # A part that is known to be faulty is never learnt as good, wherever else it lies.
+        if target == "valid" or not is_left_out:
+            replaced["train"].update(copies.train)
+            replaced["valid"].update(copies.moved)
+        if is_left_out:
+            held_out.append(sample)
+        elif target:
+            classes += [name for name in dict.fromkeys(names) if name and name not in classes]
+            added[target].append(_relabelled(sample, names, classes))
+
+    def samples_of(split: Target) -> list[Sample]:
+        rows = enumerate(_samples(own, split))
+        return [sample for row, sample in rows if row not in replaced[split]] + added[split]
+
+    return Merged(samples_of("train"), samples_of("valid"), classes[len(own.classes) :], held_out)
+
+
+def _samples(labels: LabelledImages, split: str) -> list[Sample]:
+    return labels.splits[split].samples if split in labels.splits else []
+
+
+def _relabelled(sample: Sample, names: Sequence[str | None], classes: Sequence[str]) -> Sample:
+    pairs = zip(sample.annotations, names, strict=True)
+    annotations = tuple(replace(a, label=classes.index(name)) for a, name in pairs if name)
+    return replace(sample, id=corrected_id(sample), annotations=annotations)
+
+
+def _find_copies(
+    own: LabelledImages, corrected: Sequence[Sample], hashes: Hashes, given_valid: Collection[str]
+) -> list[_Copies]:
+    """Return the copies of each corrected image."""
+
+    train = _samples(own, "train")
+    valid = _samples(own, "valid")
+    held_out = [*valid, *_samples(own, "test")]
+    moved = {row for row, sample in enumerate(valid) if sample.path not in given_valid}
+    in_train = find_leaks(train, corrected, hashes)
+    in_held_out = find_leaks(held_out, corrected, hashes)
+
+    found = [_Copies(train=in_train.same.get(row, [])) for row in range(len(corrected))]
+    for row, others in in_held_out.same.items():
+        found[row].moved = [other for other in others if other in moved]
+        found[row].is_held_out = not moved.issuperset(others)
+    alike = in_held_out.alike.keys() - in_train.same.keys()
+    if alike and len(find_leaks(train, held_out, hashes).alike) < _FIXED_CAMERA * len(held_out):
+        for row in alike:
+            found[row].resembles_held_out = True
+    return found

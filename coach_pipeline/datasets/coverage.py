@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
-from coach_pipeline.datasets.formats.parts import Part, labelled_files
+from coach_pipeline.datasets.formats.parts import Part, entries_of, labelled_files
 from coach_pipeline.datasets.index.image_facts import ImageFacts
 from coach_pipeline.datasets.index.listing import is_other_picture
 from coach_pipeline.datasets.index.names import split_of_folder
@@ -19,7 +19,7 @@ from coach_pipeline.datasets.index.tree import (
 )
 from coach_runtime.images.decoding import UNREAD_SUFFIXES
 
-_OBJECTS = re.compile(rb'(?m)([\s,][-\d.,e]+){4}|<object|"(shapes|bbox|points|objects|regions)"')
+_OBJECTS = re.compile(r'(?m)([\s,][-\d.,e]+){4}|<object|"(shapes|bbox|points|objects|regions)"')
 
 
 def _by_folder(files: Iterable[str]) -> dict[str, list[str]]:
@@ -48,13 +48,13 @@ def check_pages(tree: Tree, facts: Mapping[str, ImageFacts]) -> None:
 
 
 def check_unread_labels(tree: Tree, parts: Sequence[Part]) -> None:
-    """Files that share a name with an image. It is an error if that image then has no labels."""
-    if not (unread := [f for f in tree.ending_in(".txt", ".xml", ".json") if f not in tree.opened]):
+    """Name unread files that share an image's name: an error if the image then has no labels."""
+    unread = [file for file in tree.ending_in(".txt", ".xml", ".json") if file not in tree.opened]
+    if not unread:
         return
-    entries = [entry for part in parts for entry in part.entries]
     labelled, stems = labelled_files(parts), set(map(stem_of, tree.images))
     bare = {stem_of(file) for file in tree.images if file not in labelled}
-    used = {stem_of(entry.file) for entry in entries if entry.file not in labelled}
+    used = {stem_of(entry.file) for entry in entries_of(parts) if entry.file not in labelled}
     named = (file for file in unread if stem_of(file) in stems)
     for folder, files in _by_folder(named).items():
         if not any(_OBJECTS.search(tree.start_of(file)) for file in spread(files, 20)):
@@ -75,8 +75,8 @@ def check_unread_labels(tree: Tree, parts: Sequence[Part]) -> None:
 
 
 def check_unlisted_images(tree: Tree, parts: Sequence[Part], may_fail: bool) -> None:
-    """Of images that no label file lists."""
-    listed = {file for part in parts for e in part.entries for file in (e.file, e.origin)}
+    """Name the images that no label file lists."""
+    listed = {file for e in entries_of(parts) for file in (e.file, e.origin)}
     used, named = set(map(folder_of, listed)), {part.split for part in parts}
     were_parsed = not tree.problems.errors
     for folder, images in _by_folder(f for f in tree.images if f not in listed).items():

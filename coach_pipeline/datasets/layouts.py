@@ -8,7 +8,7 @@ from typing import Literal
 
 from coach_pipeline.datasets.checks.problems import Problems
 from coach_pipeline.datasets.formats.detect import find_format
-from coach_pipeline.datasets.formats.mask_files import find_masks
+from coach_pipeline.datasets.formats.masks import find_masks
 from coach_pipeline.datasets.index.listing import list_files
 from coach_pipeline.datasets.index.names import (
     IMAGE_FOLDERS,
@@ -29,7 +29,7 @@ class Layout:
 
 
 def find_layout(folder: Path, options: DatasetOptions) -> Layout:
-    """It is unknown if it could also be a detection set that has lost its labels."""
+    """Tell the layout. It is unknown if it could also be a detection set without its labels."""
     tree = Tree(folder, list_files(folder), Problems())
     if (found := find_format(tree)) and found[0] != "masks":
         return Layout("objects", "the dataset has labelled objects")

@@ -46,6 +46,5 @@ class DatasetOptions(Options):
     @field_validator("ignore", "good_classes", mode="before")
     @classmethod
     def _accept_one_name(cls, names: object) -> object:
-        return list(
-            map(class_name, names if isinstance(names, list | tuple) else filter(None, [names]))
-        )
+        listed = names if isinstance(names, list | tuple) else filter(None, [names])
+        return list(map(class_name, listed))

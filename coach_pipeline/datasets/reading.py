@@ -8,23 +8,24 @@ from pathlib import Path
 from coach_pipeline.contract.events import Event, Notice
 from coach_pipeline.contract.labels import LabelledImages, Sample, Split
 from coach_pipeline.datasets import coverage
-from coach_pipeline.datasets.bit_depth import choose_bit_depth
-from coach_pipeline.datasets.checks import similarity
-from coach_pipeline.datasets.checks.leaks import find_leaks
-from coach_pipeline.datasets.checks.object_size import InputScale
+from coach_pipeline.datasets.checks import duplicates
+from coach_pipeline.datasets.checks.duplicates import choose_valid, find_leaks
 from coach_pipeline.datasets.checks.problems import Problems
 from coach_pipeline.datasets.classes import Classes, KnownIds, changed_ids, ids_for
-from coach_pipeline.datasets.corrections import LabelSet
+from coach_pipeline.datasets.corrections import LabelSet, SplitFor, hashes_in, merge
 from coach_pipeline.datasets.formats.detect import LAYOUTS, read_parts
 from coach_pipeline.datasets.formats.parts import Entry, Part
-from coach_pipeline.datasets.holdout import choose_valid
 from coach_pipeline.datasets.index.image_facts import inspect_images
 from coach_pipeline.datasets.index.listing import MAX_FILES, Stamp
 from coach_pipeline.datasets.index.names import SPLIT_NAMES, split_of_folder
 from coach_pipeline.datasets.index.tree import Tree, folder_of
-from coach_pipeline.datasets.merging import SplitFor, hashes_in, merge
 from coach_pipeline.datasets.options import DatasetOptions
-from coach_pipeline.datasets.samples import SampleReader, refuse_crowded
+from coach_pipeline.datasets.samples import (
+    InputScale,
+    SampleReader,
+    choose_bit_depth,
+    refuse_crowded,
+)
 from coach_runtime.images.tiling import Tiling, tiles_of
 
 MIN_OBJECTS = {"train": 10, "valid": 5}
@@ -48,7 +49,7 @@ def count_objects(split: Split) -> Counter[int]:
 
 
 def _by_folder(part: Part) -> list[Part]:
-    """One file for all splits, whose images lie in train/ and valid/, is divided as they are."""
+    """Divide one file for all splits as its images are, if they lie in train/ and valid/."""
     entries: dict[str | None, list[Entry]] = {}
     for entry in () if part.split else part.entries:
         entries.setdefault(split_of_folder(folder_of(entry.file)), []).append(entry)
@@ -59,7 +60,8 @@ def _by_folder(part: Part) -> list[Part]:
 
 class Reader:
     def __init__(self, folder: Path, stamps: dict[str, Stamp], how: ReadOptions) -> None:
-        self.problems, self._how = Problems(), how
+        self.problems = Problems()
+        self._how = how
         self.format: str | None = None
         self.labels = LabelledImages(classes=[], splits={})
         self._tree = Tree(folder, stamps, self.problems)
@@ -67,11 +69,12 @@ class Reader:
         self._files: dict[str, str] = {}  # In the tree, by real path.
         self._given_valid: set[str] = set()  # The paths that the user put in valid.
         self.hashes: dict[str, bytes] = {}  # Perceptual, by SHA-256.
-        if self._is_listed(stamps):
+        self._check_listing(stamps)
+        if not self.problems.errors:
             self._read()
         self.problems.group()
 
-    def _is_listed(self, stamps: dict[str, Stamp]) -> bool:
+    def _check_listing(self, stamps: dict[str, Stamp]) -> None:
         tree = self._tree
         if "/" in stamps:
             tree.error("missing-dataset", "", f"This is not a folder that can be read. {LAYOUTS}")
@@ -79,7 +82,6 @@ class Reader:
             tree.error("too-large", "", f"It has over {MAX_FILES:,} files. Check its links.")
         for folder in (file for file in stamps if file[:-1] and file.endswith("/")):
             tree.warn("unreadable-folder", folder, "It cannot be listed. Check its permissions.")
-        return not self.problems.errors
 
     def _read(self) -> None:
         tree, how = self._tree, self._how
@@ -121,7 +123,7 @@ class Reader:
         return read_parts(self._tree)
 
     def _chosen(self, parts: list[Part]) -> list[Part]:
-        """Beside a split that is named train, one with no name is usually all splits in one."""
+        """Leave out a part with no split beside a train split: it is usually all splits in one."""
         parts = [part for part in parts if part.entries or part.split in ("train", None)]
         if not any(part.split == "train" for part in parts):
             return parts
@@ -145,9 +147,6 @@ class Reader:
             # Two files of one split can both count from 1.
             split.samples.append(replace(sample, id=file) if str(sample.id) in ids else sample)
 
-    def _hashes_of(self, samples: Sequence[Sample]) -> similarity.PerceptualHashes:
-        return similarity.stack([self.hashes[sample.sha256] for sample in samples])
-
     def _check_splits(self, were_parsed: bool) -> None:
         splits, tree = self.labels.splits, self._tree
         if "train" not in splits:
@@ -163,7 +162,7 @@ class Reader:
     def _complete_splits(self) -> None:
         splits = self.labels.splits
         if "valid" not in splits and splits["train"].samples:
-            self._hold_out(self._how.options)
+            self._hold_out()
         self._add_corrections()
         for name, fewest in MIN_OBJECTS.items():
             if name in splits:
@@ -197,13 +196,16 @@ class Reader:
             )
             self._tree.warn("correction-held-out", "", message)
 
-    def _hold_out(self, options: DatasetOptions) -> None:
+    def _hold_out(self) -> None:
+        options = self._how.options
         train = self.labels.splits["train"]
         everything = train.samples
-        rows, kept_together = choose_valid(everything, self._hashes_of(everything), options)
+        hashes = duplicates.stack([self.hashes[sample.sha256] for sample in everything])
+        rows, kept_together = choose_valid(
+            everything, hashes, options.valid_share, options.split_seed
+        )
         train.samples = [sample for row, sample in enumerate(everything) if row not in rows]
-        held_out = [everything[row] for row in sorted(rows)]
-        self._split("valid").samples += held_out
+        self._split("valid").samples += [everything[row] for row in sorted(rows)]
         self._origins["valid"] = self._origins["train"]
         caveat = "" if kept_together else " Most look alike, so only copies are kept together."
         self._tree.warn(
@@ -218,8 +220,9 @@ class Reader:
         return splits.setdefault(name, Split(category_ids=splits["train"].category_ids, samples=[]))
 
     def _check_leaks(self, name: str) -> None:
-        train, held_out = self.labels.splits["train"], self.labels.splits[name].samples
-        samples, leaks = train.samples, find_leaks(train.samples, held_out, self._hashes_of)
+        train = self.labels.splits["train"]
+        samples, held_out = train.samples, self.labels.splits[name].samples
+        leaks = find_leaks(samples, held_out, self.hashes)
 
         def file(sample: Sample) -> str:
             return self._files[sample.path]
@@ -227,11 +230,12 @@ class Reader:
         if leaks.same and (name == "test" or self._how.options.drop_leaks):
             doomed = {row for rows in leaks.same.values() for row in rows}
             train.samples = [sample for row, sample in enumerate(samples) if row not in doomed]
-            count, first = len(doomed), samples[min(doomed)]
-            message = (
-                f"{count} image(s) such as this are also in {name}, and are left out of train."
+            self._tree.warn(
+                "leaks-dropped",
+                file(samples[min(doomed)]),
+                f"{len(doomed)} image(s) such as this are also in {name}, and are left out of "
+                "train.",
             )
-            self._tree.warn("leaks-dropped", file(first), message)
         else:
             for row, (other, *_) in leaks.same.items():
                 self._tree.error(
@@ -249,15 +253,16 @@ class Reader:
             )
 
     def _check_density(self) -> None:
-        most, tile = self._how.max_objects, self._how.tile_size
-        tiling = Tiling(tile, 0) if tile else None
+        if not (most := self._how.max_objects):
+            return
+        tiling = Tiling(self._how.tile_size, 0) if self._how.tile_size else None
         samples = (sample for split in self.labels.splits.values() for sample in split.samples)
-        crowded = [s for s in samples if most and len(s.annotations) > most]
         dense = [
             sample
-            for sample in crowded
-            if len(sample.annotations) / len(tiles_of((sample.width, sample.height), tiling))
-            > (most or 0)
+            for sample in samples
+            if len(sample.annotations) > most  # Saves cutting every image up.
+            and len(sample.annotations)
+            > most * len(tiles_of((sample.width, sample.height), tiling))
         ]
         if dense:
             self._tree.warn(
@@ -268,11 +273,13 @@ class Reader:
             )
 
     def _check_counts(self, name: str, fewest: int) -> None:
-        counts, origin = count_objects(self.labels.splits[name]), self._origins[name]
+        counts = count_objects(self.labels.splits[name])
+        origin = self._origins[name]
         if not counts:
             self._tree.error("no-objects", origin, f"{name} has no objects. Label more images.")
             return
-        effect, classes = "learnt" if name == "train" else "scored", self.labels.classes
+        effect = "learnt" if name == "train" else "scored"
+        classes = self.labels.classes
         if absent := [class_ for label, class_ in enumerate(classes) if not counts[label]]:
             self._tree.warn(
                 "class-without-objects",

@@ -1,64 +1,71 @@
-"""Joins a part's labels to its images, in pixels, and counts what is odd about them."""
+"""Chooses one scale for all of a dataset's deep images."""
 
+import math
 import os
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from statistics import median_low
 
 from coach_pipeline.contract.labels import Annotation, Sample
-from coach_pipeline.datasets.checks.object_size import InputScale, is_too_small
-from coach_pipeline.datasets.formats.parts import MAX_OBJECTS, Box, Entry, Label, Part
-from coach_pipeline.datasets.formats.segmentation import bounds, read_mask
+from coach_pipeline.datasets.formats.parts import MAX_OBJECTS, Box, Entry, Label, Part, entries_of
+from coach_pipeline.datasets.formats.shapes import bounds, read_mask
 from coach_pipeline.datasets.index.image_facts import ImageFacts
 from coach_pipeline.datasets.index.tree import Tree, folder_of, name_of, suffix_of
 from coach_runtime.images.decoding import IMAGE_SUFFIXES
+from coach_runtime.images.deep_images import FULL_DEPTH
+from coach_runtime.images.masks import mask_area
 
 _NEARLY_ALL, _MOSTLY_INSIDE = 0.9, 0.8
+_MIN_AREA, _MIN_THICKNESS = 64, 2  # A box's, in pixels of the model's input.
+_MIN_MASK_THICKNESS = 0.5  # Below this, a line fades into its background.
+_MARGIN = 2  # A proposed tile shows the object this many times larger than it must be.
+_MIN_TILES = 1.5  # Along the longer side. For less, a larger input is the cheaper cure.
+_ROUND_TO = 64
+_CAMERA_DEPTHS = (8, 10, 12, 14, FULL_DEPTH)
+_BLACK_BITS = 4  # An image whose brightest value lacks so many bits comes out under 16 of 255.
 
 _CHECK = "Check their labels"
+_ENLARGE = "Raise `image_size`"
 _FLAWS = {
     "empty-box": ("cover none of their image and are left out of training", _CHECK),
     "box-outside-image": ("reach outside their image and are clipped for training", _CHECK),
     "doubled-box": ("repeat another exactly and are left out of training", "Remove them"),
-    "small-objects": (
-        "are too small or thin to be found at the model's input size",
-        "Raise `image_size`",
-    ),
+    "small-objects": ("are too small or thin to be found at the model's input size", _ENLARGE),
+    "swapped-corners": ("have their corners swapped, and are put in order", _CHECK),
 }
 
 
 class SampleReader:
     def __init__(
-        self, tree: Tree, facts: Mapping[str, ImageFacts], input_scale: InputScale, bit_depth: int
+        self, tree: Tree, facts: Mapping[str, ImageFacts], input_scale: "InputScale", bit_depth: int
     ) -> None:
-        self._tree, self._facts, self._input_scale = tree, facts, input_scale
+        self._tree = tree
+        self._facts = facts
+        self._input_scale = input_scale
         self._bit_depth = bit_depth
         self._helpful_tiles: list[int] = []
         self._real_folder = lru_cache(None)(lambda folder: os.path.realpath(tree.root / folder))
-        self._flaws: Counter[tuple[str, str, str]] = Counter()
-        self._firsts: dict[tuple[str, str, str], Entry] = {}
+        self._flaws = defaultdict[tuple[str, str, str], list[Entry]](list)  # By code, flaw and fix.
 
     def read(self, part: Part, labels: Sequence[int | None]) -> Iterator[tuple[str, Sample]]:
-        """Each sample, with its file."""
+        """Yield each sample, with its file."""
         shapes: Counter[str] = Counter()
         for entry in part.entries:
-            if (facts := self._facts.get(entry.file)) and self._fits(entry, facts):
-                annotations = tuple(
-                    self._annotation(label, class_, entry, facts, part.is_normalised)
-                    for label in entry.labels
-                    if (class_ := labels[label.category]) is not None
-                )
-                entry.labels = []  # So that no polygon is held beside its mask.
-                self._note_flaws(annotations, entry, facts, shapes)
-                size, path = (facts.width, facts.height), self._real_path(entry.file)
-                depth = None if facts.peak is None else min(self._bit_depth, facts.declared_bits)
-                yield (
-                    entry.file,
-                    Sample(
-                        entry.id, entry.file_name, path, facts.sha256, *size, annotations, depth
-                    ),
-                )
+            facts = self._facts.get(entry.file)
+            if not (facts and self._fits(entry, facts)):
+                continue
+            annotations = tuple(
+                self._annotation(label, class_, entry, facts, part.is_normalised)
+                for label in entry.labels
+                if (class_ := labels[label.category]) is not None
+            )
+            entry.labels = []  # So that no polygon is held beside its mask.
+            self._note_flaws(annotations, entry, facts, shapes)
+            image = self._real_path(entry.file), facts.sha256, facts.width, facts.height
+            depth = None if facts.peak is None else min(self._bit_depth, facts.declared_bits)
+            yield entry.file, Sample(entry.id, entry.file_name, *image, annotations, depth)
         self._report(part, shapes)
 
     def _real_path(self, file: str) -> str:
@@ -89,7 +96,8 @@ class SampleReader:
         self, label: Label, class_: int, entry: Entry, facts: ImageFacts, is_normalised: bool
     ) -> Annotation:
         box: Sequence[float] | None = label.box_xywh
-        outline, mask = label.outline, None
+        outline = label.outline
+        mask = None
         if is_normalised:
             box = box and _in_pixels(box, facts)
             if isinstance(outline, list):
@@ -98,62 +106,54 @@ class SampleReader:
             try:
                 mask = read_mask(outline, facts.width, facts.height)
             except ValueError as error:
-                self._note(
-                    entry, "bad-mask", f"keep their box and lose their mask, as {error}", _CHECK
-                )
+                flaw = f"keep their box and lose their mask, as {error}"
+                self._flaws["bad-mask", flaw, _CHECK].append(entry)
         left, top, width, height = box or bounds(outline, mask)
         if width < 0 or height < 0:
-            self._note(
-                entry, "swapped-corners", "have their corners swapped, and are put in order", _CHECK
-            )
+            self._note(entry, "swapped-corners")
             left, top = min(left, left + width), min(top, top + height)
             width, height = abs(width), abs(height)
         return Annotation(class_, (left, top, width, height), label.crowd, mask)
 
     def _note_flaws(
-        self,
-        annotations: Sequence[Annotation],
-        entry: Entry,
-        facts: ImageFacts,
-        shapes: Counter[str],
+        self, objects: Sequence[Annotation], entry: Entry, facts: ImageFacts, shapes: Counter[str]
     ) -> None:
         seen: set[tuple[int, Box]] = set()
         size = (facts.width, facts.height)
         across, down = self._input_scale.scales(size)
-        for annotation in annotations:
+        for annotation in objects:
             left, top, width, height = box = annotation.box_xywh
-            right, bottom, code = left + width, top + height, None
-            if min(right, facts.width) <= max(left, 0) or min(bottom, facts.height) <= max(top, 0):
+            right, bottom = left + width, top + height
+            visible_width = min(right, facts.width) - max(left, 0)
+            visible_height = min(bottom, facts.height) - max(top, 0)
+            code = None
+            if visible_width <= 0 or visible_height <= 0:
                 code = "empty-box"
             elif (annotation.label, box) in seen:
                 code = "doubled-box"
             elif min(left, top, facts.width - right, facts.height - bottom) < -1:
                 code = "box-outside-image"
-            elif across and is_too_small(annotation, across, down):
+                if visible_width * visible_height < _MOSTLY_INSIDE * width * height:
+                    shapes["far outside"] += 1
+            elif across and _is_too_small(annotation, across, down):
                 code = "small-objects"
                 self._helpful_tiles += filter(None, [self._input_scale.tile_for(annotation, size)])
             seen.add((annotation.label, box))
-            if code == "box-outside-image":
-                inside = (min(right, facts.width) - max(left, 0)) * (
-                    min(bottom, facts.height) - max(top, 0)
-                )
-                shapes["far outside"] += inside < _MOSTLY_INSIDE * width * height
             if code:
-                self._note(entry, code, *_FLAWS[code])
+                self._note(entry, code)
                 shapes[code] += 1
-            shapes["corners"] += (
-                left < width <= facts.width + 1 and top < height <= facts.height + 1
-            )
-            shapes["shares"] += max(box) <= 1.01 and any(value % 1 for value in box)
-        shapes["all"] += len(annotations)
+            if left < width <= facts.width + 1 and top < height <= facts.height + 1:
+                shapes["corners"] += 1
+            if max(box) <= 1.01 and any(value % 1 for value in box):
+                shapes["shares"] += 1
+        shapes["all"] += len(objects)
 
-    def _note(self, entry: Entry, code: str, flaw: str, fix: str) -> None:
-        key = (code, flaw, fix)
-        self._flaws[key] += 1
-        self._firsts.setdefault(key, entry)
+    def _note(self, entry: Entry, code: str) -> None:
+        self._flaws[code, *_FLAWS[code]].append(entry)
 
     def _report(self, part: Part, shapes: Counter[str]) -> None:
         most = max(_NEARLY_ALL * shapes["all"], 1)
+        lost = shapes["empty-box"] + shapes["far outside"]
         if shapes["shares"] >= most:
             message = "Its boxes look normalised, from 0 to 1. Write them in pixels."
             self._tree.error("boxes-look-normalised", part.origin, message)
@@ -162,22 +162,22 @@ class SampleReader:
             is_sure = shapes["far outside"] >= shapes["all"] / 10
             report = self._tree.error if is_sure else self._tree.warn
             report("boxes-look-like-corners", part.origin, message)
-        elif (lost := shapes["empty-box"] + shapes["far outside"]) > max(shapes["all"] / 2, 1):
+        elif lost > max(shapes["all"] / 2, 1):
             message = (
                 f"{lost:,} of its {shapes['all']:,} boxes are empty or lie well outside their "
                 "image. Check that they are in this format's units and order, and were drawn on "
                 "images of this size."
             )
             self._tree.error("most-boxes-lost", part.origin, message)
-        for (code, flaw, fix), count in self._flaws.items():
-            first = self._firsts[code, flaw, fix]
+        for (code, flaw, fix), entries in self._flaws.items():
+            first = entries[0]
+            count = len(entries)
             if code == "small-objects" and 2 * len(self._helpful_tiles) >= count:
                 fix = f"Cut the images up, with `tile_size: {median_low(self._helpful_tiles)}`"
             where = f" of {part.split}" if part.split else ""
             message = f"{count} object(s){where} {flaw}. {fix}; the first is in {first.file_name}."
             self._tree.warn(code, first.origin, message)
         self._flaws.clear()
-        self._firsts.clear()
         self._helpful_tiles.clear()
 
 
@@ -187,8 +187,87 @@ def _in_pixels(values: Sequence[float], facts: ImageFacts) -> tuple[float, ...]:
 
 
 def refuse_crowded(tree: Tree, parts: Sequence[Part]) -> None:
-    for entry in (entry for part in parts for entry in part.entries):
+    for entry in entries_of(parts):
         if len(entry.labels) > MAX_OBJECTS:
             message = f"{entry.file_name} has over {MAX_OBJECTS:,} objects. Cut the image up."
             tree.error("too-large", entry.origin, message)
             entry.labels = []
+
+
+@dataclass(frozen=True)
+class InputScale:
+    input_size: int | None
+    tile_size: int | None = None
+
+    def scales(self, size_wh: tuple[int, int]) -> tuple[float, float]:
+        """Return the scales across and down to the model's input, or 0 if it is unknown."""
+        width, height = (min(side, self.tile_size or side) for side in size_wh)
+        return (self.input_size or 0) / width, (self.input_size or 0) / height
+
+    def tile_for(self, annotation: Annotation, size_wh: tuple[int, int]) -> int | None:
+        """Return a tile size at which it would show well, if the image is large enough to cut."""
+        width, height = annotation.box_xywh[2:]
+        scale = _MARGIN * max(
+            math.sqrt(_MIN_AREA / (width * height)),
+            _MIN_THICKNESS / min(width, height),
+            _MIN_MASK_THICKNESS / _thickness(annotation),
+        )
+        side = self.input_size or 0
+        tile = max(int(side / scale) // _ROUND_TO * _ROUND_TO, side)
+        is_smaller = tile < (self.tile_size or math.inf)
+        return tile if is_smaller and tile * _MIN_TILES <= max(size_wh) else None
+
+
+def _is_too_small(annotation: Annotation, across: float, down: float) -> bool:
+    width, height = annotation.box_xywh[2] * across, annotation.box_xywh[3] * down
+    if width * height < _MIN_AREA or min(width, height) < _MIN_THICKNESS:
+        return True
+    scale = min(across, down)
+    return scale < _MIN_MASK_THICKNESS and _thickness(annotation) * scale < _MIN_MASK_THICKNESS
+
+
+def _thickness(annotation: Annotation) -> float:
+    """Measure it by the mask, since a thin, slanting scratch has a large box."""
+    area = mask_area(annotation.mask) if annotation.mask else 0
+    return area / math.hypot(*annotation.box_xywh[2:]) if area else math.inf
+
+
+def choose_bit_depth(
+    tree: Tree, facts: Mapping[str, ImageFacts], trained: Collection[str], setting: int | None
+) -> int:
+    """Choose the setting, or what the files declare, or the training images' range, and say so."""
+    peaks = {file: one.peak for file, one in facts.items() if one.peak is not None}
+    if not peaks:
+        return FULL_DEPTH
+    own = {file: peak for file, peak in peaks.items() if file in trained} or peaks
+    brightest = max(own, key=own.__getitem__)
+    declared = max(facts[file].declared_bits for file in own)
+    if setting:
+        depth, source = setting, "as `bit_depth` says"
+    elif declared < FULL_DEPTH:
+        depth, source = declared, "as the files declare"
+    else:
+        depth = next(bits for bits in _CAMERA_DEPTHS if own[brightest] >> bits == 0)
+        source = (
+            f"since the brightest training value is {own[brightest]:,}, in this one. If the camera "
+            "gives more, set `bit_depth`"
+        )
+    message = f"{len(peaks):,} 16-bit image(s) are read as having {depth} bits, {source}."
+    tree.warn("bit-depth", brightest, message)
+
+    lacking = [min(depth, facts[f].declared_bits) - peak.bit_length() for f, peak in own.items()]
+    if median_low(lacking) >= _BLACK_BITS and depth > 8:
+        is_sure = setting or declared < FULL_DEPTH
+        (tree.warn if is_sure else tree.error)(
+            "dark-images",
+            brightest,
+            f"At {depth} bits, most 16-bit images come out almost black, though this one reaches "
+            f"{own[brightest]:,}. Set `bit_depth` to the camera's, such as 12 for Mono12.",
+        )
+    if clipped := [file for file, peak in peaks.items() if peak >> depth]:
+        message = (
+            f"{len(clipped):,} image(s) such as this have values past {depth} bits, which are "
+            "clipped to white. Raise `bit_depth`."
+        )
+        tree.warn("clipped-images", clipped[0], message)
+    return depth

@@ -3,11 +3,12 @@
 from collections import Counter, defaultdict
 
 from coach_pipeline.contract.labels import Sample, SortedImages, SortedSplit
-from coach_pipeline.datasets.checks.leaks import pixels_sha256
+from coach_pipeline.datasets.checks.duplicates import pixels_sha256
+from coach_pipeline.datasets.corrections import Target
 from coach_pipeline.datasets.formats import folders
+from coach_pipeline.datasets.formats.masks import find_masks
 from coach_pipeline.datasets.formats.parts import Part
-from coach_pipeline.datasets.index.names import is_good_name
-from coach_pipeline.datasets.merging import Target
+from coach_pipeline.datasets.index.names import class_folders, is_good_name
 from coach_pipeline.datasets.reading import Reader
 
 _IMBALANCE = 10
@@ -31,7 +32,10 @@ class SortedReader(Reader):
             self._tree.error("no-images", "", "There are no images here. Add some.")
             return None, []
         options = self._how.options
-        return "folders", folders.read(self._tree, options.good_classes, options.new_name)
+        masks = find_masks(self._tree)
+        images = (image for image in self._tree.images if image not in masks)
+        classes = class_folders(images, options.good_classes)
+        return "folders", folders.read(self._tree, classes, masks, options.new_name)
 
     def _class_of(self, sample: Sample) -> str:
         return self.labels.classes[sample.annotations[0].label]
@@ -40,7 +44,7 @@ class SortedReader(Reader):
         return Counter(map(self._class_of, self._split(split).samples))
 
     def _check_names(self) -> None:
-        """Of the user's good classes, and of pictures that lie under two."""
+        """Check the user's good classes, and that no picture lies in two classes."""
         known = {name.casefold() for name in self.labels.classes}
         for name in (n for n in self._how.options.good_classes if n.casefold() not in known):
             message = f"`good_classes` names {name!r}, which is no class folder. Check coach.yaml."
@@ -54,12 +58,10 @@ class SortedReader(Reader):
                 same[pixels_sha256(sample)].append(sample)
         train = self._split("train")
         for first, *others in same.values():
-            if other := next(
-                (s for s in others if self._class_of(s) != self._class_of(first)), None
-            ):
+            if differing := [s for s in others if self._class_of(s) != self._class_of(first)]:
                 message = (
-                    f"The same picture is {other.file_name}, in another class, so neither is "
-                    "trained on. Remove the wrong one."
+                    f"The same picture is {differing[0].file_name}, in another class, so neither "
+                    "is trained on. Remove the wrong one."
                 )
                 self._tree.warn("image-in-two-classes", first.file_name, message)
                 train.samples = [s for s in train.samples if s not in (first, *others)]
@@ -77,7 +79,7 @@ class ClassReader(SortedReader):
             tree.error("too-few-classes", "", message)
             return
         if "valid" not in self.labels.splits:
-            self._hold_out(self._how.options)
+            self._hold_out()
         self._add_corrections(lambda names: "train" if len(names) == 1 else None)
         counts, scored = self._count("train"), self._count("valid")
         if absent := [name for name in self.labels.classes if not counts[name]]:
@@ -126,8 +128,9 @@ class GoodPartsReader(SortedReader):
         has_own = any(self._class_of(sample) in good for sample in valid.samples)
         valid.samples += [s for s in train.samples if self._class_of(s) not in good]
         train.samples = [s for s in train.samples if self._class_of(s) in good]
-        if (count := len(train.samples)) >= MIN_GOOD and not has_own:
-            self._hold_out(self._how.options)
+        count = len(train.samples)
+        if count >= MIN_GOOD and not has_own:
+            self._hold_out()
         self._add_corrections(self._split_for)
         if len(train.samples) < 2 or not any(self._class_of(s) in self.good for s in valid.samples):
             message = (

@@ -1,34 +1,42 @@
 """A review batch: the images most worth labelling, with a model's first labels."""
 
-from collections.abc import Sequence
+import shutil
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
 
 import numpy as np
 from PIL import Image
 
 from coach_pipeline.contract.events import Notice, Progress
-from coach_pipeline.datasets.checks import similarity
+from coach_pipeline.datasets.checks import duplicates
 from coach_pipeline.datasets.index.listing import find_images
-from coach_pipeline.labelling import pool
-from coach_pipeline.labelling.batch_files import write_prelabels
+from coach_pipeline.labelling.marks import MarkReview
 from coach_pipeline.labelling.selection import choose
 from coach_pipeline.locks import holding
 from coach_pipeline.outputs import MODEL_LABELLED, check_output_folder, remove_partial_copies
 from coach_pipeline.recipes.catalogue import find_recipe
+from coach_pipeline.stages.prelabelling import marked_as_model_labelled, unlabelled_folder
 from coach_pipeline.stages.project import Project
+from coach_pipeline.tasks.detection.prelabels import Prelabelled, as_coco
 from coach_pipeline.training.device_queue import acquire_device
 from coach_runtime.errors import InputError, ModelError
+from coach_runtime.models.detector import DetectorModel
 from coach_runtime.models.drift import DriftDetector, find_profile, make_profile, measure_all
 from coach_runtime.models.image_model import ImageModel
-from coach_runtime.storage import atomically, file_sha256, json_sha256
+from coach_runtime.models.inspectors import Inspector
+from coach_runtime.station.log_history import kept_images
+from coach_runtime.storage import atomically, file_sha256, json_sha256, write_json
 from coach_runtime.stored import Stored
 from coach_runtime.verdicts.profile import Measured
 
 FILE_NAME = "batch.json"
 DEFAULT_COUNT, MAX_LINE_IMAGES = 30, 3000
 _MAX_STEM = 100
+_IMAGES = "/data/local-files/?d=images/"  # With the batch as its document root.
 
 
 class Batch(Stored):
@@ -63,7 +71,7 @@ class _Candidate:
 def make_batch(
     project: Project, count: int, paths: Sequence[Path] = (), out: Path | None = None
 ) -> Review:
-    """From `paths`, or else from unlabeled/ and the line. Marked images come first in any case."""
+    """Choose from `paths`, or else from unlabeled/ and the line. Marked images come first."""
     project.explains_choice = False
     if out:
         check_output_folder(out, [project.folder, *paths])
@@ -71,25 +79,29 @@ def make_batch(
             raise InputError(f"{out} is in the way. Remove it, or give --out another folder.")
     if (number := project.registry.current_number()) is None:
         raise NothingToReview(f"{project.name} has no promoted model to choose with. Train one.")
-    folder, context = project.registry.open(number), project.context
+    folder = project.registry.open(number)
+    context = project.context
     recipe = find_recipe(folder.manifest.recipe)
     model = recipe.model_type.open(folder, context.device, gpus=context.gpus)
     if not isinstance(model, ImageModel):
         raise NothingToReview(f"A model of {recipe.name} takes no images, so there is no batch.")
-    marked, errors = pool.waiting_images(project), list[str]()
+    marked = [mark.image for mark in MarkReview(project.home, project.name).waiting()]
+    errors = list[str]()
     new = _not_yet_labelled(project, [*marked, *(find_images(paths) or _default_pool(project))])
     with acquire_device(context, f"a review batch for {project.name}", project.emit):
-        if not (candidates := _measured(project, model, new, errors)):
+        candidates = _measured(project, model, new, errors)
+        if not candidates:
             raise NothingToReview(
                 f"{project.name} has no new images to review. Put some in its unlabeled/ folder, "
                 f"name their folder, or run `coach serve`. {' '.join(errors[:1])}".strip()
             )
-        detector, measured = _detector(project, model), [one.measures for one in candidates]
+        detector = _detector(project, model)
+        measured = [one.measures for one in candidates]
         rows = choose(
             detector.profile.neighbours,
             np.array([one.frame.embedding for one in measured]),
             detector.doubt(measured),
-            similarity.stack([one.look for one in candidates]),
+            duplicates.stack([one.look for one in candidates]),
             [row for row, one in enumerate(candidates) if one.path in marked],
             count,
         )
@@ -103,21 +115,29 @@ def make_batch(
         return Review(_write(project, model, batch, images, out), batch, errors)
 
 
+def unlabelled_images(project: Project) -> dict[str, Path]:
+    """Return the images by their paths below unlabeled/."""
+    folder = unlabelled_folder(project.folder)
+    return {p.relative_to(folder).as_posix(): p for p in find_images([folder])} if folder else {}
+
+
 def _default_pool(project: Project) -> list[Path]:
-    if len(kept := pool.line_images(project)) > MAX_LINE_IMAGES:
+    kept = kept_images(project.home.inspections(project.name))
+    if len(kept) > MAX_LINE_IMAGES:
         message = f"Looking at the newest {MAX_LINE_IMAGES:,} of the line's {len(kept):,} images."
         project.emit(Notice(message=message))
-    return [*pool.unlabelled_images(project).values(), *kept[:MAX_LINE_IMAGES]]
+    return [*unlabelled_images(project).values(), *kept[:MAX_LINE_IMAGES]]
 
 
 def _not_yet_labelled(project: Project, paths: Sequence[Path]) -> dict[Path, str]:
-    """Each with the name that it would have in a batch."""
+    """Return the new images, each with the name that it would have in a batch."""
     if not paths:
         return {}
     splits = project.recipe.task.labelled_images(project.dataset).splits.values()
     samples = [sample for split in splits for sample in split.samples]
     samples += [s for one in project.home.labels(project.name).in_use() for s in one.samples]
-    seen, names = {sample.sha256 for sample in samples}, {}
+    seen = {sample.sha256 for sample in samples}
+    names = {}
     for path in paths:
         sha256 = file_sha256(path) if path.is_file() else json_sha256(ascii(path))
         if sha256 not in seen:
@@ -134,10 +154,11 @@ def _measured(
 
     def read(path: Path) -> Image.Image:
         image = model.reader.open(path)
-        looks[path] = similarity.perceptual_hash(image)
+        looks[path] = duplicates.perceptual_hash(image)
         return image
 
-    candidates, results = [], measure_all(model, (partial(read, path) for path in names))
+    candidates = []
+    results = measure_all(model, (partial(read, path) for path in names))
     for done, (path, result) in enumerate(zip(names, results, strict=True), start=1):
         project.emit(Progress(task="Looking at the new images", done=done, total=len(names)))
         if isinstance(result, InputError):
@@ -163,7 +184,7 @@ def _detector(project: Project, model: ImageModel) -> DriftDetector:
 def _write(
     project: Project, model: ImageModel, batch: Batch, images: dict[str, Path], out: Path | None
 ) -> Path:
-    """In the home, a batch that is there already is left as it is: someone may be at work on it."""
+    """Write the batch. One that the home has is left alone: someone may be at work on it."""
     below = project.home.batches(project.name)
     with holding(below / ".lock"):
         numbers = [int(path.name) for path in below.iterdir() if path.name.isdecimal()]
@@ -177,6 +198,81 @@ def _write(
                 remove_partial_copies(target)
                 with atomically(target) as written:
                     written.mkdir(parents=True)
-                    write_prelabels(model, images, written)
+                    _write_prelabels(model, images, written)
                     batch.write(written / FILE_NAME)
     return out or folder
+
+
+def _write_prelabels(model: ImageModel, images: Mapping[str, Path], folder: Path) -> None:
+    """Write the images with their pre-labels: as COCO, or sorted into class folders."""
+    if isinstance(model, DetectorModel):
+        (folder / "images").mkdir()
+        copies = [shutil.copyfile(path, folder / "images" / name) for name, path in images.items()]
+        found = list(model.infer_batch(copies))
+        coco = as_coco(list(map(Prelabelled, images, found)), model.classes, model.classes)
+        coco = marked_as_model_labelled(coco, model.folder.manifest)
+        write_json(folder / "prelabels.coco.json", coco)
+        _write_tasks(coco, found[0].mask_rles is not None, folder)
+        return
+    assert isinstance(model, Inspector)
+    good = model.description.good_classes
+    for name in (*model.classes, *(["nok"] if model.classes == good else [])):
+        (folder / _folder_name(name)).mkdir(exist_ok=True)  # An empty one too, to move images to.
+    for name, path in images.items():
+        result = model.infer(path)
+        class_ = result.label or (good[0] if result.verdict == "ok" else "nok")
+        shutil.copyfile(path, folder / _folder_name(class_) / name)
+
+
+def _folder_name(class_name: str) -> str:
+    """Make a class's name safe for a folder, since `rename` can give it any."""
+    return class_name.replace("/", "_").replace("\0", "_").lstrip(".") or "_"
+
+
+def _write_tasks(coco: Mapping[str, Any], has_masks: bool, folder: Path) -> None:
+    """Write Label Studio's own tasks. Its COCO converter would give each mask a box as well."""
+    names = {category["id"]: category["name"] for category in coco["categories"]}
+    tool = "PolygonLabels" if has_masks else "RectangleLabels"
+    kind = tool.lower()
+    tasks = []
+    for image in coco["images"]:
+        size = image["width"], image["height"]
+        regions = [
+            {
+                "id": str(one["id"]),
+                "type": kind,
+                "from_name": "label",
+                "to_name": "image",
+                "original_width": size[0],
+                "original_height": size[1],
+                "score": one["score"],
+                "value": _shape(one, size, has_masks) | {kind: [names[one["category_id"]]]},
+            }
+            for one in coco["annotations"]
+            if one["image_id"] == image["id"]
+        ]
+        prediction = {"model_version": f"coach {coco['info']['model']}", "result": regions}
+        tasks.append({"data": {"image": _IMAGES + image["file_name"]}, "predictions": [prediction]})
+    write_json(folder / "label-studio.json", tasks)
+    view = ElementTree.Element("View")
+    ElementTree.SubElement(view, "Image", name="image", value="$image")
+    labels = ElementTree.SubElement(view, tool, name="label", toName="image")
+    for name in names.values():
+        ElementTree.SubElement(labels, "Label", value=name)
+    ElementTree.ElementTree(view).write(folder / "label-studio.xml", encoding="utf-8")
+
+
+def _shape(
+    annotation: Mapping[str, Any], size: tuple[int, int], as_polygon: bool
+) -> dict[str, Any]:
+    """Return a region in percent of the image. A mask gives only its largest piece."""
+
+    def percent(values: list[float]) -> list[float]:
+        return [round(100 * value / size[n % 2], 4) for n, value in enumerate(values)]
+
+    x, y, width, height = percent(annotation["bbox"])
+    if not as_polygon:
+        return {"x": x, "y": y, "width": width, "height": height, "rotation": 0}
+    corners = [x, y, x + width, y, x + width, y + height, x, y + height]
+    points = next(map(percent, annotation["segmentation"]), corners)
+    return {"points": list(zip(points[::2], points[1::2], strict=True))}

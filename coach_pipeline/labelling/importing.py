@@ -1,31 +1,59 @@
-"""`coach labels add`: checks corrections against their dataset, and keeps them."""
+"""`coach labels add`: reads a labelling tool's export, checks it against its dataset, keeps it."""
 
-from collections.abc import Collection, Sequence
+import base64
+import os
+import shutil
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from coach_pipeline.contract.events import ignore
 from coach_pipeline.contract.labels import Annotation, LabelledImages, Sample, SortedImages
-from coach_pipeline.datasets.corrections import LabelSet
-from coach_pipeline.datasets.formats.parts import class_name
-from coach_pipeline.datasets.index.names import is_faulty_name, is_good_name
-from coach_pipeline.datasets.index.tree import folded, name_of, read_plain_file
-from coach_pipeline.datasets.merging import class_for, corrected_id
+from coach_pipeline.datasets.checks.problems import Problem, Problems
+from coach_pipeline.datasets.corrections import LabelSet, class_for, corrected_id
+from coach_pipeline.datasets.formats import folders
+from coach_pipeline.datasets.formats.detect import find_format, read_parts
+from coach_pipeline.datasets.formats.parts import Part, class_name, labelled_files
+from coach_pipeline.datasets.index import cache
+from coach_pipeline.datasets.index.archives import is_archive, unpack
+from coach_pipeline.datasets.index.listing import list_files, stamp_of
+from coach_pipeline.datasets.index.names import is_faulty_name, is_good_name, split_of_folder
+from coach_pipeline.datasets.index.tree import (
+    Tree,
+    folded,
+    folder_of,
+    name_of,
+    stem_of,
+)
 from coach_pipeline.datasets.options import DatasetOptions
-from coach_pipeline.datasets.reading import ReadOptions
-from coach_pipeline.labelling import pool
-from coach_pipeline.labelling.exports import Export, images_beside, read_export
-from coach_pipeline.outputs import MODEL_LABELLED
+from coach_pipeline.datasets.reading import Reader, ReadOptions
+from coach_pipeline.labelling.batches import unlabelled_images
+from coach_pipeline.outputs import is_model_labelled
 from coach_pipeline.stages.project import Project
 from coach_pipeline.tasks.detection.dataset import ImageDataset
 from coach_pipeline.tasks.inspection.dataset import GoodParts, SortedDataset
 from coach_runtime.errors import DatasetError, InputError, unknown_name
 from coach_runtime.images.decoding import IMAGE_SUFFIXES
+from coach_runtime.station.log_history import kept_images
+from coach_runtime.station.marks import Marks
 from coach_runtime.storage import file_sha256
 
 _UNCHANGED = "Nothing has changed."
 _NAMED = 5  # Images, in one message.
+_KNOWN = "known images"  # The folder of links, for formats that list their images.
+_LISTING_FORMATS = ("coco", "cvat")
+_UNKNOWN_IMAGE = (
+    "coach looks for an image in the export, its review batches, the server's log, unlabeled/ and "
+    "the dataset."
+)
+
+
+@dataclass(frozen=True)
+class Export:
+    labels: LabelSet  # Its images last as long as the scratch folder.
+    is_sorted: bool  # Each image has one annotation, which is its folder.
+    warnings: list[str]
 
 
 @dataclass(frozen=True)
@@ -38,13 +66,14 @@ class Added:
 
 def add_export(project: Project, path: Path, new_classes: Collection[str] = ()) -> Added:
     project.explains_choice = False
-    if not isinstance(dataset := project.dataset, ImageDataset | SortedDataset):
+    dataset = project.dataset
+    if not isinstance(dataset, ImageDataset | SortedDataset):
         raise InputError(f"{project.name} is no dataset of images, so it takes no corrections.")
     own = dataset.labels
     options = DatasetOptions(bit_depth=project.settings.bit_depth or _deep_bits(own))
     how = ReadOptions(options, report=project.emit, is_for_training=False)
     with TemporaryDirectory() as scratch:
-        export = read_export(path, _known_images(project, own, path), Path(scratch), how)
+        export = _read_export(path, _known_images(project, own, path), Path(scratch), how)
         new = [*map(_checked_name, new_classes)]
         fitting = _Fitting(own, project.settings, new, path, isinstance(dataset, GoodParts))
         labels = fitting.fit(export)
@@ -55,7 +84,8 @@ def add_export(project: Project, path: Path, new_classes: Collection[str] = ()) 
             labels = labels.without(copies)
         if not labels.samples:
             raise InputError(" ".join([f"{path} has no image to train on.", *warnings, _UNCHANGED]))
-        if _is_model_labelled(path):
+        files = path.glob("*.coco.json") if path.is_dir() else [path]
+        if any(is_model_labelled(file) for file in files if file.is_file()):
             warnings.append(
                 f"{path} is still marked as model-labelled. If it is uncorrected, withdraw it."
             )
@@ -91,22 +121,18 @@ def _deep_bits(own: LabelledImages) -> int | None:
 
 
 def _some(samples: Sequence[Sample]) -> str:
-    more = f" and {len(samples) - _NAMED} more" * (len(samples) > _NAMED)
+    more = f" and {len(samples) - _NAMED} more" if len(samples) > _NAMED else ""
     return ", ".join(sample.file_name for sample in samples[:_NAMED]) + more
 
 
-def _is_model_labelled(path: Path) -> bool:
-    files = path.glob("*.coco.json") if path.is_dir() else [path]
-    return any(MODEL_LABELLED.encode() in read_plain_file(file, 1000) for file in files)
-
-
 def _known_images(project: Project, own: LabelledImages, export: Path) -> dict[str, Path]:
-    """Copies of one image under one name count once."""
+    """Return the images that an export may name. Copies under one name count once."""
     batches = project.home.batches(project.name).glob("[0-9]*/*/*")
-    line = [*pool.marked_images(project), *pool.line_images(project)]
+    log = project.home.inspections(project.name)
+    line = [*(mark.image for mark in Marks(log).all()), *kept_images(log)]
     found = {f"review/{p.parts[-3]}/{p.name}": p for p in batches if p.suffix in IMAGE_SUFFIXES}
     found |= {f"line/{path.name}": path for path in line}
-    found |= {f"new/{name}": path for name, path in pool.unlabelled_images(project).items()}
+    found |= {f"new/{name}": path for name, path in unlabelled_images(project).items()}
     for split, labelled in own.splits.items():
         for row, sample in enumerate(labelled.samples):
             name = name_of(sample.file_name.replace("\\", "/"))
@@ -120,7 +146,7 @@ def _known_images(project: Project, own: LabelledImages, export: Path) -> dict[s
         firsts = {file_sha256(found[key]): key for key in reversed(keys)}
         for key in set(keys) - set(firsts.values()):
             del found[key]
-    beside = images_beside(export).items()
+    beside = _images_beside(export).items()
     return found | {f"beside/{name}": path for name, path in beside if folded(name) not in by_name}
 
 
@@ -144,7 +170,9 @@ class _Fitting:
         self.warnings = list[str]()
 
     def fit(self, export: Export) -> LabelSet:
-        labels, samples, unused = export.labels, [], list[int]()
+        labels = export.labels
+        samples = []
+        unused = []
         for row, sample in enumerate(labels.samples):
             named = [(labels.classes[a.label], a) for a in sample.annotations]
             if export.is_sorted and is_good_name(named[0][0], self._options.good_classes):
@@ -155,7 +183,8 @@ class _Fitting:
                     f"needs outlines. Export them, as COCO for example. {_UNCHANGED}"
                 )
             annotations = (self._whole if self._is_sorted else self._objects)(sample, named)
-            unused += [row] * (annotations is None)
+            if annotations is None:
+                unused.append(row)
             samples.append(replace(sample, annotations=annotations or ()))
         if unused:
             names = _some([samples[row] for row in unused])
@@ -224,3 +253,116 @@ class _Fitting:
                 f"If it is new, give it with --new-class. {_UNCHANGED}"
             )
         return self._classes.index(final)
+
+
+class _ExportReader(Reader):
+    """Whatever splits it has, it is all for train."""
+
+    def __init__(self, root: Path, files: Iterable[str], how: ReadOptions, name: str) -> None:
+        self._name = name  # Its own folder may be the one class's.
+        super().__init__(root, {file: stamp_of(root / file) for file in files}, how)
+
+    def _read_parts(self) -> tuple[str | None, list[Part]]:
+        tree = self._tree
+        if find_format(tree) or not tree.images or _has_other_labels(tree):
+            name, parts = read_parts(tree)
+        else:
+            names = {folder: self._class_of(folder) for folder in map(folder_of, tree.images)}
+            name, parts = "folders", folders.read(tree, names, {})
+        return name, [replace(part, split="train") for part in parts]
+
+    def _class_of(self, folder: str) -> str:
+        steps = [self._name, *filter(None, folder.split("/"))]
+        return next((step for step in reversed(steps) if not split_of_folder(step)), steps[-1])
+
+
+def _has_other_labels(tree: Tree) -> bool:
+    return any(name_of(file) != "batch.json" for file in tree.ending_in(".json", ".xml", ".csv"))
+
+
+def _read_export(
+    export: Path, known: Mapping[str, Path], scratch: Path, how: ReadOptions
+) -> Export:
+    """Read an export. `known` has the images that it may name, under paths that say whose."""
+    own = _own_files(export, scratch)
+    root = scratch / "export"
+    _link(root, own)
+    tree = _tree(root)
+    if (found := find_format(tree)) and found[0] in _LISTING_FORMATS:
+        names = {name_of(image).casefold() for image in tree.images}
+        missing = {n: path for n, path in known.items() if name_of(n).casefold() not in names}
+        _link(root / _KNOWN, missing)
+        tree = _tree(root)
+        used = labelled_files(read_parts(tree)[1])
+        is_whole = not tree.problems.errors  # If not, reading it again must meet the same errors.
+        wanted = [file for file in tree.stamps if file in own or file in used or not is_whole]
+    else:
+        _link(root, _beside_their_labels(tree, known, export))
+        wanted = list(_tree(root).stamps)
+    reader = _ExportReader(root, wanted, how, export.resolve().stem)
+    shutil.rmtree(cache.folder_for(root), ignore_errors=True)
+
+    def said(problem: Problem) -> str:
+        hint = f" {_UNKNOWN_IMAGE}" if problem.code == "missing-image" else ""
+        place = export if export.is_dir() or is_archive(export) else export.parent
+        return str(problem).replace(str(root), str(place)) + hint
+
+    if errors := reader.problems.errors:
+        more = [f"There are {len(errors) - 10} more errors."] if len(errors) > 10 else []
+        raise InputError("\n".join([*map(said, errors[:10]), *more, "Nothing has changed."]))
+    samples = [sample for split in reader.labels.splits.values() for sample in split.samples]
+    labels = LabelSet(
+        source=os.path.abspath(export).encode(errors="backslashreplace").decode(),  # noqa: PTH100
+        classes=reader.labels.classes,
+        samples=samples,
+        hashes=[base64.b64encode(reader.hashes[sample.sha256]).decode() for sample in samples],
+    )
+    return Export(labels, reader.format == "folders", list(map(said, reader.problems)))
+
+
+def _tree(root: Path) -> Tree:
+    return Tree(root, list_files(root), Problems())
+
+
+def _own_files(export: Path, scratch: Path) -> dict[str, Path]:
+    if is_archive(export):
+        export = unpack(export, scratch / "unpacked")
+    if export.is_dir():
+        return {name: export / name for name in list_files(export) if not name.endswith("/")}
+    if not export.is_file():
+        raise InputError(f"{export} does not exist. Give an export's folder, zip or label file.")
+    return {export.name: export}
+
+
+def _images_beside(export: Path) -> dict[str, Path]:
+    """Return the images near a label file that is given alone."""
+    places = (export.parent, export.parent / "images", export.parent.parent / "images")
+    found = (path for place in places if export.is_file() for path in place.glob("*"))
+    return {path.name: path for path in found if path.suffix.lower() in IMAGE_SUFFIXES}
+
+
+def _link(folder: Path, files: Mapping[str, Path]) -> None:
+    folder.mkdir(exist_ok=True)
+    for name, path in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).symlink_to(path.absolute())
+
+
+def _beside_their_labels(tree: Tree, known: Mapping[str, Path], export: Path) -> dict[str, Path]:
+    """Place known images where a format with a label file for each image expects them."""
+    present = set(map(stem_of, tree.images))
+    by_stem = dict[str, list[Path]]()
+    links = {}
+    for name, path in known.items():
+        by_stem.setdefault(stem_of(name), []).append(path)
+    for file in tree.ending_in(".txt", ".xml", ".json"):
+        if stem_of(file) in present or not (paths := by_stem.get(stem_of(file))):
+            continue
+        if len(paths) > 1:
+            raise InputError(
+                f"{export}: {file} could label {paths[0]} or {paths[1]}. Export the images too. "
+                "Nothing has changed."
+            )
+        steps = ["images" if step == "labels" else step for step in folder_of(file).split("/")]
+        links[Path(*steps, paths[0].name).as_posix()] = paths[0]
+    return links

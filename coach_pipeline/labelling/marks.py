@@ -13,7 +13,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field
 
 from coach_pipeline.contract.labels import Annotation, Sample
-from coach_pipeline.datasets.checks.similarity import perceptual_hash
+from coach_pipeline.datasets.checks.duplicates import perceptual_hash
 from coach_pipeline.datasets.corrections import Action, LabelSet, Marking
 from coach_pipeline.datasets.index.names import is_good_name
 from coach_pipeline.home.layout import Home

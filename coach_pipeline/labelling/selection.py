@@ -5,7 +5,7 @@ from itertools import islice
 
 import numpy as np
 
-from coach_pipeline.datasets.checks.similarity import PerceptualHashes, alike_to
+from coach_pipeline.datasets.checks.duplicates import PerceptualHashes, alike_to
 from coach_runtime.verdicts.frames import Floats
 from coach_runtime.verdicts.profile import Neighbours, distances
 

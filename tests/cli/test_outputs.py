@@ -52,6 +52,27 @@ def test_an_earlier_result_is_replaced_even_among_the_photos(model, photos, name
     assert name == "found.csv" or (photos / name).read_text() == text
 
 
+@pytest.mark.parametrize("name", ["found.json", "found.csv", "metadata.jsonl"])
+def test_a_result_that_was_changed_is_kept(model, photos, tmp_path, name):
+    command = ["predict", model, photos, "--out", out := tmp_path / name]
+    out.touch()
+    assert coach(*command).exit_code == 0
+    out.write_text(mine := '{"file_name": "a.jpg", "label": "pit"}')
+    assert ("has changed since" in coach(*command).stderr, out.read_text()) == (True, mine)
+
+
+@pytest.mark.parametrize("options", [[], ["--out=labels.json"]])
+def test_prelabels_are_replaced_until_they_are_corrected(
+    model, photos, tmp_path, monkeypatch, options
+):
+    monkeypatch.chdir(tmp_path)
+    command = ["prelabel", photos, "--model-dir", model, *options]
+    first, second = coach(*command), coach(*command)
+    assert (first.exit_code, second.exit_code) == (0, 0)
+    shutil.copy(photos / ANNOTATIONS, second.stdout.strip())
+    assert "has changed since" in coach(*command).stderr
+
+
 def test_drawings_replace_only_drawings(model, photos, tmp_path):
     originals = shutil.copytree(photos, tmp_path / "originals")
     for folder in (originals, model / "drawn", photos / "drawn"):
@@ -88,6 +109,7 @@ def test_an_interrupted_predict_keeps_its_lines(model, photos, tmp_path, number)
             never.unlink()  # And one that is yet to come.
     assert process.returncode
     assert all(json.loads(line)["width"] == 480 for line in out.read_text().splitlines())
+    assert coach("predict", model, photos / "0.jpg", "--out", out).exit_code == 0
 
 
 def test_a_rerun_removes_what_a_killed_command_left_but_not_a_living_ones(model, photos, tmp_path):

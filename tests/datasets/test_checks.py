@@ -8,7 +8,7 @@ import pytest
 from PIL import Image, ImageOps
 
 from coach_pipeline import DatasetError, ImageDataset
-from coach_pipeline.datasets.checks import similarity
+from coach_pipeline.datasets.checks import duplicates
 from coach_pipeline.datasets.index import image_facts
 from coach_pipeline.tasks.detection.dataset import check
 from tests.support import layouts
@@ -58,10 +58,10 @@ def test_altered_copies_are_found_and_other_pictures_are_not():
     changes += [lambda i: i.point(lambda value: value * 0.7), ImageOps.flip]
     altered = [changes[n % len(changes)](image) for n, image in enumerate(images)]
     looks = (
-        similarity.stack(list(map(similarity.perceptual_hash, group)))
+        duplicates.stack(list(map(duplicates.perceptual_hash, group)))
         for group in (altered, images)
     )
-    pairs = {(row, other) for row, other, _ in similarity.find_near_duplicates(*looks)}
+    pairs = {(row, other) for row, other, _ in duplicates.find_near_duplicates(*looks)}
     assert pairs == {(row, row) for row in range(len(images))}
 
 

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from coach_pipeline import ImageDataset
-from coach_pipeline.datasets.formats.yolo_lines import Ambiguous, Columns, find_columns
+from coach_pipeline.datasets.formats.yolo import Ambiguous, Columns, find_columns
 from coach_pipeline.tasks.detection.dataset import check
 from coach_runtime.images.masks import decode_mask
 from tests.stored import RELEASE, unpack
@@ -278,6 +278,37 @@ def test_a_file_in_another_encoding_is_named_and_not_guessed(root):
     (root / "train/b.xml").write_bytes(voc().replace("pit", "Grübchen").encode("cp1252"))
     severity, file, message = problem(root, "unreadable-annotations")
     assert (severity, file, "Save it as UTF-8" in message) == ("error", "train/b.xml", True)
+
+
+@pytest.mark.parametrize(
+    ("name", "declared", "encoding"),
+    [
+        ("Grübchen", "windows-1252", "cp1252"),
+        ("Grübchen", "windows-1252", "utf-8-sig"),
+        ("Grübchen", "utf-8", "utf-16"),
+        ("Grübchen", "utf-16", "utf-8"),
+        ("划痕", "GB2312", "gbk"),
+        ("傷", "Shift_JIS", "cp932"),
+    ],
+)
+def test_xml_is_read_in_its_own_encoding(root, name, declared, encoding):
+    beside(root, ".xml", "")
+    text = f'<?xml version="1.0" encoding="{declared}"?>\r\n{voc(more="<!-- x -->")}'
+    for path in root.rglob("*.xml"):
+        path.write_bytes(text.replace("pit", name).encode(encoding))
+    assert objects(root) == everywhere((name, PIT[1]))
+
+
+def test_a_list_of_classes_is_read_in_any_utf_and_no_code_page_is_guessed(root):
+    beside(root, ".txt", YOLO_PIT)
+    for encoding in ("utf-8-sig", "utf-16", "utf-16-le"):
+        (root / "classes.txt").write_bytes("Grübchen\r\nRiß\r\n".encode(encoding))
+        assert check(root)["classes"] == ["Grübchen", "Riß"]
+    (root / "classes.txt").write_bytes("Grübchen".encode("cp1252"))
+    assert "Save it as UTF-8" in problem(root, "unreadable-annotations")[2]
+    put(root / "data.yaml", "names: [Grübchen, Riß]")
+    (root / "classes.txt").write_bytes("Riß\nGrübchen".encode("utf-16"))
+    assert problem(root, "conflicting-classes")[0] == "error"
 
 
 def test_cocos_turned_boxes_placeholders_and_repeated_images(root):

@@ -8,6 +8,7 @@ import pytest
 from PIL import Image
 
 from coach_pipeline.home.layout import Home
+from coach_pipeline.outputs import MODEL_LABELLED
 from coach_pipeline.stages.project import Project
 from coach_pipeline.tasks.detection.synthetic import write_sorted_parts, write_synthetic_scratches
 from coach_pipeline.triggers.contents import list_dataset
@@ -119,6 +120,13 @@ def test_mistakes_are_named_and_change_nothing(parts, new, home):
     assert "Did you mean 'parts'" in add(new, name="prats").stderr
     assert "does not exist" in add(new / "absent").stderr
     assert hashes_below(home / "labels") == stored
+
+
+def test_labels_that_are_still_a_models_are_warned_of(parts, new):
+    with edit_labels(new) as coco:
+        coco.pop("info", None)
+        coco["info"] = {"description": MODEL_LABELLED}  # Last, as `coach prelabel` writes it.
+    assert "still marked as model-labelled" in add(new / "train").stderr
 
 
 def test_a_new_class_gets_the_next_id(parts, new):

@@ -8,9 +8,8 @@ import pytest
 
 from coach_pipeline.accounts import user_name
 from coach_pipeline.definitions import defs
-from coach_pipeline.labelling import pool
 from coach_pipeline.labelling.batches import Batch
-from coach_pipeline.labelling.marks import adopt_marks
+from coach_pipeline.labelling.marks import MarkReview, adopt_marks
 from coach_pipeline.stages.project import Project
 from coach_pipeline.triggers.contents import list_dataset
 from coach_runtime.station.marks import Marks
@@ -99,7 +98,7 @@ def test_only_the_homes_setting_accepts_marks_and_never_one_that_was_turned_down
     rejected, kept = mark(stored, "plates", "ok"), mark(stored, "plates", "ok", 1)
     assert coach("labels", "reject", "plates", rejected).exit_code == 0
     assert "it was rejected" in coach("labels", "accept", "plates", rejected).stderr
-    leading = pool.waiting_images(Project(stored, "plates", {}))
+    leading = [one.image for one in MarkReview(stored, "plates").waiting()]
     assert [f"ok-{path.stem}" for path in leading] == [kept]
 
     (stored.datasets / "plates/coach.yaml").write_text("accept_marks: true")

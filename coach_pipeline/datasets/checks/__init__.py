@@ -1,1 +1,1 @@
-"""Finds leaks and objects that are too small, and collects what is wrong."""
+"""Finds duplicates, and collects what is wrong."""

@@ -9,11 +9,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from coach_pipeline.datasets.formats import parts
-from coach_pipeline.datasets.formats.locate import Locator, NotFound
+from coach_pipeline.datasets.formats import parts, shapes
+from coach_pipeline.datasets.formats.locate import Locator
 from coach_pipeline.datasets.formats.parts import Category, Entry, Label, Part
 from coach_pipeline.datasets.index.names import split_of_file
-from coach_pipeline.datasets.index.tree import Tree, folder_of, name_of
+from coach_pipeline.datasets.index.tree import Tree, name_of
+from coach_pipeline.datasets.text import decode_text
 from coach_runtime.images.detections import Id
 
 T = TypeVar("T")
@@ -30,111 +31,45 @@ _FIX = "Fix it or export the dataset again."
 
 
 def find_files(tree: Tree, by_name: bool) -> list[str]:
-    """Those with a name that tools use, or those with any name that look like COCO inside."""
+    """Return those with a name that tools use, or those of any name that look like COCO inside."""
     files = tree.ending_in(".json")
     if any(name_of(file).startswith("instances") for file in files):
         files = [file for file in files if not name_of(file).startswith(_OTHER_TASKS)]
-    if not by_name:
-        return [file for file in files[:_MAX_SNIFFED] if _looks_like_coco(tree, file)]
-    usual = [file for file in files if _USUAL_NAME.fullmatch(name_of(file).lower())]
-    sure = [f for f in usual if name_of(f).lower().startswith(("instances", ROBOFLOW_FILE))]
-    return sure or [file for file in usual[:_MAX_SNIFFED] if _looks_like_coco(tree, file)]
-
-
-def _looks_like_coco(tree: Tree, file: str) -> bool:
-    start = tree.start_of(file, 1 << 20)
-    is_another = b'"from_name"' in start or b'"coordinates"' in start  # Label Studio, Create ML.
-    return b'"images"' in start or (b'"annotations"' in start and not is_another)
+    if by_name:
+        files = [file for file in files if _USUAL_NAME.fullmatch(name_of(file).lower())]
+        if sure := [
+            f for f in files if name_of(f).lower().startswith(("instances", ROBOFLOW_FILE))
+        ]:
+            return sure
+    return [file for file in files[:_MAX_SNIFFED] if _looks_like_coco(tree, file)]
 
 
 def read(tree: Tree, files: list[str]) -> list[Part]:
     if unused := [file for file in find_files(tree, by_name=False) if file not in files]:
         message = f"It looks like COCO, but the labels are taken from {files[0]}. Keep one."
         tree.warn("unused-annotations", unused[0], message)
-    return [part for file in files if (part := _File(tree, file).read())]
+    return list(filter(None, (_File(tree, file).read() for file in files)))
 
 
-@dataclass(slots=True)
-class _Object:
-    """An annotation, made small as it is parsed. A million dictionaries would take gigabytes."""
-
-    image_id: Any
-    category_id: Any
-    bbox: Any
-    iscrowd: Any
-    segmentation: Any
-    rotation: Any  # CVAT's, in degrees. Its bbox is the box before it was turned.
-
-
-def _shrink(fields: dict[str, Any]) -> Any:
-    if "image_id" not in fields or "category_id" not in fields:
-        return fields
-    get = fields.get
-    if (outline := get("segmentation")) and type(outline) is list:
-        with suppress(TypeError, OverflowError):
-            outline = [array("d", polygon) for polygon in outline]
-    rotation = extra.get("rotation") if type(extra := get("attributes")) is dict else None
-    ids = get("image_id"), get("category_id")
-    return _Object(*ids, get("bbox"), get("iscrowd"), outline or None, rotation)
-
-
-def _id(value: Any) -> Id:
-    if type(value) is float and value.is_integer():
-        return int(value)
-    if type(value) not in (int, str):
-        raise ValueError(f"{value!r:.40} is not an id")
-    return value if isinstance(value, int) else parts.storable(value)
-
-
-def _key(value: Any) -> str:
-    """Some tools write an id as 7 in one place and as "7" in another."""
-    return str(value) if type(value) is int else str(_id(value))
-
-
-def _field(item: Any, *names: str) -> Any:
-    if not isinstance(item, dict):
-        raise ValueError("this is not an object with named fields")
-    if (value := next((item[n] for n in names if item.get(n) is not None), None)) is None:
-        raise ValueError(f"it has no {names[0]}")
-    return value
-
-
-def _category(item: Any) -> Category:
-    id_, name = _id(_field(item, "id")), parts.class_name(_field(item, "name"))
-    with suppress(ValueError):
-        return Category(id_, name, parts.class_name(item.get("supercategory")))
-    return Category(id_, name)
-
-
-def _annotation(item: Any) -> tuple[str, str, Label]:
-    if not isinstance(item, _Object):
-        _field(item, "image_id")
-        raise ValueError("it has no category_id")
-    box = None
-    if item.bbox not in (None, []) or not item.segmentation:
-        if not (isinstance(item.bbox, list) and len(item.bbox) == 4):
-            raise ValueError("its bbox is not [left, top, width, height]")
-        left, top, width, height = map(parts.number, item.bbox)
-        box = (left, top, width, height)
-        if item.rotation and not item.segmentation:  # An outline is written as it lies.
-            box = parts.turned(box, parts.number(item.rotation))
-    crowd = str(item.iscrowd).lower()
-    if crowd not in ("none", "0", "false", "0.0", "", "1", "true", "1.0"):
-        raise ValueError("its iscrowd is not 0 or 1")
-    label = Label(0, box, item.segmentation, crowd[:1] in ("1", "t"))
-    return _key(item.image_id), _key(item.category_id), label
+def _looks_like_coco(tree: Tree, file: str) -> bool:
+    start = tree.start_of(file, 1 << 20)
+    is_another = '"from_name"' in start or '"coordinates"' in start  # Label Studio, Create ML.
+    return '"images"' in start or ('"annotations"' in start and not is_another)
 
 
 class _File:
     def __init__(self, tree: Tree, file: str) -> None:
-        self._tree, self._file, self._faults = tree, file, 0
+        self._tree = tree
+        self._file = file
+        self._faults = 0
 
     def read(self) -> Part | None:
         if (coco := self._parse()) is None:
             return None
         categories = list(self._each(coco, "categories", _category))
         entries = list(self._each(coco, "images", self._entry))
-        category_of, entry_of = self._index("category", categories), self._index("image", entries)
+        category_of = self._index("category", categories)
+        entry_of = self._index("image", entries)
         strays: dict[str, Counter[str]] = {"image": Counter(), "category": Counter()}
         for image, category, label in self._each(coco, "annotations", _annotation):
             if image not in entry_of:
@@ -158,7 +93,7 @@ class _File:
         self._tree.error(code, self._file, message)
 
     def _parse(self) -> dict[str, Any] | None:
-        if (text := self._tree.read_text(self._file, MAX_MEGABYTES)) is None:
+        if (text := self._tree.read(self._file, MAX_MEGABYTES, decode_text)) is None:
             return None
         if text.count("[") + text.count("{") > MAX_CONTAINERS:
             self._error("too-large", f"It has over {MAX_CONTAINERS:,} lists and objects. Split it.")
@@ -177,7 +112,8 @@ class _File:
         return None
 
     def _each(self, coco: dict[str, Any], section: str, read: Callable[[Any], T]) -> Iterator[T]:
-        if not isinstance(items := coco.pop(section, None) or [], list):
+        items = coco.pop(section, None) or []
+        if not isinstance(items, list):
             self._fault(section, "this is not a list")
             return
         for index, item in enumerate(items):
@@ -193,38 +129,99 @@ class _File:
             self._error("not-coco", f"This is not COCO at {where}: {cause}. {_FIX}")
 
     def _entry(self, item: Any) -> Entry:
-        id_, name = (
-            _id(_field(item, "id")),
-            _field(item, "file_name", "filename", "path", "coco_url"),
-        )
+        id_ = _id(_field(item, "id"))
+        name = _field(item, "file_name", "filename", "path", "coco_url")
         if not (isinstance(name, str) and name):
             raise ValueError("its file_name is not text")
         size = (parts.side(item.get("width")), parts.side(item.get("height")))
         return Entry(id_, parts.storable(name), "", self._file, size)
 
     def _index(self, kind: str, items: Sequence[Category | Entry]) -> dict[str, int]:
-        places: dict[str, int] = {}
-        for place, item in enumerate(items):
-            if places.setdefault(str(item.id), place) != place:
+        indices: dict[str, int] = {}
+        for index, item in enumerate(items):
+            if indices.setdefault(str(item.id), index) != index:
                 message = f"More than one {kind} has the id {item.id}. Give each its own."
                 self._error("duplicate-id", message)
-        return places
+        return indices
 
     def _located(self, entries: list[Entry], split: str | None) -> list[Entry]:
-        locator = Locator(self._tree, folder_of(self._file), split)
+        locator = Locator(self._tree)
+        firsts: dict[object, Entry] = {}
         for entry in entries:
-            try:
-                entry.file = locator.find(entry.file_name, self._file)
-            except NotFound as fault:
-                self._tree.error(fault.code, fault.file, str(fault))
-        firsts: dict[tuple[object, ...], Entry] = {}
-        for entry in filter(lambda entry: entry.file, entries):
+            entry.file = locator.find(entry.file_name, self._file, split) or ""
+            first = firsts.setdefault((entry.file_name, entry.size_wh), entry)
             # Merged exports list an image once for each, with a part of its objects.
-            if (first := firsts.setdefault((entry.file_name, entry.size_wh), entry)) is not entry:
-                known = {
-                    (label.category, label.box_xywh) for label in first.labels if label.box_xywh
-                }
-                first.labels += [
-                    one for one in entry.labels if (one.category, one.box_xywh) not in known
-                ]
-        return list(firsts.values())
+            if first is not entry:
+                known = {(one.category, one.box_xywh) for one in first.labels if one.box_xywh}
+                first.labels += [x for x in entry.labels if (x.category, x.box_xywh) not in known]
+        return [entry for entry in firsts.values() if entry.file]
+
+
+@dataclass(slots=True)
+class _Object:
+    """An annotation, made small as it is parsed. A million dictionaries would take gigabytes."""
+
+    image_id: Any
+    category_id: Any
+    bbox: Any
+    iscrowd: Any
+    segmentation: Any
+    rotation: Any  # CVAT's, in degrees. Its bbox is the box before it was turned.
+
+
+def _shrink(fields: dict[str, Any]) -> Any:
+    if "image_id" not in fields or "category_id" not in fields:
+        return fields
+    outline = fields.get("segmentation")
+    if outline and type(outline) is list:
+        with suppress(TypeError, OverflowError):
+            outline = [array("d", polygon) for polygon in outline]
+    attributes = fields.get("attributes")
+    rotation = attributes.get("rotation") if type(attributes) is dict else None
+    ids = fields["image_id"], fields["category_id"]
+    return _Object(*ids, fields.get("bbox"), fields.get("iscrowd"), outline or None, rotation)
+
+
+def _category(item: Any) -> Category:
+    id_ = _id(_field(item, "id"))
+    name = parts.class_name(_field(item, "name"))
+    with suppress(ValueError):
+        return Category(id_, name, parts.class_name(item.get("supercategory")))
+    return Category(id_, name)
+
+
+def _annotation(item: Any) -> tuple[str, str, Label]:
+    """Return the image's and the category's id as text, since tools mix 7 and "7"."""
+    if not isinstance(item, _Object):
+        _field(item, "image_id")
+        raise ValueError("it has no category_id")
+    box = None
+    if item.bbox not in (None, []) or not item.segmentation:
+        if not (isinstance(item.bbox, list) and len(item.bbox) == 4):
+            raise ValueError("its bbox is not [left, top, width, height]")
+        left, top, width, height = map(parts.number, item.bbox)
+        box = (left, top, width, height)
+        if item.rotation and not item.segmentation:  # An outline is written as it lies.
+            box = shapes.turned(box, parts.number(item.rotation))
+    crowd = str(item.iscrowd).lower()
+    if crowd not in ("none", "0", "false", "0.0", "", "1", "true", "1.0"):
+        raise ValueError("its iscrowd is not 0 or 1")
+    label = Label(0, box, item.segmentation, crowd[:1] in ("1", "t"))
+    return str(_id(item.image_id)), str(_id(item.category_id)), label
+
+
+def _id(value: Any) -> Id:
+    if type(value) is int or (type(value) is float and value.is_integer()):
+        return int(value)
+    if type(value) is not str:
+        raise ValueError(f"{value!r:.40} is not an id")
+    return parts.storable(value)
+
+
+def _field(item: Any, *names: str) -> Any:
+    if not isinstance(item, dict):
+        raise ValueError("this is not an object with named fields")
+    for name in names:
+        if item.get(name) is not None:
+            return item[name]
+    raise ValueError(f"it has no {names[0]}")

@@ -1,14 +1,13 @@
 """Tells the format from the files, and reads it."""
 
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
 
 from coach_pipeline.datasets.formats import coco, cvat, labelme, masks, voc, yolo
-from coach_pipeline.datasets.formats.mask_files import find_masks
-from coach_pipeline.datasets.formats.parts import Entry, Part, labelled_files
-from coach_pipeline.datasets.formats.unread import find_unread
+from coach_pipeline.datasets.formats.parts import Entry, Part, entries_of, labelled_files
 from coach_pipeline.datasets.index.names import is_good_name, is_in_good_folder, split_of_folder
 from coach_pipeline.datasets.index.tree import (
     Tree,
@@ -28,61 +27,86 @@ _OTHER_TASKS = (
     "classes, with `--model classifier`."
 )
 _ONE_FOR_EACH_IMAGE = {"voc": (".xml", voc), "labelme": (".json", labelme)}
-Found = tuple[str, Callable[[], list[Part]]]
+_NUMBER = r"-?[\d.]+"
+# Each with its files' suffix, and what they start with or hold.
+_UNREAD_FORMATS = {
+    "DOTA's oriented boxes (YOLOv5 OBB)": (".txt", rf"(?m)^({_NUMBER} +){{8}}[^\d\s.+-]"),
+    "KITTI": (".txt", rf"(?m)^[A-Za-z]\S*( {_NUMBER}){{14}}"),
+    "Label Studio's own JSON": (".json", r'"from_name"|"(rectangle|polygon)labels"'),
+    "Create ML's JSON": (".json", r'"coordinates"'),
+    "VGG Image Annotator's JSON": (".json", r'"shape_attributes"'),
+    "Supervisely's JSON": (".json", r'"classTitle"'),
+    "Datumaro's JSON": (".json", r'"dm_format_version"|(?s:"categories".*"items")'),
+    "a CSV table of boxes": (".csv", r"(?i)x_?min|bbox|\.(jpe?g|png),\d+,\d+,\d+,\d+,"),
+    "TFRecord": (".tfrecord", r""),
+}
 
 
-def find_format(tree: Tree) -> Found | None:
-    """Its name, and how to read it. Where a dataset has several formats, the first of these."""
-    return next(_formats(tree), None)
-
-
-def _formats(tree: Tree) -> Iterator[Found]:
+def find_format(tree: Tree) -> tuple[str, Callable[[], list[Part]]] | None:
+    """Return the name of the first format that the dataset has, and the call that reads it."""
     if files := coco.find_files(tree, by_name=True):
-        yield "coco", partial(coco.read, tree, files)
+        return "coco", partial(coco.read, tree, files)
     names = yolo.find_files(tree)
     each = {name: one for name, one in _ONE_FOR_EACH_IMAGE.items() if one[1].is_here(tree)}
     others = len(tree.ending_in(*(suffix for suffix, _ in each.values())))
     tasks = cvat.find_files(tree)
     # Labelling tools leave a list of classes beside their own files too.
     if names and (not (each or tasks) or len(tree.ending_in(".txt")) > others / 2 + 4):
-        yield "yolo", partial(yolo.read, tree, names)
+        return "yolo", partial(yolo.read, tree, names)
     for name, (_, module) in each.items():
-        yield name, partial(module.read, tree)
+        return name, partial(module.read, tree)
     if tasks:
-        yield "cvat", partial(cvat.read, tree, tasks)
-    if not files and (files := coco.find_files(tree, by_name=False)):
-        yield "coco", partial(coco.read, tree, files)
-    if pairs := find_masks(tree):
-        yield "masks", partial(masks.read, tree, pairs)
+        return "cvat", partial(cvat.read, tree, tasks)
+    if files := coco.find_files(tree, by_name=False):
+        return "coco", partial(coco.read, tree, files)
+    if pairs := masks.find_masks(tree):
+        return "masks", partial(masks.read, tree, pairs)
+    return None
 
 
 def read_parts(tree: Tree) -> tuple[str | None, list[Part]]:
-    name, parts = None, list[Part]()
-    if found := find_format(tree):
-        name, parts = found[0], found[1]()
-        if not tree.problems.errors:
-            name = "+".join(_add_other_formats(tree, name, parts))
-        _add_good_parts(tree, parts)
-    has_objects = any(entry.labels for part in parts for entry in part.entries)
-    if not has_objects and (unread := find_unread(tree)):
-        tree.error("unread-format", *unread)
-    elif not found and tree.images and len(files := tree.ending_in(".json")) in (1, 2, 3):
+    """Return the format's name and the labels, or report why there are none."""
+    name, read = find_format(tree) or (None, list[Part])
+    parts = read()
+    if name and not tree.problems.errors:
+        name = "+".join([name, *_add_other_formats(tree, name, parts)])
+    _add_good_parts(tree, parts)
+    has_objects = any(entry.labels for entry in entries_of(parts))
+    if not has_objects and _report_unread_format(tree):
+        return name, parts
+    files = tree.ending_in(".json")
+    if not name and tree.images and 1 <= len(files) <= 3:
         return "coco", coco.read(tree, files)  # To say what is wrong with them.
-    elif not found:
+    if not name:
         tree.error("no-annotations", "", f"There are no labels here. {LAYOUTS} {_OTHER_TASKS}")
     return name, parts
 
 
+def _report_unread_format(tree: Tree) -> bool:
+    """Name a format that coach knows by sight. Return whether there is one."""
+    for name, (suffix, sign) in _UNREAD_FORMATS.items():
+        files = [file for file in tree.ending_in(suffix) if file not in tree.opened]
+        for file in spread(files, 10):
+            if re.search(sign, tree.start_of(file, 1 << 16)):
+                message = f"This is {name}, which coach does not read. Export it as COCO."
+                tree.error("unread-format", file, message)
+                return True
+    return False
+
+
 def _add_other_formats(tree: Tree, first: str, parts: list[Part]) -> list[str]:
-    """For the images that the first format has no labels for. Returns those that it read."""
-    names = [first]
+    """Read the labels of images that the first format leaves out. Return those formats' names."""
+    names = []
     for name, (suffix, module) in _ONE_FOR_EACH_IMAGE.items():
-        if name == first or not (unread := set(tree.ending_in(suffix)) - tree.opened):
+        unread = set(tree.ending_in(suffix)) - tree.opened
+        if name == first or not unread:
             continue
         rest = _unlabelled(tree, parts)
-        stems, twins = set(map(stem_of, rest)), set(map(without_suffix, {*tree.images} - {*rest}))
+        stems = set(map(stem_of, rest))
+        twins = set(map(without_suffix, {*tree.images} - {*rest}))
         files = sorted(f for f in unread if stem_of(f) in stems and without_suffix(f) not in twins)
-        if module.is_here(own := tree.only([*rest, *files])):
+        own = tree.only([*rest, *files])
+        if module.is_here(own):
             _merge(parts, module.read(own))
             message = f"Files such as this are read as {name}, beside the {first} labels."
             tree.warn("two-formats", files[0], message)
@@ -98,7 +122,7 @@ def _unlabelled(tree: Tree, parts: list[Part]) -> list[str]:
 
 
 def _merge(parts: list[Part], added: list[Part]) -> None:
-    taken = {entry.file for part in added for entry in part.entries}
+    taken = {entry.file for entry in entries_of(added)}
     for part in parts:
         part.entries = [entry for entry in part.entries if entry.file not in taken]
     if any(part.split == "train" for part in parts):
@@ -107,12 +131,14 @@ def _merge(parts: list[Part], added: list[Part]) -> None:
 
 
 def _refuse_unread_labels(tree: Tree, first: str, images: list[str]) -> None:
-    """Those of a second format that names any of the images which the first leaves out."""
+    """Report a second format that names any of the images which the first leaves out."""
     rest = tree.only(tree.stamps.keys() - tree.opened)
     files = [*cvat.find_files(rest), *(coco.find_files(rest, False) if first != "coco" else ())]
-    names = [name_of(image).encode(errors="ignore") for image in spread(images, 20)]
-    files = [f for f in files if any(map(tree.start_of(f, 1 << 26).__contains__, names))]
-    if first != "yolo" and _has_text_labels(rest, images):
+    names = [name_of(image) for image in spread(images, 20)]
+    texts = ((file, tree.start_of(file, 1 << 26)) for file in files)
+    files = [file for file, text in texts if any(name in text for name in names)]
+    text_stems = set(map(stem_of, rest.ending_in(".txt")))
+    if first != "yolo" and not text_stems.isdisjoint(map(stem_of, images)):
         files += yolo.find_files(rest)
     if files:
         message = (
@@ -123,16 +149,13 @@ def _refuse_unread_labels(tree: Tree, first: str, images: list[str]) -> None:
         tree.error("two-formats", files[0], message)
 
 
-def _has_text_labels(tree: Tree, images: list[str]) -> bool:
-    return not set(map(stem_of, tree.ending_in(".txt"))).isdisjoint(map(stem_of, images))
-
-
 def _add_good_parts(tree: Tree, parts: list[Part]) -> None:
-    """Images in a folder such as good/ need no labels to count as having no objects."""
-    used = {folder_of(entry.file) for part in parts for entry in part.entries}
+    """Add the images in a folder such as good/, which need no labels to have no objects."""
+    used = {folder_of(entry.file) for entry in entries_of(parts)}
     taken = {name for folder in used for name in folder.split("/")}
     by_split = {part.split or "train": part for part in parts}
     for folder, images in groupby(tree.images, folder_of):
         is_good = any(is_good_name(name) and name not in taken for name in folder.split("/"))
-        if is_good and (part := by_split.get(split_of_folder(folder) or "train")):
+        part = by_split.get(split_of_folder(folder) or "train")
+        if is_good and part:
             part.entries += [Entry(image, image, image, image) for image in images]

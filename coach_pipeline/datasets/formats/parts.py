@@ -2,7 +2,8 @@
 
 import math
 import unicodedata
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -50,14 +51,52 @@ class Part:
     has_own_ids: bool = True  # Otherwise coach has numbered the classes.
 
 
+class PartsBuilder:
+    """For formats that label by name. Classes are numbered from 1, in the order of their names."""
+
+    def __init__(self) -> None:
+        self.entries: dict[str | None, list[Entry]] = defaultdict(list)  # By split.
+        self._indices: dict[str, int] = {}
+
+    def category(self, name: Any) -> int:
+        """Return a label's category for a class name, or raise ValueError."""
+        return self._indices.setdefault(class_name(name), len(self._indices))
+
+    def build(self) -> list[Part]:
+        names = sorted(self._indices)
+        new_index = {self._indices[name]: index for index, name in enumerate(names)}
+        categories = [Category(id_, name) for id_, name in enumerate(names, start=1)]
+        parts = []
+        for split, entries in self.entries.items():
+            name_by_stem(entries)
+            for entry in entries:
+                for label in entry.labels:
+                    label.category = new_index[label.category]
+            origin = folder_of(entries[0].origin)
+            parts.append(Part(split, origin, categories, entries, has_own_ids=False))
+        return parts
+
+
+def entries_of(parts: Iterable[Part]) -> list[Entry]:
+    return [entry for part in parts for entry in part.entries]
+
+
 def labelled_files(parts: Iterable[Part]) -> set[str]:
-    """The images that a label file speaks of, and those label files, which may be masks."""
-    entries = (entry for part in parts for entry in part.entries if entry.origin != entry.file)
+    """Return the images that a label file speaks of, and those label files, which may be masks."""
+    entries = (entry for entry in entries_of(parts) if entry.origin != entry.file)
     return {file for entry in entries for file in (entry.file, entry.origin)}
 
 
+def name_by_stem(entries: list[Entry]) -> None:
+    """Give each entry its file's stem as an id. Unlike a position, it lasts as images are added."""
+    stems = [entry.file.rpartition("/")[2].rpartition(".")[0] for entry in entries]
+    are_unique = len(set(stems)) == len(stems)
+    for entry, stem in zip(entries, stems, strict=True):
+        entry.id = stem if are_unique else entry.file
+
+
 def number(value: Any) -> float:
-    """Raises ValueError. Some tools write numbers as text, and some locales with a comma."""
+    """Return a number, also from text with a decimal comma, or raise ValueError."""
     try:
         result = float(value.replace(",", ".") if isinstance(value, str) else value)
     except (TypeError, ValueError, OverflowError):
@@ -68,13 +107,14 @@ def number(value: Any) -> float:
 
 
 def side(value: Any) -> int | None:
-    """An image's width or height. Tools that do not know it write nothing, 0 or -1."""
+    """Return an image's width or height. Tools that do not know it write nothing, 0 or -1."""
     return None if value in (None, "") else max(round(number(value)), 0) or None
 
 
 def class_name(value: Any) -> str:
-    """Raises ValueError."""
-    if type(value) not in (str, int, float) or not (name := str(value).strip()):
+    """Return a name in its one spelling, or raise ValueError."""
+    name = str(value).strip() if type(value) in (str, int, float) else ""
+    if not name:
         raise ValueError(f"{value!r:.40} is not a class's name")
     return unicodedata.normalize("NFC", storable(name))
 
@@ -85,50 +125,3 @@ def storable(text: str) -> str:
     except UnicodeError:
         raise ValueError(f"{text!a:.80} is not whole Unicode text") from None
     return text
-
-
-def name_by_stem(entries: list[Entry]) -> None:
-    """For formats with no image ids. A name, unlike a position, lasts as images are added."""
-    stems = [entry.file.rpartition("/")[2].rpartition(".")[0] for entry in entries]
-    are_unique = len(set(stems)) == len(stems)
-    for entry, stem in zip(entries, stems, strict=True):
-        entry.id = stem if are_unique else entry.file
-
-
-def turned(box: Box, degrees: float) -> Box:
-    """The box that encloses this one, once it is turned about its centre."""
-    if not degrees % 180:
-        return box
-    left, top, width, height = box
-    cos, sin = abs(math.cos(math.radians(degrees))), abs(math.sin(math.radians(degrees)))
-    across, down = abs(width) * cos + abs(height) * sin, abs(width) * sin + abs(height) * cos
-    corner = left + (width - across) / 2, top + (height - down) / 2
-    return round(corner[0], 3), round(corner[1], 3), round(across, 3), round(down, 3)
-
-
-def between(left: float, top: float, right: float, bottom: float) -> Box:
-    return left, top, right - left, bottom - top
-
-
-class ClassNames:
-    """For formats that label by name. Classes are numbered from 1, in the order of their names."""
-
-    def __init__(self) -> None:
-        self._places: dict[str, int] = {}
-
-    def place(self, name: Any) -> int:
-        """Raises ValueError."""
-        return self._places.setdefault(class_name(name), len(self._places))
-
-    def parts(self, entries: Mapping[str | None, list[Entry]]) -> list[Part]:
-        names = sorted(self._places)
-        places = {self._places[name]: place for place, name in enumerate(names)}
-        for found in entries.values():
-            name_by_stem(found)
-            for label in (label for entry in found for label in entry.labels):
-                label.category = places[label.category]
-        categories = [Category(id_, name) for id_, name in enumerate(names, start=1)]
-        return [
-            Part(s, folder_of(e[0].origin), categories, e, has_own_ids=False)
-            for s, e in entries.items()
-        ]

@@ -39,7 +39,7 @@ _PLAIN_TAGS = ("!", "str", "int", "float", "bool", "null", "seq", "map", "python
 
 
 def parse_yaml(content: bytes | str) -> Any:
-    """Raises ValueError with the line, the cause and the fix."""
+    """Parse YAML, or raise ValueError with the line, the cause and the fix."""
     try:
         return yaml.load(content, _Loader)
     except (yaml.YAMLError, ValueError, RecursionError) as error:

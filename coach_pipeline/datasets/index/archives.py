@@ -24,7 +24,7 @@ def is_archive(path: Path) -> bool:
 
 
 def unpack(archive: Path, below: Path) -> Path:
-    """The folder that holds the archive's files. The same content is unpacked only once."""
+    """Return the folder that holds the archive's files. The same content is unpacked only once."""
     if not (folder := unpacked_folder(archive, below)).is_dir():
         with _opened(archive) as zipped:
             _check_size(archive, zipped.infolist(), below)
@@ -122,7 +122,7 @@ def _extract(
 
 
 def read_small_files(archive: Path, name: str) -> Iterator[bytes]:
-    """The first megabyte of each file of that name, without unpacking anything."""
+    """Yield the first megabyte of each file of that name, without unpacking anything."""
     with suppress(DatasetError, RuntimeError), _opened(archive) as zipped:
         for entry in zipped.infolist():
             if entry.filename.endswith(name):

@@ -26,10 +26,10 @@ def folder_for(dataset: Path) -> Path:
 
 @cache
 def rules_version() -> str:
-    """Changes with the code that reads datasets."""
+    """Return a hash that changes with the code that reads datasets."""
     sources = [
         *Path(__file__).parents[1].rglob("*.py"),
-        *Path(decoding.__file__).parent.glob("*images.py"),
+        *Path(decoding.__file__).parent.glob("*.py"),
     ]
     return json_sha256([file_sha256(path) for path in sorted(sources)])
 

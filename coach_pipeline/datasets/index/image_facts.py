@@ -9,7 +9,7 @@ from contextlib import nullcontext
 from typing import NamedTuple
 
 from coach_pipeline.contract.events import Event, Progress
-from coach_pipeline.datasets.checks.similarity import perceptual_hash
+from coach_pipeline.datasets.checks.duplicates import perceptual_hash
 from coach_pipeline.datasets.index import cache
 from coach_pipeline.datasets.index.listing import Stamp
 from coach_pipeline.datasets.index.tree import Tree, read_plain_file
@@ -45,7 +45,7 @@ class _Remembered(Stored):
 def inspect_images(
     tree: Tree, files: Sequence[str], report: Callable[[Event], None]
 ) -> dict[str, ImageFacts]:
-    """Those that can be read. The others are reported."""
+    """Return the facts of the images that can be read, and report the others."""
     path = cache.folder_for(tree.root) / "images.json"
     kept = _Remembered.read_or_none(path)
     known = kept.images if kept and kept.rules == cache.rules_version() else {}

@@ -36,12 +36,12 @@ def stamp_of(file: Path | os.DirEntry[str]) -> Stamp:
 
 
 def signature(stamps: dict[str, Stamp]) -> str:
-    """Changes at any write, or touch."""
+    """Return a hash that changes at any write, or touch."""
     return hashlib.sha256(ascii(sorted(stamps.items())).encode()).hexdigest()
 
 
 def list_files(root: Path, skipped: Collection[str] = _NOT_THE_DATASETS) -> dict[str, Stamp]:
-    """By path below `root`, through links. A folder that cannot be read is listed as `NAME/`."""
+    """List files by their paths below `root`, through links. An unreadable folder is `NAME/`."""
     stamps: dict[str, Stamp] = {}
     home, folders = os.path.realpath(home_folder()), 0  # A home can lie within its own dataset.
     pending: list[tuple[str, str, tuple[str, ...]]] = [(str(root), "", ())]
@@ -64,7 +64,7 @@ def list_files(root: Path, skipped: Collection[str] = _NOT_THE_DATASETS) -> dict
 
 
 def find_images(paths: Sequence[Path]) -> list[Path]:
-    """Files as given, and the images in folders, as a dataset's are found.
+    """Return files as given, and the images in folders, as a dataset's are found.
 
     A folder that cannot be listed is among them, so that it is reported as unreadable.
     """
@@ -95,7 +95,7 @@ def _is_input(root: Path, name: str) -> bool:
 
 
 def is_other_picture(path: Path) -> bool:
-    """In a format that is not read, or with a name that hides what it is."""
+    """Tell whether it is a picture in a format that is not read, or with a name that hides it."""
     if (suffix := path.suffix.lower()) in UNREAD_SUFFIXES or suffix in NO_PICTURES:
         return suffix in UNREAD_SUFFIXES
     with suppress(OSError):

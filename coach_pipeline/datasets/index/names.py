@@ -21,13 +21,13 @@ _IN_A_FILE_NAME = re.compile(rf"(?<![a-z]){_WORD}(?![a-z])")
 
 @lru_cache(maxsize=4096)
 def split_of_folder(folder: str) -> str | None:
-    """From the innermost part that is a split's name, such as `Val` or `train2017`."""
+    """Return the split of the innermost part that names one, such as `Val` or `train2017`."""
     matches = (_FOLDER.fullmatch(part) for part in reversed(folder.lower().split("/")))
     return next((_SPLIT_OF[match[1]] for match in matches if match), None)
 
 
 def split_of_file(file: str) -> str | None:
-    """From a word in its name, as in `instances_val2017.json`, or else from its folder."""
+    """Return the split from a word in its name, as in `val2017.json`, or from its folder."""
     path = PurePosixPath(file)
     words = _IN_A_FILE_NAME.findall(path.stem.lower())
     return _SPLIT_OF[words[0]] if words else split_of_folder(str(path.parent))
@@ -51,7 +51,7 @@ def is_good_name(name: str, others: Collection[str] = ()) -> bool:
 
 
 def is_faulty_name(name: str) -> bool:
-    """One that says no more than that a part is faulty."""
+    """Tell whether a name says no more than that a part is faulty."""
     return bool(_FAULTY.fullmatch(_letters(name)))
 
 
@@ -60,7 +60,7 @@ def is_in_good_folder(image: str) -> bool:
 
 
 def class_folders(images: Iterable[str], good: Collection[str] = ()) -> dict[str, str]:
-    """For each folder with images, its class, or nothing.
+    """Return the class of each folder with images, or nothing.
 
     Classes lie beside a folder of good parts, or else below any folders that wrap them all.
     """

@@ -1,21 +1,24 @@
 """A dataset's files. Readers find theirs here, so no name in a label can lead anywhere else."""
 
-import json
 import posixpath
 import stat
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from pathlib import Path
+from typing import TypeVar
 
 from coach_pipeline.datasets.checks.problems import Problems
 from coach_pipeline.datasets.index.listing import NO_PICTURES, Stamp
+from coach_pipeline.datasets.text import decode_text
 from coach_runtime.images.decoding import IMAGE_SUFFIXES
+
+T = TypeVar("T")
 
 
 def folded(name: str) -> str:
-    """The same for names that differ only in letter case or Unicode normal form."""
+    """Return one spelling for names that differ only in letter case or Unicode normal form."""
     return name.lower() if name.isascii() else unicodedata.normalize("NFC", name).casefold()
 
 
@@ -32,11 +35,12 @@ def without_suffix(file: str) -> str:
 
 
 def stem_of(file: str) -> str:
-    """What an image and its label file share."""
+    """Return the part of a name that an image and its label file share."""
     return folded(without_suffix(name_of(file)))
 
 
 def spread(files: list[str], count: int) -> list[str]:
+    """Return up to `count` of the files, evenly spaced."""
     return files[:: len(files) // count + 1]
 
 
@@ -48,7 +52,8 @@ class Tree:
     """A file is known by its path below the root, with forward slashes."""
 
     def __init__(self, root: Path, stamps: dict[str, Stamp], problems: Problems) -> None:
-        self.root, self.problems = root, problems
+        self.root = root
+        self.problems = problems
         self.stamps = {file: stamps[file] for file in sorted(stamps) if name_of(file)[:1] != "."}
         self.opened: set[str] = set()  # The label files that a reader took.
         self._by_suffix: dict[str, list[str]] = defaultdict(list)
@@ -71,7 +76,7 @@ class Tree:
         return dict(found)
 
     def others(self) -> list[str]:
-        """Files whose suffix is neither a label file's nor a readable image's."""
+        """Return the files whose suffix is neither a label file's nor a readable image's."""
         return self.ending_in(*self._by_suffix.keys() - IMAGE_SUFFIXES - NO_PICTURES)
 
     def only(self, files: Iterable[str]) -> "Tree":
@@ -79,20 +84,21 @@ class Tree:
         part.opened = self.opened
         return part
 
-    def start_of(self, file: str, size: int = 4096) -> bytes:
-        """To tell its format by, in any UTF. Empty if it cannot be read."""
-        try:
-            return read_plain_file(self.root / file, size).replace(b"\0", b"")
-        except OSError:
-            return b""
-
     def error(self, code: str, file: str, message: str) -> None:
         self.problems.error(code, self.root / file, message)
 
     def warn(self, code: str, file: str, message: str) -> None:
         self.problems.warn(code, self.root / file, message)
 
+    def start_of(self, file: str, size: int = 4096) -> str:
+        """Return a file's first text, to tell its format by, or "" if it cannot be read."""
+        try:
+            return decode_text(read_plain_file(self.root / file, size), errors="replace")
+        except OSError:
+            return ""
+
     def read_bytes(self, file: str, max_megabytes: int) -> bytes | None:
+        """Return a label file's content, or report why it cannot be read."""
         self.opened.add(file)
         if self.stamps[file][0] > max_megabytes * 10**6:
             self.error("too-large", file, f"It is over the limit of {max_megabytes} MB. Split it.")
@@ -103,15 +109,19 @@ class Tree:
             self.error("unreadable-annotations", file, f"{error.strerror}. Restore it.")
             return None
 
-    def read_text(self, file: str, max_megabytes: int) -> str | None:
-        """In any UTF, with a BOM or without."""
-        if (content := self.read_bytes(file, max_megabytes)) is None:
-            return None
+    def read(self, file: str, max_megabytes: int, decode: Callable[[bytes], T]) -> T | None:
+        """Return a label file as `decode_text` or `parse_xml` gives it, or report its encoding."""
+        content = self.read_bytes(file, max_megabytes)
         try:
-            return content.decode(json.detect_encoding(content))
+            return None if content is None else decode(content)
         except UnicodeError:
             self.error("unreadable-annotations", file, "This is not Unicode. Save it as UTF-8.")
             return None
+
+    def read_lines(self, file: str, max_megabytes: int) -> list[str]:
+        """Return a text file's lines, without the space around each."""
+        text = self.read(file, max_megabytes, decode_text) or ""
+        return [line.strip() for line in text.splitlines()]
 
 
 def read_plain_file(path: Path, max_bytes: int = -1) -> bytes:

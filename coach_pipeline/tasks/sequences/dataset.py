@@ -12,6 +12,7 @@ from typing import Any, Self
 from coach_pipeline.contract.recipes.trm import IGNORED, PairSplits, TokenPair
 from coach_pipeline.datasets.checks.problems import Problems
 from coach_pipeline.datasets.index.names import SPLIT_NAMES
+from coach_pipeline.datasets.text import decode_text
 from coach_pipeline.reporting.summary import Summary, Value
 from coach_runtime.models.trm_graph import TokenShape
 from coach_runtime.storage import json_sha256
@@ -30,7 +31,7 @@ class TokenPairs:
 
     @classmethod
     def validate(cls, folder: str | os.PathLike[str]) -> Self:
-        """Raises DatasetError with all that is wrong."""
+        """Read a folder, or raise DatasetError with all that is wrong."""
         splits, problems = _read(Path(folder))
         problems.raise_errors()
         return cls(splits, problems)
@@ -60,7 +61,7 @@ class TokenPairs:
 
 
 def check(folder: Path) -> dict[str, Any]:
-    """The result of `coach check`."""
+    """Return the result of `coach check`."""
     splits, problems = _read(folder)
     return {
         "ok": not problems.errors,
@@ -72,14 +73,13 @@ def check(folder: Path) -> dict[str, Any]:
 
 
 def read_lines(path: Path, keys: Sequence[str], problems: Problems) -> Iterator[dict[str, Any]]:
-    """Each sound line's `line` number and `keys`. Blank lines and other keys are skipped."""
+    """Yield each sound line's `line` number and `keys`, and report the faulty lines."""
     try:
         if path.stat().st_size > MAX_FILE:
             problems.error("too-large", path, "It is over 256 MB. Use fewer examples.")
             return
-        content = path.read_bytes()
         # Not splitlines, which also breaks at characters that a JSON string may hold.
-        lines = io.StringIO(content.decode(json.detect_encoding(content)), newline=None)
+        lines = io.StringIO(decode_text(path.read_bytes()), newline=None)
     except OSError as error:
         problems.error("unreadable-annotations", path, f"{error.strerror}. Check the file.")
         return
