@@ -36,7 +36,7 @@ def read(tree: Tree, files: Sequence[str]) -> list[Part]:
         name = frames.get(folded(name), name)  # A video's frames have no suffix.
         size = parts.side(image.get("width")), parts.side(image.get("height"))
         labels = _labels(image, builder, size)
-        unread.extend((shape.tag, file) for shape in image if shape.tag not in (*_AREAS, "tag"))
+        unread.extend((str(one.tag), file) for one in image if one.tag not in (*_AREAS, "tag"))
         split = split_of_folder(subset) or split_of_file(file)
         if found := locator.find(f"{subset}/{name}" if image.get("subset") else name, file, split):
             entry = Entry("", name_of(found), found, file, size, labels)

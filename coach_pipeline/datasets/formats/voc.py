@@ -102,7 +102,7 @@ def _entry(
     try:
         if (root := tree.read(file, MAX_MEGABYTES, parse_xml)) is None:
             return None
-        if root.tag.rpartition("}")[2] != "annotation":
+        if str(root.tag).rpartition("}")[2] != "annotation":
             message = "This is not Pascal VOC, as the other XML files are, so it is not used."
             tree.warn("unused-annotations", file, message)
             return None
@@ -120,7 +120,7 @@ def _entry(
 def _label(object_: Element, builder: PartsBuilder, first: int) -> Label:
     name = text_at(object_, "name")
     category = builder.category(name)
-    points = [p.text for p in object_.iterfind("{*}polygon/*") if re.match(r"[xy]\d", p.tag)]
+    points = [p.text for p in object_.iterfind("{*}polygon/*") if re.match(r"[xy]\d", str(p.tag))]
     outline = [[parts.number(value) - first for value in points]] if points else None
     box = _box(object_, first)
     if not (box or outline):
