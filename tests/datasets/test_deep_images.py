@@ -80,8 +80,8 @@ def test_a_hot_pixel_stops_the_check_until_the_depth_is_set(tmp_path):
     (error,) = (p for p in check(root)["problems"] if p["severity"] == "error")
     assert (error["file"].endswith("0.png"), "`bit_depth`" in error["message"]) == (True, True)
     twelve, fourteen = (ImageDataset.validate(root, bit_depth=bits) for bits in (12, 14))
-    assert "clipped-images" in twelve._problems.counts
-    assert twelve._labels.splits["train"].samples[0].open().getpixel((0, 0)) == (255,) * 3
+    assert "clipped-images" in twelve.problems.counts
+    assert twelve.labels.splits["train"].samples[0].open().getpixel((0, 0)) == (255,) * 3
     assert twelve.fingerprint != fourteen.fingerprint
 
 
