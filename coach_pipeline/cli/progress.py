@@ -37,9 +37,8 @@ class Display:
     def __call__(self, event: Event) -> None:
         match event:
             case Step():
-                self._loss = (
-                    event.loss if self._loss is None else 0.9 * self._loss + 0.1 * event.loss
-                )
+                before = event.loss if self._loss is None else self._loss
+                self._loss = 0.9 * before + 0.1 * event.loss
                 self._show("Training", event.step, event.total_steps, describe(event, self._loss))
             case Progress():
                 self._show(event.task, event.done, event.total)
@@ -48,9 +47,8 @@ class Display:
             case Epoch():
                 scores = "  ".join(f"{name} {value:.3f}" for name, value in event.metrics.items())
                 count = f"{event.epoch:>{len(str(event.total_epochs))}}/{event.total_epochs}"
-                self._print(
-                    f"  epoch {count}  loss {event.loss:.3f}  {scores}{'  best' * event.best}"
-                )
+                best = "  best" if event.best else ""
+                self._print(f"  epoch {count}  loss {event.loss:.3f}  {scores}{best}")
             case Started():
                 self._show(f"Loading the model to {event.task} on {event.device_name}")
             case Notice():
@@ -77,7 +75,7 @@ class Display:
 
 class _TimeLeft(bars.TimeRemainingColumn):
     def render(self, task: bars.Task) -> Text:
-        """Steps bring their own estimate, which knows of validation and pauses."""
+        """Leave it out for steps: their own estimate knows of validation and pauses."""
         return Text() if task.fields["detail"] else super().render(task)
 
 
@@ -85,24 +83,16 @@ class _TimeLeft(bars.TimeRemainingColumn):
 def display() -> Iterator[Display]:
     # Dagster points stderr at a log file while a step runs, and bars need the terminal itself.
     on_terminal = sys.stderr.isatty()
-    with (
-        os.fdopen(os.dup(2), "w", errors="replace") if on_terminal else nullcontext() as terminal,
-        _bars(Console(file=terminal, stderr=True, highlight=False)) as progress,
-    ):
-        yield Display(progress)
-
-
-def _bars(console: Console) -> bars.Progress:
-    columns = (
-        bars.BarColumn(),
-        bars.TaskProgressColumn(),
-        _TimeLeft(),
-        bars.TextColumn("{task.fields[detail]}", markup=False),
-    )
-    return bars.Progress(
-        *columns,
-        console=console,
-        transient=True,
-        redirect_stdout=False,
-        disable=not console.is_terminal,
-    )
+    with os.fdopen(os.dup(2), "w", errors="replace") if on_terminal else nullcontext() as terminal:
+        console = Console(file=terminal, stderr=True, highlight=False)
+        with bars.Progress(
+            bars.BarColumn(),
+            bars.TaskProgressColumn(),
+            _TimeLeft(),
+            bars.TextColumn("{task.fields[detail]}", markup=False),
+            console=console,
+            transient=True,
+            redirect_stdout=False,
+            disable=not console.is_terminal,
+        ) as progress:
+            yield Display(progress)

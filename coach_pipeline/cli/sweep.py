@@ -67,11 +67,11 @@ def sweep(
     at_once = _at_once(services, jobs)
 
     from coach_pipeline.defs.instance import open_instance
-    from coach_pipeline.defs.trials import Trials
+    from coach_pipeline.defs.launch import Launch, Trials
 
     stop_on_signals()
     with open_instance(project.home) as instance:
-        trials = Trials(project.home, instance, project.name, overrides)
+        trials = Trials(Launch(project.home, instance, project.name, overrides))
         say(f"Sweep {trials.id}: up to {count} trials of {', '.join(ranges)}, {at_once} at a time.")
         search = Search(ranges, params, seed, trials.train, _tell)
         winner = search.run(count, at_once)

@@ -80,7 +80,7 @@ def exit_if_refused(project: "Project", result: dict[str, Any]) -> None:
 def prepare(
     folder: Path, model: str | None, assignments: Sequence[str]
 ) -> tuple["Project", dict[str, Any], "Services | None"]:
-    """Finds the quick mistakes, before Dagster is loaded."""
+    """Find the quick mistakes, before Dagster is loaded."""
     from coach_pipeline.cli.overrides import check_overrides, parse_assignments
     from coach_pipeline.defs.fleet.services import reach_services
     from coach_pipeline.home.layout import Home
@@ -103,10 +103,13 @@ def describe_result(project: "Project", run: "Run", began: float) -> tuple[dict[
     from coach_pipeline.tasks.verdicts import rates_in
     from coach_runtime import files
 
-    metrics, seconds = run.metrics(), round(time.monotonic() - began, 1)
-    status, reason, reasons = None, None, [PROMOTE_IS_OFF]
+    metrics = run.metrics()
+    seconds = round(time.monotonic() - began, 1)
+    status = reason = None
+    reasons = [PROMOTE_IS_OFF]
     if project.settings.promote:
-        (status, reason), reasons = run_status(run), Decision.read(run.folder / files.GATE).faults
+        status, reason = run_status(run)
+        reasons = Decision.read(run.folder / files.GATE).faults
     result = {"run_dir": run.folder, "runner": run.job().runner, "seconds": seconds}
     result |= {"model": project.recipe.name, "task": project.recipe.task.name, "metrics": metrics}
     result |= {"promoted": status == "promoted", "reasons": reasons, "gate": reason}

@@ -7,18 +7,8 @@ import dagster as dg
 
 from coach_pipeline.contract.events import Warned
 from coach_pipeline.datasets.checks.problems import DatasetRefused
-from coach_pipeline.defs import dataset_checks
+from coach_pipeline.defs import metadata
 from coach_pipeline.defs.fleet.queues import ON_CPU, ON_GPU, ON_GPU_LAST
-from coach_pipeline.defs.metadata import (
-    evaluation_metadata,
-    model_metadata,
-    present,
-    promotion_metadata,
-    prompt_check_result,
-    rounded,
-    training_metadata,
-    version_metadata,
-)
 from coach_pipeline.defs.resources import attempt_id, tagged_run
 from coach_pipeline.defs.runs import RUN_TAG
 from coach_pipeline.defs.stage import Check, Results, stage
@@ -36,30 +26,26 @@ from coach_runtime import files
 from coach_runtime.storage import file_sha256
 
 PROMOTE_IS_OFF = "promote is off, so only `coach models promote` changes the current model."
+_DATASET_CHECKS = [
+    Check(name, text, blocking=True) for name, (text, _) in metadata.DATASET_CHECKS.items()
+]
 
 
-def _trained(context: dg.AssetExecutionContext, project: Project) -> ActiveRun:
-    return project.activate(project.find_run(tagged_run(context)))
-
-
-def _version_of(run: Run, name: str) -> dg.DataVersion:
-    return dg.DataVersion(f"{run.folder.name}-{file_sha256(run.folder / name)[:12]}")
-
-
-@stage(*dataset_checks.CHECKS, kinds={"python"}, op_tags=ON_CPU)
+@stage(*_DATASET_CHECKS, kinds={"python"}, op_tags=ON_CPU)
 def dataset(context: dg.AssetExecutionContext, project: Project) -> Results:
     """A folder or zip file in datasets/, with every example read and every label checked."""
     try:
         data = project.dataset
     except DatasetRefused as error:
-        yield from dataset_checks.results(error.problems)
+        yield from metadata.dataset_check_results(error.problems)
         raise
-    metadata = present(context, replace(summary := data.summary(), warnings=[]))
+    summary = data.summary()
+    shown = metadata.present(context, replace(summary, warnings=[]))
     for warning in project.warnings(summary):
         project.emit(Warned(message=warning))
     yield dg.MaterializeResult(
-        check_results=list(dataset_checks.results(project.recipe.task.problems(data))),
-        metadata={**metadata, "folder": project.folder, "fingerprint": data.fingerprint},
+        check_results=list(metadata.dataset_check_results(project.recipe.task.problems(data))),
+        metadata={**shown, "folder": project.folder, "fingerprint": data.fingerprint},
         data_version=dg.DataVersion(data.fingerprint),
     )
 
@@ -73,7 +59,7 @@ def training_run(context: dg.AssetExecutionContext, project: Project) -> Results
 
     run = project.train(tagged_run(context), tag)
     yield dg.MaterializeResult(
-        metadata=training_metadata(run),
+        metadata=metadata.training_metadata(run),
         data_version=dg.DataVersion(f"{run.folder.name}-{work_key(run.job())[:12]}"),
     )
 
@@ -89,15 +75,17 @@ def training_run(context: dg.AssetExecutionContext, project: Project) -> Results
 )
 def onnx_model(context: dg.AssetExecutionContext, project: Project) -> Results:
     """The best epoch as an ONNX graph, with its thresholds and all else that inference needs."""
+    active = _trained(context, project)
     try:
-        manifest = export(active := _trained(context, project))
+        manifest = export(active)
     except ParityError as error:
-        measured = rounded(error.parity.measured)
+        measured = metadata.rounded(error.parity.measured)
         yield dg.AssetCheckResult(passed=False, metadata=measured, description=str(error))
         raise
+    measured = metadata.rounded(manifest.parity)
     yield dg.MaterializeResult(
-        metadata=model_metadata(active.run, manifest),
-        check_results=[dg.AssetCheckResult(passed=True, metadata=rounded(manifest.parity))],
+        metadata=metadata.model_metadata(active.run, manifest),
+        check_results=[dg.AssetCheckResult(passed=True, metadata=measured)],
         data_version=dg.DataVersion(manifest.identity),
     )
 
@@ -108,7 +96,8 @@ def validation_predictions(context: dg.AssetExecutionContext, project: Project) 
     active = _trained(context, project)
     summary = predict(active, export(active, keeps_thresholds=True))
     yield dg.MaterializeResult(
-        metadata=present(context, summary), data_version=_version_of(active.run, files.PREDICTIONS)
+        metadata=metadata.present(context, summary),
+        data_version=_version_of(active.run, files.PREDICTIONS),
     )
 
 
@@ -119,11 +108,12 @@ def validation_predictions(context: dg.AssetExecutionContext, project: Project) 
 )
 def evaluation(context: dg.AssetExecutionContext, project: Project) -> Results:
     """The verdict, scores and thresholds. Under `coach ui`, open_report shows the whole report."""
-    result = evaluate(active := _trained(context, project))
-    about = evaluation_metadata(project.name, result, project.registry.current_number())
+    active = _trained(context, project)
+    result = evaluate(active)
+    about = metadata.evaluation_metadata(project.name, result, project.registry.current_number())
     yield dg.MaterializeResult(
-        check_results=[prompt_check_result(result.assessment.prompt_check)],
-        metadata=about | present(context, result.assessment.summary),
+        check_results=[metadata.prompt_check_result(result.assessment.prompt_check)],
+        metadata=about | metadata.present(context, result.assessment.summary),
         data_version=_version_of(active.run, files.METRICS),
     )
 
@@ -139,51 +129,37 @@ def evaluation(context: dg.AssetExecutionContext, project: Project) -> Results:
 )
 def promoted_model(context: dg.AssetExecutionContext, project: Project) -> Results:
     """The live model, in models/NAME/current. A new one replaces it only through the gate."""
-    if not project.settings.promote:
-        share_weights(project.home, project.name)
-        attempts.end(project, attempt_id(context))
-        yield _not_promoted(context, {"decision": PROMOTE_IS_OFF})
-        return
-    promotion = promote(_trained(context, project), project.registry)
+    promotion = None
+    if project.settings.promote:
+        promotion = promote(_trained(context, project), project.registry)
     share_weights(project.home, project.name)
     attempts.end(project, attempt_id(context))
-    if warning := announce(project.home, promotion, dagster_run=context.run.run_id):
-        context.log.warning(warning)
-    metadata = promotion_metadata(promotion)
-    if promotion.version is None:
-        if promotion.previous:
-            metadata = version_metadata(project.registry, promotion.previous) | metadata
-        yield _not_promoted(context, metadata)
-        return
-    context.log.info(promotion.message)
-    yield dg.MaterializeResult(
-        metadata=version_metadata(project.registry, promotion.version) | metadata,
-        check_results=[_gate_result(not promotion.reasons, metadata)],
-        data_version=dg.DataVersion(f"version {promotion.version}"),
-    )
-
-
-def _not_promoted(
-    context: dg.AssetExecutionContext, metadata: dict[str, Any]
-) -> dg.AssetCheckResult:
-    """The run succeeds. Only the observation stays with the partition, so both say why."""
-    context.log.warning(metadata["decision"])
-    context.log_event(
-        dg.AssetObservation(context.asset_key, partition=context.partition_key, metadata=metadata)
-    )
-    return _gate_result(False, metadata)
-
-
-def _gate_result(passed: bool, metadata: dict[str, Any]) -> dg.AssetCheckResult:
-    return dg.AssetCheckResult(
-        passed=passed, severity=dg.AssetCheckSeverity.WARN, metadata=metadata
-    )
+    shown = {"decision": PROMOTE_IS_OFF}
+    if promotion:
+        if warning := announce(project.home, promotion, dagster_run=context.run.run_id):
+            context.log.warning(warning)
+        shown = metadata.promotion_metadata(promotion)
+        if live := promotion.version or promotion.previous:
+            shown = metadata.version_metadata(project.registry, live) | shown
+    if promotion and promotion.version:
+        context.log.info(promotion.message)
+        yield dg.MaterializeResult(
+            metadata=shown,
+            check_results=[_gate_result(not promotion.reasons, shown)],
+            data_version=dg.DataVersion(f"version {promotion.version}"),
+        )
+    else:
+        # The run succeeds. Only an observation stays with the partition, so it says why too.
+        context.log.warning(shown["decision"])
+        metadata.observe(context, shown)
+        yield _gate_result(False, shown)
 
 
 @stage(kinds={"onnx"}, op_tags=ON_GPU, output_required=False)
 def prelabels(context: dg.AssetExecutionContext, project: Project) -> Results:
     """The images in the dataset's unlabeled/, model-labelled, to correct in a labelling tool."""
-    if not (images := unlabelled_folder(project.folder)):
+    images = unlabelled_folder(project.folder)
+    if not images:
         context.log.info(f"{project.name} has no images in an unlabeled/ folder.")
         return
     done = prelabel(project, images)
@@ -196,3 +172,15 @@ def prelabels(context: dg.AssetExecutionContext, project: Project) -> Results:
 TO_TRAINING = [dataset, training_run]
 TO_PROMOTION = [*TO_TRAINING, onnx_model, validation_predictions, evaluation, promoted_model]
 STAGES = [*TO_PROMOTION, prelabels]
+
+
+def _trained(context: dg.AssetExecutionContext, project: Project) -> ActiveRun:
+    return project.activate(project.find_run(tagged_run(context)))
+
+
+def _version_of(run: Run, name: str) -> dg.DataVersion:
+    return dg.DataVersion(f"{run.folder.name}-{file_sha256(run.folder / name)[:12]}")
+
+
+def _gate_result(passed: bool, shown: dict[str, Any]) -> dg.AssetCheckResult:
+    return dg.AssetCheckResult(passed=passed, severity=dg.AssetCheckSeverity.WARN, metadata=shown)

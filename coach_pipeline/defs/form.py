@@ -1,7 +1,7 @@
 """The Launchpad's form, made from the same models that check coach.yaml."""
 
 import types
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from enum import Enum
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
@@ -13,15 +13,15 @@ from coach_pipeline.home.settings import Settings
 from coach_pipeline.recipes.catalogue import all_recipes
 from coach_runtime.errors import SettingsError
 
-_UNSET = "as in coach.yaml"
+UNSET = "as in coach.yaml"
 
 
 def settings_form() -> dict[str, dg.Field]:
-    """A field that is left out falls through to coach.yaml. So do the two of the example."""
-    form = _fields([Settings.model_fields])
+    """Return the form. A field that is left out, or left as in the example, is as in coach.yaml."""
+    form = _fields({"": Settings.model_fields})
     del form["version"]
-    params = _fields(recipe.params_type.model_fields for recipe in all_recipes().values())
-    params = {name: _naming_its_recipes(name, field) for name, field in params.items()}
+    recipes = {model: one.params_type.model_fields for model, one in all_recipes().items()}
+    params = _fields(recipes)
     form["model"] = _example(form["model"])
     params["num_epochs"] = _example(params["num_epochs"])
     # Permissive, so that a wrong name gets the recipe's own message, with a suggestion.
@@ -30,58 +30,53 @@ def settings_form() -> dict[str, dg.Field]:
     return form
 
 
-def _naming_its_recipes(name: str, field: dg.Field) -> dg.Field:
-    """Add to a parameter's description which recipes have it, as one form serves them all."""
-    recipes = all_recipes()
-    takers = [model for model, one in recipes.items() if name in one.params_type.model_fields]
-    if len(takers) == len(recipes):
-        return field
-    description = f"{field.description or ''} Only for {', '.join(takers)}.".lstrip()
-    return dg.Field(field.config_type, is_required=False, description=description)
-
-
-def _example(field: dg.Field) -> dg.Field:
-    """The editor opens with the fields whose default is not null."""
-    return dg.Field(dg.Any, default_value=_UNSET, description=field.description)
-
-
 def filled_in(form: Mapping[str, Any]) -> dict[str, Any]:
-    """Without what is left of the example."""
-    params = {name: value for name, value in form.get("params", {}).items() if value != _UNSET}
-    return {name: value for name, value in form.items() if value != _UNSET} | {"params": params}
+    """Return the form's values, less what is left of the example."""
+    params = {name: value for name, value in form.get("params", {}).items() if value != UNSET}
+    return {name: value for name, value in form.items() if value != UNSET} | {"params": params}
 
 
-def refuse_step_config(given: Any, resource: str) -> None:
-    """Dagster takes any config for a step that declares none."""
+def refuse_step_config(
+    run_config: Mapping[str, Any], steps: Sequence[dg.AssetKey], resource: str
+) -> None:
+    """Raise if a step is given config, which Dagster allows where a step declares none."""
+    ops = run_config.get("ops", {})
+    configs = (ops.get(step.to_python_identifier(), {}).get("config") for step in steps)
+    given = next(filter(None, configs), None)
     if not given:
         return
     values = dict(given) if isinstance(given, Mapping) else {}
     params = {k: v for k, v in values.items() if k not in Settings.model_fields}
     own = {k: v for k, v in values.items() if k not in params}
-    own |= {"params": own.get("params", {}) | params} if params else {}
+    if params:
+        own["params"] = own.get("params", {}) | params
     right = yaml.safe_dump({"resources": {resource: {"config": own}}})
     raise SettingsError(f"coach's steps take no config under `ops`. Write this instead:\n\n{right}")
 
 
-def _fields(models: Iterable[Mapping[str, FieldInfo]]) -> dict[str, dg.Field]:
-    declared: dict[str, list[FieldInfo]] = {}
-    for fields in models:
-        for name, field in fields.items():
-            declared.setdefault(name, []).append(field)
-    return {
-        name: dg.Field(
-            _config_type(first.annotation)
-            if all(f.annotation == first.annotation for f in rest)
-            else dg.Any,
-            is_required=False,
-            description=first.description,
-        )
-        for name, (first, *rest) in declared.items()
-    }
+def _example(field: dg.Field) -> dg.Field:
+    """Give the field a default, since the editor opens with only the fields that have one."""
+    return dg.Field(dg.Any, default_value=UNSET, description=field.description)
+
+
+def _fields(models: Mapping[str, Mapping[str, FieldInfo]]) -> dict[str, dg.Field]:
+    """Return one form for all the models. A field that only some of them have names those."""
+    form = {}
+    for name in dict.fromkeys(name for fields in models.values() for name in fields):
+        takers = {model: fields[name] for model, fields in models.items() if name in fields}
+        first, *rest = takers.values()
+        is_one_type = all(other.annotation == first.annotation for other in rest)
+        kind = _config_type(first.annotation) if is_one_type else dg.Any
+        description = first.description
+        if len(takers) < len(models):
+            description = f"{description or ''} Only for {', '.join(takers)}.".lstrip()
+        form[name] = dg.Field(kind, is_required=False, description=description)
+    return form
 
 
 def _config_type(annotation: Any) -> Any:
-    origin, arguments = get_origin(annotation), get_args(annotation)
+    origin = get_origin(annotation)
+    arguments = get_args(annotation)
     if origin is Annotated:
         return _config_type(arguments[0])
     if origin in (Union, types.UnionType) and arguments[1:] == (type(None),):

@@ -1,4 +1,4 @@
-"""The whole pipeline as one job, the line's as another, and live control from the UI."""
+"""The jobs, and the definitions that hold them with the assets, sensors and resources."""
 
 from collections.abc import Sequence
 from typing import Any, get_args
@@ -6,9 +6,18 @@ from typing import Any, get_args
 import dagster as dg
 
 from coach_pipeline.contract.commands import Action
+from coach_pipeline.defs.assets import STAGES, promoted_model
+from coach_pipeline.defs.fleet.services import is_fleet
+from coach_pipeline.defs.line_assets import LINE_STAGES
+from coach_pipeline.defs.line_sensor import line_sensor
 from coach_pipeline.defs.names import Names
+from coach_pipeline.defs.resources import PodmanResource, settings_resource
+from coach_pipeline.defs.schedules import retraining_schedule
+from coach_pipeline.defs.sensors import build_sensors
+from coach_pipeline.defs.stage import chain
 from coach_pipeline.home.layout import Home
 from coach_pipeline.training.control import QUEUED, send
+from coach_pipeline.training.runners import Runner
 from coach_runtime.errors import CoachError
 
 _FORM = {
@@ -21,23 +30,47 @@ _FORM = {
 }
 
 
-def stage_jobs(
-    names: Names,
-    training: Sequence[dg.AssetsDefinition],
-    of_the_line: Sequence[dg.AssetsDefinition],
-    executor: dg.ExecutorDefinition,
-) -> tuple[Any, Any]:
-    def job(name: str, assets: Sequence[dg.AssetsDefinition], description: str) -> Any:
-        return dg.define_asset_job(
-            names.of(name), assets, description=description, executor_def=executor
-        )
+def assemble(
+    names: Names, upstream: Sequence[Any] = (), podman: Runner | None = None
+) -> dg.Definitions:
+    executor = _executor()
+    assets = chain(STAGES, names, upstream)
+    training = dg.define_asset_job(
+        names.of("train_and_promote"),
+        assets,
+        description="Trains and scores a model on one dataset, and promotes it if it is good.",
+        executor_def=executor,
+    )
+    line_assets = chain(LINE_STAGES, names, [names.key(promoted_model.name)])
+    review = dg.define_asset_job(
+        names.of("review_the_line"),
+        line_assets,
+        description="Plots a server's reject rate and drift, and chooses images to label.",
+        executor_def=executor,
+    )
+    return dg.Definitions(
+        assets=[*assets, *line_assets],
+        jobs=[training, review, _control_job(names)],
+        schedules=[retraining_schedule(names, training)],
+        sensors=[*build_sensors(names, training), line_sensor(names, review)],
+        resources={
+            names.of("settings"): settings_resource(),
+            names.of("podman"): podman or PodmanResource(),
+        },
+        executor=None if names.prefix else executor,  # Another project has a default of its own.
+    )
 
-    trains = "Trains and scores a model on one dataset, and promotes it if it is good."
-    reviews = "Plots a server's reject rate and drift, and chooses images to label."
-    return job("train_and_promote", training, trains), job("review_the_line", of_the_line, reviews)
+
+def _executor() -> dg.ExecutorDefinition:
+    if not is_fleet():
+        # The container already isolates training, and a process per step costs seconds each.
+        return dg.in_process_executor
+    from coach_pipeline.defs.fleet.executor import fleet_executor
+
+    return fleet_executor
 
 
-def control_job(names: Names) -> dg.JobDefinition:
+def _control_job(names: Names) -> dg.JobDefinition:
     @dg.op(name=names.of("command"), config_schema=_FORM)
     def command(context: dg.OpExecutionContext) -> None:
         form = context.op_config

@@ -14,7 +14,7 @@ class DatasetPartitions(dg.DynamicPartitionsDefinition):
     """One partition for each folder in the home's datasets/."""
 
     def validate_partition_key(self, partition_key: str, context: Any) -> None:
-        """Lets `dagster asset materialize` take a folder that nothing has registered yet."""
+        """Let `dagster asset materialize` take a folder that nothing has registered yet."""
         store = context.dynamic_partitions_store
         # A sensor's tick comes here too, with a store that cannot be written to.
         if isinstance(store, dg.DagsterInstance) and partition_key in Home().dataset_names():
@@ -37,7 +37,7 @@ class Names:
         return dg.AssetKey([*self.prefix, asset])
 
     def of(self, name: str) -> str:
-        """For a job, sensor, schedule or resource."""
+        """Return the name of a job, sensor, schedule or resource."""
         return "_".join([*self.prefix, name])
 
     @property

@@ -6,8 +6,8 @@ from typing import Any
 
 import dagster as dg
 
-from coach_pipeline.defs.form import refuse_step_config
 from coach_pipeline.defs.names import Names
+from coach_pipeline.defs.resources import as_step
 from coach_pipeline.stages.project import Project
 
 Results = Iterator[dg.MaterializeResult[None] | dg.AssetCheckResult]
@@ -39,39 +39,19 @@ def stage(*checks: Check, **options: Any) -> Callable[[Compute], Stage]:
 def chain(
     stages: Sequence[Stage], names: Names, upstream: Sequence[Any] = ()
 ) -> list[dg.AssetsDefinition]:
-    """Each depends on the one before it, and the first on `upstream`."""
+    """Return the assets. Each depends on the one before it, and the first on `upstream`."""
+    keys = [names.key(one.name) for one in stages]
     assets: list[dg.AssetsDefinition] = []
-    for one in stages:
-        assets.append(_asset(one, names, assets[-1:] or upstream, stages))
+    for one, key in zip(stages, keys, strict=True):
+        define = dg.asset(
+            key=key,
+            deps=assets[-1:] or upstream,
+            description=one.compute.__doc__,
+            partitions_def=names.partitions,
+            required_resource_keys={names.of("settings"), names.of("podman")},
+            check_specs=[dg.AssetCheckSpec(asset=key, **vars(check)) for check in one.checks],
+            group_name="coach",
+            **one.options,
+        )
+        assets.append(define(as_step(one.compute, names, keys)))
     return assets
-
-
-def _asset(
-    stage: Stage, names: Names, after: Sequence[Any], peers: Sequence[Stage]
-) -> dg.AssetsDefinition:
-    key, settings, podman = names.key(stage.name), names.of("settings"), names.of("podman")
-
-    def compute(context: dg.AssetExecutionContext) -> Results:
-        emit = getattr(context.resources, podman).listener(context)
-        is_first = stage.name == "dataset"
-        with getattr(context.resources, settings).open(context, emit, is_first) as project:
-            steps: Any = context.run.run_config.get("ops", {})
-            for peer in peers:  # At the first step, and not after hours.
-                own = steps.get(names.key(peer.name).to_python_identifier(), {})
-                refuse_step_config(own.get("config"), settings)
-            yield from stage.compute(context, project)
-
-    asset: dg.AssetsDefinition = dg.asset(
-        key=key,
-        deps=after,
-        description=stage.compute.__doc__,
-        partitions_def=names.partitions,
-        required_resource_keys={settings, podman},
-        check_specs=[
-            dg.AssetCheckSpec(c.name, asset=key, description=c.description, blocking=c.blocking)
-            for c in stage.checks
-        ],
-        group_name="coach",
-        **stage.options,
-    )(compute)
-    return asset

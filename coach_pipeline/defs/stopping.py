@@ -13,7 +13,7 @@ _STOPPING = (dg.DagsterRunStatus.CANCELING, dg.DagsterRunStatus.CANCELED)
 
 
 def say_stopped_plainly(instance: dg.DagsterInstance) -> None:
-    """From now on, in the events that this process records."""
+    """Replace the stack traces of a cancelled run, in the events that this process records."""
     if "handle_new_event" in vars(instance):
         return
     record = instance.handle_new_event

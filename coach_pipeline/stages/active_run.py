@@ -21,6 +21,7 @@ from coach_pipeline.training import sources
 from coach_pipeline.training.context import RunContext, cache_folder
 from coach_pipeline.training.device_queue import acquire_device
 from coach_pipeline.training.run_folder import Run
+from coach_pipeline.training.runners import DefaultRunner, Runner
 from coach_runtime import files
 from coach_runtime.errors import DamagedFile
 from coach_runtime.models.folder import ModelFolder
@@ -70,6 +71,7 @@ class ActiveRun:
     name: str
     emit: Listener
     stop: threading.Event | None = None
+    runner: Runner = field(default_factory=DefaultRunner)
     compares: bool = True  # Whether evaluation sets the untuned and the current model beside it.
     goals_in_files: dict[str, Any] = field(default_factory=dict)  # What coach.yaml alone says.
     # The export stage sets these. A model that was loaded for it serves the later stages too.
@@ -89,7 +91,7 @@ class ActiveRun:
 
     @contextmanager
     def working_on(self, stage: str) -> Iterator[None]:
-        """Holds the device and the folder. A stage may call an earlier one."""
+        """Hold the device and the folder. A stage may call an earlier one."""
         if self._is_working:
             yield
             return
@@ -104,20 +106,18 @@ class ActiveRun:
     @cached_property
     def splits(self) -> dict[str, Any]:
         path = self.path(files.DATASET)
-        if (
-            (sha256 := self.run.job().dataset_sha256)
-            and path.exists()
-            and file_sha256(path) != sha256
-        ):
+        sha256 = self.run.job().dataset_sha256
+        if sha256 and path.exists() and file_sha256(path) != sha256:
             raise DamagedFile(path, f"it is not what {files.JOB} describes", "Train again.")
-        if "valid" not in (splits := self.task.read_splits(path)):
+        splits = self.task.read_splits(path)
+        if "valid" not in splits:
             raise DamagedFile(path, "it has no valid split", "Train again.")
         return splits
 
     def load(
         self, recipe: AnyRecipe, folder: ModelFolder, precision: str = "auto", device: str = ""
     ) -> Model:
-        """A GPU may have room for only one, so there this run's own model makes way."""
+        """Open a model. A GPU may have room for only one, so there the run's own is dropped."""
         model: Model = recipe.model_type.open(
             folder,
             device or self.context.device,
@@ -143,7 +143,7 @@ class ActiveRun:
         return self.model
 
     def predict(self, task: Task, model: Model, split: Any) -> Predicted:
-        """Kept in the cache, where a later run finds those of its current and untuned models."""
+        """Predict a split, or find its predictions in the cache, which all runs share."""
         manifest = model.folder.manifest
         unused = set(files.GRAPHS.values()) - {files.GRAPHS.get(model.precision, files.ONNX)}
         unused.add(files.PROFILE)

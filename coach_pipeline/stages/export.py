@@ -12,9 +12,8 @@ from coach_pipeline.reporting.summary import Parity
 from coach_pipeline.stages import calibration
 from coach_pipeline.stages.active_run import ActiveRun
 from coach_pipeline.stages.precisions import choose_precisions
-from coach_pipeline.stages.untuned import export_job, exporting_untuned_meanwhile
+from coach_pipeline.stages.untuned import export_request, exporting_untuned_meanwhile
 from coach_pipeline.tasks.image_task import ImageTask
-from coach_pipeline.training.execute import execute
 from coach_pipeline.training.run_folder import EXPORTED, SCORED
 from coach_runtime import files
 from coach_runtime.errors import ModelError, NewerFormat
@@ -34,14 +33,15 @@ class ParityError(ModelError):
 
 
 def export(active: ActiveRun, keeps_thresholds: bool = False) -> Manifest:
-    """What is there already stays, but for thresholds and rules that settings have outdated."""
+    """Export the model if need be, and renew thresholds and rules that settings have outdated."""
     with active.working_on("export"):
         manifest = active.manifest or _exported_before(active)
         if manifest and (keeps_thresholds or active.is_calibrated):
             return manifest
         try:
             active.adopt(manifest or _export_anew(active))
-            if isinstance(task := active.task, ImageTask):
+            task = active.task
+            if isinstance(task, ImageTask):
                 if not manifest:
                     calibration.describe_frames(active, task)
                 calibration.calibrate(active, task, manifest)
@@ -52,7 +52,8 @@ def export(active: ActiveRun, keeps_thresholds: bool = False) -> Manifest:
                 active.run.remove(*EXPORTED)
                 active.manifest = active.model = None
             raise
-        chosen, active.is_calibrated = active.manifest, True
+        active.is_calibrated = True
+        chosen = active.manifest
         assert chosen
         if chosen != manifest:
             active.run.remove(files.GATE, files.REPORT, files.EVALUATION, files.METRICS)
@@ -81,14 +82,16 @@ def _exported_before(active: ActiveRun) -> Manifest | None:
 
 
 def _export_anew(active: ActiveRun) -> Manifest:
-    run, record, valid = active.run, active.run.record(), active.splits["valid"]
+    run = active.run
+    record = run.record()
+    valid = active.splits["valid"]
     if altered := altered_files(run.folder, record.artifacts):
         raise ModelError(f"{run.folder / altered[0]} is missing or damaged. Train again.")
     run.remove(*EXPORTED, *SCORED)
     active.seen_by_graph.clear()
-    job, runner = export_job(active.recipe, run.job(), active.context, active.emit)
+    request = export_request(active, run.job())
     with exporting_untuned_meanwhile(active):
-        result = execute(job, run, runner, active.emit, active.stop)
+        result = active.runner.run(request)
     lineage = lineage_of(record.job, record.results.get("changes", []))
     fields = (result.results or {}) | active.task.describe_data(active.splits)
     folder = ModelFolder(
@@ -109,7 +112,7 @@ def _export_anew(active: ActiveRun) -> Manifest:
 
 
 def lineage_of(job: Job, changes: list[dict[str, Any]]) -> dict[str, Any]:
-    """`changes` are the live commands, with their steps."""
+    """Describe how a model was made. `changes` are the live commands, with their steps."""
     weights = job.base.model_dump(exclude={"folder"}) if job.base else {}
     if job.initial_sha256:
         weights["initial_sha256"] = job.initial_sha256

@@ -18,6 +18,7 @@ from coach_pipeline.stages.training import make_plan
 from coach_pipeline.stages.untuned import export_untuned
 from coach_pipeline.tasks.base import PredictRequest
 from coach_pipeline.training.device_queue import acquire_device
+from coach_pipeline.training.run_folder import Run
 from coach_runtime.errors import InputError, SettingsError
 from coach_runtime.models.folder import ModelFolder
 from coach_runtime.models.manifest import Manifest
@@ -40,7 +41,7 @@ def marked_as_model_labelled(coco: dict[str, Any], manifest: Manifest) -> dict[s
 
 
 def unlabelled_folder(dataset: Path) -> Path | None:
-    """If it has any images."""
+    """Return the dataset's folder of unlabelled images, if it has any."""
     for folder in unlabelled_folders(dataset):
         with suppress(InputError):
             return folder if find_images([folder]) else None
@@ -72,13 +73,14 @@ def prelabel(
     min_confidence: float | None = None,
     out: Path | None = None,
 ) -> Prelabelled:
-    """By the current model. Prompts go to the base, as coach.yaml's do if none is current."""
+    """Label images with the current model. Given prompts, or with none current, use the base."""
     out = _checked(project, out or project.home.folder / "prelabels" / project.name / FILE_NAME)
-    asked, current = {prompt: prompt for prompt in prompts}, project.registry.current
+    asked = {prompt: prompt for prompt in prompts}
+    if not (model_dir or asked) and project.registry.current.exists():
+        model_dir = project.registry.current
     if not (model_dir or asked):
-        if current.exists():
-            model_dir = current
-        elif not (asked := getattr(project.params(), "prompts", {})):
+        asked = getattr(project.params(), "prompts", {})
+        if not asked:
             raise SettingsError(
                 f"{project.name} has no promoted model. Train one, or say what to find, with "
                 "--prompt or under `params: prompts:` in coach.yaml."
@@ -101,7 +103,8 @@ def prelabel(
 
 
 def _checked(project: Project, out: Path) -> Path:
-    dataset, home = project.folder.resolve(), project.home.folder.resolve()
+    dataset = project.folder.resolve()
+    home = project.home.folder.resolve()
     # The nearer of the two that holds it, since either can lie within the other.
     if next((path for path in out.resolve().parents if path in (dataset, home)), None) == dataset:
         raise InputError(f"{out} is inside the dataset, which coach never changes. Choose another.")
@@ -110,8 +113,9 @@ def _checked(project: Project, out: Path) -> Path:
 
 
 def zero_shot_model(project: Project) -> tuple[ModelFolder, float]:
-    """The base weights as a model, and its threshold."""
-    (recipe, params), context = prompted_model(project.layers), project.context
+    """Return the base weights as a model, and its threshold."""
+    recipe, params = prompted_model(project.layers)
+    context = project.context
     if not recipe.zero_shot:
         raise SettingsError(
             "Only a text-prompted detector can pre-label untuned. Set `model` to owlvit or sam3."
@@ -120,7 +124,8 @@ def zero_shot_model(project: Project) -> tuple[ModelFolder, float]:
     params = params.model_copy(update={**native, "prompts": {}, "precisions": []})
     plan = make_plan(recipe, _NoExamples(), context, params, project.emit).starting_from(None, None)
     unshared = replace(recipe, untuned_params=None)  # The gate's has a dataset's classes.
-    folder, exported = export_untuned(unshared, plan.job, plan.dataset.write, context, project.emit)
+    active = project.activate(Run(Path(context.run_dir)), unshared)
+    folder, exported = export_untuned(active, plan.job, plan.dataset.write)
     manifest = Manifest(
         recipe.name, exported.artifacts, {}, lineage_of(plan.job, []), exported.results
     )

@@ -36,61 +36,14 @@ from coach_pipeline.tasks.base import Dataset
 from coach_pipeline.tasks.detection.dataset import ImageDataset, label_facts
 from coach_pipeline.training.context import Placement, RunContext, Slot
 from coach_pipeline.training.device_queue import acquire_device
-from coach_pipeline.training.run_folder import Run, as_if_keyed, describe_work, work_key
+from coach_pipeline.training.migrations import as_if_keyed
+from coach_pipeline.training.run_folder import Run, describe_work, work_key
+from coach_pipeline.training.runners import DefaultRunner, Runner
 from coach_runtime import files
 from coach_runtime.errors import ModelError, SettingsError
 from coach_runtime.images.decoding import IMAGE_SUFFIXES
 from coach_runtime.models.manifest import Manifest
 from coach_runtime.storage import write_text
-
-
-def before_training(
-    recipe: AnyRecipe,
-    settings: Settings,
-    facts: Mapping[str, Any],
-    dataset: Path,
-    added: Sequence[LabelSet],
-) -> list[str]:
-    """`facts` are those that `coach check` gives."""
-    advice = _unused_corrections(dataset, added)
-    if facts.get("has_masks") and not recipe.has_masks:
-        advice.append(f"The labels have masks, but {recipe.name} will give none.")
-    if facts.get("has_good_parts") is False and not settings.rules.as_fields():
-        advice.append(
-            "Every validation image has a label, so the rate of false rejects will not be known. "
-            "Add good parts, in a folder named good, or say in `rules` what makes a part faulty."
-        )
-    return advice
-
-
-def unlabelled_folders(dataset: Path) -> list[Path]:
-    """One may lie below a folder that wraps the dataset."""
-    folders = (*dataset.glob("*/"), *dataset.glob("*/*/"))
-    return [folder for folder in folders if folder.name.lower() in UNLABELLED_FOLDERS]
-
-
-def _unused_corrections(dataset: Path, added: Sequence[LabelSet]) -> list[str]:
-    """Label files among the unlabelled images, unless they have been added since they changed."""
-    advice = []
-    for folder in unlabelled_folders(dataset):
-        stamps = list_files(folder)
-        stems = {without_suffix(name_of(f)) for f in stamps if suffix_of(f) in IMAGE_SUFFIXES}
-        times = [
-            s.added.time for s in added if Path(s.source).resolve().is_relative_to(folder.resolve())
-        ]
-        since = max(times).timestamp() * 1e9 if times else 0
-        for file, (_, written, _) in sorted(stamps.items()):
-            kind, name = suffix_of(file), name_of(file)
-            is_labels = kind in (".json", ".xml") or (
-                kind == ".txt" and without_suffix(name) in stems
-            )
-            if is_labels and written > since and not name.startswith("."):
-                advice.append(
-                    f"{folder / file} looks like labels, but nothing in {folder.name}/ is trained "
-                    f"on. To use them, run: coach labels add NAME {folder}"
-                )
-                break
-    return advice
 
 
 class Project:
@@ -106,12 +59,17 @@ class Project:
 
         Goals and rules carry over from `goals_from`, or else from the live model.
         """
-        self.name, self.home, self.registry = name, home, home.registry(name)
+        self.name = name
+        self.home = home
+        self.registry = home.registry(name)
         self.folder = folder or home.dataset(name)
         self.emit: Listener = ignore
+        self.runner: Runner = DefaultRunner()
+        self.placement: dict[str, Any] = {}  # The runner's own settings, in place of the files'.
         self.explains_choice = True  # Of a model, which is only noise where nothing is trained.
         self._runs = home.runs(name).resolve()
-        self._live, stored = self.registry.live_manifest(), home.layers(self.folder)
+        self._live = self.registry.live_manifest()
+        stored = home.layers(self.folder)
         self._goals_in_files = goals.goals_of(merge_settings(stored))
         given = Layer("Run config", overrides)
         self._carried = goals.carried_layer(goals_from or self._live, stored, given)
@@ -148,27 +106,23 @@ class Project:
         return dataset
 
     def warnings(self, summary: Summary) -> list[str]:
-        """For before training: the first of each kind of problem, and what the model will lack."""
-        warnings, problems = summary.warnings, self.recipe.task.problems(dataset := self.dataset)
-        if problems is not None:
-            warnings = [
-                str(first) + f" There are {len(rest):,} more: see `coach check`." * bool(rest)
-                for _, (first, *rest) in groupby(problems, lambda problem: problem.code)
-            ]
+        """Return the first of each kind of problem, and what the model will lack."""
+        dataset = self.dataset
+        warnings = [sentence for layer in self.layers for sentence in layer.ignored]
+        problems = self.recipe.task.problems(dataset)
+        if problems is None:
+            warnings += summary.warnings
+        for _, (first, *rest) in groupby(problems or (), lambda problem: problem.code):
+            more = f" There are {len(rest):,} more: see `coach check`." if rest else ""
+            warnings.append(f"{first}{more}")
         facts = label_facts(dataset.labels) if isinstance(dataset, ImageDataset) else {}
-        ignored = [sentence for layer in self.layers for sentence in layer.ignored]
-        return (
-            ignored
-            + warnings
-            + before_training(
-                self.recipe, self.settings, facts, self.folder, self.home.labels(self.name).sets()
-            )
-        )
+        added = self.home.labels(self.name).sets()
+        return warnings + before_training(self.recipe, self.settings, facts, self.folder, added)
 
     def train(
         self, interrupted_id: str | None = None, on_start: Callable[[Run], None] = lambda run: None
     ) -> Run:
-        """`interrupted_id` names the run of an earlier try, which even `retrain` goes on with."""
+        """Train, or find the work done. Even `retrain` goes on with the run `interrupted_id`."""
         params = self.params(self.emit)
         folder = self._resumed.folder if self._resumed else self._runs
         context = replace(self.context, run_dir=folder)
@@ -181,9 +135,8 @@ class Project:
             elif not run and self._starts_from_current(plan.job) and self.registry.current.exists():
                 current = Run(self.registry.current.resolve())
                 plan = training.warm_start(plan, current, params, self.emit)
-            run = run or Run(
-                self._runs / f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{uuid.uuid4().hex[:4]}"
-            )
+            new_id = f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{uuid.uuid4().hex[:4]}"
+            run = run or Run(self._runs / new_id)
             on_start(run)
             own = ", with the parameters that it began with" if self._resumed else ""
             self.emit(Notice(message=f"Run {run.folder.name}{own}."))
@@ -192,33 +145,38 @@ class Project:
         return run
 
     def find_run(self, run_id: str | None = None) -> Run:
-        """That run, or else the one that training last ended with."""
-        if not (run_id := run_id or self.home.latest(self.name)):
-            raise ModelError(
-                f"{self.name} has no run in {self._runs}. Materialise training_run first."
-            )
-        if not (run := Run(self._runs / Path(run_id).name)).has(files.JOB):
+        """Return that run, or else the one that training last ended with."""
+        run_id = run_id or self.home.latest(self.name)
+        run = Run(self._runs / Path(run_id or "").name)
+        if not run.has(files.JOB):
             raise ModelError(
                 f"{self.name} has no run in {run.folder}. Materialise training_run first."
             )
         return run
 
     def activate(self, run: Run, recipe: AnyRecipe | None = None) -> ActiveRun:
-        """For the stages. Each call for one run shares what the earlier ones loaded."""
+        """Prepare a run for the stages. Each call shares what the earlier ones loaded."""
         if not (self._active and self._active.run == run):
-            recipe, settings = recipe or find_recipe(run.job().recipe), self.settings
             self._active = ActiveRun(
-                run, recipe, self.context, settings, self.registry, self.name, ignore
+                run,
+                recipe or find_recipe(run.job().recipe),
+                self.context,
+                self.settings,
+                self.registry,
+                self.name,
+                self.emit,
+                runner=self.runner,
+                compares=self.settings.compare or self.settings.promote,
+                goals_in_files=self._goals_in_files,
             )
-            self._active.goals_in_files = self._goals_in_files
-            self._active.compares = settings.compare or settings.promote
         self._active.emit = self.emit
         return self._active
 
     @property
     def context(self) -> RunContext:
-        placement = self.settings.model_dump(include=set(Placement.model_fields))
-        if (slot := Slot.current()) and slot.gpu is not None and placement["gpus"]:
+        placement = self.settings.model_dump(include=set(Placement.model_fields)) | self.placement
+        slot = Slot.current()
+        if slot and slot.gpu is not None and placement["gpus"]:
             placement["gpus"] = str(slot.gpu)
         return RunContext(self._runs, cache_dir=self.home.cache, **placement)
 
@@ -226,13 +184,15 @@ class Project:
         return self.settings.start_from == "current" and not job.initial_sha256
 
     def _adopt_last_run(self) -> Run:
-        """Its model and parameters take the place of those in the files."""
-        if not (run := self.home.last_started(self.name)):
+        """Put the last run's model and parameters in place of those in the files."""
+        run = self.home.last_started(self.name)
+        if not run:
             raise SettingsError(f"{self._runs} holds no run to resume. Train without `resume`.")
         job = run.job()
         own = {"model": job.recipe, "processes": job.processes, "params": job.params}
         *stored, overrides = self.layers
-        if (model := overrides.values.get("model", AUTO)) not in (AUTO, job.recipe):
+        model = overrides.values.get("model", AUTO)
+        if model not in (AUTO, job.recipe):
             raise SettingsError(
                 f"{run.folder} is a run of {job.recipe}, not {model}. Train without `resume`."
             )
@@ -264,3 +224,51 @@ class Project:
             except ModelError:
                 continue  # A damaged run is no reason not to make a new one.
         return None
+
+
+def before_training(
+    recipe: AnyRecipe,
+    settings: Settings,
+    facts: Mapping[str, Any],
+    dataset: Path,
+    added: Sequence[LabelSet],
+) -> list[str]:
+    """Say what the model will lack. `facts` are those that `coach check` gives."""
+    advice = _unused_corrections(dataset, added)
+    if facts.get("has_masks") and not recipe.has_masks:
+        advice.append(f"The labels have masks, but {recipe.name} will give none.")
+    if facts.get("has_good_parts") is False and not settings.rules.as_fields():
+        advice.append(
+            "Every validation image has a label, so the rate of false rejects will not be known. "
+            "Add good parts, in a folder named good, or say in `rules` what makes a part faulty."
+        )
+    return advice
+
+
+def unlabelled_folders(dataset: Path) -> list[Path]:
+    """Find the folders of unlabelled images, also below a folder that wraps the dataset."""
+    folders = (*dataset.glob("*/"), *dataset.glob("*/*/"))
+    return [folder for folder in folders if folder.name.lower() in UNLABELLED_FOLDERS]
+
+
+def _unused_corrections(dataset: Path, added: Sequence[LabelSet]) -> list[str]:
+    """Point out label files among the unlabelled images that changed since they were added."""
+    advice = []
+    for folder in unlabelled_folders(dataset):
+        stamps = list_files(folder)
+        stems = {without_suffix(name_of(f)) for f in stamps if suffix_of(f) in IMAGE_SUFFIXES}
+        times = [
+            s.added.time for s in added if Path(s.source).resolve().is_relative_to(folder.resolve())
+        ]
+        since = max(times).timestamp() * 1e9 if times else 0
+        for file, (_, written, _) in sorted(stamps.items()):
+            name = name_of(file)
+            is_yolo = suffix_of(file) == ".txt" and without_suffix(name) in stems
+            is_labels = is_yolo or suffix_of(file) in (".json", ".xml")
+            if is_labels and written > since and not name.startswith("."):
+                advice.append(
+                    f"{folder / file} looks like labels, but nothing in {folder.name}/ is trained "
+                    f"on. To use them, run: coach labels add NAME {folder}"
+                )
+                break
+    return advice

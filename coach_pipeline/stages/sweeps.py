@@ -25,10 +25,14 @@ from coach_runtime.errors import CoachError, Interrupted, SettingsError, Trainin
 Ranges = dict[str, BaseDistribution]
 _FORMS = "Give KEY=LOW..HIGH, KEY=LOW..HIGH:log or KEY=A,B,C."
 _REACH = 5  # A default range is from a fifth of the present value to five times it.
+_UNGUIDED_TRIALS = 4  # Drawn at random, before there is enough to learn from.
+_UNPRUNED_TRIALS = 2
+_UNPRUNED_EPOCHS = 2
+_MAX_REPEATS = 50  # In a row. Then the ranges hold nothing new.
 
 
 def parse_ranges(texts: Sequence[str], kind: type[Params]) -> Ranges:
-    """Each value is checked as the parameter itself would be."""
+    """Parse the texts of `--range`. Each value is checked as the parameter itself would be."""
     ranges: Ranges = {}
     for text in texts:
         key, _, values = text.partition("=")
@@ -43,7 +47,7 @@ def parse_ranges(texts: Sequence[str], kind: type[Params]) -> Ranges:
 
 
 def default_ranges(params: Params) -> Ranges:
-    """Of what changes no frozen feature, so every trial finds the cache warm."""
+    """Return ranges that change no frozen feature, so that every trial finds the cache warm."""
     present = {"learning_rate": params.learning_rate, "weight_decay": params.weight_decay}
     return {
         name: FloatDistribution(value / _REACH, value * _REACH, log=True)
@@ -90,11 +94,6 @@ def _value(name: str, text: str, kind: type[Params]) -> Any:
     return value
 
 
-_UNGUIDED_TRIALS = 4  # Drawn at random, before there is enough to learn from.
-_UNPRUNED_TRIALS, _UNPRUNED_EPOCHS = 2, 2
-_MAX_REPEATS = 50  # In a row. Then the ranges hold nothing new.
-
-
 @dataclass
 class Trial:
     number: int
@@ -116,7 +115,9 @@ class Search:
         self, ranges: Ranges, start: Params, seed: int, train: Train, tell: Callable[[Trial], None]
     ) -> None:
         optuna.logging.set_verbosity(optuna.logging.ERROR)
-        self._ranges, self._train, self._tell = ranges, train, tell
+        self._ranges = ranges
+        self._train = train
+        self._tell = tell
         self._study = optuna.create_study(
             direction="maximize",
             sampler=optuna.samplers.TPESampler(seed=seed, n_startup_trials=_UNGUIDED_TRIALS),
@@ -128,8 +129,9 @@ class Search:
         self.trials: list[Trial] = []
 
     def run(self, count: int, at_once: int) -> Trial:
-        """Returns the winner. The first trial runs alone, since it fills the feature cache."""
-        ended, running = queue.SimpleQueue[BaseException | None](), 0
+        """Return the winner. The first trial runs alone, since it fills the feature cache."""
+        ended = queue.SimpleQueue[BaseException | None]()
+        running = 0
 
         def attempt(asked: optuna.Trial, trial: Trial) -> None:
             try:
@@ -140,7 +142,8 @@ class Search:
                 ended.put(None)
 
         while True:
-            if running < at_once and len(self.trials) < count and (new := self._ask()):
+            new = self._ask() if running < at_once and len(self.trials) < count else None
+            if new:
                 if at_once == 1 or len(self.trials) == 1:
                     self._attempt(*new)  # On the main thread, which Ctrl-C reaches.
                 else:
@@ -157,7 +160,8 @@ class Search:
         for _ in range(_MAX_REPEATS):
             asked = self._study.ask(self._ranges)
             params = asked.params
-            if not (twin := next((t for t in self.trials if t.params == params), None)):
+            twin = next((trial for trial in self.trials if trial.params == params), None)
+            if not twin:
                 self.trials.append(Trial(len(self.trials) + 1, params))
                 return asked, self.trials[-1]
             # With a score, the sampler moves on. With none, it would propose the same again.
@@ -171,7 +175,8 @@ class Search:
         def falls_behind(event: Event) -> bool:
             if not isinstance(event, Epoch) or event.epoch <= trial.epochs or not event.metrics:
                 return False
-            trial.epochs, score = event.epoch, next(iter(event.metrics.values()))
+            trial.epochs = event.epoch
+            score = next(iter(event.metrics.values()))
             trial.score = score if trial.score is None else max(score, trial.score)
             asked.report(score, event.epoch)
             return event.epoch < event.total_epochs and asked.should_prune()
@@ -188,7 +193,8 @@ class Search:
         except CoachError as error:
             if trial.number == 1:  # Most likely the data or the machine, so the rest would too.
                 raise
-            trial.state, trial.error = "failed", str(error)
+            trial.state = "failed"
+            trial.error = str(error)
             self._study.tell(asked, state=TrialState.FAIL)
         else:
             if trial.run.was_steered or trial.score is None:
@@ -201,6 +207,7 @@ class Search:
         self._tell(trial)
 
     def _winner(self) -> Trial:
-        if not (finished := [trial for trial in self.trials if trial.state == "finished"]):
+        finished = [trial for trial in self.trials if trial.state == "finished"]
+        if not finished:
             raise TrainingError("No trial ran to its end, so there is no winner. Sweep again.")
         return max(finished, key=lambda trial: trial.score or 0)

@@ -54,7 +54,8 @@ class EventStream:
             await asyncio.shield(asyncio.wrap_future(closed))
 
     def _events(self, stop: threading.Event) -> Generator[Event, None, None]:
-        items, wanted = queue.SimpleQueue[Event | BaseException | None](), threading.Semaphore(0)
+        items = queue.SimpleQueue[Event | BaseException | None]()
+        wanted = threading.Semaphore(0)
         caller = device_queue.holder()
 
         def emit(event: Event) -> None:
@@ -73,13 +74,14 @@ class EventStream:
             else:
                 items.put(None)
 
-        (thread := threading.Thread(target=work, daemon=True)).start()
+        thread = threading.Thread(target=work, daemon=True)
+        thread.start()
         try:
-            while isinstance(item := items.get(), Event):
+            for item in iter(items.get, None):
+                if isinstance(item, BaseException):
+                    raise item
                 yield item
                 wanted.release()
-            if item:
-                raise item
         finally:
             stop.set()
             wanted.release()
@@ -91,7 +93,6 @@ Folder = str | os.PathLike[str]
 
 
 class Trainer:
-    _rules = GateRules()
     _recipe: AnyRecipe | None = None  # The last one trained, which need not be registered.
 
     def __init__(self, **settings: Any) -> None:
@@ -118,7 +119,9 @@ class Trainer:
                 recipe, dataset, context, params or recipe.params_type(), emit
             )
             active = self._activate(context, recipe)
-            active.emit, active.stop, active.compares = emit, stop, False
+            active.emit = emit
+            active.stop = stop
+            active.compares = False
             with active.run.locked():
                 pass  # A folder that is taken is refused now, not after a wait for the device.
             with active.working_on("training"):
@@ -162,6 +165,6 @@ class Trainer:
         for manifest in filter(None, (live, run.manifest())):
             settings |= goals.recorded(manifest)
         rules = GateRules(**settings | self._rules.model_dump(exclude_unset=True))
-        active = ActiveRun(run, recipe, context, rules, registry, run.folder.name, ignore)
-        active.compares = self._rules.compare
-        return active
+        name = run.folder.name
+        compares = self._rules.compare
+        return ActiveRun(run, recipe, context, rules, registry, name, ignore, compares=compares)

@@ -19,18 +19,17 @@ from coach_pipeline.tasks.base import Dataset
 from coach_pipeline.tasks.detection.dataset import ImageDataset
 from coach_pipeline.training import base_weights
 from coach_pipeline.training.context import RunContext, training_device
-from coach_pipeline.training.execute import execute
+from coach_pipeline.training.migrations import as_if_keyed, stated_params
 from coach_pipeline.training.run_folder import (
     EXPORTED,
     SCORED,
     TRAINED,
     Run,
     TrainingRecord,
-    as_if_keyed,
     describe_work,
     work_key,
 )
-from coach_pipeline.training.runners import Runner, choose_runner
+from coach_pipeline.training.runners import JobRequest, Program, find_program
 from coach_runtime import files
 from coach_runtime.errors import ModelError, SettingsError
 from coach_runtime.models.devices import Device, usable_cores
@@ -42,133 +41,89 @@ _MAX_MOUNTS = 32
 @dataclass(frozen=True)
 class Plan:
     job: Job
-    runner: Runner
+    program: Program
     dataset: Dataset
     initial_weights: Path | None
 
     def starting_from(self, weights: Path | None, sha256: str | None) -> Self:
-        """With no path, the weights are in the run's folder already."""
+        """Return the plan for tuned weights. With no path, they are in the run's folder."""
         job = self.job.model_copy(update={"initial_sha256": sha256})
         return replace(self, job=job, initial_weights=weights)
 
 
 def train(active: ActiveRun, plan: Plan) -> None:
     """Train, go on from a checkpoint of the same work, or find that it is already done."""
-    run, job = active.run, plan.job
+    run = active.run
     with active.working_on("training"):
-        earlier = _earlier_job(run, job)
+        earlier = _earlier_job(run, plan.job)
         if not earlier:
-            job.write(active.path(files.JOB))  # First, since it marks the folder as a run's.
+            plan.job.write(active.path(files.JOB))  # First, since it marks the folder as a run's.
         # Written again in any case, as the same images may now lie elsewhere.
         plan.dataset.write(active.path(files.DATASET))
-        job = job.model_copy(update={"dataset_sha256": file_sha256(active.path(files.DATASET))})
+        sha256 = file_sha256(active.path(files.DATASET))
+        job = plan.job.model_copy(update={"dataset_sha256": sha256})
         if earlier and run.is_trained:
-            moved = job.model_dump(include={"dataset_folders", "dataset_sha256"}) | {
-                "base": job.base
-            }
-            earlier.model_copy(update=moved).write(active.path(files.JOB))
-            active.emit(Notice(message=f"This work is already done: {run.folder} is finished."))
-            if earlier.trainer_key != job.trainer_key:
-                advice = "To train with this one, start a new run in another folder."
-                active.emit(Notice(message=f"It was done by another trainer. {advice}"))
+            _keep_finished(active, earlier, job)
         else:
-            if earlier and work_key(earlier) != work_key(job):
-                unlike = "so it will not end exactly as an unbroken one would"
-                active.emit(
-                    Warned(
-                        message=f"This run began with another image, trainer or device, {unlike}."
-                    )
-                )
             if earlier:
-                job = job.model_copy(update={"size_is_longer_side": run.job().size_is_longer_side})
+                job = _resumed_job(active, earlier, job)
             _run_trainer(active, replace(plan, job=job))
         if not run.has(files.CURVES) and (curves := Curves(run.events())):
             write_text(active.path(files.CURVES), curves.svg())
 
 
-def _run_trainer(active: ActiveRun, plan: Plan) -> None:
-    active.run.remove(files.TRAINING, files.CURVES, *EXPORTED, *SCORED)
-    active.manifest = active.model = None
-    if plan.initial_weights:
-        with atomically(active.path(files.INITIAL_WEIGHTS)) as partial:
-            shutil.copyfile(plan.initial_weights, partial)
-    began = time.monotonic()
-    result = execute(plan.job, active.run, plan.runner, active.emit, active.stop)
-    TrainingRecord(
-        job=plan.job,
-        seconds=time.monotonic() - began,
-        results=result.results or {},
-        artifacts={n: h for n, h in result.artifacts.items() if n != files.CHECKPOINT},
-    ).write(active.path(files.TRAINING))
-
-
-def _earlier_job(run: Run, job: Job) -> Job | None:
-    """The job whose work the folder holds, if it holds any. Other work is never overwritten."""
-    kept = [*TRAINED, *EXPORTED, *SCORED]
-    if not run.has(files.JOB):  # Then these are somebody's own.
-        kept += [files.DATASET, files.SAFETENSORS, files.INITIAL_WEIGHTS, files.EXPORT_JOB]
-    if not (held := [name for name in kept if run.has(name)]):
-        run.remove(files.CONTROL)
-        return None
-    unlike = [f"it has no {files.JOB}"]
-    if run.has(files.JOB):
-        earlier = as_if_keyed(run.job(), job, run.is_stopped)
-        if not (unlike := differences(describe_work(earlier), describe_work(job))):
-            return earlier
-    raise SettingsError(
-        f"{run.folder} already holds {held[0]} from other work: {'; '.join(unlike)}. "
-        "Undo that to go on with it, or start a new run in another folder."
-    )
-
-
 def make_plan(
     recipe: AnyRecipe, dataset: Dataset, context: RunContext, params: BaseParams, emit: Listener
 ) -> Plan:
-    """Fetches weights and builds the image if need be. Quick mistakes are found first."""
+    """Work out the job. Quick mistakes are found before weights are fetched or an image built."""
     if not isinstance(params, recipe.params_type):
         raise SettingsError(
             f"{recipe.name} takes {recipe.params_type.__name__}, not {type(params).__name__}."
         )
-    if (device := training_device(context)).fell_back:
+    device = training_device(context)
+    if device.fell_back:
         emit(Warned(message=f"Training on the CPU: {device.reason}"))
-    base, initial = None, None
+    base = initial = None
     if earlier := _earlier_run(params.checkpoint):
         params = _shaped_like(earlier.job(), params)
         base = base_weights.find_again(_fitting_job(earlier, recipe.name, params).base, emit)
         initial = earlier.folder / files.WEIGHTS
     elif source := params.checkpoint or (None if context.image else recipe.base_model):
         base = base_weights.resolve(source, emit)
-    runner = choose_runner(recipe, context, device, emit)
+    program = find_program(recipe, context, device, emit)
     if base is None and recipe.base_model:  # A pinned image may have the weights inside.
-        base = runner.baked_base or base_weights.resolve(recipe.base_model, emit)
+        baked = program.image.baked_base if program.image else None
+        base = baked or base_weights.resolve(recipe.base_model, emit)
     run = Run(Path(context.run_dir))
-    stated = _stated(params, runner, run)
+    begun = run.job() if run.has(files.JOB) else None
+    stated = stated_params(params, begun)
     job = Job(
         recipe=recipe.name,
         trainer=recipe.image.entry_point,
         steps=["train"],
-        params=stated | _open_flips(stated, dataset, run, emit),
+        params=stated | _open_flips(stated, dataset, begun, emit),
         cache_gb=context.cache_gb,
         live=dict(params.live),
         processes=_processes(recipe, context, device),
         device=device.kind,
         device_reason=device.reason,
-        runner=runner.name,
-        image_digest=runner.digest,
+        runner=program.runner,
+        image_digest=program.digest,
         revision=recipe.revision,
-        trainer_key=runner.trainer_key,
+        trainer_key=program.key,
         base=base,
         initial_sha256=file_sha256(initial) if initial else None,
         dataset_fingerprint=dataset.fingerprint,
         dataset_folders=_folders_holding(dataset.files()),
     )
-    return Plan(job, runner, dataset, initial)
+    return Plan(job, program, dataset, initial)
 
 
 def warm_start(plan: Plan, current: Run, params: BaseParams, emit: Listener) -> Plan:
     """Start from the current model's weights, or say why that cannot be."""
     try:
-        theirs, ours = _fitting_job(current, plan.job.recipe, params).base, plan.job.base
+        theirs = _fitting_job(current, plan.job.recipe, params).base
+        ours = plan.job.base
         if not (ours.are(theirs) if ours else theirs is None):
             raise ModelError(f"{current.folder} was tuned from other base weights.")
     except (ModelError, SettingsError) as error:
@@ -179,22 +134,70 @@ def warm_start(plan: Plan, current: Run, params: BaseParams, emit: Listener) -> 
     return plan.starting_from(tuned, file_sha256(tuned))
 
 
-def _stated(params: BaseParams, runner: Runner, run: Run) -> dict[str, Any]:
-    """An image or a run of the first release gets the defaults and the names of that release."""
-    added = set(params.added)
-    is_early = runner.is_first_release or (run.has(files.JOB) and not added & set(run.job().params))
-    if is_early and added and not added & params.model_fields_set:
-        given = params.model_dump(exclude_unset=True)
-        return params.of_job(given).model_dump(mode="json", exclude=added)
-    return params.model_dump(mode="json")
+def _keep_finished(active: ActiveRun, earlier: Job, job: Job) -> None:
+    """Record where the dataset and the base now lie, and say that the work is done."""
+    moved = {name: getattr(job, name) for name in ("dataset_folders", "dataset_sha256", "base")}
+    earlier.model_copy(update=moved).write(active.path(files.JOB))
+    active.emit(Notice(message=f"This work is already done: {active.run.folder} is finished."))
+    if earlier.trainer_key != job.trainer_key:
+        advice = "To train with this one, start a new run in another folder."
+        active.emit(Notice(message=f"It was done by another trainer. {advice}"))
+
+
+def _resumed_job(active: ActiveRun, earlier: Job, job: Job) -> Job:
+    if work_key(earlier) != work_key(job):
+        cause = "This run began with another image, trainer or device"
+        effect = "it will not end exactly as an unbroken one would"
+        active.emit(Warned(message=f"{cause}, so {effect}."))
+    return job.model_copy(update={"size_is_longer_side": active.run.job().size_is_longer_side})
+
+
+def _run_trainer(active: ActiveRun, plan: Plan) -> None:
+    active.run.remove(files.TRAINING, files.CURVES, *EXPORTED, *SCORED)
+    active.manifest = active.model = None
+    if plan.initial_weights:
+        with atomically(active.path(files.INITIAL_WEIGHTS)) as partial:
+            shutil.copyfile(plan.initial_weights, partial)
+    began = time.monotonic()
+    request = JobRequest(
+        plan.job, active.run, active.context, plan.program, active.emit, active.stop
+    )
+    result = active.runner.run(request)
+    TrainingRecord(
+        job=plan.job,
+        seconds=time.monotonic() - began,
+        results=result.results or {},
+        artifacts={n: h for n, h in result.artifacts.items() if n != files.CHECKPOINT},
+    ).write(active.path(files.TRAINING))
+
+
+def _earlier_job(run: Run, job: Job) -> Job | None:
+    """Return the job whose work the folder holds, if any. Raise if that is other work."""
+    kept = [*TRAINED, *EXPORTED, *SCORED]
+    if not run.has(files.JOB):  # Then these are somebody's own.
+        kept += [files.DATASET, files.SAFETENSORS, files.INITIAL_WEIGHTS, files.EXPORT_JOB]
+    held = [name for name in kept if run.has(name)]
+    if not held:
+        run.remove(files.CONTROL)
+        return None
+    unlike = [f"it has no {files.JOB}"]
+    if run.has(files.JOB):
+        earlier = as_if_keyed(run.job(), job, run.is_stopped)
+        unlike = differences(describe_work(earlier), describe_work(job))
+        if not unlike:
+            return earlier
+    raise SettingsError(
+        f"{run.folder} already holds {held[0]} from other work: {'; '.join(unlike)}. "
+        "Undo that to go on with it, or start a new run in another folder."
+    )
 
 
 def _open_flips(
-    params: dict[str, Any], dataset: Dataset, run: Run, emit: Listener
+    params: dict[str, Any], dataset: Dataset, begun: Job | None, emit: Listener
 ) -> dict[str, bool]:
     """Return the flips that `params` leave open: as the run began, or chosen from the data."""
     names = [name for name in flips.PARAMETERS if params.get(name, False) is None]
-    began_with = run.job().params if run.has(files.JOB) else {}
+    began_with = begun.params if begun else {}
     kept = {name: began_with[name] for name in names if name in began_with}
     if not isinstance(dataset, ImageDataset):
         return dict.fromkeys(names, False) | kept
@@ -202,7 +205,7 @@ def _open_flips(
 
 
 def _shaped_like(earlier: Job, params: BaseParams) -> BaseParams:
-    """What the user left open is as the weights to start from need it."""
+    """Fill in what the user left open as the weights to start from need it."""
     theirs = {name: earlier.params[name] for name in params.structural if name in earlier.params}
     return params.model_validate(theirs | params.model_dump(exclude_unset=True))
 
@@ -238,15 +241,14 @@ def _fitting_job(earlier: Run, recipe: str, params: BaseParams) -> Job:
             f"{earlier.folder} has no {files.WEIGHTS}. Choose a run that finished an epoch."
         )
     ours = params.model_dump(mode="json")
-    if unlike := [
-        f"{n}={job.params.get(n)}" for n in params.structural if job.params.get(n) != ours[n]
-    ]:
+    unlike = [f"{n}={job.params.get(n)}" for n in params.structural if job.params.get(n) != ours[n]]
+    if unlike:
         raise SettingsError(f"To go on from {earlier.folder}, set its own {', '.join(unlike)}.")
     return job
 
 
 def _folders_holding(paths: Iterable[Path]) -> list[str]:
-    """Few folders that hold all the files, wherever a dataset's links lead."""
+    """Return a few folders that hold all the files, wherever a dataset's links lead."""
     folders = {path.parent for path in paths}
     outermost = [folder for folder in folders if folders.isdisjoint(folder.parents)]
     if len(outermost) > _MAX_MOUNTS:

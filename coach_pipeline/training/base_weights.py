@@ -24,7 +24,7 @@ def _is_wanted(name: str) -> bool:
 
 
 def resolve(source: str, emit: Listener = ignore) -> BaseWeights:
-    """`source` is a transformers folder or a hub id, which is downloaded if need be."""
+    """Find and hash the weights of a folder, or of a hub id, which is downloaded if need be."""
     folder = Path(source).expanduser()
     if folder.suffix in (".pt", ".pth", ".bin", ".safetensors") and not folder.is_dir():
         raise ModelError(
@@ -38,7 +38,8 @@ def resolve(source: str, emit: Listener = ignore) -> BaseWeights:
                 f"The weights {source} are missing: that is neither a folder nor a hub id. "
                 "Fix `checkpoint`, or unset it to use the base model."
             )
-        if not (fetched := find_fetched(source)):
+        fetched = find_fetched(source)
+        if not fetched:
             emit(Notice(message=f"Downloading {source} from the Hugging Face hub."))
         folder = fetched or fetch(source)
         if source in _NEED_A_LICENCE and not any(folder.glob(_LICENCE)):
@@ -58,7 +59,7 @@ def resolve(source: str, emit: Listener = ignore) -> BaseWeights:
 
 
 def _fetch_licence(hub_id: str, snapshot: Path, emit: Listener) -> None:
-    """Another program fetches only the files that it reads."""
+    """Add the licence to a snapshot that another program fetched without it."""
     from huggingface_hub import hf_hub_download
 
     try:
@@ -72,7 +73,7 @@ def _fetch_licence(hub_id: str, snapshot: Path, emit: Listener) -> None:
 
 
 def find_again(base: BaseWeights | None, emit: Listener) -> BaseWeights | None:
-    """The very weights that a run was tuned on, without which its model.pt means nothing."""
+    """Find the very weights that a run was tuned on, without which its model.pt means nothing."""
     if base is None or base.folder is None:
         return base
     found = resolve(base.folder if Path(base.folder).is_dir() else base.source, emit)
@@ -100,8 +101,8 @@ def find_fetched(hub_id: str) -> Path | None:
     from huggingface_hub import try_to_load_from_cache
 
     config = try_to_load_from_cache(hub_id, "config.json")
-    if isinstance(config, str) and not _missing_files(folder := Path(config).parent):
-        return folder
+    if isinstance(config, str) and not _missing_files(Path(config).parent):
+        return Path(config).parent
     return None
 
 

@@ -15,7 +15,8 @@ from coach_runtime.locations import home_folder
 from coach_runtime.models.devices import PCI_ORDER, VISIBLE, Device, DeviceChoice, choose_device
 from coach_runtime.storage import json_sha256
 
-_SLOT, _SLOT_GPU = "COACH_SLOT", "COACH_SLOT_GPU"
+_SLOT = "COACH_SLOT"
+_SLOT_GPU = "COACH_SLOT_GPU"
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Slot:
     gpu: int | None = None
 
     def enter(self) -> None:
-        """For this process and those that it starts."""
+        """Take the slot, for this process and those that it starts."""
         os.environ[_SLOT] = self.name
         if self.gpu is not None:
             os.environ.update(PCI_ORDER)
@@ -34,7 +35,8 @@ class Slot:
 
     @classmethod
     def current(cls) -> Self | None:
-        name, gpu = os.environ.get(_SLOT), os.environ.get(_SLOT_GPU)
+        name = os.environ.get(_SLOT)
+        gpu = os.environ.get(_SLOT_GPU)
         return cls(name, int(gpu) if gpu else None) if name else None
 
 
@@ -106,7 +108,7 @@ def cache_folder(context: RunContext) -> Path:
 
 
 def home_id(context: RunContext) -> str:
-    """The same for all runs that share a cache, as those of one home do."""
+    """Return an id for all runs that share a cache, as those of one home do."""
     return json_sha256(str(cache_folder(context)))[:16]
 
 

@@ -22,7 +22,8 @@ class Control:
     """
 
     def __init__(self, run_dir: str | os.PathLike[str], *, wait: float = 30) -> None:
-        self._run, self._wait = Run(Path(run_dir).resolve()), wait
+        self._run = Run(Path(run_dir).resolve())
+        self._wait = wait
 
     def pause(self) -> Controlled | None:
         return send(self._run, "pause", {}, self._wait)
@@ -55,12 +56,14 @@ def send(run: Run, action: Action, values: Mapping[str, object], wait: float) ->
         # One appending write, so that commands from several people never mix.
         with (run.folder / files.CONTROL).open("ab", buffering=0) as commands:
             commands.write(command.model_dump_json().encode() + b"\n")
-        deadline, line = time.monotonic() + wait, b""
+        deadline = time.monotonic() + wait
+        line = b""
         while time.monotonic() < deadline:
-            was_training = _is_training(run)
+            was_training = run.is_at_work and not run.has(files.TRAINING)
             line += events.readline()
             if line.endswith(b"\n"):
-                event, line = parse_event(line.decode(errors="replace")), b""
+                event = parse_event(line.decode(errors="replace"))
+                line = b""
                 if isinstance(event, Controlled) and event.id == command.id:
                     if not event.accepted:
                         raise SettingsError(event.message)
@@ -70,10 +73,6 @@ def send(run: Run, action: Action, values: Mapping[str, object], wait: float) ->
             else:
                 raise TrainingError(f"Training ended in {run.folder} before it read the command.")
     return None
-
-
-def _is_training(run: Run) -> bool:
-    return run.is_at_work and not run.has(files.TRAINING)
 
 
 def _require_training(run: Run) -> None:

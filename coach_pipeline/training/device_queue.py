@@ -32,13 +32,13 @@ on_behalf_of: ContextVar[int] = ContextVar("on_behalf_of")
 
 
 def holder() -> int:
-    """The thread in whose name this one holds a device."""
+    """Return the thread in whose name this one holds a device."""
     return on_behalf_of.get(threading.get_ident())
 
 
 @contextmanager
-def held_to_the_end() -> Iterator[None]:
-    """A device acquired in this block is held to its end, so that a run queues only once."""
+def hold_device() -> Iterator[None]:
+    """Keep a device that is acquired in this block to its end, so that a run queues only once."""
     thread = holder()
     with ExitStack() as _keepers[thread]:
         try:
@@ -48,8 +48,9 @@ def held_to_the_end() -> Iterator[None]:
 
 
 def held_files() -> list[int]:
-    """For a child process to inherit, so that the device is held for as long as it lives."""
-    return [ticket.fileno()] if (ticket := _held.get(holder())) else []
+    """Return the descriptors that a child inherits to hold the device for as long as it lives."""
+    ticket = _held.get(holder())
+    return [ticket.fileno()] if ticket else []
 
 
 @contextmanager
@@ -76,7 +77,8 @@ def _wait(
     told = 0
     while ahead := {path: other for path, other in ahead.items() if is_held(path)}:
         if told != len(ahead):
-            told, first = len(ahead), next(iter(ahead.values()))
+            told = len(ahead)
+            first = next(iter(ahead.values()))
             emit(Notice(message=f"Waiting for the {device}, behind {told}. Next: {first}."))
         if stop and stop.is_set():
             raise TrainingError("Stopped on request.")
@@ -84,7 +86,8 @@ def _wait(
 
 
 def _devices(context: RunContext) -> list[str]:
-    if not (gpus := training_device(context).gpus):
+    gpus = training_device(context).gpus
+    if not gpus:
         # A CPU can be shared, so neither homes nor a fleet's slots wait for each other.
         slot = Slot.current()
         return [f"cpu {home_id(context)} {slot.name}" if slot else f"cpu {home_id(context)}"]
@@ -100,7 +103,7 @@ def _overlap(ours: list[str], theirs: list[str]) -> bool:
 
 @contextmanager
 def _join(devices: list[str], purpose: str) -> Iterator[tuple[IO[str], dict[Path, str]]]:
-    """Our ticket, and the purpose of each earlier one for the same devices."""
+    """Yield our ticket, and the purpose of each earlier one for the same devices."""
     path = QUEUE / f"{time.time_ns()}-{uuid.uuid4().hex[:8]}.ticket"
     with ExitStack() as stack:
         with _one_at_a_time():

@@ -8,7 +8,8 @@ from coach_pipeline.training.context import RunContext, home_id
 from coach_pipeline.training.podman import podman
 from coach_pipeline.training.run_folder import Run
 
-_HOME, _FOLDER = "coach.home", "coach.folder"
+_HOME = "coach.home"
+_FOLDER = "coach.folder"
 _CHECKPOINT_SECONDS = 10
 
 
@@ -18,7 +19,7 @@ def labels(context: RunContext, run: Path) -> list[str]:
 
 
 def remove_leftovers(context: RunContext, about_to_use: Path | None = None) -> int:
-    """Those of this home alone. Whoever runs a container holds its run folder's lock."""
+    """Remove this home's containers whose run folder nobody has locked, and count them."""
     listing = podman("ps", "--all", "--format=json", f"--filter=label={_HOME}={home_id(context)}")
     folders = {
         container["Id"]: Path(unquote(container["Labels"][_FOLDER], errors="surrogateescape"))

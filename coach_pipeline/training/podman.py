@@ -41,7 +41,7 @@ def diagnose(output: str) -> str | None:
 
 
 def gpu_options(gpus: Sequence[str]) -> list[str]:
-    """By CDI, since `--gpus all` succeeds even when it passes no GPU."""
+    """Pass the GPUs in by CDI, since `--gpus all` succeeds even when it passes no GPU."""
     # Under WSL, `all` is the only name that the CDI file has.
     are_all = set(gpus) == {str(index) for index in range(len(find_gpus()))}
     return [f"--device=nvidia.com/gpu={gpu}" for gpu in (["all"] if gpus and are_all else gpus)]

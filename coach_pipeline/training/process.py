@@ -36,24 +36,6 @@ class LogTail:
         return f"{message}\n\nThe end of the log:\n{self}" if self._lines else message
 
 
-class _Watchdog:
-    def __init__(self, seconds: float | None) -> None:
-        self._seconds, self._heard_at, self._is_paused = seconds, time.monotonic(), False
-
-    def note(self, event: Event) -> None:
-        self._heard_at = time.monotonic()
-        if isinstance(event, Controlled) and event.action in ("pause", "resume", "stop"):
-            self._is_paused = event.action == "pause"
-
-    def check(self) -> None:
-        silence = 0 if self._is_paused else time.monotonic() - self._heard_at
-        if self._seconds and silence > self._seconds:
-            raise Interrupted(
-                f"The trainer said nothing for {self._seconds:g} seconds, so it was stopped. If "
-                "it is only slow, raise `silence_seconds`."
-            )
-
-
 def run_command(
     command: Sequence[str],
     emit: Listener,
@@ -85,15 +67,17 @@ def run_command(
         start_new_session=True,  # Ctrl-C comes to us, and we end the command in good order.
     )
     events: queue.SimpleQueue[Event | Exception | None] = queue.SimpleQueue()
-    one_at_a_time, watchdog = threading.Lock(), _Watchdog(silence_seconds)
+    one_at_a_time = threading.Lock()
+    heard_at = time.monotonic()
+    is_paused = False
 
     def read(pipe: IO[str], parse: Callable[[str], Event]) -> None:
         with pipe:
             while line := pipe.readline(_MAX_LINE):
                 try:
+                    event = parse(line)
                     with one_at_a_time:
-                        observe(event := parse(line))
-                        watchdog.note(event)
+                        observe(event)
                         events.put(event)
                 except Exception as error:  # Such as a full disk. The consumer raises it.
                     events.put(error)
@@ -111,7 +95,12 @@ def run_command(
             try:
                 event = events.get(timeout=0.2)
             except queue.Empty:
-                watchdog.check()
+                silence = 0 if is_paused else time.monotonic() - heard_at
+                if silence_seconds and silence > silence_seconds:
+                    raise Interrupted(
+                        f"The trainer said nothing for {silence_seconds:g} seconds, so it was "
+                        "stopped. If it is only slow, raise `silence_seconds`."
+                    ) from None
                 continue
             if event is None:
                 open_pipes -= 1
@@ -119,6 +108,9 @@ def run_command(
                 raise event
             else:
                 emit(event)
+                heard_at = time.monotonic()
+            if isinstance(event, Controlled) and event.action in ("pause", "resume", "stop"):
+                is_paused = event.action == "pause"
         return process.wait()
     finally:
         _end(process, has_lifeline)

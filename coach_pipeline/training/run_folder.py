@@ -13,6 +13,7 @@ from coach_pipeline.contract.events import Event, parse_event
 from coach_pipeline.contract.job import Job
 from coach_pipeline.contract.params import essential
 from coach_pipeline.locks import is_held, try_lock
+from coach_pipeline.training import migrations
 from coach_runtime import files
 from coach_runtime.errors import DamagedFile, Interrupted, ModelError, SetupError
 from coach_runtime.models.manifest import Manifest
@@ -60,7 +61,7 @@ class TrainingRecord(Stored):
 
 
 def describe_work(job: Job) -> dict[str, Any]:
-    """All that must stay the same for a job to go on from another's checkpoint."""
+    """Return all that must stay the same for a job to go on from another's checkpoint."""
     return {
         "model": job.recipe,
         "the dataset": job.dataset_fingerprint,
@@ -71,27 +72,9 @@ def describe_work(job: Job) -> dict[str, Any]:
 
 
 def work_key(job: Job) -> str:
-    """Equal for two jobs that would train the same model."""
+    """Return a key that is equal for two jobs that would train the same model."""
     trainer = job.trainer_key or job.image_digest
     return json_sha256([describe_work(job), trainer, job.device, job.size_is_longer_side])
-
-
-def as_if_keyed(earlier: Job, job: Job, is_stopped: bool = False) -> Job:
-    """Return an earlier run's job, less the differences from `job` that an upgrade alone made.
-
-    A job from before revisions counts as revision 1 if its run `is_stopped`, so that it can go on,
-    or if it has no key that says otherwise.
-    """
-    changes: dict[str, Any] = {}
-    if job.base and job.base.are(earlier.base):
-        changes["base"] = job.base
-    if is_stopped:
-        changes["size_is_longer_side"] = job.size_is_longer_side
-    is_pinned = job.trainer_key == job.image_digest
-    is_first_revision = earlier.revision is None and (is_stopped or not earlier.trainer_key)
-    if is_first_revision and job.revision == 1 and earlier.runner == job.runner and not is_pinned:
-        changes["trainer_key"] = job.trainer_key
-    return earlier.model_copy(update=changes)
 
 
 @dataclass(frozen=True)
@@ -109,7 +92,7 @@ class Run:
 
     @property
     def was_steered(self) -> bool:
-        """Finished, and stopped or changed on the way, so not what its job alone would give."""
+        """Whether it finished after a live command stopped or changed it."""
         return self.has(files.TRAINING) and bool(self.record().results.get("changes"))
 
     @property
@@ -120,9 +103,7 @@ class Run:
         return (self.folder / name).exists()
 
     def job(self) -> Job:
-        job = Job.read(self.folder / files.JOB)
-        # An earlier release that was killed during the export left that step's job here.
-        return job if "train" in job.steps else self.record().job
+        return migrations.training_job(Job.read(self.folder / files.JOB), lambda: self.record().job)
 
     def record(self) -> TrainingRecord:
         if not self.has(files.TRAINING):
@@ -133,8 +114,9 @@ class Run:
         return Manifest.read_or_none(self.folder)
 
     def metrics(self) -> dict[str, Any]:
-        """Empty until it has been evaluated."""
-        if not (path := self.folder / files.METRICS).exists():
+        """Return the scores, which are empty until it has been evaluated."""
+        path = self.folder / files.METRICS
+        if not path.exists():
             return {}
         try:
             metrics = _METRICS.validate_python(read_versioned(path, _METRICS_VERSION))
@@ -152,6 +134,7 @@ class Run:
                 yield from map(parse_event, lines)
 
     def remove(self, *names: str) -> None:
+        """Remove the named files, and any that were left half written."""
         partial = self.folder.glob(f".*{PARTIAL_SUFFIX}")
         for path in (*(self.folder / name for name in names), *partial):
             remove(path)

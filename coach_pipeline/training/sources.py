@@ -30,14 +30,14 @@ def package_files(*folders: str) -> dict[str, Path]:
 
 
 def build_context() -> dict[str, Path]:
-    """Each file that goes into the image's build, by its name there."""
+    """Return each file that goes into the image's build, by its name there."""
     shared = package_files("coach_pipeline/contract", "coach_runtime")
     needed = {name: path for name, path in shared.items() if "/station/" not in name}
     return dict(files_below(IMAGES)) | needed
 
 
 def source_sha256(extension: Path | None = None) -> str:
-    """Changes with any byte of the image's sources, or of what another package adds to them."""
+    """Hash every byte of the image's sources, and of what another package adds to them."""
     files = [*build_context().items(), *(files_below(extension) if extension else ())]
     return json_sha256([(name, file_sha256(path)) for name, path in files])
 

@@ -12,8 +12,8 @@ from PIL import Image
 from coach_pipeline import CocoRoboflow
 from coach_pipeline.definitions import defs
 from coach_pipeline.defs import claims, runs
-from coach_pipeline.defs.assemble import assemble
 from coach_pipeline.defs.instance import open_instance
+from coach_pipeline.defs.jobs import assemble
 from coach_pipeline.defs.names import PLAIN
 from coach_pipeline.home.layout import Home
 from coach_pipeline.home.webhook import send_waiting
@@ -30,6 +30,11 @@ KEYS |= {"promoted_model", "prelabels", "inspection_log", "drift", "review_batch
 def parts(home, dataset):
     (home / "datasets").mkdir(parents=True)
     return dataset.rename(home / "datasets" / "parts")
+
+
+@pytest.fixture
+def puzzles(home, sudoku):
+    return shutil.copytree(sudoku, home / "datasets" / "parts")
 
 
 def materialise(selection="*", **settings):
@@ -91,14 +96,20 @@ def test_a_misspelt_parameter_fails_before_any_image_is_read(parts):
     assert (asset, "Did you mean 'num_epochs'?" in message) == ("dataset", True)
 
 
+def test_a_parameter_that_the_form_offers_for_other_recipes_is_refused_by_name(parts):
+    asset, message = failure_with(model="compact", params={"lora_rank": 4})
+    assert asset == "dataset"
+    assert "compact has no parameter lora_rank (it is for owlvit, sam3)" in message
+
+
 def test_a_full_disk_fails_with_its_fix(parts, small_owlvit, monkeypatch):
     monkeypatch.setattr(CocoRoboflow, "write", lambda *_: Path("/dev/full").write_text("x"))
     _, message = failure_with(params={"checkpoint": str(small_owlvit)}, retries=0)
     assert "is full. Free some space" in message
 
 
-def test_a_nan_loss_fails_training_and_leaves_no_model(parts, home, small_owlvit):
-    asset, message = failure_with(params={"checkpoint": str(small_owlvit), "learning_rate": 1e30})
+def test_a_nan_loss_fails_training_and_leaves_no_model(puzzles, home):
+    asset, message = failure_with(model="trm", params=TINY_TRM | {"learning_rate": 1e30})
     assert asset == "training_run"
     assert "NaN or infinite" in message
     assert "Lower learning_rate" in message
@@ -167,10 +178,7 @@ def test_the_dataset_asset_shows_its_checks_and_pictures(parts):
     assert not result.get_asset_materialization_events()
 
 
-def test_a_killed_trainer_is_retried_and_resumes(parts, home, sudoku):
-    shutil.rmtree(parts)
-    shutil.copytree(sudoku, parts)
-
+def test_a_killed_trainer_is_retried_and_resumes(puzzles, home):
     def kill_once_saved():
         (saved,) = wait_until(lambda: list(home.glob("runs/*/*/checkpoint.pt")))
         subprocess.run(["pkill", "-KILL", "-f", f"run={saved.parent}"], check=True)
@@ -234,7 +242,7 @@ def test_a_run_whose_process_died_is_ended_and_a_living_one_is_not(home, webhook
 
 def test_another_project_hangs_its_own_asset_on_a_prefixed_promotion(home):
     unpack(SAMPLES[-1], home)
-    (example,) = (e for e in manual.runnable("operating") if e.language == "python")
+    (example,) = (e for e in manual.runnable("operating") if "def deployed" in e.text)
     exec(example.text, names := {})
     own = dg.Definitions(
         assets=[dg.AssetSpec("dataset")],

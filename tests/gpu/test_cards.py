@@ -11,6 +11,7 @@ from coach_pipeline.contract.events import Warned, ignore
 from coach_pipeline.doctor import checks
 from coach_pipeline.recipes.catalogue import find_recipe
 from coach_pipeline.stages.training import make_plan
+from coach_pipeline.training.runners import local_environment
 from coach_runtime.models.devices import VISIBLE, choose_device
 from tests.support.helpers import ROOT, coach
 
@@ -54,7 +55,7 @@ def test_the_trainer_gets_the_cards_that_gpus_and_cuda_visible_devices_leave(
     if visible:
         monkeypatch.setenv(VISIBLE, visible)
     planned = plan(sudoku, tmp_path, gpus=gpus)
-    environment = planned.runner.environment()
+    environment = local_environment(planned.program, RunContext(tmp_path, gpus=gpus))
     assert (planned.job.device, planned.job.processes) == ("cuda", len(used.split(",")))
     assert (environment[VISIBLE], environment["CUDA_DEVICE_ORDER"]) == (used, "PCI_BUS_ID")
     assert choose_device("auto", gpus).ordinal == ordinal

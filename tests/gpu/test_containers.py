@@ -9,12 +9,13 @@ import pytest
 import yaml
 
 from coach_pipeline import RunContext, SetupError, TrmParams
+from coach_pipeline.contract.events import ignore
 from coach_pipeline.doctor import containers
-from coach_pipeline.recipes.catalogue import find_recipe
 from coach_pipeline.training import podman
 from coach_pipeline.training.context import cache_folder
 from coach_pipeline.training.images import Image
-from coach_pipeline.training.runners import PodmanRunner
+from coach_pipeline.training.run_folder import Run
+from coach_pipeline.training.runners import JobRequest, Program, command_line
 from tests.support.helpers import run
 from tests.support.sessions import make_session
 
@@ -32,8 +33,8 @@ def in_container(tmp_path, sudoku):
         job, context = session.job.model_copy(update=changes), RunContext(session.run, gpus=gpus)
         job.write(session.run / job.file_name)
         cache_folder(context).mkdir(parents=True, exist_ok=True)
-        runner = PodmanRunner(find_recipe("trm"), Image("", "IMAGE", "", None, False), context)
-        options = runner.command(job, session.run)
+        program = Program("podman", "", "", Image("", "IMAGE", "", {}))
+        options = command_line(JobRequest(job, Run(session.run), context, program, ignore))
         return run(*options[: options.index("IMAGE")], *programs, "--rootfs", root, *command)
 
     return start

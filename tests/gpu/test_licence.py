@@ -9,7 +9,8 @@ from coach_pipeline import ModelError
 from coach_pipeline.contract.events import Warned, ignore
 from coach_pipeline.contract.job import BaseWeights
 from coach_pipeline.training import base_weights
-from coach_pipeline.training.run_folder import as_if_keyed, work_key
+from coach_pipeline.training.migrations import as_if_keyed
+from coach_pipeline.training.run_folder import work_key
 from coach_runtime.storage import file_sha256, json_sha256
 from tests.stored import RELEASE, unpack
 

@@ -5,7 +5,7 @@ from optuna.distributions import CategoricalDistribution, FloatDistribution, Int
 
 from coach_pipeline import OwlVitParams, SettingsError, TrmParams
 from coach_pipeline.defs.instance import open_instance
-from coach_pipeline.defs.trials import Trials
+from coach_pipeline.defs.launch import Launch, Trials
 from coach_pipeline.home.layout import Home
 from coach_pipeline.stages.sweeps import Search, default_ranges, holds, parse_ranges
 from tests.support.helpers import TINY_TRM, coach
@@ -89,7 +89,7 @@ def test_a_hopeless_trial_is_pruned_a_broken_one_is_skipped_and_none_is_repeated
     name, overrides = Home().link(sudoku), {"runner": "local", "params": params}
     ranges = parse_ranges(["learning_rate=0.01,0.011,1e-9,1e30"], TrmParams)
     with open_instance(Home()) as instance:
-        trials = Trials(Home(), instance, name, overrides)
+        trials = Trials(Launch(Home(), instance, name, overrides))
         search = Search(ranges, TrmParams(**params), 0, trials.train, lambda trial: None)
         for rate in (0.011, 1e-9, 1e30):
             search._study.enqueue_trial({"learning_rate": rate})

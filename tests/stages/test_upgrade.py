@@ -9,9 +9,8 @@ from coach_pipeline import Compact
 from coach_pipeline.contract.events import ignore
 from coach_pipeline.home.layout import Home
 from coach_pipeline.recipes.catalogue import BUILT_IN
-from coach_pipeline.stages import training
 from coach_pipeline.stages.project import Project
-from coach_pipeline.training.execute import JobResult
+from coach_pipeline.training.runners import JobResult
 from tests.support.helpers import read_json
 
 
@@ -22,13 +21,12 @@ def train(tmp_path, dataset, monkeypatch):
     (tmp_path / "base/config.json").write_text("{}")
     (tmp_path / "base/model.safetensors").write_text("weights")
 
-    def execute(job, run, *_):
-        job.write(run.folder / "job.json")
-        (run.folder / "checkpoint.pt").touch()
-        (run.folder / "events.jsonl").touch()
-        return JobResult()
+    class StandIn:
+        def run(self, request):
+            request.job.write(request.run.folder / "job.json")
+            (request.run.folder / "checkpoint.pt").touch()
+            return JobResult()
 
-    monkeypatch.setattr(training, "execute", execute)
     monkeypatch.setitem(BUILT_IN, "compact", replace(Compact, revision=1))
     Home().create()
     params = {"checkpoint": str(tmp_path / "base"), "image_size": 96}
@@ -37,6 +35,7 @@ def train(tmp_path, dataset, monkeypatch):
     def train(emit=ignore, **settings):
         project = Project(Home(), "parts", given | settings, dataset)
         project.emit = emit
+        project.runner = StandIn()
         return project.train()
 
     return train

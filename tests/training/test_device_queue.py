@@ -93,7 +93,7 @@ def test_other_homes_wait_only_for_the_same_gpu(tmp_path, monkeypatch, held, wan
             return True
 
     with ThreadPoolExecutor() as pool:
-        with device_queue.held_to_the_end():
+        with device_queue.hold_device():
             with device_queue.acquire_device(RunContext(".", gpus=held), "first", ignore):
                 pass
             assert pool.submit(has_to_wait).result() == waits

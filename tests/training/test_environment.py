@@ -3,8 +3,8 @@
 import subprocess
 import sys
 
-from coach_pipeline import RunContext, Trm
-from coach_pipeline.training.runners import LocalRunner
+from coach_pipeline import RunContext
+from coach_pipeline.training.runners import Program, local_environment
 
 SECRETS = (
     "COACH_WEBHOOK COACH_POSTGRES_URL COACH_REDIS_URL AWS_SECRET_ACCESS_KEY HF_TOKEN "
@@ -21,7 +21,7 @@ def test_a_local_trainer_gets_what_training_needs_and_no_secret(tmp_path, monkey
         monkeypatch.setenv(name, "hunter2")
     for name in NEEDED.split():
         monkeypatch.setenv(name, "1")
-    environment = LocalRunner(Trm, RunContext(tmp_path, device="cpu")).environment()
+    environment = local_environment(Program("local", "", ""), RunContext(tmp_path, device="cpu"))
     script = "import coach_trainer, os; print(*map('='.join, os.environ.items()), sep='\\n')"
     seen = subprocess.check_output([sys.executable, "-P", "-c", script], env=environment, text=True)
     assert "hunter2" not in seen

@@ -17,18 +17,22 @@ from coach_pipeline import (
     RunContext,
     SetupError,
     Step,
+    TokenPairs,
     Trainer,
     TrainerImage,
     TrainingError,
+    Trm,
+    TrmParams,
 )
 from coach_pipeline.contract.events import ignore
 from coach_pipeline.training import images, leftovers, process
 from coach_pipeline.training.run_folder import Run
 from coach_runtime.errors import Interrupted
 from coach_runtime.models import devices
-from tests.support.helpers import coach, containers, run, wait_until
+from tests.support.helpers import TINY_TRM, coach, containers, run, wait_until
 
 pytestmark = pytest.mark.podman
+ENDLESS = TINY_TRM | {"num_epochs": 10**6, "log_interval": 1}
 
 
 @pytest.fixture
@@ -81,8 +85,9 @@ def test_the_container_is_confined_whatever_the_folders_name(start, dataset, tmp
     assert (tmp_path / "run" / "x").stat().st_uid == os.getuid()
 
 
-def test_leaving_the_loop_stops_the_container_with_a_checkpoint(start, name, tmp_path):
-    events = start()
+def test_leaving_the_loop_stops_the_container_with_a_checkpoint(sudoku, name, tmp_path):
+    context = RunContext(tmp_path / "run", container_name=name, runner="podman")
+    events = Trainer().train(Trm, TokenPairs.validate(sudoku), context, TrmParams(**ENDLESS))
     for event in events:
         if isinstance(event, Step):
             assert containers(name)
@@ -137,13 +142,12 @@ def test_only_this_homes_leftover_containers_are_removed(home, tmp_path, name):
         run("podman", "rm", "--force", "--time=0", *containers(name))
 
 
-def test_a_killed_host_leaves_no_container(dataset, small_owlvit, name, tmp_path):
+def test_a_killed_host_leaves_no_container(sudoku, name, tmp_path):
     script = f"""if True:
         from coach_pipeline import *
         context = RunContext({str(tmp_path / "run")!r}, container_name={name!r}, runner="podman")
-        params = OwlVitParams(checkpoint={str(small_owlvit)!r}, num_epochs=10**6)
-        dataset = CocoRoboflow.validate({str(dataset)!r})
-        for event in Trainer().train(OwlVit, dataset, context, params):
+        dataset = TokenPairs.validate({str(sudoku)!r})
+        for event in Trainer().train(Trm, dataset, context, TrmParams(**{ENDLESS!r})):
             if isinstance(event, Step):
                 print(event.step, flush=True)
     """
@@ -171,6 +175,18 @@ def test_a_gpu_that_cdi_cannot_pass_is_an_error_with_the_fix(start, monkeypatch)
     monkeypatch.setattr(devices, "find_gpus", lambda: ["GPU 0"])
     with pytest.raises(SetupError, match="nvidia-ctk cdi generate"):
         list(start(image=image))
+
+
+def test_an_image_without_the_contracts_label_is_refused_by_name(start, name, tmp_path):
+    (tmp_path / "old").mkdir()
+    (tmp_path / "old/Containerfile").write_text(f"FROM scratch\nCOPY Containerfile /{name}")
+    tag = f"localhost/{name}"
+    images.build_folder(tmp_path / "old", tag, ignore)
+    try:
+        with pytest.raises(SetupError, match=f"{tag} has no label coach.contract.*Unset `image`"):
+            list(start(image=tag))
+    finally:
+        run("podman", "rmi", tag)
 
 
 def test_a_broken_podman_is_an_error_and_doctor_gives_the_fix(start, tmp_path, monkeypatch):

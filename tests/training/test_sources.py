@@ -17,8 +17,8 @@ TRAINER = "images/coach_trainer"
 @pytest.fixture
 def edit(tmp_path, monkeypatch):
     """Replace some text in a copy of the trainer's sources, which stands in for them."""
-    for package in ("contract", "vision"):
-        shutil.copytree(sources.PACKAGE / package, tmp_path / "coach_pipeline" / package)
+    for package in ("coach_pipeline/contract", "coach_runtime"):
+        shutil.copytree(sources.PACKAGE.parent / package, tmp_path / package)
     shutil.copytree(sources.IMAGES, tmp_path / "images", ignore=shutil.ignore_patterns("*.pyc"))
     monkeypatch.setattr(sources, "PACKAGE", tmp_path / "coach_pipeline")
     monkeypatch.setattr(sources, "IMAGES", tmp_path / "images")
