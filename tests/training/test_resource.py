@@ -3,15 +3,17 @@
 import json
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import dagster as dg
 import pytest
 
-from coach_pipeline import TrainingError, Trm
+from coach_pipeline import TrainerImage, TrainingError, Trm
 from coach_pipeline.contract.events import Log, Started
 from coach_pipeline.definitions import PodmanResource, with_prefix
 from coach_pipeline.defs.relay import MAX_LINES
 from coach_pipeline.recipes.catalogue import BUILT_IN
+from coach_pipeline.training import process
 from tests.support import manual
 from tests.support.helpers import TINY_TRM, containers, run
 
@@ -126,14 +128,17 @@ def test_every_container_goes_through_the_manuals_subclass(monkeypatch):
 
 
 @pytest.mark.podman
-def test_the_container_is_removed_when_its_step_is_interrupted():
+def test_a_container_that_will_not_stop_is_removed_when_its_step_is_interrupted(monkeypatch):
+    deaf = TrainerImage("deaf", Path(__file__).parent / "faulty")
+    monkeypatch.setitem(BUILT_IN, "trm", replace(Trm, image=deaf))
+    monkeypatch.setattr(process, "STOP_SECONDS", 0.1)
     seen = []
 
     class Terminated(PodmanResource):
         def run(self, request):
             def emit(event):
-                seen.extend(containers(f"coach-{request.id[:12]}"))
-                if seen:
+                if event.type == "deaf":
+                    seen.extend(containers(f"coach-{request.id[:12]}"))
                     raise dg.DagsterExecutionInterruptedError
 
             return super().run(replace(request, emit=emit))
