@@ -28,8 +28,7 @@ _PUBLIC = {
     "recipes.trm": "Trm",
     "reporting.summary": "Parity Summary",
     "tasks.base": "Dataset Task",
-    "tasks.detection.dataset": "CocoRoboflow ImageDataset",
-    "tasks.inspection.dataset": "ClassFolders GoodParts",
+    "tasks.labelled_dataset": "ClassFolders CocoRoboflow GoodParts ImageDataset",
     "tasks.sequences.dataset": "TokenPairs",
 }
 _MODULE_OF = {name: module for module, names in _PUBLIC.items() for name in names.split()}

@@ -26,10 +26,10 @@ from coach_pipeline.reporting.summary import Summary as Summary
 from coach_pipeline.stages.trainer import Trainer as Trainer
 from coach_pipeline.tasks.base import Dataset as Dataset
 from coach_pipeline.tasks.base import Task as Task
-from coach_pipeline.tasks.detection.dataset import CocoRoboflow as CocoRoboflow
-from coach_pipeline.tasks.detection.dataset import ImageDataset as ImageDataset
-from coach_pipeline.tasks.inspection.dataset import ClassFolders as ClassFolders
-from coach_pipeline.tasks.inspection.dataset import GoodParts as GoodParts
+from coach_pipeline.tasks.labelled_dataset import ClassFolders as ClassFolders
+from coach_pipeline.tasks.labelled_dataset import CocoRoboflow as CocoRoboflow
+from coach_pipeline.tasks.labelled_dataset import GoodParts as GoodParts
+from coach_pipeline.tasks.labelled_dataset import ImageDataset as ImageDataset
 from coach_pipeline.tasks.sequences.dataset import TokenPairs as TokenPairs
 from coach_pipeline.training.context import RunContext as RunContext
 from coach_pipeline.training.control import Control as Control

@@ -2,7 +2,7 @@
 
 from coach_pipeline.contract.recipes.patches import PatchParams
 from coach_pipeline.recipes.base import Recipe, TrainerImage
-from coach_pipeline.tasks.anomaly.task import ANOMALY
+from coach_pipeline.tasks.inspection.anomaly import ANOMALY
 from coach_runtime.models.inspectors import AnomalyModel
 
 Anomaly = RECIPE = Recipe(

@@ -16,8 +16,10 @@ BUILT_IN: dict[str, AnyRecipe] = {
 
 
 def find_recipe(name: str) -> AnyRecipe:
-    """Without a dataset to choose by, `auto` is the detector."""
-    if (name := "compact" if name == AUTO else name) in BUILT_IN:
+    """Return the named recipe. With no dataset to choose by, `auto` is the detector."""
+    if name == AUTO:
+        return BUILT_IN["compact"]
+    if name in BUILT_IN:
         return BUILT_IN[name]
     recipe = loading.load_plugin(name)
     is_a_name = re.fullmatch(r"[a-z0-9]+([_-][a-z0-9]+)*", name)  # It becomes part of an image's.
@@ -31,7 +33,7 @@ def find_recipe(name: str) -> AnyRecipe:
 
 @cache
 def all_recipes() -> dict[str, AnyRecipe]:
-    """Those that load. Another package's fault must not take the rest down."""
+    """Return the recipes that load. Another package's fault must not take the rest down."""
     recipes = {}
     for name in [*BUILT_IN, *loading.plugins()]:
         try:

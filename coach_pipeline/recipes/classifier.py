@@ -2,7 +2,7 @@
 
 from coach_pipeline.contract.recipes.patches import PatchParams
 from coach_pipeline.recipes.base import Recipe, TrainerImage
-from coach_pipeline.tasks.classification.task import CLASSIFICATION
+from coach_pipeline.tasks.inspection.classification import CLASSIFICATION
 from coach_runtime.models.inspectors import ClassifierModel
 
 Classifier = RECIPE = Recipe(

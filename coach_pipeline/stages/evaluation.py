@@ -1,6 +1,7 @@
 """The evaluation stage: scores, the gate's reasons and the report, from one set of figures."""
 
 import json
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -21,7 +22,7 @@ from coach_pipeline.stages.active_run import ActiveRun, code_key
 from coach_pipeline.stages.export import export
 from coach_pipeline.stages.predictions import predict, stored_predictions, valid_predictions
 from coach_pipeline.stages.untuned import export_untuned_like
-from coach_pipeline.tasks.base import Assessment, Evidence
+from coach_pipeline.tasks.base import Assessment, Evidence, Task, predict_timed
 from coach_pipeline.tasks.image_task import ImageTask
 from coach_pipeline.tasks.labelled_parts import Verdicts
 from coach_pipeline.tasks.scores import Scores
@@ -32,71 +33,6 @@ from coach_runtime.models.manifest import Manifest
 from coach_runtime.models.model import Model
 from coach_runtime.storage import file_sha256, json_sha256, remove, write_json, write_text
 from coach_runtime.stored import Stored
-
-
-@dataclass(frozen=True)
-class Baseline:
-    title: str
-    scores: Scores
-    predictions: Any  # None if they are another task's, which this one cannot read.
-    verdicts: Verdicts | None = None  # On valid and test.
-
-
-def score_untuned(active: ActiveRun, manifest: Manifest) -> Baseline:
-    """With the run's own classes, prompts and choice of precision."""
-    folder, exported = export_untuned_like(active, active.emit)
-    manifest = replace(manifest, hashes=exported.artifacts)
-    return _score(active, "the untuned model", ModelFolder(folder, manifest))
-
-
-def score_current(
-    active: ActiveRun, registry: Registry, number: int
-) -> tuple[CurrentModel, Baseline | None]:
-    record, baseline = registry.record(number), None
-    then = record.verdict.candidate if record else None
-    current = CurrentModel(version=number, when_promoted=then, now=None)
-    current.is_pinned, folder = bool(record and record.pinned_from), None
-    try:
-        folder = ModelFolder.open(registry.path(number))
-        fingerprint = folder.manifest.lineage.get("dataset_fingerprint")
-        current.has_the_same_data = fingerprint == active.run.job().dataset_fingerprint
-        current.other_settings = _other_settings(folder.manifest, active.run.job())
-        weights = active.manifest and active.manifest.weights_sha256
-        current.has_the_same_weights = folder.manifest.weights_sha256 == weights
-        current.has_other_goals = goals.recorded(folder.manifest) != goals.goals_of(active.rules)
-        baseline = _score(active, f"the current model (version {number})", folder, judges=True)
-        current.now = baseline.scores
-    except NewerFormat:
-        raise
-    except (InputError, ModelError, SettingsError) as error:
-        current.is_damaged = not folder
-        active.emit(Warned(message=f"Version {number} cannot be scored on this dataset: {error}"))
-    return current, baseline
-
-
-def _other_settings(theirs: Manifest, job: Job) -> list[str]:
-    if theirs.recipe != job.recipe:
-        return [f"the model was {theirs.recipe} and is now {job.recipe}"]
-    params = theirs.lineage.get("params")
-    return differences(essential(params), job.params_in_effect) if isinstance(params, dict) else []
-
-
-def _score(active: ActiveRun, title: str, folder: ModelFolder, judges: bool = False) -> Baseline:
-    """Score the model on valid. If it `judges`, also give its verdicts on valid and test."""
-    active.emit(Notice(message=f"Scoring {title} on this validation split."))
-    name = folder.manifest.recipe
-    recipe = active.recipe if name == active.recipe.name else find_recipe(name)
-    task, is_ours = recipe.task, recipe.task is active.task
-    splits = active.splits if is_ours else task.read_splits(active.path(files.DATASET))
-    model = active.load(recipe, folder)
-    predictions = active.predict(task, model, splits["valid"]).predictions
-    scores, verdicts = task.gate_scores(splits["valid"], predictions, folder.manifest), []
-    if judges and isinstance(task, ImageTask):
-        for split in filter(None, map(splits.get, ("valid", "test"))):
-            parts = task.parts(model, split, active.predict(task, model, split).predictions)
-            verdicts.append(parts.verdicts(task.point_for(model, split)))
-    joined = Verdicts.joined(verdicts) if verdicts else None
-    return Baseline(title, scores, predictions if is_ours else None, joined)
 
 
 @dataclass(frozen=True)
@@ -129,63 +65,71 @@ class _Record(Stored):
 
 
 def evaluate(active: ActiveRun) -> Evaluation:
+    """Score the run's model, apply the gate's rules, and write the report."""
     with active.working_on("evaluation"):
-        manifest, task, run = export(active), active.task, active.run
+        manifest = export(active)
         if not stored_predictions(active):
             predict(active, manifest)
-        valid, state, test = valid_predictions(active), _registry_state(active, manifest), None
-        if "test" in active.splits:
-            split = active.splits["test"]
-            test = split, active.predict(task, active.own_model(), split).predictions
-            write_json(active.path(files.TEST_PREDICTIONS), test[1])
-
-        untuned, current, other = None, None, None
-        if active.compares and active.recipe.has_untuned:
-            untuned = score_untuned(active, manifest)
-        if active.compares and active.registry and state.current and not state.is_live:
-            current, other = score_current(active, active.registry, state.current)
-        shown = [one for one in (untuned, other) if one and one.predictions is not None]
-        theirs = {one.title: one.predictions for one in shown if active.rules.compare}
-
-        active.emit(Notice(message="Writing the report."))
-        model, split = active.own_model(), active.splits["valid"]
-        evidence = Evidence(model, split, valid.predictions, active.rules, test, theirs, run.folder)
-        assessment = task.assess(evidence)
-        if current and other:
-            current.lead = assessment.leads.get(other.title)
-            if current.now and other.verdicts and assessment.verdicts:
-                current.now.mistakes = other.verdicts.on_the_parts_of(
-                    assessment.verdicts
-                ).mistakes()
-        base = untuned.scores if untuned else None
-        decision = decide(assessment, active.rules, base, current, state.rolled_back_as)
+        state = _registry_state(active, manifest)
+        assessment, decision = _assess(active, manifest, state)
+        live = f"It is live, as version {state.current}."
         background = Background(
-            f"{active.name}: {manifest.recipe}, run {run.folder.name}",
-            status=f"It is live, as version {state.current}."
-            if state.is_live
-            else "It is not live.",
-            curves=active.path(files.CURVES) if run.has(files.CURVES) else None,
-            speed=valid.speed,
+            f"{active.name}: {manifest.recipe}, run {active.run.folder.name}",
+            status=live if state.is_live else "It is not live.",
+            curves=active.path(files.CURVES) if active.run.has(files.CURVES) else None,
+            speed=valid_predictions(active).speed,
             lineage=lineage_facts(manifest),
         )
-        evaluation = conclude(assessment, decision, background, run.folder)
-        run.write_metrics(evaluation.metrics)
+        evaluation = conclude(assessment, decision, background, active.run.folder)
+        active.run.write_metrics(evaluation.metrics)
         write_text(active.path(files.EVALUATION_PAGE), evaluation.page)
         remove(evaluation.report)  # Until the gate has written its own.
         evaluation.report.symlink_to(files.EVALUATION_PAGE)
-        _Record(decision=decision, key=_key(active, state, decision)).write(
-            active.path(files.EVALUATION)
-        )
+        record = _Record(decision=decision, key=_key(active, state, decision))
+        record.write(active.path(files.EVALUATION))
         return evaluation
 
 
+def _assess(
+    active: ActiveRun, manifest: Manifest, state: "_RegistryState"
+) -> tuple[Assessment, Decision]:
+    """Assess the model on valid and test, beside the untuned and the current one."""
+    test = untuned = current = other = None
+    if "test" in active.splits:
+        split = active.splits["test"]
+        test = split, active.predict(active.task, active.own_model(), split).predictions
+        write_json(active.path(files.TEST_PREDICTIONS), test[1])
+    if active.compares and active.recipe.has_untuned:
+        untuned = score_untuned(active, manifest)
+    if active.compares and active.registry and state.current and not state.is_live:
+        current, other = score_current(active, active.registry, state.current)
+    shown = [one for one in (untuned, other) if one and one.predictions is not None]
+    active.emit(Notice(message="Writing the report."))
+    evidence = Evidence(
+        active.own_model(),
+        active.splits["valid"],
+        valid_predictions(active).predictions,
+        active.rules,
+        test,
+        {one.title: one.predictions for one in shown if active.rules.compare},
+        active.run.folder,
+    )
+    assessment = active.task.assess(evidence)
+    if current and other:
+        current.lead = assessment.leads.get(other.title)
+        if current.now and other.verdicts and assessment.verdicts:
+            current.now.mistakes = other.verdicts.on_the_parts_of(assessment.verdicts).mistakes()
+    base = untuned.scores if untuned else None
+    return assessment, decide(assessment, active.rules, base, current, state.rolled_back_as)
+
+
 def stored_decision(active: ActiveRun) -> Decision | None:
-    """The last evaluation's, if another would give the same."""
+    """Return the last evaluation's decision, if another evaluation would give the same."""
     state = _registry_state(active, export(active))
     record = _Record.read_or_none(active.path(files.EVALUATION))
-    return (
-        record.decision if record and record.key == _key(active, state, record.decision) else None
-    )
+    if record and record.key == _key(active, state, record.decision):
+        return record.decision
+    return None
 
 
 @dataclass(frozen=True)
@@ -196,7 +140,8 @@ class _RegistryState:
 
 
 def _registry_state(active: ActiveRun, manifest: Manifest) -> _RegistryState:
-    if not (registry := active.registry):
+    registry = active.registry
+    if not registry:
         return _RegistryState()
     current = registry.current_number()
     record = registry.record(current) if current else None
@@ -221,32 +166,49 @@ def evaluate_on(
     reading: ReadOptions,
     rules: GateRules,
 ) -> tuple[str, Evaluation]:
-    """Any model on any dataset, at its own thresholds. Returns the split that was scored, too."""
-    task, source = recipe.task, model.folder
+    """Score any model on any dataset, at its own thresholds. Return the split's name too."""
+    task = recipe.task
     with TemporaryDirectory() as scratch:
-        task.read_dataset(folder, reading).write(path := Path(scratch, files.DATASET))
-        splits = task.read_splits(path)
-        wanted = [split] if split else ["valid", "test", "train"]
-        if not (name := next((name for name in wanted if name in splits), None)):
-            choices = (
-                f"Choose from: {', '.join(splits)}." if splits else "Add some labelled images."
-            )
-            raise DatasetError(f"{folder} has no {split or 'labelled'} split to score. {choices}")
-        reading.report(Notice(message=f"Scoring the model on {name}."))
-        predictions, speed = task.predict_timed(model, splits[name], is_unseen=True)
-        test = None
-        if name == "valid" and "test" in splits:
-            test = splits["test"], task.predict_unseen(model, splits["test"])
-        assessment = task.assess(Evidence(model, splits[name], predictions, rules, test))
-    title = f"{folder.resolve().name}: {recipe.name}, from {Path(*source.path.parts[-3:])}"
-    background = Background(title, name, False, speed=speed, lineage=lineage_facts(source.manifest))
-    return name, conclude(assessment, decide(assessment, rules), background, source.path)
+        listing = Path(scratch, files.DATASET)
+        task.read_dataset(folder, reading).write(listing)
+        splits = task.read_splits(listing)
+    wanted = [split] if split else ["valid", "test", "train"]
+    name = next((name for name in wanted if name in splits), None)
+    if not name:
+        choices = f"Choose from: {', '.join(splits)}." if splits else "Add some labelled images."
+        raise DatasetError(f"{folder} has no {split or 'labelled'} split to score. {choices}")
+    reading.report(Notice(message=f"Scoring the model on {name}."))
+    source = Path(*model.folder.path.parts[-3:])
+    background = Background(f"{folder.resolve().name}: {recipe.name}, from {source}", name, False)
+    predict = task.predict_unseen if isinstance(task, ImageTask) else task.predict
+    return name, evaluate_model(task, predict, model, splits, name, rules, background)
+
+
+def evaluate_model(
+    task: Task,
+    predict: Callable[[Any, Any], Any],
+    model: Model,
+    splits: Mapping[str, Any],
+    name: str,
+    rules: GateRules,
+    background: Background,
+) -> Evaluation:
+    """Score the model on the named split, and with valid on test too. No threshold is chosen."""
+    predictions, speed = predict_timed(predict, model, splits[name], task.unit)
+    test = None
+    if name == "valid" and "test" in splits:
+        test = splits["test"], predict(model, splits["test"])
+    assessment = task.assess(Evidence(model, splits[name], predictions, rules, test))
+    background = replace(background, speed=speed, lineage=lineage_facts(model.folder.manifest))
+    return conclude(assessment, decide(assessment, rules), background, model.folder.path)
 
 
 def conclude(
     assessment: Assessment, decision: Decision, background: Background, folder: Path
 ) -> Evaluation:
-    verdict, summary = verdict_of(assessment, decision), assessment.summary
+    """Render the report, and add its verdict to the metrics."""
+    verdict = verdict_of(assessment, decision)
+    summary = assessment.summary
     page = render(background, verdict, summary, assessment.sections)
     if assessment.findings or decision.faults:
         summary.values["verdict"] = " ".join(verdict.sentences)
@@ -258,3 +220,73 @@ def lineage_facts(manifest: Manifest) -> dict[str, Value]:
         name: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
         for name, value in manifest.lineage.items()
     }
+
+
+@dataclass(frozen=True)
+class Baseline:
+    title: str
+    scores: Scores
+    predictions: Any  # None if they are another task's, which this one cannot read.
+    verdicts: Verdicts | None = None  # On valid and test.
+
+
+def score_untuned(active: ActiveRun, manifest: Manifest) -> Baseline:
+    """Score the untuned model, with the run's own classes, prompts and choice of precision."""
+    folder, exported = export_untuned_like(active, active.emit)
+    manifest = replace(manifest, hashes=exported.artifacts)
+    return _score(active, "the untuned model", ModelFolder(folder, manifest))
+
+
+def score_current(
+    active: ActiveRun, registry: Registry, number: int
+) -> tuple[CurrentModel, Baseline | None]:
+    """Score the live model on this run's splits. If that fails, warn, and give no baseline."""
+    record = registry.record(number)
+    baseline = folder = None
+    then = record.verdict.candidate if record else None
+    current = CurrentModel(version=number, when_promoted=then, now=None)
+    current.is_pinned = bool(record and record.pinned_from)
+    try:
+        folder = ModelFolder.open(registry.path(number))
+        fingerprint = folder.manifest.lineage.get("dataset_fingerprint")
+        current.has_the_same_data = fingerprint == active.run.job().dataset_fingerprint
+        current.other_settings = _other_settings(folder.manifest, active.run.job())
+        weights = active.manifest and active.manifest.weights_sha256
+        current.has_the_same_weights = folder.manifest.weights_sha256 == weights
+        current.has_other_goals = goals.recorded(folder.manifest) != goals.goals_of(active.rules)
+        baseline = _score(active, f"the current model (version {number})", folder, judges=True)
+        current.now = baseline.scores
+    except NewerFormat:
+        raise
+    except (InputError, ModelError, SettingsError) as error:
+        current.is_damaged = not folder
+        active.emit(Warned(message=f"Version {number} cannot be scored on this dataset: {error}"))
+    return current, baseline
+
+
+def _other_settings(theirs: Manifest, job: Job) -> list[str]:
+    if theirs.recipe != job.recipe:
+        return [f"the model was {theirs.recipe} and is now {job.recipe}"]
+    params = theirs.lineage.get("params")
+    return differences(essential(params), job.params_in_effect) if isinstance(params, dict) else []
+
+
+def _score(active: ActiveRun, title: str, folder: ModelFolder, judges: bool = False) -> Baseline:
+    """Score the model on valid. If it `judges`, also give its verdicts on valid and test."""
+    active.emit(Notice(message=f"Scoring {title} on this validation split."))
+    name = folder.manifest.recipe
+    recipe = active.recipe if name == active.recipe.name else find_recipe(name)
+    task = recipe.task
+    is_ours = task is active.task
+    splits = active.splits if is_ours else task.read_splits(active.path(files.DATASET))
+    model = active.load(recipe, folder)
+    predictions = active.predict(task, model, splits["valid"]).predictions
+    scores = Scores.of(task.score(splits["valid"], predictions))
+    scores.has_masks = bool(folder.manifest.fields.get("masks"))
+    verdicts = []
+    if judges and isinstance(task, ImageTask):
+        for split in filter(None, map(splits.get, ("valid", "test"))):
+            parts = task.parts(model, split, active.predict(task, model, split).predictions)
+            verdicts.append(parts.verdicts(task.point_for(model, split)))
+    joined = Verdicts.joined(verdicts) if verdicts else None
+    return Baseline(title, scores, predictions if is_ours else None, joined)

@@ -41,29 +41,39 @@ def choose_precisions(active: ActiveRun, folder: ModelFolder) -> Manifest:
     """
     active.manifest = manifest = folder.manifest
     faster = [precision for precision in folder.precisions if precision != "fp32"]
-    choices = dict[str, Any]()
-    own = active.own_model().provider if faster else CPU
+    if not faster:
+        return manifest
+    own = active.own_model().provider
+    choices: dict[str, Any] = {}
     for precision in faster:
-        provider, objection = CPU if precision == "int8" else own, "it cannot be tried"
+        provider = CPU if precision == "int8" else own
         if precision == "fp16" and own == CPU:
             active.emit(Warned(message="fp16 is left out, as there is no GPU to score it on."))
         else:
-            active.emit(Notice(message=f"Scoring {precision} beside fp32."))
-            device = "" if provider == own else "cpu"
-            model = active.load(active.recipe, folder, "fp32", device) if device else None
-            exact = _try(active, model or active.own_model(), provider)
-            del model  # So that the two never share a GPU's memory.
-            model = active.load(active.recipe, folder, precision, device)
-            ours = _try(active, model, provider)
-            if not (objection := _objection(precision, ours, exact)) and provider == own:
-                active.model = model
-            scores = {"fp32": exact.scores, precision: ours.scores}
-            choices[provider] = {"chosen": "fp32" if objection else precision, "scores": scores}
-            active.emit(Notice(message=_choice(precision, objection, ours, exact)))
-        if objection:
+            choices[provider] = _choose(active, folder, precision, provider, provider == own)
+        if choices.get(provider, {}).get("chosen") != precision:
             manifest = without_graph(manifest, precision)
             active.run.remove(files.GRAPHS[precision])
-    return manifest.with_fields(precisions=choices) if faster else manifest
+    return manifest.with_fields(precisions=choices)
+
+
+def _choose(
+    active: ActiveRun, folder: ModelFolder, precision: str, provider: str, is_own: bool
+) -> dict[str, Any]:
+    """Choose between that precision and fp32. `is_own` says that the run uses this provider."""
+    active.emit(Notice(message=f"Scoring {precision} beside fp32."))
+    device = "" if is_own else "cpu"
+    model = active.own_model() if is_own else active.load(active.recipe, folder, "fp32", device)
+    exact = _try(active, model, provider)
+    del model  # So that the two never share a GPU's memory.
+    model = active.load(active.recipe, folder, precision, device)
+    ours = _try(active, model, provider)
+    objection = _objection(precision, ours, exact)
+    if is_own and not objection:
+        active.model = model
+    active.emit(Notice(message=_explain(precision, objection, ours, exact)))
+    scores = {"fp32": exact.scores, precision: ours.scores}
+    return {"chosen": "fp32" if objection else precision, "scores": scores}
 
 
 def disagreeing_graphs(active: ActiveRun, point: OperatingPoint) -> Iterator[str]:
@@ -113,7 +123,7 @@ def _objection(precision: str, ours: _Trial, exact: _Trial) -> str:
     return f"{precision} is no faster" if ours.seconds > _MAX_TIME * exact.seconds else ""
 
 
-def _choice(precision: str, objection: str, ours: _Trial, exact: _Trial) -> str:
+def _explain(precision: str, objection: str, ours: _Trial, exact: _Trial) -> str:
     first = next(iter(exact.scores))
     title = first.upper().replace("SYNTHETIC_", "Synthetic ")
     figures = ", ".join(
@@ -126,14 +136,15 @@ def _choice(precision: str, objection: str, ours: _Trial, exact: _Trial) -> str:
 
 
 def loses_little(ours: Overall, exact: Overall) -> bool:
-    """Where fp32 scores next to nothing, no loss could show, so nothing else is believed."""
+    """Tell whether no score drops by over MAX_LOSS. Where fp32 scores near 0, that cannot show."""
     measured = {name: score for name, score in exact.items() if score is not None}
     is_telling = next(iter(measured.values()), 0) > 2 * MAX_LOSS
     return is_telling and all((ours.get(n) or 0) >= s - MAX_LOSS for n, s in measured.items())
 
 
 def _try(active: ActiveRun, model: Model, provider: str) -> _Trial:
-    task, valid = active.task, active.splits["valid"]
+    task = active.task
+    valid = active.splits["valid"]
     try:
         predicted = active.predict(task, model, valid)
     except NanOutput:
@@ -146,7 +157,8 @@ def _try(active: ActiveRun, model: Model, provider: str) -> _Trial:
 
 
 def _keep_predictions(active: ActiveRun, model: Model, provider: str) -> None:
-    task, valid = active.task, active.splits["valid"]
+    task = active.task
+    valid = active.splits["valid"]
     if isinstance(task, ImageTask) and isinstance(model, ImageModel):
         parts = task.parts(model, valid, active.predict(task, model, valid).predictions)
         active.seen_by_graph[provider, model.precision] = parts.predictions

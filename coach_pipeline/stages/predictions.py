@@ -1,5 +1,6 @@
 """The prediction stage: the exported model's answers for the validation split."""
 
+from contextlib import suppress
 from typing import Any
 
 from coach_pipeline.contract.events import Warned
@@ -22,19 +23,22 @@ class Speed(Stored):
 
 
 def predict(active: ActiveRun, manifest: Manifest) -> Summary:
+    """Store the predictions for valid, and draw previews."""
+    folder = active.path(files.PREVIEWS)
     with active.working_on("inference"):
-        predicted, folder = valid_predictions(active), active.path(files.PREVIEWS)
+        predicted = valid_predictions(active)
         write_json(active.path(files.PREDICTIONS), predicted.predictions)
         valid = active.splits["valid"]
         pictures = active.task.draw_previews(valid, predicted.predictions, manifest, folder)
-        Speed(
+        speed = Speed(
             values=predicted.speed, predictions_sha256=predicted.sha256, code_key=_code_key(active)
-        ).write(active.path(files.SPEED))
-    paths = {"predictions": active.path(files.PREDICTIONS)} | (
-        {"previews": folder} if pictures else {}
-    )
+        )
+        speed.write(active.path(files.SPEED))
+    values = predicted.speed | {"predictions": active.path(files.PREDICTIONS)}
+    if pictures:
+        values["previews"] = folder
     warnings = [predicted.speed["provider_reason"]] if "fell_back" in predicted.speed else []
-    return Summary(predicted.speed | paths, pictures=pictures, warnings=warnings)
+    return Summary(values, pictures=pictures, warnings=warnings)
 
 
 def _code_key(active: ActiveRun) -> str:
@@ -48,17 +52,16 @@ def valid_predictions(active: ActiveRun) -> Predicted:
 
 
 def stored_predictions(active: ActiveRun) -> Predicted | None:
-    """Those of a stage that is done, unless they have been damaged or outdated since."""
-    speed, path = Speed.read_or_none(active.path(files.SPEED)), active.path(files.PREDICTIONS)
+    """Return those of a stage that is done, unless they have been damaged or outdated since."""
+    speed = Speed.read_or_none(active.path(files.SPEED))
     if not (speed and speed.predictions_sha256 and speed.code_key == _code_key(active)):
         return None
-    try:
-        if json_sha256(predictions := read_json(path)) == speed.predictions_sha256:
-            return Predicted(
-                predictions=predictions, speed=speed.values, sha256=speed.predictions_sha256
-            )
-    except ModelError:
-        pass
+    path = active.path(files.PREDICTIONS)
+    with suppress(ModelError):
+        predictions = read_json(path)
+        sha256 = json_sha256(predictions)
+        if sha256 == speed.predictions_sha256:
+            return Predicted(predictions=predictions, speed=speed.values, sha256=sha256)
     active.emit(Warned(message=f"{path} is missing or damaged, so it is made again."))
     active.run.remove(files.SPEED)
     return None

@@ -46,7 +46,8 @@ class Promotion:
 
     @property
     def message(self) -> str:
-        run, reasons = self.run_dir.name, " ".join(self.reasons)
+        run = self.run_dir.name
+        reasons = " ".join(self.reasons)
         if not self.promoted:
             stays = f" Version {self.previous} stays current." if self.previous else ""
             advice = " ".join(self.decision.advice)
@@ -59,10 +60,13 @@ class Promotion:
 def promote(
     active: ActiveRun, registry: Registry, force: bool = False, reason: str | None = None
 ) -> Promotion:
-    active.registry, active.compares = registry, True
+    """Put the run's model before the gate, and make it current if it passes or is forced."""
+    active.registry = registry
+    active.compares = True
     with active.working_on("the gate"):
         while True:
-            previous, decision = registry.current_number(), _decide(active, force)
+            previous = registry.current_number()
+            decision = _decide(active, force)
             with registry.locked():
                 if registry.current_number() != previous:
                     continue  # Someone switched it meanwhile, so that is the one to match.
@@ -87,7 +91,8 @@ def _decide(active: ActiveRun, force: bool) -> Decision:
     try:
         return stored_decision(active) or evaluate(active).decision
     except (DatasetError, SetupError) as error:
-        if not (force and (metrics := active.run.metrics())):
+        metrics = active.run.metrics() if force else {}
+        if not metrics:
             raise
         # Its images or base weights may be long gone, and it must still be able to go live.
         tables = {name: rows for name, rows in metrics.items() if isinstance(rows, list)}

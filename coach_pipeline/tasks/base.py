@@ -3,15 +3,16 @@
 import json
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol, TextIO
+from typing import Any, Generic, Protocol, TextIO, cast
 
 import numpy as np
+from typing_extensions import TypeVar
 
 from coach_pipeline.contract.events import Listener, ignore
-from coach_pipeline.contract.labels import LabelledImages
+from coach_pipeline.contract.labels import Split
 from coach_pipeline.datasets.checks.problems import Problems
 from coach_pipeline.datasets.index.listing import find_images
 from coach_pipeline.datasets.index.names import SPLIT_NAMES
@@ -24,10 +25,14 @@ from coach_pipeline.tasks.scores import Estimate, Objection, Scores
 from coach_runtime import files
 from coach_runtime.errors import InputError, SettingsError
 from coach_runtime.models.manifest import Manifest
+from coach_runtime.models.model import Model
 from coach_runtime.storage import json_sha256, read_json
 
-Timed = tuple[Any, dict[str, Value]]  # Predictions, and where and how fast they were made.
-_TOLERANCE = 1e-3
+TOLERANCE = 1e-3  # Between the outputs of PyTorch and of ONNX Runtime.
+
+ModelT = TypeVar("ModelT", bound=Model, default=Any)
+SplitT = TypeVar("SplitT", default=Any)  # One value of what `read_splits` returns.
+PredictionsT = TypeVar("PredictionsT", default=Any)  # Anything that JSON can hold.
 
 
 class Dataset(Protocol):
@@ -36,7 +41,7 @@ class Dataset(Protocol):
         """Changes when, and only when, the content does."""
 
     def files(self) -> Iterable[Path]:
-        """The real paths that the trainer reads, beside what `write` gives it."""
+        """Return the real paths that the trainer reads, beside what `write` gives it."""
 
     def write(self, path: Path) -> None:
         """Write the run's dataset.json, in a form that the recipe's trainer half reads."""
@@ -44,16 +49,22 @@ class Dataset(Protocol):
     def summary(self) -> Summary: ...
 
 
+def problems_of(dataset: Dataset) -> Problems | None:
+    """Return the dataset's warnings, if it is of a kind that lists them."""
+    problems = getattr(dataset, "problems", None)
+    return problems if isinstance(problems, Problems) else None
+
+
 @dataclass(frozen=True)
-class Evidence:
+class Evidence(Generic[ModelT, SplitT, PredictionsT]):
     """A model's predictions for one split, with all that they can be set beside."""
 
-    model: Any
-    split: Any
-    predictions: Any
+    model: ModelT
+    split: SplitT
+    predictions: PredictionsT
     options: EvaluationOptions
-    test: tuple[Any, Any] | None = None  # The test split, and its predictions.
-    baselines: Mapping[str, Any] = field(default_factory=dict)  # Others' predictions, by title.
+    test: tuple[SplitT, PredictionsT] | None = None
+    baselines: Mapping[str, PredictionsT] = field(default_factory=dict)  # By title.
     run_dir: Path | None = None  # Where to write more files, if the split chose this model.
 
 
@@ -90,106 +101,64 @@ class PredictRequest:
             )
 
 
-class Task(ABC):
-    """A new one needs a name and the three abstract methods.
-
-    A split is what `read_splits` gives, and predictions are anything that JSON can hold.
-    """
+class Task(ABC, Generic[ModelT, SplitT, PredictionsT]):
+    """A new one needs a name and the three abstract methods."""
 
     name: str
     unit = "examples"
     formats: Sequence[str] = ("jsonl",)  # Of `coach predict`. The first is the default.
-    demo_name: str | None = None
 
     @abstractmethod
     def read_dataset(self, folder: Path, options: ReadOptions) -> Dataset:
-        """Raises DatasetError with all that is wrong."""
+        """Read and check the dataset. Raise DatasetError with all that is wrong."""
 
     @abstractmethod
-    def predict(self, model: Any, split: Any) -> Any: ...
+    def predict(self, model: ModelT, split: SplitT) -> PredictionsT:
+        """Run the model over a split."""
 
     @abstractmethod
-    def score(self, split: Any, predictions: Any) -> Summary:
-        """The gate compares the first value, and higher is better."""
+    def score(self, split: SplitT, predictions: PredictionsT) -> Summary:
+        """Return the scores. The gate compares the first value, and higher is better."""
 
     def check_dataset(self, folder: Path, options: ReadOptions) -> dict[str, Any]:
-        """For `coach check`."""
+        """Return the result of `coach check`."""
         self.read_dataset(folder, options)
         return {"ok": True, "format": self.name, "classes": [], "splits": {}, "problems": []}
 
-    def problems(self, dataset: Any) -> Problems | None:
-        """Its warnings, for Dagster's checks, if the task lists them."""
-        return None
-
-    def check_rules(self, data: Any, rules: RuleSettings) -> None:
-        """Raises SettingsError if they do not fit the dataset or split. There are some."""
+    def check_rules(self, data: Dataset | SplitT, rules: RuleSettings) -> None:
+        """Raise SettingsError if the rules, of which there are some, do not fit the data."""
         raise SettingsError(f"A model for {self.name} takes no `rules`. Remove them.")
 
-    def labelled_images(self, dataset: Any) -> LabelledImages:
-        """For `coach check --draw`."""
-        raise InputError(f"A dataset for {self.name} has no labelled images. Leave out --draw.")
-
-    def write_demo(self, folder: Path) -> None:
-        raise NotImplementedError
-
-    def read_splits(self, path: Path) -> dict[str, Any]:
-        """From a run's dataset.json."""
+    def read_splits(self, path: Path) -> Mapping[str, SplitT]:
+        """Read the splits of a run's dataset.json."""
         return {name: split for name, split in read_json(path).items() if name in SPLIT_NAMES}
 
-    def split_key(self, split: Any) -> str:
-        """Predictions are kept for as long as this stays the same."""
-        return json_sha256(repr(split))
-
-    def split_size(self, split: Any) -> int:
-        return len(split)
-
-    def describe_data(self, splits: Mapping[str, Any]) -> dict[str, Any]:
-        """Fields for the manifest."""
-        return {}
-
-    def predict_unseen(self, model: Any, split: Any) -> Any:
-        """On a dataset that the model was not trained on."""
-        return self.predict(model, split)
-
-    def predict_timed(self, model: Any, split: Any, is_unseen: bool = False) -> Timed:
-        session, count = model.backend(model.batch_calls), self.split_size(split)
-        began = time.perf_counter()
-        predictions = (self.predict_unseen if is_unseen else self.predict)(model, split)
-        return predictions, {
-            "provider": session.provider,
-            "provider_reason": session.reason,
-            "precision": session.precision,
-            self.unit: count,
-            f"{self.unit}_per_second": count / (time.perf_counter() - began),
-            **({"fell_back": True} if session.fell_back else {}),
-        }
-
     def check_parity(
-        self, run_dir: Path, model: Any, split: Any, predictions: Callable[[], Any]
+        self, run_dir: Path, model: ModelT, split: SplitT, predictions: Callable[[], PredictionsT]
     ) -> Parity:
-        """By default, reference.json holds PyTorch's first few predictions, as numbers."""
+        """Compare the model with PyTorch. By default, reference.json has its first predictions."""
         expected = np.array(read_json(run_dir / files.REFERENCE))
-        gap = float(np.abs(np.array(predictions()[: len(expected)]) - expected).max())
-        faults = [] if gap <= _TOLERANCE else [f"outputs differ by {gap:.2g}, over {_TOLERANCE}"]
+        found = np.array(cast(Sequence[Any], predictions())[: len(expected)])
+        gap = float(np.abs(found - expected).max())
+        faults = [] if gap <= TOLERANCE else [f"outputs differ by {gap:.2g}, over {TOLERANCE}"]
         return Parity({"difference": gap}, faults)
 
     def draw_previews(
-        self, split: Any, predictions: Any, manifest: Manifest, folder: Path
+        self, split: SplitT, predictions: PredictionsT, manifest: Manifest, folder: Path
     ) -> dict[str, Path]:
         """Write pictures into `folder`, and return those for the UI."""
         return {}
 
-    def gate_scores(self, split: Any, predictions: Any, manifest: Manifest) -> Scores:
-        return Scores.of(self.score(split, predictions))
-
-    def assess(self, evidence: Evidence) -> Assessment:
+    def assess(self, evidence: Evidence[ModelT, SplitT, PredictionsT]) -> Assessment:
+        """Return the scores, with any intervals, objections and sections of the report."""
         summary = self.score(evidence.split, evidence.predictions)
         return Assessment(summary, Scores.of(summary))
 
-    def predict_files(self, model: Any, request: PredictRequest, out: TextIO) -> dict[str, Any]:
-        """For `coach predict`. Returns counts, and any `errors`."""
+    def predict_files(self, model: ModelT, request: PredictRequest, out: TextIO) -> dict[str, Any]:
+        """Write the output of `coach predict`. Return counts, and any `errors`."""
         request.require_plain(self.name)
-        paths, errors = find_images(request.paths), []
+        paths = find_images(request.paths)
+        errors = []
         for path in paths:
             try:
                 print(json.dumps({"file_name": str(path), "result": model.infer(path)}), file=out)
@@ -197,8 +166,27 @@ class Task(ABC):
                 errors.append(str(error))
         return {"images": len(paths) - len(errors), "errors": errors}
 
-    def prelabel(
-        self, model: Any, request: PredictRequest, names: Sequence[str]
-    ) -> tuple[dict[str, Any], list[str]]:
-        """A COCO file's content, and the errors. `names` has a class's name for each prompt."""
-        raise SettingsError("Only a detector can pre-label images. Set `model` to owlvit or sam3.")
+
+def predict_timed(
+    predict: Callable[[ModelT, SplitT], PredictionsT], model: ModelT, split: SplitT, unit: str
+) -> tuple[PredictionsT, dict[str, Value]]:
+    """Return the predictions, and where and how fast they were made."""
+    backend = model.backend(model.batch_calls)
+    count = len(split.samples if isinstance(split, Split) else cast(Sized, split))
+    began = time.perf_counter()
+    predictions = predict(model, split)
+    speed: dict[str, Value] = {
+        "provider": backend.provider,
+        "provider_reason": backend.reason,
+        "precision": backend.precision,
+        unit: count,
+        f"{unit}_per_second": count / (time.perf_counter() - began),
+    }
+    if backend.fell_back:
+        speed["fell_back"] = True
+    return predictions, speed
+
+
+def split_key(split: object) -> str:
+    """Return a hash of the split. Predictions are kept for as long as it stays the same."""
+    return split.fingerprint() if isinstance(split, Split) else json_sha256(repr(split))

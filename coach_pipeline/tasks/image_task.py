@@ -1,119 +1,114 @@
 """What every task of images shares: parts, an operating point, and a profile of its frames."""
 
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+from typing_extensions import TypeVar
 
-from coach_pipeline.contract.labels import Sample, Split
-from coach_pipeline.tasks.base import Assessment, Evidence, Task
+from coach_pipeline.contract.labels import Split
+from coach_pipeline.contract.reference import Reference
+from coach_pipeline.reporting.summary import Parity
+from coach_pipeline.tasks.base import TOLERANCE, Assessment, Evidence, PredictionsT, Task
 from coach_pipeline.tasks.labelled_parts import LabelledParts, Verdicts
+from coach_pipeline.tasks.options import EvaluationOptions
+from coach_pipeline.tasks.rates import add_calibration, add_verdicts
 from coach_pipeline.tasks.thresholds import Calibration
-from coach_pipeline.tasks.verdicts import add_calibration, add_verdicts
+from coach_runtime import files
 from coach_runtime.models import drift
 from coach_runtime.models.backend import Backend
 from coach_runtime.models.image_model import ImageModel
-from coach_runtime.verdicts import frame_checks
-from coach_runtime.verdicts.frame_checks import FrameLimits
+from coach_runtime.models.model import Model
 from coach_runtime.verdicts.frames import Frame
 from coach_runtime.verdicts.operating_point import OperatingPoint
-from coach_runtime.verdicts.profile import Measured, Profile
 
+ImageModelT = TypeVar("ImageModelT", bound=ImageModel, default=Any)
+ImageSplitT = TypeVar("ImageSplitT", bound=Split, default=Any)
 # By loaded graph and split, as several stages ask for the same.
 _FRAMES = WeakKeyDictionary[Backend, dict[str, list[Frame]]]()
 
 
-class ImageTask(Task):
+@dataclass(frozen=True)
+class JudgedParts:
+    """The verdicts that the line would give on a split's parts, and on those of test."""
+
+    calibration: Calibration | None  # If this split chose the thresholds.
+    point: OperatingPoint
+    parts: LabelledParts  # Without the good ones that look faulty.
+    own: Verdicts
+    on_test: Verdicts | None
+
+    def add_to(self, assessment: Assessment, options: EvaluationOptions, has_good: bool) -> None:
+        """Add the two rates. `has_good` says that the model was trained on good parts."""
+        if self.calibration:
+            add_calibration(assessment, self.calibration)
+        add_verdicts(assessment, self.own, self.on_test, options, has_good, self.calibration)
+
+
+class ImageTask(Task[ImageModelT, ImageSplitT, PredictionsT]):
     unit = "images"
 
     @abstractmethod
-    def parts(self, model: Any, split: Any, predictions: Any) -> LabelledParts:
+    def parts(
+        self, model: ImageModelT, split: ImageSplitT, predictions: PredictionsT
+    ) -> LabelledParts:
         """Return the split's parts as the line would see them, in its order."""
 
     @abstractmethod
-    def calibrate(self, evidence: Evidence) -> Calibration:
+    def calibrate(self, evidence: Evidence[ImageModelT, ImageSplitT, PredictionsT]) -> Calibration:
         """Choose the thresholds from a run's validation split."""
 
-    @abstractmethod
-    def shows_no_defect(self, split: Any, sample: Sample) -> bool: ...
+    def predict_unseen(self, model: ImageModelT, split: ImageSplitT) -> PredictionsT:
+        """Run the model over a split of a dataset that it was not trained on."""
+        return self.predict(model, split)
 
-    def point_for(self, model: Any, split: Any) -> OperatingPoint:
+    def point_for(self, model: ImageModelT, split: ImageSplitT) -> OperatingPoint:
         """Return the operating point that the split's parts are judged at."""
-        point: OperatingPoint = model.operating_point
-        return point
+        return model.operating_point
 
-    def split_key(self, split: Split) -> str:
-        return split.fingerprint()
-
-    def split_size(self, split: Split) -> int:
-        return len(split.samples)
-
-    def describe_data(self, splits: Mapping[str, Any]) -> dict[str, Any]:
+    def describe_data(self, splits: Mapping[str, ImageSplitT]) -> dict[str, Any]:
+        """Return what the manifest records of the training images."""
         return {"bit_depth": splits["train"].bit_depth}
 
-    def describe_frames(
-        self, model: ImageModel, splits: Mapping[str, Split], predictions: Any
-    ) -> tuple[Profile, dict[str, Any]]:
-        """Return the profile of train and valid, and the manifest's limits for a usable frame."""
-        train, valid = splits["train"], splits["valid"]
-        chosen = drift.spread(train.samples, drift.MAX_TRAIN)
-        frames = drift.frames_of(model, map(model.reader.opener, chosen))
-        held_out = self._held_out(model, valid, predictions)
-        profile = Profile.of(
-            [Measured(frame) for frame in frames],
-            [Measured(one.frame) for one in held_out.predictions if one.frame],
-            drift.scoring_key(model),
-        )
-        is_good = [self.shows_no_defect(valid, one) for one in (*chosen, *held_out.samples)]
-        sizes = np.array([(one.width, one.height) for one in (*train.samples, *valid.samples)])
-        ranges = frame_checks.ranges_of(profile, np.array(is_good))
-        ranges |= frame_checks.size_ranges(*sizes.T)
-        return profile, FrameLimits.of(frames).as_fields() | {frame_checks.FIELD: ranges}
-
-    def with_scores(
-        self, profile: Profile, model: ImageModel, valid: Split, predictions: Any
-    ) -> Profile:
-        """Return the profile with valid's scores at the model's thresholds, for drift."""
-        scores = profile.table["score"].copy()
-        held_out = self._held_out(model, valid, predictions)
-        scores[profile.trained :] = held_out.scores(model.operating_point)
-        table = profile.table | {"score": scores}
-        return replace(profile, table=table, scoring=drift.scoring_key(model))
-
-    def add_verdicts(
-        self,
-        assessment: Assessment,
-        evidence: Evidence,
-        calibration: Calibration | None,
-        knows_good_parts: bool,
-    ) -> None:
-        """Add the verdicts that the line would give on the evidence's parts."""
-        own, on_test = self.verdicts(evidence, calibration)
-        if calibration:
-            add_calibration(assessment, calibration)
-        add_verdicts(assessment, own, on_test, evidence.options, knows_good_parts, calibration)
-
-    def verdicts(
-        self, evidence: Evidence, calibration: Calibration | None
-    ) -> tuple[Verdicts, Verdicts | None]:
-        """Return those on the evidence's own split, and on test."""
-        model, point = evidence.model, self.point_for(evidence.model, evidence.split)
+    def judge_parts(
+        self, evidence: Evidence[ImageModelT, ImageSplitT, PredictionsT]
+    ) -> JudgedParts:
+        model = evidence.model
+        calibration = self.calibrate(evidence) if evidence.run_dir else None
+        point = self.point_for(model, evidence.split)
         parts = self.parts(model, evidence.split, evidence.predictions)
-        own = parts.without(calibration.look_faulty if calibration else ()).verdicts(point)
-        return own, evidence.test and self.parts(model, *evidence.test).verdicts(point)
-
-    def _held_out(self, model: ImageModel, valid: Split, predictions: Any) -> LabelledParts:
-        parts = self.parts(model, valid, predictions)
-        rows = drift.spread(range(len(parts.samples)), drift.MAX_HELD_OUT)
-        return parts.select(rows)
+        parts = parts.without(calibration.look_faulty if calibration else ())
+        on_test = self.parts(model, *evidence.test).verdicts(point) if evidence.test else None
+        return JudgedParts(calibration, point, parts, parts.verdicts(point), on_test)
 
 
 def frames_of(model: ImageModel, split: Split) -> Sequence[Frame]:
     """Measure the split's images, for a task whose stored predictions hold no frames."""
-    known, key = _FRAMES.setdefault(model.backend(), {}), split.fingerprint()
+    known = _FRAMES.setdefault(model.backend(), {})
+    key = split.fingerprint()
     if key not in known:
         known[key] = drift.frames_of(model, map(model.reader.opener, split.samples))
     return known[key]
+
+
+def check_outputs(
+    run_dir: Path, model: Model, split: Split, pixels_of: Callable[[Image.Image], NDArray[np.uint8]]
+) -> Parity:
+    """Compare a graph that takes `images` with PyTorch, output by output."""
+    reference = Reference.read(run_dir / files.REFERENCE)
+    first = split.samples[: len(reference.images)]
+    outputs = (model.run({"images": pixels_of(sample.open())[None]}) for sample in first)
+    worst = reference.differences(outputs)
+    faults = [
+        f"{name} differ by {gap:.2g}, over the limit of {TOLERANCE}"
+        for name, gap in worst.items()
+        if gap > TOLERANCE
+    ]
+    measured = {f"{name}_difference": gap for name, gap in worst.items()}
+    return Parity(measured | {"images": len(first)}, faults)

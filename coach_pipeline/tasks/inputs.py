@@ -10,15 +10,56 @@ from typing import Any, TypeVar
 from PIL import Image
 
 from coach_pipeline.contract.events import Progress
-from coach_pipeline.datasets.index.listing import find_images
+from coach_pipeline.datasets.index.listing import VIDEO_SUFFIXES, find_images
 from coach_pipeline.outputs import check_output_folder
-from coach_pipeline.tasks import drawings, videos
+from coach_pipeline.reporting import pictures
 from coach_pipeline.tasks.base import PredictRequest
-from coach_runtime.errors import InputError
+from coach_runtime.errors import InputError, SetupError
 from coach_runtime.images.decoding import open_image
 from coach_runtime.models.image_model import ImageReader
 
+# No playlist, which could name other files or hosts.
+_CONTAINERS = "mov,avi,matroska,mpeg,mpegts,asf"
 Result = TypeVar("Result")
+
+
+def is_video(path: Path) -> bool:
+    return path.suffix.lower() in VIDEO_SUFFIXES
+
+
+def require_decoder(path: Path) -> None:
+    try:
+        import av  # noqa: F401
+    except ImportError as error:
+        raise SetupError(
+            f"Reading {path} needs PyAV. Install coach with its `video` extra, or: pip install av"
+        ) from error
+
+
+def read_frames(path: Path) -> Iterator[tuple[Image.Image, float | None]]:
+    """Yield upright frames with their times in seconds. Raise InputError on reaching damage."""
+    import av
+
+    try:
+        with (
+            path.open("rb") as file,
+            av.open(file, "r", options={"format_whitelist": _CONTAINERS}) as video,
+        ):
+            if not video.streams.video:
+                raise ValueError("it has no video")
+            stream = video.streams.video[0]
+            packets = 0
+            frames = 0
+            for packet in video.demux(stream):
+                packets += packet.size > 0
+                for frame in packet.decode():
+                    frames += 1
+                    yield frame.to_image().rotate(frame.rotation, expand=True), frame.time
+            if not frames or packets < stream.frames:
+                raise ValueError(f"it ends early, after {frames} frames")
+    except (av.FFmpegError, OSError, ValueError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise InputError(f"Cannot read {path}: {reason}. Replace it or leave it out.") from error
 
 
 @dataclass(frozen=True)
@@ -42,19 +83,20 @@ class Inputs:
         top = os.path.abspath(root or os.path.commonpath([path.parent for path in paths]))  # noqa: PTH100
         self._names = {path: path.relative_to(top).as_posix() for path in paths}
         self._request = request
-        for path in filter(videos.is_video, paths):
-            videos.require_decoder(path)
+        for path in filter(is_video, paths):
+            require_decoder(path)
         if request.draw:
             check_output_folder(request.draw, request.paths, paths)
             for name in self._names.values():
-                drawings.require_own_drawing(drawings.drawing_path(request.draw, name))
+                pictures.require_own_drawing(pictures.drawing_path(request.draw, name))
 
     def with_results(
         self, work: Callable[[Iterable[Input]], Iterator[Result]]
     ) -> Iterator[tuple[Input, Result]]:
-        """`work` gives one result for each, in order."""
+        """Yield each input with its result. `work` gives one result for each, in order."""
         # Not itertools.tee, which keeps dozens of frames.
-        waiting, numbers = deque[Input](), {path: n for n, path in enumerate(self._names, 1)}
+        waiting = deque[Input]()
+        numbers = {path: n for n, path in enumerate(self._names, 1)}
 
         def noted() -> Iterator[Input]:
             for one in self._all():
@@ -71,19 +113,20 @@ class Inputs:
     def draw(
         self, one: Input, draw: Callable[[Image.Image], Image.Image], bit_depth: int | None
     ) -> None:
-        """If drawings were asked for."""
+        """Save the input with what was found, if drawings were asked for."""
         if folder := self._request.draw:
-            drawings.require_own_drawing(path := drawings.drawing_path(folder, one.name))
+            path = pictures.drawing_path(folder, one.name)
+            pictures.require_own_drawing(path)
             assert not isinstance(one.source, InputError)
-            drawings.write_drawing(open_image(one.source, bit_depth=bit_depth), draw, path)
+            pictures.write_drawing(open_image(one.source, bit_depth=bit_depth), draw, path)
 
     def _all(self) -> Iterator[Input]:
         for path, name in self._names.items():
-            if not videos.is_video(path):
+            if not is_video(path):
                 yield Input(path, name, path)
                 continue
             try:
-                for number, (image, seconds) in enumerate(videos.read_frames(path)):
+                for number, (image, seconds) in enumerate(read_frames(path)):
                     position = {"frame": number, "seconds": seconds}
                     yield Input(path, f"{name}#{number:06}", image, position)
             except InputError as error:

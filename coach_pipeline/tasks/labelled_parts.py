@@ -39,7 +39,8 @@ class Verdicts:
 
     def mistakes(self) -> dict[str, Mistakes]:
         """Return the escapes and the false rejects."""
-        is_wrong, found = self.is_faulty != self.is_rejected, {}
+        is_wrong = self.is_faulty != self.is_rejected
+        found = {}
         for name in KINDS:
             among = self.is_faulty == (name == "escapes")
             found[name] = Mistakes(int(is_wrong[among].sum()), int(among.sum()))
@@ -57,7 +58,8 @@ class LabelledParts:
         return self.select([n for n, sample in enumerate(self.samples) if sample.path not in paths])
 
     def select(self, rows: list[int]) -> "LabelledParts":
-        samples, predictions = [self.samples[n] for n in rows], [self.predictions[n] for n in rows]
+        samples = [self.samples[n] for n in rows]
+        predictions = [self.predictions[n] for n in rows]
         return LabelledParts(samples, self.is_faulty[rows], predictions)
 
     def verdicts(self, point: OperatingPoint) -> Verdicts:

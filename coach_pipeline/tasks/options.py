@@ -1,12 +1,14 @@
 """The settings that say how a model is evaluated."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from coach_pipeline.contract.params import Options
+from coach_runtime.errors import SettingsError, unknown_name
 from coach_runtime.verdicts.rules import require_box
 
 _GOAL = re.compile(
@@ -36,7 +38,8 @@ class Goal:
             return cls()
         fields: dict[str, Any] = {}
         for part in _AND.split(" ".join(text.lower().split())):
-            if (new := _parse_one(part)).keys() & fields.keys():
+            new = _parse_one(part)
+            if new.keys() & fields.keys():
                 raise ValueError("give each goal once, and only one of f1, recall and precision")
             fields |= new
         return cls(**fields)
@@ -89,7 +92,7 @@ def _checked_for_a_class(text: str) -> str:
 
 
 def _split_at_commas(value: object) -> object:
-    """As `--set` gives a list."""
+    """Read a list as `--set` gives it."""
     return [*filter(None, map(str.strip, value.split(",")))] if isinstance(value, str) else value
 
 
@@ -105,7 +108,7 @@ class RuleSettings(Options):
     @model_validator(mode="before")
     @classmethod
     def _nest_the_counts(cls, values: Any) -> Any:
-        """`--set rules.count.screw=4` gives a key with a dot."""
+        """Read the key with a dot that `--set rules.count.screw=4` gives."""
         if not isinstance(values, dict):
             return values or {}
         dotted = [key for key in values if str(key).startswith("count.")]
@@ -119,8 +122,18 @@ class RuleSettings(Options):
             require_box(corners)
         return corners
 
+    def require_classes_among(self, classes: Sequence[str]) -> None:
+        """Raise SettingsError unless the rules make sense for these classes."""
+        for name in (*self.ignore, *self.count):
+            if name not in classes:
+                raise SettingsError(f"In `rules`: {unknown_name('class', name, classes)}")
+        if both := set(self.ignore) & set(self.count):
+            raise SettingsError(f"In `rules`, {min(both)} is both ignored and counted. Choose one.")
+        if set(self.ignore) == set(classes):
+            raise SettingsError("`rules` ignore every class, so every part would pass. Keep one.")
+
     def as_fields(self) -> dict[str, Any]:
-        """For the manifest."""
+        """Return the manifest's field, or nothing if there are no rules."""
         given = self.model_dump(exclude_defaults=True)
         return {"rules": given} if given else {}
 

@@ -1,15 +1,20 @@
-"""What a task tells the gate about a model."""
+"""Scores with their 95% intervals, and all else that a task tells the gate about a model."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Self
 
+import numpy as np
+from numpy.typing import ArrayLike
 from pydantic import Field
 
-from coach_pipeline.reporting.summary import Summary, Value
+from coach_pipeline.reporting.summary import NOT_KNOWN, Summary, Value
 from coach_runtime.stored import Stored
 
 Waivable = Literal["missed_goal", "missed_class", "lost_masks"]
 _ALSO_COMPARED = "mask_ap"
+Z = 1.96
+_GRID = np.linspace(0, 1, 10_001)
 
 
 @dataclass(frozen=True)
@@ -85,3 +90,35 @@ class Objection:
     reason: str
     advice: str
     kind: Waivable | None = None  # The entry of `allow` that waives it.
+
+
+def share(count: int, total: int) -> Estimate:
+    return Estimate(count / total, *wilson(count / total, total, Z)) if total else Estimate(None)
+
+
+def wilson(value: float, trials: float, z: float) -> tuple[float, float]:
+    middle = (value * trials + z**2 / 2) / (trials + z**2)
+    reach = z * math.sqrt(trials * value * max(1 - value, 0) + z**2 / 4) / (trials + z**2)
+    return max(middle - reach, 0), min(middle + reach, 1)
+
+
+def auroc(good: ArrayLike, faulty: ArrayLike) -> Estimate:
+    """Return the AUROC with Newcombe's interval, which stays wide if few images separate well."""
+    below = np.sort(good)
+    above = np.asarray(faulty)
+    pairs = below.size * above.size
+    if not pairs:
+        return Estimate(None)
+    value = float(
+        sum(below.searchsorted(above, side).sum() for side in ("left", "right")) / 2 / pairs
+    )
+    shape = (1 - _GRID) / (2 - _GRID) + _GRID / (1 + _GRID)
+    variance = _GRID * (1 - _GRID) * (1 + ((below.size + above.size) / 2 - 1) * shape) / pairs
+    within = np.append(_GRID[(_GRID - value) ** 2 <= Z**2 * variance], value)
+    return Estimate(value, float(within.min()), float(within.max()))
+
+
+def percent(rate: Estimate) -> str:
+    if rate.value is None:
+        return NOT_KNOWN
+    return f"{rate.value:.1%} ({rate.low:.1%} to {rate.high:.1%})"

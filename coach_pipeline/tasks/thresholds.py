@@ -9,9 +9,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from coach_pipeline.contract.cross_validation import MIN_SCORES, fit_log_normal
 from coach_pipeline.contract.labels import Sample
-from coach_pipeline.tasks.intervals import Z, wilson
 from coach_pipeline.tasks.options import Goal
-from coach_pipeline.tasks.scores import Estimate, Mistakes, Threshold
+from coach_pipeline.tasks.scores import Estimate, Mistakes, Threshold, Z, wilson
 
 Scores = NDArray[np.float64]
 MIN_PARTS = 5  # Fewer of a kind say nothing of how its scores are spread.
@@ -46,7 +45,8 @@ def default_threshold(
     Distances from good parts have a known shape, which bounds how high the threshold may go. The
     `preferred` threshold stays if it lies between good and faulty parts that are well apart.
     """
-    sound, defective = _logits(good), _logits(faulty)
+    sound = _logits(good)
+    defective = _logits(faulty)
     least = upper_quantile(sound, max(rate, _LEAST_RATE))
     reason = f"It is the lowest that rejects {100 * rate:g}% of {len(sound):,} unseen good parts."
     if are_distances and len(sound) >= MIN_SCORES:

@@ -3,11 +3,10 @@ import pytest
 from scipy import stats
 
 from coach_pipeline.contract.labels import Annotation, Sample, SortedSplit
-from coach_pipeline.tasks.anomaly.pixels import score_pixels
-from coach_pipeline.tasks.inspection.calibration import threshold_for_measure
-from coach_pipeline.tasks.inspection.parts import Parts
-from coach_pipeline.tasks.intervals import auroc
+from coach_pipeline.tasks.inspection.anomaly import score_pixels
+from coach_pipeline.tasks.inspection.calibration import PartScores, threshold_for_measure
 from coach_pipeline.tasks.options import Goal
+from coach_pipeline.tasks.scores import auroc
 from coach_runtime.images.masks import encode_mask
 from coach_runtime.verdicts.operating_point import (
     AnomalyPrediction,
@@ -46,9 +45,9 @@ def test_a_goal_moves_a_classifiers_threshold_and_a_missed_one_is_an_objection()
     split = split_of([0, 0, 0, 0, 1, 1, 1, 1])
     predictions = [{"score": s} for s in (0.1, 0.3, 0.35, 0.4, 0.2, 0.7, 0.8, 0.9)]
     for goal, value in (("f1", 0.5), ("recall >= 1", 0.15)):
-        chosen = threshold_for_measure(Parts.of(split, predictions), Goal.parse(goal))
+        chosen = threshold_for_measure(PartScores.of(split, predictions), Goal.parse(goal))
         assert chosen.value == pytest.approx(value)
-    (objection,) = Parts.of(split, predictions).objections(0.5, Goal("recall", 1), "")
+    (objection,) = PartScores.of(split, predictions).objections(0.5, Goal("recall", 1), "")
     assert "its recall is 0.750" in objection.reason
 
 

@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 from coach_pipeline.contract.cross_validation import CrossValidation, look_faulty
-from coach_pipeline.tasks.detection.parts import calibrate_parts, detected_parts
+from coach_pipeline.tasks.detection.thresholds import calibrate_parts, detected_parts
 from coach_pipeline.tasks.inspection.calibration import cross_validated
 from coach_pipeline.tasks.options import EvaluationOptions
 from coach_pipeline.tasks.scores import Threshold

@@ -12,9 +12,9 @@ from coach_pipeline.home.settings import Settings
 from coach_pipeline.tasks.base import Assessment
 from coach_pipeline.tasks.labelled_parts import LabelledParts, Verdicts
 from coach_pipeline.tasks.options import Goal
+from coach_pipeline.tasks.rates import add_verdicts, rates_in
 from coach_pipeline.tasks.scores import Mistakes, Scores
 from coach_pipeline.tasks.thresholds import Calibration
-from coach_pipeline.tasks.verdicts import add_verdicts, rates_in
 from tests.stored import LINE, RELEASE, unpack
 from tests.support.helpers import coach
 

@@ -22,9 +22,10 @@ _MIN_MASK = 200  # Pixels. In a smaller one, a single borderline pixel would wei
 
 
 def compare(split: Split, reference: Results, candidate: Results) -> Parity:
-    """The largest differences between each of the reference's best detections and its twin."""
+    """Compare each of the reference's best detections with its twin, and the two runs' AP."""
     worst = {"score": 0.0, "box": 0.0}
-    expected, found = _by_image(reference), _by_image(candidate)
+    expected = _by_image(reference)
+    found = _by_image(candidate)
     for sample in split.samples:
         for one in expected[sample.id][:_COMPARED_PER_IMAGE]:
             for name, difference in _differences(one, found[sample.id], sample).items():

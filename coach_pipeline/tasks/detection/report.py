@@ -1,30 +1,33 @@
-"""A detector's sections of the report."""
+"""A detector's sections of the report, and its previews."""
 
 import io
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from coach_pipeline.contract.labels import Split
 from coach_pipeline.reporting.page import Sections, as_data_uri, jpeg_uri
+from coach_pipeline.reporting.pictures import save_picture
 from coach_pipeline.reporting.plots import figure, panel
 from coach_pipeline.reporting.spreadsheet import write_csv
 from coach_pipeline.reporting.summary import Value
 from coach_pipeline.tasks.detection import mistakes
-from coach_pipeline.tasks.detection.parts import for_sliders
+from coach_pipeline.tasks.detection.mistakes import MAX_SUSPECTS, Suspect
+from coach_pipeline.tasks.detection.predictions import Results, detections_by_image
 from coach_pipeline.tasks.detection.split_results import ModelScores, SplitResults
-from coach_pipeline.tasks.detection.suspects import MAX_SUSPECTS, Suspect
-from coach_pipeline.tasks.detection.thresholds import STEPS, step_of, steps_of
-from coach_pipeline.tasks.intervals import percent, share
+from coach_pipeline.tasks.detection.thresholds import STEPS, for_sliders, step_of, steps_of
 from coach_pipeline.tasks.labelled_parts import LabelledParts
-from coach_runtime.images.drawing import draw_box, shrunk
+from coach_pipeline.tasks.scores import percent, share
+from coach_runtime.images.drawing import contact_sheet, draw_box, shrunk
 from coach_runtime.verdicts.operating_point import OperatingPoint
 
 _GALLERY, _GALLERY_SIDE, _GALLERY_BYTES = 60, 520, 4_000_000
 _SHOWN_SUSPECTS, _CROP_SIDE = 24, 220
 _MATRIX_CLASSES, _MAX_BOXES, _PART_CELLS = 20, 400, 150_000
 _PLOTTED_CLASSES = 3
+_PREVIEW_SIDE, _PREVIEWS, _ON_THE_SHEET = 800, 12, 4
 _SUSPECT_COLUMNS = "rank file_name image_id kind labelled found score left top width height"
 
 
@@ -58,8 +61,9 @@ def sections(
 
 
 def plot_thresholds(results: SplitResults) -> str:
-    """The commonest classes' curves, for Dagster."""
-    pairs, panels = zip(results.classes, results.curves, strict=True), []
+    """Plot the commonest classes' curves, for Dagster."""
+    pairs = zip(results.classes, results.curves, strict=True)
+    panels = []
     for name, curve in sorted(pairs, key=lambda pair: -pair[1].objects)[:_PLOTTED_CLASSES]:
         at = {100 * step / STEPS: curve.at(step / STEPS) for step in range(0, STEPS + 1, 10)}
         lines = {
@@ -106,9 +110,10 @@ def _classes(results: SplitResults) -> list[dict[str, Any]]:
 
 
 def _parts(results: SplitResults, parts: LabelledParts, point: OperatingPoint) -> list[list[Any]]:
-    """For each image: if it is faulty, each class's best defect, and if it always fails."""
+    """Return for each image if it is faulty, each class's best defect, and if it always fails."""
     stored = np.array([step_of(threshold.value) for threshold in results.thresholds])
-    place, rows = {name: label for label, name in enumerate(results.classes)}, []
+    place = {name: label for label, name in enumerate(results.classes)}
+    rows = []
     for is_faulty, miscounts, defects in for_sliders(parts, point):
         defects = defects[np.argsort(-defects.scores)]
         labels, firsts = np.unique(np.array([place[n] for n in defects.labels], int), True)
@@ -121,7 +126,7 @@ def _parts(results: SplitResults, parts: LabelledParts, point: OperatingPoint) -
 
 
 def _worst_images(results: SplitResults) -> list[int]:
-    """The worst for each class and kind of mistake, so that no filter is empty, then overall."""
+    """Return the worst for each class and kind of mistake, then the worst overall."""
     by_image = results.tally.mistakes
     ranked = sorted(range(len(by_image)), key=lambda image: -by_image[image].total())
     worst_at: dict[tuple[int, int], int] = {}
@@ -133,9 +138,13 @@ def _worst_images(results: SplitResults) -> list[int]:
 
 
 def _gallery(results: SplitResults) -> list[dict[str, Any]]:
-    analysis, matches, cards, size = results.analysis, results.analysis.matches, [], 0
+    analysis = results.analysis
+    matches = analysis.matches
+    cards = []
+    size = 0
     for image in _worst_images(results):
-        sample, rows = results.split.samples[image], analysis.rows_by_image[image]
+        sample = results.split.samples[image]
+        rows = analysis.rows_by_image[image]
         picture = jpeg_uri(shrunk(sample.open(), _GALLERY_SIDE)[0])
         truth = [
             [a.label, int(a.crowd), *(round(v, 1) for v in a.box_xywh)] for a in sample.annotations
@@ -145,7 +154,8 @@ def _gallery(results: SplitResults) -> list[dict[str, Any]]:
             [*columns, analysis.targets[rows], matches.boxes_xywh[rows].round()]
         )
         # A card is about as large as its picture, but for an image with thousands of objects.
-        if (size := size + len(picture) + 40 * max(len(truth) - _MAX_BOXES, 0)) > _GALLERY_BYTES:
+        size += len(picture) + 40 * max(len(truth) - _MAX_BOXES, 0)
+        if size > _GALLERY_BYTES:
             break
         cards.append(
             {
@@ -181,7 +191,7 @@ def _suspect_card(results: SplitResults, suspect: Suspect) -> dict[str, Value]:
 
 
 def _matrix(results: SplitResults) -> dict[str, Any]:
-    """The commonest classes. The rest share a row and a column."""
+    """Return the confusion matrix of the commonest classes. The rest share a row and a column."""
     counts = [curve.objects for curve in results.curves]
     shown = sorted(sorted(range(len(counts)), key=lambda label: -counts[label])[:_MATRIX_CLASSES])
     names = [results.classes[label] for label in shown] + ["(others)"] * (len(shown) < len(counts))
@@ -201,3 +211,22 @@ def _by_size(results: SplitResults) -> list[dict[str, Value]]:
         | {mistakes.KINDS[kind]: results.tally.by_size[size, kind] for kind in kinds}
         for size in mistakes.SIZES
     ]
+
+
+def write_previews(
+    split: Split, results: Results, thresholds: Mapping[str, float], folder: Path
+) -> Path:
+    """Draw some images with their labels in white, and return a sheet of the first few."""
+    shown = split.samples[:: max(len(split.samples) // _PREVIEWS, 1)][:_PREVIEWS]
+    detections = detections_by_image(split.model_copy(update={"samples": shown}), results)
+    drawn = []
+    for sample, found in zip(shown, detections, strict=True):
+        picture, scale = shrunk(sample.open(), _PREVIEW_SIDE)
+        for annotation in sample.annotations:
+            left, top, width, height = (value * scale for value in annotation.box_xywh)
+            draw_box(picture, (left, top, left + width, top + height), "white")
+        limits = np.array([thresholds[name] for name in found.labels], np.float32)
+        drawn.append(found[found.scores >= limits].draw(picture))
+        save_picture(drawn[-1], folder / f"{len(drawn):02}.jpg", quality=75)
+    sheet = contact_sheet(drawn[:_ON_THE_SHEET], columns=2, side=400)
+    return save_picture(sheet, folder / "sheet.jpg", quality=75)

@@ -8,14 +8,12 @@ import numpy as np
 from coach_pipeline.contract.average_precision import Matches
 from coach_pipeline.contract.labels import Split
 from coach_pipeline.reporting.summary import Value
-from coach_pipeline.tasks.detection import intervals
-from coach_pipeline.tasks.detection.mistakes import ErrorAnalysis, tally
-from coach_pipeline.tasks.detection.suspects import find_suspects
+from coach_pipeline.tasks.detection import metrics
+from coach_pipeline.tasks.detection.mistakes import ErrorAnalysis, find_suspects, tally
 from coach_pipeline.tasks.detection.thresholds import Curve, step_of
 from coach_pipeline.tasks.detection.unrelated_prompts import PromptCheck
-from coach_pipeline.tasks.intervals import share
 from coach_pipeline.tasks.options import EvaluationOptions
-from coach_pipeline.tasks.scores import Estimate, Objection, Threshold
+from coach_pipeline.tasks.scores import Estimate, Objection, Threshold, share
 
 MIN_IMAGES = 30  # With fewer, the intervals hold less often than they say.
 MIN_OBJECTS = 5  # With none found of so many, recall's 95% interval lies below a half.
@@ -42,12 +40,12 @@ class ModelScores:
 
 def compare_models(ours: Matches, baselines: Mapping[str, Matches]) -> list[ModelScores]:
     models = {"this model": ours, **baselines}
-    draws = intervals.resample(list(models.values()))
+    draws = metrics.resample(list(models.values()))
     return [
         ModelScores(
             name,
-            *intervals.scores(theirs, model),
-            None if model is ours else intervals.difference(draws[0], theirs, len(ours.objects)),
+            *metrics.scores(theirs, model),
+            None if model is ours else metrics.difference(draws[0], theirs, len(ours.objects)),
         )
         for (name, model), theirs in zip(models.items(), draws, strict=True)
     ]
@@ -62,21 +60,26 @@ class SplitResults:
         baselines: Mapping[str, Matches],
         prompt_check: PromptCheck | None = None,
     ) -> None:
-        self.split, self.classes, self.thresholds = split, split.classes, thresholds
-        self.prompt_check, self.models = prompt_check, compare_models(matches, baselines)
+        self.split = split
+        self.classes = split.classes
+        self.thresholds = thresholds
+        self.prompt_check = prompt_check
+        self.models = compare_models(matches, baselines)
         self.curves = [Curve(matches, label) for label in range(len(self.classes))]
         self.analysis = ErrorAnalysis(split, matches)
         self.tally = tally(self.analysis, [threshold.value for threshold in thresholds])
         self.suspects = find_suspects(self.analysis, [threshold.value for threshold in thresholds])
 
     def objections(self, options: EvaluationOptions) -> Iterator[Objection]:
-        """At the thresholds that the line will use."""
+        """Yield the objections to each class, at the thresholds that the line will use."""
         ap50 = self.analysis.matches.precision()[0, :, 0]
         for name, curve, threshold, its_ap50 in zip(
             self.classes, self.curves, self.thresholds, ap50, strict=True
         ):
-            step, goal = step_of(threshold.value), options.goal_of(name)
-            right, wrong = int(curve.right[step]), int(curve.wrong[step])
+            step = step_of(threshold.value)
+            goal = options.goal_of(name)
+            right = int(curve.right[step])
+            wrong = int(curve.wrong[step])
             if curve.objects >= MIN_OBJECTS and (not right or its_ap50 < _CHANCE_AP50):
                 luck = f", but for {right} by chance among {wrong:,} false alarms" if right else ""
                 yield Objection(
@@ -96,7 +99,7 @@ class SplitResults:
                     )
 
     def findings(self) -> tuple[list[str], bool]:
-        """Sentences, and whether they leave no doubt."""
+        """Return the findings, and whether they leave no doubt."""
         ours, *baselines = self.models
         images = len(self.split.samples)
         if ours.ap.value is None:
@@ -119,7 +122,8 @@ class SplitResults:
         counts = zip(self.classes, (curve.objects for curve in self.curves), strict=True)
         if rare := [name for name, count in counts if count < MIN_OBJECTS]:
             yield f"There are too few objects to tell whether it finds {', '.join(rare)}."
-        matches, limit = self.analysis.matches, self.split.detection_limit
+        matches = self.analysis.matches
+        limit = self.split.detection_limit
         lowest = np.array([threshold.value for threshold in self.thresholds]).min()
         full = (rows for rows in self.analysis.rows_by_image if len(rows) >= limit)
         if count := sum(matches.scores[rows[-1]] > lowest for rows in full):

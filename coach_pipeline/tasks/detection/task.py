@@ -1,4 +1,4 @@
-"""Detection, as the pipeline sees it."""
+"""Object detection, as the pipeline sees it."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -8,53 +8,49 @@ from typing import Any, TextIO
 import numpy as np
 
 from coach_pipeline.contract.average_precision import Matches
-from coach_pipeline.contract.labels import LabelledImages, Sample, Split
-from coach_pipeline.datasets.checks.problems import Problems
+from coach_pipeline.contract.labels import LabelledImages, Split
 from coach_pipeline.datasets.reading import ReadOptions
 from coach_pipeline.reporting.summary import Parity, Summary
-from coach_pipeline.tasks.base import Assessment, Evidence, PredictRequest
-from coach_pipeline.tasks.detection import assessment, dataset, parity, prelabels, thresholds
+from coach_pipeline.tasks.base import Assessment, Dataset, Evidence, PredictRequest
+from coach_pipeline.tasks.detection import parity, report, unrelated_prompts
 from coach_pipeline.tasks.detection.metrics import score_detections
-from coach_pipeline.tasks.detection.outputs import FileDetections
-from coach_pipeline.tasks.detection.parts import calibrate_parts, detected_parts
 from coach_pipeline.tasks.detection.predictions import Results, predict_split
-from coach_pipeline.tasks.detection.previews import write_previews
-from coach_pipeline.tasks.detection.synthetic import write_synthetic_scratches
-from coach_pipeline.tasks.image_task import ImageTask, frames_of
+from coach_pipeline.tasks.detection.split_results import SplitResults, compare_models
+from coach_pipeline.tasks.detection.thresholds import calibrate_parts, choose_all, detected_parts
+from coach_pipeline.tasks.detection.unrelated_prompts import PromptCheck, UnrelatedScores
+from coach_pipeline.tasks.image_task import ImageTask, check_outputs, frames_of
+from coach_pipeline.tasks.labelled_dataset import ImageDataset, check
 from coach_pipeline.tasks.labelled_parts import LabelledParts
 from coach_pipeline.tasks.options import Goal, RuleSettings
-from coach_pipeline.tasks.reference import check_outputs
-from coach_pipeline.tasks.scores import Scores
+from coach_pipeline.tasks.outputs import FileDetections, write_verdicts
+from coach_pipeline.tasks.scores import Scores, Threshold
 from coach_pipeline.tasks.thresholds import Calibration
-from coach_pipeline.tasks.verdict_lines import write_verdicts
-from coach_pipeline.tasks.verdicts import require_known_classes
 from coach_runtime import files
+from coach_runtime.errors import unknown_name
 from coach_runtime.models.detector import DetectorModel
+from coach_runtime.models.detector_graph import DEFAULT_THRESHOLD
 from coach_runtime.models.manifest import Manifest
-from coach_runtime.models.prompts import prompt_texts
-from coach_runtime.storage import read_versioned
+from coach_runtime.models.prompts import choose_classes
+from coach_runtime.storage import read_versioned, write_text
 from coach_runtime.verdicts.operating_point import OperatingPoint
 
+_MASK_PREVIEWS = 6
+DetectorEvidence = Evidence[DetectorModel, Split, Results]
 
-class DetectionTask(ImageTask):
+
+class DetectionTask(ImageTask[DetectorModel, Split, Results]):
     name = "detection"
     formats = ("coco", "csv", "jsonl", "verdicts")
-    demo_name = "synthetic-scratches"
 
-    def read_dataset(self, folder: Path, options: ReadOptions) -> dataset.ImageDataset:
-        return dataset.ImageDataset.read(folder, options)
+    def read_dataset(self, folder: Path, options: ReadOptions) -> ImageDataset:
+        return ImageDataset.read(folder, options)
 
     def check_dataset(self, folder: Path, options: ReadOptions) -> dict[str, Any]:
-        return dataset.check(folder, options)
+        return check(folder, options)
 
-    def problems(self, dataset: dataset.ImageDataset) -> Problems:
-        return dataset.problems
-
-    def labelled_images(self, dataset: dataset.ImageDataset) -> LabelledImages:
-        return dataset.labels
-
-    def write_demo(self, folder: Path) -> None:
-        write_synthetic_scratches(folder, good=8)
+    def check_rules(self, data: Dataset | Split, rules: RuleSettings) -> None:
+        assert isinstance(data, ImageDataset | Split)
+        rules.require_classes_among(data.classes)
 
     def read_splits(self, path: Path) -> dict[str, Split]:
         splits = LabelledImages.read(path).splits
@@ -66,9 +62,6 @@ class DetectionTask(ImageTask):
             "max_detections": max(splits[name].detection_limit for name in ("train", "valid")),
             "image_sizes": [sizes.min(axis=0).tolist(), sizes.max(axis=0).tolist()],
         } | super().describe_data(splits)
-
-    def check_rules(self, data: dataset.ImageDataset | Split, rules: RuleSettings) -> None:
-        require_known_classes(rules, data.classes)
 
     def predict(self, model: DetectorModel, split: Split) -> Results:
         return predict_split(model, split)
@@ -84,10 +77,8 @@ class DetectionTask(ImageTask):
     ) -> Parity:
         if not model.takes_text:
             # Before suppression, where the last digit of an overlap can decide which box stays.
-            description = model.description
-            return check_outputs(
-                run_dir, model, split.samples, lambda s: next(description.inputs(s.open()))[1]
-            )
+            tiles = model.description.inputs
+            return check_outputs(run_dir, model, split, lambda image: next(tiles(image))[1])
         reference = read_versioned(run_dir / files.REFERENCE, 1)
         first = split.model_copy(update={"samples": split.samples[: reference["images"]]})
         ids = {sample.id for sample in first.samples}
@@ -98,58 +89,111 @@ class DetectionTask(ImageTask):
         rules = model.operating_point.rules
         return detected_parts(split, predictions, rules, frames_of(model, split))
 
-    def shows_no_defect(self, split: Split, sample: Sample) -> bool:
-        return not sample.annotations
-
-    def calibrate(self, evidence: Evidence) -> Calibration:
-        model, split, options = evidence.model, evidence.split, evidence.options
-        chosen = thresholds.choose_all(split, Matches(split, evidence.predictions), options)
-        point = model.operating_point
+    def calibrate(self, evidence: DetectorEvidence) -> Calibration:
+        split = evidence.split
+        options = evidence.options
+        point = evidence.model.operating_point
+        chosen = choose_all(split, Matches(split, evidence.predictions), options)
         # Measuring the frames takes a pass of its own, and only a goal for parts needs them.
-        frames = frames_of(model, split) if Goal.parse(options.goal).for_parts else None
+        frames = frames_of(evidence.model, split) if Goal.parse(options.goal).for_parts else None
         parts = detected_parts(split, evidence.predictions, point.rules, frames)
         return calibrate_parts(parts, point, dict(zip(split.classes, chosen, strict=True)), options)
 
     def point_for(self, model: DetectorModel, split: Split) -> OperatingPoint:
         """Return the model's operating point, with a threshold under each of the split's names."""
-        own = {name: assessment.own_threshold(model, name).value for name in split.classes}
+        own = {name: own_threshold(model, name).value for name in split.classes}
         return replace(model.operating_point, thresholds=own)
 
     def draw_previews(
         self, split: Split, predictions: Results, manifest: Manifest, folder: Path
     ) -> dict[str, Path]:
-        return {
-            "samples": write_previews(split, predictions, manifest.fields["thresholds"], folder)
-        }
+        sheet = report.write_previews(split, predictions, manifest.fields["thresholds"], folder)
+        return {"samples": sheet}
 
-    def gate_scores(self, split: Split, predictions: Results, manifest: Manifest) -> Scores:
-        scores = super().gate_scores(split, predictions, manifest)
-        return scores.model_copy(update={"has_masks": manifest.fields["masks"]})
-
-    def assess(self, evidence: Evidence) -> Assessment:
-        calibration = self.calibrate(evidence) if evidence.run_dir else None
-        parts = self.parts(evidence.model, evidence.split, evidence.predictions)
-        parts = parts.without(calibration.look_faulty if calibration else ())
-        assessed = assessment.assess(
-            evidence, parts, self.point_for(evidence.model, evidence.split), calibration
+    def assess(self, evidence: DetectorEvidence) -> Assessment:
+        judged = self.judge_parts(evidence)
+        results = _analyse(evidence, judged.calibration)
+        summary = _summarise(evidence, results)
+        has_masks = evidence.model.description.masks
+        on_test = None
+        previews = []
+        if evidence.test:
+            (on_test,) = compare_models(Matches(*evidence.test), {})
+            values = score_detections(*evidence.test).values
+            summary.values.update({f"test_{name}": value for name, value in values.items()})
+        if run_dir := evidence.run_dir:
+            write_text(run_dir / files.SUSPECTS, "\ufeff" + report.suspects_csv(results))
+            write_text(run_dir / files.THRESHOLD_CURVES, report.plot_thresholds(results))
+            summary.pictures["thresholds"] = run_dir / files.THRESHOLD_CURVES
+            if has_masks:
+                previews = sorted((run_dir / files.PREVIEWS).glob("[0-9]*.jpg"))[:_MASK_PREVIEWS]
+        ours, *others = results.models
+        findings, is_sure = results.findings()
+        prompt_check = results.prompt_check
+        assessment = Assessment(
+            summary,
+            Scores.of(summary).model_copy(update={"estimate": ours.ap, "has_masks": has_masks}),
+            objections=list(results.objections(evidence.options)),
+            leads={other.name: other.lead for other in others if other.lead},
+            findings=findings,
+            is_sure=is_sure,
+            sections=report.sections(results, judged.parts, judged.point, on_test, previews),
+            prompt_check=(prompt_check.passed, prompt_check.summary()) if prompt_check else None,
         )
-        self.add_verdicts(assessed, evidence, calibration, knows_good_parts=False)
-        return assessed
+        judged.add_to(assessment, evidence.options, has_good=False)
+        return assessment
 
     def predict_files(
         self, model: DetectorModel, request: PredictRequest, out: TextIO
     ) -> dict[str, Any]:
         if request.format == "verdicts":
             return write_verdicts(model, request, out)
-        found = FileDetections(model.stream, request)
-        classes = model.encode_prompts(prompt_texts(request.prompts or None), None, 1).classes
-        found.categories |= {class_.id: class_.name for class_ in classes}
-        return found.write(out)
-
-    def prelabel(
-        self, model: DetectorModel, request: PredictRequest, names: Sequence[str]
-    ) -> tuple[dict[str, Any], list[str]]:
-        return prelabels.prelabel(model, request, names)
+        return FileDetections(model, request).write(out)
 
 
 DETECTION = DetectionTask()
+
+
+def _analyse(evidence: DetectorEvidence, calibration: Calibration | None) -> SplitResults:
+    split = evidence.split
+    thresholds = [
+        calibration.thresholds[name] if calibration else own_threshold(evidence.model, name)
+        for name in split.classes
+    ]
+    baselines = {title: Matches(split, theirs) for title, theirs in evidence.baselines.items()}
+    prompt_check = _check_prompts(evidence, thresholds) if evidence.model.takes_text else None
+    matches = Matches(split, evidence.predictions)
+    return SplitResults(split, matches, thresholds, baselines, prompt_check)
+
+
+def own_threshold(model: DetectorModel, name: str) -> Threshold:
+    prompts = choose_classes(model.description, (name,), None, 1)
+    is_trained = prompts.classes[0] in model.description.classes
+    reason = "It is the model's own." if is_trained else "The default: it was not trained on this."
+    return Threshold(prompts.thresholds[0], reason)
+
+
+def _check_prompts(evidence: DetectorEvidence, thresholds: Sequence[Threshold]) -> PromptCheck:
+    """Try the unrelated prompts at the lowest threshold in use. A run keeps their scores."""
+    model = evidence.model
+    split = evidence.split
+    prompts = unrelated_prompts.choose_unrelated(model, evidence.options.unrelated_prompts, split)
+    path = evidence.run_dir and evidence.run_dir / files.UNRELATED
+    scores = UnrelatedScores.read_or_none(path) if path else None
+    if not scores or scores.prompts != prompts:
+        scores = unrelated_prompts.score_unrelated(model, prompts, split)
+        if path:
+            scores.write(path)
+    return PromptCheck(scores, min([DEFAULT_THRESHOLD, *(one.value for one in thresholds)]))
+
+
+def _summarise(evidence: DetectorEvidence, results: SplitResults) -> Summary:
+    summary = score_detections(evidence.split, evidence.predictions)
+    classes = results.classes
+    rows = zip(summary.tables["per_class"], results.curves, results.thresholds, strict=True)
+    for row, curve, threshold in rows:
+        row |= {"threshold": threshold.value, **curve.at(threshold.value)}
+    summary.tables["comparison"] = [model.row() for model in results.models]
+    for name in sorted(evidence.options.goals.keys() - set(classes)):
+        summary.warnings.append(f"In `goals`: {unknown_name('class', name, classes)}")
+    return summary

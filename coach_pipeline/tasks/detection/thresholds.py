@@ -1,20 +1,44 @@
-"""Precision and recall against confidence, at IoU 0.5, and the threshold of a threshold."""
+"""A detector's thresholds: chosen for each class's objects, then moved together for whole parts."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from coach_pipeline.contract.average_precision import UNMATCHED, Matches
+from coach_pipeline.contract.cross_validation import look_faulty
 from coach_pipeline.contract.labels import Split
+from coach_pipeline.tasks.detection.predictions import Results, detections_by_image
+from coach_pipeline.tasks.labelled_parts import LabelledParts
 from coach_pipeline.tasks.options import EvaluationOptions, Goal
 from coach_pipeline.tasks.scores import Threshold
+from coach_pipeline.tasks.thresholds import (
+    MIN_PARTS,
+    Calibration,
+    default_threshold,
+    expected_false_rejects,
+    nearest_to_meet,
+)
+from coach_runtime.images.detections import Detections
 from coach_runtime.models.detector_graph import DEFAULT_THRESHOLD
+from coach_runtime.verdicts.frames import Frame
+from coach_runtime.verdicts.operating_point import (
+    DetectorPrediction,
+    OperatingPoint,
+    decide,
+    relative_scores,
+)
+from coach_runtime.verdicts.results import DetectorVerdict
+from coach_runtime.verdicts.rules import Rules
 
 STEPS = 1000  # A threshold is a whole number of these.
 _GRID = np.arange(STEPS + 1) / STEPS
+_NOISE = 0.05  # As a part's score. Under this, a candidate says nothing of the part.
 
 
 def steps_of(scores: NDArray[np.float64]) -> NDArray[np.intp]:
-    """The highest threshold, in steps, that each score reaches."""
+    """Return the highest threshold, in steps, that each score reaches."""
     return _GRID.searchsorted(scores, side="right") - 1
 
 
@@ -27,13 +51,15 @@ class Curve:
 
     def __init__(self, matches: Matches, label: int) -> None:
         rows = matches.rows_of(label)
-        steps, matched = steps_of(matches.scores[rows]), matches.matched[rows, 0]
+        steps = steps_of(matches.scores[rows])
+        matched = matches.matched[rows, 0]
         self.objects = int(matches.objects[:, label].sum())
         self.right, self.wrong = (
             np.bincount(steps[chosen], minlength=STEPS + 1)[::-1].cumsum()[::-1]
             for chosen in (matched >= 0, matched == UNMATCHED)
         )
-        found, objects = self.right + self.wrong, self.objects or np.nan
+        found = self.right + self.wrong
+        objects = self.objects or np.nan
         self.precision = self.right / np.where(found, found, np.nan)
         self.recall = self.right / objects
         self.f1 = 2 * self.right / (found + objects)
@@ -61,14 +87,104 @@ def choose(curve: Curve, goal: Goal) -> Threshold:
         return Threshold(_best(curve.f1), "Chosen for the best F1.")
     is_recall = goal.measure == "recall"
     held, gained = (curve.recall, curve.precision) if is_recall else (curve.precision, curve.recall)
-    if (meets := held >= goal.least)[1:].any():
+    meets = held >= goal.least
+    if meets[1:].any():
         return Threshold(_best(np.where(meets, gained, np.nan)), f"Chosen to meet {goal}.")
     reason = f"The goal {goal} cannot be met: the most is {np.nanmax(held[1:]):.3f}."
     return Threshold(_best(curve.f1), f"{reason} Chosen for the best F1 instead.")
 
 
 def _best(values: NDArray[np.float64]) -> float:
-    """The middle of the first stretch of best values, so far from the scores on either side."""
+    """Return the middle of the first stretch of best values, far from the scores beside it."""
     is_best = np.append(values[1:] == np.nanmax(values[1:]), False)
     first = int(is_best.argmax())
     return (1 + first + int(is_best[first:].argmin()) // 2) / STEPS
+
+
+def detected_parts(
+    split: Split, results: Results, rules: Rules, frames: Sequence[Frame] | None = None
+) -> LabelledParts:
+    """Return the split's parts. One is faulty if its labels would get `nok` under the rules."""
+    certain = OperatingPoint(dict.fromkeys(split.classes, 0.5), rules)
+    is_faulty = [
+        decide(DetectorPrediction(labelled), certain).verdict == "nok"
+        for labelled in detections_by_image(split, _labels_as_results(split))
+    ]
+    predictions = [
+        DetectorPrediction(found, frame=frames[row] if frames else None)
+        for row, found in enumerate(detections_by_image(split, results))
+    ]
+    return LabelledParts(split.samples, np.array(is_faulty, np.bool_), predictions)
+
+
+def calibrate_parts(
+    parts: LabelledParts,
+    point: OperatingPoint,
+    for_objects: Mapping[str, Threshold],
+    options: EvaluationOptions,
+) -> Calibration:
+    """Move the defects' thresholds together, from those that suit their objects best."""
+    point = replace(point, thresholds={name: one.value for name, one in for_objects.items()})
+    goal = Goal.parse(options.goal)
+    scores = parts.scores(point)
+    # A wrong count scores 1 at any threshold.
+    is_good = ~parts.is_faulty & (scores < 1)
+    cut = Threshold(DetectorVerdict.threshold, "")
+    left_out = []
+    good = None
+    if is_good.sum() >= MIN_PARTS and not goal.measure:
+        faulty = scores[parts.is_faulty & (scores < 1)]
+        rows = np.flatnonzero(is_good)[look_faulty(scores[is_good].tolist(), faulty.tolist())]
+        rows = rows[[not parts.samples[row].is_corrected for row in rows]]
+        left_out = [parts.samples[row] for row in rows]
+        is_good[rows] = False
+        good = scores[is_good].clip(min=_NOISE)
+        cut = default_threshold(good, faulty, options.wanted_false_rejects, preferred=cut.value)
+    if goal.for_parts:
+        kept = parts.without(left_out)
+        value = nearest_to_meet(goal, kept.is_faulty, kept.scores_on_the_line(point), cut.value)
+        if value not in (None, cut.value):
+            cut = Threshold(value, "Moved to meet the goal for parts.")
+    fixed = {*point.rules.count, *point.rules.ignore}
+    fixed |= set() if goal.for_parts else options.goals.keys()
+    thresholds = {
+        name: one if name in fixed or cut.value == DetectorVerdict.threshold else _moved(one, cut)
+        for name, one in for_objects.items()
+    }
+    if good is None:
+        return Calibration(thresholds)
+    expected = expected_false_rejects(good, cut.value, len(good), len(left_out))
+    return Calibration(thresholds, expected, left_out)
+
+
+def _moved(threshold: Threshold, cut: Threshold) -> Threshold:
+    """Return the threshold at which a part is rejected from a score of `cut` up."""
+    value = float(relative_scores(threshold.value, 1 - cut.value))
+    # Whole steps, as the report counts in, and away from where it was, so that a goal is kept.
+    step = (np.floor if cut.value < DetectorVerdict.threshold else np.ceil)(value * STEPS)
+    return Threshold(max(float(step), 1) / STEPS, cut.reason)
+
+
+def for_sliders(parts: LabelledParts, point: OperatingPoint) -> list[tuple[bool, bool, Detections]]:
+    """Return for each part whether it is faulty, whether it fails at any threshold, its defects."""
+    rows = []
+    rules = point.rules
+    for is_faulty, one in zip(parts.is_faulty.tolist(), parts.predictions, strict=True):
+        assert isinstance(one, DetectorPrediction)
+        kept = rules.kept(one.candidates)
+        limits = np.array([point.thresholds[name] for name in kept.labels], np.float32)
+        fails = rules.miscount(kept[kept.scores >= limits]) or (
+            one.frame and point.unusable(one.frame)
+        )
+        rows.append((is_faulty, bool(fails), rules.defects(kept)))
+    return rows
+
+
+def _labels_as_results(split: Split) -> Results:
+    return [
+        {"image_id": sample.id, "category_id": split.category_ids[one.label]}
+        | {"bbox": one.box_xywh, "score": 1}
+        | ({"segmentation": one.mask} if one.mask else {})
+        for sample in split.samples
+        for one in sample.annotations
+    ]

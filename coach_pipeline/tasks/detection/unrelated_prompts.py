@@ -36,7 +36,7 @@ class UnrelatedScores(Stored):
 
 
 def choose_unrelated(model: DetectorModel, prompts: Sequence[str], split: Split) -> list[str]:
-    """Those that share no word with a class."""
+    """Return the prompts that share no word with a class."""
 
     def words(text: str) -> set[str]:
         return {word.removesuffix("s") for word in re.findall(r"[^\W_]+", text.casefold())}
@@ -49,7 +49,8 @@ def choose_unrelated(model: DetectorModel, prompts: Sequence[str], split: Split)
 
 def score_unrelated(model: DetectorModel, prompts: Sequence[str], split: Split) -> UnrelatedScores:
     samples = split.samples[:: -(-len(split.samples) // _MAX_IMAGES) or 1] if prompts else []
-    limit, scores = 5 if model.description.masks else COCO_MAX_DETECTIONS, []  # Masks are slow.
+    limit = 5 if model.description.masks else COCO_MAX_DETECTIONS  # Masks are slow.
+    scores = []
     for found in detect_samples(model, prompts, limit, samples) if samples else ():
         best = dict(zip(found.labels[::-1], found.scores[::-1].tolist(), strict=True))
         scores.append([best.get(prompt, 0.0) for prompt in prompts])

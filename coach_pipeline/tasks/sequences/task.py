@@ -10,24 +10,22 @@ import numpy as np
 from coach_pipeline.contract.recipes.trm import PairSplits, TokenPair, TrmReference, exact_match
 from coach_pipeline.datasets.checks.problems import Problems
 from coach_pipeline.datasets.reading import ReadOptions
-from coach_pipeline.reporting.summary import Parity, Summary, Value
-from coach_pipeline.tasks.base import PredictRequest, Task, Timed
+from coach_pipeline.reporting.summary import Parity, Summary
+from coach_pipeline.tasks.base import Assessment, Evidence, PredictRequest, Task
 from coach_pipeline.tasks.sequences import dataset
-from coach_pipeline.tasks.sequences.sudoku import write_sudoku
 from coach_runtime import files
 from coach_runtime.errors import InputError
 from coach_runtime.models.trm import RecursiveModel
 
 Split = Sequence[TokenPair]
-Answers = dict[str, Any]  # One for each example: when it `halted`, and `after_recursions`.
+Answers = dict[str, Any]  # `halted` has each example's answer.
 
 # A recursion magnifies rounding where the model is unsure, so a few answers may differ.
 _TOLERANCES = {"confidence_difference": 0.001, "share_of_answers_differing": 0.02}
 
 
-class SequenceTask(Task):
+class SequenceTask(Task[RecursiveModel, Split, Answers]):
     name = "sequences"
-    demo_name = "synthetic-sudoku"
 
     def read_dataset(self, folder: Path, options: ReadOptions) -> dataset.TokenPairs:
         return dataset.TokenPairs.validate(folder)
@@ -35,33 +33,25 @@ class SequenceTask(Task):
     def check_dataset(self, folder: Path, options: ReadOptions) -> dict[str, Any]:
         return dataset.check(folder)
 
-    def problems(self, dataset: dataset.TokenPairs) -> Problems:
-        return dataset.problems
-
-    def write_demo(self, folder: Path) -> None:
-        write_sudoku(folder)
-
     def read_splits(self, path: Path) -> dict[str, list[TokenPair]]:
         return PairSplits.read(path).splits
 
     def predict(self, model: RecursiveModel, split: Split) -> Answers:
         return {"format_version": 1, "halted": model.infer_batch(pair.input_ids for pair in split)}
 
-    def predict_timed(self, model: RecursiveModel, split: Split, is_unseen: bool = False) -> Timed:
-        """The clock times only the answers that a user gets."""
-        answers, speed = super().predict_timed(model, split)
-        inputs, most = [pair.input_ids for pair in split], model.manifest["recursions"]
-        counts = sorted({most, 2 * most, *(2**power for power in range(most.bit_length()))})
-        after = {str(count): model.infer_batch(inputs, recursions=count) for count in counts}
-        return answers | {"after_recursions": after}, speed
-
     def score(self, split: Split, predictions: Answers) -> Summary:
-        rows: list[dict[str, Value]] = [
-            {"recursions": int(count), "exact_match": exact_match(answers, split)}
-            for count, answers in predictions["after_recursions"].items()
-        ]
-        overall = exact_match(predictions["halted"], split)
-        return Summary({"exact_match": overall}, {"by_recursions": rows})
+        return Summary({"exact_match": exact_match(predictions["halted"], split)})
+
+    def assess(self, evidence: Evidence[RecursiveModel, Split, Answers]) -> Assessment:
+        """Add the scores after fixed numbers of recursions."""
+        assessment = super().assess(evidence)
+        inputs = [pair.input_ids for pair in evidence.split]
+        most = evidence.model.manifest["recursions"]
+        rows = assessment.summary.tables["by_recursions"] = []
+        for count in sorted({most, 2 * most, *(2**power for power in range(most.bit_length()))}):
+            answers = evidence.model.infer_batch(inputs, recursions=count)
+            rows.append({"recursions": count, "exact_match": exact_match(answers, evidence.split)})
+        return assessment
 
     def check_parity(
         self, run_dir: Path, model: RecursiveModel, split: Split, predictions: Callable[[], Answers]

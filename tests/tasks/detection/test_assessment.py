@@ -19,10 +19,9 @@ from coach_pipeline.contract.labels import Annotation, Sample, Split
 from coach_pipeline.reporting.page import Background, Conclusion, render
 from coach_pipeline.tasks.detection import mistakes
 from coach_pipeline.tasks.detection.metrics import score_detections
-from coach_pipeline.tasks.detection.parts import detected_parts
 from coach_pipeline.tasks.detection.report import sections, suspects_csv
 from coach_pipeline.tasks.detection.split_results import SplitResults
-from coach_pipeline.tasks.detection.thresholds import Curve, Threshold, choose
+from coach_pipeline.tasks.detection.thresholds import Curve, Threshold, choose, detected_parts
 from coach_pipeline.tasks.detection.unrelated_prompts import PromptCheck, UnrelatedScores
 from coach_pipeline.tasks.options import EvaluationOptions, Goal
 from coach_runtime.storage import file_sha256
@@ -269,7 +268,7 @@ def test_too_little_to_measure_gives_an_honest_page(page_of, split, results, wor
 
 
 def test_the_page_for_5000_images_is_under_10_mb(page_of, monkeypatch):
-    monkeypatch.setattr("coach_pipeline.tasks.detection.intervals.resample.__defaults__", (10,))
+    monkeypatch.setattr("coach_pipeline.tasks.detection.metrics.resample.__defaults__", (10,))
     split, (results, _) = simulate(0, 5000, guesses=10)
     assert len(page_of(split, results)[1].encode()) < 10**7
 

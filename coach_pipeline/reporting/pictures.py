@@ -1,41 +1,78 @@
-"""Contact sheets of each class's images, as the model gets them, with their labels."""
+"""Pictures as files: drawn results, and contact sheets of a dataset's labels."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
 from coach_pipeline.contract.labels import LabelledImages, Sample
-from coach_pipeline.tasks import drawings
+from coach_runtime.errors import InputError
 from coach_runtime.images.drawing import COLOURS, contact_sheet, draw_box, shrunk
 from coach_runtime.images.masks import decode_mask
+from coach_runtime.storage import atomically
 
+_MAX_SIDE, _SHEET_SIDE = 1600, 320
+_COMMENT = b"Drawn by coach"
 _UNSAFE = re.compile(r"[^\w-]")
 _PER_CLASS, _SIDE = 6, 480
 _OVERVIEW_CLASSES, _OVERVIEW_COLUMNS, _OVERVIEW_SIDE = 6, 3, 240
 _MAX_MASKS = 100  # An image with more objects shows only their boxes.
 
 
+def drawing_path(folder: Path, name: str) -> Path:
+    return folder / (name if name.endswith(".jpg") else f"{name}.jpg")
+
+
+def require_own_drawing(path: Path) -> None:
+    """Raise InputError if a file is there that coach did not draw."""
+    if path.exists():
+        with path.open("rb") as file:
+            if _COMMENT not in file.read(1024):
+                raise InputError(f"{path} would be overwritten. Give --draw an empty folder.")
+
+
+def write_drawing(
+    picture: Image.Image, draw: Callable[[Image.Image], Image.Image], path: Path
+) -> None:
+    """Save a drawing at the image's own size, unless its captions would then be lost in it."""
+    if max(picture.size) > _MAX_SIDE:
+        picture, _ = shrunk(picture, _MAX_SIDE)
+    save_picture(draw(picture), path, quality=90)
+
+
+def save_sheet(pictures: Iterable[Image.Image], path: Path) -> None:
+    require_own_drawing(path)
+    small = [shrunk(picture, _SHEET_SIDE)[0] for picture in pictures]
+    save_picture(contact_sheet(small, columns=5, side=_SHEET_SIDE), path, quality=90)
+
+
+def save_picture(picture: Image.Image, path: Path, quality: int) -> Path:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with atomically(path) as partial:
+        picture.save(partial, "JPEG", quality=quality, comment=_COMMENT)
+    return path
+
+
 def draw_classes(labels: LabelledImages, folder: Path, input_size: int | None) -> list[Path]:
-    """A sheet for each class. `input_size` is that of a model that stretches images to a square."""
+    """Save a sheet for each class. `input_size` is for a model that stretches images square."""
     paths = [
         folder / f"{number}-{_UNSAFE.sub('_', name)[:50]}.jpg"
         for number, name in enumerate(labels.classes, start=1)
     ]
     for path in paths:
-        drawings.require_own_drawing(path)
+        require_own_drawing(path)
     sheets = []
     for label, path in enumerate(paths):
         if examples := _examples(labels, label, _PER_CLASS):
             tiles = [_labelled(*one, labels.classes, _SIDE, input_size) for one in examples]
-            sheets.append(drawings.save_picture(contact_sheet(tiles, 3, _SIDE), path, quality=85))
+            sheets.append(save_picture(contact_sheet(tiles, 3, _SIDE), path, quality=85))
     return sheets
 
 
 def draw_overview(labels: LabelledImages, path: Path, input_size: int | None) -> Path:
-    """A row for each of the first classes."""
+    """Save a sheet with a row for each of the first classes."""
     rows = filter(
         None, (_examples(labels, n, _OVERVIEW_COLUMNS) for n in range(len(labels.classes)))
     )
@@ -44,11 +81,11 @@ def draw_overview(labels: LabelledImages, path: Path, input_size: int | None) ->
         tiles += [_labelled(*one, labels.classes, 2 * _OVERVIEW_SIDE, input_size) for one in row]
         tiles += [Image.new("RGB", tiles[-1].size, "white")] * (_OVERVIEW_COLUMNS - len(row))
     sheet = contact_sheet(tiles, _OVERVIEW_COLUMNS, _OVERVIEW_SIDE)
-    return drawings.save_picture(sheet, path, quality=65)
+    return save_picture(sheet, path, quality=65)
 
 
 def _examples(labels: LabelledImages, label: int, count: int) -> list[tuple[str, Sample]]:
-    """The splits take turns, since each may have been labelled in another way."""
+    """Return images of a class. The splits take turns, as each may be labelled its own way."""
     ranked = []
     for name, split in labels.splits.items():
         own = [s for s in split.samples if any(a.label == label for a in s.annotations)]

@@ -33,7 +33,8 @@ def write_synthetic_scratches(
     with atomically(folder, is_durable=False) as partial:
         for split, count in (("train", train), ("valid", valid)):
             (partial / split).mkdir(parents=True)
-            images, annotations = [], list[dict[str, Any]]()
+            images = []
+            annotations = list[dict[str, Any]]()
             for id_ in range(1, count + 1):
                 image, defects = _draw_part(random, boldness)
                 name = f"synthetic_{split}_{id_:03}.jpg"
@@ -59,7 +60,7 @@ def write_synthetic_scratches(
 
 
 def write_sorted_parts(folder: Path, count: int) -> None:
-    """So many parts in each of ok/ and nok/."""
+    """Write so many parts in each of ok/ and nok/."""
     random = np.random.default_rng(0)
     for name in ("ok", "nok"):
         (folder / name).mkdir(parents=True)
@@ -87,7 +88,8 @@ def _draw_part(
         points = outline.round(1).ravel().tolist()
         shade = int(random.integers(225, 255) if category == 1 else random.integers(30, 70))
         ImageDraw.Draw(image).polygon(points, fill=(shade, shade, shade))
-        low, size = outline.min(axis=0), np.ptp(outline, axis=0)
+        low = outline.min(axis=0)
+        size = np.ptp(outline, axis=0)
         defects.append(
             {
                 "category_id": category,
@@ -103,7 +105,7 @@ def _draw_part(
 def _outline(
     random: np.random.Generator, boldness: float, is_scratch: bool
 ) -> np.typing.NDArray[np.float64]:
-    """A long bent sliver or a rough disc, around the origin."""
+    """Return a long bent sliver or a rough disc, around the origin."""
     turn = np.linspace(0, 2 * np.pi, 24, endpoint=False)
     if is_scratch:
         along = np.cos(turn) * random.uniform(40, 70)
@@ -112,7 +114,8 @@ def _outline(
         ) ** 2 * random.uniform(-10, 10)
     else:
         radius = random.uniform(14, 28) * boldness**0.5 * random.uniform(0.9, 1.1, len(turn))
-        along, across = np.cos(turn) * radius, np.sin(turn) * radius
+        along = np.cos(turn) * radius
+        across = np.sin(turn) * radius
     angle = random.uniform(0.3, 1.25) * random.choice([-1, 1])
     rotation = np.array([[np.cos(angle), np.sin(angle)], [-np.sin(angle), np.cos(angle)]])
     return np.asarray(np.stack([along, across], axis=1) @ rotation)

@@ -1,4 +1,4 @@
-"""Classification, as the pipeline sees it."""
+"""Classification: one class for each image."""
 
 from collections import Counter
 from statistics import fmean
@@ -8,17 +8,19 @@ import numpy as np
 
 from coach_pipeline.contract.labels import SortedSplit
 from coach_pipeline.reporting.summary import Summary, Value
-from coach_pipeline.tasks.base import Assessment, Evidence
-from coach_pipeline.tasks.inspection import report
-from coach_pipeline.tasks.inspection.calibration import cross_validated
-from coach_pipeline.tasks.inspection.dataset import ClassFolders
-from coach_pipeline.tasks.inspection.parts import Parts, Predictions
-from coach_pipeline.tasks.inspection.task import InspectionTask
-from coach_pipeline.tasks.intervals import auroc
+from coach_pipeline.tasks.base import Assessment
+from coach_pipeline.tasks.inspection.calibration import (
+    InspectorEvidence,
+    PartScores,
+    Predictions,
+    cross_validated,
+)
+from coach_pipeline.tasks.inspection.task import CARDS, InspectionTask, card, thumbnail
+from coach_pipeline.tasks.labelled_dataset import ClassFolders
 from coach_pipeline.tasks.options import RuleSettings
-from coach_pipeline.tasks.scores import Estimate, Objection
+from coach_pipeline.tasks.scores import Estimate, Objection, auroc
 from coach_runtime.errors import SettingsError
-from coach_runtime.verdicts.operating_point import ClassPrediction, judge
+from coach_runtime.verdicts.operating_point import judge
 from coach_runtime.verdicts.results import ClassVerdict
 
 _SURE = 0.7  # A wrong class with this probability is more likely a mistake in the labels.
@@ -37,20 +39,14 @@ class ClassificationTask(InspectionTask):
             "classes that do not count in `good_classes`."
         )
 
-    def own_fields(self, result: ClassPrediction) -> dict[str, Any]:
-        return {"probabilities": result.probabilities, "good_classes": result.good_classes}
-
-    def restore(self, stored: dict[str, Any], size_wh: tuple[int, int]) -> ClassPrediction:
-        patch_map = np.array(stored["patch_map"], np.float32)
-        classes = stored["probabilities"], stored["good_classes"]
-        return ClassPrediction(stored["score"], patch_map, size_wh, *classes)
-
     def estimate(self, split: SortedSplit, predictions: Predictions) -> Estimate:
-        """Of faulty against good. Without both, the mean of each class against the rest."""
-        if (of_parts := Parts.of(split, predictions).auroc).value is not None:
+        """Return the AUROC of faulty against good, or else the mean of each class's own."""
+        of_parts = PartScores.of(split, predictions).auroc
+        if of_parts.value is not None:
             return of_parts
         each = [_against_the_rest(split, predictions, name).value for name in split.classes]
-        return Estimate(fmean(known) if (known := [v for v in each if v is not None]) else None)
+        known = [value for value in each if value is not None]
+        return Estimate(fmean(known) if known else None)
 
     def score(self, split: SortedSplit, predictions: Predictions) -> Summary:
         truth = [split.class_of(sample) for sample in split.samples]
@@ -58,15 +54,14 @@ class ClassificationTask(InspectionTask):
         is_right = np.equal(truth, guesses)
         confidence = np.array([max(one["probabilities"].values()) for one in predictions])
         bins = np.minimum(confidence * _BINS, _BINS - 1).astype(int)
-        rows: list[dict[str, Value]] = [
-            {
-                "class": name,
-                "images": int((own := np.equal(truth, name)).sum()),
-                "auroc": _against_the_rest(split, predictions, name).value,
-                "recall": float(is_right[own].mean()) if own.any() else None,
-            }
-            for name in split.classes
-        ]
+        rows: list[dict[str, Value]] = []
+        for name in split.classes:
+            is_own = np.equal(truth, name)
+            area = _against_the_rest(split, predictions, name).value
+            recall = float(is_right[is_own].mean()) if is_own.any() else None
+            rows.append(
+                {"class": name, "images": int(is_own.sum()), "auroc": area, "recall": recall}
+            )
         values: dict[str, Value] = {
             "auroc": self.estimate(split, predictions).value,
             "accuracy": float(is_right.mean()),
@@ -76,10 +71,12 @@ class ClassificationTask(InspectionTask):
         }
         return Summary(values, {"per_class": rows})
 
-    def add_details(self, assessment: Assessment, evidence: Evidence) -> dict[str, Any]:
-        split, point, results = evidence.split, evidence.model.operating_point, []
-        for sample, stored in zip(split.samples, evidence.predictions, strict=True):
-            result = judge(self.restore(stored, (sample.width, sample.height)), point)
+    def add_details(self, assessment: Assessment, evidence: InspectorEvidence) -> dict[str, Any]:
+        split = evidence.split
+        parts = self.parts(evidence.model, split, evidence.predictions)
+        results = []
+        for sample, prediction in zip(split.samples, parts.predictions, strict=True):
+            result = judge(prediction, evidence.model.operating_point)
             assert isinstance(result, ClassVerdict)
             assert result.label
             results.append((sample, split.class_of(sample), result, result.label))
@@ -94,10 +91,10 @@ class ClassificationTask(InspectionTask):
         ]
         if not split.good:
             assessment.findings[0] = "No class is of good parts, so every verdict is nok."
-        worst = sorted(results, key=lambda row: row[2].probabilities.get(row[1], 0))[: report.CARDS]
+        worst = sorted(results, key=lambda row: row[2].probabilities.get(row[1], 0))[:CARDS]
         cards = [
-            report.card(
-                result.draw(report.thumbnail(sample)),
+            card(
+                result.draw(thumbnail(sample)),
                 sample,
                 f"{name}: judged {label} ({result.probabilities[label]:.2f})",
             )
@@ -111,21 +108,22 @@ class ClassificationTask(InspectionTask):
         return {"tables": tables, "galleries": galleries, "matrix": _matrix(pairs, images)}
 
 
-def _likely_mistakes(evidence: Evidence) -> list[dict[str, str]]:
+def _likely_mistakes(evidence: InspectorEvidence) -> list[dict[str, str]]:
     """Return cards of the images that cross-validation is surest belong to another class."""
-    split, found = evidence.split, []
+    split = evidence.split
+    found = []
     for sample, one in cross_validated(evidence.run_dir):
         label = int(np.argmax(one.probabilities))
         if label != sample.annotations[0].label and one.probabilities[label] >= _SURE:
             found.append((one.probabilities[label], split.classes[label], sample))
     found.sort(key=lambda row: -row[0])
     return [
-        report.card(
-            report.thumbnail(sample),
+        card(
+            thumbnail(sample),
             sample,
             f"In {split.class_of(sample)}, but looks like {other} ({probability:.2f})",
         )
-        for probability, other, sample in found[: report.CARDS]
+        for probability, other, sample in found[:CARDS]
     ]
 
 
@@ -136,7 +134,7 @@ def _against_the_rest(split: SortedSplit, predictions: Predictions, name: str) -
 
 
 def _matrix(pairs: Counter[tuple[str, str]], images: Counter[str]) -> dict[str, Any]:
-    """The commonest classes. The rest share a row and a column."""
+    """Return the confusion matrix of the commonest classes. The rest share a row and a column."""
     every = sorted(
         {name for pair in pairs for name in pair}, key=lambda name: (-images[name], name)
     )

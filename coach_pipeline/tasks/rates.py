@@ -1,17 +1,15 @@
-"""How often a model's verdicts on whole parts are wrong, and whether that is good enough."""
+"""Escapes and false rejects: how often a model's verdicts are wrong, and whether that will do."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from coach_pipeline.reporting.summary import Value
 from coach_pipeline.tasks.base import Assessment
-from coach_pipeline.tasks.intervals import Z, percent, share
 from coach_pipeline.tasks.labelled_parts import Verdicts
-from coach_pipeline.tasks.options import KINDS, EvaluationOptions, Goal, RuleSettings, rate_goal
-from coach_pipeline.tasks.scores import Mistakes, Objection
+from coach_pipeline.tasks.options import KINDS, EvaluationOptions, Goal, rate_goal
+from coach_pipeline.tasks.scores import Mistakes, Objection, Z, percent, share
 from coach_pipeline.tasks.thresholds import MIN_PARTS, Calibration
-from coach_runtime.errors import SettingsError, unknown_name
 
 _MIN_FALSE_REJECTS = 3  # Among a handful of good parts, one or two are chance.
 _NAMED = 10  # Images, in one sentence.
@@ -47,8 +45,10 @@ def add_verdicts(
     """Make the two rates the headline, and put them before the gate."""
     splits = {"": own.mistakes()} | ({"test": on_test.mistakes()} if on_test else {})
     assessment.verdicts = every = Verdicts.joined([own, *filter(None, [on_test])])
-    pooled, goal = every.mistakes(), Goal.parse(options.goal)
-    if knows_good_parts := knows_good_parts or pooled["false_rejects"].parts >= MIN_PARTS:
+    pooled = every.mistakes()
+    goal = Goal.parse(options.goal)
+    knows_good_parts |= pooled["false_rejects"].parts >= MIN_PARTS
+    if knows_good_parts:
         assessment.scores = assessment.scores.model_copy(update={"mistakes": pooled})
     headlines = []
     for split, counts in splits.items():
@@ -71,9 +71,9 @@ def add_verdicts(
 
 def add_calibration(assessment: Assessment, calibration: Calibration) -> None:
     """Say what to expect of the threshold, and name the good images that look faulty."""
-    values, left_out = assessment.summary.values, calibration.look_faulty
+    left_out = calibration.look_faulty
     if expected := calibration.expected_false_rejects:
-        values.update(
+        assessment.summary.values.update(
             expected_false_rejects_low=expected.low, expected_false_rejects_high=expected.high
         )
         assessment.findings.append(
@@ -93,7 +93,8 @@ def add_calibration(assessment: Assessment, calibration: Calibration) -> None:
 
 def _with_train(counts: Counts, calibration: Calibration) -> Counts:
     """Add the cross-validated good parts of train, as valid alone has too few to go by."""
-    own, more = counts["false_rejects"], calibration.on_train
+    own = counts["false_rejects"]
+    more = calibration.on_train
     return {**counts, "false_rejects": Mistakes(own.wrong + more.wrong, own.parts + more.parts)}
 
 
@@ -107,7 +108,8 @@ def _clause(name: str, mistakes: Mistakes) -> str:
 
 
 def _headline(counts: Counts, split: str, has_test: bool) -> str:
-    if not (clauses := [_clause(name, one) for name, one in counts.items() if one.parts]):
+    clauses = [_clause(name, one) for name, one in counts.items() if one.parts]
+    if not clauses:
         return ""
     subject = f"On {split or 'valid'}, it" if has_test else "It"
     return f"{subject} {', and '.join(clauses)}."
@@ -120,8 +122,8 @@ def _on(split: str) -> str:
 def _missed_goals(counts: Counts, goal: Goal, split: str) -> Iterator[Objection]:
     for name, most in goal.for_parts.items():
         if (counts[name].rate or 0) > most:
-            wanted, clause = rate_goal(name, most), _clause(name, counts[name])
-            reason = f"It misses the goal {wanted}{_on(split)}: it {clause}."
+            clause = _clause(name, counts[name])
+            reason = f"It misses the goal {rate_goal(name, most)}{_on(split)}: it {clause}."
             yield Objection(reason, f"{_ADVICE[name]} Or relax the goal.", "missed_goal")
 
 
@@ -129,7 +131,8 @@ def _over_the_limits(counts: Counts, options: EvaluationOptions, split: str) -> 
     """Yield an objection to each rate that no goal names, and that is too high to be of use."""
     named = Goal.parse(options.goal).for_parts
     for name, most in options.rate_limits.items():
-        mistakes, least = counts[name], _MIN_FALSE_REJECTS if name == "false_rejects" else 1
+        mistakes = counts[name]
+        least = _MIN_FALSE_REJECTS if name == "false_rejects" else 1
         if name in named or mistakes.wrong < least or (mistakes.rate or 0) <= most:
             continue
         reason = f"It {_clause(name, mistakes)}{_on(split)}, over the limit of {100 * most:g}%."
@@ -140,7 +143,8 @@ def _over_the_limits(counts: Counts, options: EvaluationOptions, split: str) -> 
 def _unmeasurable_goals(counts: Counts, goal: Goal) -> Iterator[Objection]:
     for name, most in goal.for_parts.items():
         if not counts[name].parts:
-            wanted, kind = rate_goal(name, most), KINDS[name][1]
+            wanted = rate_goal(name, most)
+            _, kind = KINDS[name]
             reason = f"The goal {wanted} is not measurable, as there are no {kind} parts."
             yield Objection(reason, f"Add {kind} parts, or remove the goal.", "missed_goal")
 
@@ -157,19 +161,10 @@ def _always_wrong(counts: Counts, goal: Goal) -> Iterator[Objection]:
 def _doubts(counts: Counts, goal: Goal) -> Iterator[str]:
     """Yield what keeps a model that passes the gate from being plainly good."""
     for name, (_, kind) in KINDS.items():
-        rate, most = share(*counts[name]), goal.for_parts.get(name)
+        rate = share(*counts[name])
+        most = goal.for_parts.get(name)
         if rate.value is None:
             yield f"With no {kind} parts here, its {name.replace('_', ' ')} are not known."
         elif most is not None and rate.value <= most < (rate.high or 0):
             needed = f": that takes {math.ceil(Z**2 / most - Z**2):,} or more" if most else ""
             yield f"So few {kind} parts cannot confirm {rate_goal(name, most)}{needed}."
-
-
-def require_known_classes(rules: RuleSettings, classes: Sequence[str]) -> None:
-    for name in (*rules.ignore, *rules.count):
-        if name not in classes:
-            raise SettingsError(f"In `rules`: {unknown_name('class', name, classes)}")
-    if both := set(rules.ignore) & set(rules.count):
-        raise SettingsError(f"In `rules`, {min(both)} is both ignored and counted. Choose one.")
-    if set(rules.ignore) == set(classes):
-        raise SettingsError("`rules` ignore every class, so every part would pass. Keep one.")

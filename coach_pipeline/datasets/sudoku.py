@@ -17,7 +17,7 @@ _PATIENCE = 2000  # Repeats in a row that show a split's puzzles to be used up.
 def write_sudoku(
     folder: Path, *, size: int = 4, train: int = 8000, held_out: int = 1000, seed: int = 0
 ) -> None:
-    """Each puzzle has one solution and no clue to spare, and no solution is in two splits."""
+    """Write puzzles with one solution and no clue to spare. No solution is in two splits."""
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
         raise DatasetError(f"{folder} already exists. Choose a new folder.")
     with atomically(folder.absolute()) as partial:
@@ -33,7 +33,9 @@ def write_sudoku(
 
 
 def _lines(split: str, size: int, seed: int) -> Iterator[str]:
-    chance, seen, repeats = random.Random(f"{seed} {split}"), set(), 0
+    chance = random.Random(f"{seed} {split}")
+    seen = set()
+    repeats = 0
     while repeats < _PATIENCE:
         solution = next(solutions([0] * size**2, size, chance))
         if _split_of(solution, seed) == split:
@@ -45,7 +47,7 @@ def _lines(split: str, size: int, seed: int) -> Iterator[str]:
 
 
 def _split_of(solution: list[int], seed: int) -> str:
-    """The grid itself decides, so the splits cannot share one."""
+    """Choose the split by the grid itself, so that no two splits share one."""
     tenth = int(json_sha256([seed, solution]), 16) % 10
     return {0: "valid", 1: "test"}.get(tenth, "train")
 
@@ -62,8 +64,9 @@ def _remove_clues(solution: list[int], size: int, chance: random.Random) -> list
 def solutions(
     puzzle: list[int], size: int, chance: random.Random | None = None
 ) -> Iterator[list[int]]:
-    """By backtracking, from the cell with the fewest choices."""
-    grid, groups = puzzle.copy(), _groups(size)
+    """Yield the solutions by backtracking, from the cell with the fewest choices."""
+    grid = puzzle.copy()
+    groups = _groups(size)
     used = [0] * (3 * size)  # A bit for each digit that a row, column or box holds.
 
     def toggle(cell: int, digit: int) -> None:

@@ -1,1 +1,0 @@
-"""Anomaly detection: learning from good parts alone."""
