@@ -3,21 +3,26 @@ import os
 import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from unittest import mock
 
 import pytest
+from huggingface_hub import constants as hub_constants
 from hypothesis import HealthCheck, settings
 from PIL import Image
 
 from coach_pipeline import SetupError
-from coach_pipeline.datasets.index import cache
 from coach_pipeline.defs.fleet import servers, services
-from coach_pipeline.home.layout import Home
 from coach_pipeline.recipes.catalogue import find_recipe
+from coach_pipeline.stages import precisions
 from coach_pipeline.tasks.detection.synthetic import write_synthetic_scratches
 from coach_pipeline.tasks.sequences.sudoku import write_sudoku
 from coach_pipeline.training import base_weights, podman
 from coach_runtime.models.devices import find_gpus
-from tests.support.helpers import SHARED_DATA, train
+from tests.support.helpers import ROOT, SHARED_DATA, train_in_process, write_settings
+from tests.support.sharing import isolated_home, made_once
+
+SLOWEST_FILES = """fleet sam3 installed unattended accuracy damage processes compact benchmark
+    exports inspectors promotion extending main_job stages podman assets running http"""
 
 settings.register_profile(
     "seeded",
@@ -54,18 +59,26 @@ def lack(marker):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """A file stays in one process, as do tests that share a trained model. Slow ones go first."""
-
-    def group(item):
-        name = item.path.stem.removeprefix("test_")
-        return "owlvit_run" if "owlvit_run" in item.fixturenames and name != "gpu" else name
-
-    slow = ["owlvit_run", "fleet", "sam3", "installed", "unattended", "accuracy", "processes"]
-    slow += ["compact", "benchmark", "exports", "inspectors", "extending", "podman", "assets"]
-    slow += ["running", "http"]
-    items.sort(key=lambda item: slow.index(group(item)) if group(item) in slow else len(slow))
+    """Mark the tests that need `owlvit_run`'s container, and start the slowest files first."""
     for item in items:
-        item.add_marker(pytest.mark.xdist_group(group(item)))
+        if "owlvit_run" in item.fixturenames:
+            item.add_marker(pytest.mark.podman)
+    rank = {f"test_{name}": place for place, name in enumerate(SLOWEST_FILES.split())}
+    items.sort(key=lambda item: rank.get(item.path.stem, len(rank)))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Keep a test from downloading, and from cached weights, unless its markers allow that."""
+    with pytest.MonkeyPatch.context() as patch:
+        if not (item.get_closest_marker("weights") or item.get_closest_marker("podman")):
+            no_cache = str(ROOT / "tests/no-weights")
+            for name in ("HF_HUB_OFFLINE", "PIP_NO_INDEX", "UV_OFFLINE"):
+                patch.setenv(name, "1")
+            patch.setenv("HF_HUB_CACHE", no_cache)
+            patch.setattr(hub_constants, "HF_HUB_OFFLINE", True)
+            patch.setattr(hub_constants, "HF_HUB_CACHE", no_cache)
+        return (yield)
 
 
 def pytest_runtest_setup(item):
@@ -77,16 +90,9 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
-def home(tmp_path, monkeypatch):
-    monkeypatch.setenv("COACH_HOME", str(tmp_path / "home"))
-    monkeypatch.delenv("DAGSTER_HOME", raising=False)
-    monkeypatch.setattr(cache, "USER_CACHE", tmp_path / "cache")
-    variables = ("COACH_WEBHOOK", services.POSTGRES, services.REDIS)
-    for name in variables:
-        monkeypatch.delenv(name, raising=False)
-    yield tmp_path / "home"
-    for name in variables:  # A command takes on those of a fleet that it finds.
-        os.environ.pop(name, None)
+def home(tmp_path):
+    with isolated_home(tmp_path) as folder:
+        yield folder
 
 
 @pytest.fixture
@@ -109,6 +115,7 @@ def webhook(monkeypatch):
 
 
 @pytest.fixture(scope="session")
+@made_once
 def scratches(tmp_path_factory):
     """Eight synthetic images, and the same in valid but for a pixel. Never change it."""
     folder = tmp_path_factory.mktemp("data") / "scratches"
@@ -135,6 +142,7 @@ def sudoku(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+@made_once
 def small_owlvit(tmp_path_factory):
     from tests.support.small_models import save_small_owlvit
 
@@ -149,19 +157,65 @@ def small_sam3(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+@made_once
+def small_mobilenet(tmp_path_factory):
+    from coach_trainer.small_models import save_small_mobilenet
+
+    return save_small_mobilenet(tmp_path_factory.mktemp("mobilenet"))
+
+
+@pytest.fixture(scope="session")
+@made_once
+def compact_run(tmp_path_factory, small_mobilenet):
+    """The default model, from `coach train` with the local runner. It finds held-out defects.
+
+    Its dataset, scratches, also has good parts. To change its home, use `copy_to`.
+    """
+    folder = tmp_path_factory.mktemp("compact")
+    write_synthetic_scratches(folder / "scratches", train=16, valid=8, boldness=3, good=8)
+    params = {
+        "checkpoint": str(small_mobilenet),
+        "image_size": 96,
+        "num_epochs": 3,
+        "epoch_size": 200,
+        "time_limit": 0,
+        "precisions": ["int8"],
+    }
+
+    def equally_fast(model, image):
+        """Have fp32 chosen on every machine, and keep the int8 graph for its own tests."""
+        shutil.copy(model.folder.path / "model.int8.onnx", folder)
+        return 1.0
+
+    with (
+        isolated_home(folder) as home,
+        mock.patch.object(precisions, "seconds_for_a_part", equally_fast),
+    ):
+        write_settings(home, runner="local", processes=1, params=params)
+        return train_in_process(folder / "scratches")
+
+
+@pytest.fixture(scope="session")
+@made_once
 def owlvit_run(tmp_path_factory, scratches, small_owlvit):
-    """A small OWL-ViT, from `coach train` with the local runner."""
-    settings = {
-        "checkpoint": small_owlvit,
+    """A small OWL-ViT, from `coach train` in podman: for text prompts and frozen weights."""
+    params = {
+        "checkpoint": str(small_owlvit),
         "image_size": 192,
         "lora_layers": 2,
         "int8_features": False,
         "num_epochs": 12,
         "learning_rate": 3e-3,
     }
-    home = tmp_path_factory.mktemp("home")
-    Home(home).create("owlvit")
-    return train(scratches, home, runner="local", **settings)
+    with isolated_home(tmp_path_factory.mktemp("owlvit")) as home:
+        write_settings(home, model="owlvit", params=params)
+        return train_in_process(scratches)
+
+
+@pytest.fixture(params=["compact", pytest.param("owlvit", marks=pytest.mark.podman)])
+def detector_run(request):
+    """The run of a detector with fixed classes, and then of one that takes text."""
+    return request.getfixturevalue(f"{request.param}_run")
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import ctypes.util
 
 import pytest
 
-from coach_pipeline import ImagePrompt, OwlVit, Sam3
+from coach_pipeline import ImagePrompt, OwlVit, Sam3, load_model
 from coach_runtime.models.devices import find_gpus
 from tests.support.helpers import TINY_TRM, read_json, train
 from tests.support.small_models import SAM3_MEMORISES
@@ -35,12 +35,12 @@ def test_a_model_trains_and_runs_on_the_gpu_as_on_the_cpu(
     assert recipe.load(trained.folder, device="cuda").precision == choice["chosen"]
 
 
-def test_tensorrt_gives_what_cuda_gives_and_keeps_its_engine(owlvit_run, scratches, home):
+def test_tensorrt_gives_what_cuda_gives_and_keeps_its_engine(detector_run, home):
     if not ctypes.util.find_library("nvinfer"):
         pytest.skip("TensorRT is not installed")
-    images = sorted(scratches.glob("valid/*.jpg"))
+    images = detector_run.images
     models = [
-        OwlVit.load(owlvit_run.folder, device=d, precision="fp32") for d in ("tensorrt", "cuda")
+        load_model(detector_run.folder, device=d, precision="fp32") for d in ("tensorrt", "cuda")
     ]
     first, second = ([f.scores[0] for f in m.infer_batch(images, min_confidence=0)] for m in models)
     assert models[0].provider == "TensorrtExecutionProvider"

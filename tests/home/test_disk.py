@@ -56,7 +56,7 @@ def test_the_limit_takes_the_oldest_runs_and_never_a_version(home):
 
 def test_old_models_share_their_frozen_weights_and_all_still_load(owlvit_run, home, monkeypatch):
     monkeypatch.setattr(sharing, "_MIN_BYTES", 1)
-    home, name = Home(shutil.copytree(owlvit_run.home, home, symlinks=True)), "scratches"
+    home, name = Home(owlvit_run.copy_to(home).home), "scratches"
     (last,) = home.all_runs(name)
     graph = onnx.load(last.folder / "model.onnx", load_external_data=False).graph
     outside = {one.name for one in graph.initializer if one.external_data}

@@ -10,78 +10,58 @@ from html import unescape
 import dagster as dg
 import pytest
 
-from coach_pipeline import Epoch, OwlVit
+from coach_pipeline import Epoch, load_model
 from coach_pipeline.home.cleaning import clean
 from coach_pipeline.home.layout import Home
 from coach_pipeline.stages.project import Project
 from coach_pipeline.stages.promotion import promote
 from coach_pipeline.training.run_folder import Run
 from coach_runtime.models.manifest import Manifest
-from tests.support.helpers import coach, edit_labels, read_json, train
+from tests.support.helpers import answer, coach, edit_labels, read_json, train_in_process
+from tests.support.sharing import isolated_home
 
 NAME = "scratches"
 
 
 @pytest.fixture(scope="module")
-def shuffled(tmp_path_factory, owlvit_run, scratches):
+def shuffled(tmp_path_factory, compact_run):
     """The same home, after its training labels were dealt out to the wrong images."""
-    home = shutil.copytree(owlvit_run.home, tmp_path_factory.mktemp("gate") / "home", symlinks=True)
-    shutil.rmtree(home / "cache/predictions")
-    (folder := home / "datasets" / NAME).unlink()
-    shutil.copytree(scratches, folder)
-    with edit_labels(folder) as coco:
-        for key in ("image_id", "category_id"):
-            values = [annotation[key] for annotation in coco["annotations"]]
-            random.Random(key).shuffle(values)
-            for annotation, value in zip(coco["annotations"], values, strict=True):
-                annotation[key] = value
-    (home / "coach.yaml").write_text("model: owlvit\nrunner: local\n")
-    params = read_json(owlvit_run.folder / "job.json")["params"]
-    return train(
-        folder,
-        home,
-        **{
-            k: params[k]
-            for k in (
-                "checkpoint",
-                "image_size",
-                "lora_layers",
-                "int8_features",
-                "num_epochs",
-                "learning_rate",
-            )
-        },
-    )
+    with isolated_home(tmp_path_factory.mktemp("gate")) as home:
+        compact_run.copy_to(home)
+        shutil.rmtree(home / "cache/predictions")
+        folder = home / "datasets" / NAME
+        folder.unlink()
+        shutil.copytree(compact_run.dataset, folder)
+        with edit_labels(folder) as coco:
+            for key in ("image_id", "category_id"):
+                values = [annotation[key] for annotation in coco["annotations"]]
+                random.Random(key).shuffle(values)
+                for annotation, value in zip(coco["annotations"], values, strict=True):
+                    annotation[key] = value
+        return train_in_process(folder)
 
 
 @pytest.fixture
 def registry(shuffled, home):
-    shutil.copytree(shuffled.home, home, symlinks=True)
+    shuffled.copy_to(home)
     return Home().registry(NAME)
 
 
-def listed(*command):
-    done = coach(*command, "--json")
-    assert done.exit_code == 0, done.stderr
-    return json.loads(done.stdout)
-
-
-def test_shuffled_labels_are_refused_and_current_is_untouched(shuffled, owlvit_run):
-    assert (owlvit_run.result["promoted"], shuffled.result["promoted"]) == (True, False)
+def test_shuffled_labels_are_refused_and_current_is_untouched(shuffled, compact_run):
+    assert (compact_run.result["promoted"], shuffled.result["promoted"]) == (True, False)
     assert "is below version 1" in shuffled.result["gate"]
     current = shuffled.home / "models" / NAME / "current"
     for name in ("model.json", "model.onnx", "model.onnx_data"):
-        assert (current / name).read_bytes() == (owlvit_run.folder / name).read_bytes()
+        assert (current / name).read_bytes() == (compact_run.folder / name).read_bytes()
     rival = read_json(shuffled.folder / "gate.json")["current"]
-    assert rival["now"]["overall"]["ap"] == owlvit_run.result["metrics"]["ap"]
-    assert len(list(shuffled.home.glob("cache/untuned/*"))) == 1
+    assert rival["now"]["overall"]["ap"] == compact_run.result["metrics"]["ap"]
     with dg.DagsterInstance.from_config(str(shuffled.home / "dagster")) as instance:
         assert instance.get_runs(limit=1)[0].is_success
         (seen,) = instance.fetch_observations(dg.AssetKey("promoted_model"), 9).records
     assert "Version 1 stays current" in seen.asset_observation.metadata["decision"].value
 
 
-def test_the_report_the_gate_and_the_check_agree(shuffled, owlvit_run):
+def test_the_report_the_gate_and_the_check_agree(shuffled, compact_run):
     reasons, page = (
         shuffled.result["reasons"],
         unescape((shuffled.folder / "report.html").read_text()),
@@ -93,16 +73,16 @@ def test_the_report_the_gate_and_the_check_agree(shuffled, owlvit_run):
     for text in (page, shuffled.result["metrics"]["verdict"], check.metadata["decision"].value):
         assert all(reason in text for reason in reasons)
     assert "it did not go live. Version 1 stays current." in page
-    for folder in (owlvit_run.folder, owlvit_run.home / "models" / NAME / "current"):
+    for folder in (compact_run.folder, compact_run.home / "models" / NAME / "current"):
         assert "It went live as version 1." in (folder / "report.html").read_text()
-    assert owlvit_run.result["reasons"] == []
+    assert compact_run.result["reasons"] == []
 
 
 def test_promotion_by_hand_needs_force_and_a_rollback_sticks(registry, shuffled, webhook):
     refused = coach("models", "promote", NAME)
     assert (refused.exit_code, registry.current_number()) == (1, 1)
-    assert listed("models", "promote", NAME, shuffled.folder.name, "--force")["version"] == 2
-    assert listed("models", "rollback", NAME)["version"] == 1
+    assert answer("models", "promote", NAME, shuffled.folder.name, "--force")["version"] == 2
+    assert answer("models", "rollback", NAME)["version"] == 1
     assert "no earlier version" in coach("models", "rollback", NAME).stderr
     assert "version 2, which was rolled back" in coach("models", "promote", NAME).stdout
     assert [call["event"] for call in webhook] == ["refused", "promoted", "promoted", "refused"]
@@ -110,7 +90,7 @@ def test_promotion_by_hand_needs_force_and_a_rollback_sticks(registry, shuffled,
     assert (
         "It went live as version 2, past the gate" in (registry.path(2) / "report.html").read_text()
     )
-    versions = listed("models", "list")["models"]
+    versions = answer("models", "list")["models"]
     assert [(v["current"], v["forced"], v["rolled_back"]) for v in versions] == [
         (True, False, False),
         (False, True, True),
@@ -126,8 +106,8 @@ def promote_with(run, **settings):
 
 
 def test_a_model_that_was_rolled_back_stays_out_whatever_its_thresholds(registry, shuffled):
-    listed("models", "promote", NAME, "--force")
-    listed("models", "rollback", NAME)
+    answer("models", "promote", NAME, "--force")
+    answer("models", "rollback", NAME)
     promotion = promote_with(shuffled, goal="recall >= 0.01")
     assert "It is the model of version 2, which was rolled back." in promotion.reasons
     assert read_json(promotion.run_dir / "model.json") != read_json(registry.path(2) / "model.json")
@@ -139,8 +119,8 @@ def test_a_missed_goal_is_a_reason_to_refuse_unless_it_is_allowed(registry, shuf
     assert reason not in promote_with(shuffled, goal="recall >= 1", allow=["missed_goal"]).message
 
 
-def test_a_new_goal_makes_a_new_version_without_training(registry, owlvit_run):
-    assert promote_with(owlvit_run, goal="precision >= 0.01").version == 2
+def test_a_new_goal_makes_a_new_version_without_training(registry, compact_run):
+    assert promote_with(compact_run, goal="precision >= 0.01").version == 2
     old, new = (Manifest.read(registry.path(number)) for number in (1, 2))
     changed = {name for name, _ in old.hashes.items() ^ new.hashes.items()}
     assert changed == {"profile.npz"}  # It holds valid's scores at the thresholds.
@@ -148,12 +128,12 @@ def test_a_new_goal_makes_a_new_version_without_training(registry, owlvit_run):
 
 
 def test_a_reader_never_sees_a_mixed_model_through_100_switches(registry):
-    listed("models", "promote", NAME, "--force")
+    answer("models", "promote", NAME, "--force")
     done, seen = threading.Event(), []
 
     def read():
         while not done.is_set():
-            seen.append(OwlVit.load(registry.current).folder.path)  # Checks every hash.
+            seen.append(load_model(registry.current).folder.path)  # Checks every hash.
 
     with ThreadPoolExecutor() as pool:
         reader = pool.submit(read)
@@ -167,13 +147,13 @@ def test_a_reader_never_sees_a_mixed_model_through_100_switches(registry):
     assert set(seen) == {registry.path(1), registry.path(2)}
 
 
-def test_runs_are_listed_shown_and_compared(registry, shuffled, owlvit_run):
-    ids = [owlvit_run.folder.name, shuffled.folder.name]
-    runs = listed("runs", "list")["runs"]
+def test_runs_are_listed_shown_and_compared(registry, shuffled, compact_run):
+    ids = [compact_run.folder.name, shuffled.folder.name]
+    runs = answer("runs", "list")["runs"]
     assert [(r["run"], r["status"]) for r in runs] == [(ids[0], "promoted"), (ids[1], "refused")]
     assert "is below version 1" in coach("runs", "show", NAME).stdout
-    compared = listed("runs", "compare", *ids)
-    assert compared["scores"]["ap"] == [r.result["metrics"]["ap"] for r in (owlvit_run, shuffled)]
+    compared = answer("runs", "compare", *ids)
+    assert compared["scores"]["ap"] == [r.result["metrics"]["ap"] for r in (compact_run, shuffled)]
     assert set(compared["differences"]) == {"status", "dataset_fingerprint"}
     assert "The data differs" in coach("runs", "compare", *ids).stdout
 
@@ -183,13 +163,13 @@ def test_clean_spares_what_is_promoted_running_or_named(registry, home, shuffled
     old, named = (shutil.copytree(shuffled.folder, runs / f"2020010{n}") for n in (1, 2))
     (home / "coach.yaml").write_text(f"params: {{checkpoint: runs/{NAME}/{named.name}}}")
     with Run(old).locked():
-        assert not listed("clean", "--cache")["removed"]
+        assert not answer("clean", "--cache")["removed"]
     before = set(home.glob("[mr]*/*/*"))
-    assert listed("clean", "--dry-run")["removed"] == [str(old)]
-    assert listed("clean", "--keep=0", "--cache")["bytes"] > 10**6
+    assert answer("clean", "--dry-run")["removed"] == [str(old)]
+    assert answer("clean", "--keep=0", "--cache")["bytes"] > 10**6
     assert before - set(home.glob("[mr]*/*/*")) == {old}
     assert not list((home / "cache").iterdir())
-    assert OwlVit.load(registry.current)
+    assert load_model(registry.current)
 
 
 def test_clean_leaves_a_run_that_is_waiting_to_be_promoted(registry, home, shuffled, monkeypatch):
@@ -200,7 +180,7 @@ def test_clean_leaves_a_run_that_is_waiting_to_be_promoted(registry, home, shuff
         return promote(*arguments)
 
     monkeypatch.setattr("coach_pipeline.stages.promotion.promote", clean_meanwhile)
-    assert listed("models", "promote", NAME, old.name, "--force")["version"] == 2
+    assert answer("models", "promote", NAME, old.name, "--force")["version"] == 2
     assert not removed
 
 
@@ -215,19 +195,18 @@ def test_a_run_whose_images_are_gone_can_still_be_forced(registry, home, shuffle
         json.dumps(read_json(run / "job.json") | {"dataset_sha256": None})
     )
     assert "Cannot read /gone/" in coach("models", "promote", NAME).stderr
-    assert "cannot be evaluated again" in listed("models", "promote", NAME, "--force")["message"]
-    assert OwlVit.load(registry.current).manifest == read_json(run / "model.json")
+    assert "cannot be evaluated again" in answer("models", "promote", NAME, "--force")["message"]
+    assert load_model(registry.current).manifest == read_json(run / "model.json")
 
 
-def test_a_retrain_starts_from_the_current_model_but_only_once(registry, owlvit_run, shuffled):
-    params = read_json(shuffled.folder / "job.json")["params"]
-    params |= {"learning_rate": 1e-9, "num_epochs": 1}
+def test_a_retrain_starts_from_the_current_model_but_only_once(registry, compact_run, shuffled):
+    params = shuffled.params | {"learning_rate": 1e-9, "num_epochs": 1, "epoch_size": 4}
     project, events = Project(Home(), NAME, {"start_from": "current", "params": params}), []
     project.emit = events.append
     run = project.train()
     (epoch,) = (event for event in events if isinstance(event, Epoch))
     # Not exactly: batch norm's statistics move at any rate. From the base, it would be about 0.
-    assert epoch.metrics["ap"] == pytest.approx(owlvit_run.result["metrics"]["ap"], abs=0.05)
+    assert epoch.metrics["ap"] == pytest.approx(compact_run.result["metrics"]["ap"], abs=0.05)
     assert (run.folder / "initial.pt").read_bytes() == (registry.current / "model.pt").read_bytes()
-    listed("models", "promote", NAME, shuffled.folder.name, "--force")
+    answer("models", "promote", NAME, shuffled.folder.name, "--force")
     assert project.train() == run

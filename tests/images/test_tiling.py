@@ -8,7 +8,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from PIL import Image, ImageDraw
 
-from coach_pipeline import Detections, ImagePrompt, OwlVit, OwlVitParams
+from coach_pipeline import Detections, ImagePrompt, OwlVitParams, load_model
 from coach_pipeline.contract.labels import Annotation, Sample
 from coach_runtime.images.masks import encode_mask
 from coach_runtime.images.tiling import Tiling, join_tiles, tiles_of
@@ -110,13 +110,11 @@ def test_training_takes_tiles(tmp_path, dataset, small_owlvit):
     assert history.final_loss < history.epochs[0].loss
 
 
-def test_a_tiled_model_finds_in_a_mosaic_what_it_finds_in_each_part(
-    owlvit_run, scratches, tmp_path
-):
-    folder = shutil.copytree(owlvit_run.folder, tmp_path / "model")
+def test_a_tiled_model_finds_in_a_mosaic_what_it_finds_in_each_part(detector_run, tmp_path):
+    folder = shutil.copytree(detector_run.folder, tmp_path / "model")
     edit_manifest(folder, tiling={"size": 360, "overlap": 0})
-    parts = [np.array(Image.open(p))[:, :360] for p in sorted(scratches.glob("valid/*.jpg"))[:3]]
-    model = OwlVit.load(folder, precision="fp32")
+    parts = [np.array(Image.open(p))[:, :360] for p in detector_run.images[:3]]
+    model = load_model(folder, precision="fp32")
     alone = model.infer_batch(parts, min_confidence=0, max_detections=1)
     mosaic = ImagePrompt(np.hstack(parts), min_confidence=0, max_detections=1000)
     for found in model.infer_batch([mosaic, mosaic]):

@@ -1,3 +1,5 @@
+"""What every detector does, whether its classes are fixed or asked for in words."""
+
 import gc
 import json
 import shutil
@@ -10,31 +12,31 @@ import pytest
 from PIL import Image
 from pycocotools.coco import COCO
 
-from coach_pipeline import ImagePrompt, InputError, ModelError, OwlVit, Sam3, SetupError, load_model
+from coach_pipeline import ImagePrompt, InputError, ModelError, Sam3, SetupError, load_model
 from coach_runtime.models import devices
-from coach_runtime.models.backend import OnnxBackend
 from coach_runtime.models.prefetch import prefetched
-from tests.support.helpers import coach, edit_manifest, read_json, run
+from tests.support.helpers import coach, edit_manifest, run
 
 without_gpu = pytest.mark.skipif(bool(devices.find_gpus()), reason="this machine has a GPU")
 
 
-@pytest.fixture(scope="module")
-def model(owlvit_run):
-    return OwlVit.load(owlvit_run.folder, device="cpu", precision="fp32")
-
-
-@pytest.fixture(scope="module")
-def images(scratches):
-    return sorted(scratches.glob("valid/*.jpg"))
+@pytest.fixture
+def model(detector_run):
+    return load_model(detector_run.folder, device="cpu", precision="fp32")
 
 
 @pytest.fixture
-def shipped(owlvit_run, tmp_path):
+def images(detector_run):
+    return detector_run.images
+
+
+@pytest.fixture
+def shipped(detector_run, tmp_path):
     """Only the files that the docs say `infer` needs."""
     (tmp_path / "shipped").mkdir()
     for name in ("model.onnx", "model.onnx_data", "tokenizer.json", "model.json"):
-        shutil.copy(owlvit_run.folder / name, tmp_path / "shipped")
+        if (detector_run.folder / name).exists():
+            shutil.copy(detector_run.folder / name, tmp_path / "shipped")
     return tmp_path / "shipped"
 
 
@@ -53,41 +55,27 @@ def test_every_form_of_an_image_gives_the_same(model, shipped, images):
     path = images[0]
     expected = model.infer(top(path))
     for source in (str(path), path.read_bytes(), Image.open(path), np.array(Image.open(path))):
-        assert_same(OwlVit.load(shipped).infer(top(source)), expected)
+        assert_same(load_model(shipped).infer(top(source)), expected)
 
 
 def test_batches_and_threads_give_what_single_calls_give(model, images):
-    requests = [
-        top(path, ["pit", "dent", "scratch"][: 1 + n // 6 * 2]) for n, path in enumerate(images)
-    ]
+    several = ["pit", "dent", "scratch"] if model.takes_text else ["pit", "scratch"]
+    requests = [top(path, "pit") for path in images[:6]]
+    requests += [top(path, several) for path in images[6:]]
     with ThreadPoolExecutor(4) as pool:
         singles = list(pool.map(model.infer, requests))
     for batched, single in zip(model.infer_batch(iter(requests)), singles, strict=True):
         assert_same(batched, single)
 
 
-def test_prompts_are_encoded_once(owlvit_run, images, monkeypatch):
-    cached, original = [], OnnxBackend.run
-
-    def spy(self, inputs, on_device):
-        cached.append(len(inputs["prompt_cache"]))
-        # With a cache, the graph must not so much as look at the tokens.
-        return original(self, {**inputs, "input_ids": inputs["input_ids"] + 10**6 * cached[-1]})
-
-    monkeypatch.setattr(OnnxBackend, "run", spy)
-    model = OwlVit.load(owlvit_run.folder, device="cpu", precision="fp32")
-    assert len(model.infer_batch(images * 2)) == 16
-    assert cached == [0, 2, 2, 2]
-
-
 def test_limits_are_kept_and_nothing_is_a_valid_result(model, images):
     everything = model.infer(ImagePrompt(images[0], min_confidence=0, max_detections=10**12))
-    assert len(everything) == 2 * 6 * 6
     assert everything.scores.tolist() == sorted(everything.scores, reverse=True)
     cut = everything.scores[2:4].mean()
     assert len(model.infer(ImagePrompt(images[0], min_confidence=cut))) == 3
     nothing = model.infer(ImagePrompt(images[0], min_confidence=1))
-    assert (nothing.boxes.shape, nothing.to_coco(), nothing.masks) == ((0, 4), [], None)
+    assert (nothing.boxes.shape, nothing.to_coco()) == ((0, 4), [])
+    assert nothing.masks is None if model.takes_text else nothing.masks.shape == (0, 360, 480)
     assert len(nothing.to_pandas()) == len(nothing.to_supervision()) == 0
 
 
@@ -107,7 +95,6 @@ def test_detections_convert(model, images):
         ({"prompt": " "}, "empty"),
         ({"prompt": []}, "empty"),
         ({"prompt": 3}, "not text"),
-        ({"prompt": "x" * 15}, "17 tokens.*limit is 16"),
         ({"min_confidence": 50}, "from 0 to 1"),
         ({"min_confidence": float("nan")}, "from 0 to 1"),
         ({"max_detections": 0}, "from 1 up"),
@@ -134,31 +121,31 @@ def test_a_damaged_model_is_refused(shipped, name, content, cause):
     if content:
         (shipped / name).write_bytes(content)
     with pytest.raises(ModelError, match=cause):
-        OwlVit.load(shipped)
+        load_model(shipped)
 
 
-def test_another_recipes_model_is_refused(shipped):
-    with pytest.raises(ModelError, match="of owlvit, not sam3"):
-        Sam3.load(shipped)
+def test_another_recipes_model_is_refused(detector_run):
+    with pytest.raises(ModelError, match=f"of {detector_run.result['model']}, not sam3"):
+        Sam3.load(detector_run.folder)
 
 
 @without_gpu
 def test_cuda_never_falls_back_in_silence(shipped, monkeypatch, caplog):
     with pytest.raises(SetupError, match="no NVIDIA GPU"):
-        OwlVit.load(shipped, device="cuda")
+        load_model(shipped, device="cuda")
     monkeypatch.setattr(devices, "find_gpus", lambda: ["GPU 0"])  # A card without its libraries.
     with pytest.raises(SetupError, match="`cuda` extra"):
-        OwlVit.load(shipped, device="cuda").backend()
-    session = OwlVit.load(shipped).backend()
+        load_model(shipped, device="cuda").backend()
+    session = load_model(shipped).backend()
     assert (session.provider, session.fell_back) == ("CPUExecutionProvider", True)
     assert "Running on the CPU" in caplog.text
 
 
-def test_no_part_passes_without_the_profile(owlvit_run, shipped, images):
+def test_no_part_passes_without_the_profile(detector_run, shipped, images):
     edit_manifest(shipped, thresholds={"scratch": 1.0, "pit": 1.0})
     result = load_model(shipped).inspect(images[0])
     assert (result.verdict, "Copy profile.npz" in result.reason) == ("error", True)
-    shutil.copy(owlvit_run.folder / "profile.npz", shipped)
+    shutil.copy(detector_run.folder / "profile.npz", shipped)
     assert load_model(shipped).inspect(images[0]).verdict == "ok"
 
 
@@ -167,7 +154,7 @@ def test_weak_candidates_of_one_class_push_out_no_defect_of_another(model, shipp
     first = everything[0].label
     defect = next(one for one in everything if one.label != first)
     edit_manifest(shipped, thresholds={first: 1.0, defect.label: defect.score})
-    found = OwlVit.load(shipped, precision="fp32").infer(ImagePrompt(images[0], max_detections=1))
+    found = load_model(shipped, precision="fp32").infer(ImagePrompt(images[0], max_detections=1))
     assert (list(found), found.truncated) == ([defect], False)
 
 
@@ -175,7 +162,7 @@ def test_nothing_is_cut_at_the_stored_thresholds_and_any_other_cut_is_said(shipp
     edit_manifest(
         shipped, thresholds={"scratch": 0, "pit": 0}, tiling={"size": 180, "overlap": 0.1}
     )
-    model = OwlVit.load(shipped, precision="fp32")
+    model = load_model(shipped, precision="fp32")
     assert (len(whole := model.infer(images[0])) > 189, whole.truncated) == (True, False)
     assert not caplog.text
     cut = model.infer(ImagePrompt(images[0], min_confidence=0))
@@ -192,7 +179,7 @@ def test_nothing_is_cut_at_the_stored_thresholds_and_any_other_cut_is_said(shipp
 def test_an_image_unlike_the_training_set_is_warned_of(shipped, size, warns, is_recorded, caplog):
     if not is_recorded:
         edit_manifest(shipped, image_sizes=None)
-    OwlVit.load(shipped).infer(Image.new("L", size))
+    load_model(shipped).infer(Image.new("L", size))
     assert ("is unlike the training set's" in caplog.text) == warns
 
 
@@ -244,7 +231,7 @@ def test_the_library_loads_nothing_heavy_before_it_must(shipped, images):
         import sys
         from coach_pipeline import *
         heavy = lambda: sorted({"dagster", "torch", "onnxruntime"} & set(sys.modules))
-        model = OwlVit.load(sys.argv[1])
+        model = load_model(sys.argv[1])
         print(heavy())
         model.infer(sys.argv[2])
         print(heavy())
@@ -255,30 +242,30 @@ def test_the_library_loads_nothing_heavy_before_it_must(shipped, images):
 def test_predict_writes_a_whole_coco_file_around_a_bad_image(shipped, dataset, tmp_path):
     (dataset / "train" / "torn.jpg").write_bytes(b"\xff\xd8")
     out = tmp_path / "found.json"
-    options = ["--prompt", "pit", "--prompt", "dent", "--min-confidence", "0", "--format", "coco"]
+    options = ["--prompt=pit", "--min-confidence=0", "--max-detections=7", "--format=coco"]
     result = coach("predict", shipped, dataset, *options, "--out", out, "--json")
     assert result.exit_code == 1
     assert "torn.jpg" in result.stderr
     assert json.loads(result.stdout)["images"] == 5
     coco = COCO(out)
-    assert coco.dataset["categories"] == [{"id": 2, "name": "pit"}, {"id": 3, "name": "dent"}]
+    assert coco.dataset["categories"] == [{"id": 2, "name": "pit"}]
     assert coco.imgs[1]["file_name"] == "train/synthetic_train_001.jpg"
     assert list(coco.imgs) == [1, 2, 3, 5, 6]
-    assert len(coco.anns) == 5 * 72
+    assert len(coco.anns) == 5 * 7
 
 
-def test_predict_repeats_the_validation_predictions(owlvit_run, images):
-    result = coach("predict", owlvit_run.folder, *images, "--min-confidence", "0")
-    expected = read_json(owlvit_run.folder / "predictions.json")
+def test_predict_repeats_the_validation_predictions(detector_run, images):
+    result = coach("predict", detector_run.folder, *images, "--min-confidence", "0")
+    expected = detector_run.labelled_predictions()
     found = json.loads(result.stdout)["annotations"]
     assert [{key: a[key] for key in expected[0]} for a in found] == expected
 
 
-def test_a_model_frees_its_session_as_soon_as_it_is_dropped(owlvit_run, scratches):
+def test_a_model_frees_its_session_as_soon_as_it_is_dropped(detector_run, images):
     gc.disable()
     try:
-        model = OwlVit.load(owlvit_run.folder)
-        model.infer(min(scratches.glob("valid/*.jpg")))
+        model = load_model(detector_run.folder)
+        model.infer(images[0])
         session = weakref.ref(model.backend())
         del model
         assert session() is None

@@ -5,7 +5,7 @@ import numpy as np
 import onnx
 import pytest
 
-from coach_pipeline import ImagePrompt, ModelError, OwlVit, SettingsError, SetupError
+from coach_pipeline import ImagePrompt, ModelError, SettingsError, SetupError, load_model
 from coach_pipeline.stages import precisions
 from coach_pipeline.stages.precisions import choose_precisions, loses_little
 from coach_runtime.models import devices, providers
@@ -21,48 +21,57 @@ from tests.support.helpers import activate, coach, edit_manifest
 CPU = "CPUExecutionProvider"
 
 
-@pytest.fixture
-def folder(owlvit_run, tmp_path):
-    """The run as it was before a precision was chosen, with both faster graphs."""
-    folder = shutil.copytree(owlvit_run.folder, tmp_path / "model")
+def with_faster_graphs(run, folder):
+    """Copy the run as it was before a precision was chosen, with both faster graphs."""
+    shutil.copytree(run.folder, folder)
     manifest = Manifest.read(folder).with_fields(precisions={})
     for precision, rewrite in REWRITES.items():
-        save_variant(folder, name := f"model.{precision}.onnx", rewrite)
-        manifest.hashes[name] = file_sha256(folder / name)
+        save_variant(folder, f"model.{precision}.onnx", rewrite)
+    for calibrated in run.home.parent.glob("model.int8.onnx"):  # Only an export can make compact's.
+        shutil.copy(calibrated, folder)
+    manifest.hashes.update({path.name: file_sha256(path) for path in folder.glob("model.*.onnx")})
     manifest.write(folder)
     return folder
 
 
 @pytest.fixture
-def images(scratches):
-    return sorted(scratches.glob("valid/*.jpg"))
+def folder(compact_run, tmp_path):
+    return with_faster_graphs(compact_run, tmp_path / "model")
+
+
+@pytest.fixture
+def images(compact_run):
+    return compact_run.images
 
 
 def best_scores(model, images):
     return [one.scores[0] for one in model.infer_batch(images, min_confidence=0)]
 
 
-def test_the_export_scores_int8_and_uses_what_it_chose(owlvit_run):
-    choice = Manifest.read(owlvit_run.folder).fields["precisions"][CPU]
+def test_the_export_scores_int8_and_uses_what_it_chose(detector_run):
+    choice = Manifest.read(detector_run.folder).fields["precisions"][CPU]
     ap = {precision: scores["ap"] for precision, scores in choice["scores"].items()}
     assert ap.keys() == {"fp32", "int8"}
     assert choice["chosen"] == "fp32" or ap["int8"] >= ap["fp32"] - 0.01
-    assert OwlVit.load(owlvit_run.folder, device="cpu").precision == choice["chosen"]
-    assert owlvit_run.result["metrics"]["ap"] == ap[choice["chosen"]]
+    assert load_model(detector_run.folder, device="cpu").precision == choice["chosen"]
+    assert detector_run.result["metrics"]["ap"] == ap[choice["chosen"]]
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("int8", 0.05), ("fp16", 0.005)])
 def test_a_faster_graph_gives_nearly_the_same_whatever_else_is_asked(
-    folder, images, precision, tolerance
+    detector_run, tmp_path, precision, tolerance
 ):
-    exact, fast = (OwlVit.load(folder, device="cpu", precision=p) for p in ("auto", precision))
+    folder = with_faster_graphs(detector_run, tmp_path / "model")
+    images = detector_run.images
+    exact, fast = (load_model(folder, device="cpu", precision=p) for p in ("auto", precision))
     assert (exact.precision, fast.precision) == ("fp32", precision)
     scores = best_scores(fast, images)
     assert 0 < np.abs(np.subtract(scores, best_scores(exact, images))).max() < tolerance
     assert scores[:1] == pytest.approx(best_scores(fast, images[:1]), abs=1e-5)
 
 
-def test_int8_takes_every_layers_products_and_nothing_else(folder):
+def test_int8_takes_every_layers_products_and_nothing_else(owlvit_run, tmp_path):
+    folder = with_faster_graphs(owlvit_run, tmp_path / "model")
     nodes = onnx.load(folder / "model.int8.onnx").graph.node
     assert sum("Quantize" in node.op_type for node in nodes) == 3 * 6
     assert {node.domain for node in onnx.load(folder / "model.onnx").graph.node} == {""}
@@ -71,7 +80,8 @@ def test_int8_takes_every_layers_products_and_nothing_else(folder):
 @pytest.mark.parametrize("factor", [-3, np.nan])
 def test_a_graph_that_loses_accuracy_is_recorded_and_removed(folder, factor):
     graph = onnx.load(path := folder / "model.int8.onnx")
-    scales = {node.input[2] for node in graph.graph.node if "Quantize" in node.op_type}
+    convolutions = [node for node in graph.graph.node if node.op_type == "QLinearConv"]
+    scales = {node.input[place] for node in convolutions for place in (4, 6)}  # Weight's, output's.
     for tensor in graph.graph.initializer:
         if tensor.name in scales:
             tensor.raw_data = (onnx.numpy_helper.to_array(tensor) * np.float32(factor)).tobytes()
@@ -81,7 +91,7 @@ def test_a_graph_that_loses_accuracy_is_recorded_and_removed(folder, factor):
     manifest = choose_precisions(activate(folder), ModelFolder(folder, manifest))
     assert list(manifest.fields["precisions"]) == [CPU]  # fp16 is never chosen unscored.
     assert manifest.fields["precisions"][CPU]["chosen"] == "fp32"
-    kept = ["model.onnx", "model.onnx_data", "profile.npz", "tokenizer.json"]
+    kept = ["model.onnx", "model.onnx_data", "profile.npz"]
     assert sorted(manifest.hashes) == kept
     assert not list(folder.glob("model.*.onnx"))
 
@@ -98,7 +108,7 @@ def test_a_graph_must_be_faster_to_be_chosen(folder, monkeypatch, seconds, chose
 def test_a_graph_that_changes_one_verdict_at_the_final_thresholds_is_given_up(folder, images):
     active = activate(folder)
     active.adopt(Manifest.read(folder).with_fields(precisions={CPU: {"chosen": "int8"}}))
-    models = [OwlVit.load(folder, device="cpu", precision=one) for one in ("fp32", "int8")]
+    models = [load_model(folder, device="cpu", precision=one) for one in ("fp32", "int8")]
     between = float(np.mean([best_scores(model, images[:1]) for model in models]))
     for threshold, expected in ((1e-6, []), (between, ["int8"])):
         point = OperatingPoint(dict.fromkeys(models[0].classes, threshold))
@@ -122,39 +132,39 @@ def test_the_rule_for_choosing(ours, exact, expected):
 def test_a_chosen_graph_may_be_left_behind_but_not_damaged(folder, caplog):
     choice = {CPU: {"chosen": "int8", "scores": {}}}
     edit_manifest(folder, precisions=choice)
-    assert OwlVit.load(folder, device="cpu").precision == "int8"
+    assert load_model(folder, device="cpu").precision == "int8"
     (folder / "model.int8.onnx").write_bytes(b"torn")
     with pytest.raises(ModelError, match=r"model\.int8\.onnx is truncated"):
-        OwlVit.load(folder)
+        load_model(folder)
     (folder / "model.int8.onnx").unlink()
-    assert OwlVit.load(folder, device="cpu").precision == "fp32"
+    assert load_model(folder, device="cpu").precision == "fp32"
     assert "model.int8.onnx is missing" in caplog.text
     with pytest.raises(SettingsError, match="Choose from: auto, fp16, fp32"):
-        OwlVit.load(folder, precision="int8")
+        load_model(folder, precision="int8")
 
 
 def test_predict_takes_a_precision(folder, images):
     options = ["--min-confidence=0", "--device=cpu", "--precision=int8"]
     found = json.loads(coach("predict", folder, images[0], *options).stdout)["annotations"]
-    expected = best_scores(OwlVit.load(folder, device="cpu", precision="int8"), images[:1])
+    expected = best_scores(load_model(folder, device="cpu", precision="int8"), images[:1])
     assert [found[0]["score"]] == pytest.approx(expected, abs=1e-6)
 
 
 @pytest.mark.parametrize(
     ("provider", "count", "shapes"),
-    [(providers.CUDA, 19, [16, 16]), (providers.CUDA, 1, [1]), (providers.TENSORRT, 1, [16])],
+    [(providers.CUDA, 7, [4, 4]), (providers.CUDA, 1, [1]), (providers.TENSORRT, 1, [4])],
 )
 def test_a_gpu_sees_one_batch_shape(folder, images, monkeypatch, provider, count, shapes):
-    model, seen, run = OwlVit.load(folder, device="cpu"), [], OnnxBackend.run
-    expected = best_scores(model, (images * 3)[:count])
+    model, seen, run = load_model(folder, device="cpu"), [], OnnxBackend.run
+    expected = best_scores(model, images[:count])
 
-    def run_on_the_cpu(self, inputs, on_device):
+    def run_on_the_cpu(self, inputs, on_device=()):
         seen.append(len(inputs["images"]))
         return run(self, inputs)
 
     monkeypatch.setattr(OnnxBackend, "provider", provider)
     monkeypatch.setattr(OnnxBackend, "run", run_on_the_cpu)
-    assert best_scores(model, (images * 3)[:count]) == pytest.approx(expected, abs=1e-5)
+    assert best_scores(model, images[:count]) == pytest.approx(expected, abs=1e-5)
     assert seen == shapes
 
 
@@ -172,4 +182,4 @@ def test_a_tensorrt_engine_is_kept_for_one_model_and_one_kind_of_gpu(monkeypatch
 def test_tensorrt_never_falls_back(folder, images, monkeypatch):
     monkeypatch.setattr(devices, "find_gpus", lambda: ["GPU 0"])
     with pytest.raises(SetupError, match="Install TensorRT 10"):
-        OwlVit.load(folder, device="tensorrt").infer(ImagePrompt(images[0]))
+        load_model(folder, device="tensorrt").infer(ImagePrompt(images[0]))

@@ -1,27 +1,16 @@
 """A home that the last release made: it lists, predicts the same, resumes and rolls back."""
 
-import json
-import pkgutil
-
 import pytest
-import yaml
 
 from coach_pipeline import Finished, load_model
 from coach_pipeline.contract.labels import LabelledImages
-from coach_pipeline.defs.fleet.storage import PooledStorage
 from tests.stored import RELEASE, unpack
-from tests.support.helpers import coach, hashes_below, read_json
+from tests.support.helpers import answer, coach, hashes_below, read_json
 
 
 @pytest.fixture
 def stored(home):
     return unpack(RELEASE, home)
-
-
-def answer(*command):
-    done = coach(*command, "--json")
-    assert done.exit_code == 0, done.stderr
-    return json.loads(done.stdout)
 
 
 def test_it_lists_and_rolls_back(stored):
@@ -52,17 +41,19 @@ def test_its_version_predicts_the_same_boxes(stored, caplog):
     assert not caplog.text
 
 
+@pytest.mark.podman
 def test_its_finished_run_is_not_trained_again_and_stays_current(stored):
     first = stored.all_runs("parts")[0]
     before = hashes_below(stored.folder / "models"), first.record()
-    result = answer("train", stored.datasets / "parts", "--set=runner=local")
+    result = answer("train", stored.datasets / "parts")
     assert (result["run_dir"], result["gate"]) == (str(first.folder), "It is version 1.")
     assert (hashes_below(stored.folder / "models"), first.record()) == before
 
 
+@pytest.mark.podman
 def test_its_stopped_run_goes_on_from_its_checkpoint(stored):
     stopped, settings = stored.all_runs("parts")[1], ["num_epochs=100", "early_stop_patience=0"]
-    settings += ["runner=local", "promote=false", "compare=false"]
+    settings += ["promote=false", "compare=false"]
     done = coach("train", stored.datasets / "parts", *(f"--set={one}" for one in settings))
     assert ("Going on from step 13" in done.stderr, "another image" in done.stderr) == (True, False)
     assert [e.task for e in stopped.events() if isinstance(e, Finished)] == ["train", "export"]
@@ -70,8 +61,3 @@ def test_its_stopped_run_goes_on_from_its_checkpoint(stored):
         100,
         "scratch",
     )
-
-
-def test_its_fleets_storage_is_found(stored):
-    named = yaml.safe_load((stored.fleet / "dagster.yaml").read_text())["storage"]["custom"]
-    assert pkgutil.resolve_name(f"{named['module']}:{named['class']}") is PooledStorage

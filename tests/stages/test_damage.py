@@ -12,7 +12,7 @@ from dagster import DagsterInstance
 
 from coach_pipeline import TrainingError
 from coach_pipeline.training.runners import LocalRunner
-from tests.support.helpers import coach, read_json
+from tests.support.helpers import coach, write_settings
 
 NAME = "scratches"
 SEED = os.environ.get("DAMAGE_SEED", "0")  # Another tries other damage.
@@ -63,7 +63,7 @@ def opened():
 
 
 def test_no_damage_to_a_stored_file_gives_a_traceback(
-    owlvit_run, scratches, home, tmp_path, monkeypatch, opened
+    detector_run, home, tmp_path, monkeypatch, opened
 ):
     def no_trainer(*_):
         raise TrainingError("It would start the trainer, which makes its files anew.")
@@ -71,14 +71,13 @@ def test_no_damage_to_a_stored_file_gives_a_traceback(
     monkeypatch.setattr(LocalRunner, "command", no_trainer)
     # Dagster's log is kept in memory, since writing it would take most of the time.
     monkeypatch.setattr(DagsterInstance, "from_config", lambda _: DagsterInstance.ephemeral())
-    image, run = min(scratches.glob("valid/*.jpg")), f"runs/{NAME}/{owlvit_run.folder.name}"
-    params = read_json(owlvit_run.folder / "job.json")["params"]
-    whole = shutil.copytree(owlvit_run.home, tmp_path / "whole", symlinks=True)
-    (whole / "coach.yaml").write_text(
-        json.dumps({"model": "owlvit", "runner": "local", "retries": 0, "params": params})
-    )
+    scratches = detector_run.dataset
+    image = detector_run.images[0]
+    run = f"runs/{NAME}/{detector_run.folder.name}"
+    whole = detector_run.copy_to(tmp_path / "whole").home
+    write_settings(whole, runner="local", retries=0)
     for unread in ("cache/features", "dagster"):
-        shutil.rmtree(whole / unread)
+        shutil.rmtree(whole / unread, ignore_errors=True)
     commands = [
         ["check", scratches],
         *(["runs", *words] for words in (["list"], ["show", NAME], ["compare", NAME, NAME])),

@@ -1,4 +1,4 @@
-"""`coach train` with the local runner, and what it leaves behind."""
+"""`coach train`, and what it leaves behind."""
 
 import csv
 import json
@@ -12,66 +12,88 @@ import supervision
 from PIL import Image, ImageChops
 
 from coach_pipeline import (
-    CocoRoboflow,
+    Compact,
+    CompactParams,
     Epoch,
+    ImageDataset,
     ModelError,
     OwlVit,
     OwlVitParams,
     RunContext,
     SettingsError,
+    Step,
     Trainer,
+    load_model,
 )
 from coach_pipeline.contract.events import ignore
+from coach_pipeline.definitions import defs
 from coach_pipeline.home.layout import Home
 from coach_pipeline.stages.training import make_plan
+from coach_pipeline.stages.untuned import export_untuned
 from coach_pipeline.training.run_folder import Run
 from coach_pipeline.triggers.attempts import last_attempt
 from coach_pipeline.triggers.contents import list_dataset
 from coach_pipeline.triggers.watch import unseen
+from coach_runtime.images.decoding import Preprocessing
 from tests.support import layouts
-from tests.support.helpers import ANNOTATIONS, coach, pycocotools_ap, read_json
+from tests.support.helpers import (
+    ANNOTATIONS,
+    answer,
+    coach,
+    pycocotools_ap,
+    read_json,
+    train_in_process,
+    write_settings,
+)
 
 
-def test_the_run_folder_has_the_promised_files(owlvit_run):
-    promised = (
-        "job.json events.jsonl checkpoint.pt model.pt model.onnx model.onnx_data tokenizer.json"
-    )
+def test_the_default_model_learns_the_defects_and_goes_live(compact_run):
+    result = compact_run.result
+    assert (result["model"], result["runner"], result["promoted"]) == ("compact", "local", True)
+    assert min(result["metrics"]["ap50"], result["metrics"]["mask_ap50"]) > 0.8
+    assert (result["escapes"], result["false_rejects"]) == (0, 0)
+    assert "epoch 3/3" in compact_run.progress
+
+
+def test_the_run_folder_has_the_promised_files(detector_run):
+    promised = "job.json events.jsonl checkpoint.pt model.pt model.onnx model.onnx_data"
     promised += " model.json predictions.json metrics.json report.html"
-    assert set(promised.split()) <= {path.name for path in owlvit_run.folder.iterdir()}
-    assert not list(owlvit_run.folder.glob(".*.partial"))
-    assert owlvit_run.result["runner"] == "local"
-    assert "epoch 12/12" in owlvit_run.progress
+    assert set(promised.split()) <= {path.name for path in detector_run.folder.iterdir()}
+    assert not list(detector_run.folder.glob(".*.partial"))
 
 
-def test_the_loss_falls_and_every_score_agrees(owlvit_run, scratches):
-    epochs = [event for event in Run(owlvit_run.folder).events() if isinstance(event, Epoch)]
+def test_the_loss_falls_and_every_score_agrees(detector_run):
+    epochs = [event for event in Run(detector_run.folder).events() if isinstance(event, Epoch)]
     assert epochs[-1].loss < 0.7 * epochs[0].loss
-    metrics = read_json(owlvit_run.folder / "metrics.json")
-    truth = read_json(scratches / "valid" / ANNOTATIONS)
-    expected = pycocotools_ap(truth, read_json(owlvit_run.folder / "predictions.json"))
+    metrics = read_json(detector_run.folder / "metrics.json")
+    truth = read_json(detector_run.dataset / "valid" / ANNOTATIONS)
+    with_good_parts = read_json(detector_run.folder / "dataset.json")["splits"]["valid"]["samples"]
+    truth["images"] = [{"id": sample["id"]} for sample in with_good_parts]
+    expected = pycocotools_ap(truth, read_json(detector_run.folder / "predictions.json"))
     assert (metrics["ap"], metrics["ap50"]) == pytest.approx(expected, abs=1e-9)
-    assert owlvit_run.result["metrics"]["ap"] == metrics["ap"] > 0
-    assert owlvit_run.fp32_ap == pytest.approx(max(e.metrics["ap"] for e in epochs), abs=0.005)
+    assert detector_run.result["metrics"]["ap"] == metrics["ap"] > 0
+    assert detector_run.fp32_ap == pytest.approx(max(e.metrics["ap"] for e in epochs), abs=0.005)
 
 
-def test_the_manifest_holds_the_lineage(owlvit_run, scratches):
-    manifest = read_json(owlvit_run.folder / "model.json")
+def test_the_manifest_holds_the_lineage(detector_run):
+    manifest = read_json(detector_run.folder / "model.json")
     assert manifest["format_version"] == 4
     assert [(c["id"], c["name"]) for c in manifest["classes"]] == [(1, "scratch"), (2, "pit")]
-    assert (
-        manifest["lineage"]["dataset_fingerprint"] == CocoRoboflow.validate(scratches).fingerprint
-    )
-    assert manifest["lineage"]["params"]["num_epochs"] == 12
+    lineage = manifest["lineage"]
+    assert lineage["dataset_fingerprint"] == ImageDataset.validate(detector_run.dataset).fingerprint
+    asked = read_json(detector_run.home / "coach.yaml")["params"]
+    assert lineage["params"]["num_epochs"] == asked["num_epochs"]
     assert manifest["parity"]["score_difference"] < 1e-4
 
 
-def test_the_graph_is_valid_and_has_no_adapters_left(owlvit_run):
-    onnx.checker.check_model(owlvit_run.folder / "model.onnx")
-    assert b"lora" not in (owlvit_run.folder / "model.onnx").read_bytes()
+def test_the_graph_is_valid_and_has_no_adapters_left(detector_run):
+    onnx.checker.check_model(detector_run.folder / "model.onnx")
+    assert b"lora" not in (detector_run.folder / "model.onnx").read_bytes()
 
 
-def test_dagster_has_the_run_with_its_metadata(owlvit_run):
-    with dg.DagsterInstance.from_config(str(owlvit_run.home / "dagster")) as instance:
+def test_dagster_has_the_run_with_its_metadata(compact_run, home):
+    compact_run.copy_to(home)
+    with dg.DagsterInstance.from_config(str(home / "dagster")) as instance:
 
         def metadata(asset):
             return instance.get_latest_materialization_event(
@@ -80,7 +102,7 @@ def test_dagster_has_the_run_with_its_metadata(owlvit_run):
 
         training, predictions = metadata("training_run"), metadata("validation_predictions")
         observations = instance.fetch_observations(dg.AssetKey("training_run"), 100).records
-        ap = owlvit_run.result["metrics"]["ap"]
+        ap = compact_run.result["metrics"]["ap"]
         assert metadata("evaluation")["ap"].value == float(f"{ap:.4g}")
     wanted = {
         "best_ap",
@@ -95,39 +117,39 @@ def test_dagster_has_the_run_with_its_metadata(owlvit_run):
     assert "data:image/svg+xml" in training["loss_curve"].value
     assert predictions["provider"].value.endswith("ExecutionProvider")
     assert 1000 < len(predictions["samples"].value) < 150_000
-    assert sum("live_loss" in r.asset_observation.metadata for r in observations) == 48
+    steps = sum(isinstance(event, Step) for event in Run(compact_run.folder).events())
+    assert sum("live_loss" in r.asset_observation.metadata for r in observations) == steps > 0
 
 
-def test_the_sensor_and_the_schedule_know_of_a_run_from_the_command_line(owlvit_run):
-    home = Home(owlvit_run.home)
+def test_the_sensor_and_the_schedule_know_of_a_run_from_the_command_line(compact_run, home):
+    home = Home(compact_run.copy_to(home).home)
     assert unseen(home, "scratches", list_dataset(home, "scratches").content()) is None
     assert last_attempt(home, "scratches").inputs
 
 
-def test_the_same_work_is_not_done_twice(owlvit_run, monkeypatch):
-    monkeypatch.setenv("COACH_HOME", str(owlvit_run.home))
-    events = (owlvit_run.folder / "events.jsonl").read_bytes()
-    again = coach(*owlvit_run.arguments)
-    assert json.loads(again.stdout)["run_dir"] == str(owlvit_run.folder)
-    assert "already done" in again.stderr
-    assert (owlvit_run.folder / "events.jsonl").read_bytes() == events
+def test_the_same_work_is_not_done_twice(compact_run, home):
+    run = compact_run.copy_to(home)
+    events = (run.folder / "events.jsonl").read_bytes()
+    again = train_in_process(run.dataset)
+    assert again.folder == run.folder
+    assert "already done" in again.progress
+    assert (run.folder / "events.jsonl").read_bytes() == events
 
 
-def test_a_finished_run_is_never_overwritten(owlvit_run, dataset, small_owlvit):
-    context, params = (
-        RunContext(owlvit_run.folder, runner="local"),
-        OwlVitParams(checkpoint=small_owlvit),
-    )
+def test_a_finished_run_is_never_overwritten(compact_run, home, dataset):
+    run = compact_run.copy_to(home)
+    context = RunContext(run.folder, runner="local")
+    params = CompactParams(**run.params)
     with pytest.raises(SettingsError, match=r"already holds model\.pt"):
-        list(Trainer().train(OwlVit, CocoRoboflow.validate(dataset), context, params))
-    assert OwlVit.load(owlvit_run.folder).classes == ["scratch", "pit"]
+        list(Trainer().train(Compact, ImageDataset.validate(dataset), context, params))
+    assert Compact.load(run.folder).classes == ["scratch", "pit"]
 
 
-def test_training_starts_from_an_earlier_run(owlvit_run, scratches, tmp_path):
+def test_adapters_start_from_an_earlier_run_of_their_own_shape(owlvit_run, scratches, tmp_path):
     params = OwlVitParams(
         checkpoint=owlvit_run.folder, image_size=192, learning_rate=1e-9, int8_features=False
     )
-    data, context = CocoRoboflow.validate(scratches), RunContext(tmp_path / "run", runner="local")
+    data, context = ImageDataset.validate(scratches), RunContext(tmp_path / "run")
     first = next(e for e in Trainer().train(OwlVit, data, context, params) if isinstance(e, Epoch))
     # The refiner's batch statistics move whatever the rate. From the base model, AP is about 0.
     assert first.metrics["ap"] == pytest.approx(owlvit_run.fp32_ap, rel=0.2)
@@ -137,14 +159,9 @@ def test_training_starts_from_an_earlier_run(owlvit_run, scratches, tmp_path):
 
 
 def test_a_failed_parity_check_blocks_all_after_it_and_leaves_no_model(
-    owlvit_run, home, monkeypatch
+    compact_run, home, monkeypatch
 ):
-    from coach_pipeline.definitions import defs
-    from coach_runtime.images.decoding import Preprocessing
-
-    shutil.copytree(owlvit_run.home, home, symlinks=True)
-    (home / "coach.yaml").write_text("model: owlvit\nrunner: local")
-    run = home / owlvit_run.folder.relative_to(owlvit_run.home)
+    run = compact_run.copy_to(home).folder
     (run / "model.json").unlink()
     shutil.rmtree(home / "cache/predictions")
     apply = Preprocessing.apply  # The host now sees other pixels than the trainer does.
@@ -163,47 +180,59 @@ def test_a_failed_parity_check_blocks_all_after_it_and_leaves_no_model(
     assert not list(run.glob("model.onnx*"))
     assert (run / "model.pt").exists()
     with pytest.raises(ModelError, match="did not finish"):
-        OwlVit.load(run)
+        Compact.load(run)
 
 
-def test_the_chosen_thresholds_are_stored_and_used(owlvit_run, scratches):
-    rows = owlvit_run.result["metrics"]["per_class"]
+def test_the_chosen_thresholds_are_stored_and_used(detector_run):
+    rows = detector_run.result["metrics"]["per_class"]
     thresholds = {row["class"]: row["threshold"] for row in rows}
-    assert read_json(owlvit_run.folder / "model.json")["thresholds"] == thresholds
+    assert read_json(detector_run.folder / "model.json")["thresholds"] == thresholds
     assert 0.3 not in thresholds.values()
-    model = OwlVit.load(owlvit_run.home / "models/scratches/current")
-    image = min(scratches.glob("valid/*.jpg"))
+    model = load_model(detector_run.home / "models/scratches/current")
+    image = detector_run.images[0]
     (everything,) = model.infer_batch([image], min_confidence=0)
     floors = [thresholds[label] for label in everything.labels]
     assert 0 < len(model.infer(image)) == (everything.scores >= floors).sum() < len(everything)
 
 
-def test_the_report_sets_it_beside_the_untuned_model(owlvit_run, monkeypatch):
-    monkeypatch.setenv("COACH_HOME", str(owlvit_run.home))
-    page = Path(json.loads(coach("report", "scratches", "--json").stdout)["report"]).read_text()
+def test_the_report_sets_it_beside_the_untuned_model(owlvit_run, home):
+    owlvit_run.copy_to(home)
+    page = Path(answer("report", "scratches")["report"]).read_text()
     assert "too small to tell it from the untuned model" in page
     assert "10 unrelated prompts" in page
-    assert CocoRoboflow.validate(owlvit_run.home / "datasets/scratches").fingerprint in page
+    assert ImageDataset.validate(owlvit_run.dataset).fingerprint in page
 
 
-def test_any_dataset_can_be_scored_and_neither_side_changes(owlvit_run, scratches, tmp_path):
-    layouts.roboflow_yolo(layouts.Source(scratches), other := tmp_path / "other")
+def test_the_untuned_model_is_exported_once_for_all_datasets(owlvit_run, home):
+    run = owlvit_run.copy_to(home)
+    (kept,) = home.glob("cache/untuned/*")
+    job = Run(run.folder).job().model_copy(update={"dataset_fingerprint": "of other labels"})
+    folder, _ = export_untuned(OwlVit, job, pytest.fail, RunContext(run.folder), pytest.fail)
+    assert folder == kept
+
+
+def test_any_dataset_can_be_scored_and_neither_side_changes(compact_run, tmp_path):
+    layouts.roboflow_yolo(layouts.Source(compact_run.dataset), other := tmp_path / "other")
     (other / "data.yaml").write_text("names: [pit, scratch, dent]\ntest: valid/images")
     shutil.rmtree(other / "train")
-    manifest, page = (owlvit_run.folder / "model.json").read_bytes(), tmp_path / "page.html"
-    done = coach("evaluate", owlvit_run.folder, other, "--json", "--out", page, "--set=ignore=dent")
+    manifest, page = (compact_run.folder / "model.json").read_bytes(), tmp_path / "page.html"
+    done = coach(
+        "evaluate", compact_run.folder, other, "--json", "--out", page, "--set=ignore=dent"
+    )
     result = json.loads(done.stdout)
     assert result["split"] == "test"
-    assert result["metrics"]["ap"] == pytest.approx(owlvit_run.result["metrics"]["ap"], abs=1e-4)
+    truth = read_json(compact_run.dataset / "valid" / ANNOTATIONS)
+    ap, _ = pycocotools_ap(truth, compact_run.labelled_predictions())
+    assert result["metrics"]["ap"] == pytest.approx(ap, abs=1e-4)
     assert "Likely label mistakes" in page.read_text()
-    assert (owlvit_run.folder / "model.json").read_bytes() == manifest
-    assert "not measurable" in coach("evaluate", owlvit_run.folder, other).stdout
+    assert (compact_run.folder / "model.json").read_bytes() == manifest
+    assert "not measurable" in coach("evaluate", compact_run.folder, other).stdout
 
 
-def test_predict_writes_csv_json_lines_and_pictures(owlvit_run, scratches, tmp_path):
+def test_predict_writes_csv_json_lines_and_pictures(compact_run, tmp_path):
     (tmp_path / "in").mkdir()
-    shutil.copy(min(scratches.glob("train/*.jpg")), tmp_path / "in" / "=a.jpg")
-    command = ["predict", owlvit_run.folder, tmp_path / "in"]
+    shutil.copy(compact_run.images[0], tmp_path / "in" / "=a.jpg")
+    command = ["predict", compact_run.folder, tmp_path / "in"]
     coco = json.loads(coach(*command).stdout)["annotations"]
     line = json.loads(coach(*command, "--format=jsonl", "--draw", tmp_path / "drawn").stdout)
     coach(*command, "--out", tmp_path / "found.csv")
@@ -218,18 +247,14 @@ def test_predict_writes_csv_json_lines_and_pictures(owlvit_run, scratches, tmp_p
 
 
 @pytest.fixture
-def unlabelled(owlvit_run, scratches, small_owlvit, home):
-    shutil.copytree(owlvit_run.home / "models", home / "models", symlinks=True)
-    params = f"{{checkpoint: {small_owlvit}, image_size: 64}}"
-    (home / "coach.yaml").write_text(f"model: owlvit\nrunner: local\nparams: {params}")
+def unlabelled(compact_run, scratches, home):
+    shutil.copytree(compact_run.home / "models", home / "models", symlinks=True)
     folder = shutil.copytree(scratches / "train", home / "datasets/scratches/unlabeled")
     (folder / ANNOTATIONS).unlink()
     return folder
 
 
 def test_the_promoted_model_prelabels_the_least_sure_first(unlabelled, home):
-    from coach_pipeline.definitions import defs
-
     before = sorted(unlabelled.parent.rglob("*"))
     dg.materialize(
         defs.assets,
@@ -246,11 +271,13 @@ def test_the_promoted_model_prelabels_the_least_sure_first(unlabelled, home):
     assert sorted(unlabelled.parent.rglob("*")) == before
     assert coach("prelabel", "scratches", "--out", unlabelled / "x.json").exit_code == 1
     read_back = supervision.DetectionDataset.from_coco(str(unlabelled), str(path))
-    found = OwlVit.load(home / "models/scratches/current").infer_batch(unlabelled.iterdir())
+    found = load_model(home / "models/scratches/current").infer_batch(unlabelled.iterdir())
     assert sum(map(len, read_back.annotations.values())) == sum(map(len, found)) > 0
 
 
-def test_prompts_alone_prelabel_with_the_base_weights(unlabelled, home, monkeypatch):
+@pytest.mark.podman
+def test_prompts_alone_prelabel_with_the_base_weights(unlabelled, small_owlvit, home, monkeypatch):
+    write_settings(home, model="owlvit", params={"checkpoint": str(small_owlvit), "image_size": 64})
     monkeypatch.chdir(home / "models")
     options = ["--prompt=a mark", "--prompt=a hole", "--min-confidence=0", "--json"]
     done = json.loads(coach("prelabel", "../datasets/scratches/unlabeled", *options).stdout)

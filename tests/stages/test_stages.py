@@ -1,5 +1,6 @@
 """The stages, one by one and from Python."""
 
+import inspect
 import json
 import shutil
 import subprocess
@@ -11,9 +12,9 @@ import dagster as dg
 import pytest
 
 from coach_pipeline import (
+    Compact,
+    CompactParams,
     ImageDataset,
-    OwlVit,
-    OwlVitParams,
     RunContext,
     SettingsError,
     Trainer,
@@ -26,19 +27,10 @@ from coach_pipeline.training.runners import LocalRunner
 from tests.support.helpers import BIN, ROOT, TINY_TRM, coach, hashes_below, read_json
 
 
-@pytest.fixture
-def copied(owlvit_run, home):
-    """The run's folder, in a copy of its home."""
-    shutil.copytree(owlvit_run.home, home, symlinks=True)
-    params = read_json(owlvit_run.folder / "job.json")["params"]
-    settings = {"model": "owlvit", "runner": "local", "params": params}
-    (home / "coach.yaml").write_text(json.dumps(settings))
-    return home / owlvit_run.folder.relative_to(owlvit_run.home)
-
-
 def test_no_stage_rewrites_an_earlier_ones_files_or_repeats_its_work(
-    copied, home, monkeypatch, opened_graphs
+    detector_run, home, monkeypatch, opened_graphs
 ):
+    copied = detector_run.copy_to(home).folder
     for path in (home / "models", home / "cache/predictions"):
         shutil.rmtree(path)
     (copied / "model.json").unlink()
@@ -78,17 +70,22 @@ def test_no_stage_rewrites_an_earlier_ones_files_or_repeats_its_work(
         written
     )
     chosen = read_json(copied / "speed.json")["values"]["precision"]
-    assert +work == {"read": 1, (True, "fp32"): 1, (True, "int8"): 1, (False, chosen): 1}
-    assert len(opened_graphs) == len(set(opened_graphs)) == 3
+    graphs = [(True, "fp32"), (True, "int8")]
+    if detector_run.result["model"] == "owlvit":
+        graphs.append((False, chosen))  # The untuned model.
+    assert +work == Counter(["read", *graphs])
+    assert len(opened_graphs) == len(set(opened_graphs)) == len(graphs)
     assert read_json(copied / "job.json")["steps"] == ["train"]
 
 
-def test_python_alone_sets_a_goal_gets_the_report_and_promotes(copied, scratches, tmp_path):
-    params = OwlVitParams(**read_json(copied / "job.json")["params"])
-    context, registry = RunContext(copied, runner="local"), tmp_path / "models/parts"
+def test_python_alone_sets_a_goal_gets_the_report_and_promotes(compact_run, home, tmp_path):
+    copied = compact_run.copy_to(home).folder
+    params = CompactParams(**compact_run.params)
+    context = RunContext(copied, runner="local", processes=1)
+    registry = tmp_path / "models/parts"
     before = read_json(copied / "model.json")["thresholds"]
     trainer = Trainer(goal="precision >= 0.01")
-    list(trainer.train(OwlVit, ImageDataset.validate(scratches), context, params))
+    list(trainer.train(Compact, ImageDataset.validate(compact_run.dataset), context, params))
     assert load_model(copied).manifest["thresholds"] != before
     evaluation = trainer.evaluate(context)
     assert (evaluation.reasons, evaluation.metrics["ap"] > 0.05) == ([], True)
@@ -103,11 +100,16 @@ def test_python_alone_sets_a_goal_gets_the_report_and_promotes(copied, scratches
         Trainer(gaol="f1")
 
 
-def test_a_folder_of_the_users_own_files_is_not_taken_for_a_run(scratches, small_owlvit, tmp_path):
+def test_a_folder_of_the_users_own_files_is_not_taken_for_a_run(
+    scratches, small_mobilenet, tmp_path
+):
     (own := tmp_path / "dataset.json").write_text("mine")
-    context, params = RunContext(tmp_path, runner="local"), OwlVitParams(checkpoint=small_owlvit)
+    context, params = (
+        RunContext(tmp_path, runner="local"),
+        CompactParams(checkpoint=small_mobilenet),
+    )
     with pytest.raises(SettingsError, match=r"already holds dataset\.json"):
-        list(Trainer().train(OwlVit, ImageDataset.validate(scratches), context, params))
+        list(Trainer().train(Compact, ImageDataset.validate(scratches), context, params))
     assert own.read_text() == "mine"
 
 
@@ -118,19 +120,20 @@ def test_the_architecture_page_lists_the_path_from_the_command_to_the_trainer(su
         stack.extend(Path(frame.filename) for frame in traceback.extract_stack())
         raise SettingsError("That is far enough.")
 
+    last = Path(inspect.getfile(LocalRunner.command))
     monkeypatch.setattr(LocalRunner, "command", look)
     coach("train", sudoku, "--set=runner=local")
-    ours = [
-        str(p.relative_to(ROOT / "coach_pipeline")) for p in stack if "coach_pipeline" in p.parts
-    ]
-    path = [*dict.fromkeys(ours[ours.index("cli/train.py") :]), "execution/runners.py"]
+    package = ROOT / "coach_pipeline"
+    ours = [str(p.relative_to(package)) for p in (*stack, last) if p.is_relative_to(package)]
+    path = list(dict.fromkeys(ours[ours.index("cli/train.py") :]))
     page = (ROOT / "docs/architecture.md").read_text()
     assert len(path) <= 8
-    assert all(f"{number}. `{name}`" in page for number, name in enumerate(path, start=1))
+    assert all(f"{number}. `{name}`" in page for number, name in enumerate(path, start=1)), path
 
 
+@pytest.mark.podman
 def test_two_first_commands_in_a_new_home_both_succeed(sudoku):
-    settings = TINY_TRM | {"runner": "local", "num_epochs": 1, "promote": False, "compare": False}
+    settings = TINY_TRM | {"num_epochs": 1, "promote": False, "compare": False}
     command = [
         BIN / "coach",
         "train",

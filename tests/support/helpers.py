@@ -4,11 +4,12 @@ import contextlib
 import io
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from click.testing import CliRunner
@@ -45,31 +46,78 @@ def coach(*arguments):
     return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
 
 
+def answer(*arguments):
+    """Return the JSON result of a command that must succeed."""
+    done = coach(*arguments, "--json")
+    assert done.exit_code == 0, done.stderr
+    return json.loads(done.stdout)
+
+
 @dataclass
 class Trained:
-    folder: Path
+    dataset: Path
     home: Path
+    folder: Path
     result: dict
     progress: str
-    arguments: list
+
+    @property
+    def params(self):
+        return read_json(self.folder / "job.json")["params"]
+
+    @property
+    def images(self):
+        """The validation images that have labelled objects."""
+        return sorted(self.dataset.glob("valid/*.jpg"))
 
     @property
     def fp32_ap(self):
         (choice,) = read_json(self.folder / "model.json")["precisions"].values()
         return choice["scores"]["fp32"]["ap"]
 
+    def labelled_predictions(self):
+        """Return the run's predictions on `images`."""
+        ids = {image["id"] for image in read_json(self.dataset / "valid" / ANNOTATIONS)["images"]}
+        predictions = read_json(self.folder / "predictions.json")
+        return [one for one in predictions if one["image_id"] in ids]
+
+    def copy_to(self, home):
+        """Return the same run in a copy of its home, which a test may change."""
+        shutil.copytree(self.home, home, symlinks=True)
+        return replace(self, home=home, folder=home / self.folder.relative_to(self.home))
+
 
 def train(dataset, home, environment=None, **settings):
-    arguments = ["train", dataset, "--json", *(f"--set={k}={v}" for k, v in settings.items())]
-    done = run(BIN / "coach", *arguments, COACH_HOME=home, DAGSTER_HOME="", **environment or {})
-    assert done.returncode in (0, 3), done.stderr
+    """Run `coach train` as a process of its own."""
+    command = [BIN / "coach", "train", dataset, "--json"]
+    command += [f"--set={name}={value}" for name, value in settings.items()]
+    done = run(*command, COACH_HOME=home, DAGSTER_HOME="", **environment or {})
+    return _trained(dataset, home, done.returncode, done)
+
+
+def train_in_process(dataset):
+    """Run `coach train` in COACH_HOME, with that home's settings."""
+    done = coach("train", dataset, "--json")
+    return _trained(dataset, Path(os.environ["COACH_HOME"]), done.exit_code, done)
+
+
+def _trained(dataset, home, status, done):
+    assert status in (0, 3), done.stderr
     result = json.loads(done.stdout)
-    assert (done.returncode == 3) == (result["gate"] is not None and not result["promoted"])
-    return Trained(Path(result["run_dir"]), home, result, done.stderr, arguments)
+    assert (status == 3) == (result["gate"] is not None and not result["promoted"])
+    return Trained(dataset, home, Path(result["run_dir"]), result, done.stderr)
 
 
 def read_json(path):
     return json.loads(path.read_bytes())
+
+
+def write_settings(home, **settings):
+    """Set these in the home's coach.yaml, and keep its others."""
+    home.mkdir(exist_ok=True)
+    path = home / "coach.yaml"
+    earlier = read_json(path) if path.exists() else {}
+    path.write_text(json.dumps(earlier | settings))
 
 
 def edit_manifest(folder, **fields):
