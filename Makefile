@@ -7,7 +7,7 @@ HAS_GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
 BENCH_DIR ?= bench
 export DATASET
 
-.PHONY: setup demo fleet test bench lint docs screenshots pins
+.PHONY: setup demo fleet check test bench lint docs screenshots pins
 
 setup: .venv/ready
 
@@ -39,8 +39,13 @@ fleet: setup
 	$(INSTALL) --no-deps --target $@ 'torchvision==0.28.*'
 
 # Small models gain little from a second thread, and some tests mostly wait, so three run at once.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
+
+check: lint .venv/reference
+	$(PYTEST) -m 'not (podman or browser or registry or fleet or weights or gpu or shared_data)'
+
 test: setup .venv/reference
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadgroup --no-loadscope-reorder
+	$(PYTEST)
 
 # PyPI's torchvision needs PyPI's PyTorch, so each baseline gets an environment of its own.
 .venv/yolo:
@@ -60,7 +65,7 @@ lint: setup
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	PYTHONPATH=images $(BIN)/lint-imports --no-cache --no-logo
+	PYTHONPATH=images $(BIN)/lint-imports --no-logo
 
 docs: setup
 	$(BIN)/python docs/tables.py

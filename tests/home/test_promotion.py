@@ -17,7 +17,14 @@ from coach_pipeline.stages.project import Project
 from coach_pipeline.stages.promotion import promote
 from coach_pipeline.training.run_folder import Run
 from coach_runtime.models.manifest import Manifest
-from tests.support.helpers import answer, coach, edit_labels, read_json, train_in_process
+from tests.support.helpers import (
+    answer,
+    coach,
+    edit_labels,
+    read_json,
+    train_in_process,
+    write_settings,
+)
 from tests.support.sharing import isolated_home
 
 NAME = "scratches"
@@ -38,6 +45,7 @@ def shuffled(tmp_path_factory, compact_run):
                 random.Random(key).shuffle(values)
                 for annotation, value in zip(coco["annotations"], values, strict=True):
                     annotation[key] = value
+        write_settings(home, model_params={"compact": {"precisions": []}})
         return train_in_process(folder)
 
 
@@ -114,9 +122,9 @@ def test_a_model_that_was_rolled_back_stays_out_whatever_its_thresholds(registry
 
 
 def test_a_missed_goal_is_a_reason_to_refuse_unless_it_is_allowed(registry, shuffled):
-    reason = "misses the goal recall >= 1"
-    assert reason in promote_with(shuffled, goal="recall >= 1").message
-    assert reason not in promote_with(shuffled, goal="recall >= 1", allow=["missed_goal"]).message
+    goal = "recall >= 1 and false_rejects <= 1%"
+    assert "misses the goal" in promote_with(shuffled, goal=goal).message
+    assert "misses the goal" not in promote_with(shuffled, goal=goal, allow=["missed_goal"]).message
 
 
 def test_a_new_goal_makes_a_new_version_without_training(registry, compact_run):
@@ -154,7 +162,7 @@ def test_runs_are_listed_shown_and_compared(registry, shuffled, compact_run):
     assert "is below version 1" in coach("runs", "show", NAME).stdout
     compared = answer("runs", "compare", *ids)
     assert compared["scores"]["ap"] == [r.result["metrics"]["ap"] for r in (compact_run, shuffled)]
-    assert set(compared["differences"]) == {"status", "dataset_fingerprint"}
+    assert set(compared["differences"]) == {"status", "dataset_fingerprint", "precisions"}
     assert "The data differs" in coach("runs", "compare", *ids).stdout
 
 

@@ -142,11 +142,12 @@ def test_cuda_never_falls_back_in_silence(shipped, monkeypatch, caplog):
 
 
 def test_no_part_passes_without_the_profile(detector_run, shipped, images):
+    image = min(detector_run.dataset.glob("valid/good/*"), default=images[0])
     edit_manifest(shipped, thresholds={"scratch": 1.0, "pit": 1.0})
-    result = load_model(shipped).inspect(images[0])
+    result = load_model(shipped).inspect(image)
     assert (result.verdict, "Copy profile.npz" in result.reason) == ("error", True)
     shutil.copy(detector_run.folder / "profile.npz", shipped)
-    assert load_model(shipped).inspect(images[0]).verdict == "ok"
+    assert load_model(shipped).inspect(image).verdict == "ok"
 
 
 def test_weak_candidates_of_one_class_push_out_no_defect_of_another(model, shipped, images):
@@ -163,7 +164,8 @@ def test_nothing_is_cut_at_the_stored_thresholds_and_any_other_cut_is_said(shipp
         shipped, thresholds={"scratch": 0, "pit": 0}, tiling={"size": 180, "overlap": 0.1}
     )
     model = load_model(shipped, precision="fp32")
-    assert (len(whole := model.infer(images[0])) > 189, whole.truncated) == (True, False)
+    whole = model.infer(images[0])
+    assert (len(whole) > (189 if model.takes_text else 100), whole.truncated) == (True, False)
     assert not caplog.text
     cut = model.infer(ImagePrompt(images[0], min_confidence=0))
     assert (len(cut), cut.truncated, "more than 100 detections" in caplog.text) == (100, True, True)

@@ -22,18 +22,23 @@ from tests.support import manual
 from tests.support.helpers import BIN, ROOT, TINY_TRM, edit_manifest, read_json, run, wait_until
 
 pytestmark = pytest.mark.podman
+PACKAGES = ("coach_pipeline", "coach_runtime")
+
+
+def as_options(**settings):
+    return " ".join(f"--set {name}={value}" for name, value in settings.items())
+
+
+ENOUGH_TO_LEARN = {"num_epochs": 3, "epoch_size": 200, "image_size": 160}
 # Only how much work is done.
-SMALLER = {"sudoku puzzles": "sudoku puzzles --train 300 --held-out 20", "trials 12": "trials 2"}
-SMALLER["num_epochs=30"] = "num_epochs=8"
-FEW_STEPS = {"num_epochs": 1, "epoch_size": 16, "image_size": 96}
-SMALLER["--set preset=fast"] = " ".join(
-    f"--set {name}={value}" for name, value in FEW_STEPS.items()
-)
-SMALLER["--set preset=fast"] += " --set processes=1 --set min_score=0 --set allow=missed_class"
-SMALLER['preset="fast"'] = f"**{FEW_STEPS}"
-# The tutorial's model then misses defects, and the frame checks stop those parts with `error`.
-SMALLER["--draw drawn"] = "--draw drawn || [ $? = 1 ]"
-# The models here are so small that the gate may refuse them.
+SMALLER = {
+    "sudoku puzzles": "sudoku puzzles --train 300 --held-out 20",
+    "trials 12": "trials 2",
+    "num_epochs=30": "num_epochs=8",
+    "--set preset=fast": as_options(**ENOUGH_TO_LEARN, processes=1),
+    'preset="fast"': f"**{ENOUGH_TO_LEARN}",
+}
+# Outside the tutorial, the models are so small that the gate may refuse them.
 GATED = re.compile(r"^coach (train|sweep|evaluate)\b", re.MULTILINE)
 MAY_BE_REFUSED = 'may_be_refused() { "$@" || [ $? = 3 ]; }\n'
 
@@ -50,6 +55,13 @@ class Place:
         self.bin, self.work = folder / "venv/bin", folder / "work"
         self.work.mkdir()
         succeed(sys.executable, "-m", "venv", "--without-pip", folder / "venv")
+
+    def in_folder(self, work):
+        """Return the same environment, with a new folder to work in."""
+        place = copy.copy(self)
+        place.work = work
+        work.mkdir()
+        return place
 
     def install(self, *what):
         index = [f"--default-index={url}" for url in os.environ.get("PIP_INDEX_URL", "").split()]
@@ -72,7 +84,7 @@ class Place:
             text = example.text.replace("8000", str(free_port()))
             for whole, smaller in SMALLER.items():
                 text = text.replace(whole, smaller)
-            if example.language == "sh":
+            if example.language == "sh" and example.page != "tutorial":
                 text = MAY_BE_REFUSED + re.sub(GATED, r"may_be_refused \g<0>", text)
             printed += self.run(text, example.language)
         return printed
@@ -80,7 +92,7 @@ class Place:
     def installed(self):
         """The content of each of coach's files."""
         (packages,) = self.bin.parent.glob("lib/*/site-packages")
-        paths = (path for path in packages.glob("coach_pipeline/**/*") if path.is_file())
+        paths = (p for name in PACKAGES for p in (packages / name).rglob("*") if p.is_file())
         return {p.relative_to(packages): p.read_bytes() for p in paths if p.suffix != ".pyc"}
 
     def start_home(self, params):
@@ -94,7 +106,7 @@ def repository(tmp_path_factory):
     """The files as they stand, committed or not."""
     folder = tmp_path_factory.mktemp("repository")
     ignored = shutil.ignore_patterns("__pycache__")
-    for name in ("coach_pipeline", "images"):
+    for name in (*PACKAGES, "images"):
         shutil.copytree(ROOT / name, folder / name, ignore=ignored)
     for name in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
         shutil.copy(ROOT / name, folder)
@@ -129,14 +141,14 @@ def test_the_wheel_follows_the_manual(wheel, page):
 
 
 @pytest.mark.weights
-def test_the_wheel_follows_the_tutorial_and_the_readme(wheel):
-    place = copy.copy(wheel)
-    (work := place.work.with_name("tutorial")).mkdir()
-    place.work = work
+def test_the_wheel_follows_the_tutorial_and_the_readme(wheel, tmp_path):
+    work = tmp_path / "tutorial"
+    place = wheel.in_folder(work)
     printed = place.follow(manual.runnable("tutorial"))
-    assert re.search(r'"verdict": "\w+".*"part_id": "A-1"', printed)
+    assert re.search(r'"verdict": "nok".*"part_id": "A-1"', printed)
     assert ("Promoted. It is version 1." in printed, "darker" in printed) == (True, True)
-    assert len((work / "verdicts.jsonl").read_text().splitlines()) == 30
+    lines = (work / "verdicts.jsonl").read_text().splitlines()
+    assert [json.loads(line)["verdict"] for line in lines] == ["nok", "ok"] * 15
     assert len(list(work.glob("coach_home/review/parts/1/images/*"))) == 10
     (trained,) = place.work.glob("coach_home/runs/parts/*/")
     shutil.copytree(trained, place.work / "runs/first", symlinks=True)  # So it trains nothing.
@@ -144,7 +156,7 @@ def test_the_wheel_follows_the_tutorial_and_the_readme(wheel):
     example.text = example.text.replace(
         '"runs/first"), params', '"runs/first", processes=1), params'
     )
-    assert re.fullmatch(r"(n?ok|error) .*\n", place.follow([example]))
+    assert re.fullmatch(r"nok Found .*\n", place.follow([example]))
 
 
 def test_the_wheel_follows_the_released_manual(wheel, tmp_path):
@@ -167,8 +179,30 @@ def test_the_wheel_trained_once_in_podman_and_predicted(wheel):
     script += "print(c.__file__, u.find_spec('torch'))"
     package, torch = wheel.run(script, "python").split()
     assert (wheel.bin.parent in Path(package).parents, torch) == (True, "None")
-    assert Path(package).with_name("py.typed").exists()
+    assert all((Path(package).parents[1] / name / "py.typed").exists() for name in PACKAGES)
     assert wheel.run("coach image build owlvit").startswith("localhost/coach-owlvit:")
+
+
+@pytest.fixture(scope="module")
+def from_git(tmp_path_factory, repository):
+    place = Place(tmp_path_factory.mktemp("git"))
+    place.install("--requirements", repository / "pyproject.toml")
+    pip = [sys.executable, "-m", "pip", "--python", place.bin / "python"]
+    succeed(*pip, "install", f"git+{repository.as_uri()}")
+    return place
+
+
+@pytest.mark.parametrize("source", ["wheel", "from_git"])
+def test_the_demo_trains_the_default_model_in_an_empty_folder(
+    request, source, small_mobilenet, tmp_path
+):
+    place = request.getfixturevalue(source).in_folder(tmp_path / "empty")
+    few_steps = {"num_epochs": 1, "epoch_size": 16, "image_size": 96, "processes": 1}
+    options = as_options(**few_steps, checkpoint=small_mobilenet, masks=False, promote=False)
+    result = json.loads(place.run(f"coach demo --json {options}"))
+    assert (result["model"], result["runner"]) == ("compact", "podman")
+    assert load_model(result["run_dir"]).classes == ["scratch", "pit"]
+    assert (Path(result["run_dir"]) / "report.html").exists()
 
 
 def test_the_wheels_demo_and_library_find_their_work_done(wheel):
@@ -199,9 +233,13 @@ def line(tmp_path_factory):
     return place
 
 
-def test_an_exported_tiled_model_runs_on_four_packages_and_agrees_with_coach(wheel, line):
-    model = line.work / "model"
-    wheel.run(f"coach models export scratches --out {model}")
+@pytest.mark.parametrize("recipe", ["compact", "owlvit"])
+def test_an_exported_tiled_model_runs_on_four_packages_and_agrees_with_coach(
+    wheel, line, compact_run, home, recipe
+):
+    source = compact_run.copy_to(home).home if recipe == "compact" else wheel.work / "coach_home"
+    model = line.work / recipe
+    wheel.run(f"COACH_HOME={source} coach models export scratches --out {model}")
     edit_manifest(model, tiling={"size": 300, "overlap": 0.2})
     (model / "version.json").unlink()
     with Image.open(wheel.work / "part.jpg") as image:
@@ -212,8 +250,8 @@ def test_an_exported_tiled_model_runs_on_four_packages_and_agrees_with_coach(whe
         )
     images = f"{line.work}/deep.png {line.work}/turned.png"
     ours = [
-        json.loads(one)["found"]
-        for one in line.run(f"python model/predict.py {images}").splitlines()
+        json.loads(one)["detections"]
+        for one in line.run(f"python {model}/predict.py {images}").splitlines()
     ]
     theirs = wheel.run(f"coach predict {model} {images} --device cpu --format jsonl").splitlines()
     assert ours[1]
@@ -228,23 +266,25 @@ def test_an_exported_tiled_model_runs_on_four_packages_and_agrees_with_coach(whe
             assert [left, top, right - left, bottom - top] == pytest.approx(other["bbox"], abs=0.1)
 
 
-def test_an_exported_folder_serves_on_its_own_requirements(wheel, tmp_path):
+def test_an_exported_folder_serves_on_its_own_requirements(wheel, compact_run, home, tmp_path):
     model, place = tmp_path / "model", Place(tmp_path)
-    wheel.run(f"coach models export scratches --out {model}")
+    compact_run.copy_to(home)
+    wheel.run(f"COACH_HOME={home} coach models export scratches --out {model}")
     place.install("--requirements", model / "requirements.txt")
     command, photo = [place.bin / "python", model / "serve.py"], wheel.work / "part.jpg"
     with Server(tmp_path / "log", command=command, PYTHONPATH="") as server:
         answer = server.ask("/inspect?part_id=7", photo.read_bytes())[1]
     assert answer["score"] == pytest.approx(load_model(model).inspect(photo).score, abs=1e-3)
-    (part,) = json.loads(wheel.run(f"coach trace 7 --log {server.folder} --json"))["inspections"]
-    assert (part["data"]["images"]["train"], part["put_live"]["action"]) == (8, "promote")
+    traced = wheel.run(f"COACH_HOME={home} coach trace 7 --log {server.folder} --json")
+    (part,) = json.loads(traced)["inspections"]
+    assert (part["data"]["images"]["train"], part["put_live"]["action"]) == (24, "promote")
 
 
 def test_an_exported_folder_of_any_recipe_has_load_model(line):
     script = """if True:
         import importlib.util, sys
         sys.path.insert(0, "{}")
-        from coach_pipeline import Detections, load_model
+        from coach_runtime import Detections, load_model
         print([importlib.util.find_spec(name) for name in ("pydantic", "pycocotools")])
         print(load_model("{}").infer([1] * 16))
     """
@@ -254,13 +294,10 @@ def test_an_exported_folder_of_any_recipe_has_load_model(line):
     assert line.run(script.format(folder, folder), "python") == f"[None, None]\n{expected}\n"
 
 
-def test_a_git_url_gives_the_wheels_files_and_sweeps(tmp_path, repository, wheel):
-    (place := Place(tmp_path)).install("--requirements", repository / "pyproject.toml")
-    pip = [sys.executable, "-m", "pip", "--python", place.bin / "python"]
-    succeed(*pip, "install", f"git+{repository.as_uri()}")
-    assert place.installed() == wheel.installed() != {}
-    place.start_home(TINY_TRM | {"num_epochs": 12, "learning_rate": 0.01})
+def test_a_git_url_gives_the_wheels_files_and_sweeps(from_git, wheel):
+    assert from_git.installed() == wheel.installed() != {}
+    from_git.start_home(TINY_TRM | {"num_epochs": 12, "learning_rate": 0.01})
     for page in manual.ON_PUZZLES:
-        place.follow(manual.runnable(page))
-    assert len((place.work / "answers.jsonl").read_text().splitlines()) == 20
-    assert len(list(place.work.glob("coach_home/runs/puzzles/*/training.json"))) == 2
+        from_git.follow(manual.runnable(page))
+    assert len((from_git.work / "answers.jsonl").read_text().splitlines()) == 20
+    assert len(list(from_git.work.glob("coach_home/runs/puzzles/*/training.json"))) == 2

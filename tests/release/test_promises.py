@@ -1,9 +1,14 @@
-"""What was stored still opens."""
+"""What the manual names can be imported, and what was stored still opens."""
 
+import builtins
 import json
+import pkgutil
+import re
 
 import pytest
 
+import coach_pipeline
+import coach_runtime
 from coach_pipeline import OwlVit, Trm
 from coach_pipeline.contract.events import Epoch, Log
 from coach_pipeline.contract.labels import LabelledImages
@@ -16,7 +21,31 @@ from coach_pipeline.triggers.attempts import last_attempt
 from coach_runtime.models.manifest import FORMAT_VERSION
 from coach_trainer.loop.weights import read_saved
 from tests.stored import SAMPLES, unpack
-from tests.support.helpers import coach, read_json
+from tests.support import manual
+from tests.support.helpers import ROOT, coach, read_json
+
+
+def test_every_import_in_the_manual_works():
+    text = "\n".join(page.read_text() for page in manual.PAGES)
+    imports = re.findall(r"from (coach_(?:pipeline|runtime)[\w.]*) import ([\w, ]+)", text)
+    assert len(imports) > 5
+    for module, names in imports:
+        for name in names.split(","):
+            pkgutil.resolve_name(f"{module}:{name.strip()}")
+
+
+def test_every_class_that_the_librarys_page_names_is_exported():
+    named = set(re.findall(r"`([A-Z][a-z]\w*)", (ROOT / "docs/library.md").read_text()))
+    assert len(named) > 20
+    assert named - set(dir(builtins)) <= set(coach_pipeline.__all__)
+
+
+def test_every_exported_name_loads_and_the_pipeline_has_the_runtimes():
+    for name in coach_pipeline.__all__:
+        getattr(coach_pipeline, name)
+    assert {"load_model", "Part", "Prediction", "Verdict", "decide"} <= set(coach_runtime.__all__)
+    for name in coach_runtime.__all__:
+        assert getattr(coach_pipeline, name) is getattr(coach_runtime, name)
 
 
 def test_there_is_a_sample_of_each_version_of_the_manifest():

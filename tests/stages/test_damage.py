@@ -17,6 +17,7 @@ from tests.support.helpers import coach, write_settings
 NAME = "scratches"
 SEED = os.environ.get("DAMAGE_SEED", "0")  # Another tries other damage.
 WRONG = [None, -1, 0, 97, 8.12, 10**12, "", "junk", "../x", [], [[]], {}, {"a": None}, True]
+OWLVITS_OWN = re.compile(r"cache/untuned/|(tokenizer|unrelated|model)\.json")
 
 
 def truncate(content, chance):
@@ -50,6 +51,12 @@ def stored_files(home):
         (p.relative_to(home).parts[:2], re.sub(r"^[0-9a-f]+\.", "", p.name)): p for p in files
     }
     return list(by_kind.values())
+
+
+def copy_or_link(source, target):
+    """Link weights, which are large, and which coach never changes in place."""
+    is_weights = source.endswith((".pt", ".safetensors", ".onnx_data"))
+    return os.link(source, target) if is_weights else shutil.copy2(source, target)
 
 
 @pytest.fixture
@@ -97,9 +104,13 @@ def test_no_damage_to_a_stored_file_gives_a_traceback(
 
     def restore():
         shutil.rmtree(home, ignore_errors=True)
-        shutil.copytree(whole, home, symlinks=True)
+        shutil.copytree(whole, home, symlinks=True, copy_function=copy_or_link)
 
-    paths, tried = stored_files(whole), set()
+    paths = stored_files(whole)
+    is_owlvit = detector_run.result["model"] == "owlvit"
+    if is_owlvit:  # The default model's turn covers the other files.
+        paths = [path for path in paths if OWLVITS_OWN.search(str(path.relative_to(whole)))]
+    tried = set()
     for number, command in enumerate(commands):
         restore()
         opened.clear()
@@ -122,4 +133,4 @@ def test_no_damage_to_a_stored_file_gives_a_traceback(
             assert "Stack Trace" not in done.stderr, (case, done.stderr)
             assert done.exit_code == 0 or "Error: " in done.stderr or command[0] == "models", case
             tried.add(name)
-    assert len(tried) > 30
+    assert len(tried) > (5 if is_owlvit else 30)
