@@ -5,13 +5,13 @@ import os
 import random
 import re
 import shutil
+import subprocess
 import sys
 
 import pytest
 from dagster import DagsterInstance
 
 from coach_pipeline import TrainingError
-from coach_pipeline.training.runners import LocalRunner
 from tests.support.helpers import coach, write_settings
 
 NAME = "scratches"
@@ -72,10 +72,14 @@ def opened():
 def test_no_damage_to_a_stored_file_gives_a_traceback(
     detector_run, home, tmp_path, monkeypatch, opened
 ):
-    def no_trainer(*_):
-        raise TrainingError("It would start the trainer, which makes its files anew.")
+    start_process = subprocess.Popen.__init__
 
-    monkeypatch.setattr(LocalRunner, "command", no_trainer)
+    def no_trainer(process, args, *others, **options):
+        if "coach_trainer" in args:
+            raise TrainingError("It would start the trainer, which makes its files anew.")
+        start_process(process, args, *others, **options)
+
+    monkeypatch.setattr(subprocess.Popen, "__init__", no_trainer)
     # Dagster's log is kept in memory, since writing it would take most of the time.
     monkeypatch.setattr(DagsterInstance, "from_config", lambda _: DagsterInstance.ephemeral())
     scratches = detector_run.dataset

@@ -1,6 +1,5 @@
 """The stages, one by one and from Python."""
 
-import inspect
 import json
 import shutil
 import subprocess
@@ -23,7 +22,6 @@ from coach_pipeline import (
 from coach_pipeline.datasets.reading import Reader
 from coach_pipeline.definitions import defs
 from coach_pipeline.tasks.detection.task import DetectionTask
-from coach_pipeline.training.runners import LocalRunner
 from tests.support.helpers import BIN, ROOT, TINY_TRM, coach, hashes_below, read_json
 
 
@@ -120,12 +118,11 @@ def test_the_architecture_page_lists_the_path_from_the_command_to_the_trainer(su
         stack.extend(Path(frame.filename) for frame in traceback.extract_stack())
         raise SettingsError("That is far enough.")
 
-    last = Path(inspect.getfile(LocalRunner.command))
-    monkeypatch.setattr(LocalRunner, "command", look)
+    monkeypatch.setattr("coach_pipeline.training.runners.LocalRunner.command", look)
     coach("train", sudoku, "--set=runner=local")
     package = ROOT / "coach_pipeline"
-    ours = [str(p.relative_to(package)) for p in (*stack, last) if p.is_relative_to(package)]
-    path = list(dict.fromkeys(ours[ours.index("cli/train.py") :]))
+    ours = [str(p.relative_to(package)) for p in stack if p.is_relative_to(package)]
+    path = list(dict.fromkeys([*ours[ours.index("cli/train.py") :], "training/runners.py"]))
     page = (ROOT / "docs/architecture.md").read_text()
     assert len(path) <= 8
     assert all(f"{number}. `{name}`" in page for number, name in enumerate(path, start=1)), path
