@@ -41,19 +41,17 @@ def test_its_version_predicts_the_same_boxes(stored, caplog):
     assert not caplog.text
 
 
-@pytest.mark.podman
 def test_its_finished_run_is_not_trained_again_and_stays_current(stored):
     first = stored.all_runs("parts")[0]
     before = hashes_below(stored.folder / "models"), first.record()
-    result = answer("train", stored.datasets / "parts")
+    result = answer("train", stored.datasets / "parts", "--set=runner=local")
     assert (result["run_dir"], result["gate"]) == (str(first.folder), "It is version 1.")
     assert (hashes_below(stored.folder / "models"), first.record()) == before
 
 
-@pytest.mark.podman
 def test_its_stopped_run_goes_on_from_its_checkpoint(stored):
     stopped, settings = stored.all_runs("parts")[1], ["num_epochs=100", "early_stop_patience=0"]
-    settings += ["promote=false", "compare=false"]
+    settings += ["runner=local", "promote=false", "compare=false"]
     done = coach("train", stored.datasets / "parts", *(f"--set={one}" for one in settings))
     assert ("Going on from step 13" in done.stderr, "another image" in done.stderr) == (True, False)
     assert [e.task for e in stopped.events() if isinstance(e, Finished)] == ["train", "export"]
