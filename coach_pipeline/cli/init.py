@@ -27,15 +27,19 @@ def init(folder: Path | None, model: str | None, as_json: bool) -> None:
     if model:
         home.recipe(model)
     say(home.create(model))
-    if model and (stored := merge_settings([home.layer()]).model) != model:
+    stored = merge_settings([home.layer()]).model if model else None
+    if model and stored != model:
         say(f"Warning: {home.layer().origin} stays as it is. Change its model from {stored} there.")
-    if not (workspace := home.folder / "workspace.yaml").exists():
+    workspace = home.folder / "workspace.yaml"
+    if not workspace.exists():
         write_text(workspace, WORKSPACE)
-    if services and not is_announced(services):
-        from coach_pipeline.defs.instance import open_instance
+    if services:
+        from coach_pipeline.defs.instance import dagster_home, open_instance
 
-        open_instance(home).dispose()
-        announce(home, services)
+        dagster_home(home)  # Upgrades dagster.yaml, for those who start Dagster themselves.
+        if not is_announced(services):
+            open_instance(home).dispose()
+            announce(home, services)
     lines = [f"The home is {home.folder}. Next:", "  coach doctor", "  coach demo"]
     if home.folder != home_folder():
         lines.insert(1, f"  export COACH_HOME={shlex.quote(str(home.folder))}")

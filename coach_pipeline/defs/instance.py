@@ -1,6 +1,8 @@
 """Dagster's own storage, in the home or the fleet's database, so every run shows in the UI."""
 
 import os
+import re
+import shutil
 from pathlib import Path
 
 import dagster as dg
@@ -8,34 +10,18 @@ import dagster as dg
 from coach_pipeline.defs.fleet.services import is_fleet, reach_services
 from coach_pipeline.defs.names import PLAIN
 from coach_pipeline.home.layout import Home
-from coach_runtime.storage import write_text
+from coach_runtime.errors import SetupError
+from coach_runtime.storage import atomically, write_text
 
 _SETTINGS = Path(__file__).with_name("dagster.yaml")
-# What earlier releases wrote. A file that anyone has edited is left alone.
-_OUTDATED = (b"telemetry:\n  enabled: false\nnux:\n  enabled: false\n",)
-
-
-def dagster_home(home: Home) -> Path:
-    chosen = os.environ.get("DAGSTER_HOME")
-    own = home.fleet if is_fleet() else home.dagster
-    folder = Path(chosen).expanduser().absolute() if chosen else own
-    folder.mkdir(parents=True, exist_ok=True)
-    path = folder / _SETTINGS.name
-    is_ours = folder == own or not any(folder.iterdir())
-    if is_ours and (not path.exists() or path.read_bytes() in _OUTDATED):
-        write_text(path, _fleet_settings() if is_fleet() else _SETTINGS.read_text())
-    return folder
-
-
-def _fleet_settings() -> str:
-    """One machine's, but for the storage and the number of runs at once."""
-    common = _SETTINGS.read_text()
-    start, end = common.index("# Runs take turns"), common.index("retention:")
-    return common[:start] + _SETTINGS.with_name("fleet.yaml").read_text() + "\n" + common[end:]
+_STORAGE = "coach_pipeline.defs.fleet.storage"
+# What earlier releases wrote: a whole file, and the module of a fleet's storage.
+_OLD_SETTINGS = b"telemetry:\n  enabled: false\nnux:\n  enabled: false\n"
+_OLD_STORAGE = re.compile(rb"\bcoach_pipeline\.(deployment\.)?fleet\.storage\b")
 
 
 def open_instance(home: Home) -> dg.DagsterInstance:
-    """With a partition for every dataset that is there now."""
+    """Open Dagster's instance, with a partition for every dataset that is there now."""
     services = reach_services(home)
     with home.setting_up():  # Dagster makes its tables with no lock of its own.
         instance = dg.DagsterInstance.from_config(str(dagster_home(home)))
@@ -45,3 +31,40 @@ def open_instance(home: Home) -> dg.DagsterInstance:
 
         require_postgres(instance, home)
     return instance
+
+
+def dagster_home(home: Home) -> Path:
+    """Return the instance's folder, after writing or upgrading its dagster.yaml."""
+    chosen = os.environ.get("DAGSTER_HOME")
+    own = home.fleet if is_fleet() else home.dagster
+    folder = Path(chosen).expanduser().absolute() if chosen else own
+    folder.mkdir(parents=True, exist_ok=True)
+    path = folder / _SETTINGS.name
+    stored = path.read_bytes() if path.exists() else None
+    is_ours = folder == own or not any(folder.iterdir())
+    if is_ours and stored in (None, _OLD_SETTINGS):
+        write_text(path, _fleet_settings() if is_fleet() else _SETTINGS.read_text())
+    elif stored and _OLD_STORAGE.search(stored):
+        _rename_storage(path.resolve(), stored)
+    return folder
+
+
+def _rename_storage(path: Path, stored: bytes) -> None:
+    """Replace the storage's old module, and keep the rest of the file as its owner left it."""
+    try:
+        with atomically(path) as partial:
+            partial.touch(0o600)  # It may hold a password.
+            partial.write_bytes(_OLD_STORAGE.sub(_STORAGE.encode(), stored))
+            shutil.copymode(path, partial)
+    except OSError as error:
+        raise SetupError(
+            f"Cannot upgrade {path}: {error.strerror}. Set its storage's `module` to {_STORAGE}."
+        ) from error
+
+
+def _fleet_settings() -> str:
+    """Return one machine's settings, with a fleet's storage and number of runs at once."""
+    common = _SETTINGS.read_text()
+    start = common.index("# Runs take turns")
+    end = common.index("retention:")
+    return common[:start] + _SETTINGS.with_name("fleet.yaml").read_text() + "\n" + common[end:]

@@ -1,1 +1,0 @@
-"""Only for the `dagster.yaml` of fleets that name `coach_pipeline.fleet.storage`."""
