@@ -5,7 +5,7 @@ import os
 import shutil
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -25,39 +25,6 @@ from coach_runtime.models.folder import log
 from coach_runtime.models.manifest import FORMAT_VERSION
 from coach_runtime.storage import PARTIAL_SUFFIX, partial_path, read_versioned, remove
 
-
-def _statuses(path: Path) -> Iterator[tuple[Path, os.stat_result]]:
-    path = path.parent.resolve() / path.name
-    inside = (Path(top, name) for top, _, names in os.walk(path) for name in names)
-    for file in (path, *(() if path.is_symlink() else inside)):
-        with suppress(OSError):  # It has just gone.
-            yield file, file.lstat()
-
-
-def home_bytes(home: Home) -> int:
-    """Without the datasets, which are the user's."""
-    folders = (path for path in home.folder.glob("*") if path != home.datasets)
-    return sum({s.st_ino: s.st_size for path in folders for _, s in _statuses(path)}.values())
-
-
-class DiskSpace:
-    def __init__(self, home: Home) -> None:
-        self._gone, self._names = defaultdict[int, set[Path]](set), dict[int, int]()
-        for name, status in _statuses(home.weights):  # These go with a file's last other name.
-            if status.st_nlink > 1:
-                self._gone[status.st_ino].add(name)
-
-    def free(self, path: Path) -> int:
-        """What removing it frees, after all that this was asked about before."""
-        freed = 0
-        for name, status in _statuses(path):
-            if name not in (gone := self._gone[status.st_ino]):
-                gone.add(name)
-                names = self._names.setdefault(status.st_ino, status.st_nlink)
-                freed += status.st_size * (len(gone) == names)
-        return freed
-
-
 _ABANDONED_SECONDS = 24 * 3600
 _FORMATS = dict.fromkeys((files.JOB, files.TRAINING, files.METRICS, files.GATE), 1)
 _FORMATS[files.MANIFEST] = FORMAT_VERSION
@@ -66,13 +33,14 @@ _TRASH_SUFFIX = ".removed"  # Unlike a partial file, it is no other process's wo
 
 
 def clean(home: Home, keep: int, with_cache: bool, dry_run: bool) -> dict[Path, int]:
-    """Each path that went, with its size. A dataset that is in use is left alone."""
-    freed, space = dict[Path, int](), DiskSpace(home)
+    """Remove what is no longer needed, except of datasets in use. Return each path's size."""
+    freed: dict[Path, int] = {}
+    bytes_freed_by = _space_counter(home)
 
     def free(paths: Iterable[Path]) -> None:
         for path in sorted(paths):
             if freed.keys().isdisjoint([path, *path.parents]):
-                freed[path] = space.free(path)
+                freed[path] = bytes_freed_by(path)
                 if not dry_run:
                     _remove(path)
 
@@ -80,12 +48,10 @@ def clean(home: Home, keep: int, with_cache: bool, dry_run: bool) -> dict[Path, 
     for folder in home.folder.glob("models/[!.]*/"):
         with Registry(folder).abandoned_copies(dry_run) as copies:
             free(copies)
-    named, all_idle = _named_in_settings(home), True
-    names = {
-        path.name
-        for place in ("runs", "unpacked", "state/datasets")
-        for path in home.folder.glob(f"{place}/*")
-    }
+    named = _named_in_settings(home)
+    all_idle = True
+    places = ("runs", "unpacked", "state/datasets")
+    names = {path.name for place in places for path in home.folder.glob(f"{place}/*")}
     for name in sorted(filter(is_usable_name, names)):
         with holding_if_free(home.use_lock(name)) as is_free:
             if is_free and not any(run.is_at_work for run in home.all_runs(name)):
@@ -102,6 +68,68 @@ def clean(home: Home, keep: int, with_cache: bool, dry_run: bool) -> dict[Path, 
     return freed
 
 
+def keep_within_limit(home: Home) -> list[str]:
+    """Remove the oldest runs, and then the cache, to meet `max_gb`. Return what to tell."""
+    limit = home.settings().max_gb
+    if limit is None:
+        return []
+    size = before = home_bytes(home)
+    counts = (len(home.all_runs(path.name)) for path in home.folder.glob("runs/[!.]*/"))
+    keep = max(counts, default=0)
+    while size > limit * 1e9 and keep >= 0:
+        keep -= 1
+        size -= sum(clean(home, max(keep, 1), with_cache=keep < 0, dry_run=False).values())
+    news = []
+    if size < before:
+        news.append(f"Freed {(before - size) / 1e9:.2f} GB, to keep within max_gb.")
+    if size > limit * 1e9:
+        news.append(
+            f"{home.folder} takes {size / 1e9:.2f} GB, over max_gb, {limit:g}. The rest is "
+            "versions, labels, logs and runs that are still needed. Raise max_gb."
+        )
+    return news
+
+
+def remove_containers(home: Home) -> int:
+    here = RunContext(home.folder, cache_dir=home.cache)
+    return leftovers.remove_leftovers(here) if podman.is_installed() else 0
+
+
+def home_bytes(home: Home) -> int:
+    """Return the home's size without the datasets, which are the user's."""
+    folders = (path for path in home.folder.glob("*") if path != home.datasets)
+    return sum({s.st_ino: s.st_size for path in folders for _, s in _stat_tree(path)}.values())
+
+
+def _space_counter(home: Home) -> Callable[[Path], int]:
+    """Return a function that says what removing a path frees, after those it was given before."""
+    gone = defaultdict[int, set[Path]](set)  # Each inode's removed names.
+    link_counts: dict[int, int] = {}
+    for name, status in _stat_tree(home.weights):  # These go with a file's last other name.
+        if status.st_nlink > 1:
+            gone[status.st_ino].add(name)
+
+    def bytes_freed_by(path: Path) -> int:
+        freed = 0
+        for name, status in _stat_tree(path):
+            inode = status.st_ino
+            if name not in gone[inode]:
+                gone[inode].add(name)
+                if len(gone[inode]) == link_counts.setdefault(inode, status.st_nlink):
+                    freed += status.st_size
+        return freed
+
+    return bytes_freed_by
+
+
+def _stat_tree(path: Path) -> Iterator[tuple[Path, os.stat_result]]:
+    path = path.parent.resolve() / path.name
+    inside = (Path(top, name) for top, _, names in os.walk(path) for name in names)
+    for file in (path, *(() if path.is_symlink() else inside)):
+        with suppress(OSError):  # It has just gone.
+            yield file, file.lstat()
+
+
 def _left_by_a_killed_clean(home: Home) -> Iterator[Path]:
     for place in (*_PLACES, "models/*/versions/"):
         yield from home.folder.glob(f"{place}.*{_TRASH_SUFFIX}")
@@ -110,9 +138,11 @@ def _left_by_a_killed_clean(home: Home) -> Iterator[Path]:
 
 
 def _old_runs(home: Home, name: str, keep: int, named: str) -> Iterator[Path]:
-    runs, registry = home.all_runs(name), home.registry(name)
+    runs = home.all_runs(name)
+    registry = home.registry(name)
     try:
-        record = registry.record(number) if (number := registry.current_number()) else None
+        current = registry.current_number()
+        record = registry.record(current) if current else None
         needed = {home.latest(name), record and record.run}
     except ModelError as error:
         log.warning("The runs of %s are left alone. %s", name, error)
@@ -126,14 +156,15 @@ def _is_newer(run: Run) -> bool:
     for name, known in _FORMATS.items():
         try:
             read_versioned(run.folder / name, known)
-        except ModelError as error:
-            if isinstance(error, NewerFormat):
-                return True
+        except NewerFormat:
+            return True
+        except ModelError:
+            continue
     return False
 
 
 def _named_in_settings(home: Home) -> str:
-    """Text that holds the id of every run that a coach.yaml may name as its `checkpoint`."""
+    """Return text that holds the id of every run that a coach.yaml may name as its `checkpoint`."""
     texts = []
     for source in (home.folder, *map(home.source, home.dataset_names())):
         if is_archive(source):
@@ -148,9 +179,11 @@ def _named_in_settings(home: Home) -> str:
 
 
 def _old_copies(home: Home, name: str) -> Iterator[Path]:
-    in_use, below = None, home.unpacked / name
+    below = home.unpacked / name
+    in_use = None
     with suppress(CoachError):
-        if is_archive(source := home.source(name)):
+        source = home.source(name)
+        if is_archive(source):
             in_use = unpacked_folder(source, below)
     return (folder for folder in below.glob("[!.]*") if folder != in_use)
 
@@ -182,28 +215,3 @@ def _empty_but_for_the_job(path: Path) -> None:
     for inner in path.glob("*"):
         if inner.name != files.JOB:
             remove(inner)
-
-
-def remove_containers(home: Home) -> int:
-    here = RunContext(home.folder, cache_dir=home.cache)
-    return leftovers.remove_leftovers(here) if podman.is_installed() else 0
-
-
-def keep_within_limit(home: Home) -> list[str]:
-    """The oldest runs go first, and the cache last. Returns what there is to tell."""
-    if (limit := home.settings().max_gb) is None or (size := home_bytes(home)) <= limit * 1e9:
-        return []
-    before = size
-    keep = max(
-        (len(home.all_runs(path.name)) for path in home.folder.glob("runs/[!.]*/")), default=0
-    )
-    while size > limit * 1e9 and keep >= 0:
-        keep -= 1
-        size -= sum(clean(home, max(keep, 1), with_cache=keep < 0, dry_run=False).values())
-    news = [f"Freed {(before - size) / 1e9:.2f} GB, to keep within max_gb."] * (size < before)
-    if size > limit * 1e9:
-        news.append(
-            f"{home.folder} takes {size / 1e9:.2f} GB, over max_gb, {limit:g}. The rest is "
-            "versions, labels, logs and runs that are still needed. Raise max_gb."
-        )
-    return news

@@ -1,4 +1,7 @@
-"""Tells a team's chat or alerting system of a failure, a promotion, a refusal or drift."""
+"""Tells a team's chat or alerting system of a failure, a promotion, a refusal or drift.
+
+Each event waits in the home's `state/webhook/` until the webhook has accepted it.
+"""
 
 import json
 import re
@@ -8,13 +11,11 @@ import urllib.request
 import uuid
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from html import escape
 from http.client import HTTPException
 from pathlib import Path
-from queue import Empty, SimpleQueue
-from typing import Any, Literal, Self
+from typing import Any, Literal
 from urllib.error import HTTPError
 
 from pydantic import AwareDatetime, Field
@@ -25,10 +26,18 @@ from coach_runtime.errors import DamagedFile, ModelError, SettingsError
 from coach_runtime.storage import flush
 from coach_runtime.stored import Stored
 
+FORMAT_VERSION = 1
 MAX_EVENTS = 1000
 MAX_AGE = timedelta(days=7)
 _FIRST_DELAY = timedelta(seconds=10)
 _MAX_DELAY = timedelta(minutes=10)
+# No request starts after this long, and none may take longer. Sending thus ends within twice this.
+_SECONDS: float = 10
+_MAX_MESSAGE = 3000
+_BAD_BODY = ("400", "413", "422")
+_ANY_URL = re.compile(r"https?://\S+")
+
+EventKind = Literal["failed", "promoted", "refused", "drifted"]
 
 
 class UnsentEvent(Stored):
@@ -42,70 +51,15 @@ class UnsentEvent(Stored):
 
     @property
     def is_due(self) -> bool:
-        if self.next_try is None:
-            return True
-        wait = self.next_try - datetime.now(UTC)
+        now = datetime.now(UTC)
         # A longer wait than any delay means that the clock was put back.
-        return not timedelta(0) < wait <= _MAX_DELAY
+        return not (self.next_try and now < self.next_try <= now + _MAX_DELAY)
 
-    @property
-    def is_expired(self) -> bool:
-        return datetime.now(UTC) - self.created > MAX_AGE
-
-    def postponed(self, is_rejected: bool) -> Self:
-        """Return the event after a failed try. Each delay is twice the last, up to a limit."""
-        delay = min(_FIRST_DELAY * 2 ** min(self.tries, 10), _MAX_DELAY)
-        next_try = datetime.now(UTC) + delay
-        changes = {"tries": self.tries + 1, "next_try": next_try, "is_rejected": is_rejected}
-        return self.model_copy(update=changes)
-
-
-@dataclass(frozen=True)
-class Outbox:
-    folder: Path
-
-    @property
-    def sender_lock(self) -> Path:
-        """Whoever sends, rewrites or removes events holds this. Adding one does not wait for it."""
-        return self.folder / "sending.lock"
-
-    def paths(self) -> list[Path]:
-        """Return the events' files, the oldest first."""
-        paths = self.folder.glob("*-*.json")
-        return sorted((path for path in paths if _number(path)), key=_number)
-
-    def add(self, body: dict[str, Any]) -> None:
-        """Store an event behind the others, unless one with its id is there already."""
-        ending = f"-{body['id']}.json"
-        with holding(self.folder / "adding.lock"):
-            paths = self.paths()
-            if any(path.name.endswith(ending) for path in paths):
-                return
-            number = max(map(_number, paths), default=0) + 1
-            UnsentEvent(body=body).write(self.folder / f"{number}{ending}")
-            flush(self.folder)
-
-
-def _number(path: Path) -> int:
-    """Return an event's place in the order, or 0 for a file that is no event."""
-    digits = path.name.partition("-")[0]
-    return int(digits) if digits.isdecimal() else 0
-
-
-FORMAT_VERSION = 1
-# No request starts after this long, and none may take longer. Sending thus ends within twice this.
-_SECONDS: float = 10
-_MAX_MESSAGE = 3000
-_BAD_BODY = (400, 413, 422)
-_ANY_URL = re.compile(r"https?://\S+")
-
-EventKind = Literal["failed", "promoted", "refused", "drifted"]
-
-
-@dataclass(frozen=True)
-class _Failure:
-    cause: str  # A status or an exception's name, since its text may hold the address.
-    is_rejection: bool = False
+    def postpone(self, is_rejected: bool) -> None:
+        """Note a failed try. Each delay is twice the last, up to a limit."""
+        self.next_try = datetime.now(UTC) + min(_FIRST_DELAY * 2 ** min(self.tries, 10), _MAX_DELAY)
+        self.tries += 1
+        self.is_rejected = is_rejected
 
 
 def notify(home: Home, event: EventKind, message: str, **fields: object) -> str | None:
@@ -126,13 +80,13 @@ def store_event(home: Home, event: EventKind, message: str, **fields: object) ->
         url = home.settings().webhook
     except SettingsError as error:
         # The mistake may be in the address, and then a message about it quotes the address.
-        _outbox(home).add(_body(event, _ANY_URL.sub("...", message), fields))
+        _append(_outbox(home), _body(event, _ANY_URL.sub("...", message), fields))
         return f"No webhook was called. {_ANY_URL.sub('...', str(error))}"
     if not url:
         return None
     body = _body(event, message, fields)
     try:
-        _outbox(home).add(body)
+        _append(_outbox(home), body)
     except OSError:
         # A full disk is just what the team must hear of.
         if _post(url, body):
@@ -146,27 +100,25 @@ def send_waiting(home: Home, at_once: bool = False) -> str | None:
     An event that failed before waits for its back-off, unless `at_once` is set.
     """
     outbox = _outbox(home)
-    if not outbox.paths():
+    if not _event_files(outbox):
         return None
     deadline = time.monotonic() + _SECONDS
     warnings = list[str]()
     try:
-        with outbox.sender_lock.open("a+") as lock:
+        # Whoever sends, rewrites or removes events holds this. Adding one does not wait for it.
+        with (outbox / "sending.lock").open("a+") as lock:
             while not try_lock(lock):
                 if time.monotonic() > deadline:
                     return "Another process is calling the webhook, so the event waits."
                 time.sleep(0.05)
             warnings += _drop_old_events(outbox)
-            warnings += _send(outbox, home.settings().webhook, deadline, at_once)
+            if url := home.settings().webhook:
+                warnings += _send(outbox, url, deadline, at_once)
     except SettingsError:
         pass  # Whoever reads the settings next names the mistake.
     except (OSError, ModelError) as error:
         warnings.append(f"The webhook's events cannot be sent: {error}")
     return " ".join(warnings) or None
-
-
-def _outbox(home: Home) -> Outbox:
-    return Outbox(home.folder / "state" / "webhook")
 
 
 def _body(event: EventKind, message: str, fields: dict[str, object]) -> dict[str, Any]:
@@ -186,13 +138,40 @@ def _body(event: EventKind, message: str, fields: dict[str, object]) -> dict[str
     return dict(json.loads(text.encode(errors="replace")))
 
 
-def _drop_old_events(outbox: Outbox) -> Iterator[str]:
+def _outbox(home: Home) -> Path:
+    return home.folder / "state" / "webhook"
+
+
+def _event_files(outbox: Path) -> list[Path]:
+    """Return the events' files, the oldest first."""
+    return sorted(filter(_number, outbox.glob("*-*.json")), key=_number)
+
+
+def _number(path: Path) -> int:
+    """Return an event's place in the order, or 0 for a file that is no event."""
+    digits = path.name.partition("-")[0]
+    return int(digits) if digits.isdecimal() else 0
+
+
+def _append(outbox: Path, body: dict[str, Any]) -> None:
+    """Store an event behind the others, unless one with its id is there already."""
+    ending = f"-{body['id']}.json"
+    with holding(outbox / "adding.lock"):
+        paths = _event_files(outbox)
+        if not any(path.name.endswith(ending) for path in paths):
+            number = max(map(_number, paths), default=0) + 1
+            UnsentEvent(body=body).write(outbox / f"{number}{ending}")
+            flush(outbox)
+
+
+def _drop_old_events(outbox: Path) -> Iterator[str]:
     """Remove the events that are past the limits or damaged, and say so."""
-    paths = outbox.paths()
+    paths = _event_files(outbox)
     dropped = paths[:-MAX_EVENTS]
     for path in paths[-MAX_EVENTS:]:
         try:
-            if UnsentEvent.read(path, "The event is dropped.").is_expired:
+            event = UnsentEvent.read(path, "The event is dropped.")
+            if datetime.now(UTC) - event.created > MAX_AGE:
                 dropped.append(path)
         except DamagedFile as error:
             path.unlink()
@@ -206,64 +185,60 @@ def _drop_old_events(outbox: Outbox) -> Iterator[str]:
         )
 
 
-def _send(outbox: Outbox, url: str | None, deadline: float, at_once: bool) -> Iterator[str]:
+def _send(outbox: Path, url: str, deadline: float, at_once: bool) -> Iterator[str]:
     """Send until one fails or the time is up, and say what is left."""
-    if not url:
-        return
-    failure = None
-    for path in outbox.paths():
+    last_failure = None
+    for path in _event_files(outbox):
         event = UnsentEvent.read(path)
         if event.is_rejected and not event.is_due:
             continue
         if time.monotonic() > deadline or not (at_once or event.is_due):
             break
-        outcome = _try(url, path, event)
-        failure = outcome or failure
+        failure = _post(url, event.body)
+        if not failure:
+            path.unlink()
+            continue
+        last_failure = failure
+        event.postpone(is_rejected=failure in _BAD_BODY)
+        with suppress(OSError):  # On a full disk, it is merely tried sooner.
+            event.write(path)
         # One body that the webhook will never take must not hold up an alarm.
-        if outcome and not outcome.is_rejection:
+        if not event.is_rejected:
             break
-    if failure:
-        yield f"The webhook did not accept an event ({failure.cause}). Check its address."
-    if count := len(outbox.paths()):
-        yield f"{count} event(s) wait in {outbox.folder}, and will be sent again."
+    if last_failure:
+        yield f"The webhook did not accept an event ({last_failure}). Check its address."
+    if count := len(_event_files(outbox)):
+        yield f"{count} event(s) wait in {outbox}, and will be sent again."
 
 
-def _try(url: str, path: Path, event: UnsentEvent) -> _Failure | None:
-    """Post one event. Remove its file if it is accepted, and postpone it if not."""
-    failure = _post(url, event.body)
-    if failure is None:
-        path.unlink()
-        return None
-    with suppress(OSError):  # On a full disk, it is merely tried sooner.
-        event.postponed(failure.is_rejection).write(path)
+def _post(url: str, body: dict[str, Any]) -> str | None:
+    """Post a body. Return None, or why it failed: a status, or an exception's name.
+
+    An exception's text is left out, since it may hold the address.
+    """
+    failure: str | None = "TimeoutError"
+
+    def post() -> None:
+        nonlocal failure
+        data = json.dumps(body).encode()
+        try:
+            request = urllib.request.Request(url, data, {"Content-Type": "application/json"})
+            urllib.request.build_opener(_NoRedirects).open(request, timeout=_SECONDS).close()
+            failure = None
+        except HTTPError as error:
+            failure = str(error.code)
+        except (OSError, HTTPException, ValueError) as error:
+            failure = type(getattr(error, "reason", error)).__name__
+
+    # A socket's timeout covers neither the name's look-up nor an answer that trickles in.
+    thread = threading.Thread(target=post, daemon=True)
+    thread.start()
+    thread.join(_SECONDS)
     return failure
 
 
-def _post(url: str, body: dict[str, Any]) -> _Failure | None:
-    """Post a body, and give up after `_SECONDS`."""
-    outcome = SimpleQueue[_Failure | None]()
-    # A socket's timeout covers neither the name's look-up nor an answer that trickles in.
-    threading.Thread(target=lambda: outcome.put(_request(url, body)), daemon=True).start()
-    try:
-        return outcome.get(timeout=_SECONDS)
-    except Empty:
-        return _Failure("TimeoutError")
-
-
-def _request(url: str, body: dict[str, Any]) -> _Failure | None:
-    data = json.dumps(body).encode()
-    try:
-        request = urllib.request.Request(url, data, {"Content-Type": "application/json"})
-        urllib.request.build_opener(_NoRedirects).open(request, timeout=_SECONDS).close()
-    except HTTPError as error:
-        return _Failure(str(error.code), is_rejection=error.code in _BAD_BODY)
-    except (OSError, HTTPException, ValueError) as error:
-        return _Failure(type(getattr(error, "reason", error)).__name__)
-    return None
-
-
 class _NoRedirects(urllib.request.HTTPRedirectHandler):
-    """urllib would follow with an empty GET, and call that a success."""
+    """Refuses a redirect, which urllib would follow with an empty GET and call a success."""
 
     def redirect_request(self, *_: Any, **__: Any) -> None:
         return None
