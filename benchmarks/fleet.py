@@ -28,7 +28,7 @@ _SIGNS = {
     "worker": "Workers",
     "--multiprocessing-fork": "Run processes",
     "dagster._daemon": "Daemon",
-    "dagster_webserver": "Webserver",
+    "coach_pipeline.defs.server": "Webserver",
     "grpc": "Sensors",
 }
 _CONNECTIONS = "select count(*) - 1 from pg_stat_activity where backend_type = 'client backend'"

@@ -46,7 +46,7 @@ class Pipeline:
             "kill the container": self._kill_the_container,
             "kill the run's process": self._kill_the_run,
             "kill the daemon": lambda: self._kill("dagster._daemon"),
-            "kill the webserver": lambda: self._kill("coach_pipeline.defs.webserver"),
+            "kill the webserver": lambda: self._kill("coach_pipeline.defs.server"),
             "kill the code server": lambda: self._kill("code-server"),
             "terminate": self._terminate,
             "fill the disk": self._fill_the_disk,

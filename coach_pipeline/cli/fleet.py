@@ -27,7 +27,7 @@ from coach_runtime.console import Command, say, stop_on_signals
 @click.option("--name", help="As the UI shows it. Default: the queue's.")
 def worker(wanted: Sequence[str], gpus: Sequence[int], slots: int | None, name: str | None) -> None:
     """Take the fleet's steps on this machine. Each gets a GPU of its own."""
-    from coach_pipeline.defs.fleet.joining import join
+    from coach_pipeline.defs.fleet.membership import join
     from coach_pipeline.home.layout import Home
 
     name = f"{name or '-'.join(wanted)}@{socket.gethostname()}"
@@ -37,10 +37,7 @@ def worker(wanted: Sequence[str], gpus: Sequence[int], slots: int | None, name: 
     from coach_pipeline.defs.fleet.worker import work
 
     defs.get_repository_def()  # Once, here, and not in each step's process.
-    used = [str(place.gpu) for place in places if place.gpu is not None]
-    where = f"GPU {', '.join(used)}" if used else "the CPU"
-    ready = f"{name} takes {' and '.join(wanted)} steps, {len(places)} at a time, on {where}."
-    work(services, name, wanted, places, lambda: say(ready))
+    work(services, name, wanted, places)
 
 
 @click.command(cls=Command)
@@ -49,8 +46,8 @@ def worker(wanted: Sequence[str], gpus: Sequence[int], slots: int | None, name: 
 def fleet(port: int, workers: int) -> None:
     """Start PostgreSQL, Redis, the UI and workers on this machine, on loopback."""
     from coach_pipeline.cli.progress import display
-    from coach_pipeline.defs.fleet.joining import slot_gpus
-    from coach_pipeline.defs.fleet.local import run_fleet
+    from coach_pipeline.defs.fleet.membership import whole_gpus
+    from coach_pipeline.defs.fleet.servers import run_fleet
     from coach_pipeline.defs.fleet.services import require_extra
     from coach_pipeline.home.layout import Home
     from coach_pipeline.home.settings import merge_settings
@@ -67,4 +64,4 @@ def fleet(port: int, workers: int) -> None:
         with display() as show:
             images.ensure(home.recipe(None), device.kind, settings.image, show)
     stop_on_signals()
-    run_fleet(home, port, workers, slot_gpus(device), say)
+    run_fleet(home, port, workers, whole_gpus(device))

@@ -40,14 +40,15 @@ def ui(port: int, host: str) -> None:
             announce(home, services)
         say(f"Drop datasets into {home.datasets}. The UI will be at http://{host}:{port}")
         stop_on_signals()
-        serve(home, host, port, say)
+        serve(home, host, port)
 
 
 def require_free(home: "Home", host: str, port: int) -> None:
     if is_held(home.folder / "state" / "ui.lock"):
         raise SetupError(f"`coach ui` is already running on {home.folder}. Use that one.")
     try:
-        socket.create_server((host, port), family=socket.getaddrinfo(host, port)[0][0]).close()
+        family = socket.getaddrinfo(host, port)[0][0]
+        socket.create_server((host, port), family=family).close()
     except OSError as error:
         raise SetupError(
             f"Cannot serve on {host}:{port}: {error.strerror}. Try another --port."

@@ -13,19 +13,20 @@ from coach_runtime.storage import partial_path
 
 
 def of_runs(home: Home) -> Path:
-    """A file for each Dagster run, named by its id."""
+    """Return the folder with a file for each Dagster run, named by its id."""
     return home.folder / "state" / "running"
 
 
 def of_steps(home: Home) -> Path:
-    """A file for each step on a worker, named `RUN_ID.TASK_ID`."""
+    """Return the folder with a file for each step on a worker, named `RUN_ID.TASK_ID`."""
     return home.folder / "state" / "steps"
 
 
 @contextmanager
 def claimed(path: Path, content: str = "") -> Iterator[None]:
-    """The file goes with the block, unless the process dies. Then only its lock does."""
-    with holding(partial := partial_path(path)):
+    """Hold a locked file for the block. If the process dies, the file stays, unlocked."""
+    partial = partial_path(path)
+    with holding(partial):
         partial.write_text(content)
         partial.replace(path)  # Locked before anyone can see it.
         try:
@@ -39,7 +40,7 @@ def claimed_run(home: Home, run_id: str) -> AbstractContextManager[None]:
 
 
 def interrupt_run(home: Home, run_id: str) -> bool:
-    """As Ctrl-C would, once, if its process is on this machine."""
+    """Send a run SIGINT, only once, if its process is on this machine."""
     path = of_runs(home) / run_id
     with suppress(OSError, ValueError):
         host, _, pid = path.read_text().partition(" ")

@@ -18,7 +18,9 @@ from coach_runtime.station.log_history import count_parts
 @stage(kinds={"sqlite"}, op_tags=ON_CPU, output_required=False)
 def inspection_log(context: dg.AssetExecutionContext, project: Project) -> Results:
     """The parts that `coach serve` has judged, and the share that it rejected over time."""
-    if not (groups := line.reject_rates(log := project.home.inspections(project.name))):
+    log = project.home.inspections(project.name)
+    groups = line.reject_rates(log)
+    if not groups:
         context.log.info(f"No part of {project.name} is logged in {log}.")
         return
     shown = sum(one["parts"] for one in groups)
@@ -39,16 +41,18 @@ def inspection_log(context: dg.AssetExecutionContext, project: Project) -> Resul
 )
 def drift(context: dg.AssetExecutionContext, project: Project) -> Results:
     """How far each 50 parts were from the training images. A score of 1 or more is an alarm."""
-    if not (windows := line.latest_drift(project.home.inspections(project.name))):
+    windows = line.latest_drift(project.home.inspections(project.name))
+    if not windows:
         message = f"Too few to tell: it takes {PARTS} parts, and a model with a profile."
         yield dg.MaterializeResult(
             metadata={"finding": message},
             check_results=[dg.AssetCheckResult(passed=True, description=message)],
         )
         return
-    last, run = windows[-1], context.run.run_id
-    if warning := line.tell_of_drift(project.home, project.name, windows, dagster_run=run):
+    run_id = context.run.run_id
+    if warning := line.tell_of_drift(project.home, project.name, windows, dagster_run=run_id):
         context.log.warning(warning)
+    last = windows[-1]
     facts = {"finding": last["message"], "score": last["score"], "version": last["model_version"]}
     facts = {name: value for name, value in facts.items() if value is not None}
     check = dg.AssetCheckResult(

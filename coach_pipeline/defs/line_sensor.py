@@ -32,13 +32,16 @@ def line_sensor(names: Names, job: Any) -> dg.SensorDefinition:
 
 
 def _tick(context: dg.SensorEvaluationContext, names: Names) -> dg.SensorResult:
-    home, seen = Home(), json.loads(context.cursor or "{}")
+    home = Home()
+    seen = json.loads(context.cursor or "{}")
     known = context.instance.get_dynamic_partitions(names.partitions_name)
-    idle, requests, news = set(known) - runs.busy_datasets(context.instance), [], []
+    idle = set(known) - runs.busy_datasets(context.instance)
+    requests: list[dg.RunRequest] = []
+    news = []
     for name in (name for name in home.dataset_names() if home.inspections(name).is_dir()):
         try:
-            if name in idle and (request := _request(home, name, seen, names)):
-                requests.append(request)
+            if name in idle:
+                requests += _requests(home, name, seen, names)
             adopt_marks(home, name)
             if count := len(MarkReview(home, name).waiting()):
                 news.append(f"{count} mark(s) of {name} wait: see `coach labels marks`.")
@@ -48,11 +51,12 @@ def _tick(context: dg.SensorEvaluationContext, names: Names) -> dg.SensorResult:
     return dg.SensorResult(requests, reason, json.dumps(seen))
 
 
-def _request(home: Home, name: str, seen: dict[str, Any], names: Names) -> dg.RunRequest | None:
-    """`seen` has what each log held at its last run, and is brought up to date."""
-    log, before = home.inspections(name), seen.get(name, {"parts": 0, "marks": 0, "time": 0})
-    windows, waited = line.latest_drift(log), time.time() - before["time"]
-    alarms = line.alarm_changes(home, name, windows)
+def _requests(home: Home, name: str, seen: dict[str, Any], names: Names) -> list[dg.RunRequest]:
+    """Ask for a run if the log differs from `seen`, its state at the last run, and update that."""
+    log = home.inspections(name)
+    before = seen.get(name, {"parts": 0, "marks": 0, "time": 0})
+    waited = time.time() - before["time"]
+    alarms = line.alarm_changes(home, name, line.latest_drift(log))
     now: dict[str, Any] = {
         "parts": count_parts(log),
         "marks": len(Marks(log).all()),
@@ -68,7 +72,7 @@ def _request(home: Home, name: str, seen: dict[str, Any], names: Names) -> dg.Ru
     elif now["parts"] != before["parts"] and (alarms.has_ended or waited > _REFRESH_SECONDS):
         reason, stages = "there are new parts", LINE_STAGES[:-1]
     else:
-        return None
+        return []
     seen[name] = now
     keys = [names.key(stage.name) for stage in stages]
-    return dg.RunRequest(partition_key=name, asset_selection=keys, tags={runs.REASON_TAG: reason})
+    return [dg.RunRequest(partition_key=name, asset_selection=keys, tags={runs.REASON_TAG: reason})]

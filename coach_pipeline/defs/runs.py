@@ -49,30 +49,25 @@ def reap(instance: dg.DagsterInstance, home: Home) -> list[str]:
             path.unlink(missing_ok=True)
     # After its own restart or a Reload, the code server no longer knows whom to tell.
     for run in instance.get_runs(dg.RunsFilter(statuses=[_Status.CANCELING])):
-        if _is_silent(instance, run, _CANCEL_SECONDS, _CANCELING) and claims.interrupt_run(
-            home, run.run_id
-        ):
+        is_overdue = _seconds_since_event(instance, run, _CANCELING) > _CANCEL_SECONDS
+        if is_overdue and claims.interrupt_run(home, run.run_id):
             news.append(f"Stopped run {run.run_id[:8]}, which had not heard of Terminate.")
     # A process can also die before its claim, or after. Only the home's own instance has no
     # other project's runs, which claim nothing.
     if not instance.is_ephemeral and Path(instance.root_directory) in (home.dagster, home.fleet):
         for run in instance.get_runs(dg.RunsFilter(statuses=_EXECUTING)):
-            if not (running / run.run_id).exists() and _is_silent(
-                instance, run, _UNCLAIMED_SECONDS
-            ):
+            is_claimed = (running / run.run_id).exists()
+            if not is_claimed and _seconds_since_event(instance, run) > _UNCLAIMED_SECONDS:
                 news += _end(instance, home, run)
     return news
 
 
-def _is_silent(
-    instance: dg.DagsterInstance,
-    run: dg.DagsterRun,
-    seconds: float,
-    kind: dg.DagsterEventType | None = None,
-) -> bool:
-    """Whether its last event, or its last of that kind, is that old."""
+def _seconds_since_event(
+    instance: dg.DagsterInstance, run: dg.DagsterRun, kind: dg.DagsterEventType | None = None
+) -> float:
+    """Return the age of the run's last event, or its last of that kind, or 0 if it has none."""
     last = instance.get_records_for_run(run.run_id, None, kind, 1, ascending=False).records
-    return bool(last) and time.time() - last[0].timestamp > seconds
+    return time.time() - last[0].timestamp if last else 0
 
 
 def _end(instance: dg.DagsterInstance, home: Home, run: dg.DagsterRun) -> Iterator[str]:

@@ -1,7 +1,6 @@
 """Retraining by the clock."""
 
 from collections import defaultdict
-from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -12,7 +11,7 @@ from coach_pipeline.defs import runs
 from coach_pipeline.defs.names import Names
 from coach_pipeline.home.layout import Home
 from coach_pipeline.home.settings import FILE_NAME, HomeSettings
-from coach_pipeline.triggers.retraining import decide_all
+from coach_pipeline.triggers.watch import decide_all
 from coach_runtime.errors import CoachError, SettingsError
 
 _NIGHTLY = "0 2 * * *"
@@ -33,11 +32,13 @@ def check_schedule(home: Home) -> HomeSettings:
 
 
 def retraining_schedule(names: Names, job: Any) -> dg.ScheduleDefinition:
-    """A mistake in coach.yaml leaves it off, and everything else in place."""
+    """Build the schedule. A mistake in coach.yaml leaves it off, and the rest in place."""
+    description = _DESCRIPTION
     try:
-        settings, description = check_schedule(Home()), _DESCRIPTION
+        settings = check_schedule(Home())
     except CoachError as error:
-        settings, description = HomeSettings(), f"{_DESCRIPTION} It is off, because of: {error}"
+        settings = HomeSettings()
+        description += f" It is off, because of: {error}"
     status = dg.DefaultScheduleStatus
     return dg.ScheduleDefinition(
         name=names.of("retraining"),
@@ -52,25 +53,27 @@ def retraining_schedule(names: Names, job: Any) -> dg.ScheduleDefinition:
 
 def _tick(
     context: dg.ScheduleEvaluationContext, names: Names
-) -> Iterator[dg.RunRequest | dg.SkipReason]:
-    instance, requests, skipped = context.instance, [], defaultdict(list)
-    busy, was_requested = runs.busy_datasets(instance), partial(runs.was_requested, instance)
+) -> list[dg.RunRequest] | dg.SkipReason:
+    instance = context.instance
+    busy = runs.busy_datasets(instance)
     try:
-        decisions = list(decide_all(Home(), busy, was_requested))
+        decisions = decide_all(Home(), busy, partial(runs.was_requested, instance))
     except CoachError as error:
-        yield dg.SkipReason(str(error))
-        return
+        return dg.SkipReason(str(error))
     started_meanwhile = runs.busy_datasets(instance) - busy
-    for decision in (d for d in decisions if d.name not in started_meanwhile):
-        if decision.runs:
-            instance.add_dynamic_partitions(names.partitions_name, [decision.name])
-            tags = {runs.REASON_TAG: decision.reason}
-            requests.append(dg.RunRequest(decision.name, partition_key=decision.name, tags=tags))
+    requests = []
+    skipped = defaultdict(list)
+    for name, (is_due, reason) in decisions.items():
+        if name in started_meanwhile:
+            continue
+        if is_due:
+            instance.add_dynamic_partitions(names.partitions_name, [name])
+            requests.append(dg.RunRequest(name, partition_key=name, tags={runs.REASON_TAG: reason}))
         else:
-            skipped[decision.reason].append(decision.name)
+            skipped[reason].append(name)
     reasons = " ".join(f"Skipped {', '.join(some)}: {why}." for why, some in skipped.items())
     if not requests:
-        yield dg.SkipReason(reasons or "There are no datasets.")
-    elif reasons:
+        return dg.SkipReason(reasons or "There are no datasets.")
+    if reasons:
         context.log.info(reasons)
-    yield from requests
+    return requests

@@ -1,4 +1,4 @@
-"""What keeps going with nobody watching."""
+"""The sensors that train changed datasets and keep the home in order."""
 
 import time
 from itertools import islice
@@ -45,22 +45,24 @@ def build_sensors(names: Names, job: Any) -> list[dg.SensorDefinition]:
 
 
 def _request_runs(context: dg.SensorEvaluationContext, names: Names) -> dg.SensorResult:
-    home, instance = Home(), context.instance
+    instance = context.instance
+    home = Home()
     home.create()
     watched = watched_names(home)
     known = set(instance.get_dynamic_partitions(names.partitions_name))
     new = [name for name in watched if name not in known]
     busy = runs.busy_datasets(instance)
     gone = sorted(known - {*home.dataset_names()} - busy)
-    changes: list[Any] = [names.partitions.build_add_request(new)] * bool(new)
-    changes += [names.partitions.build_delete_request(gone)] * bool(gone)
+    changes: list[Any] = [names.partitions.build_add_request(new)] if new else []
+    if gone:
+        changes.append(names.partitions.build_delete_request(gone))
     try:
         merge_settings([home.layer()])
     except CoachError as error:  # Every run would fail, and spend its dataset's one try.
         return dg.SensorResult(skip_reason=str(error), dynamic_partitions_requests=changes)
 
     watcher = Watcher(home)
-    watcher.look(watched)
+    watcher.scan(watched)
     requests = (
         dg.RunRequest(
             run_key=change.key,

@@ -5,48 +5,60 @@ import os
 import signal
 import socket
 import sys
-from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
+
+from starlette.requests import Request
+from starlette.responses import FileResponse, PlainTextResponse, Response
+from starlette.routing import Route
 
 from coach_pipeline.defs.claims import any_alive
 from coach_pipeline.defs.instance import dagster_home
-from coach_pipeline.defs.supervisor import Service, Supervisor
-from coach_pipeline.home.layout import Home
+from coach_pipeline.defs.metadata import REPORTS
+from coach_pipeline.defs.processes import Service, Supervisor
+from coach_pipeline.home.layout import Home, is_usable_name
+from coach_runtime import files
+from coach_runtime.console import say
 from coach_runtime.errors import SetupError
 
 _LOCATION = "coach_pipeline.definitions"  # Dagster keeps the sensors' state under this name.
+_PYTHON = [sys.executable, "-P", "-m"]
+_QUIET = "--log-level=warning"
+# A report's script gets no access to the UI that shares its address.
+_REPORT_HEADERS = {
+    "Content-Security-Policy": "sandbox allow-scripts allow-downloads",
+    "Cache-Control": "no-store",
+}
 
 
-def serve(home: Home, host: str, port: int, say: Callable[[str], None]) -> None:
-    """Until KeyboardInterrupt. Runs are the code server's children, and outlive a restart of it."""
+def serve(home: Home, host: str, port: int) -> None:
+    """Serve until KeyboardInterrupt. Runs are the code server's children, and can outlive it."""
     folder = dagster_home(home)
-    variables = {"COACH_HOME": str(home.folder), "DAGSTER_HOME": str(folder)}
+    environment = os.environ | {"COACH_HOME": str(home.folder), "DAGSTER_HOME": str(folder)}
     # Elsewhere, Dagster would warn of a clone's dagster.yaml.
-    options = {"cwd": folder, "env": os.environ | variables}
-    python, quiet = [sys.executable, "-P", "-m"], "--log-level=warning"
+    start = partial(Service, cwd=folder, env=environment)
     # Only this user can reach a socket in there.
     with TemporaryDirectory(prefix="coach-") as private, Supervisor() as supervisor:
-        address, workspace = Path(private, "code"), Path(private, "workspace.yaml")
+        address = Path(private, "code")
+        workspace = Path(private, "workspace.yaml")
         server = {"socket": str(address), "location_name": _LOCATION}
         workspace.write_text(json.dumps({"load_from": [{"grpc_server": server}]}))
-        code = [*python, "dagster", "code-server", "start", f"--socket={address}", quiet]
+        code = [*_PYTHON, "dagster", "code-server", "start", f"--socket={address}", _QUIET]
         code += [f"--module-name={_LOCATION}", f"--location-name={_LOCATION}"]
-        daemon = [*python, "dagster._daemon", "run", f"--workspace={workspace}", quiet]
-        web = [*python, "coach_pipeline.defs.webserver", f"--workspace={workspace}"]
-        web += [f"--host={host}", f"--port={port}", "--dagster-log-level=warning", quiet]
+        daemon = [*_PYTHON, "dagster._daemon", "run", f"--workspace={workspace}", _QUIET]
+        web = [*_PYTHON, __name__, f"--workspace={workspace}", f"--host={host}", f"--port={port}"]
+        web += ["--dagster-log-level=warning", _QUIET]
         with suppress(KeyboardInterrupt):
-            # As Ctrl-C would, so that each run saves a checkpoint.
-            is_at_work = partial(any_alive, home)
-            supervisor.start(
-                Service("Dagster's code server", code, signal.SIGINT, options, None, is_at_work)
-            )
+            has_runs = partial(any_alive, home)
+            # SIGINT has each run save a checkpoint.
+            supervisor.add(start("Dagster's code server", code, signal.SIGINT, is_at_work=has_runs))
             supervisor.wait_until(partial(_require_listening, address))
-            supervisor.start(Service("Dagster's webserver", web, options=options))
-            supervisor.start(Service("Dagster's daemon", daemon, signal.SIGINT, options))
-            supervisor.keep_running(say)
+            supervisor.add(start("Dagster's webserver", web))
+            supervisor.add(start("Dagster's daemon", daemon, signal.SIGINT))
+            supervisor.keep_running()
         say("Stopping. A run that is cut short goes on at the next start.")
 
 
@@ -54,3 +66,35 @@ def _require_listening(address: Path) -> None:
     with socket.socket(socket.AF_UNIX) as probe:
         if probe.connect_ex(str(address)):
             raise SetupError("Dagster's code server did not start. Run `coach doctor`.")
+
+
+def _run_webserver() -> None:
+    """Run Dagster's webserver with the reports on the same port, so that one tunnel serves both."""
+    from dagster_webserver import cli
+    from dagster_webserver.webserver import DagsterWebserver
+
+    dagsters_routes: Any = DagsterWebserver.build_routes
+
+    def build_routes(server: Any) -> list[Any]:
+        return [Route(REPORTS + "/{name}/{which}", _report), *dagsters_routes(server)]
+
+    DagsterWebserver.build_routes = build_routes  # type: ignore[method-assign]
+    cli.main()  # type: ignore[no-untyped-call]
+
+
+def _report(request: Request) -> Response:
+    """Answer with a dataset's report. `which` is a version's number, or a run's id."""
+    home = Home()
+    name = request.path_params["name"]
+    if is_usable_name(name):
+        registry = home.registry(name)
+        folders = [registry.path(number) for number in registry.numbers()]
+        folders += [run.folder for run in home.all_runs(name)]
+        for folder in folders:
+            if folder.name == request.path_params["which"] and (folder / files.REPORT).is_file():
+                return FileResponse(folder / files.REPORT, headers=_REPORT_HEADERS)
+    return PlainTextResponse("That report is gone. `coach clean` removes old runs.", 404)
+
+
+if __name__ == "__main__":
+    _run_webserver()

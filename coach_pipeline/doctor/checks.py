@@ -1,33 +1,39 @@
 """What works on this machine. An error is something that would stop the home's next run."""
 
+import re
 import shutil
 from collections.abc import Iterator
-from functools import partial
+from contextlib import suppress
 from pathlib import Path
 
 from coach_pipeline.defs.fleet import queues
 from coach_pipeline.defs.fleet.membership import require_the_fleets_home
 from coach_pipeline.defs.fleet.services import Services, find_services
-from coach_pipeline.doctor import containers, cuda
+from coach_pipeline.doctor import containers
 from coach_pipeline.doctor.findings import Finding, attempt
 from coach_pipeline.home.layout import Home
 from coach_pipeline.home.settings import Settings, merge_params, merge_settings
 from coach_pipeline.recipes.catalogue import all_recipes, find_recipe
 from coach_pipeline.training import base_weights, runners
 from coach_pipeline.training.images import exists, image_tag
+from coach_pipeline.training.sources import IMAGES
 from coach_runtime.errors import CoachError, SetupError
 from coach_runtime.models.backend import probe_provider
-from coach_runtime.models.devices import Device, choose_device, find_gpus
+from coach_runtime.models.devices import Device, choose_device, find_gpus, nvidia_smi
 from coach_runtime.models.providers import package_clash
 
 _MIN_FREE_GB = 10
+# The first driver that runs each major version of CUDA.
+_FIRST_DRIVER = {11: 450, 12: 525, 13: 580}
+_MIN_CAPABILITY = 7.5  # CUDA 13 compiles for no older card.
 
 
 def examine(home: Home) -> Iterator[Finding]:
     try:
         layers = [home.layer()]
         settings = merge_settings(layers)
-        merge_params(layers, (recipe := find_recipe(settings.model)).params_type, recipe.name)
+        recipe = find_recipe(settings.model)
+        merge_params(layers, recipe.params_type, recipe.name)
         yield Finding("settings", "ok", f"Home {home.folder}, model {settings.model}.")
     except CoachError as error:
         settings = Settings()
@@ -39,28 +45,21 @@ def examine(home: Home) -> Iterator[Finding]:
     except CoachError as error:
         device = choose_device("cpu")
         yield Finding("gpu", "error", str(error))
-    yield attempt("driver", cuda.driver, needed=bool(device.gpus))
+    yield attempt("driver", _driver, needed=bool(device.gpus))
     if device.gpus:
-        yield attempt("gpu generation", partial(cuda.capabilities, device), needed=True)
+        yield attempt("gpu generation", _capabilities, device, needed=True)
     uses_podman = runners.uses_podman(settings)
     yield from _podman(settings, device, uses_podman)
-    yield attempt(
-        "local runner",
-        lambda: f"torch {runners.trainer_versions()['torch']}",
-        needed=not uses_podman,
-    )
+    yield attempt("local runner", _torch, needed=not uses_podman)
     yield attempt("onnx packages", _one_package, needed=True)
-    yield attempt(
-        "onnx runtime",
-        lambda: probe_provider(device),
-        needed=not device.gpus or settings.device == "cuda",
-    )
+    needs_provider = not device.gpus or settings.device == "cuda"
+    yield attempt("onnx runtime", probe_provider, device, needed=needs_provider)
     for name, recipe in all_recipes().items():
         if hub_id := recipe.base_model:
             found = base_weights.find_fetched(hub_id)
             missing = f"Not fetched yet: run `coach fetch-base {name}`."
             yield Finding(f"{name} weights", "ok" if found else "note", str(found or missing))
-    yield _disk("disk", home.folder, "Run `coach clean`.")
+    yield attempt("disk", _free_space, home.folder, "coach clean", needed=False)
     yield from _fleet(home)
 
 
@@ -71,6 +70,51 @@ def _gpu(device: Device) -> Finding:
     return Finding("gpu", "error" if device.fell_back else "note", message)
 
 
+def _driver() -> str:
+    """Check the driver against the CUDA that the image and ONNX Runtime were built for."""
+    try:
+        lines = nvidia_smi("--query-gpu=driver_version", "--format=csv,noheader")
+    except OSError:
+        return "None is installed, and the CPU needs none."
+    found = re.match(r"(\d+)\.[\d.]+", " ".join(lines))
+    if not found:
+        raise SetupError(f"nvidia-smi names no driver {lines}. Restart the machine, or install it.")
+    # Major versions, since a driver runs every minor one.
+    pins = (IMAGES / "requirements" / "cuda.txt").read_text()
+    needs = {"the image": int(re.findall(r"^cuda-toolkit==(\d+)", pins, re.MULTILINE)[0])}
+    with suppress(ImportError, AttributeError, ValueError):  # Not a GPU build.
+        import onnxruntime
+
+        needs["ONNX Runtime"] = int(onnxruntime.cuda_version.partition(".")[0])
+    wanted = " and ".join(f"CUDA {major} for {user}" for user, major in needs.items())
+    least = _FIRST_DRIVER.get(max(needs.values()), max(_FIRST_DRIVER.values()))
+    if int(found[1]) < least:
+        raise SetupError(
+            f"Driver {found[0]} is too old to run {wanted}. Install driver {least} or later, or "
+            "set device: cpu."
+        )
+    return f"{found[0]} runs {wanted}."
+
+
+def _capabilities(device: Device) -> str:
+    try:
+        lines = nvidia_smi("--query-gpu=compute_cap", "--format=csv,noheader")
+    except OSError:
+        return "Not known without nvidia-smi."
+    used = {gpu: line for gpu, line in enumerate(lines) if str(gpu) in device.gpus}
+    for gpu, capability in used.items():
+        if re.fullmatch(r"\d+\.\d", capability) and float(capability) < _MIN_CAPABILITY:
+            raise SetupError(
+                f"GPU {gpu} has compute capability {capability}, and CUDA 13 needs "
+                f"{_MIN_CAPABILITY}. Choose another with `gpus`, or set device: cpu."
+            )
+    return f"Compute capability {', '.join(used.values())}."
+
+
+def _torch() -> str:
+    return f"torch {runners.trainer_versions()['torch']}"
+
+
 def _one_package() -> str:
     if clash := package_clash():
         raise SetupError(clash)
@@ -78,20 +122,22 @@ def _one_package() -> str:
 
 
 def _podman(settings: Settings, device: Device, needed: bool) -> Iterator[Finding]:
-    yield (container := attempt("podman", containers.starts, needed=needed))
+    container = attempt("podman", containers.starts, needed=needed)
+    yield container
     if facts := containers.read_facts():
         host = facts["host"]
-        is_rootless, limits = host["security"]["rootless"], bool(settings.memory)
-        yield attempt("rootless", partial(containers.rootless, host), needed=needed and is_rootless)
-        yield attempt("groups", partial(containers.groups, host), needed=False)
-        yield attempt("cgroups", partial(containers.cgroups, host), needed=needed and limits)
-        yield _disk("podman's disk", Path(facts["store"]["graphRoot"]), "Run `podman image prune`.")
+        is_rootless = host["security"]["rootless"]
+        yield attempt("rootless", containers.rootless, host, needed=needed and is_rootless)
+        yield attempt("groups", containers.groups, host, needed=False)
+        yield attempt("cgroups", containers.cgroups, host, needed=needed and bool(settings.memory))
+        store = Path(facts["store"]["graphRoot"])
+        yield attempt("podman's disk", _free_space, store, "podman image prune", needed=False)
         if container.status == "ok":
-            yield attempt("selinux", partial(containers.selinux, host), needed=needed)
+            yield attempt("selinux", containers.selinux, host, needed=needed)
     if container.status == "ok":
-        yield attempt("gpu in podman", partial(containers.cdi, device.gpus), needed=needed)
+        yield attempt("gpu in podman", containers.cdi, device.gpus, needed=needed)
         image = settings.image or image_tag(find_recipe(settings.model), device.kind)
-        yield attempt("image", partial(_image, image), needed=False)
+        yield attempt("image", _image, image, needed=False)
 
 
 def _image(reference: str) -> str:
@@ -100,29 +146,28 @@ def _image(reference: str) -> str:
     return reference
 
 
-def _disk(name: str, folder: Path, fix: str) -> Finding:
-    def check() -> str:
-        nearest = next(path for path in (folder, *folder.parents) if path.exists())
-        free = shutil.disk_usage(nearest).free / 1e9
-        if free < _MIN_FREE_GB:
-            raise SetupError(f"Only {free:.1f} GB are free for {folder}. {fix}")
-        return f"{free:.0f} GB free."
-
-    return attempt(name, check, needed=False)
+def _free_space(folder: Path, fix: str) -> str:
+    nearest = next(path for path in (folder, *folder.parents) if path.exists())
+    free = shutil.disk_usage(nearest).free / 1e9
+    if free < _MIN_FREE_GB:
+        raise SetupError(f"Only {free:.1f} GB are free for {folder}. Run `{fix}`.")
+    return f"{free:.0f} GB free."
 
 
 def _fleet(home: Home) -> Iterator[Finding]:
     try:
-        if not (services := find_services(home)):
-            return
+        services = find_services(home)
     except CoachError as error:
         yield Finding("fleet", "error", str(error))
         return
+    if not services:
+        return
     yield attempt("postgresql", services.check_postgres, needed=True)
-    yield (redis := attempt("redis", services.check_redis, needed=True))
+    redis = attempt("redis", services.check_redis, needed=True)
+    yield redis
     if redis.status == "ok":
-        yield attempt("shared home", partial(require_the_fleets_home, home, services), needed=True)
-        yield attempt("workers", partial(_workers, services), needed=True)
+        yield attempt("shared home", require_the_fleets_home, home, services, needed=True)
+        yield attempt("workers", _workers, services, needed=True)
 
 
 def _workers(services: Services) -> str:

@@ -14,7 +14,7 @@ def starts() -> str:
 
 
 def read_facts() -> dict[str, Any] | None:
-    """None if podman is too broken to say."""
+    """Return `podman info`, or None if podman is too broken to give it."""
     try:
         facts: dict[str, Any] = json.loads(podman("info", "--format=json").stdout)
     except (SetupError, ValueError):
@@ -37,7 +37,8 @@ def rootless(host: dict[str, Any]) -> str:
 
 
 def groups(host: dict[str, Any]) -> str:
-    if host["security"]["rootless"] and (name := host["ociRuntime"]["name"]) != "crun":
+    name = host["ociRuntime"]["name"]
+    if host["security"]["rootless"] and name != "crun":
         raise SetupError(
             f"With {name}, a container lacks this user's other groups. If a dataset or the GPU is "
             "open only to one of those, use crun."

@@ -14,8 +14,9 @@ class Finding:
     message: str
 
 
-def attempt(name: str, check: Callable[[], str], *, needed: bool) -> Finding:
+def attempt(name: str, check: Callable[..., str], *arguments: object, needed: bool) -> Finding:
+    """Run a check. If it raises CoachError, that is an error if it is `needed`, or else a note."""
     try:
-        return Finding(name, "ok", check())
+        return Finding(name, "ok", check(*arguments))
     except CoachError as error:
         return Finding(name, "error" if needed else "note", str(error))

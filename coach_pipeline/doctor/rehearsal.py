@@ -41,16 +41,18 @@ SMALL: dict[str, tuple[Callable[[Path], None], dict[str, Any]]] = {
 
 
 def check_gpu(placement: Placement, emit: Listener) -> Iterator[Finding]:
-    """With `auto`, a GPU that ONNX Runtime cannot use fails `infer`, and not the export too."""
+    """Rehearse every recipe on the GPU."""
     try:
         training_device(RunContext(".", device="cuda", gpus=placement.gpus))
     except CoachError as error:
         yield Finding("gpu", "error", f"There is no GPU to check: {error}")
         return
+    # With `auto`, a GPU that ONNX Runtime cannot use fails `infer`, and not the export too.
+    auto = placement.model_copy(update={"device": "auto"})
     for name in SMALL:
         folder = Path(tempfile.mkdtemp(prefix="coach-")).resolve()
-        auto = placement.model_copy(update={"device": "auto"})
-        yield from (findings := list(Rehearsal(name, folder, auto, emit).findings()))
+        findings = list(Rehearsal(name, folder, auto, emit).findings())
+        yield from findings
         if findings[-1].status == "ok":  # An error names the log there.
             shutil.rmtree(folder)
 
@@ -73,11 +75,12 @@ class Rehearsal:
         self._params = recipe.params_type.model_validate(of_loop | SMALL[name][1] | params)
 
     def findings(self) -> Iterator[Finding]:
-        """Up to the first stage that fails."""
+        """Run the stages, up to the first that fails."""
         active = self._active
         with acquire_device(active.context, f"checking {active.name}", active.emit):
             for stage in (self.train, self.export, self.infer):
-                yield (finding := attempt(f"{active.name} {stage.__name__}", stage, needed=True))
+                finding = attempt(f"{active.name} {stage.__name__}", stage, needed=True)
+                yield finding
                 if finding.status == "error":
                     return
 
@@ -86,7 +89,8 @@ class Rehearsal:
         SMALL[active.name][0](self._data)
         dataset = active.task.read_dataset(self._data, ReadOptions())
         train(active, make_plan(active.recipe, dataset, active.context, self._params, active.emit))
-        job, results = (record := active.run.record()).job, record.results
+        record = active.run.record()
+        job, results = record.job, record.results
         if "steps" not in results:
             return f"Fitted to {results['images']} images on {job.device} ({job.runner})."
         if failure := results.get("capture_failure"):
@@ -100,18 +104,18 @@ class Rehearsal:
     def export(self) -> str:
         manifest = export(self._active)
         for choice in manifest.fields.get("precisions", {}).values():
-            if broken := [
-                name for name, of in choice["scores"].items() if set(of.values()) == {None}
-            ]:
-                raise ModelError(f"The {broken[0]} graph gives NaN. Set `precisions: []`.")
+            for name, scores in choice["scores"].items():
+                if set(scores.values()) == {None}:
+                    raise ModelError(f"The {name} graph gives NaN. Set `precisions: []`.")
         worst = max(v for k, v in (manifest.parity or {}).items() if k.endswith("_difference"))
         return f"ONNX Runtime is within {worst:.1e} of PyTorch."
 
     def infer(self) -> str:
-        """On the device that trained it, or not at all."""
+        """Run the model on the device that trained it, with no fallback."""
         active = self._active
-        folder, device = ModelFolder.open(active.run.folder), active.run.job().device
-        model, unit = active.load(active.recipe, folder, "fp32", device), active.task.unit
+        folder = ModelFolder.open(active.run.folder)
+        model = active.load(active.recipe, folder, "fp32", active.run.job().device)
+        unit = active.task.unit
         for _ in range(2):  # The first call tunes the kernels.
             _, speed = active.task.predict_timed(model, active.splits["valid"])
         return f"{speed[f'{unit}_per_second']:.0f} {unit} a second on {speed['provider']}."

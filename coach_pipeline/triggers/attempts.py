@@ -45,31 +45,33 @@ def end(project: Project, id_: str, failure: str | None = None) -> None:
     attempt = last_attempt(project.home, project.name)
     if attempt and attempt.id == id_:
         with suppress(CoachError):  # Settings that are wrong show for themselves.
-            attempt.inputs, attempt.failure = inputs_of(project), failure
+            attempt.inputs = inputs_of(project)
+            attempt.failure = failure
             attempt.write(_path(project.home, project.name))
 
 
 def inputs_of(project: Project) -> dict[str, str]:
-    """All beside the data that a run depends on. Finding it fetches and builds nothing."""
-    settings, params, recipe = project.settings, project.params(), project.recipe
+    """Return a key for each thing beside the data that a run depends on, fetching nothing."""
+    settings = project.settings
+    params = project.params()
     chosen = [settings.model_dump(include=_WORTH_A_RUN), essential(params.model_dump(mode="json"))]
     # In a fleet, the schedule's machine has other downloads than the workers.
     by_name = project.home.fleet.is_dir()
     return {
         "the settings": json_sha256(chosen),
-        "the base weights": _weights(params.checkpoint or recipe.base_model, by_name),
-        "the trainer": settings.image or trainer_key(recipe),
+        "the base weights": _weights(params.checkpoint or project.recipe.base_model, by_name),
+        "the trainer": settings.image or trainer_key(project.recipe),
     }
 
 
 def _weights(source: str | None, by_name: bool) -> str:
-    folder: Path | None = Path(source).expanduser() if source else None
-    if source and folder and not (by_name or folder.exists()):
+    if not source:
+        return str(source)
+    folder: Path | None = Path(source).expanduser()
+    if folder and not (by_name or folder.exists()):
         with suppress(ValueError):  # Neither a path nor a hub id.
             folder = base_weights.find_fetched(source)
     if not (folder and folder.is_dir()):
-        return str(source)
-    stamps = [
-        (p.name, p.stat().st_size, p.stat().st_mtime_ns) for p in base_weights.base_files(folder)
-    ]
-    return json_sha256([source, stamps])
+        return source
+    paths = base_weights.base_files(folder)
+    return json_sha256([source, [(p.name, p.stat().st_size, p.stat().st_mtime_ns) for p in paths]])

@@ -40,18 +40,19 @@ class Listing:
         return all(map(_is_litter, self.stamps))
 
     def content(self, deadline: float = float("inf")) -> str | None:
-        """Changes only with the files' bytes and names. Past the deadline, None: ask again."""
+        """Return a hash of the files' bytes and names, or None if that needs another call."""
         known = (_Index.read_or_none(self.index) or _Index()).files
-        found, is_whole = {}, True
+        found = {}
+        has_time = True
         for name, stamp in self.stamps.items():
             if _is_litter(name):
                 continue
             key = ascii(name)
             path = self.labels / name[1:] if name.startswith("/") else self.source / name
             entry = known[key] if key in known and known[key][0] == stamp else (stamp, 0, "")
-            while entry[1] < stamp[0] and is_whole:
+            while entry[1] < stamp[0] and has_time:
                 entry = _hash_more(path, *entry)
-                is_whole = time.monotonic() < deadline
+                has_time = time.monotonic() < deadline
             found[key] = entry
         if found != known:
             self.index.parent.mkdir(parents=True, exist_ok=True)
@@ -67,7 +68,7 @@ def _is_litter(path: str) -> bool:
 
 
 def _hash_more(path: Path, stamp: Stamp, done: int, digest: str) -> tuple[Stamp, int, str]:
-    """Chained, so that a file too large for one tick is finished in the next."""
+    """Chain one more chunk onto the hash, so that a large file can take several ticks."""
     try:
         with path.open("rb") as file:
             file.seek(done)
@@ -79,7 +80,9 @@ def _hash_more(path: Path, stamp: Stamp, done: int, digest: str) -> tuple[Stamp,
 
 
 def list_dataset(home: Home, name: str) -> Listing:
-    source, index, labels = home.source(name), home.state(name) / "files.json", home.labels(name)
+    source = home.source(name)
+    index = home.state(name) / "files.json"
+    labels = home.labels(name)
     stamps = {f"/{path.name}": stamp_of(path) for path in labels.paths()}
     if source.is_dir():
         return Listing(source, list_files(source) | stamps, index, labels.folder)

@@ -17,7 +17,7 @@ _CALM_WINDOWS = 3  # So many without drift end an alarm, so that a borderline on
 _UNITS = (("days", 86_400), ("hours", 3600), ("minutes", 60), ("seconds", 1))
 
 
-class _Told(Stored):
+class _Alarm(Stored):
     """`drift.json`: the last window that was looked at for alarms, and the state after it."""
 
     format_version: int = 2
@@ -65,8 +65,8 @@ def _plot(title: str, rows: Sequence[Row], lines: dict[str, list[float]]) -> str
 
 def alarm_changes(home: Home, name: str, windows: Sequence[Row]) -> AlarmChanges:
     """Follow the alarm through every window that is new. `windows` are the log's latest."""
-    told = _Told.read_or_none(_path(home, name)) or _Told()
-    windows = _back_to(told, home.inspections(name), windows)
+    told = _Alarm.read_or_none(_path(home, name)) or _Alarm()
+    windows = _extend_back(told, home.inspections(name), windows)
     is_alarmed = told.is_alarmed
     begun = []
     for row in range(_first_new_row(told, windows), len(windows)):
@@ -79,7 +79,7 @@ def alarm_changes(home: Home, name: str, windows: Sequence[Row]) -> AlarmChanges
     return AlarmChanges(begun, told.is_alarmed and not is_alarmed, is_alarmed)
 
 
-def _back_to(told: _Told, log: Path, windows: Sequence[Row]) -> Sequence[Row]:
+def _extend_back(told: _Alarm, log: Path, windows: Sequence[Row]) -> Sequence[Row]:
     """Return `windows`, with the earlier ones that have not been looked at."""
     if not windows or told.window_id is None or told.window_id >= windows[0]["id"]:
         return windows
@@ -89,7 +89,7 @@ def _back_to(told: _Told, log: Path, windows: Sequence[Row]) -> Sequence[Row]:
     return [window for window in longer if window["id"] <= last_id]
 
 
-def _first_new_row(told: _Told, windows: Sequence[Row]) -> int:
+def _first_new_row(told: _Alarm, windows: Sequence[Row]) -> int:
     if told.format_version == 1:  # It does not say how far it got, and old alarms are no news.
         return max(len(windows) - 1, 0)
     for row, window in enumerate(windows):
@@ -117,7 +117,7 @@ def tell_of_drift(home: Home, name: str, windows: Sequence[Row], **fields: objec
         }
         warning = store_event(home, "drifted", message, **fields, **facts)
     last = windows[-1]
-    told = _Told(is_alarmed=changes.is_alarmed, window_id=last["id"], window_time=last["time"])
+    told = _Alarm(is_alarmed=changes.is_alarmed, window_id=last["id"], window_time=last["time"])
     home.state(name).mkdir(parents=True, exist_ok=True)
     told.write(_path(home, name))
     if not changes.begun:

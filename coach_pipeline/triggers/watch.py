@@ -1,22 +1,23 @@
-"""Finds the datasets whose content no run has seen, a few seconds' work at a time."""
+"""Decides which datasets need a run: for the sensor once they change, and for the schedule."""
 
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 from pydantic import BaseModel, Field
 
 from coach_pipeline.home.layout import Home
 from coach_pipeline.home.settings import merge_settings
-from coach_pipeline.triggers.attempts import last_attempt
+from coach_pipeline.stages.project import Project
+from coach_pipeline.triggers.attempts import inputs_of, last_attempt
 from coach_pipeline.triggers.contents import Listing, list_dataset
 from coach_runtime.errors import CoachError, DatasetError
 from coach_runtime.storage import json_sha256, write_text
 from coach_runtime.stored import Stored
 
-LISTING_SECONDS, HASHING_SECONDS = 1.5, 1.5  # Of one look.
+_SCAN_SECONDS = 1.5  # For a scan's listing, and as much again for its hashing.
+_SCHEDULE_SECONDS = 40  # Dagster allows a tick 60.
 _ALIVE_SECONDS = 120
 
 _TEMPORARY = re.compile(
@@ -59,39 +60,88 @@ def unseen(home: Home, name: str, content: str) -> Change | None:
 
 
 def trains_itself(home: Home, name: str) -> bool:
-    """With a mistake in its settings it does, so that a failed run shows the mistake."""
+    """Return `auto_train`, or True if the settings have a mistake, so that a run shows it."""
     try:
         return merge_settings(home.layers(home.source(name))).auto_train
     except CoachError:
         return True
 
 
-class Watcher:
-    def __init__(self, home: Home) -> None:
-        self._home, self._settle_seconds = home, home.settings().settle_seconds
-        self._state = _State.read_or_none(self._path) or _State()  # It can all be found again.
+def decide_all(
+    home: Home, busy: Collection[str], was_requested: Callable[[str], bool]
+) -> dict[str, tuple[bool, str]]:
+    """Return whether the schedule runs each dataset, and why.
 
-    @property
-    def _path(self) -> Path:
-        return self._home.folder / "state" / "watch.json"
+    `was_requested` says whether the sensor has already had its run for a change's key.
+    """
+    is_watched = Watcher(home).is_alive
+    deadline = time.monotonic() + _SCHEDULE_SECONDS
+
+    def decide(name: str) -> tuple[bool, str]:
+        if name in busy:
+            return False, "a run of it is queued or under way"
+        if not trains_itself(home, name):
+            return False, "auto_train is off"
+        if time.monotonic() > deadline:
+            return True, "there was no time to compare it, so its run will"
+        listing = list_dataset(home, name)
+        if listing.is_empty:
+            return False, "it is empty"
+        content = listing.content(min(deadline, time.monotonic() + 5))
+        change = unseen(home, name, content) if content else None
+        if change or not content:
+            if is_watched and not (change and was_requested(change.key)):
+                return False, "the sensor will start its run once the files have settled"
+            return True, "the data changed"
+        project = Project(home, name, {})
+        attempt = last_attempt(home, name)
+        now = inputs_of(project)
+        if not (attempt and attempt.inputs):
+            return True, "its last run did not finish"
+        if changed := [part for part in now if now[part] != attempt.inputs.get(part)]:
+            return True, f"{' and '.join(changed)} changed"
+        if attempt.failure:
+            return False, f"nothing has changed since it failed: {attempt.failure:.200}"
+        if project.settings.retrain:
+            return True, "retrain is on"
+        return False, "the data, the settings, the base weights and the trainer are unchanged"
+
+    decisions = {}
+    for name in watched_names(home):
+        try:
+            decisions[name] = decide(name)
+        except (CoachError, OSError) as error:
+            decisions[name] = False, str(error).removesuffix(".")
+    return decisions
+
+
+class Watcher:
+    """Finds the datasets whose content no run has seen, a few seconds' work at a time."""
+
+    def __init__(self, home: Home) -> None:
+        self._home = home
+        self._settle_seconds = home.settings().settle_seconds
+        self._path = home.folder / "state" / "watch.json"
+        self._state = _State.read_or_none(self._path) or _State()  # It can all be found again.
 
     @property
     def is_alive(self) -> bool:
         return time.time() - self._state.looked_at < _ALIVE_SECONDS
 
-    def look(self, names: list[str]) -> None:
-        """Those that have waited longest go first, so every dataset has its turn."""
-        known = self._state.datasets
-        known = self._state.datasets = {name: known.get(name) or Watched() for name in names}
-        deadline = time.monotonic() + LISTING_SECONDS
+    def scan(self, names: list[str]) -> None:
+        """List and hash datasets, those that have waited longest first, and save the state."""
+        known = {name: self._state.datasets.get(name) or Watched() for name in names}
+        self._state.datasets = known
+        deadline = time.monotonic() + _SCAN_SECONDS
         for name in sorted(names, key=lambda name: known[name].listed_at):
             self._list(name)
             if time.monotonic() > deadline:
                 break
-        deadline = time.monotonic() + HASHING_SECONDS
+        deadline = time.monotonic() + _SCAN_SECONDS
         due = [name for name, seen in known.items() if not seen.content and self._is_settled(seen)]
         for name in sorted(due, key=lambda name: known[name].hashed_at):
-            if (listing := self._list(name)) and self._is_settled(known[name]):
+            listing = self._list(name)
+            if listing and self._is_settled(known[name]):
                 # Some time even after a slow listing, or it might never be finished.
                 known[name].content = listing.content(max(deadline, time.monotonic() + 0.5))
                 known[name].hashed_at = time.time()
@@ -110,7 +160,7 @@ class Watcher:
         return [n for n, s in self._state.datasets.items() if not (s.content or s.is_empty)]
 
     def wait_until_settled(self, name: str, say: Callable[[str], None]) -> None:
-        """For a run that nobody started by hand: a copy may have begun while it was queued."""
+        """Wait for the end of a copy, which may have begun while the run was queued."""
         seen = self._state.datasets.setdefault(name, Watched())
         if self._list(name) and not self._is_still(seen):
             say(f"Waiting until {name} has not changed for {self._settle_seconds:g} seconds.")
@@ -131,6 +181,8 @@ class Watcher:
             return None
         seen.listed_at = time.time()
         if listing.signature != seen.signature:
-            seen.signature, seen.since, seen.content = listing.signature, time.time(), None
+            seen.signature = listing.signature
+            seen.since = time.time()
+            seen.content = None
             seen.is_empty = listing.is_empty
         return listing

@@ -11,7 +11,7 @@ import yaml
 
 from coach_pipeline import SetupError
 from coach_pipeline.defs.fleet import membership, services
-from coach_pipeline.defs.fleet.joining import gpu_slots
+from coach_pipeline.defs.fleet.membership import gpu_slots
 from coach_pipeline.doctor import checks, containers
 from coach_pipeline.home.layout import Home
 from coach_pipeline.home.settings import merge_params, merge_settings

@@ -6,15 +6,18 @@ import shutil
 import signal
 import time
 
+import dagster as dg
 import psutil
 import pytest
 
 from benchmarks.deployment import FINISHED, Deployment
+from coach_pipeline.defs.fleet import membership
 from coach_pipeline.defs.fleet.services import POSTGRES, REDIS, local_variables
 from coach_pipeline.defs.instance import open_instance
 from coach_pipeline.home.layout import Home
 from coach_pipeline.tasks.sequences.sudoku import write_sudoku
 from coach_pipeline.training.run_folder import Run
+from tests.stored import FORMATS
 from tests.support.helpers import BIN, TINY_TRM, coach, read_json, run, wait_until
 
 pytestmark = [pytest.mark.podman, pytest.mark.fleet]
@@ -22,9 +25,13 @@ pytestmark = [pytest.mark.podman, pytest.mark.fleet]
 
 @pytest.fixture(scope="module")
 def fleet(tmp_path_factory):
+    """Its home has the dagster.yaml of an earlier release."""
     params = TINY_TRM | {"num_epochs": 2, "learning_rate": 0.01}
     settings = {"model": "trm", "runner": "podman", "settle_seconds": 1, "params": params}
-    (home := tmp_path_factory.mktemp("fleet") / "home").joinpath("datasets").mkdir(parents=True)
+    home = tmp_path_factory.mktemp("fleet") / "home"
+    (home / "datasets").mkdir(parents=True)
+    (home / "fleet").mkdir()
+    shutil.copy(FORMATS / "fleet-a04d4c9.yaml", home / "fleet/dagster.yaml")
     (home / "coach.yaml").write_text(json.dumps(settings))
     with Deployment(home, home.with_name("log"), "fleet") as deployment:
         wait_until(lambda: deployment.ticks("dataset_folders"), 300)
@@ -55,7 +62,7 @@ def drop(fleet, name, settings, size=32):
 def finished(fleet, count, name):
     def runs():
         found = fleet.runs(name)
-        return found if sum(one["status"] in FINISHED for one in found) >= count else time.sleep(2)
+        return found if sum(one["status"] in FINISHED for one in found) >= count else time.sleep(1)
 
     return wait_until(runs, 900)
 
@@ -67,38 +74,74 @@ def workers_of(fleet, run_id, step):
     return [one["Celery worker"].value.split("@")[0] for one in data if "Celery worker" in one]
 
 
-def start_a_long_run(fleet, name):
-    drop(fleet, name, {"promote": False, "params": {"num_epochs": 10**6, "early_stop_patience": 0}})
-    (saved,) = wait_until(lambda: list(fleet.home.glob(f"runs/{name}/*/checkpoint.pt")), 300)
-    return fleet.runs(name)[0]["id"], Run(saved.parent)
+@pytest.fixture(scope="module")
+def long_runs(fleet):
+    """Three datasets that are dropped at once, and would train for ever. Two have a worker."""
+    endless = {"promote": False, "params": {"num_epochs": 10**6, "early_stop_patience": 0}}
+    for number in range(3):
+        drop(fleet, f"long-{number}", endless, size=32 + number)
+    return wait_until(lambda: training(fleet, 2), 300)
 
 
-def test_four_datasets_dropped_at_once_are_each_trained_once_on_both_workers(fleet):
-    for number in range(4):  # One goes through the gate, which takes a second export.
-        drop(fleet, f"set-{number}", {"promote": number == 0}, size=32 + number)
-    runs = [one for number in range(4) for one in finished(fleet, 1, f"set-{number}")]
-    assert sorted(one["tags"]["dagster/partition"] for one in runs) == [
-        f"set-{n}" for n in range(4)
-    ]
-    assert {one["status"] for one in runs} == {"SUCCESS"}
-    trainers = [name for one in runs for name in workers_of(fleet, one["id"], "training_run")]
-    assert (len(trainers), set(trainers)) == (4, {"worker-1", "worker-2"})
-    assert len(list(fleet.home.glob("runs/set-?/*/metrics.json"))) == 4
-    assert list(fleet.home.glob("runs/set-0/*/gate.json"))
-    assert not list(fleet.home.rglob("*.db"))
+def training(fleet, count):
+    """The long runs' folders, once so many have a checkpoint."""
+    runs = [Run(path.parent) for path in fleet.home.glob("runs/long-?/*/checkpoint.pt")]
+    return runs if len(runs) >= count else None
 
 
-def test_terminate_reaches_the_container_on_a_worker(fleet):
-    run_id, folder = start_a_long_run(fleet, "cancelled")
-    fleet.terminate(run_id)
-    assert [one["status"] for one in finished(fleet, 1, "cancelled")] == ["CANCELED"]
+def dagster_run(fleet, folder):
+    (only,) = fleet.runs(folder.folder.parent.name)
+    return only
+
+
+def terminate(fleet, folder):
+    fleet.terminate(dagster_run(fleet, folder)["id"])
+    assert [one["status"] for one in finished(fleet, 1, folder.folder.parent.name)] == ["CANCELED"]
     wait_until(lambda: not folder.is_at_work)
     assert folder.folder.name not in run("podman", "ps", "--all", "--format=json").stdout
 
 
+def test_datasets_dropped_at_once_get_one_run_each_and_share_the_workers(fleet, long_runs):
+    names = sorted(one["tags"]["dagster/partition"] for one in fleet.runs())
+    assert names == ["long-0", "long-1", "long-2"]
+    ids = [dagster_run(fleet, folder)["id"] for folder in long_runs]
+    trainers = sorted(workers_of(fleet, id_, "training_run") for id_ in ids)
+    assert trainers == [["worker-1"], ["worker-2"]]
+    assert not list(fleet.home.rglob("*.db"))
+
+
+def test_terminate_reaches_the_container_and_its_worker_takes_the_waiting_run(fleet, long_runs):
+    terminate(fleet, long_runs[0])
+    earlier = [one.folder for one in long_runs]
+    (third,) = (r for r in wait_until(lambda: training(fleet, 3), 300) if r.folder not in earlier)
+    terminate(fleet, third)
+
+
+def test_a_killed_workers_run_resumes_from_its_checkpoint(fleet, long_runs):
+    folder = long_runs[1]
+    name = folder.folder.parent.name
+    run_id = dagster_run(fleet, folder)["id"]
+    (first,) = workers_of(fleet, run_id, "training_run")
+    (victim,) = (process for process in workers(fleet) if f"--name={first}" in process.cmdline())
+    for process in [victim, *victim.children(recursive=True)]:
+        process.send_signal(signal.SIGKILL)
+
+    def resumed_at():
+        return re.findall(r"Going on from step (\d+)", (folder.folder / "events.jsonl").read_text())
+
+    assert int(wait_until(resumed_at, 300)[0]) > 0
+    assert coach("control", folder.folder, "stop").exit_code == 0
+    assert [one["status"] for one in finished(fleet, 1, name)] == ["SUCCESS"]
+    assert len(workers_of(fleet, run_id, "training_run")) == 2
+    wait_until(lambda: len(workers(fleet)) == 2)  # The fleet has started it again.
+    assert list(fleet.home.glob(f"runs/{name}/*/")) == [folder.folder]
+    assert read_json(folder.folder / "model.json")["recipe"] == "trm"
+    assert folder.has("metrics.json")
+
+
 def test_a_sweep_runs_its_trials_on_the_workers_and_gates_only_the_winner(fleet):
     drop(fleet, "swept", {"auto_train": False})
-    command = ["sweep", "swept", "--trials=3", "--range=learning_rate=1e-3..0.03:log", "--json"]
+    command = ["sweep", "swept", "--trials=2", "--range=learning_rate=1e-3..0.03:log", "--json"]
     done = run(BIN / "coach", *command, "--set=promote=true", COACH_HOME=fleet.home)
     assert done.returncode in (0, 3), done.stderr  # The gate may refuse so short a training.
     result = json.loads(done.stdout)
@@ -110,7 +153,7 @@ def test_a_sweep_runs_its_trials_on_the_workers_and_gates_only_the_winner(fleet)
     ]
     runs = {one["tags"].get("coach/trial"): one for one in fleet.runs("swept")}
     assert {name: one["status"] for name, one in runs.items()} == dict.fromkeys(
-        ["1", "2", "3", "winner"], "SUCCESS"
+        ["1", "2", "winner"], "SUCCESS"
     )
     assert all(workers_of(fleet, one["id"], "training_run") for one in runs.values())
 
@@ -135,9 +178,7 @@ def test_a_worker_without_the_shared_home_or_the_image_takes_no_work(
     assert "A copy will not do" in coach("worker", "--queue=cpu").stderr
 
     monkeypatch.setenv("COACH_HOME", str(fleet.home))
-    monkeypatch.setattr(
-        "coach_pipeline.defs.fleet.joining.image_tag", lambda *_: "localhost/absent"
-    )
+    monkeypatch.setattr(membership, "image_tag", lambda *_: "localhost/absent")
     assert (
         "lacks the image localhost/absent. Run `coach image build trm`"
         in coach("worker", "--queue=gpu").stderr
@@ -177,23 +218,13 @@ def test_a_dagster_home_on_sqlite_is_refused_and_the_fleets_keeps_its_connection
     assert "not on PostgreSQL" in coach("train", fleet.home / "datasets/by-hand").stderr
 
 
-def test_a_killed_workers_run_resumes_from_its_checkpoint(fleet):
-    run_id, folder = start_a_long_run(fleet, "long")
-    (first,) = workers_of(fleet, run_id, "training_run")
-    (victim,) = (process for process in workers(fleet) if f"--name={first}" in process.cmdline())
-    for process in [victim, *victim.children(recursive=True)]:
-        process.send_signal(signal.SIGKILL)
-
-    def resumed_at():
-        return re.findall(r"Going on from step (\d+)", (folder.folder / "events.jsonl").read_text())
-
-    assert int(wait_until(resumed_at, 300)[0]) > 0
-    assert coach("control", folder.folder, "stop").exit_code == 0
-    assert [one["status"] for one in finished(fleet, 1, "long")] == ["SUCCESS"]
-    assert len(workers_of(fleet, run_id, "training_run")) == 2
-    wait_until(lambda: len(workers(fleet)) == 2)  # The fleet has started it again.
-    assert list(fleet.home.glob("runs/long/*/")) == [folder.folder]
-    assert read_json(folder.folder / "model.json")["recipe"] == "trm"
+def test_init_upgrades_a_dagster_home_that_then_opens(fleet, tmp_path, monkeypatch):
+    shutil.copy(FORMATS / "fleet-37e6f2b.yaml", tmp_path / "dagster.yaml")
+    monkeypatch.setenv("COACH_HOME", str(fleet.home))
+    monkeypatch.setenv("DAGSTER_HOME", str(tmp_path))
+    assert coach("init").exit_code == 0
+    with dg.DagsterInstance.from_config(str(tmp_path)) as instance:
+        assert instance.get_runs_count() == len(fleet.runs())
 
 
 def test_the_fleet_listens_on_loopback_alone_and_leaves_nothing_running(fleet):

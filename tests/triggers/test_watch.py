@@ -18,7 +18,6 @@ from coach_pipeline.definitions import defs
 from coach_pipeline.home.layout import Home
 from coach_pipeline.stages.project import Project
 from coach_pipeline.triggers import attempts, contents, watch
-from coach_pipeline.triggers.retraining import decide_all
 from tests.support.helpers import ANNOTATIONS, coach
 
 
@@ -114,10 +113,10 @@ def test_hashing_that_runs_out_of_time_goes_on_where_it_stopped(parts, monkeypat
     assert [listing.content(deadline=0) for _ in range(chunks)] == [None] * (chunks - 1) + [whole]
 
 
-def test_the_schedule_names_what_changed(parts, home, small_owlvit, tmp_path):
+def test_the_schedule_names_what_changed(parts, home, tmp_path):
     def decision():
-        (only,) = decide_all(Home(), busy=(), was_requested=lambda key: False)
-        return only.runs, only.reason
+        (only,) = watch.decide_all(Home(), busy=(), was_requested=lambda key: False).values()
+        return only
 
     def run(failure=None):
         attempts.begin(Home(), "parts", "id")
@@ -128,7 +127,10 @@ def test_the_schedule_names_what_changed(parts, home, small_owlvit, tmp_path):
         with (home / "coach.yaml").open("a") as settings:
             print(line, file=settings)
 
-    base = shutil.copytree(small_owlvit, tmp_path / "base")
+    base = tmp_path / "base"
+    base.mkdir()
+    for name in ("config.json", "model.safetensors"):
+        (base / name).touch()
     set_(f"params: {{checkpoint: {base}}}")
     assert decision() == (True, "the data changed")
     run()

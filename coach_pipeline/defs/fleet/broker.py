@@ -1,7 +1,6 @@
 """Celery's settings, the same for runs and workers."""
 
 from collections import Counter
-from typing import Any
 
 from celery import Celery
 from dagster_celery.config import dict_wrapper
@@ -26,18 +25,18 @@ SETTINGS = {
 
 
 def celery_app(services: Services) -> Celery:
-    arguments: dict[str, Any] = {"broker": services.redis, "backend": services.redis}
-    return make_app({**arguments, "config_source": dict_wrapper(dict(SETTINGS))})
+    config = dict_wrapper(dict(SETTINGS))
+    return make_app({"broker": services.redis, "backend": services.redis, "config_source": config})
 
 
 def count_slots(services: Services) -> Counter[str]:
-    """Of the workers that answer within a second, for each queue."""
+    """Count each queue's slots, on the workers that answer within a second."""
     with celery_app(services) as app:
         workers = app.control.inspect(timeout=1)
-        queues, stats = workers.active_queues() or {}, workers.stats() or {}
+        queues = workers.active_queues() or {}
+        stats = workers.stats() or {}
     slots = Counter[str]()
     for name in queues.keys() & stats.keys():
-        slots.update(
-            {queue["name"]: stats[name]["pool"]["max-concurrency"] for queue in queues[name]}
-        )
+        for queue in queues[name]:
+            slots[queue["name"]] += stats[name]["pool"]["max-concurrency"]
     return slots

@@ -22,14 +22,16 @@ from coach_pipeline.defs import claims
 from coach_pipeline.defs.fleet.broker import SETTINGS, celery_app
 from coach_pipeline.defs.fleet.services import Services
 from coach_pipeline.defs.fleet.storage import require_postgres
+from coach_pipeline.defs.runs import PARTITION_TAG
 from coach_pipeline.defs.stopping import say_stopped_plainly
 from coach_pipeline.home.layout import Home, is_usable_name
 from coach_runtime.errors import Interrupted, SetupError
 
 _MAX_LOSSES = 3  # Of one step.
-_LOOK_SECONDS = 2
+_POLL_SECONDS = 2
 # A key for each run, which shows if Redis lost its data.
-_MARK, _MARK_SECONDS = "coach:run:", "86400"
+_RUN_KEY = "coach:run:"
+_KEY_SECONDS = "86400"
 _REDIS_FORGOT = (
     "Redis has lost its data, and perhaps a step with it. This run ends, and its retry goes on "
     "from the checkpoint."
@@ -42,36 +44,41 @@ warnings.filterwarnings("ignore", "Task name 'execute_plan' is already registere
 @dg.executor(name="fleet", requirements=dg.multiple_process_executor_requirements())
 def fleet_executor(context: dg.InitExecutorContext) -> dg.Executor:
     """Sends each step to a `coach worker`."""
-    services, home = Services.from_environment(), Home()
-    require_postgres(context.instance, home)
+    services = Services.from_environment()
+    require_postgres(context.instance, Home())
     services.check_redis()
     say_stopped_plainly(context.instance)
-    return FleetExecutor(services, home)
+    return FleetExecutor(services)
 
 
 class FleetExecutor(CeleryExecutor):
-    def __init__(self, services: Services, home: Home) -> None:
+    def __init__(self, services: Services) -> None:
         super().__init__(  # type: ignore[no-untyped-call]
             RetryMode.ENABLED, services.redis, services.redis, config_source=SETTINGS
         )
-        self._services, self._home, self._losses = services, home, Counter[str]()
+        self._services = services
+        self._home = Home()
+        self._losses = Counter[str]()
 
     def execute(self, plan_context: Any, execution_plan: Any) -> Iterator[dg.DagsterEvent]:
-        instance, run, ended = plan_context.instance, plan_context.dagster_run, threading.Event()
+        run = plan_context.dagster_run
+        ended = threading.Event()
         events = super().execute(plan_context, execution_plan)  # type: ignore[no-untyped-call]
-        name = run.tags.get("dagster/partition")
+        name = run.tags.get(PARTITION_TAG)
         with (
             claims.claimed_run(self._home, run.run_id),
             self._home.using(name) if name and is_usable_name(name) else nullcontext(),
             closing(events),
         ):
-            self._services.ask_redis("SET", _MARK + run.run_id, "1", "EX", _MARK_SECONDS)
-            threading.Thread(target=self._watch, args=(instance, run, ended), daemon=True).start()
+            self._services.ask_redis("SET", _RUN_KEY + run.run_id, "1", "EX", _KEY_SECONDS)
+            arguments = (plan_context.instance, run, ended)
+            threading.Thread(target=self._watch, args=arguments, daemon=True).start()
             try:
                 for event in events:
                     yield event
                     # Dagster would now wait for the step to finish, perhaps for hours.
-                    if event.is_engine_event and _is_interruption(event):
+                    metadata = event.engine_event_data.metadata if event.is_engine_event else {}
+                    if "steps_interrupted" in metadata:
                         raise dg.DagsterExecutionInterruptedError
             finally:
                 ended.set()
@@ -79,9 +86,9 @@ class FleetExecutor(CeleryExecutor):
     def _watch(
         self, instance: dg.DagsterInstance, run: dg.DagsterRun, ended: threading.Event
     ) -> None:
-        while not ended.wait(_LOOK_SECONDS):
+        while not ended.wait(_POLL_SECONDS):
             try:
-                if not self._services.ask_redis("EXPIRE", _MARK + run.run_id, _MARK_SECONDS):
+                if not self._services.ask_redis("EXPIRE", _RUN_KEY + run.run_id, _KEY_SECONDS):
                     instance.report_engine_event(_REDIS_FORGOT, run)
                     claims.interrupt_run(self._home, run.run_id)
                     return
@@ -111,7 +118,3 @@ class FleetExecutor(CeleryExecutor):
             app.send_task(TASK_EXECUTE_PLAN_NAME, task_id=task_id, **task)
         self._losses[task_id] += 1
         return f"{lost}. Another takes it up, from its checkpoint."
-
-
-def _is_interruption(event: dg.DagsterEvent) -> bool:
-    return "steps_interrupted" in event.engine_event_data.metadata

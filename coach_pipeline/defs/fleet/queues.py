@@ -13,5 +13,5 @@ ON_GPU_LAST = {**ON_GPU, "dagster-celery/priority": "9"}
 
 
 def worker_name() -> str | None:
-    """Of the worker that this process belongs to, if any."""
+    """Return the name of the worker that this process belongs to, if any."""
     return os.environ.get(WORKER_VARIABLE)

@@ -58,9 +58,9 @@ class Services:
         from redis.backoff import NoBackoff
         from redis.retry import Retry
 
-        patience = dict.fromkeys(("socket_connect_timeout", "socket_timeout"), _ANSWER_SECONDS)
+        timeouts = dict.fromkeys(("socket_connect_timeout", "socket_timeout"), _ANSWER_SECONDS)
         try:
-            client = redis.Redis.from_url(self.redis, retry=Retry(NoBackoff(), 0), **patience)
+            client = redis.Redis.from_url(self.redis, retry=Retry(NoBackoff(), 0), **timeouts)
             with closing(client):
                 return client.execute_command(*command)  # type: ignore[no-untyped-call]
         except (redis.RedisError, ValueError, TypeError) as error:
@@ -68,7 +68,7 @@ class Services:
 
 
 def find_services(home: Home) -> Services | None:
-    """Those that the environment names, or those of a `coach fleet` that runs on this home."""
+    """Return those that the environment names, or those of a `coach fleet` on this home."""
     if not is_fleet() and is_held(_lock(home)):
         try:
             lines = local_variables(home).read_text().splitlines()
@@ -82,6 +82,7 @@ def find_services(home: Home) -> Services | None:
 
 
 def reach_services(home: Home) -> Services | None:
+    """Find the services, if there is a fleet, and check that they answer."""
     if services := find_services(home):
         services.check_postgres()
         services.check_redis()
@@ -93,7 +94,7 @@ def local_variables(home: Home) -> Path:
 
 
 def serving(home: Home) -> AbstractContextManager[None]:
-    """Within the block, a command that lacks the services will not run beside the fleet."""
+    """Hold the lock that stops a command without the services from running beside the fleet."""
     return holding(_lock(home))
 
 
@@ -105,10 +106,10 @@ def _url(variable: str) -> str:
     url = os.environ.get(variable, "")
     try:
         parts = urlsplit(url)
-        is_sound = parts.scheme in _SCHEMES[variable] and parts.port != 0 and "@" not in parts.path
+        is_valid = parts.scheme in _SCHEMES[variable] and parts.port != 0 and "@" not in parts.path
     except ValueError:
-        is_sound = False
-    if not is_sound:
+        is_valid = False
+    if not is_valid:
         raise SetupError(
             f"{variable} is {'not a usable URL' if url else 'not set'}, and a fleet needs it. Give "
             f"it as {_EXAMPLES[variable]}, with any special character in the password as %XX."

@@ -17,7 +17,7 @@ from coach_runtime.errors import SetupError
 
 @cache
 def _engine(url: str) -> sqlalchemy.Engine:
-    """One idle connection for each process. It is tested before use, so a restart does no harm."""
+    """Keep one idle connection. It is tested before use, so a restart does no harm."""
     return sqlalchemy.create_engine(
         url, isolation_level="AUTOCOMMIT", pool_size=1, max_overflow=-1, pool_pre_ping=True
     )
@@ -26,7 +26,8 @@ def _engine(url: str) -> sqlalchemy.Engine:
 class PooledStorage(DagsterPostgresStorage):
     @classmethod
     def from_config_value(cls, inst_data: Any, config_value: Any) -> "PooledStorage":
-        engine = _engine(url := pg_url_from_config(config_value))
+        url = pg_url_from_config(config_value)
+        engine = _engine(url)
         is_new = not sqlalchemy.inspect(engine).has_table("job_ticks")  # The last to be made.
         storage = cls(url, should_autocreate_tables=is_new, inst_data=inst_data)
         for part in (storage._run_storage, storage._event_log_storage, storage._schedule_storage):

@@ -5,7 +5,7 @@ import json
 import os
 import signal
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -20,18 +20,20 @@ from coach_pipeline.defs.fleet.services import Services
 from coach_pipeline.home.layout import Home
 from coach_pipeline.locks import is_held
 from coach_pipeline.training.context import Slot
+from coach_runtime.console import say
 from coach_runtime.errors import Interrupted
 
-_LOOK_SECONDS = 1
+_POLL_SECONDS = 1
 _STEPS_IN_A_PROCESS = 50
 
 
 class ClaimedStep(Task):  # type: ignore[misc]
     def __call__(self, **kwargs: Any) -> Any:
-        home, request = Home(), self.request
-        run_id, worker = kwargs["execute_step_args_packed"]["pipeline_run_id"], request.hostname
+        home = Home()
+        request = self.request
+        run_id = kwargs["execute_step_args_packed"]["pipeline_run_id"]
         # All that it takes to send the step again, should this worker be lost.
-        task = {"worker": worker, "task_id": request.id, "kwargs": kwargs, "priority": 0}
+        task = {"worker": request.hostname, "task_id": request.id, "kwargs": kwargs, "priority": 0}
         task["queue"] = request.delivery_info["routing_key"].partition(".")[0]
         with (
             claims.claimed(claims.of_steps(home) / f"{run_id}.{request.id}", json.dumps(task)),
@@ -42,12 +44,13 @@ class ClaimedStep(Task):  # type: ignore[misc]
 
 @contextmanager
 def _while_wanted(home: Home, run_id: str) -> Iterator[None]:
-    """Interrupts the block as Ctrl-C would, once the run's own process has ended."""
-    claim, done = claims.of_runs(home) / run_id, threading.Event()
+    """Interrupt the block as Ctrl-C would, once the run's own process has ended."""
+    claim = claims.of_runs(home) / run_id
+    done = threading.Event()
     unwanted = Interrupted(f"Run {run_id[:8]} has ended, or does not share {home.folder}.")
 
     def watch() -> None:
-        while not done.wait(_LOOK_SECONDS):
+        while not done.wait(_POLL_SECONDS):
             if not is_held(claim):
                 signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
                 return
@@ -67,14 +70,8 @@ def _while_wanted(home: Home, run_id: str) -> Iterator[None]:
         done.set()
 
 
-def work(
-    services: Services,
-    name: str,
-    wanted: Sequence[str],
-    slots: Sequence[Slot],
-    on_ready: Callable[[], None],
-) -> None:
-    """Until SIGTERM or SIGINT. Trainers then save a checkpoint, and their steps go to others."""
+def work(services: Services, name: str, wanted: Sequence[str], slots: Sequence[Slot]) -> None:
+    """Take steps until SIGTERM or SIGINT. Those under way then go to other workers."""
     os.environ[queues.WORKER_VARIABLE] = name
     app = celery_app(services)
     create_task(app, base=ClaimedStep, throws=(Interrupted,))
@@ -84,14 +81,16 @@ def work(
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         slots[current_process().index].enter()
 
-    def be_ready(**_: object) -> None:
+    def on_ready(**_: object) -> None:
         # Celery would wait for the steps. They die with this process, which frees their claims.
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: os._exit(0))
-        on_ready()
+        gpus = [str(slot.gpu) for slot in slots if slot.gpu is not None]
+        where = f"GPU {', '.join(gpus)}" if gpus else "the CPU"
+        say(f"{name} takes {' and '.join(wanted)} steps, {len(slots)} at a time, on {where}.")
 
     signals.worker_process_init.connect(enter_slot)
-    signals.worker_ready.connect(be_ready)
+    signals.worker_ready.connect(on_ready)
     gc.freeze()  # So that a step's process neither copies nor searches all that is imported.
     app.Worker(
         hostname=name,
