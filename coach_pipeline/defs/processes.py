@@ -10,8 +10,9 @@ import signal
 import socket
 import subprocess
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, nullcontext, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -21,90 +22,75 @@ from coach_runtime.errors import SetupError
 _START_SECONDS = 90
 _STOP_SECONDS = 45
 _HEALTHY_SECONDS = 20  # One that fails sooner, and has never lasted as long, is set up wrongly.
-_FIRST_PAUSE, _MAX_PAUSE = 0.5, 8
+_PAUSE_SECONDS = 1
 _PR_SET_PDEATHSIG = 1
 
 
+@dataclass
 class Service:
-    """A server, which starts at once in a process group of its own. `options` are Popen's.
+    """A server, which starts at once in a process group of its own."""
 
-    Without a `log`, its output is ours. If it has `is_at_work`, its child processes outlive a
-    restart for as long as that is true, and are sent `stop_signal` too.
-    """
+    name: str
+    command: Sequence[str]
+    options: Mapping[str, Any] = field(default_factory=dict)  # For `subprocess.Popen`.
+    stop_signal: int = signal.SIGTERM
+    log: Path | None = None  # By default, its output is ours.
+    # Whether its child processes have work under way. If so, they outlive it, and are stopped too.
+    is_at_work: Callable[[], bool] | None = None
 
-    def __init__(
-        self,
-        name: str,
-        command: Sequence[str],
-        stop_signal: int = signal.SIGTERM,
-        log: Path | None = None,
-        is_at_work: Callable[[], bool] | None = None,
-        **options: Any,
-    ) -> None:
-        self._name = name
-        self._command = command
-        self._stop_signal = stop_signal
-        self._log = log
-        self._is_at_work = is_at_work
-        self._options = options
+    def __post_init__(self) -> None:
         self._groups = set[int]()  # Of the processes that have died, or are being stopped.
         self._has_worked = False
-        self._pause = _FIRST_PAUSE
-        if log:
-            log.write_text("")
+        if self.log:
+            self.log.write_text("")
         self._start()
 
     def _start(self) -> None:
-        with self._log.open("a") if self._log else nullcontext() as log:
+        with self.log.open("a") if self.log else nullcontext() as log:
             self._process = subprocess.Popen(
-                self._command,
+                self.command,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
                 start_new_session=True,
                 preexec_fn=end_with_parent,
-                **self._options,
+                **self.options,
             )
         self._started = time.monotonic()
-        self._restart_at: float | None = None
 
     def require_running(self) -> None:
         if self._process.poll() is not None:
             raise SetupError(self._failure())
 
     def restart_if_dead(self) -> None:
-        """Restart it after a pause that doubles. Raise SetupError if it never worked."""
-        if self._groups:
-            self._signal_groups(0 if self._is_at_work and self._is_at_work() else signal.SIGKILL)
-        now = time.monotonic()
+        """Start it again if it has died. Raise SetupError if it failed and has never worked."""
         status = self._process.poll()
-        if status is None:
-            if now > self._started + _HEALTHY_SECONDS:
-                self._has_worked = True
-                self._pause = _FIRST_PAUSE
-        elif status > 0 and not self._has_worked:
-            raise SetupError(self._failure())
-        elif self._restart_at is None:
+        if status is not None:
             self._groups.add(self._process.pid)
-            self._restart_at = now + self._pause
-            self._pause = min(2 * self._pause, _MAX_PAUSE)
-            with suppress(OSError):  # Our own output may be on a disk that is full.
-                say(f"{self._failure()}\nStarting it again.")
-        elif now > self._restart_at:
-            with suppress(OSError):
-                self._start()
+        if self._groups:
+            self._signal_groups(0 if self.is_at_work and self.is_at_work() else signal.SIGKILL)
+        if status is None:
+            self._has_worked |= time.monotonic() > self._started + _HEALTHY_SECONDS
+            return
+        if status > 0 and not self._has_worked:
+            raise SetupError(self._failure())
+        with suppress(OSError):  # Our own output may be on a disk that is full.
+            say(f"{self._failure()}\nStarting it again.")
+        time.sleep(_PAUSE_SECONDS)
+        with suppress(OSError):
+            self._start()
 
     def stop(self) -> None:
         """Send the stop signal, wait, and kill whatever is left."""
         deadline = time.monotonic() + _STOP_SECONDS
         self._groups.add(self._process.pid)
-        if self._is_at_work:
-            self._signal_groups(self._stop_signal)
+        if self.is_at_work:
+            self._signal_groups(self.stop_signal)
         else:
-            self._process.send_signal(self._stop_signal)
+            self._process.send_signal(self.stop_signal)
         while time.monotonic() < deadline:
             self._signal_groups(0)
-            if self._process.poll() is not None and not (self._is_at_work and self._groups):
+            if self._process.poll() is not None and not (self.is_at_work and self._groups):
                 break
             time.sleep(0.1)
         self._signal_groups(signal.SIGKILL)
@@ -119,12 +105,12 @@ class Service:
                 self._groups.remove(group)
 
     def _failure(self) -> str:
-        if not self._log:
-            return f"{self._name} has stopped."
-        with self._log.open("rb") as file:
-            file.seek(max(self._log.stat().st_size - 2000, 0))
+        if not self.log:
+            return f"{self.name} has stopped."
+        with self.log.open("rb") as file:
+            file.seek(max(self.log.stat().st_size - 2000, 0))
             end = "\n".join(file.read().decode(errors="replace").splitlines()[-5:])
-        return f"{self._name} has stopped. {self._log} ends with:\n{end}"
+        return f"{self.name} has stopped. {self.log} ends with:\n{end}"
 
 
 class Supervisor(ExitStack):

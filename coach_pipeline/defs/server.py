@@ -39,7 +39,7 @@ def serve(home: Home, host: str, port: int) -> None:
     folder = dagster_home(home)
     environment = os.environ | {"COACH_HOME": str(home.folder), "DAGSTER_HOME": str(folder)}
     # Elsewhere, Dagster would warn of a clone's dagster.yaml.
-    start = partial(Service, cwd=folder, env=environment)
+    options = {"cwd": folder, "env": environment}
     # Only this user can reach a socket in there.
     with TemporaryDirectory(prefix="coach-") as private, Supervisor() as supervisor:
         address = Path(private, "code")
@@ -52,12 +52,14 @@ def serve(home: Home, host: str, port: int) -> None:
         web = [*_PYTHON, __name__, f"--workspace={workspace}", f"--host={host}", f"--port={port}"]
         web += ["--dagster-log-level=warning", _QUIET]
         with suppress(KeyboardInterrupt):
-            has_runs = partial(any_alive, home)
             # SIGINT has each run save a checkpoint.
-            supervisor.add(start("Dagster's code server", code, signal.SIGINT, is_at_work=has_runs))
+            has_runs = partial(any_alive, home)
+            supervisor.add(
+                Service("Dagster's code server", code, options, signal.SIGINT, is_at_work=has_runs)
+            )
             supervisor.wait_until(partial(_require_listening, address))
-            supervisor.add(start("Dagster's webserver", web))
-            supervisor.add(start("Dagster's daemon", daemon, signal.SIGINT))
+            supervisor.add(Service("Dagster's webserver", web, options))
+            supervisor.add(Service("Dagster's daemon", daemon, options, signal.SIGINT))
             supervisor.keep_running()
         say("Stopping. A run that is cut short goes on at the next start.")
 

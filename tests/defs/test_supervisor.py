@@ -70,7 +70,7 @@ def test_a_child_outlives_a_restart_only_while_at_work_and_is_stopped_in_order(l
 
     with Supervisor() as supervisor:
         command = python(SERVER_WITH_A_RUN)
-        service = Service("The server", command, signal.SIGINT, log, lambda: is_at_work)
+        service = Service("The server", command, {}, signal.SIGINT, log, lambda: is_at_work)
         supervisor.add(service)
         ((run, server),) = wait_until(lambda: logged("run"))
         os.kill(int(server), signal.SIGKILL)

@@ -37,7 +37,7 @@ def run_fleet(home: Home, port: int, workers: int, gpus: list[int]) -> None:
         environment = os.environ | {POSTGRES: services.postgres, REDIS: services.redis}
         environment |= {"COACH_HOME": str(home.folder), "DAGSTER_HOME": ""}
         command = [*_COACH, "ui", f"--port={port}"]
-        supervisor.add(Service("The UI", command, log=folder / "ui.log", env=environment))
+        supervisor.add(Service("The UI", command, {"env": environment}, log=folder / "ui.log"))
         supervisor.wait_until(lambda: _require_announced(services))
 
         environment = {"OMP_NUM_THREADS": str(max(usable_cores() // workers, 1))} | environment
@@ -46,7 +46,7 @@ def run_fleet(home: Home, port: int, workers: int, gpus: list[int]) -> None:
             command = [*_COACH, "worker", "--queue=gpu", "--queue=cpu", f"--name={name}"]
             if gpus:
                 command += [f"--gpu={gpu}" for gpu in gpus[number % len(gpus) :: workers]]
-            supervisor.add(Service(name, command, log=folder / f"{name}.log", env=environment))
+            supervisor.add(Service(name, command, {"env": environment}, log=folder / f"{name}.log"))
         say(f"PostgreSQL, Redis and {workers} worker(s) have started. Their logs are in {folder}.")
         say(f"Drop datasets into {home.datasets}. The UI will be at http://127.0.0.1:{port}")
         supervisor.keep_running()
@@ -91,7 +91,7 @@ def _start_postgres(supervisor: Supervisor, folder: Path) -> str:
     command += ["-h", "127.0.0.1", "-p", str(port), "-k", ""]
     log = folder / "postgresql.log"
     # SIGINT is its fast, clean shutdown.
-    supervisor.add(Service("PostgreSQL", command, signal.SIGINT, log, cwd="/", **user))
+    supervisor.add(Service("PostgreSQL", command, {"cwd": "/", **user}, signal.SIGINT, log))
     return f"postgresql://coach:{password.read_text()}@127.0.0.1:{port}/postgres"
 
 
@@ -113,7 +113,7 @@ def _start_redis(supervisor: Supervisor, folder: Path) -> str:
     settings = folder / "redis.conf"
     _write_secret(settings, f'bind 127.0.0.1\nport {port}\nrequirepass {password}\nsave ""\n')
     command = [find_program("redis-server"), str(settings)]
-    supervisor.add(Service("Redis", command, log=folder / "redis.log", cwd=folder))
+    supervisor.add(Service("Redis", command, {"cwd": folder}, log=folder / "redis.log"))
     return f"redis://:{password}@127.0.0.1:{port}/0"
 
 
