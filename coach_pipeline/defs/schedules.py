@@ -1,6 +1,7 @@
 """Retraining by the clock."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -53,13 +54,14 @@ def retraining_schedule(names: Names, job: Any) -> dg.ScheduleDefinition:
 
 def _tick(
     context: dg.ScheduleEvaluationContext, names: Names
-) -> list[dg.RunRequest] | dg.SkipReason:
+) -> Iterator[dg.RunRequest | dg.SkipReason]:
     instance = context.instance
     busy = runs.busy_datasets(instance)
     try:
         decisions = decide_all(Home(), busy, partial(runs.was_requested, instance))
     except CoachError as error:
-        return dg.SkipReason(str(error))
+        yield dg.SkipReason(str(error))
+        return
     started_meanwhile = runs.busy_datasets(instance) - busy
     requests = []
     skipped = defaultdict(list)
@@ -73,7 +75,7 @@ def _tick(
             skipped[reason].append(name)
     reasons = " ".join(f"Skipped {', '.join(some)}: {why}." for why, some in skipped.items())
     if not requests:
-        return dg.SkipReason(reasons or "There are no datasets.")
-    if reasons:
+        yield dg.SkipReason(reasons or "There are no datasets.")
+    elif reasons:
         context.log.info(reasons)
-    return requests
+    yield from requests

@@ -3,6 +3,7 @@
 `make screenshots` runs the browser's test on BCCD, and keeps what it sees.
 """
 
+import json
 import os
 import re
 import shutil
@@ -14,26 +15,24 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from benchmarks.deployment import FINISHED, Deployment
-from coach_pipeline import OwlVit
+from coach_pipeline import Compact
 from tests.support.helpers import ROOT, SHARED_DATA, edit_labels, read_json, run, wait_until
 
-pytestmark = pytest.mark.podman
+pytestmark = [pytest.mark.podman, pytest.mark.weights]
 
 NAME = "-line 3: 'pièces'"
-SETTLE_SECONDS = 6
+QUICK = {"image_size": 139, "num_epochs": 1, "epoch_size": 200, "time_limit": 0, "precisions": []}
 SCREENSHOTS = bool(os.environ.get("SCREENSHOTS"))
 
 
 @pytest.fixture(scope="module")
-def ui(tmp_path_factory, small_owlvit):
+def ui(tmp_path_factory):
     folder = tmp_path_factory.mktemp("unattended")
     (folder / "home/datasets").mkdir(parents=True)
-    params = f"checkpoint: {small_owlvit}, image_size: 192, num_epochs: 12, learning_rate: 0.003"
-    settings = "model: owlvit\n"
-    settings += f"runner: podman\nsettle_seconds: {SETTLE_SECONDS}\ncron: '* * * * *'\n"
-    (folder / "home/coach.yaml").write_text(
-        settings + f"params: {{{params}}}\n" * (not SCREENSHOTS)
-    )
+    settings = "model: compact\nrunner: podman\nsettle_seconds: 3\ncron: '* * * * *'\n"
+    if not SCREENSHOTS:
+        settings += f"processes: 1\nparams: {json.dumps(QUICK)}\n"
+    (folder / "home/coach.yaml").write_text(settings)
     with Deployment(folder / "home", folder / "log") as deployment:
         wait_until(lambda: deployment.ticks("dataset_folders"), 180)
         yield deployment
@@ -61,13 +60,13 @@ def first_runs(ui, scratches):
         target = datasets / NAME / source.relative_to(scratches)
         target.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(source, target)
-        time.sleep(0.8)  # In all, more than twice the time to settle.
+        time.sleep(0.6)  # In all, two ticks, and more than twice the time to settle.
     return finished(ui, NAME, 1)
 
 
 def test_a_slow_copy_gives_one_run_and_a_model_whatever_lies_beside_it(ui, first_runs):
     assert [run["status"] for run in first_runs] == ["SUCCESS"]
-    assert OwlVit.load(ui.home / "models" / NAME / "current").classes == ["scratch", "pit"]
+    assert Compact.load(ui.home / "models" / NAME / "current").classes == ["scratch", "pit"]
     assert [run["status"] for run in ui.runs("broken")] == ["FAILURE"]
     assert not ui.runs("upload.tmp")
 
@@ -160,11 +159,9 @@ def take_screenshots(ui, page, name):
 def test_a_run_from_the_ui_streams_its_loss_and_terminate_keeps_the_checkpoint(ui, scratches):
     name, source = ("bccd", SHARED_DATA / "bccd") if SCREENSHOTS else ("by-hand", scratches)
     folder = shutil.copytree(source, ui.home / "datasets" / f".{name}")
-    own = "params: {num_epochs: 1000, early_stop_patience: 0}"
+    own = "params: {num_epochs: 1000, epoch_size: 8, early_stop_patience: 0}"
     if SCREENSHOTS:
-        own = (
-            "model: compact\nparams: {preset: fast, time_limit: 0, num_epochs: 7, epoch_size: 500}"
-        )
+        own = "params: {preset: fast, time_limit: 0, num_epochs: 7, epoch_size: 500}"
     (folder / "coach.yaml").write_text(f"auto_train: false\n{own}")
     folder.rename(folder.with_name(name))
     wait_until(lambda: name in str(ui.ask("{ assetNodes { partitionKeys } }")))

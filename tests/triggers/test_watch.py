@@ -151,6 +151,19 @@ def test_the_schedule_names_what_changed(parts, home, tmp_path):
     assert f"{parts / 'coach.yaml'}: cron holds for every dataset" in decision()[1]
 
 
+def test_the_schedules_tick_asks_for_a_run_or_says_why_not(parts):
+    def tick():
+        with dg.DagsterInstance.ephemeral() as instance:
+            context = dg.build_schedule_context(instance, repository_def=defs.get_repository_def())
+            with partition_loading_context(dynamic_partitions_store=instance):
+                return defs.resolve_schedule_def("retraining").evaluate_tick(context)
+
+    (request,) = tick().run_requests
+    assert (request.partition_key, request.tags["coach/reason"]) == ("parts", "the data changed")
+    (parts / "coach.yaml").write_text("auto_train: false")
+    assert tick().skip_message == "Skipped parts: auto_train is off."
+
+
 @pytest.mark.parametrize("wrapped", [False, True])
 def test_a_zip_file_is_the_same_dataset_as_its_folder(parts, tick, wrapped):
     expected = CocoRoboflow.validate(parts).fingerprint
