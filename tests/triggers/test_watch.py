@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from coach_pipeline import CocoRoboflow, DatasetError
 from coach_pipeline.datasets.index.archives import unpack
 from coach_pipeline.definitions import defs
+from coach_pipeline.defs.instance import open_instance
 from coach_pipeline.home.layout import Home
 from coach_pipeline.stages.project import Project
 from coach_pipeline.triggers import attempts, contents, watch
@@ -153,7 +154,7 @@ def test_the_schedule_names_what_changed(parts, home, tmp_path):
 
 def test_the_schedules_tick_asks_for_a_run_or_says_why_not(parts):
     def tick():
-        with dg.DagsterInstance.ephemeral() as instance:
+        with open_instance(Home()) as instance:
             context = dg.build_schedule_context(instance, repository_def=defs.get_repository_def())
             with partition_loading_context(dynamic_partitions_store=instance):
                 return defs.resolve_schedule_def("retraining").evaluate_tick(context)
