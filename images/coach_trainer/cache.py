@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from coach_pipeline.contract.events import Warned
 from coach_runtime.storage import partial_path
-from coach_trainer.job.session import Session
+from coach_trainer.job import Session
 
 SPARE_DISK_BYTES = 5 * 10**9  # Left for checkpoints and the export.
 _CHECKSUM_BYTES = 4
@@ -30,7 +30,9 @@ class ArrayStore:
     """Each file is a .npy file followed by a checksum. The least recently used go first."""
 
     def __init__(self, folder: Path, max_bytes: int, warn: Callable[[str], None]) -> None:
-        self._folder, self._max_bytes, self._warn = folder, max_bytes, warn
+        self._folder = folder
+        self._max_bytes = max_bytes
+        self._warn = warn
         self._opened = time.time() - _CLOCK_SLACK_SECONDS
         self._allowance = 0  # Bytes that may be written before the folder is counted again.
         self._counting = threading.Lock()
@@ -45,7 +47,7 @@ class ArrayStore:
         return True
 
     def get(self, key: str) -> NDArray[Any] | None:
-        """Mapped into memory. None if it was never stored, or is damaged."""
+        """Map an entry into memory. Return None if it was never stored, or is damaged."""
         try:
             with self._path(key).open("rb") as file:
                 mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
@@ -58,11 +60,12 @@ class ArrayStore:
         return np.frombuffer(mapped, dtype, math.prod(shape), mapped.tell()).reshape(shape)
 
     def put(self, key: str, array: NDArray[Any]) -> None:
-        """Never fails: what is not stored is computed again."""
+        """Store an entry if that is possible. What is not stored is computed again."""
         path = self._path(key)
         if self.is_full and not path.exists():
             return
-        content, partial = io.BytesIO(), partial_path(path)
+        partial = partial_path(path)
+        content = io.BytesIO()
         np.lib.format.write_array(content, np.ascontiguousarray(array), version=(1, 0))
         content.write(_checksum(key, content.getvalue()))
         try:
@@ -86,7 +89,7 @@ class ArrayStore:
             return self._allowance >= 0
 
     def _recount(self, wanted: int, needed: int) -> None:
-        """Entries that this run uses stay, or each epoch would evict what the next one needs."""
+        """Evict old entries. This run's stay, or each epoch would evict what the next one needs."""
         entries = []
         for path in self._folder.glob("*/*"):
             with suppress(OSError):
@@ -120,5 +123,5 @@ def open_store(session: Session) -> ArrayStore:
 
 
 def _checksum(key: str, content: bytes | memoryview) -> bytes:
-    """The key counts too, so that a file under another's name is not believed."""
+    # The key counts too, so that a file under another's name is not believed.
     return zlib.crc32(content, zlib.crc32(key.encode())).to_bytes(_CHECKSUM_BYTES)

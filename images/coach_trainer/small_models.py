@@ -1,31 +1,22 @@
-"""The true architectures at a small size, with random weights, for checks that download nothing."""
+"""The true architectures at a small size, with random weights, for checks that download nothing.
+
+Each imports transformers only as it needs it, since that takes seconds.
+"""
 
 import json
 import string
 import tempfile
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import (
-    CLIPTokenizer,
-    Dinov2Config,
-    Dinov2Model,
-    OwlViTConfig,
-    OwlViTForObjectDetection,
-    Sam3Config,
-)
-from transformers.models.sam3.modeling_sam3 import Sam3Model
 
-from coach_trainer.job.session import FittedTrainer, RecipeTrainer, Session
-from coach_trainer.recipes.anomaly import AnomalyTrainer
-from coach_trainer.recipes.classifier import ClassifierTrainer
-from coach_trainer.recipes.compact.recipe import recipe as compact_recipe
-from coach_trainer.recipes.owlvit import recipe as owlvit_recipe
-from coach_trainer.recipes.sam3.model import recipe as sam3_recipe
+from coach_trainer.job import Session
 
 CHARACTERS = string.ascii_lowercase + string.digits + "!_-"
 TOKENS = [*CHARACTERS, *(f"{c}</w>" for c in CHARACTERS), "<|startoftext|>", "<|endoftext|>"]
@@ -40,32 +31,15 @@ TEXT: dict[str, Any] = {
 }
 
 
-def owlvit(session: Session) -> RecipeTrainer:
-    return owlvit_recipe(_with_base(session, save_small_owlvit))
-
-
-def sam3(session: Session) -> RecipeTrainer:
-    return sam3_recipe(_with_base(session, save_small_sam3))
-
-
-def compact(session: Session) -> RecipeTrainer:
-    return compact_recipe(_with_base(session, save_small_mobilenet))
-
-
-def anomaly(session: Session) -> FittedTrainer:
-    return AnomalyTrainer(_with_base(session, save_small_dinov2))
-
-
-def classifier(session: Session) -> FittedTrainer:
-    return ClassifierTrainer(_with_base(session, save_small_dinov2))
-
-
-def _with_base(session: Session, save: Callable[[Path], Path]) -> Session:
-    """The weights are seeded, so each process and step saves the same."""
-    return replace(session, base=save(Path(tempfile.mkdtemp(dir=session.cache))))
+def _with_small_base(entry_point: str, save: Callable[[Path], Path], session: Session) -> Any:
+    """Build a recipe's trainer half. The weights are seeded, so each process saves the same."""
+    base = save(Path(tempfile.mkdtemp(dir=session.cache)))
+    return resolve_name(f"coach_trainer.recipes.{entry_point}")(replace(session, base=base))
 
 
 def save_small_dinov2(folder: Path) -> Path:
+    from transformers import Dinov2Config, Dinov2Model
+
     torch.manual_seed(0)
     config = Dinov2Config(hidden_size=64, num_hidden_layers=2, num_attention_heads=2)
     Dinov2Model(config).save_pretrained(folder)
@@ -73,23 +47,24 @@ def save_small_dinov2(folder: Path) -> Path:
 
 
 def save_small_mobilenet(folder: Path) -> Path:
-    """With timm's names, and one block in each stage."""
+    """Save weights with timm's names, and one block in each stage."""
     torch.manual_seed(0)
     weights = {}
 
     def add(conv: str, norm: str, outputs: int, inputs: int, kernel: int) -> None:
-        weights[f"{conv}.weight"] = (
-            torch.randn(outputs, inputs, kernel, kernel) / kernel / inputs**0.5
-        )
+        filters = torch.randn(outputs, inputs, kernel, kernel)
+        weights[f"{conv}.weight"] = filters / kernel / inputs**0.5
         for part, value in {"weight": 1.4, "bias": 0, "running_mean": 0, "running_var": 1}.items():
             weights[f"{norm}.{part}"] = torch.full([outputs], float(value))
 
-    add("conv_stem", "bn1", inputs := 16, 3, 3)
+    inputs = 16
+    add("conv_stem", "bn1", inputs, 3, 3)
     for stage, outputs in enumerate((16, 24, 40, 80, 112, 160)):
         block = f"blocks.{stage}.0"
         add(f"{block}.conv_pw", f"{block}.bn1", outputs, inputs, 1)
         add(f"{block}.conv_dw", f"{block}.bn2", outputs, 1, 3)
-        add(f"{block}.conv_pwl", f"{block}.bn3", inputs := outputs, outputs, 1)
+        add(f"{block}.conv_pwl", f"{block}.bn3", outputs, outputs, 1)
+        inputs = outputs
     for part in ("reduce", "expand"):
         weights[f"{block}.se.conv_{part}.weight"] = torch.randn(outputs, outputs, 1, 1) / outputs
         weights[f"{block}.se.conv_{part}.bias"] = torch.ones(outputs)
@@ -99,12 +74,16 @@ def save_small_mobilenet(folder: Path) -> Path:
 
 
 def save_tokenizer(folder: Path) -> None:
-    """One token for each character."""
+    """Save a tokenizer with one token for each character."""
+    from transformers import CLIPTokenizer
+
     vocabulary = {token: index for index, token in enumerate(TOKENS)}
     CLIPTokenizer(vocab=vocabulary, merges=[]).save_pretrained(folder)
 
 
 def save_small_owlvit(folder: Path, width: int = 64) -> Path:
+    from transformers import OwlViTConfig, OwlViTForObjectDetection
+
     torch.manual_seed(0)
     sizes = {"hidden_size": width, "intermediate_size": 2 * width}
     vision = {**sizes, "num_hidden_layers": 3}
@@ -123,7 +102,11 @@ def save_small_owlvit(folder: Path, width: int = 64) -> Path:
     return folder
 
 
-def small_sam3_config() -> Sam3Config:
+def save_small_sam3(folder: Path, side: int = 224) -> Path:
+    """Lay it out like facebook/sam3: the detector inside a video model, beside a tracker."""
+    from transformers import Sam3Config
+    from transformers.models.sam3.modeling_sam3 import Sam3Model
+
     detr = {"hidden_size": 64, "num_attention_heads": 4, "intermediate_size": 128, "dropout": 0.0}
     backbone = {
         "model_type": "sam3_vit_model",
@@ -131,12 +114,12 @@ def small_sam3_config() -> Sam3Config:
         "intermediate_size": 128,
         "num_hidden_layers": 2,
         "num_attention_heads": 2,
-        "image_size": 224,
+        "image_size": side,
         "pretrain_image_size": 210,
-        "window_size": 8,
+        "window_size": side // 28,
         "global_attn_indexes": [1],
     }
-    return Sam3Config(
+    config = Sam3Config(
         vision_config={"backbone_config": backbone, "fpn_hidden_size": 64},
         text_config={**TEXT, "model_type": "clip_text_model", "max_position_embeddings": 32},
         geometry_encoder_config={**detr, "num_layers": 1},
@@ -144,12 +127,8 @@ def small_sam3_config() -> Sam3Config:
         detr_decoder_config={**detr, "num_layers": 2, "num_queries": 12},
         mask_decoder_config={"hidden_size": 64, "num_attention_heads": 4},
     )
-
-
-def save_small_sam3(folder: Path) -> Path:
-    """Laid out like facebook/sam3: the detector inside a video model, beside a tracker."""
     torch.manual_seed(0)
-    model = Sam3Model(small_sam3_config())
+    model = Sam3Model(config)
     # transformers' start, 0.02 everywhere, suits wide layers; in narrow ones the signal dies.
     for layer in model.modules():
         if reset := getattr(layer, "reset_parameters", None):
@@ -169,3 +148,11 @@ def save_small_sam3(folder: Path) -> Path:
     (folder / "LICENSE").write_text("The licence of the base model.\n")
     save_tokenizer(folder)
     return folder
+
+
+# The trainer halves that `coach doctor` rehearses with.
+compact = partial(_with_small_base, "compact.recipe:recipe", save_small_mobilenet)
+anomaly = partial(_with_small_base, "anomaly:AnomalyTrainer", save_small_dinov2)
+classifier = partial(_with_small_base, "classifier:ClassifierTrainer", save_small_dinov2)
+owlvit = partial(_with_small_base, "owlvit:recipe", save_small_owlvit)
+sam3 = partial(_with_small_base, "sam3.model:recipe", save_small_sam3)

@@ -22,7 +22,7 @@ def area(boxes: Tensor) -> Tensor:
 
 
 def iou_and_giou(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
-    """Element by element, with broadcasting."""
+    """Compare boxes element by element, with broadcasting."""
     larger, smaller = torch.maximum(first, second), torch.minimum(first, second)
     overlap = area(torch.cat([larger[..., :2], smaller[..., 2:]], dim=-1))
     hull = area(torch.cat([smaller[..., :2], larger[..., 2:]], dim=-1))
@@ -32,14 +32,15 @@ def iou_and_giou(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def pairwise_iou(boxes: Tensor) -> Tensor:
-    """From (..., n, 4) to (..., n, n). Edge by edge, so that no axis of four is broadcast."""
+    """Map (..., n, 4) to (..., n, n), edge by edge, so that no axis of four is broadcast."""
     left, top, right, bottom = (edge[..., None] for edge in boxes.unbind(dim=-1))
     width = (torch.minimum(right, right.mT) - torch.maximum(left, left.mT)).relu()
     height = (torch.minimum(bottom, bottom.mT) - torch.maximum(top, top.mT)).relu()
-    areas, overlap = (right - left) * (bottom - top), width * height
+    areas = (right - left) * (bottom - top)
+    overlap = width * height
     return overlap / (areas + areas.mT - overlap + _TINY)
 
 
 def l1_distance(first: Tensor, second: Tensor) -> Tensor:
-    """Between centres and sizes, as DETR measures it."""
+    """Return the distance between centres and sizes, as DETR measures it."""
     return (xyxy_to_cxcywh(first) - xyxy_to_cxcywh(second)).abs().sum(dim=-1)

@@ -1,7 +1,6 @@
 """Exports a detector as one ONNX graph whose text encoder runs only when asked to."""
 
-from collections.abc import Collection, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 
 import onnx_ir as ir
 import torch
@@ -10,16 +9,26 @@ from torch import Tensor
 from coach_runtime import files
 from coach_runtime.models import detector_graph
 from coach_runtime.models.tokenizer import tokenize
-from coach_trainer.detection.model import Detector
+from coach_trainer.detection.model import Detector, merge_lora
 from coach_trainer.export.attention import FUSED_ATTENTION, unfuse_attention
-from coach_trainer.export.onnx_graph import save_graph, save_variant, trace
-from coach_trainer.export.precisions import REWRITES
+from coach_trainer.export.image_graph import rewrites_for, write_variants, writing_graph
+from coach_trainer.export.onnx_graph import content_key, save_graph, save_variant, trace
+from coach_trainer.job import Session
 
 
-def export_detector(
-    model: Detector, run: Path, precisions: Sequence[str], frozen: Collection[tuple[int, int]] = ()
-) -> list[str]:
-    """Returns the names of the files that it wrote."""
+def export_detector(model: Detector, session: Session) -> None:
+    """Write the graph in each precision. This merges the adapters, so it cannot train again."""
+    weights = model.cpu().parameters()
+    frozen = {content_key(one.numpy()) for one in weights if not one.requires_grad}
+    merge_lora(model)
+    with writing_graph(session):
+        save_graph(_trace_detector(model), session.run, frozen)
+        write_variants(session, rewrites_for(session))
+        if not model.fuses_attention:
+            save_variant(session.run, files.ONNX, unfuse_attention)
+
+
+def _trace_detector(model: Detector) -> ir.Model:
     # Sizes above 1 that differ, or torch would take them for constants or for each other.
     size = model.preprocessing.size
     images = torch.zeros(2, size, size, 3, dtype=torch.uint8)
@@ -48,13 +57,7 @@ def export_detector(
         FUSED_ATTENTION,
     )
     _add_text_encoder(detector.graph, text.graph)
-    save_graph(detector, run, frozen)
-    variants = {files.GRAPHS[precision]: REWRITES[precision] for precision in precisions}
-    for name, rewrite in variants.items():
-        save_variant(run, name, rewrite)
-    if not model.fuses_attention:
-        save_variant(run, files.ONNX, unfuse_attention)
-    return [files.ONNX, files.ONNX_DATA, *variants]
+    return detector
 
 
 def _add_text_encoder(detector: ir.Graph, text: ir.Graph) -> None:

@@ -19,9 +19,8 @@ from coach_runtime.storage import json_sha256
 from coach_trainer.cache import open_store
 from coach_trainer.detection.model import Detector
 from coach_trainer.detection.views import View
-from coach_trainer.job.session import Session
-from coach_trainer.loop.precision import autocast, low_precision
-from coach_trainer.pretrained.int8 import Int8Linears
+from coach_trainer.job import Session
+from coach_trainer.precision import Int8Linears, autocast, low_precision
 
 FORMAT_VERSION = 2
 
@@ -37,27 +36,28 @@ class CachedView:
 
 class FeatureCache:
     def __init__(self, model: Detector, params: DetectorParams, session: Session) -> None:
-        self._model, self._device = model, session.device
+        self._model = model
+        self._device = session.device
         self._host_root = session.host_root
         self._last_opened: tuple[str, Image.Image] | None = None
         self._store = open_store(session)
         dtype = low_precision(params, model)
         self._precision: AbstractContextManager[object] = autocast(self._device, dtype)
+        self.precision = str(dtype or torch.float32).removeprefix("torch.")
         if params.int8_features and self._device.type == "cpu" and Int8Linears.work_here():
-            self._precision, self.precision = Int8Linears(), "int8"
-        else:
-            self.precision = str(dtype or torch.float32).removeprefix("torch.")
+            self._precision = Int8Linears()
+            self.precision = "int8"
         self._of_pixels = [FORMAT_VERSION, model.preprocessing.as_dict()]
         self._of_features = [session.job.base and session.job.base.sha256, model.cut_point]
 
     def lacking(self, views: Iterable[tuple[Sample, View]]) -> list[tuple[Sample, View]]:
-        """Those not yet stored. The others are marked as in use, so nothing evicts them."""
+        """Return the views not yet stored. Mark the others as in use, so nothing evicts them."""
         if not self._model.cut_point:
             return []
         return [one for one in views if not all([*map(self._store.keep, self._keys(*one))])]
 
     def fill(self, views: Iterable[tuple[Sample, View]]) -> None:
-        """One batch is decoded while the one before it is computed."""
+        """Compute and store the views' features, decoding each batch during the one before."""
         batches = self._batches(iter(views))
         with ThreadPoolExecutor(1) as pool:
             coming = pool.submit(next, batches, list[CachedView]())
@@ -66,9 +66,10 @@ class FeatureCache:
                 self._compute(batch)
 
     def look(self, sample: Sample, view: View) -> CachedView:
-        """All but the model's own work. Safe from any thread."""
+        """Load a view's pixels, and its features if they are stored. Safe from any thread."""
         of_pixels, of_features = self._keys(sample, view)
-        if (pixels := self._store.get(of_pixels)) is None:
+        pixels = self._store.get(of_pixels)
+        if pixels is None:
             pixels = self._model.preprocessing.apply(view.of_image(self._open(sample)))
             self._store.put(of_pixels, pixels)
         return CachedView(of_features, pixels, self._store.get(of_features))
@@ -84,7 +85,7 @@ class FeatureCache:
         return torch.from_numpy(stacked).to(self._device).float()
 
     def _open(self, sample: Sample) -> Image.Image:
-        """Decoded once for all its tiles and views, which come together."""
+        """Decode an image once for all its tiles and views, which come together."""
         last = self._last_opened
         if not last or last[0] != sample.sha256:
             last = self._last_opened = sample.sha256, sample.open(self._host_root)

@@ -5,13 +5,12 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from coach_pipeline.contract.average_precision import average_precision
-from coach_pipeline.contract.events import Progress
+from coach_pipeline.contract.average_precision import epoch_metrics
 from coach_pipeline.contract.labels import LabelledImages, Sample
 from coach_pipeline.contract.recipes.detector import DetectorParams
 from coach_runtime import files
@@ -25,30 +24,16 @@ from coach_runtime.models.tokenizer import tokenize
 from coach_runtime.storage import write_text
 from coach_trainer.detection.export import export_detector
 from coach_trainer.detection.features import CachedView, FeatureCache
-from coach_trainer.detection.model import Detector
-from coach_trainer.detection.prompts import Prompts, unrelated_prompts
+from coach_trainer.detection.model import Detector, Prompts, unrelated_prompts
 from coach_trainer.detection.refiner import RATE_FACTOR, TRUST_LEVELS
-from coach_trainer.detection.tiles import examples_of
-from coach_trainer.detection.views import Target, View, training_view
-from coach_trainer.export.image_graph import precisions_of
-from coach_trainer.export.onnx_graph import content_key
-from coach_trainer.job.session import RecipeTrainer, Session
-from coach_trainer.pretrained.loading import pass_on_licence
-from coach_trainer.pretrained.lora import merge_lora
+from coach_trainer.detection.views import Target, View, examples_of, training_view
+from coach_trainer.job import RecipeTrainer, Session
 
 PARITY_VIEWS = 24  # Images, or tiles of them.
 _LOADING_THREADS = 2
 _REFINER = "refiner."  # How its weights' names begin.
-P = TypeVar("P", bound=DetectorParams)
 Results = list[dict[str, Any]]
 Detect = Callable[..., Iterator[tuple[Tensor, ...]]]
-
-
-def params_of(kind: type[P], session: Session) -> P:
-    params = kind.of_job(session.job.params)
-    if session.job.initial_sha256 and params.warm_epochs:
-        return params.model_copy(update={"num_epochs": params.warm_epochs})
-    return params
 
 
 class DetectorTrainer(RecipeTrainer):
@@ -58,10 +43,13 @@ class DetectorTrainer(RecipeTrainer):
     optional_weights = (_REFINER,)
 
     def __init__(self, model: Detector, params: DetectorParams, session: Session) -> None:
-        self.model, self.params, self._session = model.to(session.device), params, session
+        self.model = model.to(session.device)
+        self.params = params
+        self._session = session
         dataset = LabelledImages.read(session.run / files.DATASET)
-        self._valid, self._tiling = dataset.splits["valid"], None
+        self._valid = dataset.splits["valid"]
         self._detection_limit = self._valid.detection_limit
+        self._tiling = None
         if params.tile_size:
             self._tiling = Tiling(size=params.tile_size, overlap=params.tile_overlap)
             self.unit = "tiles"
@@ -112,31 +100,22 @@ class DetectorTrainer(RecipeTrainer):
         for sample in self._valid.samples:
             for level, found in enumerate(self._predict(sample, detect, with_masks)):
                 at_trust[level] += found.to_coco(sample.id)
-        scores = [average_precision(self._valid, results)[0] for results in at_trust.values()]
-        level = max(range(len(scores)), key=lambda level: scores[level].ap or 0.0)
+        scores = {level: epoch_metrics(self._valid, found) for level, found in at_trust.items()}
+        best = max(scores, key=lambda level: scores[level]["ap"])
         if refiner := self.model.refiner:
-            refiner.trust.copy_(torch.tensor(TRUST_LEVELS[level]))
-        metrics = {"ap": scores[level].ap, "ap50": scores[level].ap50}
-        if with_masks:
-            masks, _ = average_precision(self._valid, at_trust[level], "segm")
-            metrics |= {"mask_ap": masks.ap, "mask_ap50": masks.ap50}
-        return {name: value or 0.0 for name, value in metrics.items()}
+            refiner.trust.copy_(torch.tensor(TRUST_LEVELS[best]))
+        return (
+            epoch_metrics(self._valid, at_trust[best], with_masks) if with_masks else scores[best]
+        )
 
     @torch.no_grad()
     def export(self) -> dict[str, Any]:
         session = self._session
         if not session.job.untuned:
             self._write_reference()
-        session.emit(Progress(task="Writing the ONNX graph", done=0, total=1))
-        weights = self.model.cpu().parameters()
-        frozen = {content_key(one.numpy()) for one in weights if not one.requires_grad}
-        merge_lora(self.model)
-        graphs = export_detector(self.model, session.run, precisions_of(session), frozen)
+        export_detector(self.model, session)
         write_text(session.run / files.TOKENIZER, self.model.tokenizer.to_str())
-        for name in (*graphs, files.TOKENIZER):
-            session.announce(name)
-        pass_on_licence(session)
-        session.emit(Progress(task="Writing the ONNX graph", done=1, total=1))
+        session.announce(files.TOKENIZER)
         description = DetectorDescription(
             classes=self._classes,
             preprocessing=self.model.preprocessing,
@@ -148,7 +127,7 @@ class DetectorTrainer(RecipeTrainer):
         return description.as_fields() | {MAY_BE_LINKED: True}
 
     def _write_reference(self) -> None:
-        """PyTorch's predictions, in fp32 and before merging, for the host to compare."""
+        """Write PyTorch's predictions, in fp32 and before merging, for the host to compare."""
 
         def detect(seen: Sequence[CachedView], *rest: Tensor) -> Iterator[tuple[Tensor, ...]]:
             images = self._cache.pixels(seen)
@@ -165,8 +144,8 @@ class DetectorTrainer(RecipeTrainer):
         write_text(self._session.run / files.REFERENCE, json.dumps(reference))
 
     def _predict(self, sample: Sample, detect: Detect, with_masks: bool) -> list[Detections]:
-        """One for each set of outputs that `detect` yields for a tile."""
-        limit, tiles = self._detection_limit, self._tiles(sample)
+        """Return the image's detections, once for each set of outputs that `detect` yields."""
+        tiles = self._tiles(sample)
         found = defaultdict[int, list[Detections]](list)
         for tile in tiles:
             self._session.lifeline.check()
@@ -174,15 +153,18 @@ class DetectorTrainer(RecipeTrainer):
             for n, outputs in self._outputs(sample, tile, detect, with_masks).items():
                 found[n].append(detector_graph.as_detections(outputs, self._classes, size))
         size = (sample.width, sample.height)
-        return [join_tiles(one, tiles, size, limit) for one in found.values()]
+        return [join_tiles(one, tiles, size, self._detection_limit) for one in found.values()]
 
     def _outputs(
         self, sample: Sample, tile: Tile, detect: Detect, with_masks: bool
     ) -> dict[int, detector_graph.Outputs]:
-        prompts, limit, count = self._class_prompts, self._detection_limit, len(self._classes)
+        prompts = self._class_prompts
+        limit = self._detection_limit
+        count = len(self._classes)
         limits = [torch.tensor(value, device=self._session.device) for value in (0.0, limit)]
         names = [name for name in detector_graph.OUTPUTS if with_masks or name != "masks"]
-        seen, kept = self._cache.look(sample, View(tile)), dict[int, detector_graph.Outputs]()
+        seen = self._cache.look(sample, View(tile))
+        kept: dict[int, detector_graph.Outputs] = {}
         for chunk in detector_graph.prompt_chunks(count, self.model.mask_size is not None):
             inputs = prompts.features[chunk], prompts.attention_mask[chunk], *limits
             for n, values in enumerate(detect([seen], *inputs)):
@@ -199,7 +181,8 @@ class DetectorTrainer(RecipeTrainer):
         return tiles_of((sample.width, sample.height), self._tiling)
 
     def _view(self, position: int, epoch: int) -> tuple[Sample, View]:
-        example, index = self._examples[position], (position + epoch) % self.params.views
+        example = self._examples[position]
+        index = (position + epoch) % self.params.views
         return example.sample, training_view(example.sample, example.tile, index, self.params)
 
     def _load(self, position: int, epoch: int) -> tuple[CachedView, Target]:
@@ -214,9 +197,8 @@ class DetectorTrainer(RecipeTrainer):
     @cached_property
     def _training_prompts(self) -> Prompts:
         texts = [c.prompt for c in self._classes]
-        return self._encode(
-            texts + (unrelated_prompts(texts) if self.params.negative_prompts else [])
-        )
+        unrelated = unrelated_prompts(texts) if self.params.negative_prompts else []
+        return self._encode(texts + unrelated)
 
     @torch.no_grad()
     def _encode(self, texts: Sequence[str]) -> Prompts:
@@ -236,7 +218,8 @@ class DetectorTrainer(RecipeTrainer):
                 ids, _ = tokenize(self.model.tokenizer, [class_.prompt])
             except InputError as error:
                 raise SettingsError(f"{error} {fix}") from error
-            if (twin := seen.setdefault(ids.tobytes(), class_.name)) != class_.name:
+            twin = seen.setdefault(ids.tobytes(), class_.name)
+            if twin != class_.name:
                 raise SettingsError(
                     f"The classes {twin!r} and {class_.name!r} read the same to the model. {fix}"
                 )

@@ -13,8 +13,7 @@ from torch.nn import functional
 
 from coach_pipeline.contract.recipes.detector import DetectorParams
 from coach_trainer.detection.boxes import cxcywh_to_xyxy, iou_and_giou, xyxy_to_cxcywh
-from coach_trainer.detection.losses import focal_loss
-from coach_trainer.detection.matching import GIOU_WEIGHT
+from coach_trainer.detection.losses import GIOU_WEIGHT, focal_loss
 from coach_trainer.detection.views import Target
 
 # How far to believe it: the share of its move that a box makes, and its weight in the score.
@@ -31,11 +30,8 @@ _MIN_SIZE = 1e-3
 
 
 def _convolution(inputs: int, outputs: int, stride: int) -> list[nn.Module]:
-    return [
-        nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False),
-        nn.BatchNorm2d(outputs),
-        nn.ReLU(),
-    ]
+    conv = nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False)
+    return [conv, nn.BatchNorm2d(outputs), nn.ReLU()]
 
 
 class Refiner(nn.Module):
@@ -62,7 +58,7 @@ class Refiner(nn.Module):
         self.register_buffer("trust", torch.tensor(TRUST_LEVELS[0]))
 
     def learn_classes(self, prompts: Sequence[str], features: Tensor) -> None:
-        """A class is a fixed random direction, so the weights fit any other set of classes."""
+        """Give each class a fixed random direction, so the weights fit any other set of classes."""
         seeds = (torch.Generator().manual_seed(zlib.crc32(p.encode())) for p in prompts)
         codes = torch.stack([torch.randn(_HIDDEN, generator=seed).sign() for seed in seeds])
         self.register_buffer("codes", codes.to(features.device) / _HIDDEN, persistent=False)
@@ -71,7 +67,7 @@ class Refiner(nn.Module):
     def forward(
         self, images: Tensor, boxes: Tensor, signs: Tensor | float = 1.0
     ) -> tuple[Tensor, Tensor]:
-        """Moved boxes, and a logit for each class. A sign of -1 flips a crop along that axis."""
+        """Return moved boxes and each class's logit. A sign of -1 flips a crop on that axis."""
         centres, sizes = xyxy_to_cxcywh(boxes).split(2, dim=-1)
         sizes = sizes.clamp(min=_MIN_SIZE)
         hidden = self.body(_crops(images, centres, _CONTEXT * sizes * signs))
@@ -84,7 +80,7 @@ class Refiner(nn.Module):
     def opinion(
         self, images: Tensor, boxes: Tensor, scores: Tensor, prompt_features: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Its own boxes and scores. A prompt that is none of its classes keeps its score."""
+        """Return its boxes and scores. A prompt that is none of its classes keeps its score."""
         moved, logits = self(images, boxes)
         similarity, nearest = (prompt_features @ self.known.T).max(dim=1)
         return moved, torch.where(similarity > 0.9999, logits.sigmoid()[..., nearest], scores)
@@ -92,11 +88,12 @@ class Refiner(nn.Module):
     def losses(
         self, images: Tensor, found: Tensor, confidence: Tensor, targets: Sequence[Target]
     ) -> dict[str, Tensor]:
-        """`found` holds the detector's boxes, whose top-scoring ones show it their mistakes."""
+        """Return its loss terms. `found` holds the detector's boxes, whose mistakes it learns."""
         boxes = torch.stack(list(map(self._draw_boxes, found, confidence, targets)))
         flips = torch.rand_like(boxes[..., :2]) < boxes.new_tensor(self._flips) / 2
         moved, logits = self(images, boxes, 1 - 2 * flips.float())
-        wanted, misses = torch.zeros_like(logits), [moved.new_zeros(0)]
+        wanted = torch.zeros_like(logits)
+        misses = [moved.new_zeros(0)]
         for image, target in enumerate(targets):
             if len(target.boxes):
                 overlap, nearest = iou_and_giou(boxes[image, :, None], target.boxes)[0].max(dim=1)
@@ -112,7 +109,7 @@ class Refiner(nn.Module):
         }
 
     def _draw_boxes(self, found: Tensor, confidence: Tensor, target: Target) -> Tensor:
-        """Mostly shaken labels, with rare classes favoured, and then the detector's own boxes."""
+        """Draw mostly shaken labels, with rare classes favoured, then the detector's own boxes."""
         count = self._crops * 5 // 8 if len(target.boxes) else 0
         own = torch.multinomial(confidence.nan_to_num(0) + 0.01, self._crops - count, True)
         if not count:
@@ -126,10 +123,11 @@ class Refiner(nn.Module):
 
 
 def _crops(images: Tensor, centres: Tensor, extents: Tensor) -> Tensor:
-    """From uint8 (batch, size, size, 3), to (batch x boxes, 3, crop, crop)."""
+    """Cut (batch x boxes, 3, crop, crop) from uint8 (batch, size, size, 3)."""
     steps = (torch.arange(_CROP, device=images.device) + 0.5) / _CROP - 0.5
     across, down = torch.meshgrid(steps, steps, indexing="xy")
-    ones, axes = torch.ones_like(across), torch.eye(2, device=images.device).repeat(2, 1)
+    ones = torch.ones_like(across)
+    axes = torch.eye(2, device=images.device).repeat(2, 1)
     lattice = (torch.stack([ones, ones, across, down])[..., None] * axes[:, None, None]).flatten(1)
     # As one product, since ONNX Runtime broadcasts slowly over a last axis of two.
     with torch.autocast(images.device.type, enabled=False):
@@ -145,6 +143,6 @@ def _crops(images: Tensor, centres: Tensor, extents: Tensor) -> Tensor:
 def blend(
     trust: Tensor, first: tuple[Tensor, Tensor], second: tuple[Tensor, Tensor]
 ) -> tuple[Tensor, Tensor]:
-    """Each holds boxes and scores: the detector's, and the refiner's opinion."""
+    """Blend the detector's boxes and scores with the refiner's."""
     boxes = first[0] + trust[0] * (second[0] - first[0])
     return boxes, first[1] ** (1 - trust[1]) * second[1] ** trust[1]

@@ -1,21 +1,28 @@
-"""Augmentation. Each image has a few fixed views, so that frozen layers see each only once."""
+"""Training examples: an image's tiles, and a few fixed views of each.
 
-from dataclasses import dataclass
+The views are fixed so that frozen layers see each only once.
+"""
+
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from PIL import Image
+from pycocotools import mask as coco_mask
 from torch import Tensor
 from torch.nn import functional
 
-from coach_pipeline.contract.labels import Sample
+from coach_pipeline.contract.labels import Annotation, Sample
 from coach_pipeline.contract.recipes.detector import DetectorParams
 from coach_runtime.images.masks import decode_mask
-from coach_runtime.images.tiling import Tile
+from coach_runtime.images.tiling import Tile, Tiling, tiles_of
 from coach_trainer.detection.boxes import area
 
 MIN_CROP = 0.8  # Of each side.
 MIN_VISIBLE = 0.3  # An object with less of its box inside a crop is not asked for.
+_MIN_FRACTION = 0.3  # A piece is labelled if it is this much of its object,
+_MIN_LENGTH = 0.1  # or this much of the tile's side.
+_EMPTY_PER_LABELLED = 0.5  # Most tiles show nothing, and would take most of the time.
 
 
 @dataclass(frozen=True)
@@ -47,9 +54,8 @@ class View:
 
     def target(self, sample: Sample, mask_size: int | None) -> Target:
         # By class and box, so that one labelled twice is asked for once.
-        objects = list(
-            {(a.label, a.box_xywh): a for a in sample.annotations if not a.crowd}.values()
-        )
+        unique = {(a.label, a.box_xywh): a for a in sample.annotations if not a.crowd}
+        objects = list(unique.values())
         whole = torch.tensor([o.box_xywh for o in objects], dtype=torch.float32).reshape(-1, 4)
         whole[:, 2:] += whole[:, :2]
         whole = whole.clamp(min=0).minimum(torch.tensor([sample.width, sample.height] * 2))
@@ -82,7 +88,7 @@ class View:
 
 
 def training_view(sample: Sample, tile: Tile, index: int, params: DetectorParams) -> View:
-    """View 0 is the tile itself. The rest follow from the content, so caches outlive a run."""
+    """Return the tile itself for index 0. The rest follow from the content, as caches need."""
     if index == 0:
         return View(tile)
     random = np.random.default_rng([int(sample.sha256[:16], 16), index, *filter(None, tile[:2])])
@@ -94,3 +100,39 @@ def training_view(sample: Sample, tile: Tile, index: int, params: DetectorParams
         mirrored=bool(params.horizontal_flips and index & 1),
         upside_down=bool(params.vertical_flips and index & 2),
     )
+
+
+@dataclass(frozen=True)
+class Example:
+    sample: Sample  # With only the tile's labels, still in the whole image's pixels.
+    tile: Tile
+
+
+def examples_of(sample: Sample, tiling: Tiling | None) -> list[Example]:
+    """Return every tile with a label, and a few without, chosen by content as caches need."""
+    tiles = tiles_of((sample.width, sample.height), tiling)
+    if len(tiles) == 1:
+        return [Example(sample, tiles[0])]
+    labelled, empty = list[Example](), list[Example]()
+    for tile in tiles:
+        pieces = tuple(filter(None, (_piece(a, tile, sample) for a in sample.annotations)))
+        (labelled if pieces else empty).append(Example(replace(sample, annotations=pieces), tile))
+    order = np.random.default_rng(int(sample.sha256[:16], 16)).permutation(len(empty))
+    count = max(round(_EMPTY_PER_LABELLED * len(labelled)), 1)
+    return labelled + [empty[index] for index in sorted(order[:count])]
+
+
+def _piece(annotation: Annotation, tile: Tile, sample: Sample) -> Annotation | None:
+    x, y, width, height = annotation.box_xywh
+    left, top = max(x, tile[0]), max(y, tile[1])
+    box = (left, top, min(x + width, tile[2]) - left, min(y + height, tile[3]) - top)
+    if min(box[2:]) <= 0:
+        return None
+    if annotation.mask and box[2] * box[3] < 0.99 * width * height:
+        # A slanting scratch's box covers tiles that the scratch never enters.
+        (window,) = coco_mask.frPyObjects(np.array([box], float), sample.height, sample.width)
+        visible = coco_mask.merge([annotation.mask, window], intersect=True)
+        box = tuple(coco_mask.toBbox(visible).tolist())
+    is_long = max(box[2] / (tile[2] - tile[0]), box[3] / (tile[3] - tile[1])) >= _MIN_LENGTH
+    is_labelled = is_long or box[2] * box[3] >= _MIN_FRACTION * width * height
+    return replace(annotation, box_xywh=box) if is_labelled else None

@@ -46,7 +46,7 @@ def _attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Any:
-    """torch's signature. The tensors are (batch, heads, tokens, width)."""
+    """Translate torch's attention, whose tensors are (batch, heads, tokens, width)."""
     if attn_mask is not None or is_causal or enable_gqa:
         return aten_scaled_dot_product_attention(
             query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa
@@ -66,9 +66,10 @@ def _reshape(tensor: Any, shape: list[int]) -> Any:
 
 
 def unfuse_attention(graph: ir.Graph) -> None:
-    """Back to standard operators, which any runtime has."""
+    """Go back to standard operators, which any runtime has."""
     for node in [node for node in graph if node.op_type == FUSED_OPERATOR]:
-        new, heads = Replacement(graph, node), node.attributes["num_heads"].as_int()
+        new = Replacement(graph, node)
+        heads = node.attributes["num_heads"].as_int()
         by_head, joined = (new.weight(np.array(s)) for s in ([0, 0, heads, -1], [0, 0, -1]))
         orders = _SWAP_HEADS_AND_TOKENS, [0, 2, 3, 1], _SWAP_HEADS_AND_TOKENS
         query, key, value = (

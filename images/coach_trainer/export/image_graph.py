@@ -1,9 +1,7 @@
-"""Exports a network whose one input is a batch of images.
+"""Writes a model of images as ONNX graphs, one for each precision."""
 
-Any transformer layers in it must be frozen and rounded, since their weights are stored in int8.
-"""
-
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 import onnx_ir as ir
@@ -17,16 +15,38 @@ from coach_pipeline.contract.reference import Reference
 from coach_runtime import files
 from coach_trainer.export.attention import FUSED_ATTENTION
 from coach_trainer.export.onnx_graph import save_graph, save_variant, trace
-from coach_trainer.export.precisions import store_in_int8
-from coach_trainer.job.session import Session
-from coach_trainer.pretrained.loading import pass_on_licence
+from coach_trainer.export.precisions import REWRITES, store_in_int8
+from coach_trainer.job import Session
+from coach_trainer.pretrained import pass_on_licence
 
-_TASK = "Writing the ONNX graph"
+Rewrites = dict[str, Callable[[ir.Graph], None]]  # By precision.
 
 
-def precisions_of(session: Session, on_cpu: Sequence[str] = ("int8",)) -> list[str]:
-    asked: list[str] | None = session.job.params.get("precisions")
-    return asked if asked is not None else ["fp16"] if session.device.type == "cuda" else [*on_cpu]
+def rewrites_for(session: Session, on_cpu: Sequence[str] = ("int8",)) -> Rewrites:
+    """Return a rewrite for each precision that the job asks for, or else that suits the device."""
+    asked = session.job.params.get("precisions")
+    if asked is None:
+        asked = ["fp16"] if session.device.type == "cuda" else on_cpu
+    return {name: REWRITES[name] for name in asked}
+
+
+def write_variants(session: Session, rewrites: Rewrites) -> None:
+    """Write and announce model.onnx in each other precision."""
+    for precision, rewrite in rewrites.items():
+        save_variant(session.run, files.GRAPHS[precision], rewrite)
+        session.announce(files.GRAPHS[precision])
+
+
+@contextmanager
+def writing_graph(session: Session) -> Iterator[None]:
+    """Report progress while the block writes model.onnx, then announce it with its licence."""
+    task = "Writing the ONNX graph"
+    session.emit(Progress(task=task, done=0, total=1))
+    yield
+    for name in (files.ONNX, files.ONNX_DATA):
+        session.announce(name)
+    pass_on_licence(session)
+    session.emit(Progress(task=task, done=1, total=1))
 
 
 def export_image_graph(
@@ -35,26 +55,24 @@ def export_image_graph(
     method: Callable[[Tensor], tuple[Tensor, ...]],
     images: Sequence[NDArray[np.uint8]],
     outputs: Sequence[str],
-    rewrites: Mapping[str, Callable[[ir.Graph], None]],
+    rewrites: Rewrites,
     axes: str = "batch",
 ) -> None:
-    """With PyTorch's outputs for `images`, for the host to compare. Each rewrite is a precision."""
-    session.emit(Progress(task=_TASK, done=0, total=1))
-    results = (method(torch.from_numpy(one)[None].to(session.device)) for one in images)
-    Reference.of(
-        {name: value.cpu().numpy() for name, value in zip(outputs, result, strict=True)}
-        for result in results
-    ).write(session.run / files.REFERENCE)
+    """Export a network whose one input is a batch of images, and its outputs for `images`.
 
-    example = torch.zeros(2, *images[0].shape, dtype=torch.uint8)
-    model.to("cpu", memory_format=torch.contiguous_format)  # type: ignore[call-overload]
-    traced = trace(model, method, {"images": (example, axes)}, outputs, FUSED_ATTENTION)
-    store_in_int8(traced.graph)
-    RemoveUnusedNodesPass()(traced)
-    save_graph(traced, session.run)
-    for precision, rewrite in rewrites.items():
-        save_variant(session.run, files.GRAPHS[precision], rewrite)
-    for name in (files.ONNX, files.ONNX_DATA, *map(files.GRAPHS.__getitem__, rewrites)):
-        session.announce(name)
-    pass_on_licence(session)
-    session.emit(Progress(task=_TASK, done=1, total=1))
+    Any transformer layers in it must be frozen and rounded, since their weights are stored in int8.
+    """
+    with writing_graph(session):
+        results = (method(torch.from_numpy(one)[None].to(session.device)) for one in images)
+        Reference.of(
+            {name: value.cpu().numpy() for name, value in zip(outputs, result, strict=True)}
+            for result in results
+        ).write(session.run / files.REFERENCE)
+
+        example = torch.zeros(2, *images[0].shape, dtype=torch.uint8)
+        model.to("cpu", memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+        traced = trace(model, method, {"images": (example, axes)}, outputs, FUSED_ATTENTION)
+        store_in_int8(traced.graph)
+        RemoveUnusedNodesPass()(traced)
+        save_graph(traced, session.run)
+        write_variants(session, rewrites)

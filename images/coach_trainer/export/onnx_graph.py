@@ -30,7 +30,8 @@ class _Part(nn.Module):
 
     def __init__(self, model: nn.Module, method: Callable[..., object]) -> None:
         super().__init__()
-        self.model, self.method = model, method
+        self.model = model
+        self.method = method
 
     def forward(self, *inputs: Tensor) -> object:
         return self.method(*inputs)
@@ -43,7 +44,7 @@ def trace(
     outputs: Sequence[str],
     translations: Any = None,
 ) -> ir.Model:
-    """`inputs` gives each input's example, and the names of its first axes if those may vary."""
+    """Trace a method. `inputs` gives each one's example, and the names of any axes that vary."""
     # None is a fault in this model, and a user can do nothing about them.
     logging.getLogger("torch.onnx._internal.exporter._registration").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
@@ -70,14 +71,15 @@ def trace(
 
 
 def content_key(array: NDArray[Any]) -> tuple[int, int]:
-    """The same for a weight however it is transposed."""
+    """Return a key that is the same for a weight however it is transposed."""
     return array.size, int(array.view(f"u{array.itemsize}").sum(dtype=np.uint64))
 
 
 def save_graph(model: ir.Model, run: Path, frozen: Collection[tuple[int, int]] = ()) -> None:
-    """Given the `frozen` weights' keys, the data file has those alone, so every run's is alike."""
+    """Write model.onnx. Its data file has only the `frozen` weights, if given, so runs share it."""
     weights = [v for graph in model.graphs() for v in graph.initializers.values() if v.const_value]
-    shared, inline = list[ir.Value](), 0
+    shared: list[ir.Value] = []
+    inline = 0
     for value in weights if frozen else ():
         array = np.asarray(value.const_value.numpy())  # type: ignore[union-attr]
         if array.nbytes >= _MIN_SHARED_BYTES and content_key(array) in frozen:
@@ -99,7 +101,7 @@ def save_graph(model: ir.Model, run: Path, frozen: Collection[tuple[int, int]] =
 
 
 def save_variant(run: Path, name: str, rewrite: Callable[[ir.Graph], None]) -> None:
-    """A rewritten copy of model.onnx. It holds new weights itself, and shares the rest."""
+    """Write a rewritten copy of model.onnx. It holds new weights itself, and shares the rest."""
     model = ir.load(run / files.ONNX)
     rewrite(model.graph)
     RemoveUnusedNodesPass()(model)
@@ -112,10 +114,11 @@ def save_variant(run: Path, name: str, rewrite: Callable[[ir.Graph], None]) -> N
 
 
 def weight_of(value: ir.Value | None) -> NDArray[Any] | None:
-    """Also of one that `store_in_int8` has packed."""
+    """Return a constant's array, also if `store_in_int8` has packed it."""
     if value is None:
         return None
-    if (node := value.producer()) and node.metadata_props.get(PACKED):
+    node = value.producer()
+    if node and node.metadata_props.get(PACKED):
         cast, scales = node.inputs
         widening = cast and cast.producer()
         assert widening
@@ -127,7 +130,8 @@ class Replacement:
     """Builds nodes to take the place of others."""
 
     def __init__(self, graph: ir.Graph, node: ir.Node) -> None:
-        self._graph, self._nodes = graph, list[ir.Node]()
+        self._graph = graph
+        self._nodes: list[ir.Node] = []
         self._names = (f"{node.name}/{number}" for number in itertools.count())
 
     def weight(self, array: NDArray[Any]) -> ir.Value:
@@ -143,6 +147,10 @@ class Replacement:
         node.outputs[0].name = node.name
         self._nodes.append(node)
         return node.outputs[0]
+
+    def annotate(self, notes: Mapping[str, str]) -> None:
+        """Add to the metadata of the last node."""
+        self._nodes[-1].metadata_props.update(notes)
 
     def replace(self, old: Sequence[ir.Node], result: ir.Value) -> None:
         ir.convenience.replace_nodes_and_values(

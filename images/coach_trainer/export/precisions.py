@@ -1,20 +1,27 @@
 """Rewrites a graph's products with weights in int8 or fp16. Norms and sums stay in fp32."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 from coach_trainer.export.attention import DOMAIN, FUSED_OPERATOR
 from coach_trainer.export.onnx_graph import PACKED, Replacement, weight_of
-from coach_trainer.pretrained.int8 import round_weight
+from coach_trainer.precision import round_weight
+
+Ranges = NDArray[np.float32]  # For each convolution: its input's least and most, then its output's.
 
 
 def to_int8(graph: ir.Graph, exact_layers: int = 0) -> None:
-    """For CPUs. ONNX Runtime scales each input as it comes, so nothing needs calibrating.
+    """Run a transformer's layers in int8, for CPUs, but for the first `exact_layers`.
 
-    The first `exact_layers` stay in fp32.
+    ONNX Runtime scales each input as it comes, so nothing needs calibrating.
     """
     exact = [f".layers.{number}." for number in range(exact_layers)]
     for node in list(graph):
@@ -23,7 +30,8 @@ def to_int8(graph: ir.Graph, exact_layers: int = 0) -> None:
             continue
         weight = np.asarray(weight_of(node.inputs[1]))
         integers, scales = round_weight(torch.tensor(weight).T)
-        replaced, new = [node], Replacement(graph, node)
+        new = Replacement(graph, node)
+        replaced = [node]
         inputs = [node.inputs[0], new.weight(integers.T.numpy()), new.weight(scales.numpy())]
         match node.outputs[0].consumers():
             case [add] if add.op_type == "Add" and _is_bias(add.inputs[1], weight.shape[1]):
@@ -33,46 +41,111 @@ def to_int8(graph: ir.Graph, exact_layers: int = 0) -> None:
 
 
 def store_in_int8(graph: ir.Graph) -> None:
-    """For weights that are rounded already. ONNX Runtime widens them again as it loads."""
+    """Store weights that are rounded already in int8. ONNX Runtime widens them as it loads."""
     for node in list(filter(_is_layer_product, graph)):
         integers, scales = round_weight(torch.tensor(weight_of(node.inputs[1])).T)
         new = Replacement(graph, node)
         widened = new.op("Cast", new.weight(integers.T.numpy()), to=ir.DataType.FLOAT.value)
         weight = new.op("Mul", widened, new.weight(scales.numpy()))
+        new.annotate({PACKED: "yes"})
         product = new.op("MatMul", node.inputs[0], weight)
-        for value, note in ((weight, {PACKED: "yes"}), (product, node.metadata_props)):
-            producer = value.producer()
-            assert producer
-            producer.metadata_props.update(note)
+        new.annotate(node.metadata_props)
         new.replace([node], product)
 
 
 def to_fp16(graph: ir.Graph) -> None:
-    """For GPUs, as PyTorch's autocast does it."""
+    """Run products in fp16, for GPUs, as PyTorch's autocast does."""
     for node in list(graph):
-        if not (
-            _is_layer_product(node) or node.op_type in (FUSED_OPERATOR, "Conv", "ConvTranspose")
-        ):
+        is_costly = node.op_type in (FUSED_OPERATOR, "Conv", "ConvTranspose")
+        if not (is_costly or _is_layer_product(node)):
             continue
         new = Replacement(graph, node)
-        halved = [
-            value and new.op("Cast", value, to=ir.DataType.FLOAT16.value)
-            if (constant := weight_of(value)) is None
-            else new.weight(constant.astype(np.float16))
-            for value in node.inputs
-        ]
+        halved: list[ir.Value | None] = []
+        for value in node.inputs:
+            constant = weight_of(value)
+            if constant is None:
+                halved.append(value and new.op("Cast", value, to=ir.DataType.FLOAT16.value))
+            else:
+                halved.append(new.weight(constant.astype(np.float16)))
         product = new.op(node.op_type, *halved, domain=node.domain, **node.attributes)
         new.replace([node], new.op("Cast", product, to=ir.DataType.FLOAT.value))
 
 
+class _Recorder(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.ranges: list[list[float]] = []
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = func(*args, **kwargs or {})
+        if func is functional.conv2d:
+            ends = args[0].min(), args[0].max(), result.min(), result.max()
+            self.ranges.append([float(end) for end in ends])
+        return result
+
+
+def measure_ranges(method: Callable[[Tensor], object], images: Iterable[Tensor]) -> Ranges:
+    """Measure each convolution's ranges on real images, in the order of the graph."""
+    each = []
+    for image in images:
+        with _Recorder() as recorder:
+            method(image[None])
+        each.append(recorder.ranges)
+    ranges = np.array(each, np.float32)
+    return np.asarray(np.where([True, False] * 2, ranges.min(axis=0), ranges.max(axis=0)))
+
+
+def convolutions_to_int8(graph: ir.Graph, ranges: Ranges) -> None:
+    """Run full 3 x 3 filters over many channels in int8. The others cost little, or lose much."""
+    convolutions = [node for node in graph if node.op_type == "Conv"]
+    for node, (*before, low, high) in zip(convolutions, ranges.tolist(), strict=True):
+        weight, bias = (np.asarray(weight_of(value)) for value in (*node.inputs, None)[1:3])
+        if weight.ndim != 4 or weight.shape[1] < 16 or weight.shape[2] == 1:
+            continue
+        new = Replacement(graph, node)
+        replaced = [node]
+        match node.outputs[0].consumers():
+            case [relu] if relu.op_type == "Relu":  # Saturating at 0 does the same.
+                replaced.append(relu)
+                low = 0.0
+        source, result = _scale_and_zero(*before), _scale_and_zero(low, high)
+        integers, scales = (x.numpy() for x in round_weight(torch.tensor(weight).flatten(1)))
+        of_source, of_result = [*map(new.weight, source)], [*map(new.weight, result)]
+        rounded_bias = (bias / (source[0] * scales)).round().clip(-(2**30), 2**30).astype(np.int32)
+        product = new.op(
+            "QLinearConv",
+            new.op("QuantizeLinear", node.inputs[0], *of_source),
+            *of_source,
+            new.weight(integers.reshape(weight.shape)),
+            new.weight(scales),
+            new.weight(np.zeros(len(scales), np.int8)),
+            *of_result,
+            new.weight(rounded_bias),
+            domain=node.domain,
+            **node.attributes,
+        )
+        new.replace(replaced, new.op("DequantizeLinear", product, *of_result))
+
+
+def _scale_and_zero(low: float, high: float) -> tuple[NDArray[Any], ...]:
+    low, high = min(low, 0), max(high, 1e-6)
+    scale = (high - low) / 255
+    return np.array(scale, np.float32), np.array(round(-low / scale), np.uint8)
+
+
 def _is_layer_product(node: ir.Node) -> bool:
-    """In a transformer's layer. Heads cost little, and an error there moves a box directly."""
-    in_layer = node.op_type == "MatMul" and ".layers." in node.metadata_props.get("module", "")
-    return in_layer and (weight := weight_of(node.inputs[1])) is not None and weight.ndim == 2
+    # Heads cost little, and an error there moves a box directly.
+    if node.op_type != "MatMul" or ".layers." not in node.metadata_props.get("module", ""):
+        return False
+    weight = weight_of(node.inputs[1])
+    return weight is not None and weight.ndim == 2
 
 
 def _is_bias(value: ir.Value | None, width: int) -> bool:
-    return (weight := weight_of(value)) is not None and weight.shape == (width,)
+    weight = weight_of(value)
+    return weight is not None and weight.shape == (width,)
 
 
 REWRITES: dict[str, Callable[[ir.Graph], None]] = {"int8": to_int8, "fp16": to_fp16}

@@ -54,7 +54,7 @@ class Clock:
 
     @property
     def seconds(self) -> float:
-        """In steps and validations, with one more validation allowed for."""
+        """The time in steps and validations, with one more validation allowed for."""
         totals = self._totals
         return totals.seconds + totals.earlier_validation_seconds + 2 * totals.validation_seconds
 
@@ -69,8 +69,8 @@ class Clock:
         return steps * totals.seconds / totals.steps + validations * totals.validation_seconds
 
     def statistics(self) -> dict[str, Any]:
-        recent, on_gpu = list(self.recent), self._on_gpu
-        median, p95 = np.percentile(recent, [50, 95]).tolist() if recent else (None, None)
+        on_gpu = self._on_gpu
+        median, p95 = np.percentile(self.recent, [50, 95]).tolist() if self.recent else (None, None)
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         return {
             "units_per_second": self.units_per_second,

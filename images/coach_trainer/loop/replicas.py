@@ -1,6 +1,5 @@
 """The processes of a run that torchrun started. Alone, each function here is trivial."""
 
-from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -27,16 +26,12 @@ def rank() -> int:
 
 
 def is_leader() -> bool:
-    """The one process that validates, reads commands, reports and writes files."""
+    """Tell whether this is the one process that validates, reads commands, reports and writes."""
     return rank() == 0
 
 
-def from_leader_only(emit: Callable[[T], None]) -> Callable[[T], None]:
-    return emit if is_leader() else lambda event: None
-
-
 def gather(value: T) -> list[T]:
-    """Every process's value, in order of rank. Each waits for the others."""
+    """Return every process's value, in order of rank. Each waits for the others."""
     values: list[Any] = [value] * count()
     if len(values) > 1:
         distributed.all_gather_object(values, value)
@@ -44,4 +39,5 @@ def gather(value: T) -> list[T]:
 
 
 def leaders(value: T) -> T:
+    """Return the leader's value, in every process."""
     return gather(value)[0]

@@ -1,7 +1,11 @@
-"""What the loop needs from a recipe."""
+"""What the loop needs from a recipe, and the records that it gives back.
+
+Steps and epochs count from 1.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from torch import Tensor, nn
 
@@ -21,16 +25,73 @@ class TrainingTask(ABC):
         """Do the work that comes once, before the first step."""
 
     def rate_factor(self, name: str) -> float:
-        """The multiple of the learning rate at which the weight of that name learns."""
+        """Return the multiple of the learning rate at which the weight of that name learns."""
         return 1
 
     def expect(self, examples: Sequence[int], epoch: int) -> None:  # noqa: B027
-        """These come at the next step, so they may be loaded while this one runs."""
+        """Start to load the next step's examples, while this step runs."""
 
     @abstractmethod
     def losses(self, examples: Sequence[int], epoch: int) -> dict[str, Tensor]:
-        """The weighted terms of one batch's mean loss, which the loop adds up."""
+        """Return the weighted terms of one batch's mean loss, which the loop adds up."""
 
     def validate(self) -> dict[str, float]:
-        """Metrics on the validation split. The first picks the best epoch; higher is better."""
+        """Return the validation metrics. The first picks the best epoch; higher is better."""
         return {}
+
+
+@dataclass(frozen=True)
+class StepRecord:
+    step: int
+    epoch: int
+    loss: float
+    terms: dict[str, float]
+    learning_rate: float
+
+
+@dataclass(frozen=True)
+class EpochRecord:
+    epoch: int
+    step: int
+    loss: float
+    metrics: dict[str, float]
+    seconds: float  # In steps alone, as is the throughput.
+    units_per_second: float
+
+    @property
+    def score(self) -> float:
+        """Higher is better: the first metric, or without one the lowest loss."""
+        return next(iter(self.metrics.values()), -self.loss)
+
+
+@dataclass(frozen=True)
+class History:
+    epochs: list[EpochRecord]
+    best: EpochRecord
+    stop_reason: str | None  # None if every epoch ran.
+
+    @property
+    def final_loss(self) -> float:
+        return self.epochs[-1].loss
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """Where training stands. What has not been measured is None."""
+
+    step: int
+    total_steps: int
+    epochs_done: int
+    paused: bool
+    captured: bool
+    capture_failures: int
+    capture_failure: str | None
+    unit: str
+    units_per_second: float | None
+    seconds_left: float | None
+    step_seconds_mean: float | None
+    step_seconds_median: float | None
+    step_seconds_p95: float | None
+    gpu_seconds: float | None
+    peak_memory_gb: float
+    peak_gpu_memory_gb: float | None

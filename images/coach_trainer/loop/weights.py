@@ -1,7 +1,10 @@
 """`model.pt` and `checkpoint.pt`. Both hold only what training changes, and no pickled code."""
 
 import io
+import math
+import time
 import zipfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,22 +12,20 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from coach_pipeline.contract.events import Listener, Warned
+from coach_pipeline.contract.migrations import comparable_work
+from coach_pipeline.contract.params import differences
 from coach_runtime import files
-from coach_runtime.errors import ModelError
+from coach_runtime.errors import ModelError, SettingsError
 from coach_runtime.storage import atomically
+from coach_trainer.loop import replicas
+from coach_trainer.loop.task import EpochRecord
 
 FORMAT_VERSION = 1
 
 
 class DamagedWeights(ModelError):
     pass
-
-
-def _changing(model: nn.Module) -> dict[str, Tensor]:
-    """The trained parameters, and buffers such as batch norm's running statistics."""
-    stored = model.state_dict(keep_vars=True)
-    trained = {name: value for name, value in model.named_parameters() if value.requires_grad}
-    return trained | {name: value for name, value in model.named_buffers() if name in stored}
 
 
 def copy_weights(model: nn.Module) -> dict[str, Tensor]:
@@ -34,21 +35,13 @@ def copy_weights(model: nn.Module) -> dict[str, Tensor]:
     }
 
 
-def serialise(weights: dict[str, Tensor], **more: Any) -> bytes:
-    content = io.BytesIO()  # Writing to a file itself, torch hides a full disk in a RuntimeError.
-    torch.save({"format_version": FORMAT_VERSION, "weights": weights, **more}, content)
-    return content.getvalue()
-
-
-def write_bytes(path: Path, content: bytes) -> None:
-    with atomically(path) as partial:
-        partial.write_bytes(content)
-
-
 def write_weights(folder: Path, weights: dict[str, Tensor]) -> None:
-    write_bytes(folder / files.WEIGHTS, serialise(weights))
-    content = safetensors.torch.save(weights, {"format_version": str(FORMAT_VERSION)})
-    write_bytes(folder / files.SAFETENSORS, content)
+    with atomically(folder / files.WEIGHTS) as partial:
+        partial.write_bytes(_serialise(weights))
+    with atomically(folder / files.SAFETENSORS) as partial:
+        partial.write_bytes(
+            safetensors.torch.save(weights, {"format_version": f"{FORMAT_VERSION}"})
+        )
 
 
 def read_saved(path: Path) -> dict[str, Any]:
@@ -70,7 +63,7 @@ def read_saved(path: Path) -> dict[str, Any]:
 
 
 def apply_weights(model: nn.Module, weights: dict[str, Tensor], origin: str) -> None:
-    """All or none."""
+    """Load all of the weights into the model or, with a ModelError, none."""
     expected = {(name, value.shape) for name, value in _changing(model).items()}
     if unlike := expected ^ {(name, value.shape) for name, value in weights.items()}:
         raise ModelError(
@@ -81,9 +74,90 @@ def apply_weights(model: nn.Module, weights: dict[str, Tensor], origin: str) -> 
 
 
 def load_weights(model: nn.Module, path: Path, optional: tuple[str, ...] = ()) -> None:
-    """Either the model or the file may lack the weights whose names start with `optional`."""
+    """Load a file. It or the model may lack the weights whose names start with `optional`."""
     saved = read_saved(path)["weights"]
     weights = {name: value for name, value in saved.items() if not name.startswith(optional)}
     own = _changing(model)
     weights |= {name: saved.get(name, own[name]) for name in own if name.startswith(optional)}
     apply_weights(model, weights, path.name)
+
+
+class BestWeights:
+    """Those of the best epoch so far, which model.pt holds too."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._weights: dict[str, Tensor] = {}
+        self.epoch = 0
+        self.score = -math.inf
+
+    def keep(self, epoch: EpochRecord, model: nn.Module) -> None:
+        self.epoch = epoch.epoch
+        self.score = epoch.score
+        self._weights = copy_weights(model)
+        self.write()
+
+    def write(self) -> None:
+        if replicas.is_leader():
+            write_weights(self._folder, self._weights)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"epoch": self.epoch, "score": self.score, "weights": self._weights}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.epoch = state["epoch"]
+        self.score = state["score"]
+        self._weights = state["weights"]
+
+
+class Checkpoints:
+    """A run's last two checkpoints."""
+
+    def __init__(self, folder: Path, emit: Listener) -> None:
+        self._last = folder / files.CHECKPOINT
+        self._previous = folder / files.PREVIOUS_CHECKPOINT
+        self._emit = emit
+        self._last_is_whole = False  # A torn one must never replace the one before it.
+        self.saved_at = time.monotonic()
+
+    def write(self, weights: dict[str, Tensor], **more: Any) -> None:
+        with atomically(self._last) as partial:
+            partial.write_bytes(_serialise(weights, **more))  # First, so a full disk moves nothing.
+            if self._last_is_whole and self._last.exists():
+                self._last.replace(self._previous)
+        self._last_is_whole = True
+        self.saved_at = time.monotonic()
+
+    def read(self, work: Mapping[str, Any]) -> dict[str, Any] | None:
+        """Return the newest whole checkpoint, if there is one. It must be of the same `work`."""
+        for path, instead in ((self._last, "the one before"), (self._previous, "the start")):
+            if not path.exists():
+                continue
+            try:
+                saved = read_saved(path)
+            except DamagedWeights:
+                instead = instead if self._previous.exists() else "the start"
+                message = f"{path.name} is damaged, so training goes back to {instead}."
+                self._emit(Warned(message=message))
+                continue
+            if unlike := differences(comparable_work(saved["work"]), work):
+                raise SettingsError(
+                    f"{path.name} is from other work: {'; '.join(unlike)}. "
+                    "Restore that, or start a new run."
+                )
+            self._last_is_whole = path == self._last
+            return saved
+        return None
+
+
+def _changing(model: nn.Module) -> dict[str, Tensor]:
+    """Return the trained parameters, and buffers such as batch norm's running statistics."""
+    stored = model.state_dict(keep_vars=True)
+    trained = {name: value for name, value in model.named_parameters() if value.requires_grad}
+    return trained | {name: value for name, value in model.named_buffers() if name in stored}
+
+
+def _serialise(weights: dict[str, Tensor], **more: Any) -> bytes:
+    content = io.BytesIO()  # Writing to a file itself, torch hides a full disk in a RuntimeError.
+    torch.save({"format_version": FORMAT_VERSION, "weights": weights, **more}, content)
+    return content.getvalue()

@@ -12,13 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from coach_pipeline.contract.cross_validation import MIN_SCORES, HeldOut
+from coach_pipeline.contract.cross_validation import MIN_SCORES, HeldOut, fit_log_normal
 from coach_pipeline.contract.labels import Sample
 from coach_runtime.models.patch_graph import InspectorDescription, PatchGrid
-from coach_trainer.patches.likeness import near_duplicates, outline
-from coach_trainer.patches.outliers import find_outliers
-from coach_trainer.patches.trainer import PatchModel, PatchTrainer
-from coach_trainer.pretrained.dinov2 import PatchFeatures
+from coach_trainer.patches import PatchFeatures, PatchModel, PatchTrainer, near_duplicates, outline
 
 _BANK, _CANDIDATES = 6144, 100_000  # Patches.
 _ROUNDS = 6
@@ -33,6 +30,9 @@ _RAREST = 0.05  # A share of the bank.
 _FARTHEST = 4.0  # A squared distance, as features have unit length.
 _FEW_DUPLICATES, _MIN_DUPLICATES = 0.05, 4  # A share of the images, and a count.
 _ANOTHER_VARIANT = 1.2  # How much higher an image scores when its whole variant is left out.
+_FAR = 3  # An outlier lies so many standard deviations above the usual score.
+_FAR_FROM_PEERS = 2.5
+_PEERS, _MIN_PEERS = 0.15, 5  # A share of the images, and a count.
 
 
 class MemoryBank(PatchModel):
@@ -49,12 +49,12 @@ class MemoryBank(PatchModel):
 
 
 def _distances(centred: Tensor, gaps: Tensor) -> Tensor:
-    """From 0 to 1, as features have unit length."""
+    """Return distances from 0 to 1, as features have unit length."""
     return ((centred.square().sum(dim=-1) + gaps).clamp(min=1e-6).sqrt() / 2).clamp(max=1)
 
 
 def _gap(points: Tensor, bank: Tensor) -> Tensor:
-    """Each point's squared distance to its nearest column, less its own squared length."""
+    """Return each point's squared distance to its nearest column, less its own squared length."""
     return -2 * (points @ bank - bank.square().sum(dim=0) / 2).amax(dim=-1)
 
 
@@ -83,7 +83,8 @@ class _Patches:
         is_other = ~torch.isin(self.owners, self.owners.new_tensor(without))
         if is_other.sum() < rank:
             return 1.0
-        bank, patches = self.points[is_other].T, centred.flatten(0, 1)
+        bank = self.points[is_other].T
+        patches = centred.flatten(0, 1)
         gaps = bank.square().sum(dim=0) - 2 * (patches @ axes) @ bank
         nearest = gaps.amin(dim=1) if rank == 1 else gaps.topk(rank, largest=False).values[:, -1]
         return float(_score(_distances(patches, nearest)))
@@ -108,7 +109,8 @@ class AnomalyTrainer(PatchTrainer):
         looks_faulty, is_suspect = self._screen(good, patches, surfaces)
         is_learnt = is_train & ~looks_faulty
         if not is_learnt.any():  # Then it is valid that differs from train.
-            looks_faulty, is_learnt = torch.zeros_like(is_train), is_train
+            looks_faulty = torch.zeros_like(is_train)
+            is_learnt = is_train
         self.find_axes([one for one, is_in in zip(good, is_learnt.tolist(), strict=True) if is_in])
         patches = self._survey(good)[0].of(~looks_faulty)
         candidates = patches.of(is_learnt)
@@ -118,14 +120,11 @@ class AnomalyTrainer(PatchTrainer):
         duplicates = near_duplicates(outlines)
         scores = self._held_out_scores(good, bank, duplicates)
         rows = zip(places, scores, duplicates, looks_faulty.tolist(), strict=True)
-        self.keep_scores(
-            [
-                HeldOut(
-                    split=name, row=row, score=score, near_duplicates=len(alike), looks_faulty=flag
-                )
-                for (name, row), score, alike, flag in rows
-            ]
-        )
+        held_out = [
+            HeldOut(split=name, row=row, score=score, near_duplicates=len(alike), looks_faulty=flag)
+            for (name, row), score, alike, flag in rows
+        ]
+        self.keep_scores(held_out)
         return {"images": int(is_learnt.sum()), "patches_kept": len(bank.points.unique(dim=0))}
 
     def _survey(self, samples: Sequence[Sample]) -> tuple[_Patches, list[Tensor], Tensor]:
@@ -160,7 +159,7 @@ class AnomalyTrainer(PatchTrainer):
         first = scores("Ranking the good images", patches, _WITNESSES)
         cleanest = patches.of(first <= first.quantile(_CLEANEST))
         second = scores("Looking for faulty ones", cleanest, 1)
-        is_outlier = find_outliers(second, surfaces)
+        is_outlier = _find_outliers(second, surfaces)
         is_suspect = (second > second.quantile(_CLEANEST)) & (len(samples) >= MIN_SCORES)
         is_corrected = is_outlier.new_tensor([sample.is_corrected for sample in samples])
         return is_outlier & ~is_corrected, is_suspect & ~is_corrected
@@ -190,7 +189,8 @@ def _denoised(bank: _Patches, patches: _Patches, is_suspect: Tensor) -> _Patches
     """
     images = len(is_suspect)
     rank = min(max(round(_RARE_IN * images), _MIN_RARE_IN), _MAX_RARE_IN)
-    lengths, rarities = patches.points.square().sum(dim=1), []
+    lengths = patches.points.square().sum(dim=1)
+    rarities = []
     for rows in torch.arange(_BANK, device=lengths.device).split(_BANK_ROWS_AT_ONCE):
         points, owners = bank.points[rows], bank.owners[rows]
         squares = points.square().sum(dim=1, keepdim=True) + lengths - 2 * points @ patches.points.T
@@ -204,16 +204,32 @@ def _denoised(bank: _Patches, patches: _Patches, is_suspect: Tensor) -> _Patches
 
 
 def _coreset(points: Tensor) -> Tensor:
-    """Half at random, for the common. The rest are drawn in rounds, from those least covered."""
+    """Choose the bank: half at random, and the rest in rounds, from the points least covered."""
     if len(points) <= _BANK:
         return torch.arange(_BANK, device=points.device) % len(points)
     lengths = points.square().sum(dim=1)
-    chosen, nearest = (
-        [torch.randperm(len(points), device=points.device)[: _BANK // 2]],
-        math.inf + lengths,
-    )
+    chosen = [torch.randperm(len(points), device=points.device)[: _BANK // 2]]
+    nearest = math.inf + lengths
     for _ in range(_ROUNDS):
         gaps = torch.cat([_gap(some, points[chosen[-1]].T) for some in points.split(_ROWS_AT_ONCE)])
         nearest = torch.minimum(nearest, lengths + gaps)
         chosen.append(torch.multinomial(nearest.clamp(min=1e-6) ** 3, _BANK // 2 // _ROUNDS))
     return torch.cat(chosen)
+
+
+def _find_outliers(scores: Tensor, surfaces: Tensor) -> Tensor:
+    """Flag scores that stand out, both among all and among the images with the most alike surface.
+
+    The second test spares a variant of the product whose ordinary parts all score higher.
+    """
+    if len(scores) < MIN_SCORES:
+        return torch.zeros_like(scores, dtype=torch.bool)
+    logs = scores.log()
+    usual, spread = fit_log_normal(scores.tolist(), lowest=0.5)
+    is_far = logs > usual + _FAR * spread
+    count = max(round(_PEERS * len(scores)), _MIN_PEERS)
+    for row in is_far.nonzero()[:, 0].tolist():
+        nearest = (surfaces - surfaces[row]).norm(dim=1).topk(count + 1, largest=False).indices
+        among_peers = logs[nearest[1:]].quantile(0.25)
+        is_far[row] = logs[row] > among_peers + _FAR_FROM_PEERS * spread
+    return is_far

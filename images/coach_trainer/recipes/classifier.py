@@ -15,9 +15,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from coach_pipeline.contract.cross_validation import HeldOut, look_faulty
 from coach_pipeline.contract.events import Warned
-from coach_trainer.patches.likeness import groups_of, near_duplicates, outline
-from coach_trainer.patches.trainer import PatchModel, PatchTrainer
-from coach_trainer.pretrained.dinov2 import PatchFeatures
+from coach_trainer.patches import PatchFeatures, PatchModel, PatchTrainer, near_duplicates, outline
 
 _SHARPNESS = 2  # Of the log-sum-exp, between a mean and a maximum.
 _PENALTIES = (0.01, 0.06, 0.4)  # On the squared weights. Each gives a head.
@@ -37,18 +35,17 @@ class Classifier(PatchModel):
 
     def __init__(self, backbone: PatchFeatures, is_good: list[bool]) -> None:
         super().__init__(backbone)
-        self.register_buffer(
-            "weight", torch.zeros(self.axes.shape[1], len(_PENALTIES), len(is_good))
-        )
+        shape = self.axes.shape[1], len(_PENALTIES), len(is_good)
+        self.register_buffer("weight", torch.zeros(shape))
         self.register_buffer("bias", torch.zeros(len(is_good)))
         self.register_buffer("scales", torch.ones(len(_PENALTIES)))
         self.register_buffer("is_good", torch.tensor(is_good))
 
     def head(self, centred: Tensor) -> tuple[Tensor, ...]:
-        by_head = (centred @ (self.axes @ self.weight.flatten(1))).unflatten(
-            3, self.weight.shape[1:]
-        )
-        flat, scales = by_head.flatten(1, 2), self.scales[:, None]
+        weight = self.axes @ self.weight.flatten(1)
+        by_head = (centred @ weight).unflatten(3, self.weight.shape[1:])
+        flat = by_head.flatten(1, 2)
+        scales = self.scales[:, None]
         pooled = pool(flat, torch.ones_like(flat[..., :1, :1]), self.is_good)
         probabilities = ((pooled * scales).sum(dim=1) + self.bias).softmax(dim=-1)
         evidence = (by_head * scales / scales.sum()).sum(dim=3)
@@ -60,7 +57,7 @@ class Classifier(PatchModel):
 
 
 def pool(evidence: Tensor, is_real: Tensor, is_good: Tensor) -> Tensor:
-    """From (images, patches, ..., classes). `is_real` is 0 for padding."""
+    """Pool (images, patches, ..., classes) over its patches. `is_real` is 0 for padding."""
     shares = is_real / is_real.sum(dim=1, keepdim=True)
     strongest = (_SHARPNESS * evidence + shares.log()).logsumexp(dim=1) / _SHARPNESS
     return torch.where(is_good, (evidence * shares).sum(dim=1), strongest)
@@ -101,19 +98,18 @@ class ClassifierTrainer(PatchTrainer):
             probabilities, results = self._fit_head(patches, labels, in_fold, is_learnt)
             scores = probabilities[:, ~self.model.is_good].sum(dim=1)
 
-        self.keep_scores(
-            [
-                HeldOut(
-                    split=name,
-                    row=row,
-                    score=float(scores[n]),
-                    near_duplicates=len(duplicates[n]),
-                    looks_faulty=bool(looks_faulty[n]),
-                    probabilities=probabilities[n].tolist(),
-                )
-                for n, (name, row) in enumerate(places)
-            ]
-        )
+        held_out = [
+            HeldOut(
+                split=name,
+                row=row,
+                score=float(scores[n]),
+                near_duplicates=len(duplicates[n]),
+                looks_faulty=bool(looks_faulty[n]),
+                probabilities=probabilities[n].tolist(),
+            )
+            for n, (name, row) in enumerate(places)
+        ]
+        self.keep_scores(held_out)
         return results
 
     def _fit_head(
@@ -125,7 +121,8 @@ class ClassifierTrainer(PatchTrainer):
         # One head for each fold left out, and a last one from all the images.
         is_seen = folds[:, None] != torch.arange(_FOLDS + 1, device=folds.device)
         is_seen &= is_learnt[:, None]
-        truth, biases, held_out, losses = labels[is_learnt], [], [], []
+        truth = labels[is_learnt]
+        biases, held_out, losses = [], [], []
         for n, penalty in enumerate(self.session.track("Fitting the head", _PENALTIES)):
             (weight, bias), logits = _fit_heads(
                 patches, spread, labels, is_seen, model.is_good, penalty
@@ -153,7 +150,7 @@ class ClassifierTrainer(PatchTrainer):
         }
 
     def _rows_and_folds(self) -> tuple[list[int], list[int]]:
-        """Neighbours in a folder are often alike, so they share a fold."""
+        """Choose the images. Neighbours in a folder are often alike, so they share a fold."""
         by_class = defaultdict[int, list[int]](list)
         for row, sample in enumerate(self.train.samples):
             by_class[sample.annotations[0].label].append(row)
@@ -172,6 +169,22 @@ class ClassifierTrainer(PatchTrainer):
         return rows, folds
 
 
+def groups_of(duplicates: Sequence[Sequence[int]], most: int) -> list[int]:
+    """Join near-duplicates, nearest first, into groups of up to `most`. Name each by its first."""
+    members = [[row] for row in range(len(duplicates))]
+    pairs = sorted(
+        (rank, row, other)
+        for row, others in enumerate(duplicates)
+        for rank, other in enumerate(others[:most])
+    )
+    for _, row, other in pairs:
+        if members[row] is not members[other] and len(members[row] + members[other]) <= most:
+            joined = members[row] + members[other]
+            for member in joined:
+                members[member] = joined
+    return [min(group) for group in members]
+
+
 def _kept_together(
     folds: Tensor, groups: Sequence[int], labels: Tensor, is_learnt: Tensor
 ) -> Tensor:
@@ -185,7 +198,7 @@ def _kept_together(
 
 
 def _shares_of_the_best(losses: Tensor) -> Tensor:
-    """From (heads, images). Those within a standard error of the best count alike.
+    """Weigh alike the heads within a standard error of the best, from losses (heads, images).
 
     On few images, the very best is a matter of chance, down to the processor's rounding.
     """
@@ -213,7 +226,7 @@ def _fit_heads(
     is_good: Tensor,
     penalty: float,
 ) -> tuple[tuple[Tensor, Tensor], Tensor]:
-    """Each head's weights and biases, and the logits (images, heads, classes)."""
+    """Return each head's weights and biases, and the logits (images, heads, classes)."""
     shape = is_seen.shape[1], len(is_good)
     weight = torch.zeros(patches.shape[2], *shape, device=patches.device, requires_grad=True)
     bias = torch.zeros(shape, device=patches.device, requires_grad=True)
@@ -233,7 +246,8 @@ def _fit_heads(
         for some in chunks:
             wanted = labels[some, None].expand(-1, shape[0])
             errors = functional.cross_entropy(logits(some).mT, wanted, reduction="none")
-            (loss := (errors * shares[some]).sum()).backward()
+            loss = (errors * shares[some]).sum()
+            loss.backward()
             total = total.detach() + loss.detach()
         return total.item()
 
@@ -243,7 +257,7 @@ def _fit_heads(
 
 
 def _calibrate(logits: Tensor, labels: Tensor) -> tuple[float, Tensor, Tensor]:
-    """Temperature scaling with a bias: the loss, the scale and the bias.
+    """Fit a temperature and a bias. Return the loss, the scale and the bias.
 
     Targets are smoothed as Platt's are, so that few images never give certainty.
     """
@@ -255,7 +269,8 @@ def _calibrate(logits: Tensor, labels: Tensor) -> tuple[float, Tensor, Tensor]:
         return functional.cross_entropy(scaled, labels, label_smoothing=smoothing)
 
     def backward() -> float:
-        (value := loss()).backward()
+        value = loss()
+        value.backward()
         return value.item()
 
     _minimise([log_scale, bias], backward)

@@ -12,24 +12,20 @@ from coach_pipeline.contract.recipes.owlvit import MAX_PER_PROMPT, OwlVitParams
 from coach_runtime.errors import SettingsError
 from coach_runtime.images.decoding import Preprocessing
 from coach_trainer.detection.boxes import cxcywh_to_xyxy, pairwise_iou
-from coach_trainer.detection.losses import box_losses, focal_loss
-from coach_trainer.detection.matching import match
-from coach_trainer.detection.model import Detector, max_confident, take_rows
-from coach_trainer.detection.prompts import Prompts
-from coach_trainer.detection.recipe import DetectorTrainer, params_of
+from coach_trainer.detection.losses import box_losses, focal_loss, match
+from coach_trainer.detection.model import Detector, Prompts, add_lora, max_confident, take_rows
+from coach_trainer.detection.recipe import DetectorTrainer
 from coach_trainer.detection.refiner import TRUST_LEVELS, Refiner, blend
 from coach_trainer.detection.views import Target
-from coach_trainer.job.session import Session
-from coach_trainer.pretrained.loading import load_pretrained, load_tokenizer
-from coach_trainer.pretrained.lora import add_lora
-from coach_trainer.pretrained.pixels import normalise
+from coach_trainer.job import Session
+from coach_trainer.pretrained import load_pretrained, load_tokenizer, normalise
 
 CLASS_WEIGHT = 2.0
 NMS_IOU, NMS_PENALTY = 0.55, 0.9
 
 
 def recipe(session: Session) -> DetectorTrainer:
-    params = params_of(OwlVitParams, session)
+    params = OwlVitParams.of_job(session.job.params_in_effect)
     return DetectorTrainer(OwlVitDetector(params, session), params, session)
 
 
@@ -87,7 +83,7 @@ class OwlVitDetector(Detector):
         return nn.functional.normalize(self.net.owlvit.text_projection(text.pooler_output), dim=-1)
 
     def forward(self, hidden: Tensor, prompt_features: Tensor) -> tuple[Tensor, Tensor]:
-        """Logits (batch, patches, prompts) and boxes (batch, patches, 4)."""
+        """Return logits (batch, patches, prompts) and boxes (batch, patches, 4)."""
         vision = self.net.owlvit.vision_model
         for layer in list(vision.encoder.layers)[self.frozen_layers :]:
             hidden = layer(hidden, None)
@@ -159,7 +155,7 @@ def conclude(
     prompt_features: Tensor,
     *limits: Tensor,
 ) -> tuple[Tensor, ...]:
-    """From each patch's logits and box to the graph's outputs."""
+    """Turn each patch's logits and box into the graph's outputs."""
     found = boxes, logits.sigmoid()
     if refiner:
         opinion = refiner.opinion(images, *found, prompt_features)
@@ -169,7 +165,7 @@ def conclude(
 
 
 def non_max_suppression(boxes: Tensor, scores: Tensor, *limits: Tensor) -> tuple[Tensor, ...]:
-    """The refiner moves neighbouring patches' boxes onto one object, so all but one are lowered."""
+    """Lower the scores of all but one of the boxes that the refiner has moved onto an object."""
     count = min(boxes.shape[1], MAX_PER_PROMPT)
     ranked, patches = scores.mT.topk(count)
     ranked_boxes = take_rows(boxes, patches.flatten(1))

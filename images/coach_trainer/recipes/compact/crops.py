@@ -1,5 +1,7 @@
-"""Random views of the training images, with their labels."""
+"""Chooses which images an epoch shows, and cuts random views of them, with their labels."""
 
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Self
@@ -18,6 +20,9 @@ from coach_trainer.cache import ArrayStore
 from coach_trainer.recipes.compact.network import MASK_STRIDE
 from coach_trainer.recipes.compact.plan import Plan
 
+_MAX_GOOD = 0.3  # The share of the views that images without objects may take.
+_ANYWHERE = 0.15  # The share of a labelled image's crops that need not show an object.
+_MAX_REPEATS = 8
 _ZOOM, _STRETCH = 0.25, 0.1  # The most, as logarithms.
 _SHIFT = 0.1  # The share of a view that may lie outside the image.
 _CONTRAST, _BRIGHTNESS, _TINT = 0.25, 0.2, 0.04
@@ -26,6 +31,36 @@ _MIN_LENGTH = 0.25  # or it runs along this much of the view.
 _MAX_MASKS = 12  # In one view.
 _BILINEAR = Image.Resampling.BILINEAR
 Floats = NDArray[np.float64]
+
+
+class Sampler:
+    """Rare classes are shown more often, by the square root of their rarity, as in LVIS."""
+
+    def __init__(self, samples: Sequence[Sample]) -> None:
+        self._samples = samples
+        present = [{a.label for a in sample.annotations if not a.crowd} for sample in samples]
+        images = Counter(label for labels in present for label in labels)
+        commonest = max(images.values(), default=1)
+        repeats = {c: min((commonest / n) ** 0.5, _MAX_REPEATS) for c, n in images.items()}
+        weights = np.array([max(map(repeats.__getitem__, labels), default=0) for labels in present])
+        is_good = weights == 0
+        allowed = weights.sum() * _MAX_GOOD / (1 - _MAX_GOOD) or 1
+        weights = np.where(is_good, min(allowed / max(is_good.sum(), 1), 1), weights)
+        self._bounds = weights.cumsum() / weights.sum()
+        self._objects = Counter(a.label for sample in samples for a in sample.annotations)
+
+    def sample(self, position: float) -> Sample:
+        """Return the image at a position from 0 to 1. Even positions give each its share."""
+        index = int(self._bounds.searchsorted(position, side="right"))
+        return self._samples[min(index, len(self._samples) - 1)]
+
+    def focus(self, sample: Sample, rng: np.random.Generator) -> Annotation | None:
+        """Draw the object that a crop should show."""
+        objects = [a for a in sample.annotations if not a.crowd]
+        if not objects or rng.random() < _ANYWHERE:
+            return None
+        weights = np.array([self._objects[a.label] ** -0.5 for a in objects])
+        return objects[rng.choice(len(objects), p=weights / weights.sum())]
 
 
 @dataclass(frozen=True)
@@ -44,12 +79,14 @@ class Cropper:
     def __init__(
         self, plan: Plan, params: CompactParams, store: ArrayStore, host_root: Path
     ) -> None:
-        self._plan, self._store, self._host_root = plan, store, host_root
+        self._plan = plan
+        self._store = store
+        self._host_root = host_root
         self._may_flip = np.array([params.horizontal_flips, params.vertical_flips], bool)
         self._size = np.array(plan.crop_wh)
 
     def crop(self, sample: Sample, focus: Annotation | None, rng: np.random.Generator) -> Crop:
-        """A view that shows `focus`, or any part of the image."""
+        """Draw a view that shows `focus`, or any part of the image."""
         window = self._window(sample, focus, rng)
         pixels = _recoloured(self._pixels(sample, window), rng)
         boxes, labels, mask_rows, masks = self._objects(sample, window, rng)
@@ -60,7 +97,7 @@ class Cropper:
         return Crop(*(torch.from_numpy(array.copy()) for array in arrays))
 
     def _window(self, sample: Sample, focus: Annotation | None, rng: np.random.Generator) -> Floats:
-        """Corners in the image's pixels. They may lie outside it."""
+        """Draw corners in the image's pixels. They may lie outside it."""
         image = np.array([sample.width, sample.height])
         zoom = np.exp(rng.uniform(-_ZOOM, _ZOOM) + rng.uniform(-_STRETCH, _STRETCH, 2))
         size = self._size * image / self._plan.working_size(sample) * zoom
@@ -82,11 +119,12 @@ class Cropper:
         return _resampled(part, window - [left, top] * 2, self._plan.crop_wh, fill)
 
     def _shrunk(self, sample: Sample) -> NDArray[np.uint8]:
-        """Kept on disk, so that a large image is decoded once and memory stays flat."""
+        """Shrink the image, and keep it on disk, so it is decoded once and memory stays flat."""
         width, height = self._plan.working_size(sample)
         size = min(width, sample.width), min(height, sample.height)
         key = json_sha256(["resized", sample.pixels_key, size])
-        if (pixels := self._store.get(key)) is None:
+        pixels = self._store.get(key)
+        if pixels is None:
             pixels = np.asarray(sample.open(self._host_root).resize(size, _BILINEAR))
             self._store.put(key, pixels)
         return pixels
@@ -99,20 +137,20 @@ class Cropper:
         whole[:, 2:] += whole[:, :2]
         whole = whole.clip(0, [sample.width, sample.height] * 2)
         seen = whole.clip(np.tile(window[:2], 2), np.tile(window[2:], 2))
-        mask_rows, masks = np.full(len(objects), -1), list[NDArray[np.uint8]]()
+        mask_rows = np.full(len(objects), -1)
+        masks: list[NDArray[np.uint8]] = []
         cells = self._size // MASK_STRIDE
         for n in rng.permutation(np.flatnonzero(_sides(seen).min(axis=1) > 0)).tolist():
-            if not (rle := objects[n].mask):
-                continue
+            rle = objects[n].mask
             is_cut = (seen[n] != whole[n]).any()
-            if not (is_wanted := self._plan.has_masks and len(masks) < _MAX_MASKS) and not is_cut:
+            is_wanted = self._plan.has_masks and len(masks) < _MAX_MASKS
+            if not rle or not (is_wanted or is_cut):
                 continue
             left, top, right, bottom = _covering(seen[n], (sample.width, sample.height))
             mask = decode_columns(rle, left, right)[top:bottom]
             if is_cut:  # A slanting crack's box covers much that the crack never enters.
-                seen[n] = (_bounds(mask) + [left, top] * 2).clip(
-                    seen[n, [0, 1] * 2], seen[n, [2, 3] * 2]
-                )
+                bounds = _bounds(mask) + [left, top] * 2
+                seen[n] = bounds.clip(seen[n, [0, 1] * 2], seen[n, [2, 3] * 2])
             if is_wanted:
                 mask_rows[n] = len(masks)
                 inside = window - [left, top] * 2
@@ -134,7 +172,7 @@ def _sides(boxes: Floats) -> Floats:
 
 
 def _covering(box: Floats, size_wh: tuple[int, ...]) -> list[int]:
-    """The whole pixels of the image that the box touches: at least one."""
+    """Return the whole pixels of the image that the box touches: at least one."""
     start = np.floor(box[:2]).clip(0, np.subtract(size_wh, 1))
     return [*map(int, start), *map(int, np.ceil(box[2:]).clip(start + 1, size_wh))]
 
@@ -149,8 +187,9 @@ def _bounds(mask: NDArray[np.bool_]) -> Floats:
 def _resampled(
     part: NDArray[np.uint8], window: Floats, size_wh: tuple[int, int], fill: int | tuple[int, ...]
 ) -> NDArray[np.uint8]:
-    """What a window shows of `part`, with `fill` around it."""
-    image, start = Image.fromarray(part), np.floor(window[:2]).astype(int)
+    """Return what a window shows of `part`, with `fill` around it."""
+    image = Image.fromarray(part)
+    start = np.floor(window[:2]).astype(int)
     canvas = Image.new(image.mode, (np.ceil(window[2:]).astype(int) - start).tolist(), fill)
     canvas.paste(image, tuple((-start).tolist()))
     return np.asarray(canvas.resize(size_wh, _BILINEAR, tuple(window - np.tile(start, 2))))

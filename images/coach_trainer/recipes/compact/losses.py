@@ -28,14 +28,15 @@ class Matches(NamedTuple):
 
 @torch.no_grad()
 def assign(logits: Tensor, boxes: Tensor, points: Tensor, strides: Tensor, crop: Crop) -> Matches:
-    """Each object takes its cheapest points, and more of them the better it is already found."""
+    """Give each object its cheapest points, and more of them the better it is already found."""
     if not len(crop.labels):
         return Matches(crop.labels, crop.labels, crop.boxes[:, 0])
     truth = crop.boxes[:, None]
     margins = torch.cat([points - truth[..., :2], truth[..., 2:] - points], -1).amin(-1)
     objects, near = (margins >= -REACH * strides.T).nonzero().unbind(1)
     truth = crop.boxes[objects]
-    iou, logit = iou_and_giou(boxes[near], truth)[0], logits[near, crop.labels[objects]]
+    iou = iou_and_giou(boxes[near], truth)[0]
+    logit = logits[near, crop.labels[objects]]
     off_centre = (points[near] - (truth[:, :2] + truth[:, 2:]) / 2).norm(dim=-1) / strides[near, 0]
 
     costs, ious = torch.full_like(margins, _FORBIDDEN), torch.zeros_like(margins)
@@ -55,7 +56,8 @@ def assign(logits: Tensor, boxes: Tensor, points: Tensor, strides: Tensor, crop:
 
 
 def losses(found: Candidates, crops: Sequence[Crop]) -> dict[str, Tensor]:
-    boxes, targets = found.boxes(), torch.zeros_like(found.logits)
+    boxes = found.boxes()
+    targets = torch.zeros_like(found.logits)
     matches = [
         assign(found.logits[n], boxes[n], found.points, found.strides, crop)
         for n, crop in enumerate(crops)
@@ -90,7 +92,7 @@ def _quality_focal(logits: Tensor, targets: Tensor) -> Tensor:
 
 
 def _mask_losses(coefficients: Tensor, prototypes: Tensor, crop: Crop, matches: Matches) -> Tensor:
-    """Cross-entropy and Dice in and around each box, as nothing further out is ever used."""
+    """Add cross-entropy and Dice in and around each box, as nothing further out is ever used."""
     outlined = (crop.mask_rows[matches.objects] >= 0).nonzero()[:, 0]
     chosen = outlined[torch.randperm(len(outlined))[:_MASKS_PER_CROP]]
     objects = matches.objects[chosen]
@@ -100,11 +102,10 @@ def _mask_losses(coefficients: Tensor, prototypes: Tensor, crop: Crop, matches: 
     margin = (_MASK_MARGIN * (high - low)).clamp(min=2)
     (left, top), (right, bottom) = low - margin, high + margin
     rows, columns = (torch.arange(n, device=logits.device) + 0.5 for n in logits.shape[1:])
-    inside = ((columns > left) & (columns < right)) & (
-        (rows[:, None] > top) & (rows[:, None] < bottom)
-    )
+    inside = (columns > left) & (columns < right) & (rows[:, None] > top) & (rows[:, None] < bottom)
     entropy = functional.binary_cross_entropy_with_logits(logits, truth, reduction="none")
-    guess, area = logits.sigmoid() * inside, (1, 2)
+    guess = logits.sigmoid() * inside
+    area = (1, 2)
     dice = 2 * (guess * truth).sum(area) / ((guess.square() + truth.square()).sum(area) + 1e-3)
     errors: Tensor = (entropy * inside).sum(area) / inside.sum(area) + 1 - dice
     return errors

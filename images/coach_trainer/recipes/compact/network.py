@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils import fuse_conv_bn_eval
 
-from coach_trainer.pretrained.mobilenet import FoldedConv, MobileNet
-from coach_trainer.pretrained.pixels import IMAGENET, normalise
+from coach_trainer.pretrained import IMAGENET, normalise
+from coach_trainer.recipes.compact.backbone import FoldedConv, MobileNet
 
 STRIDES = (8, 16, 32)
 MASK_STRIDE = 2
@@ -32,12 +32,12 @@ class Candidates(NamedTuple):
     maps: tuple[list[Tensor], list[Tensor]] = ([], [])  # The backbone's, and the pyramid's.
 
     def boxes(self) -> Tensor:
-        """Corners, in the input's pixels."""
+        """Return corners, in the input's pixels."""
         distances = (self.log_distances.clamp(max=_MAX_LOG_DISTANCE).exp() - REACH) * self.strides
         return torch.cat([self.points - distances[..., :2], self.points + distances[..., 2:]], -1)
 
     def embedding(self) -> Tensor:
-        """Of each whole image. Means describe its surface, and maxima any small defect."""
+        """Describe each whole image. Means show its surface, and maxima any small defect."""
         backbone, levels = self.maps
         pooled = [functional.avg_pool2d(x, x.shape[2:]) for x in (*backbone, *levels)]
         pooled += [functional.max_pool2d(x, x.shape[2:]) for x in levels]
@@ -83,7 +83,8 @@ class _Branch(nn.Module):
 
     def __init__(self, biases: list[float]) -> None:
         super().__init__()
-        self.levels = nn.ModuleList(convs := [_conv(_WIDTH, _WIDTH) for _ in STRIDES])
+        convs = [_conv(_WIDTH, _WIDTH) for _ in STRIDES]
+        self.levels = nn.ModuleList(convs)
         for conv in convs[1:]:
             conv[0] = convs[0][0]
         self.out = nn.Conv2d(_WIDTH, len(biases), 1)
@@ -120,14 +121,16 @@ class Network(nn.Module):
 
     def __init__(self, backbone: MobileNet, classes: int, has_masks: bool) -> None:
         super().__init__()
-        self.backbone, self.pyramid = backbone, _Pyramid(backbone.widths[2:])
+        self.backbone = backbone
+        self.pyramid = _Pyramid(backbone.widths[2:])
         self.classify = _Branch([math.log(_PRIOR / (1 - _PRIOR))] * classes)
-        self.locate = _Branch([1.0] * 4 + [0.25] * _PROTOTYPES * has_masks)
+        coefficients = _PROTOTYPES if has_masks else 0
+        self.locate = _Branch([1.0] * 4 + [0.25] * coefficients)
         self.mask_prototypes = _Prototypes(backbone.widths) if has_masks else None
         self.register_buffer("boxes_from_masks", torch.tensor(False))
 
     def forward(self, images: Tensor) -> Candidates:
-        """From uint8 (batch, height, width, 3), whose sides are multiples of the last stride."""
+        """Take uint8 (batch, height, width, 3), whose sides are multiples of the last stride."""
         finest, fine, *maps = self.backbone(normalise(images, *IMAGENET))
         levels = self.pyramid(maps)
         located = self.locate(levels)
@@ -141,7 +144,7 @@ class Network(nn.Module):
         )
 
     def fold_norms(self) -> None:
-        """For export. It cannot be trained afterwards."""
+        """Fold the batch norms in, for export. The network cannot be trained afterwards."""
         for module in list(self.modules()):
             if isinstance(module, FoldedConv):
                 module.fold_gain()
@@ -151,7 +154,7 @@ class Network(nn.Module):
                         module[0], module[1] = fuse_conv_bn_eval(conv, norm), nn.Identity()
 
     def detect(self, images: Tensor) -> tuple[Tensor, ...]:
-        """The graph's outputs. The embedding comes last."""
+        """Return the graph's outputs. The embedding comes last."""
         found: Candidates = self(images)
         size = torch.tensor([images.shape[2], images.shape[1]] * 2, device=images.device)
         outputs = found.logits.sigmoid(), found.boxes() / size, found.coefficients, found.prototypes

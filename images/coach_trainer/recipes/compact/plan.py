@@ -1,4 +1,4 @@
-"""Chooses the input's size and shape, tiles and training crops from the labels."""
+"""Chooses from the labels the input's size and shape, tiles, crops, and how long to train."""
 
 import math
 from collections import defaultdict
@@ -30,6 +30,12 @@ _MAX_WHOLE = 384  # A larger input is learnt from crops, so that the time goes t
 _MIN_CROP, _MAX_CROP = 160, 384
 _CONTEXT = 1.5  # A crop's side, over that of a large object.
 Floats = NDArray[np.float64]
+# By preset: views of each image, the fewest views in all, and minutes.
+_PRESETS = {"fast": (20, 1000, 4), "balanced": (80, 4000, 13), "best": (240, 12_000, 60)}
+_MAX_VIEWS = 2_000_000
+_LARGE_DATASET, _MORE_TIME = 1500, 0.4  # So many images, or more, get this share more time.
+# The export and the evaluation take these seconds, or this share of a short limit.
+_RESERVED_SECONDS, _RESERVED_SHARE = 60, 0.4
 
 
 @dataclass(frozen=True)
@@ -44,7 +50,7 @@ class Plan:
         return self.crop_wh != self.preprocessing.size_wh
 
     def working_size(self, sample: Sample) -> tuple[int, int]:
-        """The whole image's, at the scale at which the model sees it."""
+        """Return the whole image's size, at the scale at which the model sees it."""
         left, top, right, bottom = tiles_of((sample.width, sample.height), self.tiling)[0]
         width, height = self.preprocessing.size_wh
         scales = width / (right - left), height / (bottom - top)
@@ -66,7 +72,8 @@ def make_plan(train: Split, params: CompactParams, size_is_longer_side: bool = F
     has_masks = params.masks and train.has_masks
     image = np.median([(s.width, s.height) for s in train.samples], axis=0)
     objects = _measure_objects(train, image)
-    scale, tile_size = _scale(image, objects, params, has_masks), params.tile_size
+    scale = _scale(image, objects, params, has_masks)
+    tile_size = params.tile_size
     if not (tile_size or params.image_size) and _needs_tiles(image * scale):
         short = min(image.min() * scale, _TILE)
         tile_size = round(min(_TILE**2 / short, _MAX_SIDE / 2) / scale)
@@ -85,13 +92,42 @@ def make_plan(train: Split, params: CompactParams, size_is_longer_side: bool = F
     return Plan(Preprocessing(width, "bilinear", height), tiling, crop, has_masks)
 
 
+@dataclass(frozen=True)
+class Schedule:
+    epochs: int
+    epoch_size: int
+    minutes: float  # 0 for no limit.
+
+    @property
+    def training_seconds(self) -> float | None:
+        seconds = 60 * self.minutes
+        return seconds - min(_RESERVED_SECONDS, _RESERVED_SHARE * seconds) or None
+
+    def __str__(self) -> str:
+        limit = f", or as many as fit a time_limit of {self.minutes:g} minutes"
+        views = f"{self.epochs} epochs of {self.epoch_size:,} views"
+        return views + limit if self.minutes else views
+
+
+def make_schedule(images: int, params: CompactParams) -> Schedule:
+    each, fewest, minutes = _PRESETS[params.preset]
+    views = min(max(each * images, fewest), _MAX_VIEWS)
+    # By the default number of epochs, so that asking for more of them trains for longer.
+    size = math.ceil(views / CompactParams().num_epochs / params.batch_size) * params.batch_size
+    limit = params.time_limit
+    if limit is None:
+        limit = round(minutes * (1 + _MORE_TIME * min(images / _LARGE_DATASET, 1)))
+    return Schedule(params.num_epochs, params.epoch_size or size, limit)
+
+
 def _measure_objects(train: Split, image: Floats) -> list[Floats]:
-    """For each class, its objects' widths, heights and thicknesses, in images of that size."""
+    """Return each class's objects' widths, heights and thicknesses, in images of that size."""
     by_class = defaultdict[int, list[Floats]](list)
     for sample in train.samples:
         scales = image / (sample.width, sample.height)
         for a in sample.annotations:
-            if not a.crowd and min(sides := a.box_xywh[2:]) > 0:
+            sides = a.box_xywh[2:]
+            if not a.crowd and min(sides) > 0:
                 thickness = mask_area(a.mask) / math.hypot(*sides) if a.mask else math.inf
                 by_class[a.label].append(np.append(sides * scales, thickness * scales.min()))
     return [*map(np.array, by_class.values())] or [np.append(image, math.inf)[None]]
@@ -102,7 +138,7 @@ def _large(objects: list[Floats]) -> Floats:
 
 
 def _scale(image: Floats, objects: list[Floats], params: CompactParams, has_masks: bool) -> float:
-    """The least at which the small objects of every class still show."""
+    """Return the least scale at which the small objects of every class still show."""
     wanted, *least_sides = _SIZES[params.preset]
 
     def small(of_class: Floats) -> float:

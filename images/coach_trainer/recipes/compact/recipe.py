@@ -5,7 +5,6 @@ import zlib
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -15,33 +14,40 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from coach_pipeline.contract import reference
+from coach_pipeline.contract.average_precision import epoch_metrics
 from coach_pipeline.contract.events import Notice
-from coach_pipeline.contract.labels import LabelledImages, Sample
+from coach_pipeline.contract.labels import LabelledImages, Sample, Split
 from coach_pipeline.contract.recipes.compact import CompactParams
 from coach_runtime import files
-from coach_runtime.images.detections import EMBEDDING
+from coach_runtime.errors import TrainingError
+from coach_runtime.images.detections import EMBEDDING, Detections
+from coach_runtime.images.tiling import Tile, join_tiles
 from coach_runtime.models import dense_graph
-from coach_runtime.models.detector_graph import DEFAULT_THRESHOLD, DetectorDescription, ModelClass
+from coach_runtime.models.detector_graph import (
+    DEFAULT_THRESHOLD,
+    DetectorDescription,
+    ModelClass,
+    Outputs,
+)
 from coach_trainer.cache import open_store
-from coach_trainer.export import calibrated
-from coach_trainer.export.image_graph import export_image_graph, precisions_of
-from coach_trainer.export.precisions import REWRITES
-from coach_trainer.job.session import RecipeTrainer, Session
+from coach_trainer.export.image_graph import export_image_graph, rewrites_for
+from coach_trainer.export.precisions import convolutions_to_int8, measure_ranges
+from coach_trainer.job import RecipeTrainer, Session
 from coach_trainer.loop.weights import read_saved
-from coach_trainer.pretrained.mobilenet import MobileNet, load_mobilenet
-from coach_trainer.recipes.compact.crops import Crop, Cropper
+from coach_trainer.recipes.compact.backbone import MobileNet, load_mobilenet
+from coach_trainer.recipes.compact.crops import Crop, Cropper, Sampler
 from coach_trainer.recipes.compact.losses import losses
 from coach_trainer.recipes.compact.network import Network
-from coach_trainer.recipes.compact.plan import make_plan
-from coach_trainer.recipes.compact.sampling import Sampler
-from coach_trainer.recipes.compact.schedule import make_schedule
-from coach_trainer.recipes.compact.validation import score_each_way, validated_part
+from coach_trainer.recipes.compact.plan import Plan, make_plan, make_schedule
 
 _BACKBONE_RATE = 0.2
 _LOADING_THREADS = 4
 _CALIBRATION_PIXELS = 3_000_000
 _BOX_ROWS = ("locate.out.weight", "locate.out.bias")
 _CLASS_ROWS = ("classify.out.weight", "classify.out.bias")
+_MAX_VALIDATED_PIXELS = 8_000_000  # Of the model's input.
+_MIN_VALIDATED_IMAGES = 4
+_MIN_SCORE = 0.05  # Weaker detections take most of the time, and hardly move a score.
 
 
 def recipe(session: Session) -> "CompactTrainer":
@@ -54,7 +60,8 @@ class CompactTrainer(RecipeTrainer):
     unit = "views"
 
     def __init__(self, backbone: MobileNet, session: Session) -> None:
-        self.params, self._session = CompactParams.of_job(session.job.params), session
+        self._session = session
+        self.params = CompactParams.of_job(session.job.params)
         dataset = LabelledImages.read(session.run / files.DATASET)
         train, self._valid = dataset.splits["train"], dataset.splits["valid"]
         self._plan = plan = make_plan(train, self.params, session.job.size_is_longer_side)
@@ -75,15 +82,17 @@ class CompactTrainer(RecipeTrainer):
             batch_size=1,
             tiling=plan.tiling,
         )
-        self._validated = validated_part(self._valid, plan)
+        self._validated = _validated_part(self._valid, plan)
+        self._detection_limit = self._validated.detection_limit
         self._sampler = Sampler(train.samples)
         self._cropper = Cropper(plan, self.params, open_store(session), session.host_root)
         self._loader = ThreadPoolExecutor(_LOADING_THREADS)
         self._expected: list[dict[tuple[int, int], Future[Crop]]] = []  # Of the last two steps.
 
     def start_from(self, weights: Path) -> None:
-        """Classes are matched by name. A new class, or new masks, start untrained."""
-        saved, own = read_saved(weights)["weights"], self.model.state_dict()
+        """Match classes by name. A new class, or new masks, start untrained."""
+        saved = read_saved(weights)["weights"]
+        own = self.model.state_dict()
         ours, theirs = (own["class_keys"].cpu()[:, None] == saved.pop("class_keys")).nonzero().T
         for name in _CLASS_ROWS:
             saved[name] = own[name].cpu().index_copy(0, ours, saved[name][theirs])
@@ -115,8 +124,15 @@ class CompactTrainer(RecipeTrainer):
             return losses(found, crops)
 
     def validate(self) -> dict[str, float]:
-        """It also chooses whether masks give the boxes, which suits thin objects."""
-        scores = score_each_way(self.model, self._description, self._validated, self._session)
+        """Score it as the runtime would, and choose whether masks give the boxes."""
+        split = self._validated
+        results: dict[bool, list[dict[str, Any]]] = {w: [] for w in {False, self._plan.has_masks}}
+        for sample in split.samples:
+            outputs = {tile: self._run(sample, pixels) for tile, pixels in self._inputs(sample)}
+            for from_masks, found in results.items():
+                found += self._decode(sample, outputs, from_masks).to_coco(sample.id)
+        with_masks = self._plan.has_masks and split.has_masks
+        scores = {way: epoch_metrics(split, found, with_masks) for way, found in results.items()}
         best = max(scores, key=lambda way: scores[way]["ap"] + scores[way].get("mask_ap", 0))
         self.model.boxes_from_masks.fill_(best)
         return scores[best]
@@ -125,14 +141,15 @@ class CompactTrainer(RecipeTrainer):
     def export(self) -> dict[str, Any]:
         first = (next(self._inputs(s))[1] for s in self._valid.samples[: reference.IMAGES])
         outputs = *dense_graph.OUTPUTS[: 4 if self._plan.has_masks else 2], EMBEDDING
-        model, device = self.model, self._session.device
+        model = self.model
+        device = self._session.device
         model.fold_norms()
         # Not int8 by default: it was no faster than fp32, whose layout suits small filters.
-        rewrites = {name: REWRITES[name] for name in precisions_of(self._session, on_cpu=())}
+        rewrites = rewrites_for(self._session, on_cpu=())
         if "int8" in rewrites:
             examples = (torch.from_numpy(one).to(device) for one in self._calibration_images())
-            ranges = calibrated.measure_ranges(model, examples)
-            rewrites["int8"] = partial(calibrated.to_int8, ranges=ranges)
+            ranges = measure_ranges(model, examples)
+            rewrites["int8"] = partial(convolutions_to_int8, ranges=ranges)
         export_image_graph(self._session, model, model.detect, list(first), outputs, rewrites)
         return self._description.as_fields() | {"boxes_from_masks": bool(model.boxes_from_masks)}
 
@@ -142,21 +159,53 @@ class CompactTrainer(RecipeTrainer):
         return self._cropper.crop(sample, self._sampler.focus(sample, rng), rng)
 
     def _calibration_images(self) -> Iterator[NDArray[np.uint8]]:
-        """Inputs with objects in them, where activations are at their largest."""
-        rng, area = np.random.default_rng(0), math.prod(self._plan.preprocessing.size_wh)
+        """Yield inputs with objects in them, where activations are at their largest."""
+        rng = np.random.default_rng(0)
+        area = math.prod(self._plan.preprocessing.size_wh)
         count = max(_CALIBRATION_PIXELS // area, 8)
         for position in (np.arange(count) + 0.5) / count:
             sample = self._sampler.sample(position)
             focus = self._sampler.focus(sample, rng)
             x, y = focus.box_xywh[:2] if focus else (0, 0)
-            inputs = (
-                one
-                for (*_, right, bottom), one in self._inputs(sample)
-                if x <= right and y <= bottom
-            )
-            yield from islice(inputs, 1)
+            for (*_, right, bottom), pixels in self._inputs(sample):
+                if x <= right and y <= bottom:
+                    yield pixels
+                    break
 
-    def _inputs(
-        self, sample: Sample
-    ) -> Iterator[tuple[tuple[int, int, int, int], NDArray[np.uint8]]]:
+    def _inputs(self, sample: Sample) -> Iterator[tuple[Tile, NDArray[np.uint8]]]:
         return self._description.inputs(sample.open(self._session.host_root))
+
+    def _run(self, sample: Sample, pixels: NDArray[np.uint8]) -> Outputs:
+        self._session.lifeline.check()
+        *values, _ = self.model.detect(torch.from_numpy(pixels)[None].to(self._session.device))
+        if not all(value.isfinite().all() for value in values):
+            raise TrainingError(
+                f"The model's output for {sample.file_name} became NaN or infinite. "
+                "Lower learning_rate."
+            )
+        return dict(zip(dense_graph.OUTPUTS, (v[0].cpu().numpy() for v in values), strict=False))
+
+    def _decode(self, sample: Sample, outputs: dict[Tile, Outputs], from_masks: bool) -> Detections:
+        classes = self._description.classes
+        thresholds = [_MIN_SCORE] * len(classes)
+        limit = self._detection_limit
+        found = []
+        for (left, top, right, bottom), one in outputs.items():
+            size = right - left, bottom - top
+            found.append(dense_graph.decode(one, classes, thresholds, limit, size, from_masks))
+        return join_tiles(found, list(outputs), (sample.width, sample.height), limit)
+
+
+def _validated_part(valid: Split, plan: Plan) -> Split:
+    """Return an even spread of a large split, since validation takes time from training."""
+    pixels = sum(math.prod(plan.working_size(sample)) for sample in valid.samples)
+    count = max(len(valid.samples) * _MAX_VALIDATED_PIXELS // pixels, _MIN_VALIDATED_IMAGES)
+    faulty = [sample for sample in valid.samples if sample.annotations]
+    good = [sample for sample in valid.samples if not sample.annotations]
+    chosen = _spread(faulty, max(count - len(good), 2 * count // 3))
+    return valid.model_copy(update={"samples": chosen + _spread(good, count - len(chosen))})
+
+
+def _spread(samples: list[Sample], count: int) -> list[Sample]:
+    count = min(count, len(samples))
+    return [samples[n * len(samples) // count] for n in range(count)]

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits as cross_entropy
 
-from coach_trainer.detection.losses import box_losses, focal_loss
-from coach_trainer.detection.matching import FOCAL_ALPHA, match
+from coach_trainer.detection.losses import FOCAL_ALPHA, box_losses, focal_loss, match
+from coach_trainer.detection.model import Prompts
+from coach_trainer.detection.views import Target
 
 CLASS_WEIGHT, MATCHED_WEIGHT = 20.0, 10.0
 # Meta's is 20 x a focal loss with gamma 0 and alpha 0.5, whose gradient can be NaN. This equals it.
@@ -26,10 +27,30 @@ class ImagePromptPair:
     masks: list[Tensor | None]
 
 
+def choose_pairs(
+    targets: Sequence[Target], prompts: Prompts, negatives: int
+) -> list[ImagePromptPair]:
+    """Choose what each training image is asked. Every prompt costs a pass of the DETR."""
+    pairs = []
+    for image, target in enumerate(targets):
+        labels = target.labels.tolist()
+        present = sorted(set(labels))
+        absent = [c for c in torch.randperm(prompts.class_count).tolist() if c not in present]
+        # Absent classes are the hard negatives, but one place is kept for an unrelated prompt.
+        for_classes = negatives - 1 if negatives > 1 else int(torch.randint(negatives + 1, ()))
+        hard = absent[:for_classes]
+        asked = [*present, *hard, *prompts.draw_unrelated(negatives - len(hard))] or absent[:1]
+        for prompt in asked:
+            masks = [target.masks[n] for n, label in enumerate(labels) if label == prompt]
+            boxes = target.boxes[target.labels == prompt]
+            pairs.append(ImagePromptPair(image, prompt, boxes, masks))
+    return pairs
+
+
 def layer_losses(
     logits: Tensor, boxes: Tensor, presence: Tensor, pairs: Sequence[ImagePromptPair]
 ) -> tuple[dict[str, Tensor], Matches]:
-    """Of one layer: logits (pairs, queries), boxes (pairs, queries, 4), presence (pairs,)."""
+    """Score a layer's logits (pairs, queries), boxes (pairs, queries, 4) and presence (pairs,)."""
     logits = logits.float()
     matches = [match(logits[row, :, None], boxes[row], p.boxes) for row, p in enumerate(pairs)]
     rows = torch.cat([torch.full_like(queries, row) for row, (queries, _) in enumerate(matches)])
@@ -54,7 +75,7 @@ def layer_losses(
 
 
 def mask_losses(logits: Tensor, masks: Tensor) -> dict[str, Tensor]:
-    """Both are (objects, cells)."""
+    """Score predicted masks against true ones. Both are (objects, cells)."""
     balance = FOCAL_ALPHA * masks + (1 - FOCAL_ALPHA) * (1 - masks)
     probability = logits.float().sigmoid()
     dice = (2 * (probability * masks).sum(1) + 1) / ((probability + masks).sum(1) + 1)

@@ -12,28 +12,30 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
+from transformers import Sam3Config
 from transformers.models.sam3.modeling_sam3 import Sam3Model, inverse_sigmoid
 
-from coach_pipeline.contract.recipes.sam3 import Sam3Params
+from coach_pipeline.contract.recipes.sam3 import LoraPreset, Sam3Params
 from coach_runtime.images.decoding import Preprocessing
 from coach_trainer.detection.boxes import cxcywh_to_xyxy
-from coach_trainer.detection.model import Detector, max_confident, take_rows
-from coach_trainer.detection.prompts import Prompts
-from coach_trainer.detection.recipe import DetectorTrainer, params_of
+from coach_trainer.detection.model import Detector, Prompts, add_lora, max_confident, take_rows
+from coach_trainer.detection.recipe import DetectorTrainer
 from coach_trainer.detection.views import Target
-from coach_trainer.job.session import Session
-from coach_trainer.pretrained.loading import load_pretrained, load_tokenizer
-from coach_trainer.pretrained.lora import add_lora
-from coach_trainer.pretrained.pixels import normalise
-from coach_trainer.recipes.sam3.losses import ImagePromptPair, Matches, layer_losses, mask_losses
-from coach_trainer.recipes.sam3.pairs import choose_pairs
-from coach_trainer.recipes.sam3.presets import adapts_vision, lora_targets
+from coach_trainer.job import Session
+from coach_trainer.pretrained import load_pretrained, load_tokenizer, normalise
+from coach_trainer.recipes.sam3.losses import (
+    ImagePromptPair,
+    Matches,
+    choose_pairs,
+    layer_losses,
+    mask_losses,
+)
 
 MEAN = STD = (0.5, 0.5, 0.5)
 
 
 def recipe(session: Session) -> DetectorTrainer:
-    params = params_of(Sam3Params, session)
+    params = Sam3Params.of_job(session.job.params_in_effect)
     return DetectorTrainer(Sam3Detector(params, session), params, session)
 
 
@@ -63,17 +65,13 @@ class Sam3Detector(Detector):
         self.grid = backbone.image_size // backbone.patch_size
         self.mask_size = int(self.grid * config.vision_config.scale_factors[0])
         self.negative_prompts = params.negative_prompts
-        self.cut_point = None if adapts_vision(params.lora_preset) else "vision backbone"
-        add_lora(
-            self.net, lora_targets(params.lora_preset, config), params.lora_rank, params.lora_alpha
-        )
+        self.cut_point = None if params.lora_preset.adapts_vision else "vision backbone"
+        targets = lora_targets(params.lora_preset, config)
+        add_lora(self.net, targets, params.lora_rank, params.lora_alpha)
         if params.gradient_checkpointing:
             # gradient_checkpointing_enable() refuses this model, and would skip the DETR.
-            for stack in (
-                self.net.vision_encoder.backbone,
-                self.net.detr_encoder,
-                self.net.detr_decoder,
-            ):
+            net = self.net
+            for stack in (net.vision_encoder.backbone, net.detr_encoder, net.detr_decoder):
                 for layer in stack.layers:
                     layer.forward = _recomputed(layer.forward)
 
@@ -152,13 +150,14 @@ class Sam3Detector(Detector):
         return hidden
 
     def _patches(self, features: Tensor) -> Tensor:
-        """The backbone's output as (images, channels, grid, grid)."""
+        """Return the backbone's output as (images, channels, grid, grid)."""
         hidden = features if self.cut_point else self._backbone(features)
         return hidden.transpose(1, 2).reshape(-1, hidden.shape[2], self.grid, self.grid)
 
     def forward(self, patches: Tensor, owners: Tensor, text: Tensor, text_mask: Tensor) -> Decoded:
-        """`owners` gives each pair's image, and `text` and `text_mask` its prompt."""
-        net, text_mask = self.net, text_mask.bool()
+        """Run the DETR. `owners` gives each pair's image, and `text` and `text_mask` its prompt."""
+        net = self.net
+        text_mask = text_mask.bool()
         neck = net.vision_encoder.neck
         level = neck.fpn_layers[-2](patches)  # The detector never uses the last, coarsest level.
         positions = neck.position_encoding((1, *level.shape[1:]), level.device, torch.float32)
@@ -189,7 +188,7 @@ class Sam3Detector(Detector):
     def _pixels(
         self, patches: Tensor, owners: Tensor, memory: Tensor, text: Tensor, text_mask: Tensor
     ) -> Tensor:
-        """(pairs, width, cells). A mask is its query's dot product with these."""
+        """Return (pairs, width, cells). A mask is its query's dot product with these."""
         decoder = self.net.mask_decoder
         padding = (1 - text_mask[:, None, None].to(memory.dtype)) * -1e4
         attended, _ = decoder.prompt_cross_attn(
@@ -203,7 +202,7 @@ class Sam3Detector(Detector):
 
 
 def _outlined(pairs: Sequence[ImagePromptPair], matches: Matches) -> dict[int, dict[int, Tensor]]:
-    """The true mask of each matched query whose object has one, by pair and query."""
+    """Return the true mask of each matched query whose object has one, by pair and query."""
     outlined: dict[int, dict[int, Tensor]] = {}
     for row, (queries, objects) in enumerate(matches):
         for query, index in zip(queries.tolist(), objects.tolist(), strict=True):
@@ -219,3 +218,32 @@ def _recomputed(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
         return forward(*arguments, **keywords)
 
     return call
+
+
+def lora_targets(preset: LoraPreset, config: Sam3Config) -> dict[str, int]:
+    """Return full-path patterns, each with the number of layers that it must match."""
+    sizes = config.to_dict()
+    vision_depth = sizes["vision_config"]["backbone_config"]["num_hidden_layers"]
+    encoder_depth = sizes["detr_encoder_config"]["num_layers"]
+    decoder_depth = sizes["detr_decoder_config"]["num_layers"]
+    vision = r"vision_encoder\.backbone\.layers\.\d+"
+    encoder, decoder = r"detr_encoder\.layers\.\d+", r"detr_decoder\.layers\.\d+"
+    decoder_attention = rf"{decoder}\.(self|text_cross|vision_cross)_attn"
+    if preset is LoraPreset.MINIMAL:
+        return {rf"{decoder_attention}\.[qkv]_proj": decoder_depth * 3 * 3}
+    targets = {
+        rf"{decoder_attention}\.[qkvo]_proj": decoder_depth * 3 * 4,
+        rf"{encoder}\.(self|cross)_attn\.[qkvo]_proj": encoder_depth * 2 * 4,
+        r"mask_decoder\.prompt_cross_attn\.[qkvo]_proj": 4,
+    }
+    if preset.adapts_vision:
+        targets[rf"{vision}\.attention\.[qkvo]_proj"] = vision_depth * 4
+    if preset is LoraPreset.FULL:
+        depth = vision_depth + encoder_depth + decoder_depth
+        targets |= {
+            rf"({vision}|{encoder}|{decoder})\.mlp\.fc[12]": depth * 2,
+            r"detr_decoder\.(box|presence)_head\.layer[123]": 6,
+            r"dot_product_scoring\.(text|query)_proj": 2,
+            r"mask_decoder\.mask_embedder\.layers\.\d": 3,
+        }
+    return targets

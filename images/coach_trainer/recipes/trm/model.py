@@ -48,8 +48,10 @@ class _Attention(nn.Module):
 class TinyRecursiveModel(nn.Module):
     def __init__(self, params: TrmParams, shape: TokenShape) -> None:
         super().__init__()
-        width, length, ids = params.width, shape.length, shape.vocabulary_size + 1
-        self.width, self.cycles, self.latent_steps = width, params.cycles, params.latent_steps
+        self.params = params
+        width = params.width
+        length = shape.length
+        ids = shape.vocabulary_size + 1
         self.tokens = nn.Embedding(ids, width)
         self.places = nn.Parameter(torch.randn(length, width) * (params.mixer == "attention"))
         self.blocks = nn.ModuleList()
@@ -62,21 +64,21 @@ class TinyRecursiveModel(nn.Module):
         nn.init.constant_(self.halting.bias, -3)  # An untrained model does not halt.
 
     def first_state(self, input_ids: Tensor) -> tuple[Tensor, Tensor]:
-        answer, latent = self.places.new_zeros(2, *input_ids.shape, self.width)
+        answer, latent = self.places.new_zeros(2, *input_ids.shape, self.params.width)
         return answer.clone(), latent.clone()
 
     def forward(self, input_ids: Tensor, answer: Tensor, latent: Tensor) -> tuple[Tensor, ...]:
-        """One recursion: token logits, the halting logit, and the next answer and latent state."""
+        """Recurse once. Return token logits, the halting logit, and the next answer and latent."""
         question = self.tokens(input_ids) + self.places
         with torch.no_grad():  # Only the last cycle learns, so memory does not grow with them.
-            for _ in range(self.cycles - 1):
+            for _ in range(self.params.cycles - 1):
                 answer, latent = self._cycle(question, answer, latent)
         answer, latent = self._cycle(question, answer, latent)
         return self.head(answer), self.halting(answer.mean(dim=1))[:, 0], answer, latent
 
     def _cycle(self, question: Tensor, answer: Tensor, latent: Tensor) -> tuple[Tensor, Tensor]:
         context = question + answer
-        for _ in range(self.latent_steps):
+        for _ in range(self.params.latent_steps):
             latent = self._network(context + latent)
         return self._network(answer + latent), latent
 

@@ -12,7 +12,7 @@ from coach_pipeline.contract.recipes import trm
 from coach_runtime import files
 from coach_runtime.models import trm_graph
 from coach_trainer.export.onnx_graph import save_graph, trace
-from coach_trainer.job.session import RecipeTrainer, Session
+from coach_trainer.job import RecipeTrainer, Session
 from coach_trainer.recipes.trm.model import TinyRecursiveModel
 
 PARITY_EXAMPLES = 200
@@ -25,9 +25,11 @@ class TrmTrainer(RecipeTrainer):
     unit = "tokens"
 
     def __init__(self, session: Session) -> None:
-        self._session, self.params = session, trm.TrmParams.model_validate(session.job.params)
+        self._session = session
+        self.params = trm.TrmParams.of_job(session.job.params)
         data = trm.PairSplits.read(session.run / files.DATASET)
-        self._shape, train, self._valid = data.shape, data.splits["train"], data.splits["valid"]
+        self._shape = data.shape
+        train, self._valid = data.splits["train"], data.splits["valid"]
         self.model = TinyRecursiveModel(self.params, data.shape).to(session.device)
         self.example_names = [f"line {pair.line} of train" for pair in train]
         self.units_per_example = data.shape.length
@@ -69,7 +71,8 @@ class TrmTrainer(RecipeTrainer):
 
     @torch.no_grad()
     def export(self) -> dict[str, Any]:
-        session, pairs = self._session, self._valid[:PARITY_EXAMPLES]
+        session = self._session
+        pairs = self._valid[:PARITY_EXAMPLES]
         confidences = []
         for inputs in self._batches(pairs):
             logits, halt, *_ = self.model(inputs, *self.model.first_state(inputs))
@@ -84,22 +87,20 @@ class TrmTrainer(RecipeTrainer):
 
         ids = torch.zeros(3, self._shape.length, dtype=torch.int64)
         examples = (ids, *self.model.cpu().first_state(ids))
-        named = {
-            n: (example, "batch") for n, example in zip(trm_graph.INPUTS, examples, strict=True)
-        }
+        named = {name: (one, "batch") for name, one in zip(trm_graph.INPUTS, examples, strict=True)}
         save_graph(trace(self.model, recurse, named, trm_graph.OUTPUTS), session.run)
         for name in (files.ONNX, files.ONNX_DATA):
             session.announce(name)
-        return asdict(
-            trm_graph.TrmDescription(self._shape, self.params.width, self.params.recursions)
-        )
+        shape = self._shape
+        return asdict(trm_graph.TrmDescription(shape, self.params.width, self.params.recursions))
 
     def _solve(self, pairs: Sequence[trm.TokenPair]) -> list[list[int]]:
         answers: list[list[int]] = []
         for inputs in self._batches(pairs):
             self._session.lifeline.check()
             answer, latent = self.model.first_state(inputs)
-            found, rows = torch.empty_like(inputs), torch.arange(len(inputs), device=inputs.device)
+            found = torch.empty_like(inputs)
+            rows = torch.arange(len(inputs), device=inputs.device)
             for _ in range(self.params.recursions):
                 logits, halt, answer, latent = self.model(inputs[rows], answer, latent)
                 found[rows] = logits.argmax(dim=2)
@@ -117,4 +118,4 @@ class TrmTrainer(RecipeTrainer):
         return torch.from_numpy(self._shape.pad(rows)).to(self._session.device)
 
 
-TrmRecipe = TrmTrainer  # The name in stored jobs and pinned images.
+TrmRecipe = TrmTrainer  # The name in stored jobs.

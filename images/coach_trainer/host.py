@@ -1,13 +1,29 @@
-"""Ends the trainer when stdin closes or SIGTERM arrives, so that it never outlives its host."""
+"""The trainer's two links to its host: events on stdout, and the lifeline on stdin."""
 
 import os
 import signal
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from typing import TextIO
+
+from coach_pipeline.contract.events import Event
 
 GRACE_SECONDS = 20
+
+
+def take_stdout() -> TextIO:
+    """Keep stdout for events, and send all other prints, C libraries' too, to stderr."""
+    stream = os.fdopen(os.dup(1), "w", encoding="utf-8")
+    os.dup2(2, 1)
+    return stream
+
+
+def report(stream: TextIO, event: Event) -> None:
+    # With the host gone there is still a checkpoint to write.
+    with suppress(BrokenPipeError):
+        print(event.model_dump_json(), file=stream, flush=True)
 
 
 class Stopped(Exception):
@@ -15,6 +31,8 @@ class Stopped(Exception):
 
 
 class Lifeline:
+    """Ends the trainer when stdin closes or SIGTERM arrives, so it never outlives its host."""
+
     def __init__(self) -> None:
         self._cut = threading.Event()
         self._has_unsaved_work = False
@@ -33,7 +51,7 @@ class Lifeline:
 
     @contextmanager
     def unsaved_work(self) -> Iterator[None]:
-        """Inside, a stop waits a while for `check`. Outside, it ends the process at once."""
+        """Make a stop wait a while for `check`. Outside the block, it ends the process at once."""
         self._has_unsaved_work = True
         yield
         self._has_unsaved_work = False  # Not on an error, which still has to be reported.

@@ -1,25 +1,49 @@
-"""Runs frozen linear layers in 8-bit integers, which a CPU multiplies twice as fast or more."""
+"""Faster arithmetic for PyTorch: mixed precision, and frozen linear layers in int8."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from coach_pipeline.contract.params import Params
+
+_WIDE = 512  # On a CPU, casting narrower matrices costs more than bf16 saves.
 # Without VNNI, x86 adds pairs of products in 16 bits, which weights beyond this would overflow.
 MAX_WEIGHT = 64
 
 
+def low_precision(params: Params, model: nn.Module) -> torch.dtype | None:
+    """Return the type for matrix products, if the device has a faster one than float32."""
+    weights = list(model.parameters())
+    if not params.mixed_precision:
+        return None
+    if weights[0].is_cuda:
+        has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
+        return torch.bfloat16 if has_bf16 else torch.float16
+    is_wide = any(weight.ndim == 2 and min(weight.shape) >= _WIDE for weight in weights)
+    features = torch.cpu.get_capabilities()
+    has_bf16 = any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+    return torch.bfloat16 if is_wide and has_bf16 else None
+
+
+def autocast(device: torch.device, dtype: torch.dtype | None) -> torch.autocast:
+    return torch.autocast(device.type, dtype=dtype, enabled=dtype is not None)
+
+
 def round_weight(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """From (outputs, inputs): the integers, and a scale for each output."""
+    """Round (outputs, inputs) to int8. Return the integers, and a scale for each output."""
     scales = weight.abs().amax(dim=1).clamp(min=1e-12) / MAX_WEIGHT
     return (weight / scales[:, None]).round().to(torch.int8), scales
 
 
 class Int8Linears(TorchFunctionMode):
-    """Each token has a scale of its own, so no result depends on the rest of its batch."""
+    """Runs linear layers in int8, which a CPU multiplies twice as fast or more.
+
+    Each token has a scale of its own, so no result depends on the rest of its batch.
+    """
 
     def __init__(self) -> None:
         super().__init__()

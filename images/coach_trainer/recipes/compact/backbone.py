@@ -8,8 +8,8 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn import functional
 
-from coach_trainer.job.session import Session
-from coach_trainer.pretrained.loading import unusable
+from coach_trainer.job import Session
+from coach_trainer.pretrained import unusable
 
 Weights = Mapping[str, Tensor]
 _STAGES = 6
@@ -18,7 +18,7 @@ _NORM_EPSILON = 1e-5
 
 
 class FoldedConv(nn.Module):
-    """With its batch norm's statistics fixed and folded in."""
+    """A convolution with its batch norm's statistics fixed and folded in."""
 
     gain: Tensor | None
 
@@ -28,15 +28,17 @@ class FoldedConv(nn.Module):
         self.weight = nn.Parameter(weights[f"{conv}.weight"].clone())
         self.bias = nn.Parameter(weights[f"{norm}.bias"] - gain * weights[f"{norm}.running_mean"])
         self.register_buffer("gain", gain[:, None, None, None], persistent=False)
-        self.stride, self.padding = stride, self.weight.shape[-1] // 2
+        self.stride = stride
+        self.padding = self.weight.shape[-1] // 2
         self.groups = len(gain) if self.weight.shape[1] == 1 else 1
         # On a CPU, the gradients of depthwise filters would take half of a step.
         self.requires_grad_(self.groups == 1)
 
     def fold_gain(self) -> None:
-        """While it trains, the gain stays apart, so that one learning rate suits every filter."""
+        """Fold in the gain. In training it stays apart, so one learning rate suits every filter."""
         assert self.gain is not None
-        self.weight, self.gain = nn.Parameter(self.weight * self.gain), None
+        self.weight = nn.Parameter(self.weight * self.gain)
+        self.gain = None
 
     def forward(self, x: Tensor) -> Tensor:
         weight = self.weight if self.gain is None else self.weight * self.gain
@@ -114,19 +116,21 @@ class MobileNet(nn.Module):
             maps = self._frozen(pixels)
         x = maps.pop()
         for stage in self.rest:
-            maps.append(x := stage(x))
+            x = stage(x)
+            maps.append(x)
         return maps
 
     def _frozen(self, pixels: Tensor) -> list[Tensor]:
-        return [first := self.first(pixels), second := self.second(first), self.third(second)]
+        first = self.first(pixels)
+        second = self.second(first)
+        return [first, second, self.third(second)]
 
 
 def load_mobilenet(session: Session) -> MobileNet:
     try:
         backbone = MobileNet(load_file(f"{session.base}/model.safetensors"))
-        if (
-            widths := tuple(x.shape[1] for x in backbone(torch.zeros(1, 3, 32, 32)))
-        ) != backbone.widths:
+        widths = tuple(x.shape[1] for x in backbone(torch.zeros(1, 3, 32, 32)))
+        if widths != backbone.widths:
             raise ValueError(f"its widths are {widths}")
     except (OSError, SafetensorError, KeyError, RuntimeError, ValueError) as error:
         reason = f"it is not timm's mobilenetv3_large_100 ({error!r:.200})"

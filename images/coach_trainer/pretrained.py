@@ -1,21 +1,24 @@
-"""Loads a transformers folder, whole or not at all."""
+"""Loads base weights, whole or not at all, and gives them pixels as they take them."""
 
 import shutil
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from safetensors import SafetensorError
 from tokenizers import Tokenizer
+from torch import Tensor
 
 from coach_runtime import files
 from coach_runtime.errors import ModelError
 from coach_runtime.storage import atomically
-from coach_trainer.job.session import Session
+from coach_trainer.job import Session
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
 Model = TypeVar("Model", bound="PreTrainedModel")
+IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)  # Means and standard deviations.
 
 
 def unusable(session: Session, reason: str) -> ModelError:
@@ -27,7 +30,7 @@ def unusable(session: Session, reason: str) -> ModelError:
 
 
 def load_pretrained(architecture: type[Model], session: Session) -> Model:
-    """The frozen model. transformers would fill a missing tensor at random and only warn."""
+    """Return the frozen model. transformers would fill a missing tensor at random, and warn."""
     try:
         loaded: Any = architecture.from_pretrained(
             str(session.base),
@@ -41,11 +44,10 @@ def load_pretrained(architecture: type[Model], session: Session) -> Model:
     except (OSError, ValueError, SafetensorError) as error:
         raise unusable(session, f"{error!s:.300}") from error
     model, report = loaded
-    faults = [
-        f"{len(keys)} {kind} keys, such as {min(map(str, keys))}"
-        for kind in ("missing", "unexpected", "mismatched")
-        if (keys := report[f"{kind}_keys"])
-    ]
+    faults = []
+    for kind in ("missing", "unexpected", "mismatched"):
+        if keys := report[f"{kind}_keys"]:
+            faults.append(f"{len(keys)} {kind} keys, such as {min(map(str, keys))}")
     if faults:
         raise unusable(session, "; ".join(faults))
     frozen: Model = model.requires_grad_(False).eval()
@@ -53,7 +55,7 @@ def load_pretrained(architecture: type[Model], session: Session) -> Model:
 
 
 def load_tokenizer(session: Session, length: int) -> Tokenizer:
-    """The base's tokenizer, set to pad to `length` and never to cut."""
+    """Return the base's tokenizer, set to pad to `length` and never to cut."""
     from transformers import AutoTokenizer  # It takes seconds, and not every recipe needs it.
 
     try:
@@ -69,8 +71,16 @@ def load_tokenizer(session: Session, length: int) -> Tokenizer:
 
 
 def pass_on_licence(session: Session) -> None:
-    """A tuned model is a derivative of its base, so the base's terms travel with it."""
-    if session.base and (licences := sorted(session.base.glob("LICEN[SC]E*"))):
+    """Copy the base's licence into the run, since a tuned model is a derivative of it."""
+    licences = sorted(session.base.glob("LICEN[SC]E*")) if session.base else []
+    if licences:
         with atomically(session.run / files.BASE_LICENCE) as partial:
             shutil.copyfile(licences[0], partial)
         session.announce(files.BASE_LICENCE)
+
+
+def normalise(images: Tensor, mean: Sequence[float], std: Sequence[float]) -> Tensor:
+    """Turn uint8 (batch, height, width, 3) into a network's float (batch, 3, height, width)."""
+    shift, scale = (255 * torch.tensor(values, device=images.device) for values in (mean, std))
+    # Cast first: TensorRT takes uint8 only as a graph's input.
+    return (images.float().permute(0, 3, 1, 2) - shift[:, None, None]) / scale[:, None, None]

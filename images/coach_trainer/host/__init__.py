@@ -1,1 +1,0 @@
-"""The trainer's two links to its host: events on stdout, and the lifeline on stdin."""

@@ -1,1 +1,0 @@
-"""What `anomaly` and `classifier` share: frozen patch features, and their principal axes."""
