@@ -26,11 +26,29 @@ class Score(BaseModel):
     ap50: float | None
 
 
+def average_precision(
+    split: Split, results: Iterable[Result], kind: Kind = "bbox"
+) -> tuple[Score, list[Score]]:
+    """Score COCO results overall and per class."""
+    (ap,) = Matches(split, results, kind).precision()
+    return _score(ap), [_score(row[None]) for row in ap]
+
+
+def epoch_metrics(split: Split, results: list[Any], with_masks: bool = False) -> dict[str, float]:
+    """Score COCO results for the training loop, with 0 for what cannot be measured."""
+    boxes, _ = average_precision(split, results)
+    metrics = {"ap": boxes.ap, "ap50": boxes.ap50}
+    if with_masks:
+        masks, _ = average_precision(split, results, "segm")
+        metrics |= {"mask_ap": masks.ap, "mask_ap50": masks.ap50}
+    return {name: value or 0.0 for name, value in metrics.items()}
+
+
 class Matches:
     """One row for each result, by class and then by falling score."""
 
     def __init__(self, split: Split, results: Iterable[Result], kind: Kind = "bbox") -> None:
-        samples, classes = split.samples, len(split.category_ids)
+        samples = split.samples
         image_of = {sample.id: image for image, sample in enumerate(samples)}
         label_of = {id_: label for label, id_ in enumerate(split.category_ids)}
         groups: dict[tuple[int, int], list[Result]] = defaultdict(list)
@@ -38,16 +56,18 @@ class Matches:
             groups[image_of[result["image_id"]], label_of[result["category_id"]]].append(result)
 
         # An object with no mask is left out of mask AP.
-        self.objects = np.zeros((len(samples), classes), np.int64)
+        self.objects = np.zeros((len(samples), len(split.category_ids)), np.int64)
         for image, sample in enumerate(samples):
             for a in sample.annotations:
                 self.objects[image, a.label] += not a.crowd and (kind == "bbox" or bool(a.mask))
 
         def by_id(key: tuple[int, int]) -> tuple[bool, Any]:
-            """pycocotools breaks ties between scores in order of image id."""
-            return isinstance(id_ := samples[key[0]].id, str), id_
+            # pycocotools breaks ties between scores in order of image id.
+            id_ = samples[key[0]].id
+            return isinstance(id_, str), id_
 
-        kept, keys, matched = [], [], [np.empty((0, len(IOU_THRESHOLDS)), np.int32)]
+        kept, keys = [], []
+        matched = [np.empty((0, len(IOU_THRESHOLDS)), np.int32)]
         limit = split.detection_limit
         for key in sorted(groups, key=by_id):
             best = sorted(groups[key], key=lambda result: -result["score"])[:limit]
@@ -66,7 +86,7 @@ class Matches:
         return slice(*self.labels.searchsorted([label, label + 1]).tolist())
 
     def precision(self, weights: NDArray[np.int32] | None = None) -> NDArray[np.float64]:
-        """AP as (draws, classes, IoU thresholds), with NaN where there is nothing to find.
+        """Return AP as (draws, classes, IoU thresholds), with NaN where there is nothing to find.
 
         `weights` is (draws, images): how often each image counts.
         """
@@ -76,7 +96,8 @@ class Matches:
         for label in np.flatnonzero(objects.any(axis=0)).tolist():
             rows = self.rows_of(label)
             counted = weights.take(self.images[rows], axis=1)
-            so_far, needed = counted.cumsum(axis=1, dtype=np.int32), _needed(objects[:, label])
+            so_far = counted.cumsum(axis=1, dtype=np.int32)
+            needed = _needed(objects[:, label])
             for column, matched in enumerate(self.matched[rows].T):
                 ap[:, label, column] = _average(counted, so_far, matched, needed)
         ap[objects == 0] = np.nan
@@ -84,7 +105,7 @@ class Matches:
 
 
 def _match(found: Sequence[Result], sample: Sample, label: int, kind: Kind) -> NDArray[np.int32]:
-    """By falling score, each result takes the free object that it overlaps most, or a crowd."""
+    """Give each result, by falling score, the free object that it overlaps most, or a crowd."""
     matched = np.full((len(found), len(IOU_THRESHOLDS)), UNMATCHED, np.int32)
     truth = {
         place: a
@@ -116,14 +137,14 @@ def _match(found: Sequence[Result], sample: Sample, label: int, kind: Kind) -> N
 
 
 def box_iou(found: Any, truth: Any, crowds: Sequence[bool] | None = None) -> NDArray[np.float64]:
-    """(found, truth), for boxes as left, top, width and height."""
+    """Return (found, truth), for boxes as left, top, width and height."""
     ours, theirs = (np.array(boxes, np.float64).reshape(-1, 4) for boxes in (found, truth))
     overlaps = coco_mask.iou(ours, theirs, crowds or [False] * len(theirs))
     return np.array(overlaps, np.float64).reshape(len(ours), len(theirs))
 
 
 def _needed(objects: NDArray[np.int64]) -> NDArray[np.int64]:
-    """The fewest hits that reach each recall, to the last bit as pycocotools divides them."""
+    """Return the fewest hits that reach each recall, dividing exactly as pycocotools does."""
     total = np.maximum(objects, 1)[:, None]
     hits = np.floor(_RECALLS * total).astype(np.int64)
     return np.asarray(hits + (hits / total < _RECALLS))
@@ -135,7 +156,7 @@ def _average(
     matched: NDArray[np.int32],
     needed: NDArray[np.int64],
 ) -> NDArray[np.float64]:
-    """Only a hit can raise the precision, so only hits are looked at."""
+    """Average the precision over the recalls. Only a hit can raise it, so only hits count."""
     (hits,), (ignored,) = (matched >= 0).nonzero(), (matched == IN_A_CROWD).nonzero()
     right = counted.take(hits, axis=1).cumsum(axis=1, dtype=np.int32)
     tried = so_far.take(hits, axis=1)
@@ -147,14 +168,6 @@ def _average(
     envelope = np.maximum.accumulate(precision[:, ::-1], axis=1)[:, ::-1]
     reached = np.array([row.searchsorted(hits) for row, hits in zip(right, needed, strict=True)])
     return np.asarray(np.take_along_axis(envelope, reached, axis=1).mean(axis=1))
-
-
-def average_precision(
-    split: Split, results: Iterable[Result], kind: Kind = "bbox"
-) -> tuple[Score, list[Score]]:
-    """Score COCO results overall and per class."""
-    (ap,) = Matches(split, results, kind).precision()
-    return _score(ap), [_score(row[None]) for row in ap]
 
 
 def _score(ap: NDArray[np.float64]) -> Score:

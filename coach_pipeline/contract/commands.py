@@ -19,7 +19,7 @@ class LiveCommand(BaseModel):
 
 
 def check_live(ranges: LiveRanges, values: Mapping[str, object]) -> dict[str, float]:
-    """The values as numbers, if every one may be set while training runs."""
+    """Return the values as numbers, if every one may be set while training runs."""
     numbers = {}
     for name, value in values.items():
         if name not in ranges:

@@ -119,7 +119,7 @@ _BY_TYPE = {kind.model_fields["type"].default: kind for kind in Event.__subclass
 
 
 def parse_event(line: str) -> Event:
-    """Never fails: a stray print from a library must not break a run."""
+    """Return the line's event, or a Log of it: a library's stray print must not break a run."""
     try:
         fields = json.loads(line)
         event = _BY_TYPE.get(fields["type"], Event).model_validate(fields)
@@ -133,4 +133,4 @@ Listener = Callable[[Event], None]
 
 
 def ignore(event: Event) -> None:
-    """The listener of work that nobody watches."""
+    """Do nothing, as the listener of work that nobody watches."""

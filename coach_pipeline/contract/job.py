@@ -1,10 +1,10 @@
 """The trainer's orders."""
 
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 from pydantic import BaseModel, Field, model_validator
 
-from coach_pipeline.contract.params import without_loop_params
+from coach_pipeline.contract.migrations import upgrade_job
 from coach_runtime import files
 from coach_runtime.stored import Stored
 
@@ -58,26 +58,11 @@ class Job(Stored):
 
     @property
     def params_in_effect(self) -> dict[str, Any]:
-        """A warm start may take fewer epochs."""
+        """The parameters, with the fewer epochs that a warm start may take."""
         epochs = self.initial_sha256 and self.params.get("warm_epochs")
         return self.params | ({"num_epochs": epochs} if epochs else {})
 
     @model_validator(mode="before")
     @classmethod
-    def _accept_initial_weights_under_base(cls, values: Any) -> Any:
-        if isinstance(values, dict) and isinstance(base := values.get("base"), dict):
-            return {"initial_sha256": base.get("initial_sha256"), **values}
-        return values
-
-    @model_validator(mode="after")
-    def _keep_the_meaning_of_image_size(self) -> Self:
-        if self.recipe == "compact" and self.revision is None and self.params.get("image_size"):
-            self.size_is_longer_side = True
-        return self
-
-    @model_validator(mode="after")
-    def _drop_unused_params(self) -> Self:
-        """Drop the loop's parameters from a stored job of a recipe that has no loop."""
-        if self.recipe in ("anomaly", "classifier"):
-            self.params, self.live = without_loop_params(self.params), {}
-        return self
+    def _upgrade(cls, values: Any) -> Any:
+        return upgrade_job(values) if isinstance(values, dict) else values

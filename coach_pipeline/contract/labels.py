@@ -50,13 +50,14 @@ class Sample:
     @property
     def pixels_key(self) -> str:
         """Equal for samples that `open` gives the same pixels for."""
-        return self.sha256 + f"/{self.bit_depth}" * (self.bit_depth not in (None, FULL_DEPTH))
+        is_full_depth = self.bit_depth in (None, FULL_DEPTH)
+        return self.sha256 if is_full_depth else f"{self.sha256}/{self.bit_depth}"
 
     def open(self, host_root: Path = Path("/")) -> Image.Image:
         return open_image(self.read(host_root), self.path, self.bit_depth)
 
     def read(self, host_root: Path = Path("/")) -> bytes:
-        """The file, provided that it is still the one that the fingerprint covers."""
+        """Return the file, provided that it is still the one that the fingerprint covers."""
         try:
             content = (host_root / self.path.lstrip("/")).read_bytes()
         except OSError as error:
@@ -87,7 +88,7 @@ class Split(BaseModel):
         return any(a.mask for sample in self.samples for a in sample.annotations)
 
     def fingerprint(self) -> str:
-        """A hash of the pixels' files and the labels, wherever they lie and whenever touched."""
+        """Hash the pixels' files and the labels, wherever they lie and whenever touched."""
         digest = hashlib.sha256(json_sha256([self.classes, self.category_ids]).encode())
         self.add_to(digest.update)
         return digest.hexdigest()
@@ -105,7 +106,8 @@ class LabelledImages(Stored):
     @model_validator(mode="after")
     def _share_the_classes(self) -> Self:
         for split in self.splits.values():
-            split.classes, labels = self.classes, range(len(split.category_ids))
+            split.classes = self.classes
+            labels = range(len(split.category_ids))
             used = (a.label for sample in split.samples for a in sample.annotations)
             if len(labels) != len(self.classes) or not all(label in labels for label in used):
                 raise ValueError("its labels do not fit its classes")

@@ -22,12 +22,12 @@ _INESSENTIAL = ("checkpoint", "log_interval", "checkpoint_seconds", "capture")
 
 
 def essential(params: Mapping[str, Any]) -> dict[str, Any]:
-    """The parameters that decide what is learnt."""
+    """Return the parameters that decide what is learnt."""
     return {name: value for name, value in params.items() if name not in _INESSENTIAL}
 
 
 def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
-    """In words. A name that only one has is from another release, and is no difference."""
+    """Describe each difference. A name that only one has is from another release, and is none."""
     return [
         f"{name} has changed"  # Its value is a hash.
         if name.startswith("the ") and isinstance(new[name], str)
@@ -94,7 +94,7 @@ class BaseParams(Options):
     _noun: ClassVar[str] = "parameter"
     # Tuned weights fit only a model built with the same values of these.
     structural: ClassVar[tuple[str, ...]] = ()
-    # The first release lacks these, and so do its stored jobs and pinned images.
+    # The first release lacks these, and so do its stored jobs.
     added: ClassVar[tuple[str, ...]] = ()
     # These may be set while training runs, within their ranges.
     live: ClassVar[LiveRanges] = {}
@@ -112,7 +112,7 @@ class BaseParams(Options):
 
     @classmethod
     def of_job(cls, values: dict[str, Any]) -> Self:
-        """Any of `added` that they lack gets the value at which it does nothing."""
+        """Read a job's values. Any of `added` that they lack gets the value that does nothing."""
         return cls.model_validate(values)
 
 
@@ -158,9 +158,3 @@ class Params(BaseParams):
     checkpoint_seconds: float = Field(
         default=300, ge=0, description="Seconds between checkpoints within an epoch."
     )
-
-
-def without_loop_params(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the values less those that only the training loop takes."""
-    of_loop = Params.model_fields.keys() - BaseParams.model_fields.keys()
-    return {name: value for name, value in values.items() if name not in of_loop}

@@ -22,7 +22,7 @@ class Reference(Stored):
         return cls(images=[{name: _some(v.ravel()) for name, v in one.items()} for one in images])
 
     def differences(self, images: Iterable[Outputs]) -> dict[str, float]:
-        """Each output's largest, as a share of its largest value where that is over 1."""
+        """Return each output's largest gap, as a share of its largest value if that is over 1."""
         worst: dict[str, float] = {}
         for expected, found in zip(self.images, images, strict=True):
             for name, values in expected.items():

@@ -1,14 +1,14 @@
 import pytest
 import torch
 
-from coach_pipeline import CocoRoboflow, OwlVit, OwlVitParams, RunContext
+from coach_pipeline import ImageDataset, OwlVit, OwlVitParams, RunContext, Sam3Params, SettingsError
 from coach_pipeline.contract.events import ignore
 from coach_pipeline.contract.recipes.owlvit import PRESETS
 from coach_pipeline.home.settings import Layer, merge_params
 from coach_pipeline.stages.training import make_plan
-from coach_pipeline.training.runners import LocalRunner
-from coach_trainer.detection.recipe import params_of
-from coach_trainer.loop import precision
+from coach_trainer import precision
+from coach_trainer.recipes import owlvit
+from tests.support.helpers import coach
 from tests.support.sessions import make_session
 
 FIRST_DEFAULTS = {"num_epochs": 10, "learning_rate": 4e-4, "views": 4, "lora_layers": 2}
@@ -16,7 +16,7 @@ FIRST_DEFAULTS = {"num_epochs": 10, "learning_rate": 4e-4, "views": 4, "lora_lay
 
 @pytest.mark.parametrize("preset", PRESETS)
 def test_a_preset_holds_valid_values_and_yields_to_any_that_are_given(preset):
-    expected = OwlVitParams(preset=None, **PRESETS[preset] | {"views": 7}).model_dump()
+    expected = OwlVitParams(**PRESETS[preset] | {"views": 7}).model_dump()
     layers = [Layer("home", {"params": {"views": 7}}), Layer("set", {"params": {"preset": preset}})]
     for ordered in (layers, layers[::-1]):
         assert merge_params(ordered, OwlVitParams).model_dump() == expected | {"preset": preset}
@@ -35,26 +35,40 @@ def test_a_rank_is_never_set_in_vain():
         ({"num_epochs": 7, "warm_epochs": 1}, "abc", 1),
     ],
 )
-def test_a_warm_start_is_short_unless_told_otherwise(tmp_path, given, initial, epochs):
-    session = make_session(tmp_path, OwlVitParams(**given))
+def test_a_warm_start_is_short_unless_told_otherwise(
+    tmp_path, dataset, small_owlvit, given, initial, epochs
+):
+    params = OwlVitParams(**given)
+    session = make_session(tmp_path / "run", params, base=small_owlvit, dataset=dataset)
     session.job.initial_sha256 = initial
-    assert params_of(OwlVitParams, session).num_epochs == epochs
+    assert owlvit.recipe(session).params.num_epochs == epochs
     assert session.job.params_in_effect["num_epochs"] == epochs  # What the reports give.
 
 
-@pytest.mark.parametrize("what", ["image", "run"])
-def test_the_first_releases_images_and_runs_get_its_parameters(
-    tmp_path, dataset, small_owlvit, monkeypatch, what
-):
+def test_a_null_preset_is_refused_with_what_to_set_in_its_place(dataset, home):
+    home.mkdir()
+    (home / "coach.yaml").write_text("model_params: {owlvit: {preset: null}}")
+    in_a_file = coach("check", dataset, "--set=model=owlvit")
+    (home / "coach.yaml").write_text("")
+    given = coach("check", dataset, "--set=model=owlvit", "--set=preset=null")
+    for refused in (in_a_file, given):
+        assert refused.exit_code == 1
+        assert "In place of null, set {views: 4, lora_layers: 2, refiner_crops: 0" in refused.stderr
+
+
+def test_sam3_takes_int8_features_only_with_a_frozen_vision_encoder():
+    assert Sam3Params(int8_features=True).int8_features
+    with pytest.raises(SettingsError, match="int8_features has no frozen layers"):
+        Sam3Params(int8_features=True, lora_preset="standard")
+
+
+def test_the_first_releases_runs_get_its_parameters(tmp_path, dataset, small_owlvit):
     context = RunContext(tmp_path, runner="local")
     asked = OwlVitParams(checkpoint=small_owlvit, seed=3)
-    arguments = OwlVit, CocoRoboflow.validate(dataset), context, asked
+    arguments = OwlVit, ImageDataset.validate(dataset), context, asked
     job = make_plan(*arguments, ignore).job
     assert job.params["refiner_crops"] > 0
-    if what == "image":
-        monkeypatch.setattr(LocalRunner, "is_first_release", True)
-    else:
-        job.model_copy(update={"params": FIRST_DEFAULTS}).write(tmp_path / "job.json")
+    job.model_copy(update={"params": FIRST_DEFAULTS}).write(tmp_path / "job.json")
     stated = make_plan(*arguments, ignore).job.params
     assert stated.items() >= (FIRST_DEFAULTS | {"seed": 3}).items()
     assert not stated.keys() & set(OwlVitParams.added)

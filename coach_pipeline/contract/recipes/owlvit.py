@@ -1,11 +1,13 @@
 """The parameters of the `owlvit` recipe."""
 
+import json
 from typing import Any, ClassVar, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
-from coach_pipeline.contract.params import Epochs, LearningRate, Patience
-from coach_pipeline.contract.recipes.detector import IMAGE_SIZE, DetectorParams, Negatives, Views
+from coach_pipeline.contract.migrations import OWLVIT_WITHOUT_PRESET
+from coach_pipeline.contract.params import LearningRate, Patience
+from coach_pipeline.contract.recipes.detector import IMAGE_SIZE, DetectorParams, Negatives
 
 MAX_PER_PROMPT = 300  # With a refiner. Non-maximum suppression takes the square of this.
 
@@ -19,27 +21,19 @@ PRESETS: dict[str, dict[str, Any]] = {
 
 
 class OwlVitParams(DetectorParams):
-    """The defaults below are those of `preset: null`, and stored jobs rely on them."""
+    """The preset's values take the place of the defaults below."""
 
     structural: ClassVar[tuple[str, ...]] = ("lora_rank", "lora_alpha", "lora_layers")
     added: ClassVar[tuple[str, ...]] = (*DetectorParams.added, "preset", "refiner_crops")
 
-    preset: Literal["fast", "balanced", "best"] | None = Field(
+    preset: Literal["fast", "balanced", "best"] = Field(
         default="balanced",
         description="`fast`, `balanced` or `best`: the defaults of the parameters that cost time.",
     )
-    num_epochs: Epochs = 10
     learning_rate: LearningRate = 4e-4
     early_stop_patience: Patience = 5
     negative_prompts: Negatives = 10
-    views: Views = 4
-    image_size: int = Field(
-        default=384,
-        ge=64,
-        le=2048,
-        multiple_of=32,
-        description=IMAGE_SIZE,
-    )
+    image_size: int = Field(default=384, ge=64, le=2048, multiple_of=32, description=IMAGE_SIZE)
     lora_layers: int = Field(
         default=2, ge=0, description="Top vision layers that get adapters; the rest run only once."
     )
@@ -50,16 +44,23 @@ class OwlVitParams(DetectorParams):
         description="Crops of each image that the box refiner learns from in a step; 0 omits it.",
     )
 
+    @field_validator("preset", mode="before")
+    @classmethod
+    def _refuse_null(cls, preset: object) -> object:
+        if preset is None:
+            values = json.dumps(OWLVIT_WITHOUT_PRESET).replace('"', "")
+            raise ValueError(f"give fast, balanced or best. In place of null, set {values}")
+        return preset
+
     @model_validator(mode="after")
     def _apply_the_preset(self) -> Self:
-        """Its values stay unset, so that those of a later layer of settings replace them."""
+        """Fill in its values, but leave them unset, so a later layer of settings replaces them."""
         kept = set(self.model_fields_set)
         if kept & {"num_epochs", "checkpoint"}:
             kept.add("warm_epochs")
         if kept & {"lora_rank", "lora_alpha"}:  # Whoever sets them wants adapters.
             kept.add("lora_layers")
-        if self.preset:
-            self.__dict__.update({k: v for k, v in PRESETS[self.preset].items() if k not in kept})
+        self.__dict__.update({k: v for k, v in PRESETS[self.preset].items() if k not in kept})
         return self
 
     @property
@@ -69,4 +70,4 @@ class OwlVitParams(DetectorParams):
 
     @classmethod
     def of_job(cls, values: dict[str, Any]) -> Self:
-        return cls.model_validate({"preset": None, **values})
+        return cls.model_validate(values if "preset" in values else OWLVIT_WITHOUT_PRESET | values)

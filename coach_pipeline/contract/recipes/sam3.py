@@ -3,10 +3,11 @@
 from enum import StrEnum
 from typing import ClassVar, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from coach_pipeline.contract.params import GradientNorm, WeightDecay
 from coach_pipeline.contract.recipes.detector import DetectorParams
+from coach_runtime.errors import SettingsError
 
 
 class LoraPreset(StrEnum):
@@ -16,6 +17,10 @@ class LoraPreset(StrEnum):
     LIGHT = "light"  # All attention in the DETR encoder, the DETR decoder and the mask decoder.
     STANDARD = "standard"  # Also the vision encoder's attention, so it runs at every step.
     FULL = "full"  # Also their MLPs, and the box, presence, score and mask heads.
+
+    @property
+    def adapts_vision(self) -> bool:
+        return self in (LoraPreset.STANDARD, LoraPreset.FULL)
 
     @classmethod
     def _missing_(cls, value: object) -> Self | None:
@@ -38,3 +43,12 @@ class Sam3Params(DetectorParams):
     gradient_checkpointing: bool = Field(
         default=True, description="Recompute layers in the backward pass, to save memory."
     )
+
+    @model_validator(mode="after")
+    def _require_frozen_layers_for_int8(self) -> Self:
+        if self.int8_features and self.lora_preset.adapts_vision:
+            raise SettingsError(
+                f"lora_preset={self.lora_preset} trains the vision encoder, so int8_features has "
+                "no frozen layers to run. Set it to false, or choose minimal or light."
+            )
+        return self
