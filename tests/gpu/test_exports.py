@@ -1,9 +1,10 @@
-"""One export of each recipe, from the plain command, on the real CUDA provider over stubs."""
+"""One export of each recipe, as the doctor rehearses it, on the real CUDA provider over stubs."""
 
 import json
 import re
 import shutil
 import sys
+from functools import cache
 from importlib.util import find_spec
 
 import numpy as np
@@ -22,35 +23,58 @@ from coach_trainer.export.precisions import to_fp16
 from tests.gpu import cuda_stubs
 from tests.support.helpers import ROOT, run
 
-RECIPES = ["compact", "anomaly", "classifier", "owlvit", "sam3", "trm"]
+IN_PODMAN = ["compact", "anomaly", "classifier", "owlvit", "sam3"]
 IN_FP16 = ["compact", "anomaly", "owlvit", "sam3"]
-GRAPHS = [(name, files.ONNX) for name in RECIPES]
-GRAPHS += [(name, files.GRAPHS["fp16"]) for name in IN_FP16]
 _BARE = """
 import socket, sys
 sys.modules.update(dict.fromkeys(["dagster", "optuna", "pandas"]))
 socket.getaddrinfo = socket.socket.connect = None
 """
+_REHEARSE = """
+import pathlib, sys
+from coach_pipeline.contract.events import ignore
+from coach_pipeline.doctor.rehearsal import Rehearsal
+from coach_pipeline.training.context import Placement
+name, placement = sys.argv[1], Placement(runner="podman", device="cpu", processes=1)
+for one in Rehearsal(name, pathlib.Path(sys.argv[2], name), placement, ignore).findings():
+    print(one.status, one.name, one.message)
+"""
+
+
+def case(name, *values):
+    return pytest.param(name, *values, marks=[pytest.mark.podman] if name in IN_PODMAN else [])
+
+
+GRAPHS = [case(name, files.ONNX) for name in (*IN_PODMAN, "trm")]
+GRAPHS += [case(name, files.GRAPHS["fp16"]) for name in IN_FP16]
 
 
 @pytest.fixture(scope="module")
-def plain_command(tmp_path_factory):
-    """Every process that it starts is without Dagster, a network and downloaded weights."""
-    folder = tmp_path_factory.mktemp("plain")
+def exported(tmp_path_factory):
+    """Return a recipe's run, made without Dagster, a network or downloaded weights."""
+    folder = tmp_path_factory.mktemp("bare")
     (folder / "sitecustomize.py").write_text(_BARE)
-    command = "-m", "benchmarks.gpu", "--device=cpu", "--quick", f"--out={folder}"
     bare = {"PYTHONPATH": f"{folder}:{ROOT}", "HF_HOME": folder, "COACH_HOME": folder}
-    return run(sys.executable, *command, **bare), folder
 
+    @cache
+    def rehearse(name):
+        if name in IN_PODMAN:
+            return run(sys.executable, "-c", _REHEARSE, name, folder / "coach-podman", **bare)
+        plain_command = "-m", "benchmarks.gpu", name, "--device=cpu", "--quick", f"--out={folder}"
+        return run(sys.executable, *plain_command, **bare)
 
-@pytest.fixture(scope="module")
-def exported(plain_command):
-    done, folder = plain_command
-    assert done.returncode == 0, done.stdout + done.stderr
-    runs = {path.parent.name: path for path in folder.glob("coach-*/*/run")}
-    for name in IN_FP16:
-        save_variant(runs[name], files.GRAPHS["fp16"], to_fp16)
-    return runs
+    @cache
+    def export(name):
+        done = rehearse(name)
+        stages = re.findall(rf"^ok +{name} (\w+) ", done.stdout, re.MULTILINE)
+        assert stages == ["train", "export", "infer"], done.stdout + done.stderr
+        assert done.returncode == 0
+        (run_dir,) = folder.glob(f"coach-*/{name}/run")
+        if name in IN_FP16:
+            save_variant(run_dir, files.GRAPHS["fp16"], to_fp16)
+        return run_dir
+
+    return export
 
 
 @pytest.fixture(scope="module")
@@ -76,11 +100,9 @@ def on_stubs(stubs, two_cards):
     return python
 
 
-def test_the_plain_command_takes_each_recipe_through_every_stage(plain_command):
-    done, _ = plain_command
-    stages = re.findall(r"^ok +(\w+) (train|export|infer) ", done.stdout, re.MULTILINE)
-    assert stages == [(n, s) for n in RECIPES for s in ("train", "export", "infer")], done.stdout
-    assert done.returncode == 0
+@pytest.mark.parametrize("name", [case(name) for name in (*IN_PODMAN, "trm")])
+def test_each_recipe_goes_through_every_stage_on_a_bare_machine(exported, name):
+    assert load_model(exported(name), "cpu").manifest["recipe"] == name
 
 
 @pytest.mark.parametrize(("name", "graph"), GRAPHS)
@@ -90,7 +112,7 @@ def test_the_cuda_provider_has_a_kernel_for_every_node(exported, on_stubs, name,
         onnxruntime.set_default_logger_severity(1)
         print(onnxruntime.InferenceSession(sys.argv[1], None, sys.argv[2:]).get_providers()[0])
     """
-    done = on_stubs(script, exported[name] / graph, "CUDAExecutionProvider")
+    done = on_stubs(script, exported(name) / graph, "CUDAExecutionProvider")
     lacking = re.findall(r"CUDA kernel not found .* type: (\w+) node name: (\w+)", done.stderr)
     assert done.stdout.strip() == "CUDAExecutionProvider"
     # That one finds the last token among int64 ids, once for each set of prompts.
@@ -99,7 +121,7 @@ def test_the_cuda_provider_has_a_kernel_for_every_node(exported, on_stubs, name,
 
 @pytest.mark.parametrize(("name", "graph"), GRAPHS)
 def test_uint8_is_cast_before_anything_else_as_tensorrt_needs(exported, name, graph):
-    model = onnx.load(exported[name] / graph, load_external_data=False)
+    model = onnx.load(exported(name) / graph, load_external_data=False)
     inferred = onnx.shape_inference.infer_shapes(model).graph
     values = [*inferred.input, *inferred.value_info]
     uint8 = {v.name for v in values if v.type.tensor_type.elem_type == onnx.TensorProto.UINT8}
@@ -109,7 +131,8 @@ def test_uint8_is_cast_before_anything_else_as_tensorrt_needs(exported, name, gr
 
 @pytest.mark.parametrize(
     ("name", "visible", "ordinal"),
-    [*((name, "0,1", 1) for name in ("compact", "owlvit", "sam3", "trm")), ("owlvit", "1", 0)],
+    [case(name, "0,1", 1) for name in ("compact", "owlvit", "sam3", "trm")]
+    + [case("owlvit", "1", 0)],
 )
 def test_a_run_on_gpu_1_is_scored_there(exported, on_stubs, stubs, name, visible, ordinal):
     script = """if True:
@@ -125,7 +148,7 @@ def test_a_run_on_gpu_1_is_scored_there(exported, on_stubs, stubs, name, visible
         model = active.load(recipe, ModelFolder.open(folder))
         print(active.task.predict_timed(model, active.splits["valid"])[1]["provider"])
     """
-    done = on_stubs(script, exported[name], name, CUDA_VISIBLE_DEVICES=visible)
+    done = on_stubs(script, exported(name), name, CUDA_VISIBLE_DEVICES=visible)
     assert done.stdout.strip() == "CUDAExecutionProvider"
     assert set((stubs / "log").read_text().splitlines()) == {f"cudaMalloc {ordinal} PCI_BUS_ID"}
 
@@ -152,7 +175,7 @@ def test_a_half_installed_cuda_is_refused_at_once_and_auto_falls_back(
             print(json.dumps([str(error), load_model(sys.argv[1]).provider]))
     """
     (stubs / fault).write_text("")  # Were it deleted, the loader might find another copy.
-    done = on_stubs(script, exported["trm"], **({fault: 1} if fault.isupper() else {}))
+    done = on_stubs(script, exported("trm"), **({fault: 1} if fault.isupper() else {}))
     refusal, provider = json.loads(done.stdout)
     assert (cause in refusal, fix in refusal) == (True, True), refusal
     assert (provider, "Running on the CPU" in done.stderr) == ("CPUExecutionProvider", True)
@@ -167,11 +190,12 @@ def test_tensorrt_without_its_libraries_is_refused_although_cuda_works(exported,
         except SetupError as error:
             print(error)
     """
-    assert "Install TensorRT 10" in on_stubs(script, exported["owlvit"]).stdout
+    assert "Install TensorRT 10" in on_stubs(script, exported("trm")).stdout
 
 
+@pytest.mark.podman
 def test_sam3_is_asked_five_prompts_at_a_time_and_answers_as_for_each_alone(exported, monkeypatch):
-    model, prompts = load_model(exported["sam3"], "cpu", precision="fp32"), list("abcdefghijklm")
+    model, prompts = load_model(exported("sam3"), "cpu", precision="fp32"), list("abcdefghijklm")
     image = np.random.default_rng(0).integers(255, size=(64, 64, 3), dtype=np.uint8)
     alone = {p: model.infer_batch([image], p, min_confidence=0)[0].scores for p in prompts}
     best = sorted(((score, p) for p in prompts for score in alone[p]), reverse=True)[:20]
@@ -190,7 +214,7 @@ def test_doctor_fails_inference_where_only_the_trainer_reaches_the_card(
     exported, two_cards, tmp_path, monkeypatch
 ):
     def train(_):
-        job = Run(shutil.copytree(exported["trm"], tmp_path / "run")).job()
+        job = Run(shutil.copytree(exported("trm"), tmp_path / "run")).job()
         job.model_copy(update={"device": "cuda"}).write(tmp_path / "run" / files.JOB)
         return ""
 

@@ -24,8 +24,8 @@ from coach_pipeline.tasks.detection.synthetic import write_sorted_parts
 from coach_runtime import files
 from coach_runtime.models import detector_graph
 from coach_trainer import small_models
-from coach_trainer.job.steps import confirm_device
-from coach_trainer.loop.precision import autocast, low_precision
+from coach_trainer.job import confirm_device
+from coach_trainer.precision import autocast, low_precision
 from coach_trainer.recipes import owlvit
 from coach_trainer.recipes.sam3 import model as sam3
 from coach_trainer.recipes.trm.recipe import TrmTrainer

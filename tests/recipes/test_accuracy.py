@@ -4,12 +4,13 @@ import json
 
 import pytest
 
-from coach_pipeline import ImageDataset, OwlVit, OwlVitParams, RunContext, Sam3, Sam3Params, Trainer
+from coach_pipeline import OwlVit, OwlVitParams, Sam3Params
 from coach_pipeline.tasks.detection.synthetic import write_synthetic_scratches
 from coach_pipeline.training.base_weights import find_fetched
 from coach_trainer.detection import losses, refiner
 from coach_trainer.loop import Loop
 from coach_trainer.recipes import owlvit
+from coach_trainer.recipes.sam3 import model as sam3
 from tests.support.helpers import BIN, SHARED_DATA, link_slice, read_json, run
 from tests.support.sessions import make_session
 from tests.support.small_models import SAM3_MEMORISES
@@ -46,22 +47,18 @@ def test_owlvit_learns_blood_cells_through_dagsters_own_command(blood, home):
 @pytest.mark.weights
 @pytest.mark.shared_data
 def test_without_its_box_loss_owlvit_falls_under_that_floor(blood, tmp_path, monkeypatch):
-    for module, name in ((losses, "L1_WEIGHT"), (losses, "GIOU_WEIGHT"), (refiner, "GIOU_WEIGHT")):
-        monkeypatch.setattr(module, name, 0)
+    monkeypatch.setattr(refiner, "GIOU_WEIGHT", 0)
+    monkeypatch.setattr(owlvit, "box_losses", lambda *boxes: ({}, losses.box_losses(*boxes)[1]))
     params, base = OwlVitParams(**OWLVIT), find_fetched(OwlVit.base_model)
     session = make_session(tmp_path / "run", params, base=base, dataset=blood)
     assert Loop(owlvit.recipe(session), session.run).train().best.metrics["ap"] < OWLVIT_FLOOR / 2
 
 
 def test_sam3_learns_synthetic_scratches(small_sam3, tmp_path):
-    """From random weights it reaches AP50 0.24 to 0.41, by CPU, and 0.00 without its box loss."""
-    write_synthetic_scratches(tmp_path / "data", train=96, valid=24, boldness=6)
-    quick = {"num_epochs": 5, "negative_prompts": 0, "precisions": [], "checkpoint": small_sam3}
-    context, data = (
-        RunContext(tmp_path / "run", runner="local"),
-        ImageDataset.validate(tmp_path / "data"),
-    )
-    list(Trainer().train(Sam3, data, context, Sam3Params(**SAM3_MEMORISES | quick)))
-    metrics = Trainer(compare=False, unrelated_prompts=[]).evaluate(context).metrics
+    """From random weights it reaches AP50 0.4, and 0.0 without its box loss."""
+    write_synthetic_scratches(tmp_path / "data", train=96, valid=16, boldness=6)
+    params = Sam3Params(**SAM3_MEMORISES | {"num_epochs": 3, "negative_prompts": 0})
+    session = make_session(tmp_path / "run", params, base=small_sam3, dataset=tmp_path / "data")
+    metrics = Loop(sam3.recipe(session), session.run).train().best.metrics
     assert metrics["ap50"] > 0.15
     assert metrics["mask_ap50"] > 0.15

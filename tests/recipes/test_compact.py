@@ -12,6 +12,7 @@ from PIL import Image
 from benchmarks.line import Server
 from coach_pipeline import Compact, ImagePrompt, InputError, load_model
 from coach_pipeline.definitions import defs
+from coach_pipeline.home.layout import Home
 from coach_pipeline.tasks.detection.synthetic import write_synthetic_scratches
 from coach_runtime.storage import file_sha256
 from tests.support.helpers import (
@@ -32,8 +33,10 @@ SMALL = {"image_size": 139, "num_epochs": 2, "epoch_size": 320, "time_limit": 0}
 def work(tmp_path_factory):
     work = tmp_path_factory.mktemp("compact")
     write_synthetic_scratches(work / "parts", train=40, valid=12, boldness=3)
-    settings = {"model": "auto", "processes": 1, "params": SMALL | {"precisions": ["int8"]}}
-    (work / "parts/coach.yaml").write_text(json.dumps(settings))
+    (work / "parts/coach.yaml").write_text(json.dumps({"model": "auto", "processes": 1}))
+    Home(work / "coach_home").create("auto")
+    params = SMALL | {"precisions": ["int8"]}
+    (work / "coach_home/coach.yaml").write_text(json.dumps({"params": params}))
     shutil.copytree(work / "parts/valid", work / "photos", ignore=shutil.ignore_patterns("*.json"))
     script = (
         f"cd {work}; PATH={BIN}:$PATH; coach train parts --model auto; coach models export parts"
@@ -81,7 +84,7 @@ def test_predict_takes_a_datasets_name(work, current, monkeypatch):
 def test_the_exported_folder_is_small_and_gives_the_same_masks(work, current):
     photo, folder = min(work.glob("photos/*")), work / "parts-v1"
     assert sum(path.stat().st_size for path in folder.rglob("*")) < 30e6
-    theirs = json.loads(run(sys.executable, folder / "predict.py", photo).stdout)["found"]
+    theirs = json.loads(run(sys.executable, folder / "predict.py", photo).stdout)["detections"]
     ours = load_model(current).infer(photo)
     assert [one["segmentation"] for one in theirs] == list(ours.mask_rles)
     line = json.loads(coach("predict", current, photo, "--format", "jsonl").stdout)
@@ -132,7 +135,8 @@ def test_rules_and_a_pinned_threshold_travel_with_new_versions(work, home):
 def test_the_lines_images_make_the_next_model(work, home, tmp_path, webhook):
     """Serve, a drift alarm, a batch, corrections, a retrain, and the server on the new version."""
     shutil.copytree(work / "coach_home", home, symlinks=True)
-    (home / "coach.yaml").write_text("start_from: current\nsettle_seconds: 0")
+    settings = {"start_from": "current", "settle_seconds": 0, "params": SMALL | {"num_epochs": 1}}
+    (home / "coach.yaml").write_text(json.dumps(settings))
     write_synthetic_scratches(line := tmp_path / "line", train=50, valid=0, seed=3, boldness=3)
     for path in (photos := sorted(line.glob("train/*.jpg"))):  # The lamp has aged.
         Image.open(path).point(lambda level: level * 0.65).save(path, quality=90)

@@ -9,7 +9,7 @@ import sys
 import pytest
 from PIL import Image
 
-from coach_pipeline import CocoRoboflow, Epoch, OwlVit, OwlVitParams, RunContext, Trainer
+from coach_pipeline import Epoch, ImageDataset, OwlVit, OwlVitParams, RunContext, Trainer
 from coach_pipeline.contract.events import ignore
 from coach_pipeline.defs.processes import free_port
 from coach_pipeline.recipes import catalogue
@@ -18,8 +18,9 @@ from coach_pipeline.training.images import build_folder
 from tests.support.helpers import BIN, ROOT, coach, is_listening, read_json, run, train, wait_until
 
 
-def train_the_sorter(example, tmp_path, home):
-    """Returns what `coach predict` prints for the rusty parts."""
+@pytest.mark.podman
+def test_another_packages_task_and_recipe_get_the_assets_and_the_command_line(tmp_path, home):
+    example = ROOT / "examples/sorter"
     site = tmp_path / "site"
     installed = run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, example)
     assert installed.returncode == 0, installed.stderr
@@ -47,12 +48,7 @@ def train_the_sorter(example, tmp_path, home):
     assert (
         run(sys.executable, "-c", script, trained.folder, PYTHONPATH=site).stdout == "SorterModel\n"
     )
-    return found.stdout
-
-
-@pytest.mark.podman
-def test_another_packages_task_and_recipe_get_the_assets_and_the_command_line(tmp_path, home):
-    lines = train_the_sorter(ROOT / "examples/sorter", tmp_path, home).splitlines()
+    lines = found.stdout.splitlines()
     assert [json.loads(line)["result"]["rusty"] > 0.5 for line in lines] == [True] * 4
 
 
@@ -100,7 +96,7 @@ def test_an_image_with_baked_weights_needs_no_others(small_owlvit, dataset, tmp_
     digest = coach("image", "digest", "owlvit", "--bake").stdout.strip()
     shutil.rmtree(base)
     try:
-        context, data = RunContext(tmp_path / "run", image=baked), CocoRoboflow.validate(dataset)
+        context, data = RunContext(tmp_path / "run", image=baked), ImageDataset.validate(dataset)
         events = Trainer().train(recipe, data, context, OwlVitParams(image_size=64))
         assert any(isinstance(event, Epoch) for event in events)
         assert read_json(tmp_path / "run/job.json")["image_digest"] == digest

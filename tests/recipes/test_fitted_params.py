@@ -36,7 +36,7 @@ def test_a_stored_job_opens_and_resumes_without_them(line, name):
     stored = read_json(run.folder / "job.json")["params"]
     assert len(stored.keys() - OWN) == 19
     assert (set(run.job().params), set(run.record().job.params), run.job().live) == (OWN, OWN, {})
-    assert PatchParams.of_job(stored).image_size == 56
+    assert PatchParams.of_job(run.job().params).image_size == 56
     shutil.rmtree(line.folder / "labels")  # They were added after the run.
     overrides = {"resume": True, "runner": "local"}
     overrides["params"] = {"checkpoint": str(line.folder / "base")}

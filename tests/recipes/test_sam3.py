@@ -1,8 +1,10 @@
 """The true SAM 3 architecture at a small size, through podman, LoRA, export and ONNX Runtime."""
 
+import itertools
 import json
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -12,18 +14,27 @@ from PIL import Image
 from transformers import Sam3Config
 from transformers.models.sam3.modeling_sam3 import Sam3Model
 
-from coach_pipeline import Epoch, ImagePrompt, InputError, LoraPreset, ModelError, Sam3, Sam3Params
+from coach_pipeline import (
+    ImagePrompt,
+    InputError,
+    LoraPreset,
+    ModelError,
+    RunContext,
+    Sam3,
+    Sam3Params,
+    Trainer,
+)
 from coach_pipeline.home.exported_folder import export_version
 from coach_pipeline.home.gate import Decision
 from coach_pipeline.home.registry import Registry
 from coach_pipeline.reporting.summary import Summary
+from coach_pipeline.tasks.detection.synthetic import write_synthetic_scratches
 from coach_pipeline.tasks.scores import Scores
-from coach_pipeline.training.run_folder import Run
 from coach_runtime.images.masks import decode_mask
-from coach_trainer.pretrained.lora import add_lora
+from coach_trainer.detection.model import add_lora
+from coach_trainer.loop import Loop
 from coach_trainer.recipes.sam3.losses import ImagePromptPair, layer_losses
-from coach_trainer.recipes.sam3.model import recipe
-from coach_trainer.recipes.sam3.presets import lora_targets
+from coach_trainer.recipes.sam3.model import lora_targets, recipe
 from tests.support.helpers import (
     ANNOTATIONS,
     ROOT,
@@ -33,17 +44,48 @@ from tests.support.helpers import (
     pycocotools_ap,
     read_json,
     run,
-    train,
 )
 from tests.support.sessions import make_session
 from tests.support.small_models import SAM3_MEMORISES
 
 
 @pytest.fixture(scope="module")
-def tuned(tmp_path_factory, scratches, small_sam3):
-    home = tmp_path_factory.mktemp("home")
-    settings = {"model": "sam3", "runner": "podman", "promote": False, "compare": False}
-    return train(scratches, home, checkpoint=small_sam3, **settings, **SAM3_MEMORISES)
+def scratches(tmp_path_factory):
+    """Eight images in valid. Train has six copies of each, so that few epochs are validated."""
+    folder = tmp_path_factory.mktemp("sam3") / "datasets/scratches"
+    write_synthetic_scratches(folder, train=0, valid=8, boldness=6)
+    valid = read_json(folder / "valid" / ANNOTATIONS)
+    with edit_labels(folder) as coco:
+        for copy, original in itertools.product(range(1, 7), valid["images"]):
+            id_ = 10 * copy + original["id"]
+            image = Image.open(folder / "valid" / original["file_name"])
+            image.putpixel((copy, 0), (0, 0, 0))
+            image.save(folder / f"train/{id_}.bmp")
+            coco["images"].append(original | {"id": id_, "file_name": f"{id_}.bmp"})
+            for one in valid["annotations"]:
+                if one["image_id"] == original["id"]:
+                    coco["annotations"].append(one | {"id": 10 * one["id"] + copy, "image_id": id_})
+    return folder
+
+
+@pytest.fixture(scope="module")
+def tuned(scratches, small_sam3):
+    """The manual's example, as written but for the weights and the parameters that they need."""
+    work = scratches.parents[1]
+    params = SAM3_MEMORISES | {"num_epochs": 12, "checkpoint": str(small_sam3)}
+    example = (ROOT / "docs/sam3.md").read_text().split("```python\n")[1].split("```")[0]
+    script = f"import os, sys; os.chdir({str(work)!r})\n"
+    script += example.replace("num_epochs=20", f"**{params!r}")
+    script += "print(sorted({'torch', 'dagster'} & set(sys.modules)), detections.masks.shape[1:])"
+    (work / "part.jpg").symlink_to(min(scratches.glob("valid/*.jpg")))
+    done = run(sys.executable, "-c", script, COACH_HOME=work / "home")
+    assert done.returncode == 0, done.stderr
+    return SimpleNamespace(folder=work / "runs/first", printed=done.stdout.splitlines())
+
+
+@pytest.fixture(scope="module")
+def metrics(tuned):
+    return Trainer(compare=False).evaluate(RunContext(tuned.folder)).metrics
 
 
 @pytest.fixture(scope="module")
@@ -125,8 +167,11 @@ def test_boxes_alone_train_all_but_the_mask_decoder(tmp_path, small_sam3, datase
 
 @pytest.mark.podman
 class TestTuned:
-    def test_it_learns_boxes_and_masks(self, tuned, scratches):
-        metrics = tuned.result["metrics"]
+    def test_the_manuals_example_prints_its_steps_and_imports_nothing_heavy(self, tuned):
+        assert tuned.printed[0].startswith("1 ")
+        assert tuned.printed[-1] == "[] (360, 480)"
+
+    def test_it_learns_boxes_and_masks(self, tuned, metrics, scratches):
         assert metrics["ap50"] >= 0.9
         assert metrics["mask_ap50"] >= 0.7
         truth, results = (
@@ -176,17 +221,18 @@ class TestTuned:
         }
         outputs = model.run({"images": np.stack(pixels), **inputs})
         singles = model.infer_batch(images[:3], ["scratch", "pit", "dog"], min_confidence=0.3)
-        assert outputs["masks"].shape == (3, max(map(len, singles)), 64, 64)
+        assert outputs["masks"].shape == (3, max(map(len, singles)), 32, 32)
         for scores, single in zip(outputs["scores"], singles, strict=True):
             np.testing.assert_allclose(scores[: len(single)], single.scores, atol=1e-4)
 
+    @pytest.mark.usefixtures("metrics")
     def test_its_exported_folder_gives_the_same_masks(self, tuned, images, tmp_path):
         registry = Registry(tmp_path / "models")
         registry.add(tuned.folder, Decision(candidate=Scores.of(Summary())), "A report.")
         export_version(registry, 1, folder := tmp_path / "shipped")
         line = json.loads(run(sys.executable, folder / "predict.py", images[0]).stdout)
         expected = Sam3.load(tuned.folder).infer(images[0]).mask_rles
-        assert [one["segmentation"] for one in line["found"]] == list(expected) != []
+        assert [one["segmentation"] for one in line["detections"]] == list(expected) != []
 
     def test_it_equals_transformers_own_path(self, tuned, model, images, small_sam3, tmp_path):
         paths = [*images[:4], tmp_path / "tall.png", tmp_path / "small.png"]
@@ -210,25 +256,11 @@ class TestTuned:
         assert sum((found.labels == "scratch").sum() for found in ours) >= 4
 
 
-@pytest.mark.podman
 @pytest.mark.shared_data
-def test_the_manuals_example_runs_on_real_polygons_with_a_falling_loss(
-    tmp_path, small_sam3, monkeypatch
-):
-    """As written, but for the weights and what makes it quick."""
-    example = (ROOT / "docs/sam3.md").read_text().split("```python\n")[1].split("```")[0]
-    example = example.replace(
-        "num_epochs=20",
-        f"num_epochs=2, learning_rate=2e-3, precisions=[], checkpoint={str(small_sam3)!r}",
-    )
-    monkeypatch.chdir(tmp_path)
-    link_slice(SHARED_DATA / "car-damage", Path("datasets/scratches"), train=48, valid=4)
-    Path("part.jpg").symlink_to(min(SHARED_DATA.glob("car-damage/test/*.jpg")))
-    check = "import sys; heavy = sorted({'torch', 'dagster'} & set(sys.modules))\n"
-    check += "print(heavy, detections.masks.shape[1:])"
-    done = run(sys.executable, "-c", example + check)
-    assert done.returncode == 0, done.stderr
-    assert done.stdout.splitlines()[-1] == "[] (640, 640)"
-    first, last = (e for e in Run(tmp_path / "runs/first").events() if isinstance(e, Epoch))
+def test_its_loss_falls_on_real_polygons(tmp_path, small_sam3):
+    link_slice(SHARED_DATA / "car-damage", tmp_path / "data", train=48, valid=4)
+    params = Sam3Params(num_epochs=2, learning_rate=2e-3, gradient_checkpointing=False)
+    session = make_session(tmp_path / "run", params, base=small_sam3, dataset=tmp_path / "data")
+    first, last = Loop(recipe(session), session.run).train().epochs
     assert last.loss < 0.9 * first.loss
     assert "mask_ap" in last.metrics

@@ -29,9 +29,10 @@ def shifts(tmp_path_factory):
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory, shifts):
     params = TINY_TRM | {"width": 32, "num_epochs": 4, "mixer": "attention"}
-    return train(shifts, tmp_path_factory.mktemp("home"), model="trm", runner="local", **params)
+    return train(shifts, tmp_path_factory.mktemp("home"), model="trm", **params)
 
 
+@pytest.mark.podman
 def test_the_onnx_model_answers_unseen_inputs_of_any_length(trained, shifts):
     valid = [json.loads(line) for line in (shifts / "valid.jsonl").read_text().splitlines()]
     model = Trm.load(trained.folder)
@@ -45,6 +46,7 @@ def test_the_onnx_model_answers_unseen_inputs_of_any_length(trained, shifts):
     assert read_json(trained.folder / "training.json")["results"]["tokens_per_second"] > 0
 
 
+@pytest.mark.podman
 def test_a_graph_that_disagrees_fails_the_parity_check(trained, tmp_path):
     for name in ("model.onnx", "model.onnx_data", "dataset.json"):
         (tmp_path / name).write_bytes((trained.folder / name).read_bytes())
@@ -58,6 +60,7 @@ def test_a_graph_that_disagrees_fails_the_parity_check(trained, tmp_path):
     assert len(parity.faults) == 2
 
 
+@pytest.mark.podman
 def test_predict_answers_json_lines(trained, tmp_path):
     (asked := tmp_path / "asked.jsonl").write_text('{"input_ids": [1, 2, 3, 4, 5]}')
     answer = json.loads(coach("predict", trained.folder, asked).stdout)
@@ -65,12 +68,14 @@ def test_predict_answers_json_lines(trained, tmp_path):
     assert "one of the inputs" in coach("predict", trained.folder, asked, "--out", asked).stderr
 
 
+@pytest.mark.podman
 @pytest.mark.parametrize("ids", [[], [8], [-1], [1] * 7, [[1]], "123", None, [1.5]])
 def test_ids_that_the_model_cannot_take_are_refused(trained, ids):
     with pytest.raises(InputError, match="1 to 6 ids, each from 0 to 7"):
         Trm.load(trained.folder).infer(ids)
 
 
+@pytest.mark.podman
 def test_another_recipe_refuses_the_folder(trained):
     with pytest.raises(ModelError, match="a model of trm"):
         OwlVit.load(trained.folder)
@@ -94,5 +99,5 @@ def test_no_code_asks_for_a_recipes_name():
     names = "|".join(BUILT_IN)
     asks = re.compile(rf"""(==|!=|\bin|\bcase) [(\[{{]?["']({names})["']""")
     sources = [*ROOT.glob("coach_pipeline/**/*.py"), *ROOT.glob("images/**/*.py")]
-    sources.remove(ROOT / "coach_pipeline/contract/job.py")  # It migrates certain recipes' jobs.
+    sources.remove(ROOT / "coach_pipeline/contract/migrations.py")  # Of certain recipes' jobs.
     assert [path for path in sources if asks.search(path.read_text())] == []

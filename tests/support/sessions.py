@@ -2,16 +2,16 @@
 
 import torch
 
-from coach_pipeline import CocoRoboflow, TokenPairs
+from coach_pipeline import ImageDataset, TokenPairs
 from coach_pipeline.contract.job import BaseWeights, Job
-from coach_trainer.host.lifeline import Lifeline
-from coach_trainer.job.session import Session
+from coach_trainer.host import Lifeline
+from coach_trainer.job import Session
 
 
 def make_session(run, params, *, base=None, dataset=None, device="cpu", emit=lambda event: None):
     run.mkdir(exist_ok=True)
     if dataset:
-        kind = TokenPairs if (dataset / "train.jsonl").exists() else CocoRoboflow
+        kind = TokenPairs if (dataset / "train.jsonl").exists() else ImageDataset
         kind.validate(dataset).write(run / "dataset.json")
     job = Job(
         recipe="test",

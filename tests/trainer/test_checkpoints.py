@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from coach_pipeline import ModelError, SettingsError
-from coach_trainer.host.lifeline import Stopped
-from coach_trainer.loop import Loop
+from coach_trainer.host import Stopped
+from coach_trainer.loop import Callback, Loop
 from tests.support.training_tasks import At, Line, fit, of_type
 
 LIVELY = {"dropout": 0.3, "moving_average": 0.9}
@@ -56,6 +56,25 @@ def test_patience_and_live_values_outlast_a_restart(tmp_path):
     history, events = fit(Line([1, 9], schedule="constant"), tmp_path)
     assert (len(history.epochs), history.best.epoch) == (3, 1)
     assert {event.learning_rate for event in of_type(events, "step")} == {0.001}
+
+
+def test_a_callback_keeps_its_state_whatever_its_name(tmp_path):
+    class LossHistory(Callback):
+        steps = 0
+
+        def on_step(self, loop, step):
+            self.steps += 1
+
+        def state_dict(self):
+            return {"steps": self.steps}
+
+        def load_state_dict(self, state):
+            self.steps = state["steps"]
+
+    interrupt(Line(), tmp_path, 6, callbacks=[LossHistory()])
+    counter = LossHistory()
+    history, _ = fit(Line(), tmp_path, callbacks=[counter])
+    assert (counter.steps, len(history.epochs)) == (16, 4)
 
 
 def test_checkpoints_come_by_time_too(tmp_path):

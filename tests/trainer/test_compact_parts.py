@@ -14,12 +14,11 @@ from coach_runtime.images.masks import encode_mask
 from coach_runtime.storage import file_sha256
 from coach_trainer import small_models
 from coach_trainer.cache import ArrayStore
-from coach_trainer.job.steps import _time_limit_news
+from coach_trainer.job import _time_limit_news
 from coach_trainer.loop import Loop, clock
 from coach_trainer.loop.weights import copy_weights, write_weights
-from coach_trainer.recipes.compact.crops import Cropper
+from coach_trainer.recipes.compact.crops import Cropper, Sampler
 from coach_trainer.recipes.compact.plan import make_plan
-from coach_trainer.recipes.compact.sampling import Sampler
 from tests.support.sessions import make_session
 from tests.support.training_tasks import Line, fit, of_type
 

@@ -15,8 +15,8 @@ from coach_pipeline.training.base_weights import find_fetched
 from coach_runtime.images.masks import encode_mask
 from coach_runtime.models.tokenizer import tokenize
 from coach_trainer.detection.boxes import iou_and_giou
-from coach_trainer.detection.matching import match
-from coach_trainer.detection.prompts import unrelated_prompts
+from coach_trainer.detection.losses import match
+from coach_trainer.detection.model import unrelated_prompts
 from coach_trainer.detection.views import View, training_view
 from coach_trainer.loop import Loop
 from coach_trainer.recipes import owlvit

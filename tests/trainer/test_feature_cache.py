@@ -16,7 +16,7 @@ from coach_pipeline import OwlVitParams
 from coach_pipeline.contract.events import Warned
 from coach_trainer.cache import ArrayStore
 from coach_trainer.loop import Loop
-from coach_trainer.pretrained.int8 import Int8Linears
+from coach_trainer.precision import Int8Linears
 from coach_trainer.recipes import owlvit
 from tests.support.sessions import make_session
 

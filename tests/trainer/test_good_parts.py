@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from coach_trainer.patches.likeness import groups_of
 from coach_trainer.recipes import anomaly
+from coach_trainer.recipes.classifier import groups_of
 
 WIDTH, SIDE = 32, 12
 

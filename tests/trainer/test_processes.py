@@ -25,14 +25,8 @@ def train(run, sudoku, processes=1, **params):
     return read_saved(run / "checkpoint.pt")["weights"], losses, event.results
 
 
-@pytest.fixture(scope="module")
-def alone(tmp_path_factory, sudoku):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("COACH_HOME", str(tmp_path_factory.mktemp("home")))
-        return train(tmp_path_factory.mktemp("alone"), sudoku)
-
-
-def test_two_processes_match_one_at_the_same_global_batch(tmp_path, sudoku, alone):
+def test_two_processes_match_one_at_the_same_global_batch(tmp_path, sudoku):
+    alone = train(tmp_path / "alone", sudoku)
     # 100 examples, so that an epoch's last step leaves the second process none.
     weights, losses, _ = train(tmp_path / "run", sudoku, processes=2, batch_size=8)
     assert losses == pytest.approx(alone[1], abs=1e-5)
@@ -44,7 +38,9 @@ def test_a_fault_among_two_processes_keeps_its_message(tmp_path, sudoku):
         train(tmp_path / "run", sudoku, processes=2, learning_rate=1e30)
 
 
-def test_captured_steps_learn_what_eager_ones_do(tmp_path, sudoku, alone):
-    _, losses, results = train(tmp_path / "run", sudoku, capture=True)
+def test_captured_steps_learn_what_eager_ones_do(tmp_path, sudoku):
+    small = {"cycles": 1, "batch_size": 20}  # One small graph, as every batch has the same shape.
+    _, eager, _ = train(tmp_path / "eager", sudoku, **small)
+    _, losses, results = train(tmp_path / "captured", sudoku, capture=True, **small)
     assert (results["captured"], results["capture_failures"]) == (True, 0)
-    assert losses == pytest.approx(alone[1], abs=1e-3)
+    assert losses == pytest.approx(eager, abs=1e-3)
