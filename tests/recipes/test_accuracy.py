@@ -55,7 +55,7 @@ def test_without_its_box_loss_owlvit_falls_under_that_floor(blood, tmp_path, mon
 
 
 def test_sam3_learns_synthetic_scratches(small_sam3, tmp_path):
-    """From random weights it reaches AP50 0.4, and 0.0 without its box loss."""
+    """From random weights it reaches AP50 0.32, and 0.00 without its box loss."""
     write_synthetic_scratches(tmp_path / "data", train=96, valid=16, boldness=6)
     params = Sam3Params(**SAM3_MEMORISES | {"num_epochs": 3, "negative_prompts": 0})
     session = make_session(tmp_path / "run", params, base=small_sam3, dataset=tmp_path / "data")
