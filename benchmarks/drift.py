@@ -22,7 +22,7 @@ from benchmarks.short_runs import (
 )
 from coach_pipeline import load_model
 from coach_runtime.models.drift import DriftDetector, find_profile, measure_all
-from coach_runtime.station.drift_window import PARTS
+from coach_runtime.verdicts.drift import PARTS
 from coach_runtime.verdicts.profile import Measured
 
 _WINDOWS, _UNSEEN = 200, PARTS // 5

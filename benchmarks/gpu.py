@@ -15,7 +15,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from coach_pipeline.doctor.findings import Finding, attempt
+from coach_pipeline.doctor.checks import Finding, attempt
 
 PACKAGES = ["torch", "transformers", "peft", "onnx", "onnxscript", "onnxruntime", "tokenizers"]
 PACKAGES += ["scipy", "numpy", "PIL", "pydantic", "pycocotools", "yaml"]

@@ -14,7 +14,7 @@ from benchmarks.figures import Row, Workplace, read_json, spread
 from benchmarks.runs import Trained, shared, trained
 from coach_pipeline import load_model
 from coach_pipeline.contract.labels import SortedImages
-from coach_pipeline.tasks.intervals import auroc
+from coach_pipeline.tasks.scores import auroc
 
 TILES = "magnetic-tile-ad"
 _TIMED_IMAGES = 6

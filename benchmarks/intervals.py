@@ -16,7 +16,7 @@ from pycocotools.cocoeval import COCOeval
 
 from coach_pipeline.contract.average_precision import Matches
 from coach_pipeline.contract.labels import Annotation, Sample, Split
-from coach_pipeline.tasks.detection.intervals import difference, resample, scores
+from coach_pipeline.tasks.detection.metrics import difference, resample, scores
 from coach_pipeline.tasks.scores import Estimate
 
 Results = list[dict[str, Any]]

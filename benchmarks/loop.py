@@ -9,6 +9,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from pkgutil import resolve_name
 
@@ -21,11 +22,10 @@ from coach_pipeline.datasets.reading import ReadOptions
 from coach_pipeline.recipes.catalogue import find_recipe
 from coach_pipeline.stages.training import make_plan
 from coach_runtime import files
-from coach_trainer.host.lifeline import Lifeline
-from coach_trainer.host.reporter import Reporter
-from coach_trainer.job.session import Session
+from coach_trainer.host import Lifeline, report
+from coach_trainer.job import Session
 from coach_trainer.loop import Loop, TrainingTask
-from coach_trainer.loop.precision import autocast, low_precision
+from coach_trainer.precision import autocast, low_precision
 
 WARM_UP_STEPS, MAX_STEPS = 10, 120
 
@@ -37,7 +37,7 @@ def open_session(model: str, dataset: Path, scratch: Path) -> Session:
         recipe, recipe.task.read_dataset(dataset, ReadOptions()), context, params, ignore
     )
     plan.dataset.write(scratch / files.DATASET)
-    job, emit = plan.job, Reporter((scratch / files.EVENTS).open("w")).emit
+    job, emit = plan.job, partial(report, (scratch / files.EVENTS).open("w"))
     base = Path(str(job.base.folder)) if job.base else None
     device = torch.device(job.device)
     return Session(job, scratch, scratch, base, Path("/"), device, emit, Lifeline())

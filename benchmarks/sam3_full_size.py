@@ -19,7 +19,7 @@ from coach_pipeline import (
     Trainer,
 )
 from coach_pipeline.contract.events import Started
-from coach_pipeline.tasks.detection.synthetic import write_synthetic_scratches
+from coach_pipeline.datasets.synthetic import write_synthetic_scratches
 from coach_pipeline.training import base_weights
 
 PROMPTS = ["scratch", "pit", "dent", "crack", "rust"]

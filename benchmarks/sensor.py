@@ -15,7 +15,7 @@ from dagster._core.definitions.partitions.context import partition_loading_conte
 
 from coach_pipeline.definitions import defs
 from coach_pipeline.defs.instance import open_instance
-from coach_pipeline.defs.names import PLAIN
+from coach_pipeline.defs.partitions import PLAIN
 from coach_pipeline.home.layout import Home
 from coach_pipeline.home.settings import HomeSettings
 from coach_pipeline.triggers import attempts

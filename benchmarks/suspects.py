@@ -15,8 +15,7 @@ import numpy as np
 
 from coach_pipeline.contract.average_precision import Matches, box_iou
 from coach_pipeline.contract.labels import LabelledImages, Split
-from coach_pipeline.tasks.detection.mistakes import ErrorAnalysis
-from coach_pipeline.tasks.detection.suspects import find_suspects
+from coach_pipeline.tasks.detection.mistakes import ErrorAnalysis, find_suspects
 
 SHARE, SEEDS, LIST_FACTOR = 0.05, 50, 3
 Planted = tuple[str, int, tuple[float, ...]]

@@ -9,7 +9,7 @@ from benchmarks.figures import Row, Workplace, read_json
 from benchmarks.measure import coach
 from benchmarks.runs import Trained, shared, trained
 from coach_pipeline import load_model
-from coach_pipeline.tasks.anomaly.task import ANOMALY
+from coach_pipeline.tasks.inspection.anomaly import ANOMALY
 from coach_runtime.models.drift import spread
 
 SETS = ("visa-fryum", "aliens", "magnetic-tile-ad", "ball-screw-ad")

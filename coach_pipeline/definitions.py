@@ -6,7 +6,7 @@ from typing import Any
 import dagster as dg
 
 from coach_pipeline.defs.jobs import assemble
-from coach_pipeline.defs.names import PLAIN, Names
+from coach_pipeline.defs.partitions import PLAIN, Names
 from coach_pipeline.defs.resources import PodmanResource
 from coach_pipeline.training.runners import JobRequest, JobResult, Runner
 

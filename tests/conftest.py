@@ -11,11 +11,11 @@ from hypothesis import HealthCheck, settings
 from PIL import Image
 
 from coach_pipeline import SetupError
-from coach_pipeline.defs.fleet import servers, services
+from coach_pipeline.datasets.sudoku import write_sudoku
+from coach_pipeline.datasets.synthetic import write_synthetic_scratches
+from coach_pipeline.defs.fleet import local, services
 from coach_pipeline.recipes.catalogue import find_recipe
 from coach_pipeline.stages import precisions
-from coach_pipeline.tasks.detection.synthetic import write_synthetic_scratches
-from coach_pipeline.tasks.sequences.sudoku import write_sudoku
 from coach_pipeline.training import base_weights, podman
 from coach_runtime.models.devices import find_gpus
 from tests.support.helpers import ROOT, SHARED_DATA, train_in_process, write_settings
@@ -42,7 +42,7 @@ def lack(marker):
         if marker == "fleet":
             services.require_extra()
             for program in ("initdb", "redis-server"):
-                servers.find_program(program)
+                local.find_program(program)
         for name in ("owlvit", "compact", "anomaly") if marker == "weights" else ():
             if not base_weights.find_fetched(hub_id := find_recipe(name).base_model):
                 base_weights.fetch(hub_id)

@@ -22,11 +22,10 @@ from coach_pipeline import ImageDataset, OwlVit, OwlVitParams
 from coach_pipeline.contract.average_precision import average_precision
 from coach_pipeline.contract.labels import Sample, Split
 from coach_trainer.detection.boxes import cxcywh_to_xyxy
-from coach_trainer.detection.prompts import unrelated_prompts
+from coach_trainer.detection.model import merge_lora, unrelated_prompts
 from coach_trainer.detection.refiner import RATE_FACTOR, TRUST_LEVELS, Refiner
 from coach_trainer.detection.views import Target, training_view
-from coach_trainer.loop.precision import autocast, low_precision
-from coach_trainer.pretrained.lora import merge_lora
+from coach_trainer.precision import autocast, low_precision
 from coach_trainer.recipes.owlvit import conclude, matched_losses
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")

@@ -19,9 +19,9 @@ from benchmarks.fault_drill.pipeline import Fault
 from benchmarks.line import Client, Server, distinct_frame, read_parts
 from benchmarks.measure import COACH
 from coach_pipeline import CoachError, load_model
+from coach_pipeline.datasets.synthetic import write_synthetic_scratches
 from coach_pipeline.home.layout import Home
 from coach_pipeline.locks import is_held
-from coach_pipeline.tasks.detection.synthetic import write_synthetic_scratches
 
 NAME = "parts"
 _SAMPLE = Path(__file__).parents[2] / "tests" / "stored" / "manifest-3.tar.xz"

@@ -14,7 +14,7 @@ import psutil
 
 from benchmarks.deployment import FINISHED, Deployment, wait_until
 from coach_pipeline import ModelError, RunContext, Trm
-from coach_pipeline.tasks.sequences.sudoku import write_sudoku
+from coach_pipeline.datasets.sudoku import write_sudoku
 from coach_pipeline.training.context import home_id
 from coach_pipeline.training.podman import podman
 

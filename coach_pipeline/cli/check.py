@@ -32,8 +32,9 @@ def check(
     from coach_pipeline.home.model_choice import choose_model, recommend
     from coach_pipeline.home.settings import merge_params, merge_settings, read_options
     from coach_pipeline.outputs import check_output_folder
+    from coach_pipeline.reporting.pictures import draw_classes
     from coach_pipeline.stages.project import before_training
-    from coach_pipeline.tasks.label_sheets import draw_classes
+    from coach_pipeline.tasks.labelled_dataset import labels_of
 
     home = Home()
     name = home.linked_as(folder)
@@ -52,7 +53,7 @@ def check(
         options = home.with_history(name, options) if name else options
         result = task.check_dataset(folder, options)
         if draw and result["ok"]:
-            labels = task.labelled_images(task.read_dataset(folder, options))
+            labels = labels_of(task.read_dataset(folder, options))
             result = {**result, "drawn": draw_classes(labels, draw, options.stretched_size)}
     best, reason = recommend(layout, layers, live_recipe)
     result = {**result, "task": recipe.task.name, "recommended_model": None, "advice": []}

@@ -39,8 +39,8 @@ def drift(
     MODEL_DIR is a model's folder, or a dataset's name for its current model.
     """
     from coach_pipeline.cli.progress import display
+    from coach_pipeline.reporting.pictures import save_sheet
     from coach_pipeline.tasks.base import PredictRequest
-    from coach_pipeline.tasks.drawings import save_sheet
     from coach_pipeline.tasks.inputs import Inputs
     from coach_runtime.models.drift import DriftDetector, measure_all
     from coach_runtime.models.image_model import ImageModel

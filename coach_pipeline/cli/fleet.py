@@ -46,8 +46,8 @@ def worker(wanted: Sequence[str], gpus: Sequence[int], slots: int | None, name: 
 def fleet(port: int, workers: int) -> None:
     """Start PostgreSQL, Redis, the UI and workers on this machine, on loopback."""
     from coach_pipeline.cli.progress import display
+    from coach_pipeline.defs.fleet.local import run_fleet
     from coach_pipeline.defs.fleet.membership import whole_gpus
-    from coach_pipeline.defs.fleet.servers import run_fleet
     from coach_pipeline.defs.fleet.services import require_extra
     from coach_pipeline.home.layout import Home
     from coach_pipeline.home.settings import merge_settings

@@ -97,8 +97,8 @@ def _at_once(services: "Services | None", jobs: int | None) -> int:
         if jobs not in (None, 1):
             raise SettingsError("--jobs needs a fleet. Leave it out, or start `coach fleet`.")
         return 1
-    from coach_pipeline.defs.fleet.broker import count_slots
-    from coach_pipeline.defs.fleet.queues import GPU
+    from coach_pipeline.defs.fleet.services import GPU
+    from coach_pipeline.defs.fleet.worker import count_slots
 
     return jobs or count_slots(services)[GPU] or 1
 

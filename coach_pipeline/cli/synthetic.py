@@ -17,7 +17,7 @@ _COUNT = click.IntRange(1, 500_000)
 @json_option
 def synthetic(folder: Path, as_json: bool) -> None:
     """Generate a synthetic dataset of scratched metal parts, to try coach on."""
-    from coach_pipeline.tasks.detection.synthetic import write_synthetic_scratches
+    from coach_pipeline.datasets.synthetic import write_synthetic_scratches
 
     if os.path.lexists(folder):
         raise InputError(f"{folder} is in the way. Remove it, or give another folder.")
@@ -34,7 +34,7 @@ def synthetic(folder: Path, as_json: bool) -> None:
 @json_option
 def sudoku(folder: Path, size: int, train: int, held_out: int, seed: int, as_json: bool) -> None:
     """Generate a synthetic dataset of Sudoku puzzles, for the trm model."""
-    from coach_pipeline.tasks.sequences.sudoku import write_sudoku
+    from coach_pipeline.datasets.sudoku import write_sudoku
 
     write_sudoku(folder, size=size, train=train, held_out=held_out, seed=seed)
     print_result({"folder": folder}, folder, as_json)

@@ -2,7 +2,8 @@
 
 import shlex
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -39,17 +40,24 @@ def train(
 def demo(folder: Path | None, model: str | None, assignments: Sequence[str], as_json: bool) -> None:
     """Train on DIR, or without it on a small synthetic dataset."""
     from coach_pipeline.cli.overrides import parse_assignments
+    from coach_pipeline.datasets.sudoku import write_sudoku
+    from coach_pipeline.datasets.synthetic import write_synthetic_scratches
     from coach_pipeline.home.layout import Home
 
     if folder is None:
         home = Home()
         say(home.create())
         recipe = home.recipe(model or parse_assignments(assignments).get("model"))
-        if not recipe.task.demo_name:
+        demos: dict[str, tuple[str, Callable[[Path], None]]] = {
+            "detection": ("synthetic-scratches", partial(write_synthetic_scratches, good=8)),
+            "sequences": ("synthetic-sudoku", write_sudoku),
+        }
+        if recipe.task.name not in demos:
             raise SettingsError(f"{recipe.name} has no dataset of its own. Give one as DIR.")
-        folder = home.datasets / recipe.task.demo_name
+        name, write = demos[recipe.task.name]
+        folder = home.datasets / name
         if not folder.exists():
-            recipe.task.write_demo(folder)
+            write(folder)
         say(f"Using a synthetic dataset, {folder}. Its scores say nothing about real data.")
     _train(folder, model, assignments, as_json)
 
@@ -100,7 +108,7 @@ def describe_result(project: "Project", run: "Run", began: float) -> tuple[dict[
     from coach_pipeline.defs.assets import PROMOTE_IS_OFF
     from coach_pipeline.home.gate import Decision
     from coach_pipeline.home.history import run_status
-    from coach_pipeline.tasks.verdicts import rates_in
+    from coach_pipeline.tasks.rates import rates_in
     from coach_runtime import files
 
     metrics = run.metrics()

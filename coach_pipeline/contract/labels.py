@@ -10,8 +10,7 @@ from PIL import Image
 from pydantic import BaseModel, Field, model_validator
 
 from coach_runtime.errors import DatasetError
-from coach_runtime.images.decoding import open_image
-from coach_runtime.images.deep_images import FULL_DEPTH
+from coach_runtime.images.decoding import FULL_DEPTH, open_image
 from coach_runtime.images.detections import Id
 from coach_runtime.images.masks import Rle
 from coach_runtime.storage import json_sha256, write_text

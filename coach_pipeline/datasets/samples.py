@@ -13,8 +13,7 @@ from coach_pipeline.datasets.formats.parts import MAX_OBJECTS, Box, Entry, Label
 from coach_pipeline.datasets.formats.shapes import bounds, read_mask
 from coach_pipeline.datasets.index.image_facts import ImageFacts
 from coach_pipeline.datasets.index.tree import Tree, folder_of, name_of, suffix_of
-from coach_runtime.images.decoding import IMAGE_SUFFIXES
-from coach_runtime.images.deep_images import FULL_DEPTH
+from coach_runtime.images.decoding import FULL_DEPTH, IMAGE_SUFFIXES
 from coach_runtime.images.masks import mask_area
 
 _NEARLY_ALL, _MOSTLY_INSIDE = 0.9, 0.8

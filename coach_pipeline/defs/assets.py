@@ -8,7 +8,7 @@ import dagster as dg
 from coach_pipeline.contract.events import Warned
 from coach_pipeline.datasets.checks.problems import DatasetRefused
 from coach_pipeline.defs import metadata
-from coach_pipeline.defs.fleet.queues import ON_CPU, ON_GPU, ON_GPU_LAST
+from coach_pipeline.defs.fleet.services import ON_CPU, ON_GPU, ON_GPU_LAST
 from coach_pipeline.defs.resources import attempt_id, tagged_run
 from coach_pipeline.defs.runs import RUN_TAG
 from coach_pipeline.defs.stage import Check, Results, stage
@@ -20,6 +20,7 @@ from coach_pipeline.stages.predictions import predict
 from coach_pipeline.stages.prelabelling import prelabel, unlabelled_folder
 from coach_pipeline.stages.project import Project
 from coach_pipeline.stages.promotion import announce, promote
+from coach_pipeline.tasks.base import problems_of
 from coach_pipeline.training.run_folder import Run, work_key
 from coach_pipeline.triggers import attempts
 from coach_runtime import files
@@ -44,7 +45,7 @@ def dataset(context: dg.AssetExecutionContext, project: Project) -> Results:
     for warning in project.warnings(summary):
         project.emit(Warned(message=warning))
     yield dg.MaterializeResult(
-        check_results=list(metadata.dataset_check_results(project.recipe.task.problems(data))),
+        check_results=list(metadata.dataset_check_results(problems_of(data))),
         metadata={**shown, "folder": project.folder, "fingerprint": data.fingerprint},
         data_version=dg.DataVersion(data.fingerprint),
     )

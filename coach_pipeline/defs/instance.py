@@ -8,7 +8,7 @@ from pathlib import Path
 import dagster as dg
 
 from coach_pipeline.defs.fleet.services import is_fleet, reach_services
-from coach_pipeline.defs.names import PLAIN
+from coach_pipeline.defs.partitions import PLAIN
 from coach_pipeline.home.layout import Home
 from coach_runtime.errors import SetupError
 from coach_runtime.storage import atomically, write_text

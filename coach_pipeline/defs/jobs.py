@@ -8,12 +8,10 @@ import dagster as dg
 from coach_pipeline.contract.commands import Action
 from coach_pipeline.defs.assets import STAGES, promoted_model
 from coach_pipeline.defs.fleet.services import is_fleet
-from coach_pipeline.defs.line_assets import LINE_STAGES
-from coach_pipeline.defs.line_sensor import line_sensor
-from coach_pipeline.defs.names import Names
+from coach_pipeline.defs.line import LINE_STAGES, line_sensor
+from coach_pipeline.defs.partitions import Names
 from coach_pipeline.defs.resources import PodmanResource, settings_resource
-from coach_pipeline.defs.schedules import retraining_schedule
-from coach_pipeline.defs.sensors import build_sensors
+from coach_pipeline.defs.sensors import build_sensors, retraining_schedule
 from coach_pipeline.defs.stage import chain
 from coach_pipeline.home.layout import Home
 from coach_pipeline.training.control import QUEUED, send

@@ -17,7 +17,7 @@ from coach_pipeline.defs.fleet.services import is_fleet
 from coach_pipeline.defs.instance import open_instance
 from coach_pipeline.defs.jobs import assemble
 from coach_pipeline.defs.metadata import version_metadata
-from coach_pipeline.defs.names import PLAIN
+from coach_pipeline.defs.partitions import PLAIN
 from coach_pipeline.defs.processes import end_with_parent
 from coach_pipeline.defs.resources import PodmanResource, settings_resource
 from coach_pipeline.defs.runs import PARTITION_TAG, RUN_TAG

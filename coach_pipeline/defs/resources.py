@@ -12,12 +12,12 @@ import dagster as dg
 from pydantic import Field
 
 from coach_pipeline.contract.events import Event, Listener, ignore
-from coach_pipeline.defs import claims, runs
-from coach_pipeline.defs.fleet.queues import worker_name
+from coach_pipeline.defs import runs
+from coach_pipeline.defs.fleet.services import worker_name
 from coach_pipeline.defs.form import UNSET, filled_in, refuse_step_config, settings_form
-from coach_pipeline.defs.names import Names
+from coach_pipeline.defs.partitions import Names
 from coach_pipeline.defs.relay import LogLines, Relay
-from coach_pipeline.defs.stopping import say_stopped_plainly
+from coach_pipeline.defs.stopping import log_cancellation
 from coach_pipeline.home.layout import Home
 from coach_pipeline.home.settings import Layer
 from coach_pipeline.home.webhook import notify, send_waiting
@@ -160,13 +160,13 @@ def tagged_run(context: dg.AssetExecutionContext) -> str | None:
 
 def _claim_run(instance: dg.DagsterInstance, run: dg.DagsterRun, exit_stack: ExitStack) -> None:
     """Mark the run as alive until the stack closes, and end those whose process has died."""
-    say_stopped_plainly(instance)
+    log_cancellation(instance)
     if not run.remote_job_origin:  # Started from a command line, so no daemon can retry it.
         instance.add_run_tags(run.run_id, {"dagster/max_retries": "0"})
     if not worker_name():  # In a fleet, the process that hands out the steps does this.
         home = Home()
         with suppress(OSError):  # The first step says what is wrong with the home.
-            exit_stack.enter_context(claims.claimed_run(home, run.run_id))
+            exit_stack.enter_context(runs.claimed_run(home, run.run_id))
             if runs.reap(instance, home):
                 send_waiting(home)
 

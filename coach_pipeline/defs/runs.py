@@ -1,15 +1,19 @@
-"""Dagster's runs: which are under way, and which only seem to be because their process died."""
+"""Dagster's runs, and the locked files that show which of them are really alive."""
 
+import os
+import signal
+import socket
 import time
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 import dagster as dg
 
-from coach_pipeline.defs import claims
 from coach_pipeline.home.layout import Home
 from coach_pipeline.home.webhook import store_event
-from coach_pipeline.locks import is_held
+from coach_pipeline.locks import holding, is_held
+from coach_runtime.storage import partial_path
 
 RUN_TAG = "coach/run"  # Names the run folder, for this Dagster run and any re-execution of it.
 REASON_TAG = "coach/reason"  # Why the sensor or the schedule started it.
@@ -38,19 +42,19 @@ def reap(instance: dg.DagsterInstance, home: Home) -> list[str]:
     The webhook hears of them at the next `send_waiting`.
     """
     news: list[str] = []
-    running = claims.of_runs(home)
-    for path in claims.abandoned(running):
+    running = of_runs(home)
+    for path in abandoned(running):
         # A run of another instance is left for that one to find.
         if run := instance.get_run_by_id(path.name):
             news += _end(instance, home, run)
             path.unlink(missing_ok=True)
-    for path in claims.abandoned(claims.of_steps(home)):
+    for path in abandoned(of_steps(home)):
         if not is_held(running / path.stem):  # A living run sends its own steps again.
             path.unlink(missing_ok=True)
     # After its own restart or a Reload, the code server no longer knows whom to tell.
     for run in instance.get_runs(dg.RunsFilter(statuses=[_Status.CANCELING])):
         is_overdue = _seconds_since_event(instance, run, _CANCELING) > _CANCEL_SECONDS
-        if is_overdue and claims.interrupt_run(home, run.run_id):
+        if is_overdue and interrupt_run(home, run.run_id):
             news.append(f"Stopped run {run.run_id[:8]}, which had not heard of Terminate.")
     # A process can also die before its claim, or after. Only the home's own instance has no
     # other project's runs, which claim nothing.
@@ -87,3 +91,50 @@ def _end(instance: dg.DagsterInstance, home: Home, run: dg.DagsterRun) -> Iterat
             warning = f"The webhook was not told, and the event cannot be kept: {error}."
         if warning:
             yield warning
+
+
+def of_runs(home: Home) -> Path:
+    """Return the folder with a file for each Dagster run, named by its id."""
+    return home.folder / "state" / "running"
+
+
+def of_steps(home: Home) -> Path:
+    """Return the folder with a file for each step on a worker, named `RUN_ID.TASK_ID`."""
+    return home.folder / "state" / "steps"
+
+
+@contextmanager
+def claimed(path: Path, content: str = "") -> Iterator[None]:
+    """Hold a locked file for the block. If the process dies, the file stays, unlocked."""
+    partial = partial_path(path)
+    with holding(partial):
+        partial.write_text(content)
+        partial.replace(path)  # Locked before anyone can see it.
+        try:
+            yield
+        finally:
+            path.unlink(missing_ok=True)
+
+
+def claimed_run(home: Home, run_id: str) -> AbstractContextManager[None]:
+    return claimed(of_runs(home) / run_id, f"{socket.gethostname()} {os.getpid()}")
+
+
+def interrupt_run(home: Home, run_id: str) -> bool:
+    """Send a run SIGINT, only once, if its process is on this machine."""
+    path = of_runs(home) / run_id
+    with suppress(OSError, ValueError):
+        host, _, pid = path.read_text().partition(" ")
+        if host == socket.gethostname() and is_held(path):
+            os.truncate(path, 0)
+            os.kill(int(pid), signal.SIGINT)
+            return True
+    return False
+
+
+def abandoned(folder: Path, pattern: str = "[!.]*") -> list[Path]:
+    return [path for path in folder.glob(pattern) if not is_held(path) and path.exists()]
+
+
+def any_alive(home: Home) -> bool:
+    return any(map(is_held, of_runs(home).glob("*")))

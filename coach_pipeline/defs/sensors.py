@@ -1,20 +1,23 @@
-"""The sensors that train changed datasets and keep the home in order."""
+"""The sensors and the schedule, which train datasets and keep the home in order."""
 
 import time
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import partial
 from itertools import islice
 from typing import Any
 
 import dagster as dg
+from dagster._utils.schedules import is_valid_cron_string
 
 from coach_pipeline.defs import runs
-from coach_pipeline.defs.names import Names
-from coach_pipeline.defs.schedules import check_schedule
+from coach_pipeline.defs.partitions import Names
 from coach_pipeline.home.cleaning import keep_within_limit, remove_containers
 from coach_pipeline.home.layout import Home
-from coach_pipeline.home.settings import merge_settings
+from coach_pipeline.home.settings import FILE_NAME, HomeSettings, merge_settings
 from coach_pipeline.home.webhook import send_waiting
-from coach_pipeline.triggers.watch import Watcher, trains_itself, watched_names
-from coach_runtime.errors import CoachError
+from coach_pipeline.triggers.watch import Watcher, decide_all, trains_itself, watched_names
+from coach_runtime.errors import CoachError, SettingsError
 
 _MAX_RUNS_IN_A_TICK = 20
 _SIZE_SECONDS = 300
@@ -102,3 +105,69 @@ def _keep_house(context: dg.SensorEvaluationContext) -> dg.SkipReason:
     if faults:
         raise dg.Failure(" ".join([*faults[:5], *news]))
     return dg.SkipReason(" ".join(news) or "All is in order.")
+
+
+_NIGHTLY = "0 2 * * *"
+_DESCRIPTION = (
+    "Retrains each dataset whose data, settings, base weights or trainer have changed, or every "
+    "one with `retrain: true`. Set `cron` and `timezone` in the home's coach.yaml, then Reload."
+)
+
+
+def check_schedule(home: Home) -> HomeSettings:
+    settings = home.settings()
+    if settings.cron and not is_valid_cron_string(settings.cron):
+        raise SettingsError(
+            f"{home.folder / FILE_NAME}: Bad setting cron={settings.cron!r:.80}: give the minute, "
+            f"hour, day, month and weekday, such as {_NIGHTLY!r}."
+        )
+    return settings
+
+
+def retraining_schedule(names: Names, job: Any) -> dg.ScheduleDefinition:
+    """Build the schedule. A mistake in coach.yaml leaves it off, and the rest in place."""
+    description = _DESCRIPTION
+    try:
+        settings = check_schedule(Home())
+    except CoachError as error:
+        settings = HomeSettings()
+        description += f" It is off, because of: {error}"
+    status = dg.DefaultScheduleStatus
+    return dg.ScheduleDefinition(
+        name=names.of("retraining"),
+        job=job,
+        cron_schedule=settings.cron or _NIGHTLY,
+        execution_timezone=settings.timezone,
+        default_status=status.RUNNING if settings.cron else status.STOPPED,
+        description=description,
+        execution_fn=lambda context: _retrain(context, names),
+    )
+
+
+def _retrain(
+    context: dg.ScheduleEvaluationContext, names: Names
+) -> Iterator[dg.RunRequest | dg.SkipReason]:
+    instance = context.instance
+    busy = runs.busy_datasets(instance)
+    try:
+        decisions = decide_all(Home(), busy, partial(runs.was_requested, instance))
+    except CoachError as error:
+        yield dg.SkipReason(str(error))
+        return
+    started_meanwhile = runs.busy_datasets(instance) - busy
+    requests = []
+    skipped = defaultdict(list)
+    for name, (is_due, reason) in decisions.items():
+        if name in started_meanwhile:
+            continue
+        if is_due:
+            instance.add_dynamic_partitions(names.partitions_name, [name])
+            requests.append(dg.RunRequest(name, partition_key=name, tags={runs.REASON_TAG: reason}))
+        else:
+            skipped[reason].append(name)
+    reasons = " ".join(f"Skipped {', '.join(some)}: {why}." for why, some in skipped.items())
+    if not requests:
+        yield dg.SkipReason(reasons or "There are no datasets.")
+    elif reasons:
+        context.log.info(reasons)
+    yield from requests

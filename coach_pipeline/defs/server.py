@@ -15,10 +15,10 @@ from starlette.requests import Request
 from starlette.responses import FileResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
-from coach_pipeline.defs.claims import any_alive
 from coach_pipeline.defs.instance import dagster_home
 from coach_pipeline.defs.metadata import REPORTS
 from coach_pipeline.defs.processes import Service, Supervisor
+from coach_pipeline.defs.runs import any_alive
 from coach_pipeline.home.layout import Home, is_usable_name
 from coach_runtime import files
 from coach_runtime.console import say

@@ -6,7 +6,7 @@ from typing import Any
 
 import dagster as dg
 
-from coach_pipeline.defs.names import Names
+from coach_pipeline.defs.partitions import Names
 from coach_pipeline.defs.resources import as_step
 from coach_pipeline.stages.project import Project
 

@@ -12,7 +12,7 @@ STOPPED = (
 _STOPPING = (dg.DagsterRunStatus.CANCELING, dg.DagsterRunStatus.CANCELED)
 
 
-def say_stopped_plainly(instance: dg.DagsterInstance) -> None:
+def log_cancellation(instance: dg.DagsterInstance) -> None:
     """Replace the stack traces of a cancelled run, in the events that this process records."""
     if "handle_new_event" in vars(instance):
         return

@@ -1,26 +1,48 @@
-"""What works on this machine. An error is something that would stop the home's next run."""
+"""What works on this machine. An error would stop the home's next run."""
 
+import json
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Literal
 
-from coach_pipeline.defs.fleet import queues
 from coach_pipeline.defs.fleet.membership import require_the_fleets_home
-from coach_pipeline.defs.fleet.services import Services, find_services
-from coach_pipeline.doctor import containers
-from coach_pipeline.doctor.findings import Finding, attempt
+from coach_pipeline.defs.fleet.services import (
+    CPU,
+    GPU,
+    Services,
+    find_services,
+)
 from coach_pipeline.home.layout import Home
 from coach_pipeline.home.settings import Settings, merge_params, merge_settings
 from coach_pipeline.recipes.catalogue import all_recipes, find_recipe
 from coach_pipeline.training import base_weights, runners
 from coach_pipeline.training.images import exists, image_tag
+from coach_pipeline.training.podman import gpu_options, podman, require_working
 from coach_pipeline.training.sources import IMAGES
 from coach_runtime.errors import CoachError, SetupError
 from coach_runtime.models.backend import probe_provider
 from coach_runtime.models.devices import Device, choose_device, find_gpus, nvidia_smi
 from coach_runtime.models.providers import package_clash
+
+
+@dataclass(frozen=True)
+class Finding:
+    name: str
+    status: Literal["ok", "note", "error"]
+    message: str
+
+
+def attempt(name: str, check: Callable[..., str], *arguments: object, needed: bool) -> Finding:
+    """Run a check. If it raises CoachError, that is an error if it is `needed`, or else a note."""
+    try:
+        return Finding(name, "ok", check(*arguments))
+    except CoachError as error:
+        return Finding(name, "error" if needed else "note", str(error))
+
 
 _MIN_FREE_GB = 10
 # The first driver that runs each major version of CUDA.
@@ -122,20 +144,20 @@ def _one_package() -> str:
 
 
 def _podman(settings: Settings, device: Device, needed: bool) -> Iterator[Finding]:
-    container = attempt("podman", containers.starts, needed=needed)
+    container = attempt("podman", starts, needed=needed)
     yield container
-    if facts := containers.read_facts():
+    if facts := read_facts():
         host = facts["host"]
         is_rootless = host["security"]["rootless"]
-        yield attempt("rootless", containers.rootless, host, needed=needed and is_rootless)
-        yield attempt("groups", containers.groups, host, needed=False)
-        yield attempt("cgroups", containers.cgroups, host, needed=needed and bool(settings.memory))
+        yield attempt("rootless", rootless, host, needed=needed and is_rootless)
+        yield attempt("groups", groups, host, needed=False)
+        yield attempt("cgroups", cgroups, host, needed=needed and bool(settings.memory))
         store = Path(facts["store"]["graphRoot"])
         yield attempt("podman's disk", _free_space, store, "podman image prune", needed=False)
         if container.status == "ok":
-            yield attempt("selinux", containers.selinux, host, needed=needed)
+            yield attempt("selinux", selinux, host, needed=needed)
     if container.status == "ok":
-        yield attempt("gpu in podman", containers.cdi, device.gpus, needed=needed)
+        yield attempt("gpu in podman", cdi, device.gpus, needed=needed)
         image = settings.image or image_tag(find_recipe(settings.model), device.kind)
         yield attempt("image", _image, image, needed=False)
 
@@ -171,10 +193,83 @@ def _fleet(home: Home) -> Iterator[Finding]:
 
 
 def _workers(services: Services) -> str:
-    from coach_pipeline.defs.fleet.broker import count_slots
+    from coach_pipeline.defs.fleet.worker import count_slots
 
     slots = count_slots(services)
-    for queue in (queues.GPU, queues.CPU):
+    for queue in (GPU, CPU):
         if not slots[queue]:
             raise SetupError(f"Steps would wait for ever. Start `coach worker --queue {queue}`.")
-    return f"{slots[queues.GPU]} slot(s) for gpu steps, and {slots[queues.CPU]} for cpu steps."
+    return f"{slots[GPU]} slot(s) for gpu steps, and {slots[CPU]} for cpu steps."
+
+
+def starts() -> str:
+    require_working()
+    return f"{podman('--version').stdout.strip()} starts containers."
+
+
+def read_facts() -> dict[str, Any] | None:
+    """Return `podman info`, or None if podman is too broken to give it."""
+    try:
+        facts: dict[str, Any] = json.loads(podman("info", "--format=json").stdout)
+    except (SetupError, ValueError):
+        return None
+    return facts
+
+
+def rootless(host: dict[str, Any]) -> str:
+    if not host["security"]["rootless"]:
+        raise SetupError(
+            "podman runs as root. That works, but an ordinary user is safer: run coach as one."
+        )
+    if len(host["idMappings"]["uidmap"] or ()) < 2:
+        raise SetupError(
+            "This user has no range of ids, so images cannot be unpacked. Run `sudo usermod "
+            "--add-subuids 200000-265535 --add-subgids 200000-265535 $USER`, then "
+            "`podman system migrate`."
+        )
+    return "Containers run without root."
+
+
+def groups(host: dict[str, Any]) -> str:
+    name = host["ociRuntime"]["name"]
+    if host["security"]["rootless"] and name != "crun":
+        raise SetupError(
+            f"With {name}, a container lacks this user's other groups. If a dataset or the GPU is "
+            "open only to one of those, use crun."
+        )
+    return "A container can read what this user can."
+
+
+def selinux(host: dict[str, Any]) -> str:
+    if not host["security"]["selinuxEnabled"]:
+        return "Not in use."
+    try:
+        require_working("--security-opt=label=disable")
+    except SetupError:
+        raise SetupError(
+            "A container without SELinux labels does not start, and coach never relabels a "
+            "dataset. Install container-selinux, and see `sudo ausearch -m avc -ts recent`."
+        ) from None
+    return "On. coach's containers run without labels, so no dataset is relabelled."
+
+
+def cgroups(host: dict[str, Any]) -> str:
+    version = host["cgroupVersion"]
+    if version == "v1" and host["security"]["rootless"]:
+        raise SetupError(
+            "With cgroups v1, rootless podman cannot apply `memory`. Boot with "
+            "systemd.unified_cgroup_hierarchy=1."
+        )
+    if "memory" not in (host["cgroupControllers"] or ()):
+        raise SetupError(
+            "podman lacks the memory controller, so it cannot apply `memory`. Set `Delegate=memory "
+            "pids cpu` under [Service] with `sudo systemctl edit user@.service`, and log in again."
+        )
+    return f"{version}, and `memory` can be applied."
+
+
+def cdi(gpus: Sequence[str]) -> str:
+    if not gpus:
+        return "Not needed without a GPU."
+    require_working(*gpu_options(gpus))
+    return "CDI passes the GPU in."

@@ -11,15 +11,16 @@ from typing import Any
 from coach_pipeline.contract.events import Listener
 from coach_pipeline.contract.params import Params
 from coach_pipeline.datasets.reading import ReadOptions
-from coach_pipeline.doctor.findings import Finding, attempt
+from coach_pipeline.datasets.sudoku import write_sudoku
+from coach_pipeline.datasets.synthetic import write_sorted_parts, write_synthetic_scratches
+from coach_pipeline.doctor.checks import Finding, attempt
 from coach_pipeline.home.gate import GateRules
 from coach_pipeline.recipes.base import TrainerImage
 from coach_pipeline.recipes.catalogue import find_recipe
 from coach_pipeline.stages.active_run import ActiveRun
 from coach_pipeline.stages.export import export
 from coach_pipeline.stages.training import make_plan, train
-from coach_pipeline.tasks.detection.synthetic import write_sorted_parts, write_synthetic_scratches
-from coach_pipeline.tasks.sequences.sudoku import write_sudoku
+from coach_pipeline.tasks.base import predict_timed
 from coach_pipeline.training.context import Placement, RunContext, training_device
 from coach_pipeline.training.device_queue import acquire_device
 from coach_pipeline.training.run_folder import Run
@@ -117,5 +118,7 @@ class Rehearsal:
         model = active.load(active.recipe, folder, "fp32", active.run.job().device)
         unit = active.task.unit
         for _ in range(2):  # The first call tunes the kernels.
-            _, speed = active.task.predict_timed(model, active.splits["valid"])
+            _, speed = predict_timed(
+                active.task.predict, model, active.splits["valid"], active.task.unit
+            )
         return f"{speed[f'{unit}_per_second']:.0f} {unit} a second on {speed['provider']}."

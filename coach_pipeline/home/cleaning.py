@@ -11,6 +11,7 @@ from pathlib import Path
 
 from coach_pipeline.datasets.index.archives import is_archive, read_small_files, unpacked_folder
 from coach_pipeline.datasets.index.tree import read_plain_file
+from coach_pipeline.datasets.text import decode_text
 from coach_pipeline.home.layout import Home, is_usable_name
 from coach_pipeline.home.registry import Registry
 from coach_pipeline.home.settings import FILE_NAME, read_layer
@@ -168,10 +169,10 @@ def _named_in_settings(home: Home) -> str:
     texts = []
     for source in (home.folder, *map(home.source, home.dataset_names())):
         if is_archive(source):
-            texts += [text.decode(errors="replace") for text in read_small_files(source, FILE_NAME)]
+            texts += [decode_text(text, "replace") for text in read_small_files(source, FILE_NAME)]
             continue
         with suppress(OSError):
-            texts.append(read_plain_file(source / FILE_NAME, 1 << 20).decode(errors="replace"))
+            texts.append(decode_text(read_plain_file(source / FILE_NAME, 1 << 20), "replace"))
         with suppress(CoachError, AttributeError, TypeError, ValueError):  # It may be a link.
             checkpoint = read_layer(source).values["params"].get("checkpoint")
             texts.append(str(Path(checkpoint).expanduser().resolve()))

@@ -10,7 +10,7 @@ from coach_pipeline.contract.events import Failed, Started
 from coach_pipeline.contract.labels import LabelledImages
 from coach_pipeline.home.gate import Decision
 from coach_pipeline.home.registry import Registry
-from coach_pipeline.tasks.verdicts import rates_in
+from coach_pipeline.tasks.rates import rates_in
 from coach_pipeline.training.run_folder import Run
 from coach_runtime import files
 from coach_runtime.errors import ModelError

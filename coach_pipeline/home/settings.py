@@ -17,10 +17,10 @@ from pydantic import Field, field_validator
 from coach_pipeline.contract.events import Listener, Notice, ignore
 from coach_pipeline.contract.params import BaseParams, Options
 from coach_pipeline.contract.recipes.detector import DetectorParams
-from coach_pipeline.datasets.formats.yaml_text import parse_yaml
 from coach_pipeline.datasets.index.tree import read_plain_file
 from coach_pipeline.datasets.options import DatasetOptions
 from coach_pipeline.datasets.reading import ReadOptions
+from coach_pipeline.datasets.text import parse_yaml
 from coach_pipeline.home.gate import GateRules
 from coach_pipeline.recipes.catalogue import AUTO, BUILT_IN, find_recipe
 from coach_pipeline.tasks.options import Goal

@@ -22,6 +22,7 @@ from coach_pipeline.recipes.catalogue import find_recipe
 from coach_pipeline.stages.prelabelling import marked_as_model_labelled, unlabelled_folder
 from coach_pipeline.stages.project import Project
 from coach_pipeline.tasks.detection.prelabels import Prelabelled, as_coco
+from coach_pipeline.tasks.labelled_dataset import labels_of
 from coach_pipeline.training.device_queue import acquire_device
 from coach_runtime.errors import InputError, ModelError
 from coach_runtime.models.detector import DetectorModel
@@ -133,7 +134,7 @@ def _not_yet_labelled(project: Project, paths: Sequence[Path]) -> dict[Path, str
     """Return the new images, each with the name that it would have in a batch."""
     if not paths:
         return {}
-    splits = project.recipe.task.labelled_images(project.dataset).splits.values()
+    splits = labels_of(project.dataset).splits.values()
     samples = [sample for split in splits for sample in split.samples]
     samples += [s for one in project.home.labels(project.name).in_use() for s in one.samples]
     seen = {sample.sha256 for sample in samples}
@@ -175,7 +176,7 @@ def _detector(project: Project, model: ImageModel) -> DriftDetector:
         return DriftDetector(model, find_profile(model))
     except ModelError:
         project.emit(Notice(message="The model has no profile, so the dataset stands in for it."))
-        splits = project.recipe.task.labelled_images(project.dataset).splits
+        splits = labels_of(project.dataset).splits
         train = [model.reader.opener(sample) for sample in splits["train"].samples]
         valid = [model.reader.opener(sample) for sample in splits["valid"].samples]
         return DriftDetector(model, make_profile(model, train, valid))

@@ -31,8 +31,7 @@ from coach_pipeline.datasets.reading import Reader, ReadOptions
 from coach_pipeline.labelling.batches import unlabelled_images
 from coach_pipeline.outputs import is_model_labelled
 from coach_pipeline.stages.project import Project
-from coach_pipeline.tasks.detection.dataset import ImageDataset
-from coach_pipeline.tasks.inspection.dataset import GoodParts, SortedDataset
+from coach_pipeline.tasks.labelled_dataset import GoodParts, ImageDataset, SortedDataset, labels_of
 from coach_runtime.errors import DatasetError, InputError, unknown_name
 from coach_runtime.images.decoding import IMAGE_SUFFIXES
 from coach_runtime.station.log_history import kept_images
@@ -100,7 +99,7 @@ def _unused_rows(project: Project, labels: LabelSet, path: Path) -> list[int]:
     options = replace(options, corrections=[*options.corrections, labels], report=ignore)
     task = project.recipe.task
     try:
-        splits = task.labelled_images(task.read_dataset(project.folder, options)).splits
+        splits = labels_of(task.read_dataset(project.folder, options)).splits
     except DatasetError as error:
         raise InputError(
             f"With {path}, {project.name} could not be trained. {error}\n{_UNCHANGED}"

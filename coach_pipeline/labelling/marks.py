@@ -19,7 +19,7 @@ from coach_pipeline.datasets.index.names import is_good_name
 from coach_pipeline.home.layout import Home
 from coach_pipeline.locks import holding
 from coach_pipeline.recipes.catalogue import find_recipe
-from coach_pipeline.tasks.anomaly.task import AnomalyTask
+from coach_pipeline.tasks.inspection.anomaly import AnomalyTask
 from coach_runtime.errors import InputError, ModelError
 from coach_runtime.images.decoding import glance
 from coach_runtime.models.manifest import Manifest

@@ -2,7 +2,7 @@
 
 import inspect
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache, cached_property
@@ -16,7 +16,7 @@ from coach_pipeline.contract.events import Listener
 from coach_pipeline.home.gate import GateRules
 from coach_pipeline.home.registry import Registry
 from coach_pipeline.recipes.base import AnyRecipe
-from coach_pipeline.tasks.base import Task
+from coach_pipeline.tasks.base import Task, predict_timed, split_key
 from coach_pipeline.training import sources
 from coach_pipeline.training.context import RunContext, cache_folder
 from coach_pipeline.training.device_queue import acquire_device
@@ -104,7 +104,7 @@ class ActiveRun:
                 self._is_working = False
 
     @cached_property
-    def splits(self) -> dict[str, Any]:
+    def splits(self) -> Mapping[str, Any]:
         path = self.path(files.DATASET)
         sha256 = self.run.job().dataset_sha256
         if sha256 and path.exists() and file_sha256(path) != sha256:
@@ -151,12 +151,12 @@ class ActiveRun:
             {name: h for name, h in manifest.runtime_hashes.items() if name not in unused},
             {k: v for k, v in manifest.fields.items() if k not in _AFTER_PREDICTION},
             code_key(type(task), type(model)),
-            [manifest.recipe, model.provider, task.split_key(split)],
+            [manifest.recipe, model.provider, split_key(split)],
         ]
         path = cache_folder(self.context) / "predictions" / f"{json_sha256(key)[:16]}.json"
         kept = Predicted.read_or_none(path)
         if not (kept and kept.sha256 == json_sha256(kept.predictions)):
-            predictions, speed = task.predict_timed(model, split)
+            predictions, speed = predict_timed(task.predict, model, split, task.unit)
             kept = Predicted(predictions=predictions, speed=speed, sha256=json_sha256(predictions))
             path.parent.mkdir(parents=True, exist_ok=True)
             write_json(path, vars(kept))

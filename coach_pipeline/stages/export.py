@@ -93,7 +93,9 @@ def _export_anew(active: ActiveRun) -> Manifest:
     with exporting_untuned_meanwhile(active):
         result = active.runner.run(request)
     lineage = lineage_of(record.job, record.results.get("changes", []))
-    fields = (result.results or {}) | active.task.describe_data(active.splits)
+    fields = result.results or {}
+    if isinstance(active.task, ImageTask):
+        fields = fields | active.task.describe_data(active.splits)
     folder = ModelFolder(
         run.folder, Manifest(active.recipe.name, result.artifacts, {}, lineage, fields)
     )

@@ -118,7 +118,7 @@ def without_graph(manifest: Manifest, precision: str) -> Manifest:
 def _objection(precision: str, ours: _Trial, exact: _Trial) -> str:
     if (next(iter(exact.scores.values())) or 0) <= 2 * MAX_LOSS:
         return f"the model scores too little to show what {precision} would lose"
-    if not loses_little(ours.scores, exact.scores):
+    if not is_within_tolerance(ours.scores, exact.scores):
         return f"{precision} loses over {MAX_LOSS:g} in a score"
     return f"{precision} is no faster" if ours.seconds > _MAX_TIME * exact.seconds else ""
 
@@ -135,7 +135,7 @@ def _explain(precision: str, objection: str, ours: _Trial, exact: _Trial) -> str
     return f"Chose {chosen}, as {why}. {title}: {figures}."
 
 
-def loses_little(ours: Overall, exact: Overall) -> bool:
+def is_within_tolerance(ours: Overall, exact: Overall) -> bool:
     """Tell whether no score drops by over MAX_LOSS. Where fp32 scores near 0, that cannot show."""
     measured = {name: score for name, score in exact.items() if score is not None}
     is_telling = next(iter(measured.values()), 0) > 2 * MAX_LOSS

@@ -17,6 +17,7 @@ from coach_pipeline.stages.project import Project, unlabelled_folders
 from coach_pipeline.stages.training import make_plan
 from coach_pipeline.stages.untuned import export_untuned
 from coach_pipeline.tasks.base import PredictRequest
+from coach_pipeline.tasks.detection import prelabels
 from coach_pipeline.training.device_queue import acquire_device
 from coach_pipeline.training.run_folder import Run
 from coach_runtime.errors import InputError, SettingsError
@@ -97,7 +98,7 @@ def prelabel(
         request = PredictRequest(
             [images], "coco", [*asked.values()], min_confidence, emit=project.emit
         )
-        coco, errors = recipe.task.prelabel(model, request, list(asked))
+        coco, errors = prelabels.prelabel(model, request, list(asked))
     write_json(out, marked_as_model_labelled(coco, folder.manifest))
     return Prelabelled(out, len(coco["images"]), len(coco["annotations"]), errors)
 

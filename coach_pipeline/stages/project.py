@@ -32,8 +32,8 @@ from coach_pipeline.recipes.catalogue import AUTO, find_recipe
 from coach_pipeline.reporting.summary import Summary
 from coach_pipeline.stages import training
 from coach_pipeline.stages.active_run import ActiveRun
-from coach_pipeline.tasks.base import Dataset
-from coach_pipeline.tasks.detection.dataset import ImageDataset, label_facts
+from coach_pipeline.tasks.base import Dataset, problems_of
+from coach_pipeline.tasks.labelled_dataset import ImageDataset, label_facts
 from coach_pipeline.training.context import Placement, RunContext, Slot
 from coach_pipeline.training.device_queue import acquire_device
 from coach_pipeline.training.migrations import as_if_keyed
@@ -109,7 +109,7 @@ class Project:
         """Return the first of each kind of problem, and what the model will lack."""
         dataset = self.dataset
         warnings = [sentence for layer in self.layers for sentence in layer.ignored]
-        problems = self.recipe.task.problems(dataset)
+        problems = problems_of(dataset)
         if problems is None:
             warnings += summary.warnings
         for _, (first, *rest) in groupby(problems or (), lambda problem: problem.code):

@@ -13,10 +13,11 @@ from coach_pipeline.contract.job import Job
 from coach_pipeline.contract.params import BaseParams, differences
 from coach_pipeline.recipes import flips
 from coach_pipeline.recipes.base import AnyRecipe
+from coach_pipeline.recipes.catalogue import BUILT_IN
 from coach_pipeline.reporting.plots import Curves
 from coach_pipeline.stages.active_run import ActiveRun
 from coach_pipeline.tasks.base import Dataset
-from coach_pipeline.tasks.detection.dataset import ImageDataset
+from coach_pipeline.tasks.labelled_dataset import ImageDataset
 from coach_pipeline.training import base_weights
 from coach_pipeline.training.context import RunContext, training_device
 from coach_pipeline.training.migrations import as_if_keyed, stated_params
@@ -88,6 +89,11 @@ def make_plan(
         params = _shaped_like(earlier.job(), params)
         base = base_weights.find_again(_fitting_job(earlier, recipe.name, params).base, emit)
         initial = earlier.folder / files.WEIGHTS
+    elif params.checkpoint and not recipe.base_model and recipe is BUILT_IN.get(recipe.name):
+        raise SettingsError(
+            f"{recipe.name} has no base weights, so checkpoint must be an earlier run's folder, "
+            f"and {params.checkpoint} is not. Fix or unset it."
+        )
     elif source := params.checkpoint or (None if context.image else recipe.base_model):
         base = base_weights.resolve(source, emit)
     program = find_program(recipe, context, device, emit)

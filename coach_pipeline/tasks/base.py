@@ -161,7 +161,11 @@ class Task(ABC, Generic[ModelT, SplitT, PredictionsT]):
         errors = []
         for path in paths:
             try:
-                print(json.dumps({"file_name": str(path), "result": model.infer(path)}), file=out)
+                print(
+                    json.dumps({"file_name": str(path), "result": model.infer(path)}),
+                    file=out,
+                    flush=True,
+                )
             except InputError as error:
                 errors.append(str(error))
         return {"images": len(paths) - len(errors), "errors": errors}

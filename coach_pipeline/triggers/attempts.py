@@ -1,18 +1,24 @@
-"""What each dataset was last run on, however that run was started."""
+"""What each dataset holds, and what it was last run on."""
 
+import hashlib
+import time
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
+from pydantic import Field
+
 from coach_pipeline.contract.params import essential
+from coach_pipeline.datasets.index.listing import Stamp, list_files, signature, stamp_of
 from coach_pipeline.datasets.options import DatasetOptions
 from coach_pipeline.home.gate import GateRules
 from coach_pipeline.home.layout import Home
 from coach_pipeline.stages.project import Project
 from coach_pipeline.training import base_weights
 from coach_pipeline.training.sources import trainer_key
-from coach_pipeline.triggers.contents import list_dataset
 from coach_runtime.errors import CoachError
-from coach_runtime.storage import json_sha256
+from coach_runtime.storage import json_sha256, write_text
 from coach_runtime.stored import Stored
 
 _WORTH_A_RUN = {"model", "runner", "device", "processes", "memory", "promote"}
@@ -75,3 +81,79 @@ def _weights(source: str | None, by_name: bool) -> str:
         return source
     paths = base_weights.base_files(folder)
     return json_sha256([source, [(p.name, p.stat().st_size, p.stat().st_mtime_ns) for p in paths]])
+
+
+_CHUNK = 1 << 25
+_LITTER = ("thumbs.db", "desktop.ini")
+_LITTER_SUFFIXES = (".cache", "~")
+
+
+class _Index(Stored):
+    """Each file's stamp, how many bytes have been hashed, and their hash."""
+
+    files: dict[str, tuple[Stamp, int, str]] = Field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Listing:
+    source: Path
+    stamps: dict[str, Stamp]  # With hidden files, which are where rsync writes.
+    index: Path
+    labels: Path  # The names of its files start with a slash, as none of a dataset's can.
+
+    @cached_property
+    def signature(self) -> str:
+        return signature(self.stamps)
+
+    @property
+    def is_empty(self) -> bool:
+        return all(map(_is_litter, self.stamps))
+
+    def content(self, deadline: float = float("inf")) -> str | None:
+        """Return a hash of the files' bytes and names, or None if that needs another call."""
+        known = (_Index.read_or_none(self.index) or _Index()).files
+        found = {}
+        has_time = True
+        for name, stamp in self.stamps.items():
+            if _is_litter(name):
+                continue
+            key = ascii(name)
+            path = self.labels / name[1:] if name.startswith("/") else self.source / name
+            entry = known[key] if key in known and known[key][0] == stamp else (stamp, 0, "")
+            while entry[1] < stamp[0] and has_time:
+                entry = _hash_more(path, *entry)
+                has_time = time.monotonic() < deadline
+            found[key] = entry
+        if found != known:
+            self.index.parent.mkdir(parents=True, exist_ok=True)
+            write_text(self.index, _Index.model_construct(files=found).model_dump_json())
+        if any(done < stamp[0] for stamp, done, _ in found.values()):
+            return None
+        return json_sha256({name: digest for name, (_, _, digest) in found.items()})
+
+
+def _is_litter(path: str) -> bool:
+    name = path.rpartition("/")[2]
+    return name.startswith(".") or name.lower() in _LITTER or name.endswith(_LITTER_SUFFIXES)
+
+
+def _hash_more(path: Path, stamp: Stamp, done: int, digest: str) -> tuple[Stamp, int, str]:
+    """Chain one more chunk onto the hash, so that a large file can take several ticks."""
+    try:
+        with path.open("rb") as file:
+            file.seek(done)
+            chained = hashlib.sha256(digest.encode())
+            chained.update(file.read(min(_CHUNK, stamp[0] - done)))
+    except OSError:
+        return stamp, stamp[0], "unreadable"
+    return stamp, done + _CHUNK, chained.hexdigest()[:32]
+
+
+def list_dataset(home: Home, name: str) -> Listing:
+    source = home.source(name)
+    index = home.state(name) / "files.json"
+    labels = home.labels(name)
+    stamps = {f"/{path.name}": stamp_of(path) for path in labels.paths()}
+    if source.is_dir():
+        return Listing(source, list_files(source) | stamps, index, labels.folder)
+    return Listing(source.parent, {source.name: stamp_of(source)} | stamps, index, labels.folder)

@@ -10,8 +10,7 @@ from pydantic import BaseModel, Field
 from coach_pipeline.home.layout import Home
 from coach_pipeline.home.settings import merge_settings
 from coach_pipeline.stages.project import Project
-from coach_pipeline.triggers.attempts import inputs_of, last_attempt
-from coach_pipeline.triggers.contents import Listing, list_dataset
+from coach_pipeline.triggers.attempts import Listing, inputs_of, last_attempt, list_dataset
 from coach_runtime.errors import CoachError, DatasetError
 from coach_runtime.storage import json_sha256, write_text
 from coach_runtime.stored import Stored

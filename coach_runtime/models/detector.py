@@ -19,9 +19,9 @@ from coach_runtime.images.detections import Detections
 from coach_runtime.images.tiling import Tile, join_tiles, tiles_of
 from coach_runtime.models.backend import Backend, Backends
 from coach_runtime.models.detector_graph import NO_LIMIT, DetectorDescription
+from coach_runtime.models.devices import prefetched
 from coach_runtime.models.folder import ModelFolder
 from coach_runtime.models.image_model import ImageModel, Opener, require_read
-from coach_runtime.models.prefetch import prefetched
 from coach_runtime.models.prompts import (
     ImagePrompt,
     MinConfidence,

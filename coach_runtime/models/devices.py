@@ -1,12 +1,15 @@
-"""What this machine has to compute with. A GPU is known by nvidia-smi's index, as CDI knows it."""
+"""This machine's GPUs and cores. A GPU is known by nvidia-smi's index, as CDI knows it."""
 
 import os
 import subprocess
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TypeVar
 
 from coach_runtime.errors import SettingsError, SetupError
 
@@ -106,3 +109,21 @@ def _index(name: str, cards: list[str]) -> str:
         if name == str(index) or (name.startswith("GPU-") and name in card):
             return str(index)
     return name if cards and name.startswith("MIG-") else ""
+
+
+In = TypeVar("In")
+Out = TypeVar("Out")
+
+
+def prefetched(
+    work: Callable[[In], Out], items: Iterable[In], ahead: int, threads: int | None = None
+) -> Iterator[Out]:
+    """Map `work` over the items in threads, at most `ahead` in front, so memory stays flat."""
+    pending: deque[Future[Out]] = deque()
+    with ThreadPoolExecutor(threads or min(usable_cores(), ahead)) as pool:
+        for item in items:
+            pending.append(pool.submit(work, item))
+            if len(pending) > ahead:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()

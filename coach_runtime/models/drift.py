@@ -12,8 +12,8 @@ from coach_runtime import files
 from coach_runtime.errors import InputError, ModelError
 from coach_runtime.images.detections import EMBEDDING
 from coach_runtime.locations import home_folder
+from coach_runtime.models.devices import prefetched
 from coach_runtime.models.image_model import ImageModel, Opener, require_read
-from coach_runtime.models.prefetch import prefetched
 from coach_runtime.storage import json_sha256, read_versioned
 from coach_runtime.verdicts.drift import Drift, compare, doubt
 from coach_runtime.verdicts.frames import Floats, Frame, measure

@@ -10,12 +10,11 @@ from PIL import Image
 
 from coach_runtime import files
 from coach_runtime.errors import CoachError, InputError, require_number
-from coach_runtime.images.decoding import Decoded, ImageSource, decode, name_of_source
-from coach_runtime.images.deep_images import FULL_DEPTH
+from coach_runtime.images.decoding import FULL_DEPTH, Decoded, ImageSource, decode, name_of_source
 from coach_runtime.models.backend import Backend, Backends
+from coach_runtime.models.devices import prefetched
 from coach_runtime.models.folder import ModelFolder, log
 from coach_runtime.models.model import Model
-from coach_runtime.models.prefetch import prefetched
 from coach_runtime.verdicts.frames import measure
 from coach_runtime.verdicts.operating_point import OperatingPoint, Prediction, decide, worst
 from coach_runtime.verdicts.profile import Profile

@@ -14,8 +14,7 @@ from coach_runtime.models.drift import DriftDetector, find_profile
 from coach_runtime.models.folder import log
 from coach_runtime.models.image_model import ImageModel
 from coach_runtime.models.loading import load_model
-from coach_runtime.station.drift_window import PARTS
-from coach_runtime.verdicts.drift import Drift
+from coach_runtime.verdicts.drift import PARTS, Drift
 from coach_runtime.verdicts.profile import Measured
 from coach_runtime.verdicts.results import Verdict
 

@@ -15,6 +15,7 @@ import numpy as np
 from coach_runtime.verdicts.frames import Floats
 from coach_runtime.verdicts.profile import Measured, Profile, Table, as_table
 
+PARTS = 50  # In each window that the server compares.
 MIN_IMAGES = 20
 _MIN_KNOWN = 8
 _SURE_SHIFT, _SURE_COUNT = 3.5, 2.75  # In standard errors.

@@ -12,7 +12,7 @@ import yaml
 from coach_pipeline import SetupError
 from coach_pipeline.defs.fleet import membership, services
 from coach_pipeline.defs.fleet.membership import gpu_slots
-from coach_pipeline.doctor import checks, containers
+from coach_pipeline.doctor import checks
 from coach_pipeline.home.layout import Home
 from coach_pipeline.home.settings import merge_params, merge_settings
 from coach_pipeline.stages.project import Project
@@ -78,9 +78,9 @@ def test_doctor_finds_two_onnxruntime_packages(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("check", "change", "fix"),
     [
-        (containers.rootless, {"idMappings": {"uidmap": [{}]}}, "--add-subuids"),
-        (containers.cgroups, {"cgroupVersion": "v1"}, "unified_cgroup_hierarchy"),
-        (containers.cgroups, {"cgroupControllers": ["pids"]}, "Delegate=memory"),
+        (checks.rootless, {"idMappings": {"uidmap": [{}]}}, "--add-subuids"),
+        (checks.cgroups, {"cgroupVersion": "v1"}, "unified_cgroup_hierarchy"),
+        (checks.cgroups, {"cgroupControllers": ["pids"]}, "Delegate=memory"),
     ],
 )
 def test_each_fault_of_rootless_podman_has_its_fix(check, change, fix):
@@ -95,7 +95,7 @@ def test_each_fault_of_rootless_podman_has_its_fix(check, change, fix):
 def test_doctor_reads_the_real_podman():
     names = {check["name"] for check in json.loads(coach("doctor", "--json").stdout)["checks"]}
     assert {"rootless", "selinux", "cgroups", "gpu in podman", "podman's disk", "disk"} <= names
-    assert "without labels" in containers.selinux({"security": {"selinuxEnabled": True}})
+    assert "without labels" in checks.selinux({"security": {"selinuxEnabled": True}})
 
 
 def test_each_slot_has_a_gpu_of_its_own_whatever_the_settings_say(dataset, monkeypatch):

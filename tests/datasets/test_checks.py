@@ -10,7 +10,7 @@ from PIL import Image, ImageOps
 from coach_pipeline import DatasetError, ImageDataset
 from coach_pipeline.datasets.checks import duplicates
 from coach_pipeline.datasets.index import image_facts
-from coach_pipeline.tasks.detection.dataset import check
+from coach_pipeline.tasks.labelled_dataset import check
 from tests.support import layouts
 from tests.support.helpers import SHARED_DATA, coach, edit_labels
 

@@ -7,8 +7,8 @@ import pytest
 from PIL import Image
 
 from coach_pipeline import ImageDataset, load_model
-from coach_pipeline.tasks.detection.dataset import check
 from coach_pipeline.tasks.detection.task import DETECTION
+from coach_pipeline.tasks.labelled_dataset import check
 from coach_runtime.images.decoding import open_image
 from tests.stored import RELEASE, unpack
 from tests.support.helpers import coach, edit_manifest

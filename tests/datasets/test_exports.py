@@ -15,7 +15,7 @@ from PIL import Image
 
 from coach_pipeline import ImageDataset
 from coach_pipeline.datasets.formats.yolo import Ambiguous, Columns, find_columns
-from coach_pipeline.tasks.detection.dataset import check
+from coach_pipeline.tasks.labelled_dataset import check
 from coach_runtime.images.masks import decode_mask
 from tests.stored import RELEASE, unpack
 from tests.support.helpers import coach

@@ -14,7 +14,7 @@ from PIL import Image
 
 from coach_pipeline import ImageDataset
 from coach_pipeline.datasets.formats import parts
-from coach_pipeline.tasks.detection.dataset import check
+from coach_pipeline.tasks.labelled_dataset import check
 from coach_runtime.images.masks import decode_mask
 from tests.support import layouts
 from tests.support.helpers import ANNOTATIONS, SHARED_DATA, edit_labels

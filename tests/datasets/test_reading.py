@@ -11,7 +11,7 @@ from pycocotools import mask as coco_mask
 from coach_pipeline import CocoRoboflow, DatasetError
 from coach_pipeline.contract.labels import LabelledImages
 from coach_pipeline.datasets.formats.shapes import read_mask
-from coach_pipeline.tasks.detection.dataset import check
+from coach_pipeline.tasks.labelled_dataset import check
 from coach_runtime.images.masks import decode_mask, encode_mask
 from tests.support.helpers import ANNOTATIONS, SHARED_DATA, coach, edit_labels, read_json
 

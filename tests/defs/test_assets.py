@@ -11,10 +11,10 @@ from PIL import Image
 
 from coach_pipeline import CocoRoboflow
 from coach_pipeline.definitions import defs
-from coach_pipeline.defs import claims, runs
+from coach_pipeline.defs import runs
 from coach_pipeline.defs.instance import open_instance
 from coach_pipeline.defs.jobs import assemble
-from coach_pipeline.defs.names import PLAIN
+from coach_pipeline.defs.partitions import PLAIN
 from coach_pipeline.home.layout import Home
 from coach_pipeline.home.webhook import send_waiting
 from coach_runtime.models.devices import find_gpus
@@ -231,7 +231,7 @@ def test_a_run_whose_process_died_is_ended_and_a_living_one_is_not(home, webhook
             ).run_id
             for _ in range(2)
         )
-        with claims.claimed(claims.of_runs(Home()) / alive):
+        with runs.claimed(runs.of_runs(Home()) / alive):
             (home / "state/running" / dead).touch()  # As a reboot leaves it.
             runs.reap(instance, Home())
             send_waiting(Home())

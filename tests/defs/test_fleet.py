@@ -11,11 +11,11 @@ import psutil
 import pytest
 
 from benchmarks.deployment import FINISHED, Deployment
+from coach_pipeline.datasets.sudoku import write_sudoku
 from coach_pipeline.defs.fleet import membership
 from coach_pipeline.defs.fleet.services import POSTGRES, REDIS, local_variables
 from coach_pipeline.defs.instance import open_instance
 from coach_pipeline.home.layout import Home
-from coach_pipeline.tasks.sequences.sudoku import write_sudoku
 from coach_pipeline.training.run_folder import Run
 from tests.stored import FORMATS
 from tests.support.helpers import BIN, TINY_TRM, coach, read_json, run, wait_until

@@ -10,7 +10,7 @@ import yaml
 
 from coach_pipeline import RunContext, SetupError, TrmParams
 from coach_pipeline.contract.events import ignore
-from coach_pipeline.doctor import containers
+from coach_pipeline.doctor import checks
 from coach_pipeline.training import podman
 from coach_pipeline.training.context import cache_folder
 from coach_pipeline.training.images import Image
@@ -74,9 +74,9 @@ def test_a_cdi_file_that_podman_4_cannot_parse_gets_the_flag_that_fixes_it(write
         pytest.skip("this podman may know additionalGids")
     write_cdi("0.7.0", additionalGids=[44])
     with pytest.raises(SetupError, match="--feature-flag no-additional-gids-for-device-nodes"):
-        containers.cdi(["1"])
+        checks.cdi(["1"])
     write_cdi()
-    assert containers.cdi(["1"]) == "CDI passes the GPU in."
+    assert checks.cdi(["1"]) == "CDI passes the GPU in."
 
 
 def test_a_cdi_file_whose_device_is_gone_is_named(write_cdi):
@@ -84,7 +84,7 @@ def test_a_cdi_file_whose_device_is_gone_is_named(write_cdi):
     with pytest.raises(
         SetupError, match=r"A device in the CDI spec is gone\. Run `sudo nvidia-ctk"
     ):
-        containers.cdi(["0", "1"])
+        checks.cdi(["0", "1"])
 
 
 @pytest.mark.parametrize("owner", [0, 1234])
@@ -105,4 +105,4 @@ def test_an_ordinary_users_container_is_asked_to_keep_their_groups(in_container,
     done = in_container("true")
     assert (done.returncode, "--group-add=keep-groups" in done.args) == (0, True)
     with pytest.raises(SetupError, match="use crun"):
-        containers.groups({"security": {"rootless": True}, "ociRuntime": {"name": "runc"}})
+        checks.groups({"security": {"rootless": True}, "ociRuntime": {"name": "runc"}})

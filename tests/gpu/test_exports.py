@@ -141,12 +141,14 @@ def test_a_run_on_gpu_1_is_scored_there(exported, on_stubs, stubs, name, visible
         from coach_pipeline.training.run_folder import Run
         from coach_pipeline.stages.active_run import ActiveRun
         from coach_pipeline.recipes.catalogue import find_recipe
+        from coach_pipeline.tasks.base import predict_timed
         from coach_runtime.models.folder import ModelFolder
         folder, recipe = pathlib.Path(sys.argv[1]), find_recipe(sys.argv[2])
         context = RunContext(folder, gpus="1")
         active = ActiveRun(Run(folder), recipe, context, None, None, "", print)
         model = active.load(recipe, ModelFolder.open(folder))
-        print(active.task.predict_timed(model, active.splits["valid"])[1]["provider"])
+        _, speed = predict_timed(active.task.predict, model, active.splits["valid"], "examples")
+        print(speed["provider"])
     """
     done = on_stubs(script, exported(name), name, CUDA_VISIBLE_DEVICES=visible)
     assert done.stdout.strip() == "CUDAExecutionProvider"

@@ -20,7 +20,7 @@ from coach_pipeline import (
     TrmParams,
 )
 from coach_pipeline.contract.recipes.patches import PatchParams
-from coach_pipeline.tasks.detection.synthetic import write_sorted_parts
+from coach_pipeline.datasets.synthetic import write_sorted_parts
 from coach_runtime import files
 from coach_runtime.models import detector_graph
 from coach_trainer import small_models

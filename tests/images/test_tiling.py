@@ -12,7 +12,7 @@ from coach_pipeline import Detections, ImagePrompt, OwlVitParams, load_model
 from coach_pipeline.contract.labels import Annotation, Sample
 from coach_runtime.images.masks import encode_mask
 from coach_runtime.images.tiling import Tiling, join_tiles, tiles_of
-from coach_trainer.detection.tiles import examples_of
+from coach_trainer.detection.views import examples_of
 from coach_trainer.loop import Loop
 from coach_trainer.recipes import owlvit
 from tests.support.helpers import ANNOTATIONS, coach, edit_manifest

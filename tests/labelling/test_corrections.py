@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
+from coach_pipeline.datasets.synthetic import write_sorted_parts, write_synthetic_scratches
 from coach_pipeline.home.layout import Home
 from coach_pipeline.outputs import MODEL_LABELLED
 from coach_pipeline.stages.project import Project
-from coach_pipeline.tasks.detection.synthetic import write_sorted_parts, write_synthetic_scratches
-from coach_pipeline.triggers.contents import list_dataset
+from coach_pipeline.triggers.attempts import list_dataset
 from coach_runtime.storage import file_sha256
 from tests.stored import LINE, unpack
 from tests.support import layouts

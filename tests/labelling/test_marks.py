@@ -11,7 +11,7 @@ from coach_pipeline.definitions import defs
 from coach_pipeline.labelling.batches import Batch
 from coach_pipeline.labelling.marks import MarkReview, adopt_marks
 from coach_pipeline.stages.project import Project
-from coach_pipeline.triggers.contents import list_dataset
+from coach_pipeline.triggers.attempts import list_dataset
 from coach_runtime.station.marks import Marks
 from tests.stored import FORMATS, LINE, RELEASE, unpack
 from tests.support.helpers import coach, hashes_below

@@ -14,7 +14,7 @@ from pycocotools.coco import COCO
 
 from coach_pipeline import ImagePrompt, InputError, ModelError, Sam3, SetupError, load_model
 from coach_runtime.models import devices
-from coach_runtime.models.prefetch import prefetched
+from coach_runtime.models.devices import prefetched
 from tests.support.helpers import coach, edit_manifest, run
 
 without_gpu = pytest.mark.skipif(bool(devices.find_gpus()), reason="this machine has a GPU")

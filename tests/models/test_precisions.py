@@ -7,7 +7,7 @@ import pytest
 
 from coach_pipeline import ImagePrompt, ModelError, SettingsError, SetupError, load_model
 from coach_pipeline.stages import precisions
-from coach_pipeline.stages.precisions import choose_precisions, loses_little
+from coach_pipeline.stages.precisions import choose_precisions, is_within_tolerance
 from coach_runtime.models import devices, providers
 from coach_runtime.models.backend import OnnxBackend
 from coach_runtime.models.folder import ModelFolder
@@ -100,7 +100,7 @@ def test_a_graph_that_loses_accuracy_is_recorded_and_removed(folder, factor):
 def test_a_graph_must_be_faster_to_be_chosen(folder, monkeypatch, seconds, chosen):
     times = {"fp32": 1.0, "int8": seconds}
     monkeypatch.setattr(precisions, "seconds_for_a_part", lambda model, _: times[model.precision])
-    monkeypatch.setattr(precisions, "loses_little", lambda *_: True)
+    monkeypatch.setattr(precisions, "is_within_tolerance", lambda *_: True)
     manifest = choose_precisions(activate(folder), ModelFolder.open(folder))
     assert manifest.fields["precisions"][CPU]["chosen"] == chosen
 
@@ -126,7 +126,7 @@ def test_a_graph_that_changes_one_verdict_at_the_final_thresholds_is_given_up(fo
     ],
 )
 def test_the_rule_for_choosing(ours, exact, expected):
-    assert loses_little(ours, exact) == expected
+    assert is_within_tolerance(ours, exact) == expected
 
 
 def test_a_chosen_graph_may_be_left_behind_but_not_damaged(folder, caplog):

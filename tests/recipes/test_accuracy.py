@@ -5,7 +5,7 @@ import json
 import pytest
 
 from coach_pipeline import OwlVit, OwlVitParams, Sam3Params
-from coach_pipeline.tasks.detection.synthetic import write_synthetic_scratches
+from coach_pipeline.datasets.synthetic import write_synthetic_scratches
 from coach_pipeline.training.base_weights import find_fetched
 from coach_trainer.detection import losses, refiner
 from coach_trainer.loop import Loop

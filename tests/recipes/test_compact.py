@@ -11,9 +11,9 @@ from PIL import Image
 
 from benchmarks.line import Server
 from coach_pipeline import Compact, ImagePrompt, InputError, load_model
+from coach_pipeline.datasets.synthetic import write_synthetic_scratches
 from coach_pipeline.definitions import defs
 from coach_pipeline.home.layout import Home
-from coach_pipeline.tasks.detection.synthetic import write_synthetic_scratches
 from coach_runtime.storage import file_sha256
 from tests.support.helpers import (
     ANNOTATIONS,

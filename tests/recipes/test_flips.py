@@ -7,10 +7,10 @@ from PIL import Image, ImageChops, ImageDraw, ImageOps
 from coach_pipeline import Compact, OwlVit, RunContext, Sam3
 from coach_pipeline.contract.events import Notice
 from coach_pipeline.contract.labels import Annotation, Sample, Split
+from coach_pipeline.datasets.synthetic import write_synthetic_scratches
 from coach_pipeline.recipes.flips import find_asymmetries
 from coach_pipeline.stages.training import make_plan
-from coach_pipeline.tasks.detection.dataset import ImageDataset
-from coach_pipeline.tasks.detection.synthetic import write_synthetic_scratches
+from coach_pipeline.tasks.labelled_dataset import ImageDataset
 from coach_runtime.storage import file_sha256
 from tests.support.helpers import SHARED_DATA
 

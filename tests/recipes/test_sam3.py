@@ -24,11 +24,11 @@ from coach_pipeline import (
     Sam3Params,
     Trainer,
 )
+from coach_pipeline.datasets.synthetic import write_synthetic_scratches
 from coach_pipeline.home.exported_folder import export_version
 from coach_pipeline.home.gate import Decision
 from coach_pipeline.home.registry import Registry
 from coach_pipeline.reporting.summary import Summary
-from coach_pipeline.tasks.detection.synthetic import write_synthetic_scratches
 from coach_pipeline.tasks.scores import Scores
 from coach_runtime.images.masks import decode_mask
 from coach_trainer.detection.model import add_lora

@@ -44,9 +44,6 @@ def test_every_example_of_settings_is_accepted(example, tmp_path):
 
 def test_the_architecture_page_names_every_package():
     page = (ROOT / "docs/architecture.md").read_text()
-    named = {
-        name
-        for row in re.findall(r"\| (`coach_pipeline/.*?) \|", page)
-        for name in re.findall(r"(\w+)`", row)
-    }
-    assert named == {path.parent.name for path in ROOT.glob("coach_pipeline/*/__init__.py")}
+    rows = re.findall(r"\| `(coach_\w+)/(.*?) \|", page)
+    named = {(package, name) for package, row in rows for name in re.findall(r"(\w+)`", row)}
+    assert named == {path.parts[-3:-1] for path in ROOT.glob("coach_*/*/__init__.py")}

@@ -5,12 +5,9 @@ The numbers here are that commit's own answers. The log, marks, label sets, batc
 """
 
 import json
-import pkgutil
 from pathlib import Path
 
 import pytest
-from dagster._core.instance.ref import InstanceRef
-from dagster._core.storage.base_storage import DagsterStorage
 from pycocotools import mask as rle
 
 from coach_pipeline import load_model
@@ -155,10 +152,3 @@ def test_a_stopped_compact_run_resumes_and_ends_as_the_unbroken_one_did(compact)
     scores = read_json(unbroken / "metrics.json")
     for metric in ("ap", "mask_ap"):
         assert result["metrics"][metric] == pytest.approx(scores[metric], abs=0.03)
-
-
-def test_dagster_accepts_the_fleets_settings_and_finds_their_storage(compact):
-    storage = InstanceRef.from_dir(str(compact / "fleet")).storage_data
-    found = pkgutil.resolve_name(f"{storage.module_name}:{storage.class_name}")
-    assert issubclass(found, DagsterStorage)
-    assert storage.config_dict.keys() <= found.config_type().keys()

@@ -3,6 +3,7 @@
 import csv
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import dagster as dg
@@ -31,13 +32,13 @@ from coach_pipeline.home.layout import Home
 from coach_pipeline.stages.training import make_plan
 from coach_pipeline.stages.untuned import export_untuned
 from coach_pipeline.training.run_folder import Run
-from coach_pipeline.triggers.attempts import last_attempt
-from coach_pipeline.triggers.contents import list_dataset
+from coach_pipeline.triggers.attempts import last_attempt, list_dataset
 from coach_pipeline.triggers.watch import unseen
 from coach_runtime.images.decoding import Preprocessing
 from tests.support import layouts
 from tests.support.helpers import (
     ANNOTATIONS,
+    activate,
     answer,
     coach,
     pycocotools_ap,
@@ -211,7 +212,7 @@ def test_the_untuned_model_is_exported_once_for_all_datasets(owlvit_run, home):
     run = owlvit_run.copy_to(home)
     (kept,) = home.glob("cache/untuned/*")
     job = Run(run.folder).job().model_copy(update={"dataset_fingerprint": "of other labels"})
-    folder, _ = export_untuned(OwlVit, job, pytest.fail, RunContext(run.folder), pytest.fail)
+    folder, _ = export_untuned(replace(activate(run.folder), emit=pytest.fail), job, pytest.fail)
     assert folder == kept
 
 

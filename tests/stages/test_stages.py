@@ -118,7 +118,7 @@ def test_the_architecture_page_lists_the_path_from_the_command_to_the_trainer(su
         stack.extend(Path(frame.filename) for frame in traceback.extract_stack())
         raise SettingsError("That is far enough.")
 
-    monkeypatch.setattr("coach_pipeline.training.runners.LocalRunner.command", look)
+    monkeypatch.setattr("coach_pipeline.training.runners.command_line", look)
     coach("train", sudoku, "--set=runner=local")
     package = ROOT / "coach_pipeline"
     ours = [str(p.relative_to(package)) for p in stack if p.is_relative_to(package)]
@@ -142,3 +142,8 @@ def test_two_first_commands_in_a_new_home_both_succeed(sudoku):
     first, second = (json.loads(process.communicate()[0]) for process in both)
     assert first["run_dir"] == second["run_dir"]
     assert (first["promoted"], "promote is off" in first["reasons"][0]) == (False, True)
+
+
+def test_a_recipe_without_base_weights_refuses_them_as_its_checkpoint(sudoku, small_mobilenet):
+    done = coach("train", sudoku, "--set=runner=local", f"--set=checkpoint={small_mobilenet}")
+    assert (done.exit_code, "must be an earlier run's folder" in done.stderr) == (1, True)

@@ -13,8 +13,8 @@ import tarfile
 from pathlib import Path
 
 from coach_pipeline import Control
-from coach_pipeline.tasks.detection.synthetic import write_synthetic_scratches
-from coach_pipeline.tasks.sequences.sudoku import write_sudoku
+from coach_pipeline.datasets.sudoku import write_sudoku
+from coach_pipeline.datasets.synthetic import write_synthetic_scratches
 from tests.support.helpers import TINY_TRM, wait_until
 from tests.support.small_models import save_small_owlvit
 

@@ -44,7 +44,7 @@ def test_no_trainers_code_has_changed_without_a_word_on_its_revision():
         (f"{TRAINER}/loop/optimiser.py", "# With loss scaling", "# Under loss scaling", set()),
         (f"{TRAINER}/loop/optimiser.py", "Optimisers and schedules.", "Optimisers.", set()),
         (f"{TRAINER}/recipes/trm/recipe.py", "EXPLORATION = 0.1", "EXPLORATION = 0.2", {"trm"}),
-        (f"{TRAINER}/detection/prompts.py", "zebra", "A photo of a zebra.", {"owlvit", "sam3"}),
+        (f"{TRAINER}/detection/model.py", "zebra", "A photo of a zebra.", {"owlvit", "sam3"}),
         (f"{TRAINER}/loop/train.py", "raise Training", "raise Value", set(BUILT_IN)),
     ],
 )

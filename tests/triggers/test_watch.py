@@ -18,7 +18,7 @@ from coach_pipeline.definitions import defs
 from coach_pipeline.defs.instance import open_instance
 from coach_pipeline.home.layout import Home
 from coach_pipeline.stages.project import Project
-from coach_pipeline.triggers import attempts, contents, watch
+from coach_pipeline.triggers import attempts, watch
 from tests.support.helpers import ANNOTATIONS, coach
 
 
@@ -106,8 +106,8 @@ def test_a_mistake_in_the_homes_settings_holds_runs_until_it_is_mended(home, tic
 
 
 def test_hashing_that_runs_out_of_time_goes_on_where_it_stopped(parts, monkeypatch):
-    monkeypatch.setattr(contents, "_CHUNK", 10_000)
-    listing = contents.list_dataset(Home(), "parts")
+    monkeypatch.setattr(attempts, "_CHUNK", 10_000)
+    listing = attempts.list_dataset(Home(), "parts")
     whole = listing.content()
     listing.index.unlink()
     chunks = sum(-(-size // 10_000) for size, _, _ in listing.stamps.values())

@@ -11,7 +11,7 @@ from PIL import Image, ImageFilter
 from scipy import stats
 
 from coach_pipeline import ModelError, load_model
-from coach_pipeline.tasks.detection.synthetic import write_synthetic_scratches
+from coach_pipeline.datasets.synthetic import write_synthetic_scratches
 from coach_runtime.models.drift import find_profile
 from coach_runtime.verdicts import drift as comparison
 from coach_runtime.verdicts.frames import measure

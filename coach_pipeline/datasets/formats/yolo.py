@@ -12,7 +12,6 @@ from typing import Any
 from coach_pipeline.datasets.formats import parts
 from coach_pipeline.datasets.formats.locate import Locator
 from coach_pipeline.datasets.formats.parts import Box, Category, Entry, Label, Part
-from coach_pipeline.datasets.formats.yaml_text import parse_yaml
 from coach_pipeline.datasets.index.names import SPLIT_NAMES, split_of_file, split_of_folder
 from coach_pipeline.datasets.index.tree import (
     Tree,
@@ -23,7 +22,7 @@ from coach_pipeline.datasets.index.tree import (
     suffix_of,
     without_suffix,
 )
-from coach_pipeline.datasets.text import decode_text
+from coach_pipeline.datasets.text import decode_text, parse_yaml
 
 Splits = dict[str | None, list[str]]  # The images of each.
 Line = Sequence[float]  # The numbers after the class.

@@ -18,12 +18,12 @@ from dagster._core.execution.retries import RetryMode
 from dagster_celery.config import TASK_EXECUTE_PLAN_NAME
 from dagster_celery.executor import CeleryExecutor
 
-from coach_pipeline.defs import claims
-from coach_pipeline.defs.fleet.broker import SETTINGS, celery_app
+from coach_pipeline.defs import runs
 from coach_pipeline.defs.fleet.services import Services
 from coach_pipeline.defs.fleet.storage import require_postgres
+from coach_pipeline.defs.fleet.worker import SETTINGS, celery_app
 from coach_pipeline.defs.runs import PARTITION_TAG
-from coach_pipeline.defs.stopping import say_stopped_plainly
+from coach_pipeline.defs.stopping import log_cancellation
 from coach_pipeline.home.layout import Home, is_usable_name
 from coach_runtime.errors import Interrupted, SetupError
 
@@ -47,7 +47,7 @@ def fleet_executor(context: dg.InitExecutorContext) -> dg.Executor:
     services = Services.from_environment()
     require_postgres(context.instance, Home())
     services.check_redis()
-    say_stopped_plainly(context.instance)
+    log_cancellation(context.instance)
     return FleetExecutor(services)
 
 
@@ -66,7 +66,7 @@ class FleetExecutor(CeleryExecutor):
         events = super().execute(plan_context, execution_plan)  # type: ignore[no-untyped-call]
         name = run.tags.get(PARTITION_TAG)
         with (
-            claims.claimed_run(self._home, run.run_id),
+            runs.claimed_run(self._home, run.run_id),
             self._home.using(name) if name and is_usable_name(name) else nullcontext(),
             closing(events),
         ):
@@ -90,9 +90,9 @@ class FleetExecutor(CeleryExecutor):
             try:
                 if not self._services.ask_redis("EXPIRE", _RUN_KEY + run.run_id, _KEY_SECONDS):
                     instance.report_engine_event(_REDIS_FORGOT, run)
-                    claims.interrupt_run(self._home, run.run_id)
+                    runs.interrupt_run(self._home, run.run_id)
                     return
-                for claim in claims.abandoned(claims.of_steps(self._home), f"{run.run_id}.*"):
+                for claim in runs.abandoned(runs.of_steps(self._home), f"{run.run_id}.*"):
                     instance.report_engine_event(self._recover(claim), run)
             except SetupError:  # Redis may be back at the next look.
                 continue

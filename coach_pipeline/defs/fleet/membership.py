@@ -4,8 +4,13 @@ import uuid
 from collections.abc import Sequence
 from pathlib import Path
 
-from coach_pipeline.defs.fleet import queues
-from coach_pipeline.defs.fleet.services import POSTGRES, REDIS, Services, reach_services
+from coach_pipeline.defs.fleet.services import (
+    GPU,
+    POSTGRES,
+    REDIS,
+    Services,
+    reach_services,
+)
 from coach_pipeline.home.layout import Home
 from coach_pipeline.home.settings import Settings, merge_settings
 from coach_pipeline.recipes.catalogue import find_recipe
@@ -51,7 +56,7 @@ def join(
     if not services:
         raise SetupError(f"Set {POSTGRES} and {REDIS} to the fleet's, or start `coach fleet`.")
     require_the_fleets_home(home, services)
-    if queues.GPU not in wanted:
+    if GPU not in wanted:
         return services, [Slot(f"{name} {n}") for n in range(count or _CPU_SLOTS)]
     settings = merge_settings([home.layer()])
     device = choose_device(settings.device)

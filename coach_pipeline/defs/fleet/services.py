@@ -1,4 +1,4 @@
-"""Where PostgreSQL and Redis are, and whether they answer. No message repeats a password."""
+"""Where PostgreSQL and Redis are, whether they answer, and the queues of steps."""
 
 import os
 from contextlib import AbstractContextManager, closing
@@ -11,6 +11,21 @@ from urllib.parse import urlsplit
 from coach_pipeline.home.layout import Home
 from coach_pipeline.locks import holding, is_held
 from coach_runtime.errors import SetupError
+
+GPU, CPU = "gpu", "cpu"
+DEFAULT = "dagster"  # Of a step that names none, such as another project's. It counts as `cpu`.
+WORKER_VARIABLE = "COACH_WORKER"
+
+ON_CPU = {"dagster-celery/queue": CPU}
+ON_GPU = {"dagster-celery/queue": GPU}
+# Redis serves low numbers first. So runs that have begun finish before more are trained.
+ON_GPU_LAST = {**ON_GPU, "dagster-celery/priority": "9"}
+
+
+def worker_name() -> str | None:
+    """Return the name of the worker that this process belongs to, if any."""
+    return os.environ.get(WORKER_VARIABLE)
+
 
 POSTGRES, REDIS = "COACH_POSTGRES_URL", "COACH_REDIS_URL"
 _EXAMPLES = {

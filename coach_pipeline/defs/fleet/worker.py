@@ -5,23 +5,58 @@ import json
 import os
 import signal
 import threading
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from billiard.process import current_process
-from celery import Task, signals
+from celery import Celery, Task, signals
+from dagster_celery.config import dict_wrapper
+from dagster_celery.make_app import make_app
 from dagster_celery.tasks import create_task
 
-from coach_pipeline.defs import claims
-from coach_pipeline.defs.fleet import queues
-from coach_pipeline.defs.fleet.broker import celery_app
-from coach_pipeline.defs.fleet.services import Services
+from coach_pipeline.defs import runs
+from coach_pipeline.defs.fleet.services import CPU, DEFAULT, WORKER_VARIABLE, Services
 from coach_pipeline.home.layout import Home
 from coach_pipeline.locks import is_held
 from coach_pipeline.training.context import Slot
 from coach_runtime.console import say
 from coach_runtime.errors import Interrupted
+
+SETTINGS = {
+    # A worker takes a step only when it has a free slot, and acknowledges it at once. So none
+    # waits behind a long training, and none is delivered twice for lasting over an hour.
+    "worker_disable_prefetch": True,
+    "worker_prefetch_multiplier": 1,
+    "broker_transport_options": {"visibility_timeout": 120},
+    "broker_connection_max_retries": None,
+    "result_backend_always_retry": True,
+    "result_expires": 3600,
+    "worker_proc_alive_timeout": 60,
+    "worker_hijack_root_logger": False,
+    "worker_redirect_stdouts": False,
+    "task_default_queue": "dagster",
+}
+
+
+def celery_app(services: Services) -> Celery:
+    config = dict_wrapper(dict(SETTINGS))
+    return make_app({"broker": services.redis, "backend": services.redis, "config_source": config})
+
+
+def count_slots(services: Services) -> Counter[str]:
+    """Count each queue's slots, on the workers that answer within a second."""
+    with celery_app(services) as app:
+        workers = app.control.inspect(timeout=1)
+        queues = workers.active_queues() or {}
+        stats = workers.stats() or {}
+    slots = Counter[str]()
+    for name in queues.keys() & stats.keys():
+        for queue in queues[name]:
+            slots[queue["name"]] += stats[name]["pool"]["max-concurrency"]
+    return slots
+
 
 _POLL_SECONDS = 1
 _STEPS_IN_A_PROCESS = 50
@@ -36,7 +71,7 @@ class ClaimedStep(Task):  # type: ignore[misc]
         task = {"worker": request.hostname, "task_id": request.id, "kwargs": kwargs, "priority": 0}
         task["queue"] = request.delivery_info["routing_key"].partition(".")[0]
         with (
-            claims.claimed(claims.of_steps(home) / f"{run_id}.{request.id}", json.dumps(task)),
+            runs.claimed(runs.of_steps(home) / f"{run_id}.{request.id}", json.dumps(task)),
             _while_wanted(home, run_id),
         ):
             return self.run(**kwargs)
@@ -45,7 +80,7 @@ class ClaimedStep(Task):  # type: ignore[misc]
 @contextmanager
 def _while_wanted(home: Home, run_id: str) -> Iterator[None]:
     """Interrupt the block as Ctrl-C would, once the run's own process has ended."""
-    claim = claims.of_runs(home) / run_id
+    claim = runs.of_runs(home) / run_id
     done = threading.Event()
     unwanted = Interrupted(f"Run {run_id[:8]} has ended, or does not share {home.folder}.")
 
@@ -72,7 +107,7 @@ def _while_wanted(home: Home, run_id: str) -> Iterator[None]:
 
 def work(services: Services, name: str, wanted: Sequence[str], slots: Sequence[Slot]) -> None:
     """Take steps until SIGTERM or SIGINT. Those under way then go to other workers."""
-    os.environ[queues.WORKER_VARIABLE] = name
+    os.environ[WORKER_VARIABLE] = name
     app = celery_app(services)
     create_task(app, base=ClaimedStep, throws=(Interrupted,))
 
@@ -94,7 +129,7 @@ def work(services: Services, name: str, wanted: Sequence[str], slots: Sequence[S
     gc.freeze()  # So that a step's process neither copies nor searches all that is imported.
     app.Worker(
         hostname=name,
-        queues=[*wanted, *([queues.DEFAULT] if queues.CPU in wanted else [])],
+        queues=[*wanted, *([DEFAULT] if CPU in wanted else [])],
         concurrency=len(slots),
         pool="prefork",
         # Only a process's end gives all its GPU memory back, and that idles the slot for seconds.

@@ -81,7 +81,9 @@ class SequenceTask(Task[RecursiveModel, Split, Answers]):
             problems.raise_errors()
             try:
                 for ids, answer in zip(inputs, model.stream(inputs), strict=True):
-                    print(json.dumps({"input_ids": ids, "output_ids": answer}), file=out)
+                    print(
+                        json.dumps({"input_ids": ids, "output_ids": answer}), file=out, flush=True
+                    )
             except InputError as error:
                 raise InputError(f"{path}: {error}") from None
             count += len(inputs)

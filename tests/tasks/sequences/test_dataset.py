@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from coach_pipeline import DatasetError, TokenPairs
 from coach_pipeline.contract.recipes.trm import PairSplits, is_exact
+from coach_pipeline.datasets.sudoku import write_sudoku
 from coach_pipeline.tasks.sequences import dataset
-from coach_pipeline.tasks.sequences.sudoku import write_sudoku
 from tests.support.helpers import coach
 
 GOOD = '{"input_ids": [1, 2], "target_ids": [3]}\n'
