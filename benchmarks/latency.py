@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 
 from benchmarks.figures import timed
-from coach_runtime.models.providers import CPU, open_graph
+from coach_runtime.models.backend import CPU, open_graph
 
 TURNS = 5
 Way = Callable[[Path], object]

@@ -6,7 +6,7 @@ import socket
 
 
 def user_name() -> str:
-    """The account itself, since anyone can set $USER."""
+    """Return the account's own name, since anyone can set $USER."""
     try:
         name = pwd.getpwuid(os.getuid()).pw_name
     except KeyError:

@@ -17,7 +17,7 @@ _LISTS = ("ignore", "good_classes", "unrelated_prompts", "allow")
 
 
 def parse_assignments(assignments: Sequence[str]) -> dict[str, Any]:
-    """A key that is not a setting is a parameter. Values stay text until a model types them."""
+    """Return the settings, as text. A key that is not a setting is a parameter."""
     settings: dict[str, Any] = {"params": {}}
     for assignment in assignments:
         key, equals, text = assignment.partition("=")
@@ -40,7 +40,7 @@ def parse_assignments(assignments: Sequence[str]) -> dict[str, Any]:
 
 
 def dataset_and_layers(given: Path, assignments: Sequence[str]) -> tuple[Path, list[Layer]]:
-    """For a command that only reads. A zip file is unpacked for as long as the command lasts."""
+    """Return a dataset to read, and its settings. A zip file is unpacked until the command ends."""
     if is_archive(given):
         scratch = click.get_current_context().with_resource(TemporaryDirectory())
         given = unpack(given, Path(scratch))
@@ -51,7 +51,7 @@ def dataset_and_layers(given: Path, assignments: Sequence[str]) -> tuple[Path, l
 
 
 def check_overrides(home: Home, name: str, given: dict[str, Any]) -> dict[str, Any]:
-    """The same values with their proper types, as Dagster's run config needs them."""
+    """Return the values with their proper types, as Dagster's run config needs them."""
     layer = Layer("--set", given)
     settings = layer.check(Settings, given).model_dump(mode="json", exclude_unset=True)
     recipe = Project(home, name, settings).recipe

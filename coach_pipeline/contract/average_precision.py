@@ -66,7 +66,8 @@ class Matches:
             id_ = samples[key[0]].id
             return isinstance(id_, str), id_
 
-        kept, keys = [], []
+        kept = []
+        keys = []
         matched = [np.empty((0, len(IOU_THRESHOLDS)), np.int32)]
         limit = split.detection_limit
         for key in sorted(groups, key=by_id):
@@ -77,7 +78,9 @@ class Matches:
         images, labels = np.array(keys, np.int64).reshape(-1, 2).T
         scores = np.array([result["score"] for result in kept], np.float64)
         order = np.lexsort((-scores, labels))
-        self.images, self.labels, self.scores = images[order], labels[order], scores[order]
+        self.images = images[order]
+        self.labels = labels[order]
+        self.scores = scores[order]
         self.boxes_xywh = np.array([r["bbox"] for r in kept], np.float64).reshape(-1, 4)[order]
         # For each IoU threshold: a place among the image's annotations, UNMATCHED or IN_A_CROWD.
         self.matched = np.concatenate(matched)[order]
@@ -114,7 +117,8 @@ def _match(found: Sequence[Result], sample: Sample, label: int, kind: Kind) -> N
     }
     if not truth:
         return matched
-    crowds, places = [a.crowd for a in truth.values()], list(truth)
+    crowds = [a.crowd for a in truth.values()]
+    places = list(truth)
     if kind == "bbox":
         overlaps = box_iou([r["bbox"] for r in found], [a.box_xywh for a in truth.values()], crowds)
     else:
@@ -157,7 +161,8 @@ def _average(
     needed: NDArray[np.int64],
 ) -> NDArray[np.float64]:
     """Average the precision over the recalls. Only a hit can raise it, so only hits count."""
-    (hits,), (ignored,) = (matched >= 0).nonzero(), (matched == IN_A_CROWD).nonzero()
+    (hits,) = (matched >= 0).nonzero()
+    (ignored,) = (matched == IN_A_CROWD).nonzero()
     right = counted.take(hits, axis=1).cumsum(axis=1, dtype=np.int32)
     tried = so_far.take(hits, axis=1)
     if len(ignored):

@@ -17,7 +17,9 @@ OWLVIT_WITHOUT_PRESET = {
 
 def upgrade_job(job: dict[str, Any]) -> dict[str, Any]:
     """Return a job's fields as this release would write them for the same work."""
-    recipe, params, base = job.get("recipe"), job.get("params"), job.get("base")
+    recipe = job.get("recipe")
+    params = job.get("params")
+    base = job.get("base")
     if not isinstance(params, dict):
         return job  # It is damaged, which validation reports.
     job = dict(job)

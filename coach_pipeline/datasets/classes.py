@@ -49,13 +49,15 @@ class Classes:
             tree.warn("unknown-class", "", message)
         spellings: dict[str, str] = {}
         for name in self.names:
-            if (twin := spellings.setdefault(name.casefold(), name)) != name:
+            twin = spellings.setdefault(name.casefold(), name)
+            if twin != name:
                 message = f"{twin!r} and {name!r} differ only in case. Merge them with `rename`."
                 tree.warn("similar-classes", "", message)
         for part in parts:
             first: dict[str, Category] = {}
             for category in _used(part):
-                if (other := first.setdefault(category.name, category)) is not category:
+                other = first.setdefault(category.name, category)
+                if other is not category:
                     tree.error(
                         "duplicate-class",
                         part.origin,
@@ -71,7 +73,8 @@ class Classes:
         """Return the part's id for each class. A class that it does not list gets a free one."""
         if not part.has_own_ids and any(id_ is not None for id_ in self._known_ids.values()):
             return ids_for(self.names, [], self._known_ids)
-        used, ids = set(_used(part)), dict[str | None, Id]()
+        used = set(_used(part))
+        ids = dict[str | None, Id]()
         # Roboflow's dummy can share its name with a real class. A merged class keeps its own id.
         for c in sorted(
             part.categories, key=lambda c: (c.name not in self._label_of, c not in used)

@@ -54,7 +54,8 @@ class LabelSet(Stored):
 
     def without(self, rows: Collection[int]) -> Self:
         kept = [row for row in range(len(self.samples)) if row not in rows]
-        samples, hashes = [self.samples[n] for n in kept], [self.hashes[n] for n in kept]
+        samples = [self.samples[n] for n in kept]
+        hashes = [self.hashes[n] for n in kept]
         return self.model_copy(update={"samples": samples, "hashes": hashes})
 
     @property

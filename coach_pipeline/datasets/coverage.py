@@ -31,7 +31,8 @@ def _by_folder(files: Iterable[str]) -> dict[str, list[str]]:
 
 def check_other_pictures(tree: Tree) -> None:
     for file in (file for file in tree.others() if is_other_picture(tree.root / file)):
-        if (suffix := suffix_of(file)) in UNREAD_SUFFIXES:
+        suffix = suffix_of(file)
+        if suffix in UNREAD_SUFFIXES:
             fix = f"{suffix[1:].upper()} is not read, so it is left out. Convert it to PNG or JPEG."
         else:
             fix = "It is a picture, but is left out for its name. Give it its format's suffix."
@@ -52,7 +53,8 @@ def check_unread_labels(tree: Tree, parts: Sequence[Part]) -> None:
     unread = [file for file in tree.ending_in(".txt", ".xml", ".json") if file not in tree.opened]
     if not unread:
         return
-    labelled, stems = labelled_files(parts), set(map(stem_of, tree.images))
+    labelled = labelled_files(parts)
+    stems = set(map(stem_of, tree.images))
     bare = {stem_of(file) for file in tree.images if file not in labelled}
     used = {stem_of(entry.file) for entry in entries_of(parts) if entry.file not in labelled}
     named = (file for file in unread if stem_of(file) in stems)
@@ -77,7 +79,8 @@ def check_unread_labels(tree: Tree, parts: Sequence[Part]) -> None:
 def check_unlisted_images(tree: Tree, parts: Sequence[Part], may_fail: bool) -> None:
     """Name the images that no label file lists."""
     listed = {file for e in entries_of(parts) for file in (e.file, e.origin)}
-    used, named = set(map(folder_of, listed)), {part.split for part in parts}
+    used = set(map(folder_of, listed))
+    named = {part.split for part in parts}
     were_parsed = not tree.problems.errors
     for folder, images in _by_folder(f for f in tree.images if f not in listed).items():
         split = split_of_folder(folder)

@@ -31,7 +31,8 @@ class Layout:
 def find_layout(folder: Path, options: DatasetOptions) -> Layout:
     """Tell the layout. It is unknown if it could also be a detection set without its labels."""
     tree = Tree(folder, list_files(folder), Problems())
-    if (found := find_format(tree)) and found[0] != "masks":
+    found = find_format(tree)
+    if found and found[0] != "masks":
         return Layout("objects", "the dataset has labelled objects")
     if not tree.images and tree.ending_in(".jsonl"):
         return Layout("sequences", "the dataset holds token sequences")
@@ -46,7 +47,8 @@ def find_layout(folder: Path, options: DatasetOptions) -> Layout:
         if folder in folders and split_of_folder(folder) in ("train", None)
     )
     good = sum(count for name, count in trained.items() if is_good_name(name, good_classes))
-    faulty, names = trained.total() - good, set(folders.values()) - {""}
+    faulty = trained.total() - good
+    names = set(folders.values()) - {""}
     is_sorted = not _has_stray_labels(tree) and trained[""] <= trained.total() / 10
     if is_sorted and good and faulty < _FEW_FAULTY and good >= 3 * faulty:
         few = f"only {faulty} faulty" if faulty else "no faulty ones"

@@ -32,7 +32,7 @@ class DatasetOptions(Options):
     )
 
     def new_name(self, name: str) -> str | None:
-        """None for a class that is left out."""
+        """Return the class's final name, or None if it is left out."""
         new = self.rename.get(name, name)
         return None if name in self.ignore or new in self.ignore else new
 

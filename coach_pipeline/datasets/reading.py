@@ -84,7 +84,8 @@ class Reader:
             tree.warn("unreadable-folder", folder, "It cannot be listed. Check its permissions.")
 
     def _read(self) -> None:
-        tree, how = self._tree, self._how
+        tree = self._tree
+        how = self._how
         how.report(Notice(message="Reading the labels."))
         self.format, whole = self._read_parts()
         parts = [part for one in whole for part in _by_folder(one)]
@@ -133,7 +134,8 @@ class Reader:
         return [part for part in parts if part.split]
 
     def _add(self, split: Split, part: Part, found: Sequence[tuple[str, Sample]]) -> None:
-        ids, earlier = {str(s.id) for s in split.samples}, {s.path for s in split.samples}
+        ids = {str(s.id) for s in split.samples}
+        earlier = {s.path for s in split.samples}
         names: dict[str, Sample] = {}
         for file, sample in found:
             self._files[sample.path] = file
@@ -148,7 +150,8 @@ class Reader:
             split.samples.append(replace(sample, id=file) if str(sample.id) in ids else sample)
 
     def _check_splits(self, were_parsed: bool) -> None:
-        splits, tree = self.labels.splits, self._tree
+        splits = self.labels.splits
+        tree = self._tree
         if "train" not in splits:
             if were_parsed and not self.problems.counts["missing-split"]:
                 tree.error("missing-split", "train", "The train split is missing. Add it.")
@@ -174,7 +177,8 @@ class Reader:
 
     def _add_corrections(self, split_for: SplitFor = lambda names: "train") -> None:
         """Join the corrected labels. Call it after `_hold_out`, so that they move no image."""
-        how, labels = self._how, self.labels
+        how = self._how
+        labels = self.labels
         if not how.corrections:
             return
         merged = merge(
@@ -221,7 +225,8 @@ class Reader:
 
     def _check_leaks(self, name: str) -> None:
         train = self.labels.splits["train"]
-        samples, held_out = train.samples, self.labels.splits[name].samples
+        samples = train.samples
+        held_out = self.labels.splits[name].samples
         leaks = find_leaks(samples, held_out, self.hashes)
 
         def file(sample: Sample) -> str:
@@ -253,7 +258,8 @@ class Reader:
             )
 
     def _check_density(self) -> None:
-        if not (most := self._how.max_objects):
+        most = self._how.max_objects
+        if not most:
             return
         tiling = Tiling(self._how.tile_size, 0) if self._how.tile_size else None
         samples = (sample for split in self.labels.splits.values() for sample in split.samples)

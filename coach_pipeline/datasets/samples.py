@@ -110,8 +110,10 @@ class SampleReader:
         left, top, width, height = box or bounds(outline, mask)
         if width < 0 or height < 0:
             self._note(entry, "swapped-corners")
-            left, top = min(left, left + width), min(top, top + height)
-            width, height = abs(width), abs(height)
+            left = min(left, left + width)
+            top = min(top, top + height)
+            width = abs(width)
+            height = abs(height)
         return Annotation(class_, (left, top, width, height), label.crowd, mask)
 
     def _note_flaws(
@@ -122,7 +124,8 @@ class SampleReader:
         across, down = self._input_scale.scales(size)
         for annotation in objects:
             left, top, width, height = box = annotation.box_xywh
-            right, bottom = left + width, top + height
+            right = left + width
+            bottom = top + height
             visible_width = min(right, facts.width) - max(left, 0)
             visible_height = min(bottom, facts.height) - max(top, 0)
             code = None
@@ -218,7 +221,8 @@ class InputScale:
 
 
 def _is_too_small(annotation: Annotation, across: float, down: float) -> bool:
-    width, height = annotation.box_xywh[2] * across, annotation.box_xywh[3] * down
+    width = annotation.box_xywh[2] * across
+    height = annotation.box_xywh[3] * down
     if width * height < _MIN_AREA or min(width, height) < _MIN_THICKNESS:
         return True
     scale = min(across, down)
@@ -242,9 +246,11 @@ def choose_bit_depth(
     brightest = max(own, key=own.__getitem__)
     declared = max(facts[file].declared_bits for file in own)
     if setting:
-        depth, source = setting, "as `bit_depth` says"
+        depth = setting
+        source = "as `bit_depth` says"
     elif declared < FULL_DEPTH:
-        depth, source = declared, "as the files declare"
+        depth = declared
+        source = "as the files declare"
     else:
         depth = next(bits for bits in _CAMERA_DEPTHS if own[brightest] >> bits == 0)
         source = (

@@ -70,7 +70,8 @@ class SortedReader(Reader):
 class ClassReader(SortedReader):
     def _complete_splits(self) -> None:
         self._check_names()
-        tree, counts = self._tree, self._count("train")
+        tree = self._tree
+        counts = self._count("train")
         if len(counts) < 2:
             message = (
                 "A classifier needs training images in at least two class folders, and this has "
@@ -81,7 +82,8 @@ class ClassReader(SortedReader):
         if "valid" not in self.labels.splits:
             self._hold_out()
         self._add_corrections(lambda names: "train" if len(names) == 1 else None)
-        counts, scored = self._count("train"), self._count("valid")
+        counts = self._count("train")
+        scored = self._count("valid")
         if absent := [name for name in self.labels.classes if not counts[name]]:
             message = f"{', '.join(absent):.500} has no training images. Add some, or `ignore` it."
             tree.error("class-without-objects", "", message)
@@ -117,7 +119,9 @@ class GoodPartsReader(SortedReader):
 
     def _complete_splits(self) -> None:
         self._check_names()
-        train, valid, good = self._split("train"), self._split("valid"), self.good
+        train = self._split("train")
+        valid = self._split("valid")
+        good = self.good
         if not good:
             message = (
                 f"None of its folders ({', '.join(self.labels.classes):.300}) is known to hold "

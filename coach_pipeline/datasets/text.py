@@ -10,6 +10,7 @@ from lxml.etree import _Element
 Element = _Element
 
 _ENCODING_ERRORS = ("ERR_INVALID_ENCODING", "ERR_UNSUPPORTED_ENCODING")
+_PLAIN_TAGS = ("!", "str", "int", "float", "bool", "null", "seq", "map", "python/tuple")
 
 
 def decode_text(content: bytes, errors: str = "strict") -> str:
@@ -50,7 +51,8 @@ class _Loader(yaml.BaseLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         mapping = {}
         for key, value in node.value:
-            if (name := self.construct_scalar(key)) in mapping:
+            name = self.construct_scalar(key)
+            if name in mapping:
                 raise yaml.MarkedYAMLError(
                     problem=f"{name} is set twice", problem_mark=key.start_mark
                 )
@@ -67,9 +69,6 @@ class _Loader(yaml.BaseLoader):
         else:
             return super().compose_node(parent, index)
         raise yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark)
-
-
-_PLAIN_TAGS = ("!", "str", "int", "float", "bool", "null", "seq", "map", "python/tuple")
 
 
 def parse_yaml(content: bytes | str) -> Any:

@@ -23,6 +23,8 @@ from coach_runtime.station.log_history import count_parts
 from coach_runtime.station.marks import Marks
 from coach_runtime.verdicts.drift import PARTS
 
+_REFRESH_SECONDS, _RETRY_SECONDS = 3600, 300
+
 
 @stage(kinds={"sqlite"}, op_tags=ON_CPU, output_required=False)
 def inspection_log(context: dg.AssetExecutionContext, project: Project) -> Results:
@@ -98,9 +100,6 @@ def review_batch(context: dg.AssetExecutionContext, project: Project) -> Results
 LINE_STAGES = [inspection_log, drift, review_batch]
 
 
-_REFRESH_SECONDS, _RETRY_SECONDS = 3600, 300
-
-
 def line_sensor(names: Names, job: Any) -> dg.SensorDefinition:
     return dg.SensorDefinition(
         names.of("inspection_logs"),
@@ -148,11 +147,14 @@ def _requests(home: Home, name: str, seen: dict[str, Any], names: Names) -> list
     # If the run for this alarm failed, it has still not been told.
     is_due = now["alarm"] != before.get("alarm") or waited > _RETRY_SECONDS
     if alarms.begun and is_due:
-        reason, stages = "the images have drifted", LINE_STAGES
+        reason = "the images have drifted"
+        stages = LINE_STAGES
     elif now["marks"] > before["marks"] and (not before["marks"] or waited > _RETRY_SECONDS):
-        reason, stages = "a verdict was marked as wrong", LINE_STAGES
+        reason = "a verdict was marked as wrong"
+        stages = LINE_STAGES
     elif now["parts"] != before["parts"] and (alarms.has_ended or waited > _REFRESH_SECONDS):
-        reason, stages = "there are new parts", LINE_STAGES[:-1]
+        reason = "there are new parts"
+        stages = LINE_STAGES[:-1]
     else:
         return []
     seen[name] = now

@@ -17,7 +17,7 @@ from coach_pipeline.defs.fleet.services import worker_name
 from coach_pipeline.defs.form import UNSET, filled_in, refuse_step_config, settings_form
 from coach_pipeline.defs.partitions import Names
 from coach_pipeline.defs.relay import LogLines, Relay
-from coach_pipeline.defs.stopping import log_cancellation
+from coach_pipeline.defs.runs import log_cancellation
 from coach_pipeline.home.layout import Home
 from coach_pipeline.home.settings import Layer
 from coach_pipeline.home.webhook import notify, send_waiting

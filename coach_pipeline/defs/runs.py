@@ -1,4 +1,4 @@
-"""Dagster's runs, and the locked files that show which of them are really alive."""
+"""Dagster's runs: which are really alive, and how one that was stopped is shown."""
 
 import os
 import signal
@@ -7,8 +7,10 @@ import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import dagster as dg
+from dagster_shared.error import SerializableErrorInfo
 
 from coach_pipeline.home.layout import Home
 from coach_pipeline.home.webhook import store_event
@@ -25,6 +27,11 @@ _UNFINISHED = [_Status.NOT_STARTED, _Status.QUEUED, _Status.STARTING, *_EXECUTIN
 _UNCLAIMED_SECONDS, _CANCEL_SECONDS = 120, 20
 _CANCELING = dg.DagsterEventType.RUN_CANCELING
 _DIED = "The run's process died: it was killed, or its disk filled, or the machine restarted."
+STOPPED = (
+    "Stopped. Any checkpoint is kept. To go on from it, press Re-execute, or run "
+    "`coach train DIR --resume`."
+)
+_STOPPING = (dg.DagsterRunStatus.CANCELING, dg.DagsterRunStatus.CANCELED)
 
 
 def busy_datasets(instance: dg.DagsterInstance) -> set[str]:
@@ -138,3 +145,23 @@ def abandoned(folder: Path, pattern: str = "[!.]*") -> list[Path]:
 
 def any_alive(home: Home) -> bool:
     return any(map(is_held, of_runs(home).glob("*")))
+
+
+def log_cancellation(instance: dg.DagsterInstance) -> None:
+    """Replace the stack traces of a cancelled run, in the events that this process records."""
+    if "handle_new_event" in vars(instance):
+        return
+    record = instance.handle_new_event
+
+    def handle_new_event(entry: dg.EventLogEntry, **options: Any) -> None:
+        event: Any = entry.dagster_event
+        is_end = event and (event.is_step_failure or event.event_type_value == "PIPELINE_CANCELED")
+        run = instance.get_run_by_id(entry.run_id) if is_end else None
+        if event and run and run.status in _STOPPING:
+            error = SerializableErrorInfo(STOPPED, [], None) if event.is_step_failure else None
+            data = event.event_specific_data and event.event_specific_data._replace(error=error)
+            event = event._replace(event_specific_data=data, message=STOPPED)
+            entry = entry._replace(dagster_event=event, user_message=STOPPED, error_info=None)
+        record(entry, **options)
+
+    instance.handle_new_event = handle_new_event  # type: ignore[method-assign,assignment]

@@ -22,6 +22,11 @@ from coach_runtime.errors import CoachError, SettingsError
 _MAX_RUNS_IN_A_TICK = 20
 _SIZE_SECONDS = 300
 _RUNNING = dg.DefaultSensorStatus.RUNNING
+_NIGHTLY = "0 2 * * *"
+_DESCRIPTION = (
+    "Retrains each dataset whose data, settings, base weights or trainer have changed, or every "
+    "one with `retrain: true`. Set `cron` and `timezone` in the home's coach.yaml, then Reload."
+)
 
 
 def build_sensors(names: Names, job: Any) -> list[dg.SensorDefinition]:
@@ -105,13 +110,6 @@ def _keep_house(context: dg.SensorEvaluationContext) -> dg.SkipReason:
     if faults:
         raise dg.Failure(" ".join([*faults[:5], *news]))
     return dg.SkipReason(" ".join(news) or "All is in order.")
-
-
-_NIGHTLY = "0 2 * * *"
-_DESCRIPTION = (
-    "Retrains each dataset whose data, settings, base weights or trainer have changed, or every "
-    "one with `retrain: true`. Set `cron` and `timezone` in the home's coach.yaml, then Reload."
-)
 
 
 def check_schedule(home: Home) -> HomeSettings:

@@ -24,9 +24,13 @@ from coach_pipeline.training.images import exists, image_tag
 from coach_pipeline.training.podman import gpu_options, podman, require_working
 from coach_pipeline.training.sources import IMAGES
 from coach_runtime.errors import CoachError, SetupError
-from coach_runtime.models.backend import probe_provider
+from coach_runtime.models.backend import package_clash, probe_provider
 from coach_runtime.models.devices import Device, choose_device, find_gpus, nvidia_smi
-from coach_runtime.models.providers import package_clash
+
+_MIN_FREE_GB = 10
+# The first driver that runs each major version of CUDA.
+_FIRST_DRIVER = {11: 450, 12: 525, 13: 580}
+_MIN_CAPABILITY = 7.5  # CUDA 13 compiles for no older card.
 
 
 @dataclass(frozen=True)
@@ -42,12 +46,6 @@ def attempt(name: str, check: Callable[..., str], *arguments: object, needed: bo
         return Finding(name, "ok", check(*arguments))
     except CoachError as error:
         return Finding(name, "error" if needed else "note", str(error))
-
-
-_MIN_FREE_GB = 10
-# The first driver that runs each major version of CUDA.
-_FIRST_DRIVER = {11: 450, 12: 525, 13: 580}
-_MIN_CAPABILITY = 7.5  # CUDA 13 compiles for no older card.
 
 
 def examine(home: Home) -> Iterator[Finding]:

@@ -91,7 +91,8 @@ class Rehearsal:
         dataset = active.task.read_dataset(self._data, ReadOptions())
         train(active, make_plan(active.recipe, dataset, active.context, self._params, active.emit))
         record = active.run.record()
-        job, results = record.job, record.results
+        job = record.job
+        results = record.results
         if "steps" not in results:
             return f"Fitted to {results['images']} images on {job.device} ({job.runner})."
         if failure := results.get("capture_failure"):

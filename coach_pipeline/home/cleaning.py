@@ -17,7 +17,7 @@ from coach_pipeline.home.registry import Registry
 from coach_pipeline.home.settings import FILE_NAME, read_layer
 from coach_pipeline.home.weights import forget_unused
 from coach_pipeline.locks import holding_if_free
-from coach_pipeline.training import leftovers, podman
+from coach_pipeline.training import podman
 from coach_pipeline.training.context import RunContext
 from coach_pipeline.training.run_folder import Run
 from coach_runtime import files
@@ -93,7 +93,7 @@ def keep_within_limit(home: Home) -> list[str]:
 
 def remove_containers(home: Home) -> int:
     here = RunContext(home.folder, cache_dir=home.cache)
-    return leftovers.remove_leftovers(here) if podman.is_installed() else 0
+    return podman.remove_leftovers(here) if podman.is_installed() else 0
 
 
 def home_bytes(home: Home) -> int:

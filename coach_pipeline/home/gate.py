@@ -195,7 +195,8 @@ def _worse_verdicts(
     if current.has_other_goals and (current.has_the_same_weights or min(more.values()) < 0):
         return
     for name, (share, least) in _MARGINS.items():
-        ours, theirs = candidate.mistakes[name], live.mistakes[name]
+        ours = candidate.mistakes[name]
+        theirs = live.mistakes[name]
         verb, kind = KINDS[name]
         if more[name] >= least and more[name] > share * ours.parts:
             yield Objection(

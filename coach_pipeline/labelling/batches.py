@@ -78,7 +78,8 @@ def make_batch(
         check_output_folder(out, [project.folder, *paths])
         if out.exists() and (not out.is_dir() or any(out.iterdir())):
             raise InputError(f"{out} is in the way. Remove it, or give --out another folder.")
-    if (number := project.registry.current_number()) is None:
+    number = project.registry.current_number()
+    if number is None:
         raise NothingToReview(f"{project.name} has no promoted model to choose with. Train one.")
     folder = project.registry.open(number)
     context = project.context

@@ -243,7 +243,8 @@ class _Fitting:
         return name
 
     def _label(self, name: str, sample: Sample) -> int | None:
-        if (final := class_for(name, self._classes, self._options)) is None:
+        final = class_for(name, self._classes, self._options)
+        if final is None:
             return None
         if final not in self._classes:
             raise InputError(
@@ -267,7 +268,8 @@ class _ExportReader(Reader):
             name, parts = read_parts(tree)
         else:
             names = {folder: self._class_of(folder) for folder in map(folder_of, tree.images)}
-            name, parts = "folders", folders.read(tree, names, {})
+            name = "folders"
+            parts = folders.read(tree, names, {})
         return name, [replace(part, split="train") for part in parts]
 
     def _class_of(self, folder: str) -> str:
@@ -287,7 +289,8 @@ def _read_export(
     root = scratch / "export"
     _link(root, own)
     tree = _tree(root)
-    if (found := find_format(tree)) and found[0] in _LISTING_FORMATS:
+    found = find_format(tree)
+    if found and found[0] in _LISTING_FORMATS:
         names = {name_of(image).casefold() for image in tree.images}
         missing = {n: path for n, path in known.items() if name_of(n).casefold() not in names}
         _link(root / _KNOWN, missing)

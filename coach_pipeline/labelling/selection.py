@@ -19,7 +19,9 @@ _FIXED_CAMERA = 20, 0.25  # With so many look-alikes, and this share, only embed
 
 class _Choice:
     def __init__(self, known: Neighbours, points: Floats, hashes: PerceptualHashes) -> None:
-        self.points, self._hashes, self._spacing = points, hashes, known.spacing
+        self.points = points
+        self._hashes = hashes
+        self._spacing = known.spacing
         self.gaps = distances(points, known.points).min(axis=1)  # To any labelled or chosen image.
         self.is_free = np.ones(len(points), np.bool_)
 
@@ -44,7 +46,8 @@ def choose(
 ) -> list[tuple[int, str]]:
     """Rows, each with its reason. There are fewer if the rest are near-duplicates of these."""
     points = known.project(embeddings)
-    choice, novelty = _Choice(known, points, hashes), known.novelty(points)
+    choice = _Choice(known, points, hashes)
+    novelty = known.novelty(points)
 
     def in_order() -> Iterator[tuple[int, str]]:
         yield from ((choice.take(row), MARKED) for row in marked if choice.is_free[row])
@@ -58,14 +61,14 @@ def choose(
 
 
 def _novel(choice: _Choice, novelty: Floats) -> Iterator[int]:
-    """Each counts for less once one like it is chosen."""
+    """Choose the most novel images. Each counts for less once one like it is chosen."""
     first_gaps = choice.gaps + 1e-6
     while (is_open := choice.is_free & (novelty > 1)).any():
         yield choice.take(int(np.where(is_open, novelty * choice.gaps / first_gaps, -1).argmax()))
 
 
 def _representative(choice: _Choice, weights: Floats) -> Iterator[int]:
-    """Each brings the most weight nearer to a labelled image: greedy facility location."""
+    """Choose the images that bring the most weight nearer: greedy facility location."""
     while choice.is_free.any():
         rows = np.flatnonzero(choice.is_free)
         rows = rows[np.argsort(-(weights * choice.gaps)[rows], kind="stable")[:_MAX_CANDIDATES]]

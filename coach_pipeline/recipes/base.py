@@ -70,7 +70,8 @@ class Inferable(Generic[M]):
     ) -> M:
         """Open a model as `load_model` does, but only one of this recipe."""
         folder = ModelFolder.open(model_dir, allow_edited)
-        if (theirs := folder.manifest.recipe) != self.name:
+        theirs = folder.manifest.recipe
+        if theirs != self.name:
             raise ModelError(
                 f"{folder.path} holds a model of {theirs}, not {self.name}. Use load_model."
             )

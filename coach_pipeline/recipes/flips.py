@@ -259,7 +259,8 @@ def _square(image: Image.Image, centre_xy: Point, side: float, fill: tuple[int, 
     canvas = Image.new("RGB", (SIDE, SIDE), fill)
     if (end > start).all():
         shown = (corner + step * np.array([start, end])).clip(0, image.size)
-        size, box = (end - start).astype(int).tolist(), tuple(shown.ravel().tolist())
+        size = (end - start).astype(int).tolist()
+        box = tuple(shown.ravel().tolist())
         inside = image.resize(size, _BILINEAR, box, reducing_gap=_REDUCING_GAP)
         canvas.paste(inside, tuple(start.astype(int).tolist()))
     return np.asarray(canvas)

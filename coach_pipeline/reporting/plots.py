@@ -43,7 +43,8 @@ class Curves:
         losses = [loss for _, loss in self._loss()]
         size = max(math.ceil(len(losses) / _SPARKLINE_LENGTH), 1)
         means = [fmean(losses[start : start + size]) for start in range(0, len(losses), size)]
-        low, high = min(means, default=0), max(means, default=0)
+        low = min(means, default=0)
+        high = max(means, default=0)
         return "".join(_BARS[round((mean - low) / (high - low or 1) * 7)] for mean in means)
 
     def svg(self) -> str:

@@ -17,9 +17,9 @@ from coach_pipeline.tasks.image_task import ImageTask
 from coach_pipeline.training.run_folder import Run
 from coach_runtime import files
 from coach_runtime.errors import DatasetError, SettingsError, unknown_name
+from coach_runtime.models.backend import CPU
 from coach_runtime.models.folder import ModelFolder
 from coach_runtime.models.manifest import Manifest
-from coach_runtime.models.providers import CPU
 
 
 @dataclass(frozen=True)

@@ -12,12 +12,11 @@ from coach_pipeline.stages.active_run import ActiveRun
 from coach_pipeline.tasks.image_task import ImageTask
 from coach_pipeline.tasks.scores import Scores
 from coach_runtime import files
-from coach_runtime.models.backend import NanOutput
+from coach_runtime.models.backend import CPU, NanOutput
 from coach_runtime.models.folder import ModelFolder
 from coach_runtime.models.image_model import ImageModel
 from coach_runtime.models.manifest import Manifest
 from coach_runtime.models.model import Model
-from coach_runtime.models.providers import CPU
 from coach_runtime.verdicts.operating_point import OperatingPoint, Prediction, decide
 
 MAX_LOSS = 0.01  # In the first score, and in the AP of masks.

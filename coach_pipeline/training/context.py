@@ -17,6 +17,7 @@ from coach_runtime.storage import json_sha256
 
 _SLOT = "COACH_SLOT"
 _SLOT_GPU = "COACH_SLOT_GPU"
+SILENCE_SECONDS = 1800.0  # SAM 3's export is quiet for ten minutes on two cores.
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,6 @@ class Slot:
 
 
 RunnerChoice = Literal["auto", "podman", "local"]
-SILENCE_SECONDS = 1800.0  # SAM 3's export is quiet for ten minutes on two cores.
 
 
 class Placement(Options):

@@ -1,12 +1,17 @@
-"""Short podman commands, and what their failures mean."""
+"""Short podman commands, what their failures mean, and containers that were left behind."""
 
+import json
 import shutil
 import subprocess
 import tempfile
 from collections.abc import Sequence
+from pathlib import Path
+from urllib.parse import quote, unquote
 
 from coach_pipeline.contract.events import Listener
+from coach_pipeline.training.context import RunContext, home_id
 from coach_pipeline.training.process import LogTail, run_command
+from coach_pipeline.training.run_folder import Run
 from coach_runtime.errors import SetupError
 from coach_runtime.models.devices import find_gpus
 
@@ -30,6 +35,9 @@ _SYMPTOMS = {
     "is already in use": "Another container has this name. Remove it or choose another name.",
     "no space left on device": "podman's disk is full. Free some, such as by `podman image prune`.",
 }
+_HOME = "coach.home"
+_FOLDER = "coach.folder"
+_CHECKPOINT_SECONDS = 10
 
 
 def is_installed() -> bool:
@@ -83,3 +91,21 @@ def follow(command: Sequence[str], failure: str, emit: Listener) -> None:
     tail = LogTail()
     if run_command(command, emit, observe=tail.note):
         raise SetupError(tail.after(f"{failure} {diagnose(str(tail)) or ''}".strip()))
+
+
+def labels(context: RunContext, run: Path) -> list[str]:
+    folder = quote(str(run), errors="surrogateescape")
+    return [f"--label={_HOME}={home_id(context)}", f"--label={_FOLDER}={folder}"]
+
+
+def remove_leftovers(context: RunContext, about_to_use: Path | None = None) -> int:
+    """Remove this home's containers whose run folder nobody has locked, and count them."""
+    listing = podman("ps", "--all", "--format=json", f"--filter=label={_HOME}={home_id(context)}")
+    folders = {
+        container["Id"]: Path(unquote(container["Labels"][_FOLDER], errors="surrogateescape"))
+        for container in json.loads(listing.stdout or "[]")
+    }
+    ids = [i for i, path in folders.items() if path == about_to_use or not Run(path).is_at_work]
+    if ids:
+        podman("rm", "--force", "--ignore", f"--time={_CHECKPOINT_SECONDS}", *ids)
+    return len(ids)

@@ -17,7 +17,7 @@ from typing import Any, Protocol
 from coach_pipeline.contract.events import Artifact, Event, Failed, Finished, Listener, Warned
 from coach_pipeline.contract.job import Job
 from coach_pipeline.recipes.base import AnyRecipe
-from coach_pipeline.training import device_queue, images, leftovers, podman, sources
+from coach_pipeline.training import device_queue, images, podman, sources
 from coach_pipeline.training.base_weights import base_files
 from coach_pipeline.training.context import Placement, RunContext, cache_folder, training_device
 from coach_pipeline.training.process import LogTail, run_command
@@ -171,7 +171,7 @@ def execute(command: Sequence[str], request: JobRequest, emit: Listener) -> JobR
     in_container = bool(request.program.image)
     if in_container:
         # A killed worker's container may still be on the device, or writing to this folder.
-        leftovers.remove_leftovers(request.context, about_to_use=folder)
+        podman.remove_leftovers(request.context, about_to_use=folder)
     request.job.write(folder / request.job.file_name)
     result = JobResult()
     failures: list[Failed] = []
@@ -243,7 +243,7 @@ def _container_options(request: JobRequest) -> list[str]:
     context = request.context
     options = ["--rm", "--interactive", "--init", "--pull=never"]
     options += [f"--name={context.container_name or f'coach-{request.id[:12]}'}"]
-    options += [f"--label=coach.owner={request.id}", *leftovers.labels(context, request.run.folder)]
+    options += [f"--label=coach.owner={request.id}", *podman.labels(context, request.run.folder)]
     options += ["--network=none", "--read-only", "--cap-drop=all", "--shm-size=1g"]
     options += ["--http-proxy=false", "--log-driver=none", "--security-opt=no-new-privileges"]
     options += ["--security-opt=label=disable"]  # Or SELinux has podman relabel the dataset.

@@ -24,6 +24,10 @@ from coach_runtime.stored import Stored
 _WORTH_A_RUN = {"model", "runner", "device", "processes", "memory", "promote"}
 _WORTH_A_RUN |= {*GateRules.model_fields, *DatasetOptions.model_fields} - {"compare"}
 
+_CHUNK = 1 << 25
+_LITTER = ("thumbs.db", "desktop.ini")
+_LITTER_SUFFIXES = (".cache", "~")
+
 
 class Attempt(Stored):
     id: str
@@ -81,11 +85,6 @@ def _weights(source: str | None, by_name: bool) -> str:
         return source
     paths = base_weights.base_files(folder)
     return json_sha256([source, [(p.name, p.stat().st_size, p.stat().st_mtime_ns) for p in paths]])
-
-
-_CHUNK = 1 << 25
-_LITTER = ("thumbs.db", "desktop.ini")
-_LITTER_SUFFIXES = (".cache", "~")
 
 
 class _Index(Stored):

@@ -29,7 +29,8 @@ class Component(NamedTuple):
 
     def overlap(self, other: "Component") -> int:
         """Count the pixels that both cover."""
-        left, top = max(self.left, other.left), max(self.top, other.top)
+        left = max(self.left, other.left)
+        top = max(self.top, other.top)
         right, bottom = map(min, self.box[2:], other.box[2:])
         if right <= left or bottom <= top:
             return 0
@@ -106,7 +107,8 @@ def components(mask: NDArray[np.bool_]) -> Iterator[Component]:
     for runs in groups.values():
         rows, lefts = np.divmod(starts[runs], stride)
         rights = ends[runs] % stride
-        top, left = int(rows[0]), int(lefts.min())
+        top = int(rows[0])
+        left = int(lefts.min())
         changes = np.zeros((rows[-1] - top + 1, rights.max() - left + 1), np.bool_)
         changes[rows - top, lefts - left] = changes[rows - top, rights - left] = True
         yield Component(left, top, np.logical_xor.accumulate(changes, axis=1)[:, :-1])
@@ -133,5 +135,6 @@ def _runs(rle: Rle) -> NDArray[np.int64]:
     digits[ends] -= 2 * (digits[ends] & _SIGN)
     places = np.arange(len(codes)) - np.repeat(starts, ends - starts + 1)
     runs: NDArray[np.int64] = np.add.reduceat(digits << (_BITS * places), starts)
-    runs[1::2], runs[2::2] = runs[1::2].cumsum(), runs[2::2].cumsum()
+    runs[1::2] = runs[1::2].cumsum()
+    runs[2::2] = runs[2::2].cumsum()
     return runs

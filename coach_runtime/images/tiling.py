@@ -117,7 +117,8 @@ class _Pieces:
             for twin in alike[order[agreement[order] > 0]].tolist():
                 if self._owners[twin] in tiles:
                     continue  # Within a tile, the model itself tells objects apart.
-                box, other = self._boxes[row], self._boxes[twin]
+                box = self._boxes[row]
+                other = self._boxes[twin]
                 adds_nothing = _area(_intersect(box, other)) >= _WITHIN * _area(other)
                 is_whole = not self._is_cut[row] and (adds_nothing or not self._is_cut[twin])
                 is_sure = self._scores[twin] >= MIN_FRACTION * self._scores[first]
@@ -152,7 +153,8 @@ def _spans(length: int, tiling: Tiling) -> list[tuple[int, int]]:
 
 
 def _intersect(first: NDArray[np.float32], second: NDArray[np.float32]) -> NDArray[np.float32]:
-    low, high = np.maximum(first, second)[..., :2], np.minimum(first, second)[..., 2:]
+    low = np.maximum(first, second)[..., :2]
+    high = np.minimum(first, second)[..., 2:]
     return np.concatenate([low, high], axis=-1)
 
 

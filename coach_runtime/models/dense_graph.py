@@ -51,7 +51,9 @@ def decode(
     points, columns = np.nonzero(outputs["scores"] >= np.maximum(floors / 2, least))
     scores = outputs["scores"][points, columns]
     order = np.argsort(-scores, kind="stable")
-    points, columns, scores = points[order], columns[order], scores[order]
+    points = points[order]
+    columns = columns[order]
+    scores = scores[order]
     boxes = outputs["boxes"][points].clip(0, 1) * np.array(size_wh * 2, np.float32)
     objects = _non_max_suppression(boxes, scores, columns, scores >= floors[columns])
 
@@ -98,7 +100,8 @@ def _non_max_suppression(
         others = peers[labels[row]]
         width = np.minimum(right[others], right[row]) - np.maximum(left[others], left[row])
         is_near = (width > 0) & free[others]
-        others, width = others[is_near], width[is_near]
+        others = others[is_near]
+        width = width[is_near]
         height = np.minimum(bottom[others], bottom[row]) - np.maximum(top[others], top[row])
         overlap = width * height.clip(min=0)
         iou = overlap / (areas[others] + areas[row] - overlap)

@@ -17,7 +17,7 @@ from coach_runtime.errors import InputError, require_number
 from coach_runtime.images.decoding import ImageSource
 from coach_runtime.images.detections import Detections
 from coach_runtime.images.tiling import Tile, join_tiles, tiles_of
-from coach_runtime.models.backend import Backend, Backends
+from coach_runtime.models.backend import CPU, TENSORRT, Backend, Backends
 from coach_runtime.models.detector_graph import NO_LIMIT, DetectorDescription
 from coach_runtime.models.devices import prefetched
 from coach_runtime.models.folder import ModelFolder
@@ -29,7 +29,6 @@ from coach_runtime.models.prompts import (
     choose_classes,
     prompt_texts,
 )
-from coach_runtime.models.providers import CPU, TENSORRT
 from coach_runtime.verdicts.operating_point import DetectorPrediction
 from coach_runtime.verdicts.results import DetectorVerdict
 

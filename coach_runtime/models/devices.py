@@ -17,6 +17,8 @@ DeviceChoice = Literal["auto", "cuda", "cpu"]
 VISIBLE = "CUDA_VISIBLE_DEVICES"
 PCI_ORDER = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}  # Or CUDA numbers the fastest card first.
 _NO_DEVICES = 6  # nvidia-smi's exit status where there is a driver but no card.
+In = TypeVar("In")
+Out = TypeVar("Out")
 
 
 @dataclass(frozen=True)
@@ -109,10 +111,6 @@ def _index(name: str, cards: list[str]) -> str:
         if name == str(index) or (name.startswith("GPU-") and name in card):
             return str(index)
     return name if cards and name.startswith("MIG-") else ""
-
-
-In = TypeVar("In")
-Out = TypeVar("Out")
 
 
 def prefetched(

@@ -47,7 +47,9 @@ class RecursiveModel(Model):
                     going_on = halt <= trm_graph.HALT_ABOVE
                     if not going_on.any():
                         break
-                    rows, answer, latent = rows[going_on], answer[going_on], latent[going_on]
+                    rows = rows[going_on]
+                    answer = answer[going_on]
+                    latent = latent[going_on]
             yield from map(self._description.shape.unpad, found.tolist())
 
     def first_confidences(self, inputs: Iterable[Sequence[int]]) -> NDArray[Any]:

@@ -127,7 +127,8 @@ def _mean_and_error(values: Floats) -> tuple[float, float]:
 
 def _sizes(profile: Profile, table: Table) -> Change:
     known, sizes = (np.column_stack([t["width"], t["height"]]) for t in (profile.table, table))
-    least, most = known.min(axis=0), known.max(axis=0)
+    least = known.min(axis=0)
+    most = known.max(axis=0)
     is_odd = ((sizes < least / _SIZE_MARGIN) | (sizes > most * _SIZE_MARGIN)).any(axis=1)
     seen = " to ".join(dict.fromkeys("{:.0f} x {:.0f}".format(*size) for size in (least, most)))
     example = "{:.0f} x {:.0f}".format(*sizes[is_odd.argmax()])
@@ -137,10 +138,12 @@ def _sizes(profile: Profile, table: Table) -> Change:
 
 def _scores(known: Floats, scores: Floats, threshold: float) -> Iterator[Change]:
     """Yield any rise in rejects or in doubt. A fall is no alarm: a line makes more good parts."""
-    known, scores = known[~np.isnan(known)], scores[~np.isnan(scores)]
+    known = known[~np.isnan(known)]
+    scores = scores[~np.isnan(scores)]
     if len(known) < _MIN_KNOWN:
         return
-    before, now = known >= threshold, scores >= threshold
+    before = known >= threshold
+    now = scores >= threshold
     sentence = f"{{}} are rejected, against {before.mean():.0%} in validation."
     yield _excess("more rejects", now, int(before.sum()), len(known), sentence)
     before, now = (doubt(some, threshold) > 1 - _DOUBTFUL for some in (known, scores))
@@ -150,8 +153,10 @@ def _scores(known: Floats, scores: Floats, threshold: float) -> Iterator[Change]
 
 def _excess(kind: str, flags: Any, before: float, of: int, sentence: str) -> Change:
     """Score how many more are flagged than `before` in `of` predicts, by a beta-binomial tail."""
-    count, total = int(flags.sum()), len(flags)
-    a, b = before + 0.5, of - before + 0.5
+    count = int(flags.sum())
+    total = len(flags)
+    a = before + 0.5
+    b = of - before + 0.5
 
     def log_beta(x: float, y: float) -> float:
         return math.lgamma(x) + math.lgamma(y) - math.lgamma(x + y)

@@ -238,7 +238,8 @@ def ranges_of(profile: Profile, is_good: NDArray[np.bool_]) -> dict[str, Range]:
 
 def size_ranges(widths: Floats, heights: Floats) -> dict[str, Range]:
     def widened(values: Floats) -> Range:
-        least, most = float(values.min()), float(values.max())
+        least = float(values.min())
+        most = float(values.max())
         factor = math.exp(_SIZE_MARGIN + _SIZE_SPREAD * math.log(most / least))
         return [round(least / factor, 3), round(most * factor, 3)]
 

@@ -60,7 +60,9 @@ def texture(image: Image.Image) -> Floats:
     grey /= grey.mean()
     values = [*_COLOUR_WEIGHT * np.log(colours.mean(axis=(0, 1)) / colours.mean())]
     for _ in range(_TEXTURE_LEVELS):
-        centre, right, below = grey[1:-1, 1:-1], grey[1:-1, 2:], grey[2:, 1:-1]
+        centre = grey[1:-1, 1:-1]
+        right = grey[1:-1, 2:]
+        below = grey[2:, 1:-1]
         spots = 4 * centre - right - below - grey[1:-1, :-2] - grey[:-2, 1:-1]
         edges = [abs(centre - other) for other in (right, below, grey[2:, 2:], grey[2:, :-2])]
         maps = np.stack([*edges, spots.clip(min=0), -spots.clip(max=0)]).reshape(6, -1)
@@ -98,7 +100,8 @@ def _detail(image: Image.Image) -> dict[str, float]:
     level = float(pixels.sum()) / pixels.size
     spread = math.sqrt(_mean_square(pixels - level)) + 0.5
     across, down = ([_energy(some, step) for step in _STEPS] for some in lines)
-    fine, medium = across[0] + down[0], across[1] + down[1]
+    fine = across[0] + down[0]
+    medium = across[1] + down[1]
     brightness = math.log(level + 1)
     bands = [_bands(some) for some in lines]
     return {

@@ -121,7 +121,8 @@ class Neighbours:
     @classmethod
     def fit(cls, train: Floats, held_out: Floats) -> Self:
         """Fit the axes to `train`. The held-out images set the limit, and are then known too."""
-        mean, spread = train.mean(axis=0), train.std(axis=0)
+        mean = train.mean(axis=0)
+        spread = train.std(axis=0)
         scale = spread + 0.1 * np.median(spread) + _TINY  # So that a dead channel stays quiet.
         count = min(_AXES, max(len(train) // 4, 1))
         axes = np.linalg.svd((train - mean) / scale, full_matrices=False)[2][:count].T

@@ -8,7 +8,7 @@ import pytest
 from coach_pipeline import ImagePrompt, ModelError, SettingsError, SetupError, load_model
 from coach_pipeline.stages import precisions
 from coach_pipeline.stages.precisions import choose_precisions, is_within_tolerance
-from coach_runtime.models import devices, providers
+from coach_runtime.models import backend, devices
 from coach_runtime.models.backend import OnnxBackend
 from coach_runtime.models.folder import ModelFolder
 from coach_runtime.models.manifest import Manifest
@@ -152,7 +152,7 @@ def test_predict_takes_a_precision(folder, images):
 
 @pytest.mark.parametrize(
     ("provider", "count", "shapes"),
-    [(providers.CUDA, 7, [4, 4]), (providers.CUDA, 1, [1]), (providers.TENSORRT, 1, [4])],
+    [(backend.CUDA, 7, [4, 4]), (backend.CUDA, 1, [1]), (backend.TENSORRT, 1, [4])],
 )
 def test_a_gpu_sees_one_batch_shape(folder, images, monkeypatch, provider, count, shapes):
     model, seen, run = load_model(folder, device="cpu"), [], OnnxBackend.run
@@ -170,8 +170,8 @@ def test_a_gpu_sees_one_batch_shape(folder, images, monkeypatch, provider, count
 
 def test_a_tensorrt_engine_is_kept_for_one_model_and_one_kind_of_gpu(monkeypatch):
     def place(model, gpu):
-        monkeypatch.setattr(providers, "find_gpus", lambda: [gpu])
-        return providers.tensorrt_options({"model.onnx": model})["trt_engine_cache_path"]
+        monkeypatch.setattr(backend, "find_gpus", lambda: [gpu])
+        return backend.tensorrt_options({"model.onnx": model})["trt_engine_cache_path"]
 
     first = place("a", "GPU 0: L4 (UUID: 1)")
     assert place("a", "GPU 0: L4 (UUID: 2)") == first

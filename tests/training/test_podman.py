@@ -25,7 +25,7 @@ from coach_pipeline import (
     TrmParams,
 )
 from coach_pipeline.contract.events import ignore
-from coach_pipeline.training import images, leftovers, process
+from coach_pipeline.training import images, podman, process
 from coach_pipeline.training.run_folder import Run
 from coach_runtime.errors import Interrupted
 from coach_runtime.models import devices
@@ -131,7 +131,7 @@ def test_only_this_homes_leftover_containers_are_removed(home, tmp_path, name):
     ours, theirs = RunContext("."), RunContext(".", cache_dir=tmp_path / "another home")
     owners = {"left": ours, "working": ours, "foreign": theirs}
     for role, context in owners.items():
-        labels = leftovers.labels(context, tmp_path / f"{role}, 'é'")
+        labels = podman.labels(context, tmp_path / f"{role}, 'é'")
         options = ["--detach", "--rm", "--init", "--network=none", "--entrypoint=sleep", *labels]
         assert not run("podman", "run", f"--name={name}-{role}", *options, image, 600).returncode
     try:

@@ -75,7 +75,8 @@ def resembling(hashes: PerceptualHashes, wanted: PerceptualHashes, least: float)
     """Return every row that is that similar to any of `wanted`, by comparing all pairs."""
     if not len(wanted):
         return []
-    ours, theirs = _unit_vectors(hashes), _unit_vectors(np.unique(wanted, axis=0))
+    ours = _unit_vectors(hashes)
+    theirs = _unit_vectors(np.unique(wanted, axis=0))
     rows = []
     step = max(_PAIRS_AT_ONCE // len(theirs), 1)
     for start in range(0, len(ours), step):
@@ -166,7 +167,8 @@ def choose_valid(
     held = {number for number, draw in enumerate(draws) if draw < share}
     settled: set[int] = set()
     for _, members in sorted(having.items(), key=lambda item: (len(item[1]), item[0])):
-        total, count = len(members), len(held.intersection(members))
+        total = len(members)
+        count = len(held.intersection(members))
         least = min(math.ceil(total * share / 2), total - 1)
         most = max(math.floor(total * share * 1.5), least)
         free = [number for number in members if number not in settled]

@@ -66,5 +66,5 @@ class Problems(list[Problem]):
 
 
 def _printable(text: str) -> str:
-    """A file's name can hold bytes that are not UTF-8, and JSON can spell half a character."""
+    """Escape what is not UTF-8, such as stray bytes in a file's name."""
     return text.encode(errors="backslashreplace").decode()

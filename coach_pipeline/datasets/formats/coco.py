@@ -64,7 +64,8 @@ class _File:
         self._faults = 0
 
     def read(self) -> Part | None:
-        if (coco := self._parse()) is None:
+        coco = self._parse()
+        if coco is None:
             return None
         categories = list(self._each(coco, "categories", _category))
         entries = list(self._each(coco, "images", self._entry))
@@ -93,7 +94,8 @@ class _File:
         self._tree.error(code, self._file, message)
 
     def _parse(self) -> dict[str, Any] | None:
-        if (text := self._tree.read(self._file, MAX_MEGABYTES, decode_text)) is None:
+        text = self._tree.read(self._file, MAX_MEGABYTES, decode_text)
+        if text is None:
             return None
         if text.count("[") + text.count("{") > MAX_CONTAINERS:
             self._error("too-large", f"It has over {MAX_CONTAINERS:,} lists and objects. Split it.")

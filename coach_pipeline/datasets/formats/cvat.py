@@ -44,7 +44,8 @@ def read(tree: Tree, files: Sequence[str]) -> list[Part]:
 
     for file in files:
         try:
-            if (root := tree.read(file, MAX_MEGABYTES, parse_xml)) is None:
+            root = tree.read(file, MAX_MEGABYTES, parse_xml)
+            if root is None:
                 continue
             if root.find("track") is not None:
                 raise ValueError("it has tracks, so it is CVAT for video")

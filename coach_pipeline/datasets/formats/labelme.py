@@ -38,7 +38,8 @@ def read(tree: Tree) -> list[Part]:
         was_emptied = without_suffix(file) in stems and not start.replace("\0", "").strip()
         if not (_SIGN.search(start) or was_emptied):
             continue
-        if (text := tree.read(file, MAX_MEGABYTES, decode_text)) is None:
+        text = tree.read(file, MAX_MEGABYTES, decode_text)
+        if text is None:
             continue
         try:
             content = json.loads(text)

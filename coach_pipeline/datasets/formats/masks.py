@@ -93,7 +93,8 @@ def read(tree: Tree, masks: dict[str, str | None]) -> list[Part]:
 
 def read_regions(tree: Tree, mask: str, entry: Entry) -> Iterator[tuple[int, Pixels]]:
     """Yield each value that marks something in a mask, and where. The entry gets its size."""
-    if (pixels := _read_values(tree, mask)) is None:
+    pixels = _read_values(tree, mask)
+    if pixels is None:
         return
     entry.size_wh = pixels.shape[1], pixels.shape[0]
     values = np.unique(pixels[pixels > 0]).tolist()
@@ -122,7 +123,8 @@ def _key(file: str) -> tuple[tuple[str, ...], bool]:
 
 def _read_values(tree: Tree, file: str) -> NDArray[np.int32] | None:
     """Return one number for each pixel: its grey level or its colour. Background is 0."""
-    if (content := tree.read_bytes(file, MAX_MEGABYTES)) is None:
+    content = tree.read_bytes(file, MAX_MEGABYTES)
+    if content is None:
         return None
     try:
         with Image.open(io.BytesIO(content), formats=("PNG", "BMP", "TIFF")) as opened:

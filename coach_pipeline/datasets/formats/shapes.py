@@ -32,7 +32,8 @@ def turned(box: Box, degrees: float) -> Box:
     if not degrees % 180:
         return box
     left, top, width, height = box
-    cos, sin = abs(math.cos(math.radians(degrees))), abs(math.sin(math.radians(degrees)))
+    cos = abs(math.cos(math.radians(degrees)))
+    sin = abs(math.sin(math.radians(degrees)))
     across = abs(width) * cos + abs(height) * sin
     down = abs(width) * sin + abs(height) * cos
     corner = left + (width - across) / 2, top + (height - down) / 2

@@ -100,7 +100,8 @@ def _entry(
     tree: Tree, file: str, split: str | None, builder: PartsBuilder, locator: Locator
 ) -> Entry | None:
     try:
-        if (root := tree.read(file, MAX_MEGABYTES, parse_xml)) is None:
+        root = tree.read(file, MAX_MEGABYTES, parse_xml)
+        if root is None:
             return None
         if str(root.tag).rpartition("}")[2] != "annotation":
             message = "This is not Pascal VOC, as the other XML files are, so it is not used."

@@ -62,7 +62,8 @@ def read(tree: Tree, files: Sequence[str]) -> list[Part]:
 def _read_export(tree: Tree, file: str) -> list[Part]:
     data: Any = {}
     if suffix_of(file) in (".yaml", ".yml"):
-        if (text := tree.read(file, MAX_NAMES_MEGABYTES, decode_text)) is None:
+        text = tree.read(file, MAX_NAMES_MEGABYTES, decode_text)
+        if text is None:
             return []
         try:
             data = parse_yaml(text)

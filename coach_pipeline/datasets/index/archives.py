@@ -25,7 +25,8 @@ def is_archive(path: Path) -> bool:
 
 def unpack(archive: Path, below: Path) -> Path:
     """Return the folder that holds the archive's files. The same content is unpacked only once."""
-    if not (folder := unpacked_folder(archive, below)).is_dir():
+    folder = unpacked_folder(archive, below)
+    if not folder.is_dir():
         with _opened(archive) as zipped:
             _check_size(archive, zipped.infolist(), below)
             _extract(zipped, _places(archive, zipped.infolist()), folder)
@@ -52,7 +53,8 @@ def _opened(archive: Path) -> Iterator[zipfile.ZipFile]:
 
 
 def _check_size(archive: Path, entries: Sequence[zipfile.ZipInfo], below: Path) -> None:
-    size, packed = sum(entry.file_size for entry in entries), archive.stat().st_size
+    size = sum(entry.file_size for entry in entries)
+    packed = archive.stat().st_size
     if len(entries) > MAX_ENTRIES or size > min(MAX_UNPACKED, SMALL + MAX_EXPANSION * packed):
         raise DatasetError(
             f"{archive} would unpack from {packed / 1e6:,.1f} MB to {size / 1e6:,.0f} MB in "
@@ -72,7 +74,8 @@ def _places(
     places = {}
     for entry in entries:
         name = _name(entry).replace("\\", "/")
-        path, kind = PurePosixPath(name), stat.S_IFMT(entry.external_attr >> 16)
+        path = PurePosixPath(name)
+        kind = stat.S_IFMT(entry.external_attr >> 16)
         faults = {
             "leads outside the archive": path.is_absolute()
             or ".." in path.parts

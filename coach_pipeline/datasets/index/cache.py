@@ -19,7 +19,7 @@ _SECOND = 10**9
 
 
 def folder_for(dataset: Path) -> Path:
-    """In the home if there is one. A mere check must not make one, perhaps inside the dataset."""
+    """Return the dataset's cache: in the home if there is one, as a check must not make one."""
     top = home_folder() / "cache" if home_folder().is_dir() else USER_CACHE
     return top / "datasets" / hashlib.sha256(bytes(dataset.resolve())).hexdigest()[:16]
 
@@ -35,7 +35,7 @@ def rules_version() -> str:
 
 
 def are_trustworthy(stamps: Iterable[Stamp]) -> bool:
-    """Where times are whole seconds, a file just written can change again with the same stamp."""
+    """Tell whether no file is so new that it could change again and keep its stamp."""
     recent = time.time_ns() - 3 * _SECOND
     return not any(ctime > recent and ctime % _SECOND == 0 for _, _, ctime in stamps)
 

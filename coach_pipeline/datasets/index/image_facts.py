@@ -50,7 +50,8 @@ def inspect_images(
     kept = _Remembered.read_or_none(path)
     known = kept.images if kept and kept.rules == cache.rules_version() else {}
     found = {f: known[f] for f in files if f in known and known[f].stamp == tree.stamps[f]}
-    if not (new := [file for file in dict.fromkeys(files) if file not in found]):
+    new = [file for file in dict.fromkeys(files) if file not in found]
+    if not new:
         return found
     one_large_at_a_time = threading.Lock()
 
@@ -73,7 +74,8 @@ def inspect_images(
 
 
 def _inspect(tree: Tree, file: str) -> ImageFacts | tuple[str, str]:
-    path, stamp = tree.root / file, tree.stamps[file]
+    path = tree.root / file
+    stamp = tree.stamps[file]
     if stamp[0] > MAX_MEGABYTES * 10**6:
         return "too-large", f"It is over the limit of {MAX_MEGABYTES} MB. Cut it up."
     try:

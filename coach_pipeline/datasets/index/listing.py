@@ -47,7 +47,8 @@ def list_files(root: Path, skipped: Collection[str] = _NOT_THE_DATASETS) -> dict
     pending: list[tuple[str, str, tuple[str, ...]]] = [(str(root), "", ())]
     while pending and max(len(stamps), folders) <= MAX_FILES:
         folder, prefix, above = pending.pop()
-        if (real := os.path.realpath(folder)) in above or (above and real == home):
+        real = os.path.realpath(folder)
+        if real in above or (above and real == home):
             continue
         folders += 1
         try:
@@ -96,7 +97,8 @@ def _is_input(root: Path, name: str) -> bool:
 
 def is_other_picture(path: Path) -> bool:
     """Tell whether it is a picture in a format that is not read, or with a name that hides it."""
-    if (suffix := path.suffix.lower()) in UNREAD_SUFFIXES or suffix in NO_PICTURES:
+    suffix = path.suffix.lower()
+    if suffix in UNREAD_SUFFIXES or suffix in NO_PICTURES:
         return suffix in UNREAD_SUFFIXES
     with suppress(OSError):
         if path.is_file():

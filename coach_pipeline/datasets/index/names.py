@@ -17,6 +17,12 @@ _WORD = f"({'|'.join(_SPLIT_OF)})"
 _CONTENT = "images?|imgs?|photos|labels?|annotations?|annots?|anns?|xmls?|masks?"
 _FOLDER = re.compile(rf"(?:(?:{_CONTENT})[-_ ])?{_WORD}[-_ ]?(?:\d{{4}}|set|data|{_CONTENT})?")
 _IN_A_FILE_NAME = re.compile(rf"(?<![a-z]){_WORD}(?![a-z])")
+IMAGE_FOLDERS = ("images", "image", "jpegimages", "data", "img", "imgs", "photos")
+_GOOD = re.compile(
+    r"(ok|okay|good|normal|pass(ed)?|accept(ed)?|io|flawless|(defect)?free|"
+    r"(no|non)defect(s|ive)?)(parts|images|samples)?"
+)
+_FAULTY = re.compile(r"n(ot)?ok|ng|nio|bad|fault[ys]?|fail(ed)?|reject(s|ed)?|defect(s|ive)?")
 
 
 @lru_cache(maxsize=4096)
@@ -31,14 +37,6 @@ def split_of_file(file: str) -> str | None:
     path = PurePosixPath(file)
     words = _IN_A_FILE_NAME.findall(path.stem.lower())
     return _SPLIT_OF[words[0]] if words else split_of_folder(str(path.parent))
-
-
-IMAGE_FOLDERS = ("images", "image", "jpegimages", "data", "img", "imgs", "photos")
-_GOOD = re.compile(
-    r"(ok|okay|good|normal|pass(ed)?|accept(ed)?|io|flawless|(defect)?free|"
-    r"(no|non)defect(s|ive)?)(parts|images|samples)?"
-)
-_FAULTY = re.compile(r"n(ot)?ok|ng|nio|bad|fault[ys]?|fail(ed)?|reject(s|ed)?|defect(s|ive)?")
 
 
 def _letters(name: str) -> str:
@@ -73,7 +71,8 @@ def class_folders(images: Iterable[str], good: Collection[str] = ()) -> dict[str
         len(names := {name for each in steps.values() for name in each[depth : depth + 1] or [""]})
         == 1
     ):
-        if not (name := names.pop()) or is_faulty_name(name):
+        name = names.pop()
+        if not name or is_faulty_name(name):
             break
         depth += 1
     depths = (

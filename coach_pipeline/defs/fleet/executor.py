@@ -22,8 +22,7 @@ from coach_pipeline.defs import runs
 from coach_pipeline.defs.fleet.services import Services
 from coach_pipeline.defs.fleet.storage import require_postgres
 from coach_pipeline.defs.fleet.worker import SETTINGS, celery_app
-from coach_pipeline.defs.runs import PARTITION_TAG
-from coach_pipeline.defs.stopping import log_cancellation
+from coach_pipeline.defs.runs import PARTITION_TAG, log_cancellation
 from coach_pipeline.home.layout import Home, is_usable_name
 from coach_runtime.errors import Interrupted, SetupError
 

@@ -20,13 +20,6 @@ ON_CPU = {"dagster-celery/queue": CPU}
 ON_GPU = {"dagster-celery/queue": GPU}
 # Redis serves low numbers first. So runs that have begun finish before more are trained.
 ON_GPU_LAST = {**ON_GPU, "dagster-celery/priority": "9"}
-
-
-def worker_name() -> str | None:
-    """Return the name of the worker that this process belongs to, if any."""
-    return os.environ.get(WORKER_VARIABLE)
-
-
 POSTGRES, REDIS = "COACH_POSTGRES_URL", "COACH_REDIS_URL"
 _EXAMPLES = {
     POSTGRES: "postgresql://USER:PASSWORD@HOST:5432/coach",
@@ -34,6 +27,11 @@ _EXAMPLES = {
 }
 _SCHEMES = {POSTGRES: ("postgresql", "postgres"), REDIS: ("redis", "rediss")}
 _ANSWER_SECONDS = 3
+
+
+def worker_name() -> str | None:
+    """Return the name of the worker that this process belongs to, if any."""
+    return os.environ.get(WORKER_VARIABLE)
 
 
 def is_fleet() -> bool:

@@ -38,6 +38,8 @@ SETTINGS = {
     "worker_redirect_stdouts": False,
     "task_default_queue": "dagster",
 }
+_POLL_SECONDS = 1
+_STEPS_IN_A_PROCESS = 50
 
 
 def celery_app(services: Services) -> Celery:
@@ -56,10 +58,6 @@ def count_slots(services: Services) -> Counter[str]:
         for queue in queues[name]:
             slots[queue["name"]] += stats[name]["pool"]["max-concurrency"]
     return slots
-
-
-_POLL_SECONDS = 1
-_STEPS_IN_A_PROCESS = 50
 
 
 class ClaimedStep(Task):  # type: ignore[misc]

@@ -1,5 +1,6 @@
-"""`coach check`."""
+"""`coach check`, `coach synthetic` and `coach sudoku`."""
 
+import os
 from collections.abc import Sequence
 from itertools import groupby
 from pathlib import Path
@@ -8,9 +9,11 @@ from typing import Any
 import click
 
 from coach_pipeline.cli.common import json_option, model_option, set_option
-from coach_runtime.console import Command, print_json
+from coach_runtime.console import Command, print_json, print_result
+from coach_runtime.errors import InputError
 
 _MAX_SHOWN = 20  # Of each kind.
+_COUNT = click.IntRange(1, 500_000)
 
 
 @click.command(cls=Command)
@@ -47,9 +50,11 @@ def check(
     live = home.registry(name).live_manifest() if name else None
     live_recipe = live.recipe if live else None
     recipe = choose_model(layers, lambda: layout, live_recipe).recipe
-    settings, params = merge_settings(layers), merge_params(layers, recipe.params_type, recipe.name)
+    settings = merge_settings(layers)
+    params = merge_params(layers, recipe.params_type, recipe.name)
     with display() as show:
-        task, options = recipe.task, read_options(settings, params, show)
+        task = recipe.task
+        options = read_options(settings, params, show)
         options = home.with_history(name, options) if name else options
         result = task.check_dataset(folder, options)
         if draw and result["ok"]:
@@ -95,3 +100,31 @@ def _print_result(result: dict[str, Any]) -> None:
     for path in result.get("drawn", ()):
         click.echo(f"Drew {path}")
     click.echo("\nReady to train." if result["ok"] else "\nFix the errors before training.")
+
+
+@click.command(cls=Command)
+@click.argument("folder", metavar="DIR", type=Path)
+@json_option
+def synthetic(folder: Path, as_json: bool) -> None:
+    """Generate a synthetic dataset of scratched metal parts, to try coach on."""
+    from coach_pipeline.datasets.synthetic import write_synthetic_scratches
+
+    if os.path.lexists(folder):
+        raise InputError(f"{folder} is in the way. Remove it, or give another folder.")
+    write_synthetic_scratches(folder.absolute(), good=8, new=30)
+    print_result({"folder": folder}, folder, as_json)
+
+
+@click.command(cls=Command, context_settings={"show_default": True})
+@click.argument("folder", metavar="DIR", type=Path)
+@click.option("--size", type=click.Choice([4, 6, 9]), default=4, help="The grid's side.")
+@click.option("--train", type=_COUNT, default=8000, help="Puzzles to train on.")
+@click.option("--held-out", type=_COUNT, default=1000, help="Puzzles in valid, and in test.")
+@click.option("--seed", type=int, default=0)
+@json_option
+def sudoku(folder: Path, size: int, train: int, held_out: int, seed: int, as_json: bool) -> None:
+    """Generate a synthetic dataset of Sudoku puzzles, for the trm model."""
+    from coach_pipeline.datasets.sudoku import write_sudoku
+
+    write_sudoku(folder, size=size, train=train, held_out=held_out, seed=seed)
+    print_result({"folder": folder}, folder, as_json)
