@@ -1,6 +1,5 @@
 """Corrected labels: kept in `labels/NAME/`, and joined to those of a dataset that never changes."""
 
-import base64
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
@@ -20,7 +19,7 @@ from coach_runtime.stored import Stored
 
 _FIXED_CAMERA = 0.25  # With this share of held-out images like one in train, likeness is no sign.
 
-Hashes = Mapping[str, bytes]  # Perceptual, by SHA-256.
+Hashes = Mapping[str, str]  # Perceptual, by SHA-256.
 Target = Literal["train", "valid"]
 # From an image's classes to the split that it joins. None if the task has no use for it.
 SplitFor = Callable[[list[str]], Target | None]
@@ -176,9 +175,9 @@ def class_for(name: str, classes: Sequence[str], options: DatasetOptions) -> str
     return name if name in classes else options.new_name(name)
 
 
-def hashes_in(sets: Sequence[LabelSet]) -> dict[str, bytes]:
+def hashes_in(sets: Sequence[LabelSet]) -> dict[str, str]:
     pairs = (pair for one in sets for pair in zip(one.samples, one.hashes, strict=True))
-    return {sample.sha256: base64.b64decode(look) for sample, look in pairs}
+    return {sample.sha256: look for sample, look in pairs}
 
 
 def corrected_id(sample: Sample) -> str:

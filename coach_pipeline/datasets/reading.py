@@ -68,7 +68,7 @@ class Reader:
         self._origins: dict[str, str] = {}
         self._files: dict[str, str] = {}  # In the tree, by real path.
         self._given_valid: set[str] = set()  # The paths that the user put in valid.
-        self.hashes: dict[str, bytes] = {}  # Perceptual, by SHA-256.
+        self.hashes: dict[str, str] = {}  # Perceptual, by SHA-256.
         self._check_listing(stamps)
         if not self.problems.errors:
             self._read()

@@ -49,7 +49,7 @@ class SortedReader(Reader):
         for name in (n for n in self._how.options.good_classes if n.casefold() not in known):
             message = f"`good_classes` names {name!r}, which is no class folder. Check coach.yaml."
             self._tree.error("unknown-class", "", message)
-        alike = defaultdict[bytes, list[Sample]](list)
+        alike = defaultdict[str, list[Sample]](list)
         for sample in (s for split in self.labels.splits.values() for s in split.samples):
             alike[self.hashes[sample.sha256]].append(sample)
         same = defaultdict[object, list[Sample]](list)

@@ -66,7 +66,7 @@ class _Candidate:
     path: Path
     name: str  # Unique, so that a labelling tool's export leads back to it.
     measures: Measured
-    look: bytes
+    look: str
 
 
 def make_batch(

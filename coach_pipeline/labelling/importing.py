@@ -1,6 +1,5 @@
 """`coach labels add`: reads a labelling tool's export, checks it against its dataset, keeps it."""
 
-import base64
 import os
 import shutil
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -317,7 +316,7 @@ def _read_export(
         source=os.path.abspath(export).encode(errors="backslashreplace").decode(),  # noqa: PTH100
         classes=reader.labels.classes,
         samples=samples,
-        hashes=[base64.b64encode(reader.hashes[sample.sha256]).decode() for sample in samples],
+        hashes=[reader.hashes[sample.sha256] for sample in samples],
     )
     return Export(labels, reader.format == "folders", list(map(said, reader.problems)))
 

@@ -1,6 +1,5 @@
 """Operators' marks: each waits until it is accepted as a label, or rejected."""
 
-import base64
 import shlex
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -195,7 +194,7 @@ class MarkReview:
         return [status.mark for id_, status in statuses.items() if id_ in ids]
 
     def _label(self, mark: Mark) -> tuple[Sample, str]:
-        """Return a mark's image with its label, and its perceptual hash in base64."""
+        """Return a mark's image with its label, and its perceptual hash."""
         class_name = self.class_of(mark)
         if class_name is None:
             raise InputError(self._why_no_label(mark))
@@ -212,7 +211,7 @@ class MarkReview:
         whole = Annotation(self._classes.index(class_name), (0, 0, width, height))
         path = mark.image
         sample = Sample(path.stem, path.name, str(path), sha256, width, height, (whole,), depth)
-        return sample, base64.b64encode(perceptual_hash(small.image)).decode()
+        return sample, perceptual_hash(small.image)
 
     def _why_no_label(self, mark: Mark) -> str:
         if not self._model:

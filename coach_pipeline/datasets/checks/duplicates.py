@@ -1,5 +1,6 @@
 """Finds copies and look-alikes, and makes a validation split that keeps them together."""
 
+import base64
 import hashlib
 import math
 import re
@@ -29,14 +30,16 @@ _WEIGHTS = np.hypot(_ORDERS[:, None], _ORDERS).astype(np.float32)
 _MIRROR = np.where(_ORDERS % 2, -1, 1).astype(np.int8)
 
 
-def perceptual_hash(image: Image.Image) -> bytes:
+def perceptual_hash(image: Image.Image) -> str:
+    """Return the hash in base64, as it is stored."""
     grey = np.asarray(image.convert("L").resize((_SIDE, _SIDE), Image.Resampling.BOX), np.float32)
     spectrum = _COSINES @ (grey - grey.mean()) @ _COSINES.T * _WEIGHTS
-    return bytes((spectrum * (127 / max(abs(spectrum).max(), 1))).round().astype(np.int8).data)
+    levels = (spectrum * (127 / max(abs(spectrum).max(), 1))).round().astype(np.int8)
+    return base64.b64encode(levels.tobytes()).decode()
 
 
-def stack(hashes: list[bytes]) -> PerceptualHashes:
-    return np.frombuffer(b"".join(hashes), np.int8).reshape(-1, _KEPT, _KEPT)
+def stack(hashes: list[str]) -> PerceptualHashes:
+    return np.frombuffer(b"".join(map(base64.b64decode, hashes)), np.int8).reshape(-1, _KEPT, _KEPT)
 
 
 def find_near_duplicates(
@@ -106,7 +109,7 @@ class Leaks:
 
 
 def find_leaks(
-    train: Sequence[Sample], held_out: Sequence[Sample], hashes: Mapping[str, bytes]
+    train: Sequence[Sample], held_out: Sequence[Sample], hashes: Mapping[str, str]
 ) -> Leaks:
     """Find what a model would be both trained and scored on. `hashes` are by SHA-256."""
     leaks = Leaks()

@@ -1,6 +1,5 @@
 """Decodes and hashes each image, once for as long as its file is not written again."""
 
-import base64
 import hashlib
 import threading
 from collections.abc import Callable, Sequence
@@ -27,14 +26,10 @@ class ImageFacts(NamedTuple):
     sha256: str
     width: int  # Upright.
     height: int
-    encoded_hash: str
+    look: str  # The perceptual hash.
     has_more_pages: bool
     peak: int | None  # A deep image's brightest value.
     declared_bits: int
-
-    @property
-    def look(self) -> bytes:
-        return base64.b64decode(self.encoded_hash)
 
 
 class _Remembered(Stored):
@@ -88,6 +83,6 @@ def _inspect(tree: Tree, file: str) -> ImageFacts | tuple[str, str]:
         return "missing-image", f"It cannot be opened ({error.strerror}). Restore it."
     except InputError as error:
         return "corrupt-image", str(error)
-    look = base64.b64encode(perceptual_hash(small.image)).decode()
+    look = perceptual_hash(small.image)
     sha256 = hashlib.sha256(content).hexdigest()
     return ImageFacts(stamp, sha256, *size, look, small.has_more_pages, small.peak, small.depth)
