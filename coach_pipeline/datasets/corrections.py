@@ -1,7 +1,7 @@
 """Corrected labels: kept in `labels/NAME/`, and joined to those of a dataset that never changes."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Literal, Self
@@ -19,7 +19,6 @@ from coach_runtime.stored import Stored
 
 _FIXED_CAMERA = 0.25  # With this share of held-out images like one in train, likeness is no sign.
 
-Hashes = Mapping[str, str]  # Perceptual, by SHA-256.
 Target = Literal["train", "valid"]
 # From an image's classes to the split that it joins. None if the task has no use for it.
 SplitFor = Callable[[list[str]], Target | None]
@@ -175,78 +174,58 @@ def class_for(name: str, classes: Sequence[str], options: DatasetOptions) -> str
     return name if name in classes else options.new_name(name)
 
 
-def hashes_in(sets: Sequence[LabelSet]) -> dict[str, str]:
-    pairs = (pair for one in sets for pair in zip(one.samples, one.hashes, strict=True))
-    return {sample.sha256: look for sample, look in pairs}
-
-
 def corrected_id(sample: Sample) -> str:
     """Return the id that a corrected image has in the dataset."""
     return CORRECTED + sample.sha256
 
 
-@dataclass(frozen=True)
-class Merged:
-    train: list[Sample]
-    valid: list[Sample]
-    new_classes: list[str]  # Their labels follow the dataset's own.
-    held_out: list[Sample]  # Left out, as valid or test has them.
-
-
-@dataclass
-class _Copies:
-    """Where the dataset has a corrected image already."""
-
-    train: list[int] = field(default_factory=list)  # Rows of train.
-    moved: list[int] = field(default_factory=list)  # Rows of valid that coach took from train.
-    is_held_out: bool = False  # In the user's own valid or test.
-    resembles_held_out: bool = False
-
-
 def merge(
     own: LabelledImages,
     sets: Sequence[LabelSet],
-    hashes: Hashes,
+    hashes: Mapping[str, str],
     options: DatasetOptions,
     split_for: SplitFor,
     given_valid: Collection[str],
-) -> Merged:
-    """Give each image the labels of the last set that holds it.
+) -> list[Sample]:
+    """Give each image of `own` the labels of the last set that holds it. New classes come last.
 
+    Return the corrected images that are left out, as valid or test has them.
     `given_valid` has the paths that the user put in valid. coach moved the rest there from train.
     """
+    hashes = dict(hashes)
     latest = dict[str, tuple[Sample, list[str | None]]]()
     for one in sets:
         names = [class_for(name, own.classes, options) for name in one.classes]
         latest |= {s.sha256: (s, [names[a.label] for a in s.annotations]) for s in one.samples}
-    corrected = [sample for sample, _ in latest.values()]
-    found = _find_copies(own, corrected, {**hashes, **hashes_in(sets)}, given_valid)
+        hashes |= {s.sha256: look for s, look in zip(one.samples, one.hashes, strict=True)}
+    in_train, in_held_out, alike = _find_copies(own, [s for s, _ in latest.values()], hashes)
+    moved = {row for row, s in enumerate(_samples(own, "valid")) if s.path not in given_valid}
 
-    classes = list(own.classes)
-    added: dict[Target, list[Sample]] = {"train": [], "valid": []}
-    replaced: dict[Target, set[int]] = {"train": set(), "valid": set()}
-    held_out = []
-    for (sample, names), copies in zip(latest.values(), found, strict=True):
+    added: dict[str, list[Sample]] = {"train": [], "valid": []}
+    replaced: dict[str, set[int]] = {"train": set(), "valid": set()}
+    left_out = []
+    for row, (sample, names) in enumerate(latest.values()):
+        moved_copies = moved.intersection(in_held_out.get(row, ()))
         target = split_for([name for name in names if name])
-        if target and copies.moved:
+        if target and moved_copies:
             target = "valid"
-        is_leak = target == "train" and copies.resembles_held_out
-        is_left_out = is_leak or (copies.is_held_out and not copies.moved)
+        is_leak = target == "train" and row in alike
+        is_left_out = is_leak or (row in in_held_out and not moved_copies)
         # A part that is known to be faulty is never learnt as good, wherever else it lies.
         if target == "valid" or not is_left_out:
-            replaced["train"].update(copies.train)
-            replaced["valid"].update(copies.moved)
+            replaced["train"].update(in_train.get(row, ()))
+            replaced["valid"].update(moved_copies)
         if is_left_out:
-            held_out.append(sample)
+            left_out.append(sample)
         elif target:
-            classes += [name for name in dict.fromkeys(names) if name and name not in classes]
-            added[target].append(_relabelled(sample, names, classes))
+            own.classes += [n for n in dict.fromkeys(names) if n and n not in own.classes]
+            added[target].append(_relabelled(sample, names, own.classes))
 
-    def samples_of(split: Target) -> list[Sample]:
-        rows = enumerate(_samples(own, split))
-        return [sample for row, sample in rows if row not in replaced[split]] + added[split]
-
-    return Merged(samples_of("train"), samples_of("valid"), classes[len(own.classes) :], held_out)
+    for name in added.keys() & own.splits.keys():
+        split = own.splits[name]
+        kept = [sample for row, sample in enumerate(split.samples) if row not in replaced[name]]
+        split.samples = kept + added[name]
+    return left_out
 
 
 def _samples(labels: LabelledImages, split: str) -> list[Sample]:
@@ -260,23 +239,14 @@ def _relabelled(sample: Sample, names: Sequence[str | None], classes: Sequence[s
 
 
 def _find_copies(
-    own: LabelledImages, corrected: Sequence[Sample], hashes: Hashes, given_valid: Collection[str]
-) -> list[_Copies]:
-    """Return the copies of each corrected image."""
-
+    own: LabelledImages, corrected: Sequence[Sample], hashes: Mapping[str, str]
+) -> tuple[dict[int, list[int]], dict[int, list[int]], set[int]]:
+    """Return each row's copies in train, those in valid and test, and the rows only like those."""
     train = _samples(own, "train")
-    valid = _samples(own, "valid")
-    held_out = [*valid, *_samples(own, "test")]
-    moved = {row for row, sample in enumerate(valid) if sample.path not in given_valid}
+    held_out = [*_samples(own, "valid"), *_samples(own, "test")]
     in_train = find_leaks(train, corrected, hashes)
     in_held_out = find_leaks(held_out, corrected, hashes)
-
-    found = [_Copies(train=in_train.same.get(row, [])) for row in range(len(corrected))]
-    for row, others in in_held_out.same.items():
-        found[row].moved = [other for other in others if other in moved]
-        found[row].is_held_out = not moved.issuperset(others)
     alike = in_held_out.alike.keys() - in_train.same.keys()
-    if alike and len(find_leaks(train, held_out, hashes).alike) < _FIXED_CAMERA * len(held_out):
-        for row in alike:
-            found[row].resembles_held_out = True
-    return found
+    if alike and len(find_leaks(train, held_out, hashes).alike) >= _FIXED_CAMERA * len(held_out):
+        alike.clear()
+    return in_train.same, in_held_out.same, alike

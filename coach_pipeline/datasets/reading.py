@@ -12,7 +12,7 @@ from coach_pipeline.datasets.checks import duplicates
 from coach_pipeline.datasets.checks.duplicates import choose_valid, find_leaks
 from coach_pipeline.datasets.checks.problems import Problems
 from coach_pipeline.datasets.classes import Classes, KnownIds, changed_ids, ids_for
-from coach_pipeline.datasets.corrections import LabelSet, SplitFor, hashes_in, merge
+from coach_pipeline.datasets.corrections import LabelSet, SplitFor, merge
 from coach_pipeline.datasets.formats.detect import LAYOUTS, read_parts
 from coach_pipeline.datasets.formats.parts import Entry, Part
 from coach_pipeline.datasets.index.image_facts import inspect_images
@@ -181,19 +181,15 @@ class Reader:
         labels = self.labels
         if not how.corrections:
             return
-        merged = merge(
+        old_count = len(labels.classes)
+        left_out = merge(
             labels, how.corrections, self.hashes, how.options, split_for, self._given_valid
         )
         taken = [id_ for split in labels.splits.values() for id_ in split.category_ids]
-        new_ids = ids_for(merged.new_classes, taken, how.known_ids)
-        self.hashes |= hashes_in(how.corrections)
-        labels.splits["train"].samples = merged.train
-        if "valid" in labels.splits:
-            labels.splits["valid"].samples = merged.valid
-        labels.classes += merged.new_classes
+        new_ids = ids_for(labels.classes[old_count:], taken, how.known_ids)
         for split in labels.splits.values():
             split.category_ids = [*split.category_ids, *new_ids]
-        for sample in merged.held_out:
+        for sample in left_out:
             message = (
                 f"The corrected image {sample.file_name} is also in valid or test, so it is "
                 "left out. If its labels are wrong there, fix them in the dataset."
