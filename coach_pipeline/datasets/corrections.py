@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Literal, Self
+from typing import Literal
 
 from pydantic import BaseModel, Field
 
@@ -49,12 +49,6 @@ class LabelSet(Stored):
     added: Action = Field(default_factory=Action)
     withdrawn: Action | None = None
     marks: dict[str, Marking] = Field(default_factory=dict)  # By SHA-256. Version 1 has none.
-
-    def without(self, rows: Collection[int]) -> Self:
-        kept = [row for row in range(len(self.samples)) if row not in rows]
-        samples = [self.samples[n] for n in kept]
-        hashes = [self.hashes[n] for n in kept]
-        return self.model_copy(update={"samples": samples, "hashes": hashes})
 
     @property
     def label_keys(self) -> dict[str, str]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from coach_pipeline.contract.events import ignore
-from coach_pipeline.contract.labels import Annotation, LabelledImages, Sample, SortedImages
+from coach_pipeline.contract.labels import Annotation, LabelledImages, Sample
 from coach_pipeline.datasets.checks.problems import Problem, Problems
 from coach_pipeline.datasets.corrections import LabelSet, class_for, corrected_id
 from coach_pipeline.datasets.formats import folders
@@ -18,19 +18,18 @@ from coach_pipeline.datasets.index import cache
 from coach_pipeline.datasets.index.archives import is_archive, unpack
 from coach_pipeline.datasets.index.listing import list_files, stamp_of
 from coach_pipeline.datasets.index.names import is_faulty_name, is_good_name, split_of_folder
-from coach_pipeline.datasets.index.tree import (
-    Tree,
-    folded,
-    folder_of,
-    name_of,
-    stem_of,
-)
+from coach_pipeline.datasets.index.tree import Tree, folded, folder_of, name_of, stem_of
 from coach_pipeline.datasets.options import DatasetOptions
 from coach_pipeline.datasets.reading import Reader, ReadOptions
 from coach_pipeline.labelling.batches import unlabelled_images
 from coach_pipeline.outputs import is_model_labelled
 from coach_pipeline.stages.project import Project
-from coach_pipeline.tasks.labelled_dataset import GoodParts, ImageDataset, SortedDataset, labels_of
+from coach_pipeline.tasks.labelled_dataset import (
+    GoodParts,
+    LabelledDataset,
+    SortedDataset,
+    labels_of,
+)
 from coach_runtime.errors import DatasetError, InputError, unknown_name
 from coach_runtime.images.decoding import IMAGE_SUFFIXES
 from coach_runtime.station.log_history import kept_images
@@ -48,13 +47,6 @@ _UNKNOWN_IMAGE = (
 
 
 @dataclass(frozen=True)
-class Export:
-    labels: LabelSet  # Its images last as long as the scratch folder.
-    is_sorted: bool  # Each image has one annotation, which is its folder.
-    warnings: list[str]
-
-
-@dataclass(frozen=True)
 class Added:
     number: int
     images: int
@@ -65,35 +57,43 @@ class Added:
 def add_export(project: Project, path: Path, new_classes: Collection[str] = ()) -> Added:
     project.explains_choice = False
     dataset = project.dataset
-    if not isinstance(dataset, ImageDataset | SortedDataset):
+    if not isinstance(dataset, LabelledDataset):
         raise InputError(f"{project.name} is no dataset of images, so it takes no corrections.")
     own = dataset.labels
     options = DatasetOptions(bit_depth=project.settings.bit_depth or _deep_bits(own))
     how = ReadOptions(options, report=project.emit, is_for_training=False)
     with TemporaryDirectory() as scratch:
-        export = _read_export(path, _known_images(project, own, path), Path(scratch), how)
-        new = [*map(_checked_name, new_classes)]
-        fitting = _Fitting(own, project.settings, new, path, isinstance(dataset, GoodParts))
-        labels = fitting.fit(export)
-        warnings = [*export.warnings, *fitting.warnings]
-        if copies := _unused_rows(project, labels, path):
-            names = _some([labels.samples[row] for row in copies])
-            warnings.append(f"Left out, as valid or test has them or their like: {names}.")
-            labels = labels.without(copies)
-        if not labels.samples:
+        known = _known_images(project, own, path)
+        export, warnings = _read_export(path, known, Path(scratch), how)
+        fitting = _Fitting(project, dataset, new_classes, path)
+        samples = fitting.fit(export)
+        if fitting.ignored:
+            warnings.append(f"Left out, as their class is ignored: {_some(fitting.ignored)}.")
+        used = _used_ids(project, _label_set(path, fitting.classes, samples, export), path)
+        if copies := [sample for sample in samples if corrected_id(sample) not in used]:
+            warnings.append(f"Left out, as valid or test has them or their like: {_some(copies)}.")
+            samples = [sample for sample in samples if corrected_id(sample) in used]
+        if not samples:
             raise InputError(" ".join([f"{path} has no image to train on.", *warnings, _UNCHANGED]))
         files = path.glob("*.coco.json") if path.is_dir() else [path]
         if any(is_model_labelled(file) for file in files if file.is_file()):
             warnings.append(
                 f"{path} is still marked as model-labelled. If it is uncorrected, withdraw it."
             )
+        labels = _label_set(path, fitting.classes, samples, export)
         number = project.home.labels(project.name).add(labels)
-    objects = sum(len(sample.annotations) for sample in labels.samples)
-    return Added(number, len(labels.samples), objects, warnings)
+    objects = sum(len(sample.annotations) for sample in samples)
+    return Added(number, len(samples), objects, warnings)
 
 
-def _unused_rows(project: Project, labels: LabelSet, path: Path) -> list[int]:
-    """Read the dataset as it would be with `labels`, and return the rows that it leaves out."""
+def _label_set(path: Path, classes: list[str], samples: list[Sample], export: Reader) -> LabelSet:
+    source = os.path.abspath(path).encode(errors="backslashreplace").decode()  # noqa: PTH100
+    hashes = [export.hashes[sample.sha256] for sample in samples]
+    return LabelSet(source=source, classes=classes, samples=samples, hashes=hashes)
+
+
+def _used_ids(project: Project, labels: LabelSet, path: Path) -> set[object]:
+    """Read the dataset as it would be with `labels`, and return the ids of its images."""
     options = project.reading()
     options = replace(options, corrections=[*options.corrections, labels], report=ignore)
     task = project.recipe.task
@@ -103,8 +103,7 @@ def _unused_rows(project: Project, labels: LabelSet, path: Path) -> list[int]:
         raise InputError(
             f"With {path}, {project.name} could not be trained. {error}\n{_UNCHANGED}"
         ) from error
-    used = {sample.id for split in splits.values() for sample in split.samples}
-    return [row for row, sample in enumerate(labels.samples) if corrected_id(sample) not in used]
+    return {sample.id for split in splits.values() for sample in split.samples}
 
 
 def _checked_name(name: str) -> str:
@@ -152,46 +151,37 @@ class _Fitting:
     """Gives an export the dataset's own classes, and its kind of labels."""
 
     def __init__(
-        self,
-        own: LabelledImages,
-        options: DatasetOptions,
-        new: Sequence[str],
-        path: Path,
-        is_for_anomaly: bool,
+        self, project: Project, dataset: LabelledDataset, new_classes: Iterable[str], path: Path
     ) -> None:
-        self._classes = list(dict.fromkeys([*own.classes, *new]))
-        self._options = options
+        self.classes = list(dict.fromkeys([*dataset.classes, *map(_checked_name, new_classes)]))
+        self.ignored = list[Sample]()  # Left out, as their class is.
+        self._options = project.settings
         self._path = path
-        self._is_sorted = isinstance(own, SortedImages)
-        self._is_for_anomaly = is_for_anomaly
-        self._good = [name for name in self._classes if is_good_name(name, options.good_classes)]
-        self.warnings = list[str]()
+        self._is_sorted = isinstance(dataset, SortedDataset)
+        self._is_for_anomaly = isinstance(dataset, GoodParts)
+        self._good = [c for c in self.classes if is_good_name(c, self._options.good_classes)]
 
-    def fit(self, export: Export) -> LabelSet:
-        labels = export.labels
+    def fit(self, export: Reader) -> list[Sample]:
+        """Return the export's images, with labels that are places in `classes`."""
+        has_folders = export.format == "folders"  # Then each image's one annotation is its folder.
         samples = []
-        unused = []
-        for row, sample in enumerate(labels.samples):
-            named = [(labels.classes[a.label], a) for a in sample.annotations]
-            if export.is_sorted and is_good_name(named[0][0], self._options.good_classes):
-                named = named if self._is_sorted and named[0][0] in self._classes else []
-            if export.is_sorted and named and not self._is_sorted:
+        for sample in (s for split in export.labels.splits.values() for s in split.samples):
+            named = [(export.labels.classes[a.label], a) for a in sample.annotations]
+            if has_folders and is_good_name(named[0][0], self._options.good_classes):
+                named = named if self._is_sorted and named[0][0] in self.classes else []
+            if has_folders and named and not self._is_sorted:
                 raise InputError(
                     f"{self._path} only sorts {sample.file_name} into a folder, and this dataset "
                     f"needs outlines. Export them, as COCO for example. {_UNCHANGED}"
                 )
             annotations = (self._whole if self._is_sorted else self._objects)(sample, named)
             if annotations is None:
-                unused.append(row)
-            samples.append(replace(sample, annotations=annotations or ()))
-        if unused:
-            names = _some([samples[row] for row in unused])
-            self.warnings.append(f"Left out, as their class is ignored: {names}.")
-        fitted = labels.model_copy(update={"classes": self._classes, "samples": samples})
-        fitted = fitted.without(unused)
+                self.ignored.append(sample)
+            else:
+                samples.append(replace(sample, annotations=annotations))
         if self._is_sorted:
-            self._refuse_two_classes(fitted.samples)
-        return fitted
+            self._refuse_two_classes(samples)
+        return samples
 
     def _refuse_two_classes(self, samples: Sequence[Sample]) -> None:
         """Raise InputError if an image was copied to its right folder, and not moved."""
@@ -219,7 +209,7 @@ class _Fitting:
         if len(labels - {None}) > 1 or not labels:
             raise InputError(
                 f"In {self._path}, {sample.file_name} does not have exactly one of the classes "
-                f"{', '.join(self._classes)}. Put it in that class's folder. {_UNCHANGED}"
+                f"{', '.join(self.classes)}. Put it in that class's folder. {_UNCHANGED}"
             )
         label = next(iter(labels - {None}), None)
         if label is None:
@@ -228,30 +218,30 @@ class _Fitting:
 
     def _class_meant(self, name: str) -> str:
         """Return the class for a name such as `nok`, which says only that a part is faulty."""
-        if not is_faulty_name(name) or class_for(name, self._classes, self._options) != name:
+        if not is_faulty_name(name) or class_for(name, self.classes, self._options) != name:
             return name
-        faulty = [class_ for class_ in self._classes if class_ not in self._good]
+        faulty = [class_ for class_ in self.classes if class_ not in self._good]
         if not self._is_for_anomaly:
             return faulty[0] if len(faulty) == 1 else name
         # Its defect may be of a kind that the dataset has never seen.
-        if name in self._classes:
+        if name in self.classes:
             return name
         if known := next(filter(is_faulty_name, faulty), None):
             return known
-        self._classes.append(name)
+        self.classes.append(name)
         return name
 
     def _label(self, name: str, sample: Sample) -> int | None:
-        final = class_for(name, self._classes, self._options)
+        final = class_for(name, self.classes, self._options)
         if final is None:
             return None
-        if final not in self._classes:
+        if final not in self.classes:
             raise InputError(
                 f"In {self._path}, {sample.file_name}: "
-                f"{unknown_name('class', name, self._classes)} "
+                f"{unknown_name('class', name, self.classes)} "
                 f"If it is new, give it with --new-class. {_UNCHANGED}"
             )
-        return self._classes.index(final)
+        return self.classes.index(final)
 
 
 class _ExportReader(Reader):
@@ -282,8 +272,11 @@ def _has_other_labels(tree: Tree) -> bool:
 
 def _read_export(
     export: Path, known: Mapping[str, Path], scratch: Path, how: ReadOptions
-) -> Export:
-    """Read an export. `known` has the images that it may name, under paths that say whose."""
+) -> tuple[Reader, list[str]]:
+    """Read an export, and return it with its warnings. Its images last as long as `scratch`.
+
+    `known` has the images that it may name, under paths that say whose.
+    """
     own = _own_files(export, scratch)
     root = scratch / "export"
     _link(root, own)
@@ -310,15 +303,8 @@ def _read_export(
 
     if errors := reader.problems.errors:
         more = [f"There are {len(errors) - 10} more errors."] if len(errors) > 10 else []
-        raise InputError("\n".join([*map(said, errors[:10]), *more, "Nothing has changed."]))
-    samples = [sample for split in reader.labels.splits.values() for sample in split.samples]
-    labels = LabelSet(
-        source=os.path.abspath(export).encode(errors="backslashreplace").decode(),  # noqa: PTH100
-        classes=reader.labels.classes,
-        samples=samples,
-        hashes=[reader.hashes[sample.sha256] for sample in samples],
-    )
-    return Export(labels, reader.format == "folders", list(map(said, reader.problems)))
+        raise InputError("\n".join([*map(said, errors[:10]), *more, _UNCHANGED]))
+    return reader, list(map(said, reader.problems))
 
 
 def _tree(root: Path) -> Tree:
