@@ -1,8 +1,7 @@
 """Names every file that looks like an image or a label, and is not used."""
 
 import re
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from coach_pipeline.datasets.formats.parts import Part, entries_of, labelled_files
 from coach_pipeline.datasets.index.image_facts import ImageFacts
@@ -12,6 +11,7 @@ from coach_pipeline.datasets.index.tree import (
     Tree,
     folded,
     folder_of,
+    group_by,
     name_of,
     spread,
     stem_of,
@@ -20,13 +20,6 @@ from coach_pipeline.datasets.index.tree import (
 from coach_runtime.images.decoding import UNREAD_SUFFIXES
 
 _OBJECTS = re.compile(r'(?m)([\s,][-\d.,e]+){4}|<object|"(shapes|bbox|points|objects|regions)"')
-
-
-def _by_folder(files: Iterable[str]) -> dict[str, list[str]]:
-    folders = defaultdict(list)
-    for file in files:
-        folders[folder_of(file)].append(file)
-    return folders
 
 
 def check_other_pictures(tree: Tree) -> None:
@@ -58,7 +51,7 @@ def check_unread_labels(tree: Tree, parts: Sequence[Part]) -> None:
     bare = {stem_of(file) for file in tree.images if file not in labelled}
     used = {stem_of(entry.file) for entry in entries_of(parts) if entry.file not in labelled}
     named = (file for file in unread if stem_of(file) in stems)
-    for folder, files in _by_folder(named).items():
+    for folder, files in group_by(named, folder_of).items():
         if not any(_OBJECTS.search(tree.start_of(file)) for file in spread(files, 20)):
             continue  # Such as a camera's notes on each frame.
         lost = [file for file in files if stem_of(file) in bare]
@@ -82,7 +75,8 @@ def check_unlisted_images(tree: Tree, parts: Sequence[Part], may_fail: bool) -> 
     used = set(map(folder_of, listed))
     named = {part.split for part in parts}
     were_parsed = not tree.problems.errors
-    for folder, images in _by_folder(f for f in tree.images if f not in listed).items():
+    unlisted = (image for image in tree.images if image not in listed)
+    for folder, images in group_by(unlisted, folder_of).items():
         split = split_of_folder(folder)
         if split and split not in named and folder not in used:
             if split == "test":

@@ -14,11 +14,11 @@ from coach_pipeline.datasets.checks.problems import Problems
 from coach_pipeline.datasets.classes import Classes, KnownIds, changed_ids, ids_for
 from coach_pipeline.datasets.corrections import LabelSet, SplitFor, merge
 from coach_pipeline.datasets.formats.detect import LAYOUTS, read_parts
-from coach_pipeline.datasets.formats.parts import Entry, Part
+from coach_pipeline.datasets.formats.parts import Part
 from coach_pipeline.datasets.index.image_facts import inspect_images
 from coach_pipeline.datasets.index.listing import MAX_FILES, Stamp
 from coach_pipeline.datasets.index.names import SPLIT_NAMES, split_of_folder
-from coach_pipeline.datasets.index.tree import Tree, folder_of
+from coach_pipeline.datasets.index.tree import Tree, folder_of, group_by
 from coach_pipeline.datasets.options import DatasetOptions
 from coach_pipeline.datasets.samples import (
     InputScale,
@@ -50,9 +50,9 @@ def count_objects(split: Split) -> Counter[int]:
 
 def _by_folder(part: Part) -> list[Part]:
     """Divide one file for all splits as its images are, if they lie in train/ and valid/."""
-    entries: dict[str | None, list[Entry]] = {}
-    for entry in () if part.split else part.entries:
-        entries.setdefault(split_of_folder(folder_of(entry.file)), []).append(entry)
+    if part.split:
+        return [part]
+    entries = group_by(part.entries, lambda entry: split_of_folder(folder_of(entry.file)))
     if "train" not in entries or None in entries:
         return [part]
     return [replace(part, split=split, entries=own) for split, own in entries.items()]

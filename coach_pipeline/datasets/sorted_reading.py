@@ -1,6 +1,7 @@
 """From class folders to images in their splits, with all that is wrong with them."""
 
-from collections import Counter, defaultdict
+from collections import Counter
+from itertools import chain
 
 from coach_pipeline.contract.labels import Sample, SortedImages, SortedSplit
 from coach_pipeline.datasets.checks.duplicates import pixels_sha256
@@ -9,6 +10,7 @@ from coach_pipeline.datasets.formats import folders
 from coach_pipeline.datasets.formats.masks import find_masks
 from coach_pipeline.datasets.formats.parts import Part
 from coach_pipeline.datasets.index.names import class_folders, is_good_name
+from coach_pipeline.datasets.index.tree import group_by
 from coach_pipeline.datasets.reading import Reader
 
 _IMBALANCE = 10
@@ -49,13 +51,10 @@ class SortedReader(Reader):
         for name in (n for n in self._how.options.good_classes if n.casefold() not in known):
             message = f"`good_classes` names {name!r}, which is no class folder. Check coach.yaml."
             self._tree.error("unknown-class", "", message)
-        alike = defaultdict[str, list[Sample]](list)
-        for sample in (s for split in self.labels.splits.values() for s in split.samples):
-            alike[self.hashes[sample.sha256]].append(sample)
-        same = defaultdict[object, list[Sample]](list)
-        for group in (g for g in alike.values() if len(set(map(self._class_of, g))) > 1):
-            for sample in group:
-                same[pixels_sha256(sample)].append(sample)
+        samples = (sample for split in self.labels.splits.values() for sample in split.samples)
+        alike = group_by(samples, lambda sample: self.hashes[sample.sha256]).values()
+        mixed = (group for group in alike if len(set(map(self._class_of, group))) > 1)
+        same = group_by(chain.from_iterable(mixed), pixels_sha256)
         train = self._split("train")
         for first, *others in same.values():
             if differing := [s for s in others if self._class_of(s) != self._class_of(first)]:

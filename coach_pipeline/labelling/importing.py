@@ -18,7 +18,7 @@ from coach_pipeline.datasets.index import cache
 from coach_pipeline.datasets.index.archives import is_archive, unpack
 from coach_pipeline.datasets.index.listing import list_files, stamp_of
 from coach_pipeline.datasets.index.names import is_faulty_name, is_good_name, split_of_folder
-from coach_pipeline.datasets.index.tree import Tree, folded, folder_of, name_of, stem_of
+from coach_pipeline.datasets.index.tree import Tree, folded, folder_of, group_by, name_of, stem_of
 from coach_pipeline.datasets.options import DatasetOptions
 from coach_pipeline.datasets.reading import Reader, ReadOptions
 from coach_pipeline.labelling.batches import unlabelled_images
@@ -136,9 +136,7 @@ def _known_images(project: Project, own: LabelledImages, export: Path) -> dict[s
             name = name if Path(name).suffix else Path(sample.path).name
             key = f"dataset's {split}/{name}"
             found[f"dataset's {split}/{row}/{name}" if key in found else key] = Path(sample.path)
-    by_name = dict[str, list[str]]()
-    for key in found:
-        by_name.setdefault(folded(name_of(key)), []).append(key)
+    by_name = group_by(found, lambda key: folded(name_of(key)))
     for keys in (keys for keys in by_name.values() if len(keys) > 1):
         firsts = {file_sha256(found[key]): key for key in reversed(keys)}
         for key in set(keys) - set(firsts.values()):
@@ -338,12 +336,11 @@ def _link(folder: Path, files: Mapping[str, Path]) -> None:
 def _beside_their_labels(tree: Tree, known: Mapping[str, Path], export: Path) -> dict[str, Path]:
     """Place known images where a format with a label file for each image expects them."""
     present = set(map(stem_of, tree.images))
-    by_stem = dict[str, list[Path]]()
+    by_stem = group_by(known, stem_of)
     links = {}
-    for name, path in known.items():
-        by_stem.setdefault(stem_of(name), []).append(path)
     for file in tree.ending_in(".txt", ".xml", ".json"):
-        if stem_of(file) in present or not (paths := by_stem.get(stem_of(file))):
+        paths = [known[name] for name in by_stem.get(stem_of(file), ())]
+        if stem_of(file) in present or not paths:
             continue
         if len(paths) > 1:
             raise InputError(

@@ -13,6 +13,7 @@ from coach_pipeline.datasets.index.tree import (
     Tree,
     folded,
     folder_of,
+    group_by,
     name_of,
     spread,
     suffix_of,
@@ -62,9 +63,8 @@ def _years(tree: Tree) -> Iterator[tuple[list[str], Lists]]:
     texts = tree.ending_in(".txt")
     matches = (re.match("(?i)(.*?)imagesets/", file) for file in texts)
     roots = {match[1] for match in matches if match}
-    by_root = defaultdict[str, list[str]](list)
-    for file in tree.ending_in(".xml"):
-        by_root[max(filter(file.startswith, roots), key=len, default="")].append(file)
+    xmls = tree.ending_in(".xml")
+    by_root = group_by(xmls, lambda xml: max(filter(xml.startswith, roots), key=len, default=""))
     for root, files in by_root.items():
         if len(by_root) == 1:
             listings = [file for file in texts if "imagesets/" in file.lower() or "/" not in file]

@@ -15,6 +15,7 @@ from coach_pipeline.datasets.text import decode_text
 from coach_runtime.images.decoding import IMAGE_SUFFIXES
 
 T = TypeVar("T")
+Key = TypeVar("Key")
 
 
 def folded(name: str) -> str:
@@ -48,6 +49,14 @@ def suffix_of(file: str) -> str:
     return posixpath.splitext(file)[1].lower()
 
 
+def group_by(items: Iterable[T], key: Callable[[T], Key]) -> dict[Key, list[T]]:
+    """Return the items that have each key, in their order."""
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return dict(groups)
+
+
 class Tree:
     """A file is known by its path below the root, with forward slashes."""
 
@@ -56,9 +65,7 @@ class Tree:
         self.problems = problems
         self.stamps = {file: stamps[file] for file in sorted(stamps) if name_of(file)[:1] != "."}
         self.opened: set[str] = set()  # The label files that a reader took.
-        self._by_suffix: dict[str, list[str]] = defaultdict(list)
-        for file in self.stamps:
-            self._by_suffix[suffix_of(file)].append(file)
+        self._by_suffix = group_by(self.stamps, suffix_of)
 
     def ending_in(self, *suffixes: str) -> list[str]:
         return sorted(file for suffix in suffixes for file in self._by_suffix.get(suffix, ()))
@@ -70,10 +77,7 @@ class Tree:
     @cached_property
     def by_name(self) -> dict[str, list[str]]:
         """Every file, by its folded name."""
-        found = defaultdict(list)
-        for file in self.stamps:
-            found[folded(name_of(file))].append(file)
-        return dict(found)
+        return group_by(self.stamps, lambda file: folded(name_of(file)))
 
     def others(self) -> list[str]:
         """Return the files whose suffix is neither a label file's nor a readable image's."""
