@@ -20,12 +20,7 @@ from coach_pipeline.datasets.index.listing import MAX_FILES, Stamp
 from coach_pipeline.datasets.index.names import SPLIT_NAMES, split_of_folder
 from coach_pipeline.datasets.index.tree import Tree, folder_of, group_by
 from coach_pipeline.datasets.options import DatasetOptions
-from coach_pipeline.datasets.samples import (
-    InputScale,
-    SampleReader,
-    choose_bit_depth,
-    refuse_crowded,
-)
+from coach_pipeline.datasets.samples import SampleReader, choose_bit_depth, refuse_crowded
 from coach_runtime.images.tiling import Tiling, tiles_of
 
 MIN_OBJECTS = {"train": 10, "valid": 5}
@@ -105,7 +100,7 @@ class Reader:
         bit_depth = choose_bit_depth(tree, facts, trained, how.options.bit_depth)
 
         how.report(Notice(message="Checking the labels."))
-        reader = SampleReader(tree, facts, InputScale(how.input_size, how.tile_size), bit_depth)
+        reader = SampleReader(tree, facts, how.input_size, how.tile_size, bit_depth)
         splits = self.labels.splits
         for part in parts:
             name = part.split or "train"

@@ -1,10 +1,9 @@
-"""Chooses one scale for all of a dataset's deep images."""
+"""Joins labels to their images, notes flawed boxes, and chooses a scale for deep images."""
 
 import math
 import os
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from functools import lru_cache
 from statistics import median_low
 
@@ -38,11 +37,17 @@ _FLAWS = {
 
 class SampleReader:
     def __init__(
-        self, tree: Tree, facts: Mapping[str, ImageFacts], input_scale: "InputScale", bit_depth: int
+        self,
+        tree: Tree,
+        facts: Mapping[str, ImageFacts],
+        input_size: int | None,
+        tile_size: int | None,
+        bit_depth: int,
     ) -> None:
         self._tree = tree
         self._facts = facts
-        self._input_scale = input_scale
+        self._input_size = input_size or 0
+        self._tile_size = tile_size or math.inf
         self._bit_depth = bit_depth
         self._helpful_tiles: list[int] = []
         self._real_folder = lru_cache(None)(lambda folder: os.path.realpath(tree.root / folder))
@@ -121,7 +126,8 @@ class SampleReader:
     ) -> None:
         seen: set[tuple[int, Box]] = set()
         size = (facts.width, facts.height)
-        across, down = self._input_scale.scales(size)
+        # The scales to the model's input, or 0 if it is unknown.
+        across, down = (self._input_size / min(side, self._tile_size) for side in size)
         for annotation in objects:
             left, top, width, height = box = annotation.box_xywh
             right = left + width
@@ -139,7 +145,7 @@ class SampleReader:
                     shapes["far outside"] += 1
             elif across and _is_too_small(annotation, across, down):
                 code = "small-objects"
-                self._helpful_tiles += filter(None, [self._input_scale.tile_for(annotation, size)])
+                self._helpful_tiles += filter(None, [self._tile_for(annotation, size)])
             seen.add((annotation.label, box))
             if code:
                 self._note(entry, code)
@@ -149,6 +155,17 @@ class SampleReader:
             if max(box) <= 1.01 and any(value % 1 for value in box):
                 shapes["shares"] += 1
         shapes["all"] += len(objects)
+
+    def _tile_for(self, annotation: Annotation, size_wh: tuple[int, int]) -> int | None:
+        """Return a tile size at which it would show well, if the image is large enough to cut."""
+        width, height = annotation.box_xywh[2:]
+        scale = _MARGIN * max(
+            math.sqrt(_MIN_AREA / (width * height)),
+            _MIN_THICKNESS / min(width, height),
+            _MIN_MASK_THICKNESS / _thickness(annotation),
+        )
+        tile = max(int(self._input_size / scale) // _ROUND_TO * _ROUND_TO, self._input_size)
+        return tile if tile < self._tile_size and tile * _MIN_TILES <= max(size_wh) else None
 
     def _note(self, entry: Entry, code: str) -> None:
         self._flaws[code, *_FLAWS[code]].append(entry)
@@ -194,30 +211,6 @@ def refuse_crowded(tree: Tree, parts: Sequence[Part]) -> None:
             message = f"{entry.file_name} has over {MAX_OBJECTS:,} objects. Cut the image up."
             tree.error("too-large", entry.origin, message)
             entry.labels = []
-
-
-@dataclass(frozen=True)
-class InputScale:
-    input_size: int | None
-    tile_size: int | None = None
-
-    def scales(self, size_wh: tuple[int, int]) -> tuple[float, float]:
-        """Return the scales across and down to the model's input, or 0 if it is unknown."""
-        width, height = (min(side, self.tile_size or side) for side in size_wh)
-        return (self.input_size or 0) / width, (self.input_size or 0) / height
-
-    def tile_for(self, annotation: Annotation, size_wh: tuple[int, int]) -> int | None:
-        """Return a tile size at which it would show well, if the image is large enough to cut."""
-        width, height = annotation.box_xywh[2:]
-        scale = _MARGIN * max(
-            math.sqrt(_MIN_AREA / (width * height)),
-            _MIN_THICKNESS / min(width, height),
-            _MIN_MASK_THICKNESS / _thickness(annotation),
-        )
-        side = self.input_size or 0
-        tile = max(int(side / scale) // _ROUND_TO * _ROUND_TO, side)
-        is_smaller = tile < (self.tile_size or math.inf)
-        return tile if is_smaller and tile * _MIN_TILES <= max(size_wh) else None
 
 
 def _is_too_small(annotation: Annotation, across: float, down: float) -> bool:
