@@ -61,14 +61,6 @@ class NothingToReview(InputError):
     pass
 
 
-@dataclass(frozen=True)
-class _Candidate:
-    path: Path
-    name: str  # Unique, so that a labelling tool's export leads back to it.
-    measures: Measured
-    look: str
-
-
 def make_batch(
     project: Project, count: int, paths: Sequence[Path] = (), out: Path | None = None
 ) -> Review:
@@ -91,29 +83,29 @@ def make_batch(
     errors = list[str]()
     new = _not_yet_labelled(project, [*marked, *(find_images(paths) or _default_pool(project))])
     with acquire_device(context, f"a review batch for {project.name}", project.emit):
-        candidates = _measured(project, model, new, errors)
-        if not candidates:
+        measured, looks = _measure(project, model, list(new), errors)
+        if not measured:
             raise NothingToReview(
                 f"{project.name} has no new images to review. Put some in its unlabeled/ folder, "
                 f"name their folder, or run `coach serve`. {' '.join(errors[:1])}".strip()
             )
         detector = _detector(project, model)
-        measured = [one.measures for one in candidates]
+        candidates = list(measured)
         rows = choose(
             detector.profile.neighbours,
-            np.array([one.frame.embedding for one in measured]),
-            detector.doubt(measured),
-            duplicates.stack([one.look for one in candidates]),
-            [row for row, one in enumerate(candidates) if one.path in marked],
+            np.array([one.frame.embedding for one in measured.values()]),
+            detector.doubt(list(measured.values())),
+            duplicates.stack([looks[path] for path in candidates]),
+            [row for row, path in enumerate(candidates) if path in marked],
             count,
         )
         batch = Batch(
             model_version=model.version,
             model_sha256=model.sha256,
             chosen_from=len(candidates),
-            reasons={candidates[row].name: reason for row, reason in rows},
+            reasons={new[candidates[row]]: reason for row, reason in rows},
         )
-        images = {candidates[row].name: candidates[row].path for row, _ in rows}
+        images = {new[candidates[row]]: candidates[row] for row, _ in rows}
         return Review(_write(project, model, batch, images, out), batch, errors)
 
 
@@ -132,7 +124,7 @@ def _default_pool(project: Project) -> list[Path]:
 
 
 def _not_yet_labelled(project: Project, paths: Sequence[Path]) -> dict[Path, str]:
-    """Return the new images, each with the name that it would have in a batch."""
+    """Return the new images, each with a unique name, by which an export leads back to it."""
     if not paths:
         return {}
     splits = labels_of(project.dataset).splits.values()
@@ -149,9 +141,10 @@ def _not_yet_labelled(project: Project, paths: Sequence[Path]) -> dict[Path, str
     return names
 
 
-def _measured(
-    project: Project, model: ImageModel, names: dict[Path, str], errors: list[str]
-) -> list[_Candidate]:
+def _measure(
+    project: Project, model: ImageModel, paths: Sequence[Path], errors: list[str]
+) -> tuple[dict[Path, Measured], dict[Path, str]]:
+    """Return the measures of the images that can be judged, and their perceptual hashes."""
     looks = {}
 
     def read(path: Path) -> Image.Image:
@@ -159,17 +152,17 @@ def _measured(
         looks[path] = duplicates.perceptual_hash(image)
         return image
 
-    candidates = []
-    results = measure_all(model, (partial(read, path) for path in names))
-    for done, (path, result) in enumerate(zip(names, results, strict=True), start=1):
-        project.emit(Progress(task="Looking at the new images", done=done, total=len(names)))
+    measured = {}
+    results = measure_all(model, (partial(read, path) for path in paths))
+    for done, (path, result) in enumerate(zip(paths, results, strict=True), start=1):
+        project.emit(Progress(task="Looking at the new images", done=done, total=len(paths)))
         if isinstance(result, InputError):
             errors.append(str(result))
         elif fault := model.operating_point.unjudgeable(result.frame):
             errors.append(f"{path}: {fault}")
         else:
-            candidates.append(_Candidate(path, names[path], result, looks[path]))
-    return candidates
+            measured[path] = result
+    return measured, looks
 
 
 def _detector(project: Project, model: ImageModel) -> DriftDetector:
