@@ -112,9 +112,7 @@ class DetectorModel(ImageModel):
 
     def forward(self, image: Image.Image, backend: Backend) -> DetectorPrediction:
         tiles = self._cut(image, self._near_miss_prompts)
-        batches = (self._run_batch(backend, one) for one in self._batches(tiles, backend))
-        (candidates,) = _join_tiles(chain.from_iterable(batches))
-        candidates = require_read(candidates)
+        (candidates,) = self._detect_images(tiles, backend, calls=1)
         return DetectorPrediction(candidates, embedding=candidates.embedding)
 
     def encode_prompts(
@@ -135,16 +133,15 @@ class DetectorModel(ImageModel):
         """Yield one result for each request, in order, with no warning of its size or limit."""
         batch_size = self.description.batch_size
         ahead = 2 if self.description.tiling else 2 * batch_size
-        tiles = chain.from_iterable(prefetched(self._load, requests, ahead))
+        tiles: Iterator[Any] = chain.from_iterable(prefetched(self._load, requests, ahead))
         first = list(islice(tiles, self.batch_calls * batch_size))
         if len(first) == self.batch_calls * batch_size:
             backend = self.backend(self.batch_calls)
         else:  # A short batch is not worth loading the model a second time.
             backend = self.backend(1 if for_latency else None)
-        run = partial(self._run_batch, backend)
-        batches = self._batches(chain(first, tiles), backend)
-        done = prefetched(run, batches, backend.calls) if backend.calls > 1 else map(run, batches)
-        return _join_tiles(chain.from_iterable(done))
+        groups = groupby(chain(first, tiles), lambda one: isinstance(one, TileInput))
+        detect = partial(self._detect_images, backend=backend, calls=backend.calls)
+        return chain.from_iterable(detect(group) if is_read else group for is_read, group in groups)
 
     @abstractmethod
     def _prepare(self, prompts: PromptBatch) -> PromptBatch:
@@ -181,9 +178,23 @@ class DetectorModel(ImageModel):
             for box, pixels in self.description.inputs(image)
         ]
 
-    def _batches(
-        self, tiles: Iterable[TileInput | InputError], backend: Backend
-    ) -> Iterator[_Batch | InputError]:
+    def _detect_images(
+        self, tiles: Iterable[TileInput], backend: Backend, calls: int
+    ) -> Iterator[Detections]:
+        """Yield the detections of each image that the tiles make up, from so many calls at once."""
+        run = partial(self._run_batch, backend)
+        batches = self._batches(tiles, backend)
+        done = prefetched(run, batches, calls) if calls > 1 else map(run, batches)
+        results = chain.from_iterable(done)
+        for tile, first in results:
+            others = [found for _, found in islice(results, len(tile.all_boxes) - 1)]
+            limit = tile.prompts.limit
+            thresholds = tile.prompts.threshold_of
+            in_tiles = [first, *others]
+            found = join_tiles(in_tiles, tile.all_boxes, tile.image_size_wh, limit + 1, thresholds)
+            yield replace(found[:limit], truncated=True) if len(found) > limit else found
+
+    def _batches(self, tiles: Iterable[TileInput], backend: Backend) -> Iterator[_Batch]:
         """Group the tiles that share their prompts. A GPU tunes itself for each shape, so pad."""
         size = self.description.batch_size
         if backend.precision == "int8":
@@ -191,18 +202,12 @@ class DetectorModel(ImageModel):
         elif backend.provider != CPU and self.is_light:
             size *= _GPU_BATCHES
         rows = size if backend.provider == TENSORRT else 0
-        for prompts, group in groupby(tiles, lambda item: getattr(item, "prompts", None)):
+        for _, group in groupby(tiles, lambda tile: tile.prompts):
             while batch := list(islice(group, size)):
-                yield from (item for item in batch if isinstance(item, InputError))
-                if prompts:
-                    rows = len(batch) if backend.provider == CPU else max(rows, len(batch))
-                    yield [item for item in batch if isinstance(item, TileInput)], rows
+                rows = len(batch) if backend.provider == CPU else max(rows, len(batch))
+                yield batch, rows
 
-    def _run_batch(
-        self, backend: Backend, batch: _Batch | InputError
-    ) -> list[tuple[TileInput, Detections] | InputError]:
-        if isinstance(batch, InputError):
-            return [batch]
+    def _run_batch(self, backend: Backend, batch: _Batch) -> list[tuple[TileInput, Detections]]:
         tiles, rows = batch
         images = np.stack([tiles[min(row, len(tiles) - 1)].pixels for row in range(rows)])
         return list(zip(tiles, self._detect_tiles(backend, images, tiles), strict=True))
@@ -238,25 +243,6 @@ class DetectorModel(ImageModel):
         if (size * _UNLIKE < least).any() or (size > most * _UNLIKE).any():
             return " ({} x {} to {} x {})".format(*np.ravel(self._trained_sizes))
         return None
-
-
-def _join_tiles(
-    results: Iterable[tuple[TileInput, Detections] | InputError],
-) -> Iterator[Detections | InputError]:
-    """Yield each image's detections, once all its tiles have come."""
-    in_tiles: list[Detections] = []
-    for result in results:
-        if isinstance(result, InputError):
-            yield result
-            continue
-        tile, found = result
-        in_tiles.append(found)
-        if len(in_tiles) == len(tile.all_boxes):
-            limit = tile.prompts.limit
-            thresholds = tile.prompts.threshold_of
-            found = join_tiles(in_tiles, tile.all_boxes, tile.image_size_wh, limit + 1, thresholds)
-            yield replace(found[:limit], truncated=True) if len(found) > limit else found
-            in_tiles = []
 
 
 def _read_limits(fields: dict[str, Any]) -> tuple[int, list[list[int]] | None]:
