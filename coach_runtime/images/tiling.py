@@ -49,27 +49,24 @@ def join_tiles(
     """Return one detection for each object, with the highest confidence of its pieces."""
     if len(tiles) == 1:
         return found[0]
-    owners = np.repeat(np.arange(len(tiles)), [len(one) for one in found])
-    frames = np.array(tiles, np.float32)[owners]
-    boxes = np.concatenate([one.boxes for one in found]) + frames[:, [0, 1, 0, 1]]
-    scores = np.concatenate([one.scores for one in found])
-    labels = np.concatenate([one.labels for one in found])
+    pieces = _Pieces(found, tiles, size_wh)
+    boxes = pieces.boxes
+    labels = pieces.labels
     ids = [id_ for one in found for id_ in one.category_ids]
     rles = [rle for one in found for rle in one.mask_rles or ()]
 
     floors = np.array([(thresholds or {}).get(label, 0) for label in labels.tolist()], np.float32)
-    pieces = _Pieces(boxes, scores, labels, frames, owners, size_wh)
-    objects = list(islice(pieces.objects(scores >= floors), min(limit, len(scores))))
+    objects = list(islice(pieces.objects(pieces.scores >= floors), min(limit, len(ids))))
     firsts = [rows[0] for rows in objects]
     hulls = [[*boxes[rows, :2].min(axis=0), *boxes[rows, 2:].max(axis=0)] for rows in objects]
     embeddings = [one.embedding for one in found if one.embedding is not None]
     masks = None
     if found[0].mask_rles is not None:
-        placed = ([(rles[row], tiles[owners[row]]) for row in rows] for rows in objects)
+        placed = ([(rles[row], tiles[pieces.owners[row]]) for row in rows] for rows in objects)
         masks = tuple(_paste(parts, size_wh) for parts in placed)
     return Detections(
         boxes=np.array(hulls, np.float32).reshape(-1, 4),
-        scores=scores[firsts],
+        scores=pieces.scores[firsts],
         labels=labels[firsts],
         category_ids=tuple(ids[row] for row in firsts),
         image_size_wh=size_wh,
@@ -82,57 +79,52 @@ class _Pieces:
     """The detections of all the tiles, in the image's pixels."""
 
     def __init__(
-        self,
-        boxes: NDArray[np.float32],
-        scores: NDArray[np.float32],
-        labels: NDArray[np.str_],
-        frames: NDArray[np.float32],
-        owners: NDArray[np.int64],
-        size_wh: tuple[int, int],
+        self, found: Sequence[Detections], tiles: Sequence[Tile], size_wh: tuple[int, int]
     ) -> None:
-        self._boxes = boxes
-        self._scores = scores
-        self._frames = frames  # The box of each one's tile.
-        self._owners = owners  # The number of that tile.
-        self._labels = np.unique(labels, return_inverse=True)[1]
+        self.owners = np.repeat(np.arange(len(tiles)), [len(one) for one in found])  # Their tiles.
+        self._frames = frames = np.array(tiles, np.float32)[self.owners]
+        self.boxes = np.concatenate([one.boxes for one in found]) + frames[:, [0, 1, 0, 1]]
+        self.scores = np.concatenate([one.scores for one in found])
+        self.labels = np.concatenate([one.labels for one in found])
+        self._classes = np.unique(self.labels, return_inverse=True)[1]  # Quicker to compare.
         sides = np.tile(frames[:, 2:] - frames[:, :2], 2)
         is_seam = frames != np.array([0, 0, *size_wh])
-        self._is_cut = (is_seam & (abs(boxes - frames) < _EDGE * sides)).any(axis=1)
+        self._is_cut = (is_seam & (abs(self.boxes - frames) < _EDGE * sides)).any(axis=1)
 
     def objects(self, may_lead: NDArray[np.bool_]) -> Iterator[list[int]]:
         """Yield the rows that make up each object's outline, by falling score."""
-        free = np.ones(len(self._scores), np.bool_)
-        for first in np.argsort(-self._scores, kind="stable").tolist():
+        free = np.ones(len(self.scores), np.bool_)
+        for first in np.argsort(-self.scores, kind="stable").tolist():
             if free[first] and may_lead[first]:
                 yield self._gather(first, free)
 
     def _gather(self, first: int, free: NDArray[np.bool_]) -> list[int]:
         free[first] = False
         rows = [first]
-        tiles = {self._owners[first]}
+        tiles = {self.owners[first]}
         for row in rows:  # It grows, since a long scratch crosses several seams.
-            alike = np.flatnonzero(free & (self._labels == self._labels[first]))
+            alike = np.flatnonzero(free & (self._classes == self._classes[first]))
             agreement = self._agreement(row, alike)
-            order = np.argsort(-agreement * self._scores[alike], kind="stable")
+            order = np.argsort(-agreement * self.scores[alike], kind="stable")
             for twin in alike[order[agreement[order] > 0]].tolist():
-                if self._owners[twin] in tiles:
+                if self.owners[twin] in tiles:
                     continue  # Within a tile, the model itself tells objects apart.
-                box = self._boxes[row]
-                other = self._boxes[twin]
+                box = self.boxes[row]
+                other = self.boxes[twin]
                 adds_nothing = _area(_intersect(box, other)) >= _WITHIN * _area(other)
                 is_whole = not self._is_cut[row] and (adds_nothing or not self._is_cut[twin])
-                is_sure = self._scores[twin] >= MIN_FRACTION * self._scores[first]
+                is_sure = self.scores[twin] >= MIN_FRACTION * self.scores[first]
                 if is_sure or is_whole or adds_nothing:
                     free[twin] = False
-                    tiles.add(self._owners[twin])
+                    tiles.add(self.owners[twin])
                 if is_sure and not is_whole:
                     rows.append(twin)
         return rows
 
     def _agreement(self, row: int, others: NDArray[np.intp]) -> NDArray[np.float32]:
         """Return how well each box matches this one where both tiles see: 0 for another object."""
-        box = self._boxes[row]
-        boxes = self._boxes[others]
+        box = self.boxes[row]
+        boxes = self.boxes[others]
         frame = self._frames[row]
         shared = _intersect(frame, self._frames[others])
         both = _area(_intersect(box, boxes))
