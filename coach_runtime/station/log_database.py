@@ -81,7 +81,6 @@ class LogDatabase:
         self._path = folder / FILE_NAME
         self._images = folder / "images"
         self._retention = retention
-        self._model: str | None = None  # The last one whose facts were written.
         self._connection = sqlite3.connect(
             self._path, _BUSY_SECONDS, isolation_level="IMMEDIATE", check_same_thread=False
         )
@@ -112,17 +111,14 @@ class LogDatabase:
     def add(self, record: Record) -> int | None:
         """Write a part's rows. Return its id, or None if another server judged that file first."""
         part = {name: storable(value) for name, value in record.part.items()}
-        sha256 = record.model["sha256"]
+        model = record.model["sha256"], json.dumps(record.model)
         with self._connection as database:
-            if self._model != sha256:
-                facts = json.dumps(record.model)
-                database.execute("INSERT OR IGNORE INTO models VALUES (?, ?)", (sha256, facts))
+            database.execute("INSERT OR IGNORE INTO models VALUES (?, ?)", model)
             added = database.execute(_ADD_PART, part)
             if record.drift:
                 database.execute(_ADD_DRIFT, record.drift)
             if record.is_in_folder:
                 self._put_file(part["file"], part["file_stamp"], part["image_sha256"] or "")
-        self._model = sha256
         return added.lastrowid if added.rowcount else None
 
     def add_image(self, part: int, kind: Kind, image: bytes, suffix: str) -> None:
