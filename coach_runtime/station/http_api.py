@@ -221,7 +221,6 @@ class Intake:
         self._station = station
         self._uploads = OrderedDict[asyncio.Timeout, int]()  # Bytes, the longest silent first.
         self._max_bytes = station.limits.queue * station.limits.megabytes * 1e6
-        self._bytes = 0
 
     @asynccontextmanager
     async def receiving(self, request: Request, incoming: IncomingImage) -> AsyncIterator[bytes]:
@@ -256,7 +255,7 @@ class Intake:
             cause = f"The body did not arrive whole within {_BODY_SECONDS} seconds."
             raise InputError(cause) from None
         finally:
-            self._bytes -= self._uploads.pop(timeout, 0)
+            self._uploads.pop(timeout, None)
         is_a_form = headers.get("content-type", "").startswith("multipart/")
         if is_a_form or headers.get("content-encoding", "identity") != "identity":
             raise InputError(
@@ -271,10 +270,9 @@ class Intake:
             return
         self._uploads[upload] += size
         self._uploads.move_to_end(upload)
-        self._bytes += size
-        while self._bytes > self._max_bytes:
+        while sum(self._uploads.values()) > self._max_bytes:
             stalled = next(one for one, held in self._uploads.items() if held)
-            self._bytes -= self._uploads.pop(stalled)
+            del self._uploads[stalled]
             if not stalled.expired():
                 stalled.reschedule(0)
 
