@@ -155,12 +155,7 @@ class Backend(Protocol):
 
 class OnnxBackend:
     def __init__(
-        self,
-        folder: ModelFolder,
-        device: str,
-        precision: str = "auto",
-        calls: int = 1,
-        gpus: str | None = "all",
+        self, folder: ModelFolder, device: str, precision: str, calls: int, gpus: str | None
     ) -> None:
         """Load the graph for so many `calls` at once, on the first of `gpus`."""
         chosen = inference_device(device, gpus)
