@@ -3,6 +3,7 @@
 import json
 import logging
 import signal
+from functools import cache
 from typing import Any
 
 import click
@@ -59,10 +60,7 @@ class _Warnings(logging.Handler):
 
     def __init__(self) -> None:
         super().__init__()
-        self._shown: set[str] = set()
+        self._say_once = cache(say)
 
     def emit(self, record: logging.LogRecord) -> None:
-        message = record.getMessage()
-        if message not in self._shown:
-            self._shown.add(message)
-            say(f"Warning: {message}")
+        self._say_once(f"Warning: {record.getMessage()}")
