@@ -4,7 +4,7 @@ import errno
 import shutil
 import sqlite3
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, Literal
 
@@ -14,8 +14,7 @@ from pydantic import Field
 from coach_pipeline.contract.events import Event, Listener, ignore
 from coach_pipeline.defs import runs
 from coach_pipeline.defs.fleet.services import worker_name
-from coach_pipeline.defs.form import UNSET, filled_in, refuse_step_config, settings_form
-from coach_pipeline.defs.partitions import Names
+from coach_pipeline.defs.form import UNSET, filled_in, settings_form
 from coach_pipeline.defs.relay import LogLines, Relay
 from coach_pipeline.defs.runs import log_cancellation
 from coach_pipeline.home.layout import Home
@@ -73,24 +72,6 @@ def settings_resource(watch: Listener = ignore) -> dg.ResourceDefinition:
             yield RunSettings(filled_in(context.resource_config or {}), watch, exit_stack)
 
     return settings
-
-
-def as_step(
-    compute: Callable[[dg.AssetExecutionContext, Project], Iterator[Any]],
-    names: Names,
-    peers: Sequence[dg.AssetKey],
-) -> Callable[[dg.AssetExecutionContext], Iterator[Any]]:
-    """Wrap an asset's function, to call it with the project that the two resources give."""
-
-    def step(context: dg.AssetExecutionContext) -> Iterator[Any]:
-        settings = getattr(context.resources, names.of("settings"))
-        podman = getattr(context.resources, names.of("podman"))
-        with settings.open(context, podman) as project:
-            # Its peers' too, so that the run fails at the first step and not after hours.
-            refuse_step_config(context.run.run_config, peers, names.of("settings"))
-            yield from compute(context, project)
-
-    return step
 
 
 class RunSettings:

@@ -6,8 +6,8 @@ from typing import Any
 
 import dagster as dg
 
+from coach_pipeline.defs.form import refuse_step_config
 from coach_pipeline.defs.partitions import Names
-from coach_pipeline.defs.resources import as_step
 from coach_pipeline.stages.project import Project
 
 Results = Iterator[dg.MaterializeResult[None] | dg.AssetCheckResult]
@@ -31,6 +31,32 @@ class Stage:
     def name(self) -> str:
         return self.compute.__name__
 
+    def asset(
+        self, names: Names, deps: Sequence[Any], peers: Sequence[dg.AssetKey]
+    ) -> dg.AssetsDefinition:
+        """Return an asset that calls the function with the project that the resources give."""
+        key = names.key(self.name)
+        define: Callable[..., dg.AssetsDefinition] = dg.asset(
+            key=key,
+            deps=deps,
+            description=self.compute.__doc__,
+            partitions_def=names.partitions,
+            required_resource_keys={names.of("settings"), names.of("podman")},
+            check_specs=[dg.AssetCheckSpec(asset=key, **vars(check)) for check in self.checks],
+            group_name="coach",
+            **self.options,
+        )
+
+        def step(context: dg.AssetExecutionContext) -> Iterator[Any]:
+            settings = getattr(context.resources, names.of("settings"))
+            podman = getattr(context.resources, names.of("podman"))
+            with settings.open(context, podman) as project:
+                # Its peers' too, so that the run fails at the first step and not after hours.
+                refuse_step_config(context.run.run_config, peers, names.of("settings"))
+                yield from self.compute(context, project)
+
+        return define(step)
+
 
 def stage(*checks: Check, **options: Any) -> Callable[[Compute], Stage]:
     return lambda compute: Stage(compute, checks, options)
@@ -42,16 +68,6 @@ def chain(
     """Return the assets. Each depends on the one before it, and the first on `upstream`."""
     keys = [names.key(one.name) for one in stages]
     assets: list[dg.AssetsDefinition] = []
-    for one, key in zip(stages, keys, strict=True):
-        define = dg.asset(
-            key=key,
-            deps=assets[-1:] or upstream,
-            description=one.compute.__doc__,
-            partitions_def=names.partitions,
-            required_resource_keys={names.of("settings"), names.of("podman")},
-            check_specs=[dg.AssetCheckSpec(asset=key, **vars(check)) for check in one.checks],
-            group_name="coach",
-            **one.options,
-        )
-        assets.append(define(as_step(one.compute, names, keys)))
+    for one in stages:
+        assets.append(one.asset(names, assets[-1:] or upstream, keys))
     return assets
