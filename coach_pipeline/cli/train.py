@@ -30,7 +30,23 @@ def train(
     folder: Path, model: str | None, assignments: Sequence[str], resume: bool, as_json: bool
 ) -> None:
     """Train and score a model, and promote it if it is good. The run shows in `coach ui`."""
-    _train(folder, model, [*assignments, *(["resume=true"] if resume else [])], as_json)
+    began = time.monotonic()
+    if resume:
+        assignments = [*assignments, "resume=true"]
+    project, overrides, _ = prepare(folder, model, assignments)
+
+    from coach_pipeline.cli.progress import display
+    from coach_pipeline.defs.instance import open_instance
+    from coach_pipeline.defs.launch import Launch
+    from coach_pipeline.home.cleaning import keep_within_limit
+
+    stop_on_signals()
+    with open_instance(project.home) as instance, display() as show:
+        run = Launch(project.home, instance, project.name, overrides).run(show)
+    say(" ".join(keep_within_limit(project.home)))
+    result, text = describe_result(project, run, began)
+    print_result(result, text, as_json)
+    exit_if_refused(project, result)
 
 
 @click.command(cls=Command)
@@ -60,25 +76,7 @@ def demo(folder: Path | None, model: str | None, assignments: Sequence[str], as_
         if not folder.exists():
             write(folder)
         say(f"Using a synthetic dataset, {folder}. Its scores say nothing about real data.")
-    _train(folder, model, assignments, as_json)
-
-
-def _train(folder: Path, model: str | None, assignments: Sequence[str], as_json: bool) -> None:
-    began = time.monotonic()
-    project, overrides, _ = prepare(folder, model, assignments)
-
-    from coach_pipeline.cli.progress import display
-    from coach_pipeline.defs.instance import open_instance
-    from coach_pipeline.defs.launch import Launch
-    from coach_pipeline.home.cleaning import keep_within_limit
-
-    stop_on_signals()
-    with open_instance(project.home) as instance, display() as show:
-        run = Launch(project.home, instance, project.name, overrides).run(show)
-    say(" ".join(keep_within_limit(project.home)))
-    result, text = describe_result(project, run, began)
-    print_result(result, text, as_json)
-    exit_if_refused(project, result)
+    click.get_current_context().forward(train, folder=folder, resume=False)
 
 
 def exit_if_refused(project: "Project", result: dict[str, Any]) -> None:
