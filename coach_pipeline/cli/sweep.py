@@ -13,7 +13,6 @@ from coach_runtime.console import Command, print_result, say, stop_on_signals
 from coach_runtime.errors import SettingsError
 
 if TYPE_CHECKING:
-    from coach_pipeline.defs.fleet.services import Services
     from coach_pipeline.stages.sweeps import Trial
 
 
@@ -59,12 +58,12 @@ def sweep(
 
     if not folder.exists() and str(folder) in Home().dataset_names():
         folder = Home().source(str(folder))
-    project, overrides, services = prepare(folder, model, assignments)
+    project, overrides = prepare(folder, model, assignments)
     params = project.params()
     if not isinstance(params, Params):
         raise SettingsError(f"{project.recipe.name} has no loop to tune. Use `coach train`.")
     ranges = parse_ranges(texts, type(params)) or default_ranges(params)
-    at_once = _at_once(services, jobs)
+    at_once = _at_once(jobs)
 
     from coach_pipeline.defs.instance import open_instance
     from coach_pipeline.defs.launch import Launch, Trials
@@ -92,15 +91,16 @@ def sweep(
     exit_if_refused(project, result)
 
 
-def _at_once(services: "Services | None", jobs: int | None) -> int:
-    if not services:
+def _at_once(jobs: int | None) -> int:
+    from coach_pipeline.defs.fleet.services import GPU, Services, is_fleet
+
+    if not is_fleet():
         if jobs not in (None, 1):
             raise SettingsError("--jobs needs a fleet. Leave it out, or start `coach fleet`.")
         return 1
-    from coach_pipeline.defs.fleet.services import GPU
     from coach_pipeline.defs.fleet.worker import count_slots
 
-    return jobs or count_slots(services)[GPU] or 1
+    return jobs or count_slots(Services.from_environment())[GPU] or 1
 
 
 def _tell(trial: "Trial") -> None:

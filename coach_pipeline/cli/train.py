@@ -15,7 +15,6 @@ from coach_runtime.console import Command, print_result, say, stop_on_signals
 from coach_runtime.errors import SettingsError
 
 if TYPE_CHECKING:
-    from coach_pipeline.defs.fleet.services import Services
     from coach_pipeline.stages.project import Project
     from coach_pipeline.training.run_folder import Run
 
@@ -33,7 +32,7 @@ def train(
     began = time.monotonic()
     if resume:
         assignments = [*assignments, "resume=true"]
-    project, overrides, _ = prepare(folder, model, assignments)
+    project, overrides = prepare(folder, model, assignments)
 
     from coach_pipeline.cli.progress import display
     from coach_pipeline.defs.instance import open_instance
@@ -86,7 +85,7 @@ def exit_if_refused(project: "Project", result: dict[str, Any]) -> None:
 
 def prepare(
     folder: Path, model: str | None, assignments: Sequence[str]
-) -> tuple["Project", dict[str, Any], "Services | None"]:
+) -> tuple["Project", dict[str, Any]]:
     """Find the quick mistakes, before Dagster is loaded."""
     from coach_pipeline.cli.overrides import check_overrides, parse_assignments
     from coach_pipeline.defs.fleet.services import reach_services
@@ -95,11 +94,11 @@ def prepare(
 
     given = parse_assignments([*assignments, *([f"model={model}"] if model else [])])
     home = Home()
-    services = reach_services(home)
+    reach_services(home)
     say(home.create())
     name = home.link(folder)
     overrides = check_overrides(home, name, given)
-    return Project(home, name, overrides), overrides, services
+    return Project(home, name, overrides), overrides
 
 
 def describe_result(project: "Project", run: "Run", began: float) -> tuple[dict[str, Any], str]:
