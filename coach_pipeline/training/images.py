@@ -1,6 +1,5 @@
 """Builds, finds, pins and publishes trainer images."""
 
-import fcntl
 import json
 import os
 import shlex
@@ -11,7 +10,7 @@ from pathlib import Path
 
 from coach_pipeline.contract.events import Listener, Notice
 from coach_pipeline.contract.job import BaseWeights
-from coach_pipeline.locks import try_lock
+from coach_pipeline.locks import holding, is_held
 from coach_pipeline.recipes.base import AnyRecipe
 from coach_pipeline.training import sources
 from coach_pipeline.training.base_weights import base_files
@@ -123,10 +122,10 @@ def build_folder(context: Path, tag: str, emit: Listener, *options: str) -> None
 
 def _build_once(recipe: AnyRecipe, variant: str, emit: Listener) -> None:
     # A second build of a tag would change its digest under the first one's run.
-    with Path(tempfile.gettempdir(), f"coach-build-{os.getuid()}.lock").open("a") as lock:
-        if not try_lock(lock):
-            emit(Notice(message="Waiting for another build of the image."))
-            fcntl.flock(lock, fcntl.LOCK_EX)
+    lock = Path(tempfile.gettempdir(), f"coach-build-{os.getuid()}.lock")
+    if is_held(lock):
+        emit(Notice(message="Waiting for another build of the image."))
+    with holding(lock):
         if not exists(image_tag(recipe, variant)):
             _build(recipe, variant, emit)
 
