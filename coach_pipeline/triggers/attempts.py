@@ -4,13 +4,12 @@ import hashlib
 import time
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 
 from pydantic import Field
 
 from coach_pipeline.contract.params import essential
-from coach_pipeline.datasets.index.listing import Stamp, list_files, signature, stamp_of
+from coach_pipeline.datasets.index.listing import Stamp, list_files, stamp_of
 from coach_pipeline.datasets.options import DatasetOptions
 from coach_pipeline.home.gate import GateRules
 from coach_pipeline.home.layout import Home
@@ -99,10 +98,6 @@ class Listing:
     stamps: dict[str, Stamp]  # With hidden files, which are where rsync writes.
     index: Path
     labels: Path  # The names of its files start with a slash, as none of a dataset's can.
-
-    @cached_property
-    def signature(self) -> str:
-        return signature(self.stamps)
 
     @property
     def is_empty(self) -> bool:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from pydantic import BaseModel, Field
 
+from coach_pipeline.datasets.index.listing import signature
 from coach_pipeline.home.layout import Home
 from coach_pipeline.home.settings import merge_settings
 from coach_pipeline.stages.project import Project
@@ -179,8 +180,9 @@ class Watcher:
         except DatasetError:  # It has just been removed.
             return None
         seen.listed_at = time.time()
-        if listing.signature != seen.signature:
-            seen.signature = listing.signature
+        current = signature(listing.stamps)
+        if current != seen.signature:
+            seen.signature = current
             seen.since = time.time()
             seen.content = None
             seen.is_empty = listing.is_empty
