@@ -1,6 +1,5 @@
 """From a dataset's folder to a promoted model."""
 
-from dataclasses import replace
 from typing import Any
 
 import dagster as dg
@@ -41,7 +40,7 @@ def dataset(context: dg.AssetExecutionContext, project: Project) -> Results:
         yield from metadata.dataset_check_results(error.problems)
         raise
     summary = data.summary()
-    shown = metadata.present(context, replace(summary, warnings=[]))
+    shown = metadata.summary_metadata(summary)
     for warning in project.warnings(summary):
         project.emit(Warned(message=warning))
     yield dg.MaterializeResult(
@@ -84,8 +83,9 @@ def onnx_model(context: dg.AssetExecutionContext, project: Project) -> Results:
         yield dg.AssetCheckResult(passed=False, metadata=measured, description=str(error))
         raise
     measured = metadata.rounded(manifest.parity)
+    artifacts = metadata.artifacts_table(active.run, manifest.hashes)
     yield dg.MaterializeResult(
-        metadata=metadata.model_metadata(active.run, manifest),
+        metadata={"model_dir": active.run.folder, "artifacts": artifacts},
         check_results=[dg.AssetCheckResult(passed=True, metadata=measured)],
         data_version=dg.DataVersion(manifest.identity),
     )

@@ -16,7 +16,6 @@ from coach_pipeline.stages.evaluation import Evaluation
 from coach_pipeline.stages.promotion import Promotion
 from coach_pipeline.training.run_folder import Run
 from coach_runtime import files
-from coach_runtime.models.manifest import Manifest
 
 REPORTS = "/coach/reports"
 _DIGITS = 4
@@ -72,7 +71,7 @@ def present(context: dg.AssetExecutionContext, summary: Summary) -> dict[str, An
     """Log the summary's warnings, and return the rest as metadata."""
     for warning in summary.warnings:
         context.log.warning(warning)
-    return _shown(summary)
+    return summary_metadata(summary)
 
 
 def training_metadata(run: Run) -> dict[str, Any]:
@@ -90,12 +89,8 @@ def training_metadata(run: Run) -> dict[str, Any]:
         "device": job.device,
         "device_reason": job.device_reason,
         "run_dir": run.folder,
-        "artifacts": _artifacts(run, record.artifacts),
+        "artifacts": artifacts_table(run, record.artifacts),
     }
-
-
-def model_metadata(run: Run, manifest: Manifest) -> dict[str, Any]:
-    return {"model_dir": run.folder, "artifacts": _artifacts(run, manifest.hashes)}
 
 
 def evaluation_metadata(name: str, result: Evaluation, live: int | None) -> dict[str, Any]:
@@ -162,7 +157,7 @@ def prompt_check_result(check: tuple[bool, Summary] | None) -> dg.AssetCheckResu
         return dg.AssetCheckResult(passed=True, description="This model takes no prompts.")
     passed, summary = check
     return dg.AssetCheckResult(
-        passed=passed, severity=dg.AssetCheckSeverity.WARN, metadata=_shown(summary)
+        passed=passed, severity=dg.AssetCheckSeverity.WARN, metadata=summary_metadata(summary)
     )
 
 
@@ -180,7 +175,7 @@ def table(rows: list[dict[str, Value]]) -> dg.TableMetadataValue:
     )
 
 
-def _shown(summary: Summary) -> dict[str, Any]:
+def summary_metadata(summary: Summary) -> dict[str, Any]:
     pictures = {name: _picture(path) for name, path in summary.pictures.items()}
     values = {
         name: show(None, name) if value is None else value for name, value in summary.values.items()
@@ -189,7 +184,7 @@ def _shown(summary: Summary) -> dict[str, Any]:
     return {**rounded(values), **tables, **pictures}
 
 
-def _artifacts(run: Run, hashes: dict[str, str]) -> dg.TableMetadataValue:
+def artifacts_table(run: Run, hashes: dict[str, str]) -> dg.TableMetadataValue:
     return table(
         [
             {"file": name, "megabytes": (run.folder / name).stat().st_size / 1e6, "sha256": sha256}
