@@ -10,12 +10,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from coach_pipeline.defs.fleet.membership import require_the_fleets_home
-from coach_pipeline.defs.fleet.services import (
-    CPU,
-    GPU,
-    Services,
-    find_services,
-)
+from coach_pipeline.defs.fleet.services import CPU, GPU, Services, find_services
 from coach_pipeline.home.layout import Home
 from coach_pipeline.home.settings import Settings, merge_params, merge_settings
 from coach_pipeline.recipes.catalogue import all_recipes, find_recipe
@@ -71,7 +66,10 @@ def examine(home: Home) -> Iterator[Finding]:
     uses_podman = runners.uses_podman(settings)
     yield from _podman(settings, device, uses_podman)
     yield attempt("local runner", _torch, needed=not uses_podman)
-    yield attempt("onnx packages", _one_package, needed=True)
+    if clash := package_clash():
+        yield Finding("onnx packages", "error", clash)
+    else:
+        yield Finding("onnx packages", "ok", "onnxruntime and onnxruntime-gpu do not clash.")
     needs_provider = not device.gpus or settings.device == "cuda"
     yield attempt("onnx runtime", probe_provider, device, needed=needs_provider)
     for name, recipe in all_recipes().items():
@@ -133,12 +131,6 @@ def _capabilities(device: Device) -> str:
 
 def _torch() -> str:
     return f"torch {runners.trainer_versions()['torch']}"
-
-
-def _one_package() -> str:
-    if clash := package_clash():
-        raise SetupError(clash)
-    return "onnxruntime and onnxruntime-gpu do not clash."
 
 
 def _podman(settings: Settings, device: Device, needed: bool) -> Iterator[Finding]:

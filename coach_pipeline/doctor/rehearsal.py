@@ -119,7 +119,5 @@ class Rehearsal:
         model = active.load(active.recipe, folder, "fp32", active.run.job().device)
         unit = active.task.unit
         for _ in range(2):  # The first call tunes the kernels.
-            _, speed = predict_timed(
-                active.task.predict, model, active.splits["valid"], active.task.unit
-            )
+            _, speed = predict_timed(active.task.predict, model, active.splits["valid"], unit)
         return f"{speed[f'{unit}_per_second']:.0f} {unit} a second on {speed['provider']}."

@@ -4,13 +4,7 @@ import uuid
 from collections.abc import Sequence
 from pathlib import Path
 
-from coach_pipeline.defs.fleet.services import (
-    GPU,
-    POSTGRES,
-    REDIS,
-    Services,
-    reach_services,
-)
+from coach_pipeline.defs.fleet.services import GPU, POSTGRES, REDIS, Services, reach_services
 from coach_pipeline.home.layout import Home
 from coach_pipeline.home.settings import Settings, merge_settings
 from coach_pipeline.recipes.catalogue import find_recipe
