@@ -2,7 +2,7 @@
 
 import inspect
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache, cached_property
@@ -13,10 +13,12 @@ import numpy as np
 import PIL
 
 from coach_pipeline.contract.events import Listener
+from coach_pipeline.contract.labels import Split
 from coach_pipeline.home.gate import GateRules
 from coach_pipeline.home.registry import Registry
 from coach_pipeline.recipes.base import AnyRecipe
 from coach_pipeline.tasks.base import Task, predict_timed, split_key
+from coach_pipeline.tasks.labelled_parts import measure_frames
 from coach_pipeline.training import sources
 from coach_pipeline.training.context import RunContext, cache_folder
 from coach_pipeline.training.device_queue import acquire_device
@@ -30,6 +32,7 @@ from coach_runtime.models.manifest import Manifest
 from coach_runtime.models.model import Model
 from coach_runtime.storage import file_sha256, json_sha256, write_json
 from coach_runtime.stored import Stored
+from coach_runtime.verdicts.frames import Frame
 from coach_runtime.verdicts.operating_point import Prediction
 
 _AFTER_PREDICTION = ("thresholds", "precisions", "rules", "goals", "frame_limits", "frame_ranges")
@@ -144,6 +147,20 @@ class ActiveRun:
 
     def predict(self, task: Task, model: Model, split: Any) -> Predicted:
         """Predict a split, or find its predictions in the cache, which all runs share."""
+        return self._cached("predictions", task.predict, task, model, split)
+
+    def frames_of(self, model: ImageModel, split: Split) -> list[Frame]:
+        """Measure a split's frames, or find them in the cache, beside its predictions."""
+
+        def measure(model: ImageModel, split: Split) -> list[dict[str, Any]]:
+            return [frame.as_json() for frame in measure_frames(model, split)]
+
+        kept = self._cached("frames", measure, self.task, model, split)
+        return list(map(Frame.from_json, kept.predictions))
+
+    def _cached(
+        self, kind: str, work: Callable[[Any, Any], Any], task: Task, model: Model, split: Any
+    ) -> Predicted:
         manifest = model.folder.manifest
         unused = set(files.GRAPHS.values()) - {files.GRAPHS.get(model.precision, files.ONNX)}
         unused.add(files.PROFILE)
@@ -151,12 +168,12 @@ class ActiveRun:
             {name: h for name, h in manifest.runtime_hashes.items() if name not in unused},
             {k: v for k, v in manifest.fields.items() if k not in _AFTER_PREDICTION},
             code_key(type(task), type(model)),
-            [manifest.recipe, model.provider, split_key(split)],
+            [kind, manifest.recipe, model.provider, split_key(split)],
         ]
         path = cache_folder(self.context) / "predictions" / f"{json_sha256(key)[:16]}.json"
         kept = Predicted.read_or_none(path)
         if not (kept and kept.sha256 == json_sha256(kept.predictions)):
-            predictions, speed = predict_timed(task.predict, model, split, task.unit)
+            predictions, speed = predict_timed(work, model, split, task.unit)
             kept = Predicted(predictions=predictions, speed=speed, sha256=json_sha256(predictions))
             path.parent.mkdir(parents=True, exist_ok=True)
             write_json(path, vars(kept))

@@ -65,7 +65,7 @@ def calibrate(active: ActiveRun, task: ImageTask, before: Manifest | None) -> No
 def _held_out(active: ActiveRun, task: ImageTask) -> LabelledParts:
     """Return the parts of valid that the profile has."""
     predictions = valid_predictions(active).predictions
-    parts = task.parts(_model(active), active.splits["valid"], predictions)
+    parts = task.parts(_model(active), active.splits["valid"], predictions, active.frames_of)
     return parts.select(spread(range(len(parts.samples)), MAX_HELD_OUT))
 
 
@@ -84,7 +84,14 @@ def _choose_thresholds(active: ActiveRun, task: ImageTask) -> None:
     manifest = replace(manifest, fields=fields)
     active.adopt(manifest)
     predictions = valid_predictions(active).predictions
-    evidence = Evidence(_model(active), valid, predictions, options, run_dir=active.run.folder)
+    evidence = Evidence(
+        _model(active),
+        valid,
+        predictions,
+        options,
+        run_dir=active.run.folder,
+        frames_of=active.frames_of,
+    )
     chosen = task.calibrate(evidence).thresholds
     active.adopt(manifest.with_fields(thresholds={name: one.value for name, one in chosen.items()}))
 

@@ -113,6 +113,7 @@ def _assess(
         test,
         {one.title: one.predictions for one in shown if active.rules.compare},
         active.run.folder,
+        active.frames_of,
     )
     assessment = active.task.assess(evidence)
     if current and other:
@@ -286,7 +287,8 @@ def _score(active: ActiveRun, title: str, folder: ModelFolder, judges: bool = Fa
     verdicts = []
     if judges and isinstance(task, ImageTask):
         for split in filter(None, map(splits.get, ("valid", "test"))):
-            parts = task.parts(model, split, active.predict(task, model, split).predictions)
+            found = active.predict(task, model, split).predictions
+            parts = task.parts(model, split, found, active.frames_of)
             verdicts.append(parts.verdicts(task.point_for(model, split)))
     joined = Verdicts.joined(verdicts) if verdicts else None
     return Baseline(title, scores, predictions if is_ours else None, joined)

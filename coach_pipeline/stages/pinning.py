@@ -14,6 +14,7 @@ from coach_pipeline.reporting.page import Background, with_status
 from coach_pipeline.stages.evaluation import Evaluation, evaluate_model
 from coach_pipeline.stages.precisions import chosen_graphs, count_differences, without_graph
 from coach_pipeline.tasks.image_task import ImageTask
+from coach_pipeline.tasks.labelled_parts import measure_frames
 from coach_pipeline.training.run_folder import Run
 from coach_runtime import files
 from coach_runtime.errors import DatasetError, SettingsError, unknown_name
@@ -106,7 +107,8 @@ def _with_agreeing_graphs(folder: ModelFolder) -> Manifest:
         seen = []
         for one in ("fp32", precision):
             model = recipe.model_type.open(folder, "cpu" if provider == CPU else "auto", one)
-            seen.append(task.parts(model, valid, task.predict(model, valid)).predictions)
+            parts = task.parts(model, valid, task.predict(model, valid), measure_frames)
+            seen.append(parts.predictions)
         if count_differences(*seen, point=model.operating_point):
             manifest = without_graph(manifest, precision)
     return manifest

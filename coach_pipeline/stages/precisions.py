@@ -159,7 +159,8 @@ def _keep_predictions(active: ActiveRun, model: Model, provider: str) -> None:
     task = active.task
     valid = active.splits["valid"]
     if isinstance(task, ImageTask) and isinstance(model, ImageModel):
-        parts = task.parts(model, valid, active.predict(task, model, valid).predictions)
+        predictions = active.predict(task, model, valid).predictions
+        parts = task.parts(model, valid, predictions, active.frames_of)
         active.seen_by_graph[provider, model.precision] = parts.predictions
 
 

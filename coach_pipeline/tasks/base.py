@@ -19,7 +19,7 @@ from coach_pipeline.datasets.index.names import SPLIT_NAMES
 from coach_pipeline.datasets.reading import ReadOptions
 from coach_pipeline.reporting.page import Sections
 from coach_pipeline.reporting.summary import Parity, Summary, Value
-from coach_pipeline.tasks.labelled_parts import Verdicts
+from coach_pipeline.tasks.labelled_parts import FramesOf, Verdicts, measure_frames
 from coach_pipeline.tasks.options import EvaluationOptions, RuleSettings
 from coach_pipeline.tasks.scores import Estimate, Objection, Scores
 from coach_runtime import files
@@ -66,6 +66,7 @@ class Evidence(Generic[ModelT, SplitT, PredictionsT]):
     test: tuple[SplitT, PredictionsT] | None = None
     baselines: Mapping[str, PredictionsT] = field(default_factory=dict)  # By title.
     run_dir: Path | None = None  # Where to write more files, if the split chose this model.
+    frames_of: FramesOf = measure_frames  # A run gives one that keeps them.
 
 
 @dataclass

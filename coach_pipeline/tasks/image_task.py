@@ -1,11 +1,10 @@
 """What every task of images shares: parts, an operating point, and a profile of its frames."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,22 +15,17 @@ from coach_pipeline.contract.labels import Split
 from coach_pipeline.contract.reference import Reference
 from coach_pipeline.reporting.summary import Parity
 from coach_pipeline.tasks.base import TOLERANCE, Assessment, Evidence, PredictionsT, Task
-from coach_pipeline.tasks.labelled_parts import LabelledParts, Verdicts
+from coach_pipeline.tasks.labelled_parts import FramesOf, LabelledParts, Verdicts
 from coach_pipeline.tasks.options import EvaluationOptions
 from coach_pipeline.tasks.rates import add_calibration, add_verdicts
 from coach_pipeline.tasks.thresholds import Calibration
 from coach_runtime import files
-from coach_runtime.models import drift
-from coach_runtime.models.backend import Backend
 from coach_runtime.models.image_model import ImageModel
 from coach_runtime.models.model import Model
-from coach_runtime.verdicts.frames import Frame
 from coach_runtime.verdicts.operating_point import OperatingPoint
 
 ImageModelT = TypeVar("ImageModelT", bound=ImageModel, default=Any)
 ImageSplitT = TypeVar("ImageSplitT", bound=Split, default=Any)
-# By loaded graph and split, as several stages ask for the same.
-_FRAMES = WeakKeyDictionary[Backend, dict[str, list[Frame]]]()
 
 
 @dataclass(frozen=True)
@@ -56,7 +50,7 @@ class ImageTask(Task[ImageModelT, ImageSplitT, PredictionsT]):
 
     @abstractmethod
     def parts(
-        self, model: ImageModelT, split: ImageSplitT, predictions: PredictionsT
+        self, model: ImageModelT, split: ImageSplitT, predictions: PredictionsT, frames_of: FramesOf
     ) -> LabelledParts:
         """Return the split's parts as the line would see them, in its order."""
 
@@ -82,19 +76,12 @@ class ImageTask(Task[ImageModelT, ImageSplitT, PredictionsT]):
         model = evidence.model
         calibration = self.calibrate(evidence) if evidence.run_dir else None
         point = self.point_for(model, evidence.split)
-        parts = self.parts(model, evidence.split, evidence.predictions)
+        parts = self.parts(model, evidence.split, evidence.predictions, evidence.frames_of)
         parts = parts.without(calibration.look_faulty if calibration else ())
-        on_test = self.parts(model, *evidence.test).verdicts(point) if evidence.test else None
+        on_test = None
+        if evidence.test:
+            on_test = self.parts(model, *evidence.test, evidence.frames_of).verdicts(point)
         return JudgedParts(calibration, point, parts, parts.verdicts(point), on_test)
-
-
-def frames_of(model: ImageModel, split: Split) -> Sequence[Frame]:
-    """Measure the split's images, for a task whose stored predictions hold no frames."""
-    known = _FRAMES.setdefault(model.backend(), {})
-    key = split.fingerprint()
-    if key not in known:
-        known[key] = drift.frames_of(model, map(model.reader.opener, split.samples))
-    return known[key]
 
 
 def check_outputs(

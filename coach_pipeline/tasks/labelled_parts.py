@@ -1,16 +1,26 @@
 """Parts whose truth is known, with a model's predictions for them."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from coach_pipeline.contract.labels import Sample
+from coach_pipeline.contract.labels import Sample, Split
 from coach_pipeline.tasks.options import KINDS
 from coach_pipeline.tasks.scores import Mistakes
+from coach_runtime.models import drift
+from coach_runtime.models.image_model import ImageModel
+from coach_runtime.verdicts.frames import Frame
 from coach_runtime.verdicts.operating_point import OperatingPoint, Prediction, decide, score_of
+
+FramesOf = Callable[[ImageModel, Split], Sequence[Frame]]
+
+
+def measure_frames(model: ImageModel, split: Split) -> Sequence[Frame]:
+    """Measure the split's images, for a task whose predictions hold no frames."""
+    return drift.frames_of(model, map(model.reader.opener, split.samples))
 
 
 @dataclass(frozen=True)

@@ -18,9 +18,9 @@ from coach_pipeline.tasks.detection.predictions import Results, predict_split
 from coach_pipeline.tasks.detection.split_results import SplitResults, compare_models
 from coach_pipeline.tasks.detection.thresholds import calibrate_parts, choose_all, detected_parts
 from coach_pipeline.tasks.detection.unrelated_prompts import PromptCheck, UnrelatedScores
-from coach_pipeline.tasks.image_task import ImageTask, check_outputs, frames_of
+from coach_pipeline.tasks.image_task import ImageTask, check_outputs
 from coach_pipeline.tasks.labelled_dataset import ImageDataset, check
-from coach_pipeline.tasks.labelled_parts import LabelledParts
+from coach_pipeline.tasks.labelled_parts import FramesOf, LabelledParts
 from coach_pipeline.tasks.options import Goal, RuleSettings
 from coach_pipeline.tasks.outputs import FileDetections, write_verdicts
 from coach_pipeline.tasks.scores import Scores, Threshold
@@ -85,7 +85,9 @@ class DetectionTask(ImageTask[DetectorModel, Split, Results]):
         ours = [result for result in predictions() if result["image_id"] in ids]
         return parity.compare(first, reference["results"], ours)
 
-    def parts(self, model: DetectorModel, split: Split, predictions: Results) -> LabelledParts:
+    def parts(
+        self, model: DetectorModel, split: Split, predictions: Results, frames_of: FramesOf
+    ) -> LabelledParts:
         rules = model.operating_point.rules
         return detected_parts(split, predictions, rules, frames_of(model, split))
 
@@ -95,7 +97,8 @@ class DetectionTask(ImageTask[DetectorModel, Split, Results]):
         point = evidence.model.operating_point
         chosen = choose_all(split, Matches(split, evidence.predictions), options)
         # Measuring the frames takes a pass of its own, and only a goal for parts needs them.
-        frames = frames_of(evidence.model, split) if Goal.parse(options.goal).for_parts else None
+        needs_frames = Goal.parse(options.goal).for_parts
+        frames = evidence.frames_of(evidence.model, split) if needs_frames else None
         parts = detected_parts(split, evidence.predictions, point.rules, frames)
         return calibrate_parts(parts, point, dict(zip(split.classes, chosen, strict=True)), options)
 

@@ -75,7 +75,10 @@ class InspectionTask(ImageTask[Inspector, SortedSplit, Predictions]):
         results = map(require_read, model.predict_all(map(model.reader.opener, split.samples)))
         return list(map(_as_json, split.samples, results))
 
-    def parts(self, model: object, split: SortedSplit, predictions: Predictions) -> LabelledParts:
+    def parts(
+        self, model: object, split: SortedSplit, predictions: Predictions, frames_of: object = None
+    ) -> LabelledParts:
+        """Return the split's parts. Their frames are stored with the predictions."""
         is_faulty = np.array([*map(split.is_faulty, split.samples)], np.bool_)
         restored = list(map(_from_json, split.samples, predictions))
         return LabelledParts(split.samples, is_faulty, restored)
