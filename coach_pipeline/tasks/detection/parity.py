@@ -1,7 +1,6 @@
 """Compares two runs of one detector, given as COCO results."""
 
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,9 +9,7 @@ from pycocotools import mask as coco_mask
 from coach_pipeline.contract.average_precision import average_precision
 from coach_pipeline.contract.labels import Sample, Split
 from coach_pipeline.reporting.summary import Parity
-from coach_runtime.images.detections import Id
-
-Results = Sequence[Mapping[str, Any]]
+from coach_pipeline.tasks.detection.predictions import Results, by_image
 
 # Boxes as a share of the image's side, masks as a share of their union.
 LIMITS = {"score": 1e-3, "box": 1e-3, "mask": 0.02, "ap": 0.005}
@@ -24,8 +21,8 @@ _MIN_MASK = 200  # Pixels. In a smaller one, a single borderline pixel would wei
 def compare(split: Split, reference: Results, candidate: Results) -> Parity:
     """Compare each of the reference's best detections with its twin, and the two runs' AP."""
     worst = {"score": 0.0, "box": 0.0}
-    expected = _by_image(reference)
-    found = _by_image(candidate)
+    expected = by_image(reference)
+    found = by_image(candidate)
     for sample in split.samples:
         for one in expected[sample.id][:_COMPARED_PER_IMAGE]:
             for name, difference in _differences(one, found[sample.id], sample).items():
@@ -41,13 +38,6 @@ def compare(split: Split, reference: Results, candidate: Results) -> Parity:
     return Parity(
         {**measured, "pytorch_ap": before, "onnx_ap": after, "images": len(split.samples)}, faults
     )
-
-
-def _by_image(results: Results) -> Mapping[Id, Results]:
-    grouped = defaultdict(list)
-    for result in results:
-        grouped[result["image_id"]].append(result)
-    return grouped
 
 
 def _differences(one: Mapping[str, Any], others: Results, sample: Sample) -> dict[str, float]:

@@ -1,7 +1,7 @@
 """Runs a detector over a labelled split."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -50,15 +50,20 @@ def detect_samples(
     return map(require_read, model.detect(requests))
 
 
-def detections_by_image(split: Split, results: Iterable[Mapping[str, Any]]) -> list[Detections]:
+def by_image(results: Results) -> defaultdict[Id, Results]:
+    grouped = defaultdict(list)
+    for result in results:
+        grouped[result["image_id"]].append(result)
+    return grouped
+
+
+def detections_by_image(split: Split, results: Results) -> list[Detections]:
     """Return COCO results as the detections of each of the split's images."""
     name_of = dict(zip(split.category_ids, split.classes, strict=True))
-    by_image = defaultdict(list)
-    for result in results:
-        by_image[result["image_id"]].append(result)
+    grouped = by_image(results)
     found = []
     for sample in split.samples:
-        own = by_image[sample.id]
+        own = grouped[sample.id]
         boxes = np.array([one["bbox"] for one in own], np.float32).reshape(-1, 4)
         boxes[:, 2:] += boxes[:, :2]
         scores = np.array([one["score"] for one in own], np.float32)
