@@ -17,11 +17,11 @@ from coach_pipeline.tasks.detection import mistakes
 from coach_pipeline.tasks.detection.mistakes import MAX_SUSPECTS, Suspect
 from coach_pipeline.tasks.detection.predictions import Results, detections_by_image
 from coach_pipeline.tasks.detection.split_results import ModelScores, SplitResults
-from coach_pipeline.tasks.detection.thresholds import STEPS, for_sliders, step_of, steps_of
+from coach_pipeline.tasks.detection.thresholds import STEPS, step_of, steps_of
 from coach_pipeline.tasks.labelled_parts import LabelledParts
 from coach_pipeline.tasks.scores import percent, share
 from coach_runtime.images.drawing import contact_sheet, draw_box, shrunk
-from coach_runtime.verdicts.operating_point import OperatingPoint
+from coach_runtime.verdicts.operating_point import DetectorPrediction, OperatingPoint
 
 _GALLERY, _GALLERY_SIDE, _GALLERY_BYTES = 60, 520, 4_000_000
 _SHOWN_SUSPECTS, _CROP_SIDE = 24, 220
@@ -114,14 +114,20 @@ def _parts(results: SplitResults, parts: LabelledParts, point: OperatingPoint) -
     stored = np.array([step_of(threshold.value) for threshold in results.thresholds])
     place = {name: label for label, name in enumerate(results.classes)}
     rows = []
-    for is_faulty, miscounts, defects in for_sliders(parts, point):
+    for is_faulty, one in zip(parts.is_faulty, parts.predictions, strict=True):
+        assert isinstance(one, DetectorPrediction)
+        found = point.rules.kept(one.candidates)
+        limits = np.array([point.thresholds[name] for name in found.labels], np.float32)
+        miscount = point.rules.miscount(found[found.scores >= limits])
+        fails = bool(miscount or (one.frame and point.unusable(one.frame)))
+        defects = point.rules.defects(found)
         defects = defects[np.argsort(-defects.scores)]
         labels, firsts = np.unique(np.array([place[n] for n in defects.labels], int), True)
         steps = steps_of(defects.scores[firsts].astype(float).round(7))
         # In a vast split, only the classes that come nearest to their thresholds.
         most = max(_PART_CELLS // len(results.split.samples), 1)
         kept = (stored[labels] - steps).argsort()[:most]
-        rows.append([int(is_faulty), labels[kept].tolist(), steps[kept].tolist(), int(miscounts)])
+        rows.append([int(is_faulty), labels[kept].tolist(), steps[kept].tolist(), int(fails)])
     return rows
 
 

@@ -16,7 +16,7 @@ from coach_pipeline.tasks.detection import parity, report, unrelated_prompts
 from coach_pipeline.tasks.detection.metrics import score_detections
 from coach_pipeline.tasks.detection.predictions import Results, predict_split
 from coach_pipeline.tasks.detection.split_results import SplitResults, compare_models
-from coach_pipeline.tasks.detection.thresholds import calibrate_parts, choose_all, detected_parts
+from coach_pipeline.tasks.detection.thresholds import Curve, calibrate_parts, choose, detected_parts
 from coach_pipeline.tasks.detection.unrelated_prompts import PromptCheck, UnrelatedScores
 from coach_pipeline.tasks.image_task import ImageTask, check_outputs
 from coach_pipeline.tasks.labelled_dataset import ImageDataset, check
@@ -95,12 +95,16 @@ class DetectionTask(ImageTask[DetectorModel, Split, Results]):
         split = evidence.split
         options = evidence.options
         point = evidence.model.operating_point
-        chosen = choose_all(split, Matches(split, evidence.predictions), options)
+        matches = Matches(split, evidence.predictions)
+        chosen = {
+            name: choose(Curve(matches, label), options.goal_of(name))
+            for label, name in enumerate(split.classes)
+        }
         # Measuring the frames takes a pass of its own, and only a goal for parts needs them.
         needs_frames = Goal.parse(options.goal).for_parts
         frames = evidence.frames_of(evidence.model, split) if needs_frames else None
         parts = detected_parts(split, evidence.predictions, point.rules, frames)
-        return calibrate_parts(parts, point, dict(zip(split.classes, chosen, strict=True)), options)
+        return calibrate_parts(parts, point, chosen, options)
 
     def point_for(self, model: DetectorModel, split: Split) -> OperatingPoint:
         """Return the model's operating point, with a threshold under each of the split's names."""

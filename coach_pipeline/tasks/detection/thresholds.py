@@ -20,7 +20,6 @@ from coach_pipeline.tasks.thresholds import (
     expected_false_rejects,
     nearest_to_meet,
 )
-from coach_runtime.images.detections import Detections
 from coach_runtime.models.detector_graph import DEFAULT_THRESHOLD
 from coach_runtime.verdicts.frames import Frame
 from coach_runtime.verdicts.operating_point import (
@@ -68,13 +67,6 @@ class Curve:
         curves = {"precision": self.precision, "recall": self.recall, "f1": self.f1}
         values = {name: float(curve[step_of(threshold)]) for name, curve in curves.items()}
         return {name: None if np.isnan(value) else value for name, value in values.items()}
-
-
-def choose_all(split: Split, matches: Matches, options: EvaluationOptions) -> list[Threshold]:
-    return [
-        choose(Curve(matches, label), options.goal_of(name))
-        for label, name in enumerate(split.classes)
-    ]
 
 
 def choose(curve: Curve, goal: Goal) -> Threshold:
@@ -163,21 +155,6 @@ def _moved(threshold: Threshold, cut: Threshold) -> Threshold:
     # Whole steps, as the report counts in, and away from where it was, so that a goal is kept.
     step = (np.floor if cut.value < DetectorVerdict.threshold else np.ceil)(value * STEPS)
     return Threshold(max(float(step), 1) / STEPS, cut.reason)
-
-
-def for_sliders(parts: LabelledParts, point: OperatingPoint) -> list[tuple[bool, bool, Detections]]:
-    """Return for each part whether it is faulty, whether it fails at any threshold, its defects."""
-    rows = []
-    rules = point.rules
-    for is_faulty, one in zip(parts.is_faulty.tolist(), parts.predictions, strict=True):
-        assert isinstance(one, DetectorPrediction)
-        kept = rules.kept(one.candidates)
-        limits = np.array([point.thresholds[name] for name in kept.labels], np.float32)
-        fails = rules.miscount(kept[kept.scores >= limits]) or (
-            one.frame and point.unusable(one.frame)
-        )
-        rows.append((is_faulty, bool(fails), rules.defects(kept)))
-    return rows
 
 
 def _labels_as_results(split: Split) -> Results:
