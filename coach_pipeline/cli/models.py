@@ -121,9 +121,9 @@ def threshold(
     layers = home.layers(home.datasets / name)
     carried = carried_layer(registry.live_manifest(), layers, Layer("", {}))
     settings = merge_settings([*layers, carried])
-    pinned = pin_threshold(registry, value, class_name, settings, reason)
-    say(pinned.finding)
-    _switched(home, name, pinned.version, as_json)
+    version, finding = pin_threshold(registry, value, class_name, settings, reason)
+    say(finding)
+    _switched(home, name, version, as_json)
 
 
 @models.command(cls=Command)

@@ -2,7 +2,6 @@
 
 import shutil
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -23,16 +22,13 @@ from coach_runtime.models.folder import ModelFolder
 from coach_runtime.models.manifest import Manifest
 
 
-@dataclass(frozen=True)
-class Pinned:
-    version: int
-    finding: str  # What it does to the validation images, or why that is not known.
-
-
 def pin_threshold(
     registry: Registry, value: float, class_name: str | None, rules: GateRules, reason: str | None
-) -> Pinned:
-    """Make the live model, at that threshold, a new live version, whatever the gate says."""
+) -> tuple[int, str]:
+    """Make the live model, at that threshold, a new live version, whatever the gate says.
+
+    Return its number, and what the threshold does to the validation images.
+    """
     number = registry.current_number()
     if number is None:
         raise SettingsError(f"Nothing has been promoted to {registry.folder}. Check the name.")
@@ -64,7 +60,7 @@ def pin_threshold(
                 decision = decision.model_copy(update={"version": version})
                 registry.add(folder, decision, with_status(page, f"{status} {finding}"), record)
             registry.switch(version, "promote", reason)
-    return Pinned(version, finding)
+    return version, finding
 
 
 def _link_model(version: Path, folder: Path) -> None:
