@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
 from typing import Any
@@ -33,7 +33,6 @@ PARITY_VIEWS = 24  # Images, or tiles of them.
 _LOADING_THREADS = 2
 _REFINER = "refiner."  # How its weights' names begin.
 Results = list[dict[str, Any]]
-Detect = Callable[..., Iterator[tuple[Tensor, ...]]]
 
 
 class DetectorTrainer(RecipeTrainer):
@@ -49,6 +48,7 @@ class DetectorTrainer(RecipeTrainer):
         dataset = LabelledImages.read(session.run / files.DATASET)
         self._valid = dataset.splits["valid"]
         self._detection_limit = self._valid.detection_limit
+        self._validates_masks = model.mask_size is not None and self._valid.has_masks
         self._tiling = None
         if params.tile_size:
             self._tiling = Tiling(size=params.tile_size, overlap=params.tile_overlap)
@@ -90,23 +90,17 @@ class DetectorTrainer(RecipeTrainer):
         return self.model.losses(images, features, self._training_prompts, targets)
 
     def validate(self) -> dict[str, float]:
-        with_masks = self.model.mask_size is not None and self._valid.has_masks
-
-        def detect(seen: Sequence[CachedView], *rest: Tensor) -> Iterator[tuple[Tensor, ...]]:
-            inputs = self._cache.pixels(seen), self._cache.features(seen), *rest
-            return self.model.detect_at_each_trust(*inputs)
-
         at_trust = defaultdict[int, Results](list)
         for sample in self._valid.samples:
-            for level, found in enumerate(self._predict(sample, detect, with_masks)):
+            for level, found in enumerate(self._predict(sample)):
                 at_trust[level] += found.to_coco(sample.id)
         scores = {level: epoch_metrics(self._valid, found) for level, found in at_trust.items()}
         best = max(scores, key=lambda level: scores[level]["ap"])
         if refiner := self.model.refiner:
             refiner.trust.copy_(torch.tensor(TRUST_LEVELS[best]))
-        return (
-            epoch_metrics(self._valid, at_trust[best], with_masks) if with_masks else scores[best]
-        )
+        if self._validates_masks:
+            return epoch_metrics(self._valid, at_trust[best], with_masks=True)
+        return scores[best]
 
     @torch.no_grad()
     def export(self) -> dict[str, Any]:
@@ -128,46 +122,42 @@ class DetectorTrainer(RecipeTrainer):
 
     def _write_reference(self) -> None:
         """Write PyTorch's predictions, in fp32 and before merging, for the host to compare."""
-
-        def detect(seen: Sequence[CachedView], *rest: Tensor) -> Iterator[tuple[Tensor, ...]]:
-            images = self._cache.pixels(seen)
-            yield self.model.detect(images, self.model.frozen_features(images), *rest)
-
         first = self._valid.samples[0]
         samples = self._valid.samples[: max(PARITY_VIEWS // len(self._tiles(first)), 1)]
         results = [
             result
             for sample in self._session.track("Predicting in PyTorch", samples)
-            for result in self._predict(sample, detect, with_masks=True)[0].to_coco(sample.id)
+            for result in self._predict(sample, is_reference=True)[0].to_coco(sample.id)
         ]
         reference = {"format_version": 1, "images": len(samples), "results": results}
         write_text(self._session.run / files.REFERENCE, json.dumps(reference))
 
-    def _predict(self, sample: Sample, detect: Detect, with_masks: bool) -> list[Detections]:
-        """Return the image's detections, once for each set of outputs that `detect` yields."""
+    def _predict(self, sample: Sample, is_reference: bool = False) -> list[Detections]:
+        """Return the image's detections at each trust level, or once for the reference."""
         tiles = self._tiles(sample)
-        found = defaultdict[int, list[Detections]](list)
-        for tile in tiles:
-            self._session.lifeline.check()
-            size = (tile[2] - tile[0], tile[3] - tile[1])
-            for n, outputs in self._outputs(sample, tile, detect, with_masks).items():
-                found[n].append(detector_graph.as_detections(outputs, self._classes, size))
+        by_tile = [self._predict_tile(sample, tile, is_reference) for tile in tiles]
         size = (sample.width, sample.height)
-        return [join_tiles(one, tiles, size, self._detection_limit) for one in found.values()]
+        by_trust = zip(*by_tile, strict=True)
+        return [join_tiles(found, tiles, size, self._detection_limit) for found in by_trust]
 
-    def _outputs(
-        self, sample: Sample, tile: Tile, detect: Detect, with_masks: bool
-    ) -> dict[int, detector_graph.Outputs]:
+    def _predict_tile(self, sample: Sample, tile: Tile, is_reference: bool) -> list[Detections]:
+        self._session.lifeline.check()
+        model = self.model
         prompts = self._class_prompts
         limit = self._detection_limit
         count = len(self._classes)
         limits = [torch.tensor(value, device=self._session.device) for value in (0.0, limit)]
+        with_masks = is_reference or self._validates_masks
         names = [name for name in detector_graph.OUTPUTS if with_masks or name != "masks"]
-        seen = self._cache.look(sample, View(tile))
+        seen = [self._cache.look(sample, View(tile))]
+        images = self._cache.pixels(seen)
+        features = model.frozen_features(images) if is_reference else self._cache.features(seen)
         kept: dict[int, detector_graph.Outputs] = {}
-        for chunk in detector_graph.prompt_chunks(count, self.model.mask_size is not None):
-            inputs = prompts.features[chunk], prompts.attention_mask[chunk], *limits
-            for n, values in enumerate(detect([seen], *inputs)):
+        for chunk in detector_graph.prompt_chunks(count, model.mask_size is not None):
+            asked = prompts.features[chunk], prompts.attention_mask[chunk]
+            inputs = images, features, *asked, *limits
+            found = [model.detect(*inputs)] if is_reference else model.detect_at_each_trust(*inputs)
+            for n, values in enumerate(found):
                 if not all(value.isfinite().all() for value in values):
                     raise TrainingError(
                         f"The model's output for {sample.file_name} became NaN or infinite. "
@@ -175,7 +165,8 @@ class DetectorTrainer(RecipeTrainer):
                     )
                 new = {k: v[0].cpu().numpy() for k, v in zip(names, values, strict=False)}
                 kept[n] = detector_graph.keep_best(kept.get(n), new, chunk, [0] * count, limit)
-        return kept
+        size = (tile[2] - tile[0], tile[3] - tile[1])
+        return [detector_graph.as_detections(one, self._classes, size) for one in kept.values()]
 
     def _tiles(self, sample: Sample) -> list[Tile]:
         return tiles_of((sample.width, sample.height), self._tiling)
