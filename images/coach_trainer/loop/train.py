@@ -29,10 +29,10 @@ from coach_trainer.loop.optimiser import (
 )
 from coach_trainer.loop.steering import Steering
 from coach_trainer.loop.task import EpochRecord, History, Snapshot, StepRecord, TrainingTask
-from coach_trainer.loop.weights import BestWeights, Checkpoints, apply_weights, copy_weights
+from coach_trainer.loop.weights import Checkpoints, apply_weights, copy_weights, write_weights
 
 # Stored checkpoints use these names, so a callback whose class has one is kept under another.
-_RESERVED_PARTS = ("LossHistory", "EarlyStopping", "Reports", "RegularCheckpoints")
+_RESERVED_PARTS = ("LossHistory", "BestWeights", "EarlyStopping", "Reports", "RegularCheckpoints")
 
 
 class Callback:
@@ -66,6 +66,15 @@ class Position:
     live_values: dict[str, Any] = field(default_factory=dict)
     rate_set_at: int | None = None  # The step from which a live learning rate decays.
     skipped_steps: int = 0  # Those of `steps` that were left out to keep to a time limit.
+
+
+@dataclass(frozen=True)
+class _Best:
+    """The best epoch so far, and its weights, which model.pt holds too."""
+
+    epoch: int
+    score: float
+    weights: dict[str, torch.Tensor]
 
 
 class Loop:
@@ -112,7 +121,7 @@ class Loop:
         # A CUDA graph overwrites its outputs, so gradients could not accumulate in one.
         cuda_graphs = self._device.type == "cuda" and params.gradient_accumulation == 1
         self._capture = Capture(task.model, cuda_graphs, self.emit)
-        self._best = BestWeights(self.folder)
+        self._best = _Best(0, -math.inf, {})
         self._checkpoints = Checkpoints(self.folder, self.emit)
 
         self._resume()
@@ -191,7 +200,8 @@ class Loop:
         if self.position.steps_in_epoch:
             self._end_epoch()
         self._capture.end()
-        self._best.write()  # The files may be from an epoch that a crash undid.
+        # The files may be from an epoch that a crash undid.
+        write_weights(self.folder, self._best.weights)
         best = self._epochs[self._best.epoch - 1]
         history = History(self._epochs, best, self.position.stop_reason)
         for callback in self._callbacks:
@@ -220,6 +230,7 @@ class Loop:
             return
         parts = {name: part.state_dict() for name, part in self._parts().items()}
         parts["LossHistory"] = {"epochs": [asdict(epoch) for epoch in self._epochs]}
+        parts["BestWeights"] = vars(self._best)
         weights = copy_weights(self.task.model)
         self._checkpoints.write(
             weights, work=self._work, position=asdict(self.position), parts=parts
@@ -249,6 +260,7 @@ class Loop:
         self.set(**position.live_values)
         self.position = position
         self._epochs = [EpochRecord(**one) for one in saved["parts"]["LossHistory"]["epochs"]]
+        self._best = _Best(**saved["parts"]["BestWeights"])
         for name, part in self._parts().items():
             if name in saved["parts"]:
                 part.load_state_dict(saved["parts"][name])
@@ -257,7 +269,7 @@ class Loop:
 
     def _parts(self) -> dict[str, Any]:
         """Return all that has a state to keep, by its class's name, which is part of the format."""
-        own = self._optimiser, self._average, self._clock, self._capture, self._best, self.steering
+        own = self._optimiser, self._average, self._clock, self._capture, self.steering
         parts: dict[str, Any] = {}
         for part in (*own, *self._callbacks):
             name = type(part).__name__
@@ -338,7 +350,8 @@ class Loop:
         is_best = record.score >= self._best.score
         if is_best:
             with self._average.applied():
-                self._best.keep(record, self.task.model)
+                self._best = _Best(record.epoch, record.score, copy_weights(self.task.model))
+            write_weights(self.folder, self._best.weights)
         self._stop_if_stalled()
         event = events.Epoch(
             epoch=record.epoch,

@@ -1,7 +1,6 @@
 """`model.pt` and `checkpoint.pt`. Both hold only what training changes, and no pickled code."""
 
 import io
-import math
 import time
 import zipfile
 from collections.abc import Mapping
@@ -19,7 +18,6 @@ from coach_runtime import files
 from coach_runtime.errors import ModelError, SettingsError
 from coach_runtime.storage import atomically
 from coach_trainer.loop import replicas
-from coach_trainer.loop.task import EpochRecord
 
 FORMAT_VERSION = 1
 
@@ -36,6 +34,8 @@ def copy_weights(model: nn.Module) -> dict[str, Tensor]:
 
 
 def write_weights(folder: Path, weights: dict[str, Tensor]) -> None:
+    if not replicas.is_leader():
+        return
     with atomically(folder / files.WEIGHTS) as partial:
         partial.write_bytes(_serialise(weights))
     with atomically(folder / files.SAFETENSORS) as partial:
@@ -80,34 +80,6 @@ def load_weights(model: nn.Module, path: Path, optional: tuple[str, ...] = ()) -
     own = _changing(model)
     weights |= {name: saved.get(name, own[name]) for name in own if name.startswith(optional)}
     apply_weights(model, weights, path.name)
-
-
-class BestWeights:
-    """Those of the best epoch so far, which model.pt holds too."""
-
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._weights: dict[str, Tensor] = {}
-        self.epoch = 0
-        self.score = -math.inf
-
-    def keep(self, epoch: EpochRecord, model: nn.Module) -> None:
-        self.epoch = epoch.epoch
-        self.score = epoch.score
-        self._weights = copy_weights(model)
-        self.write()
-
-    def write(self) -> None:
-        if replicas.is_leader():
-            write_weights(self._folder, self._weights)
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"epoch": self.epoch, "score": self.score, "weights": self._weights}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.epoch = state["epoch"]
-        self.score = state["score"]
-        self._weights = state["weights"]
 
 
 class Checkpoints:
