@@ -21,19 +21,17 @@ from coach_trainer.loop import replicas
 from coach_trainer.loop.task import TrainingTask
 from coach_trainer.precision import autocast, low_precision
 
-
-class NotFinite(Exception):
-    def __init__(self, what: str, examples: Sequence[int]) -> None:
-        self.what = what
-        self.examples = examples
+# Takes what became NaN or infinite, and on which examples. Returns the error to raise.
+Diverged = Callable[[str, Sequence[int]], Exception]
 
 
 class Optimiser:
     """Runs a step's batches, over all the processes, and updates the weights."""
 
-    def __init__(self, task: TrainingTask, device: torch.device) -> None:
+    def __init__(self, task: TrainingTask, device: torch.device, diverged: Diverged) -> None:
         self._task = task
         self._device = device
+        self._diverged = diverged
         self._dtype = low_precision(task.params, task.model)
         self._scaler = torch.GradScaler(device.type, enabled=self._dtype == torch.float16)
         self._shared: DistributedDataParallel | None = None
@@ -61,7 +59,7 @@ class Optimiser:
         self._task.expect([example for batch in batches for example in batch], epoch)
 
     def step(self, examples: Sequence[int], epoch: int, step: int, rate: float) -> dict[str, float]:
-        """Return the loss's terms, or raise NotFinite with no weight changed."""
+        """Return the loss's terms, or raise with no weight changed if they are not finite."""
         terms = self._accumulate(examples, epoch, step)
         params = self._task.params
         for group in self._torch.param_groups:
@@ -72,7 +70,7 @@ class Optimiser:
         # With loss scaling an overflow is routine, and the scaler skips the step.
         if not (self._scaler.is_enabled() or norm.isfinite()):
             self._torch.zero_grad()
-            raise NotFinite("gradient", examples)
+            raise self._diverged("gradient", examples)
         self._scaler.step(self._torch)
         self._scaler.update()
         self._torch.zero_grad()
@@ -111,7 +109,7 @@ class Optimiser:
         terms: dict[str, float] = {}
         for batch, of_batch in chain.from_iterable(replicas.gather(results)):
             if not math.isfinite(sum(of_batch.values())):
-                raise NotFinite("loss", batch)
+                raise self._diverged("loss", batch)
             terms |= {name: terms.get(name, 0.0) + value for name, value in of_batch.items()}
         return terms
 

@@ -22,7 +22,6 @@ from coach_trainer.loop.clock import Clock
 from coach_trainer.loop.optimiser import (
     Capture,
     MovingAverage,
-    NotFinite,
     Optimiser,
     learning_rate,
     seed_everything,
@@ -116,7 +115,7 @@ class Loop:
         self._order: list[int] = []
         self._epochs: list[EpochRecord] = []
         self._clock = Clock(self._device)
-        self._optimiser = Optimiser(task, self._device)
+        self._optimiser = Optimiser(task, self._device, self._diverged)
         self._average = MovingAverage(weights, params.moving_average)
         # A CUDA graph overwrites its outputs, so gradients could not accumulate in one.
         cuda_graphs = self._device.type == "cuda" and params.gradient_accumulation == 1
@@ -167,10 +166,7 @@ class Loop:
         self._optimiser.expect(self._examples_at(position.steps_in_epoch + 1), position.epochs)
         rate = learning_rate(self.params, position.steps, self.total_steps, position.rate_set_at)
         with self._clock.step(len(examples) * self.task.units_per_example):
-            try:
-                terms = self._optimiser.step(examples, position.epochs, position.steps, rate)
-            except NotFinite as fault:
-                raise self._diverged(fault.what, fault.examples) from None
+            terms = self._optimiser.step(examples, position.epochs, position.steps, rate)
             self._average.update(position.steps)
 
         loss = sum(terms.values())
