@@ -18,23 +18,12 @@ from torch import Tensor, nn
 
 from coach_runtime import files
 from coach_runtime.storage import PARTIAL_SUFFIX, atomically
+from coach_trainer.loop.task import MethodModule
 
 OPSET = 20
 PACKED = "packed"
 _MIN_SHARED_BYTES = 1 << 14
 _MAX_INLINE_BYTES = 200 * 10**6  # Each faster graph holds them again.
-
-
-class _Part(nn.Module):
-    """One method of a model, as a module that torch can export."""
-
-    def __init__(self, model: nn.Module, method: Callable[..., object]) -> None:
-        super().__init__()
-        self.model = model
-        self.method = method
-
-    def forward(self, *inputs: Tensor) -> object:
-        return self.method(*inputs)
 
 
 def trace(
@@ -50,7 +39,7 @@ def trace(
     warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
     warnings.filterwarnings("ignore", "# The axis name: .* shares the same shape", UserWarning)
     program = torch.onnx.export(
-        _Part(model, method).eval(),
+        MethodModule(model, method).eval(),
         tuple(example for example, _ in inputs.values()),
         input_names=list(inputs),
         output_names=list(outputs),

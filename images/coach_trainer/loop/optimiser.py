@@ -18,7 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 from coach_pipeline.contract.events import Listener, Warned
 from coach_pipeline.contract.params import Params
 from coach_trainer.loop import replicas
-from coach_trainer.loop.task import TrainingTask
+from coach_trainer.loop.task import MethodModule, TrainingTask
 from coach_trainer.precision import autocast, low_precision
 
 # Takes what became NaN or infinite, and on which examples. Returns the error to raise.
@@ -51,8 +51,9 @@ class Optimiser:
 
     def share_among_processes(self) -> None:
         if replicas.count() > 1:
+            losses = MethodModule(self._task.model, self._task.losses)
             # A batch need not use every weight: one without masks skips the mask decoder.
-            self._shared = DistributedDataParallel(_Losses(self._task), find_unused_parameters=True)
+            self._shared = DistributedDataParallel(losses, find_unused_parameters=True)
 
     def expect(self, examples: Sequence[int], epoch: int) -> None:
         batches = self._batches(examples)[replicas.rank() :: replicas.count()]
@@ -120,15 +121,6 @@ def _torch_optimiser(groups: list[dict[str, Any]], params: Params) -> torch.opti
         return torch.optim.SGD(groups, momentum=params.momentum, nesterov=nesterov)
     kind = torch.optim.AdamW if params.optimizer == "adamw" else torch.optim.Adam
     return kind(groups, betas=(params.momentum, params.beta2), eps=params.epsilon, fused=True)
-
-
-class _Losses(nn.Module):
-    """DistributedDataParallel must see the whole loss as one module's forward pass."""
-
-    def __init__(self, task: TrainingTask) -> None:
-        super().__init__()
-        self.model = task.model
-        self.forward = task.losses
 
 
 def learning_rate(params: Params, steps_done: int, total_steps: int, set_at: int | None) -> float:

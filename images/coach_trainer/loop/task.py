@@ -4,7 +4,7 @@ Steps and epochs count from 1.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor, nn
@@ -38,6 +38,18 @@ class TrainingTask(ABC):
     def validate(self) -> dict[str, float]:
         """Return the validation metrics. The first picks the best epoch; higher is better."""
         return {}
+
+
+class MethodModule(nn.Module):
+    """A method that runs a model, as a module, since torch exports and distributes only those."""
+
+    def __init__(self, model: nn.Module, method: Callable[..., object]) -> None:
+        super().__init__()
+        self.model = model
+        self.method = method
+
+    def forward(self, *inputs: object) -> object:
+        return self.method(*inputs)
 
 
 @dataclass(frozen=True)
