@@ -5,7 +5,7 @@ by the mean, since all of the part must be good.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -208,12 +208,17 @@ def _shares_of_the_best(losses: Tensor) -> Tensor:
     return is_near / is_near.sum()
 
 
-def _minimise(variables: list[Tensor], backward: Callable[[], float]) -> None:
+def _minimise(variables: list[Tensor], terms: Callable[[], Iterable[Tensor]]) -> None:
+    """Minimise the terms' sum. Each is differentiated as it comes, so memory stays flat."""
     optimiser = torch.optim.LBFGS(variables, max_iter=_ITERATIONS, line_search_fn="strong_wolfe")
 
     def evaluate() -> float:
         optimiser.zero_grad()
-        return backward()
+        total = variables[0].new_zeros(())
+        for term in terms():
+            term.backward()
+            total += term.detach()
+        return total.item()
 
     optimiser.step(evaluate)
 
@@ -240,18 +245,14 @@ def _fit_heads(
         evidence = torch.tensordot(patches[some].float(), weight / spread, 1)
         return pool(evidence, is_real[some], is_good) + bias
 
-    def backward() -> float:
-        total = penalty * (weight.square().sum() + 1e-3 * bias.square().sum())
-        total.backward()
+    def terms() -> Iterator[Tensor]:
+        yield penalty * (weight.square().sum() + 1e-3 * bias.square().sum())
         for some in chunks:
             wanted = labels[some, None].expand(-1, shape[0])
             errors = functional.cross_entropy(logits(some).mT, wanted, reduction="none")
-            loss = (errors * shares[some]).sum()
-            loss.backward()
-            total = total.detach() + loss.detach()
-        return total.item()
+            yield (errors * shares[some]).sum()
 
-    _minimise([weight, bias], backward)
+    _minimise([weight, bias], terms)
     with torch.no_grad():
         return (weight.detach(), bias.detach()), torch.cat([*map(logits, chunks)])
 
@@ -268,10 +269,5 @@ def _calibrate(logits: Tensor, labels: Tensor) -> tuple[float, Tensor, Tensor]:
         scaled = logits * log_scale.clamp(-5, 5).exp() + bias
         return functional.cross_entropy(scaled, labels, label_smoothing=smoothing)
 
-    def backward() -> float:
-        value = loss()
-        value.backward()
-        return value.item()
-
-    _minimise([log_scale, bias], backward)
+    _minimise([log_scale, bias], lambda: [loss()])
     return loss().item(), log_scale.detach().clamp(-5, 5).exp(), bias.detach()
