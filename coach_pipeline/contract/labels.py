@@ -1,10 +1,10 @@
 """`dataset.json`: labelled images in the one form that training and evaluation read."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Self, TypeVar
 
 from PIL import Image
 from pydantic import BaseModel, Field, model_validator
@@ -18,6 +18,7 @@ from coach_runtime.stored import Stored
 
 COCO_MAX_DETECTIONS = 100
 CORRECTED = "corrected/"  # How the id of an image with corrected labels starts.
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -133,3 +134,9 @@ class SortedSplit(Split):
 
 class SortedImages(LabelledImages):
     splits: dict[str, SortedSplit]  # type: ignore[assignment]
+
+
+def evenly_spread(members: Sequence[T], count: int) -> list[T]:
+    """Return at most so many of the members, evenly spread."""
+    count = min(count, len(members))
+    return [members[index * len(members) // count] for index in range(count)]

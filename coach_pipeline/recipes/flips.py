@@ -13,20 +13,19 @@ from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import chain, zip_longest
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageStat
 
 from coach_pipeline.contract.events import Listener, Notice
-from coach_pipeline.contract.labels import Annotation, Sample, Split
+from coach_pipeline.contract.labels import Annotation, Sample, Split, evenly_spread
 from coach_runtime.models.devices import usable_cores
 
 Axis = Literal["horizontal", "vertical"]
 Floats = NDArray[np.float32]
 Pictures = NDArray[np.uint8]  # (count, SIDE, SIDE, 3)
-T = TypeVar("T")
 Point = tuple[float, float]
 Pixels = NDArray[np.uint8]
 Groups = dict[int, "Descriptors"]  # By label, all described in one way.
@@ -171,7 +170,7 @@ def _picture_groups(train: Split) -> Iterator[Groups]:
     for by_label in by_subject.values():
         for kind in (Colours, Edges, Rings):
             yield {
-                label: kind.of(np.array(_at_most(pictures, _MAX_MEMBERS)))
+                label: kind.of(np.array(evenly_spread(pictures, _MAX_MEMBERS)))
                 for label, pictures in sorted(by_label.items())
             }
 
@@ -180,7 +179,7 @@ def _offset_groups(train: Split) -> Iterator[Groups]:
     """Yield each class's offsets from the image's centre, then from the other classes' centre."""
     from_centre = defaultdict[int, list[Floats]](list)
     from_others = defaultdict[int, list[Floats]](list)
-    for sample in _at_most(_by_hash(train), _MAX_PLACED_IMAGES):
+    for sample in evenly_spread(_by_hash(train), _MAX_PLACED_IMAGES):
         centres = {}
         for label, objects in _objects_by_label(sample).items():
             places = np.array([_centre(one) for one in objects], np.float32)
@@ -194,7 +193,7 @@ def _offset_groups(train: Split) -> Iterator[Groups]:
         # Each axis alone, or the spread along one would hide a side along the other.
         for kept in np.eye(2, dtype=np.float32):
             yield {
-                label: Offsets(np.array(_at_most(offsets, _MAX_MEMBERS)) * kept)
+                label: Offsets(np.array(evenly_spread(offsets, _MAX_MEMBERS)) * kept)
                 for label, offsets in sorted(by_label.items())
             }
 
@@ -230,7 +229,7 @@ def _cut_pictures(sample: Sample) -> list[tuple[str, int, Pixels]]:
     for label in _labels(sample):
         pictures += [("image", label, whole), ("part", label, part)]
     for label, objects in _objects_by_label(sample).items():
-        for annotation in _at_most(objects, _MAX_PER_IMAGE):
+        for annotation in evenly_spread(objects, _MAX_PER_IMAGE):
             side = max(annotation.box_xywh[2:])
             for subject, context in _CONTEXTS.items():
                 picture = _square(image, _centre(annotation), context * side, fill)
@@ -285,12 +284,6 @@ def _labels(sample: Sample) -> list[int]:
     """Return the groups that the whole image belongs to."""
     labels = list(_objects_by_label(sample)) if sample.annotations else [GOOD]
     return [ALL, *labels]
-
-
-def _at_most(members: Sequence[T], count: int) -> list[T]:
-    """Return so many of the members, evenly spread."""
-    count = min(count, len(members))
-    return [members[index * len(members) // count] for index in range(count)]
 
 
 @dataclass(frozen=True)
