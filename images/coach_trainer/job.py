@@ -75,9 +75,10 @@ class Session:
     emit: Listener
     lifeline: Lifeline
 
-    def announce(self, name: str) -> None:
-        """Report a finished file in the run folder. The host checks it against this hash."""
-        self.emit(Artifact(name=name, sha256=file_sha256(self.run / name)))
+    def announce(self, *names: str) -> None:
+        """Report finished files in the run folder. The host checks each against this hash."""
+        for name in names:
+            self.emit(Artifact(name=name, sha256=file_sha256(self.run / name)))
 
     def track(self, task: str, items: Sequence[T]) -> Iterator[T]:
         """Yield the items and report progress, at most a hundred times."""
@@ -152,8 +153,7 @@ def _train(recipe: RecipeTrainer | FittedTrainer, session: Session) -> dict[str,
     with session.lifeline.unsaved_work():
         history = loop.train()
     if replicas.is_leader():
-        for name in (files.WEIGHTS, files.SAFETENSORS, files.CHECKPOINT):
-            session.announce(name)
+        session.announce(files.WEIGHTS, files.SAFETENSORS, files.CHECKPOINT)
     state = loop.snapshot()
     steps = state.step - loop.position.skipped_steps
     if loop.position.skipped_steps:
@@ -177,8 +177,7 @@ def _train(recipe: RecipeTrainer | FittedTrainer, session: Session) -> dict[str,
 def _fit(recipe: FittedTrainer, session: Session) -> dict[str, Any]:
     results = recipe.fit()
     write_weights(session.run, copy_weights(recipe.model))
-    for name in (files.WEIGHTS, files.SAFETENSORS):
-        session.announce(name)
+    session.announce(files.WEIGHTS, files.SAFETENSORS)
     return results
 
 

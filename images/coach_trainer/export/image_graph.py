@@ -43,8 +43,7 @@ def writing_graph(session: Session) -> Iterator[None]:
     task = "Writing the ONNX graph"
     session.emit(Progress(task=task, done=0, total=1))
     yield
-    for name in (files.ONNX, files.ONNX_DATA):
-        session.announce(name)
+    session.announce(files.ONNX, files.ONNX_DATA)
     pass_on_licence(session)
     session.emit(Progress(task=task, done=1, total=1))
 

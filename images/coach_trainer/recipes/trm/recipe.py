@@ -89,8 +89,7 @@ class TrmTrainer(RecipeTrainer):
         examples = (ids, *self.model.cpu().first_state(ids))
         named = {name: (one, "batch") for name, one in zip(trm_graph.INPUTS, examples, strict=True)}
         save_graph(trace(self.model, recurse, named, trm_graph.OUTPUTS), session.run)
-        for name in (files.ONNX, files.ONNX_DATA):
-            session.announce(name)
+        session.announce(files.ONNX, files.ONNX_DATA)
         shape = self._shape
         return asdict(trm_graph.TrmDescription(shape, self.params.width, self.params.recursions))
 
