@@ -13,14 +13,6 @@ IMAGE_SIZE = (
 Negatives = Annotated[
     int, Field(ge=0, description="Prompts for absent things that each training image is asked.")
 ]
-Views = Annotated[
-    int,
-    Field(
-        ge=1,
-        le=16,
-        description="Fixed views of each training image: itself, then flipped and cropped ones.",
-    ),
-]
 VerticalFlips = Annotated[
     bool | None, Field(description="Let views be upside down. By default, chosen from the data.")
 ]
@@ -57,7 +49,12 @@ class DetectorParams(Params):
         description="A prompt to use in place of a class's name, such as `RBC: red blood cell`.",
     )
     negative_prompts: Negatives = 3
-    views: Views = 1
+    views: int = Field(
+        default=1,
+        ge=1,
+        le=16,
+        description="Fixed views of each training image: itself, then flipped and cropped ones.",
+    )
     vertical_flips: VerticalFlips = None
     horizontal_flips: HorizontalFlips = None
     warm_epochs: Annotated[int, Field(ge=1)] | None = Field(
