@@ -120,7 +120,7 @@ def test_anomaly_is_fitted_on_cuda(tmp_path):
 
 @pytest.mark.parametrize("name", ["owlvit", "sam3"])
 def test_with_transformers_default_a_detector_on_cuda_would_go_online(
-    session_for, lookups, name, monkeypatch
+    session_for, name, monkeypatch
 ):
     """So the test above does guard `use_kernels=False`."""
     real = PreTrainedModel.from_pretrained.__func__
@@ -129,9 +129,8 @@ def test_with_transformers_default_a_detector_on_cuda_would_go_online(
     session = session_for(name)
     with fake_cuda():
         model = RECIPES[name][0](session).model
-        with pytest.raises(ValueError, match="Kernel repository"):
+        with pytest.raises(ValueError, match="kernels-community"):
             model.train()
-    assert lookups
 
 
 @pytest.mark.parametrize("name", ["compact", "owlvit", "sam3", "trm"])

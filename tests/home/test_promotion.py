@@ -122,7 +122,7 @@ def test_a_model_that_was_rolled_back_stays_out_whatever_its_thresholds(registry
 
 
 def test_a_missed_goal_is_a_reason_to_refuse_unless_it_is_allowed(registry, shuffled):
-    goal = "recall >= 1 and false_rejects <= 1%"
+    goal = "precision >= 1 and escapes <= 1%"
     assert "misses the goal" in promote_with(shuffled, goal=goal).message
     assert "misses the goal" not in promote_with(shuffled, goal=goal, allow=["missed_goal"]).message
 

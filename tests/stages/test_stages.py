@@ -1,6 +1,7 @@
 """The stages, one by one and from Python."""
 
 import json
+import re
 import shutil
 import subprocess
 import traceback
@@ -125,7 +126,7 @@ def test_the_architecture_page_lists_the_path_from_the_command_to_the_trainer(su
     path = list(dict.fromkeys([*ours[ours.index("cli/train.py") :], "training/runners.py"]))
     page = (ROOT / "docs/architecture.md").read_text()
     assert len(path) <= 8
-    assert all(f"{number}. `{name}`" in page for number, name in enumerate(path, start=1)), path
+    assert re.findall(r"^\d\. `(\S+\.py)`", page, re.MULTILINE) == path
 
 
 @pytest.mark.podman
