@@ -12,6 +12,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from benchmarks import (
+    anomaly,
     defects,
     drift,
     frames,
@@ -40,6 +41,9 @@ PARTS: dict[str, Callable[[Workplace], Iterable[Row]]] = {
     "inspection": inspection.measure,
     "thresholds": thresholds.measure,
     "mislabelled": thresholds.measure_mislabelled,
+    "anomaly-presets": anomaly.measure_presets,
+    "few-faulty": anomaly.measure_few_faulty,
+    "large-photos": anomaly.measure_large,
     "frames": frames.measure_degraded,
     "frames-clean": frames.measure_clean,
     "frames-cost": frames.measure_cost,

@@ -10,19 +10,46 @@ from benchmarks.measure import coach
 from benchmarks.runs import Trained, shared, trained
 from coach_pipeline import load_model
 from coach_pipeline.tasks.inspection.anomaly import ANOMALY
+from coach_pipeline.tasks.labelled_parts import LabelledParts
+from coach_pipeline.tasks.scores import auroc
 from coach_runtime.models.drift import spread
+from coach_runtime.verdicts.operating_point import OperatingPoint
 
 SETS = ("visa-fryum", "aliens", "magnetic-tile-ad", "ball-screw-ad")
 _FEW, _MANY = 0.05, 0.25  # The faulty images' share of those that are filed as good.
 
 
+def parts_on_test(
+    run: Path, without: Collection[Path] = ()
+) -> tuple[LabelledParts, OperatingPoint]:
+    """Return the run's predictions for test, and its operating point."""
+    model = load_model(run)
+    test = ANOMALY.read_splits(run / "dataset.json")["test"]
+    parts = ANOMALY.parts(model, test, read_json(run / "test_predictions.json"))
+    left_out = [sample for sample in test.samples if Path(sample.path) in without]
+    return parts.without(left_out), model.operating_point
+
+
 def _rates(run: Path, without: Collection[Path] = ()) -> tuple[float, float]:
     """Return the escapes and false rejects on test, at the model's own operating point."""
-    model, test = load_model(run), ANOMALY.read_splits(run / "dataset.json")["test"]
-    parts = ANOMALY.parts(model, test, read_json(run / "test_predictions.json"))
-    parts = parts.without([sample for sample in test.samples if Path(sample.path) in without])
-    mistakes = parts.verdicts(model.operating_point).mistakes()
+    parts, point = parts_on_test(run, without)
+    mistakes = parts.verdicts(point).mistakes()
     return mistakes["escapes"].rate or 0, mistakes["false_rejects"].rate or 0
+
+
+def figures(run: Trained) -> str:
+    """Describe a run's AUROC and two rates on test."""
+    rates = _said(run.result["escapes"], run.result["false_rejects"])
+    return f"AUROC {run.result['metrics']['test_auroc']:.3f}, {rates}"
+
+
+def _on_the_other_half(dataset: Path, run: Path) -> str:
+    """Describe the half of each kind of faulty image that designs were not compared on."""
+    kinds = (path for path in dataset.resolve().glob("test/*") if path.name != "good")
+    parts, point = parts_on_test(run, [one for k in kinds for one in sorted(k.iterdir())[::2]])
+    scores = parts.scores(point)
+    area = auroc(scores[~parts.is_faulty], scores[parts.is_faulty]).value
+    return f"AUROC {area:.3f}, escapes {parts.verdicts(point).mistakes()['escapes'].rate:.1%}"
 
 
 def _said(escapes: float, false_rejects: float) -> str:
@@ -36,9 +63,12 @@ def measure(place: Workplace) -> Iterator[Row]:
         metrics = run.result["metrics"]
         rates.append((run.result["escapes"], run.result["false_rejects"]))
         left_out = len(metrics.get("left_out", []))
-        figures = f"{_said(*rates[-1])}, AUROC {metrics['test_auroc']:.3f}, {left_out} left out"
         promised = f"false rejects at most {metrics['expected_false_rejects_high']:.1%}"
-        yield Row(f"`{name}`", f"{figures}; {run.cost}", target=promised)
+        yield Row(f"`{name}`", f"{figures(run)}, {left_out} left out; {run.cost}", target=promised)
+        yield Row(
+            "On the other half of the faulty images",
+            _on_the_other_half(shared(place, name), run.run),
+        )
     yield Row("The mean", _said(*map(fmean, zip(*rates, strict=True))), target="18%, 8%")
 
 

@@ -11,7 +11,7 @@ from coach_runtime.stored import Stored
 
 _MAX_MISTAKES = 0.1  # If more of the good parts look faulty, the fault is the model's.
 MIN_SCORES = 15  # Fewer do not show what is usual.
-_MIN_SPREAD = 0.03  # Of the logarithm. Scores vary by more than this from one part to the next.
+MIN_SPREAD = 0.03  # Of the logarithm. Scores vary by more than this from one part to the next.
 
 
 class HeldOut(BaseModel):
@@ -21,6 +21,7 @@ class HeldOut(BaseModel):
     near_duplicates: int = 0
     looks_faulty: bool = False  # It is filed as good, and was left out of the model.
     probabilities: list[float] = []  # Of each class, from a classifier.
+    unknown_score: float | None = None  # From a classifier: how unlike the other good parts it is.
 
 
 class CrossValidation(Stored):
@@ -35,7 +36,7 @@ def fit_log_normal(scores: ArrayLike, lowest: float) -> tuple[float, float]:
     levels = np.linspace(0.05, lowest, 15)
     expected = [NormalDist().inv_cdf(level) for level in levels]
     spread, mean = np.polyfit(expected, np.quantile(np.log(scores), levels), 1)
-    return float(mean), max(float(spread), _MIN_SPREAD)
+    return float(mean), max(float(spread), MIN_SPREAD)
 
 
 def look_faulty(good: Sequence[float], faulty: Sequence[float]) -> NDArray[np.bool_]:

@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import median_low
 from typing import Self, TypeVar
 
 from PIL import Image
@@ -82,6 +83,11 @@ class Split(BaseModel):
     @property
     def bit_depth(self) -> int:
         return max(filter(None, (sample.bit_depth for sample in self.samples)), default=FULL_DEPTH)
+
+    @property
+    def usual_size(self) -> tuple[int, int]:
+        """The median width and height."""
+        return median_low(s.width for s in self.samples), median_low(s.height for s in self.samples)
 
     @property
     def has_masks(self) -> bool:

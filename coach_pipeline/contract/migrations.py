@@ -29,6 +29,8 @@ def upgrade_job(job: dict[str, Any]) -> dict[str, Any]:
         of_loop = Params.model_fields.keys() - BaseParams.model_fields.keys()
         job["params"] = {name: value for name, value in params.items() if name not in of_loop}
         job["live"] = {}
+        if recipe == "anomaly" and "crop" not in params:
+            job["trainer"] = "coach_trainer.recipes.earlier_anomaly:PlainBankTrainer"
     elif recipe == "compact" and job.get("revision") is None and params.get("image_size"):
         job["size_is_longer_side"] = True
     elif recipe in ("owlvit", "sam3"):

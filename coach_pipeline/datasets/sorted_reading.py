@@ -114,7 +114,7 @@ class ClassReader(SortedReader):
 
 
 class GoodPartsReader(SortedReader):
-    """Only good parts are trained on. Faulty ones that are not in test help to validate."""
+    """Train has only good parts. Faulty ones outside test join valid, and are cross-validated."""
 
     def _complete_splits(self) -> None:
         self._check_names()

@@ -17,7 +17,7 @@ _FORMER_DEFAULTS = ("owlvit", "sam3")
 _OF_LAYOUT = {"sequences": "trm", "classes": "classifier", "good": "anomaly"}
 _BETTER = "`--model auto` would train compact, which is smaller, faster and mostly better."
 _KEEPS_UNKNOWN_DEFECTS = (
-    "the live model catches unknown defects, and only `--model` may give that up for the known ones"
+    "the live model is the most sensitive to unknown defects, and only `--model` may give that up"
 )
 
 

@@ -1,11 +1,13 @@
 """A recipe: one way to solve a task. It knows nothing of reports or gates."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
+from coach_pipeline.contract.events import Listener
+from coach_pipeline.contract.labels import Split
 from coach_pipeline.contract.params import BaseParams
 from coach_pipeline.tasks.base import Task
 from coach_runtime.errors import ModelError
@@ -13,6 +15,7 @@ from coach_runtime.models.folder import ModelFolder
 from coach_runtime.models.model import Model
 
 M = TypeVar("M", bound=Model)
+ChooseParams = Callable[[Split, Mapping[str, Any], Listener], Mapping[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,8 @@ class Trainable:
     has_untuned: bool = True  # Whether the model is worth scoring before it is trained.
     has_masks: bool = True  # For a detector: whether it learns masks, where the labels have them.
     cpu_processes: int = 1  # By default, where there are that many cores.
+    # Takes the training split and the parameters, and returns values for those that are left open.
+    choose_params: ChooseParams | None = None
 
 
 @dataclass(frozen=True)

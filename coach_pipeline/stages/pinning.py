@@ -13,6 +13,7 @@ from coach_pipeline.reporting.page import Background, with_status
 from coach_pipeline.stages.evaluation import Evaluation, evaluate_model
 from coach_pipeline.stages.precisions import chosen_graphs, count_differences, without_graph
 from coach_pipeline.tasks.image_task import ImageTask
+from coach_pipeline.tasks.inspection.task import InspectionTask
 from coach_pipeline.tasks.labelled_parts import measure_frames
 from coach_pipeline.training.run_folder import Run
 from coach_runtime import files
@@ -20,6 +21,7 @@ from coach_runtime.errors import DatasetError, SettingsError, unknown_name
 from coach_runtime.models.backend import CPU
 from coach_runtime.models.folder import ModelFolder
 from coach_runtime.models.manifest import Manifest
+from coach_runtime.verdicts.operating_point import NOK
 
 
 def pin_threshold(
@@ -80,7 +82,11 @@ def _pinned(live: ModelFolder, value: float, class_name: str | None) -> Manifest
         raise SettingsError(f"The threshold is {value:g}. Give a number between 0 and 1.")
     if class_name is not None and class_name not in thresholds:
         raise SettingsError(unknown_name("class", class_name, thresholds))
-    names = thresholds if class_name is None else [class_name]
+    names = list(thresholds)
+    if class_name is not None:
+        names = [class_name]
+    elif isinstance(find_recipe(live.manifest.recipe).task, InspectionTask):
+        names = [NOK]  # That for unknown defects is on another scale.
     return live.manifest.with_fields(thresholds=thresholds | dict.fromkeys(names, value))
 
 

@@ -12,6 +12,7 @@ from typing import Any
 from coach_pipeline.contract.events import Listener, Notice, ignore
 from coach_pipeline.contract.job import Job
 from coach_pipeline.contract.params import BaseParams
+from coach_pipeline.contract.recipes.patches import PatchParams
 from coach_pipeline.datasets.corrections import LabelSet
 from coach_pipeline.datasets.index.listing import UNLABELLED_FOLDERS, list_files
 from coach_pipeline.datasets.index.tree import name_of, suffix_of, without_suffix
@@ -88,7 +89,11 @@ class Project:
         return self._choice.recipe
 
     def params(self, emit: Listener = ignore) -> BaseParams:
-        return merge_params(self.layers, self.recipe.params_type, self.recipe.name, emit)
+        params = merge_params(self.layers, self.recipe.params_type, self.recipe.name, emit)
+        region = self.settings.rules.region
+        if region and isinstance(params, PatchParams) and "crop" not in params.model_fields_set:
+            return params.model_copy(update={"crop": [round(corner) for corner in region]})
+        return params
 
     def reading(self) -> ReadOptions:
         options = read_options(self.settings, self.params(), self.emit)

@@ -17,7 +17,7 @@ from coach_pipeline.recipes.catalogue import BUILT_IN
 from coach_pipeline.reporting.plots import Curves
 from coach_pipeline.stages.active_run import ActiveRun
 from coach_pipeline.tasks.base import Dataset
-from coach_pipeline.tasks.labelled_dataset import ImageDataset
+from coach_pipeline.tasks.labelled_dataset import ImageDataset, LabelledDataset
 from coach_pipeline.training import base_weights
 from coach_pipeline.training.context import RunContext, training_device
 from coach_pipeline.training.migrations import as_if_keyed, stated_params
@@ -103,6 +103,8 @@ def make_plan(
     run = Run(Path(context.run_dir))
     begun = run.job() if run.has(files.JOB) else None
     stated = stated_params(params, begun)
+    if recipe.choose_params and isinstance(dataset, LabelledDataset):
+        stated |= recipe.choose_params(dataset.labels.splits["train"], stated, emit)
     job = Job(
         recipe=recipe.name,
         trainer=recipe.image.entry_point,

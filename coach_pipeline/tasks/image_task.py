@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 from typing_extensions import TypeVar
@@ -85,12 +84,15 @@ class ImageTask(Task[ImageModelT, ImageSplitT, PredictionsT]):
 
 
 def check_outputs(
-    run_dir: Path, model: Model, split: Split, pixels_of: Callable[[Image.Image], NDArray[np.uint8]]
+    run_dir: Path,
+    model: Model,
+    split: Split,
+    inputs_of: Callable[[Image.Image], Mapping[str, NDArray[Any]]],
 ) -> Parity:
-    """Compare a graph that takes `images` with PyTorch, output by output."""
+    """Compare a graph with PyTorch, output by output."""
     reference = Reference.read(run_dir / files.REFERENCE)
     first = split.samples[: len(reference.images)]
-    outputs = (model.run({"images": pixels_of(sample.open())[None]}) for sample in first)
+    outputs = (model.run(inputs_of(sample.open())) for sample in first)
     worst = reference.differences(outputs)
     faults = [
         f"{name} differ by {gap:.2g}, over the limit of {TOLERANCE}"

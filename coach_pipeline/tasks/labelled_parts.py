@@ -13,7 +13,13 @@ from coach_pipeline.tasks.scores import Mistakes
 from coach_runtime.models import drift
 from coach_runtime.models.image_model import ImageModel
 from coach_runtime.verdicts.frames import Frame
-from coach_runtime.verdicts.operating_point import OperatingPoint, Prediction, decide, score_of
+from coach_runtime.verdicts.operating_point import (
+    OperatingPoint,
+    Prediction,
+    decide,
+    is_unknown,
+    score_of,
+)
 
 FramesOf = Callable[[ImageModel, Split], Sequence[Frame]]
 
@@ -88,7 +94,9 @@ class LabelledParts:
         return np.array([score_of(one, point) for one in self.predictions])
 
     def scores_on_the_line(self, point: OperatingPoint) -> NDArray[np.float64]:
-        """Return the scores, with 1 for a frame that is rejected at any threshold."""
-        frames = (one.frame for one in self.predictions)
-        is_unusable = [bool(frame and point.unusable(frame)) for frame in frames]
-        return np.where(is_unusable, 1, self.scores(point))
+        """Return the scores, with 1 for a part that is rejected at any main threshold."""
+        is_rejected = [
+            bool(one.frame and point.unusable(one.frame)) or is_unknown(one, point)
+            for one in self.predictions
+        ]
+        return np.where(is_rejected, 1, self.scores(point))

@@ -1,7 +1,7 @@
 """The models that give one score and a heat map for each image: `anomaly` and `classifier`."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 from PIL import Image
 
@@ -13,6 +13,7 @@ from coach_runtime.models.backend import Backend, Backends, require_finite
 from coach_runtime.models.folder import ModelFolder
 from coach_runtime.models.image_model import ImageModel
 from coach_runtime.models.patch_graph import InspectorDescription
+from coach_runtime.verdicts.frames import Floats
 from coach_runtime.verdicts.operating_point import AnomalyPrediction, ClassPrediction, judge
 from coach_runtime.verdicts.results import Verdict
 
@@ -34,20 +35,31 @@ class Inspector(ImageModel):
         return replace(judge(prediction, self.operating_point), bit_depth=self.reader.bit_depth)
 
     def _outputs(self, image: Image.Image, backend: Backend) -> dict[str, Any]:
-        outputs = backend.run({"images": self.description.preprocessing.apply(image)[None]})
+        outputs = backend.run(self.description.inputs(image))
         require_finite(backend, *outputs.values())
         return {name: values[0] for name, values in outputs.items()}
+
+    def _seen(
+        self, outputs: dict[str, Any], image: Image.Image, prefix: str = ""
+    ) -> tuple[float, Floats, tuple[int, int]]:
+        """Return a score, its map over the whole image, and the image's size."""
+        grid = self.description.preprocessing
+        patch_map = grid.as_image_map(outputs[f"{prefix}heatmap"], image.size)
+        return float(outputs[f"{prefix}score"]), patch_map, image.size
 
 
 class AnomalyModel(Inspector):
     def forward(self, image: Image.Image, backend: Backend) -> AnomalyPrediction:
         outputs = self._outputs(image, backend)
-        return AnomalyPrediction(
-            float(outputs["score"]),
-            outputs["heatmap"],
-            image.size,
-            embedding=outputs.get(EMBEDDING),
-        )
+        return AnomalyPrediction(*self._seen(outputs, image), embedding=outputs.get(EMBEDDING))
+
+    def without_example(self, sha256: str) -> Self:
+        """Return this model as if it had seen neither that faulty image nor its near-duplicates."""
+        examples = self.description.examples
+        if not any(sha256 in hashes for hashes in examples):
+            return self
+        others = [[] if sha256 in hashes else hashes for hashes in examples]
+        return self.with_manifest(self.folder.manifest.with_fields(examples=others))
 
 
 class ClassifierModel(Inspector):
@@ -57,11 +69,13 @@ class ClassifierModel(Inspector):
         if len(probabilities) != len(self.classes):
             path = self.folder.path / files.MANIFEST
             raise DamagedFile(path, "its classes are not those of the graph")
+        unknown = None
+        if "unknown_score" in outputs:
+            unknown = AnomalyPrediction(*self._seen(outputs, image, "unknown_"))
         return ClassPrediction(
-            float(outputs["score"]),
-            outputs["heatmap"],
-            image.size,
+            *self._seen(outputs, image),
             dict(zip(self.classes, probabilities, strict=True)),
             self.description.good_classes,
+            unknown,
             embedding=outputs.get(EMBEDDING),
         )

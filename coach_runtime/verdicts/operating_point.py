@@ -12,15 +12,17 @@ from coach_runtime.verdicts.frame_checks import FrameChecks, FrameLimits
 from coach_runtime.verdicts.frames import Floats, Frame
 from coach_runtime.verdicts.profile import Profile
 from coach_runtime.verdicts.results import (
+    UNKNOWN,
     AnomalyVerdict,
     ClassVerdict,
     DetectorVerdict,
     Outcome,
+    UnknownVerdict,
     Verdict,
 )
 from coach_runtime.verdicts.rules import Rules
 
-NOK = "nok"  # The name of the one threshold of `anomaly` and `classifier`.
+NOK = "nok"  # The name of the main threshold of `anomaly` and `classifier`.
 _SEVERITY = {"ok": 0, "error": 1, "nok": 2}
 
 
@@ -51,13 +53,14 @@ class ClassPrediction(Prediction):
     size_wh: tuple[int, int]
     probabilities: dict[str, float]
     good_classes: list[str]
+    unknown: AnomalyPrediction | None = None  # How unlike the good parts it is, if that is known.
 
 
 @dataclass(frozen=True)
 class OperatingPoint:
     """All that turns predictions into verdicts. It is stored with the model."""
 
-    thresholds: Mapping[str, float]  # A detector's by class, and any other model's as `nok`.
+    thresholds: Mapping[str, float]  # A detector's by class. Others have `nok`, and `unknown`.
     rules: Rules = field(default_factory=Rules)
     frame_limits: FrameLimits = field(default_factory=FrameLimits)
     frame_checks: FrameChecks = field(default_factory=FrameChecks)
@@ -117,12 +120,20 @@ def judge(prediction: Prediction, point: OperatingPoint) -> Verdict:
 
 
 def score_of(prediction: Prediction, point: OperatingPoint) -> float:
-    """Return the verdict's score. An anomaly's regions, which are slow to find, never change it."""
-    if isinstance(prediction, AnomalyPrediction):
+    """Return the score that the main threshold applies to, without the work of finding regions."""
+    if isinstance(prediction, AnomalyPrediction | ClassPrediction):
         return prediction.score
     score = judge(prediction, point).score
     assert score is not None
     return score
+
+
+def is_unknown(prediction: Prediction, point: OperatingPoint) -> bool:
+    """Tell whether a part is too unlike the good ones to pass, whatever class it has."""
+    unknown = prediction.unknown if isinstance(prediction, ClassPrediction) else None
+    return bool(
+        unknown and UNKNOWN in point.thresholds and unknown.score >= point.thresholds[UNKNOWN]
+    )
 
 
 def relative_scores(scores: ArrayLike, thresholds: ArrayLike) -> NDArray[np.float64]:
@@ -158,6 +169,8 @@ def _judge_anomaly(prediction: AnomalyPrediction, point: OperatingPoint) -> Anom
 def _judge_classes(prediction: ClassPrediction, point: OperatingPoint) -> ClassVerdict:
     """Label the part with the likeliest class that agrees with its verdict."""
     verdict, reason = _compare(prediction.score, point.thresholds[NOK])
+    if verdict == "ok" and is_unknown(prediction, point):
+        return _reject_as_unknown(prediction, point)
 
     def rank(name: str) -> tuple[bool, float]:
         agrees = (name in prediction.good_classes) == (verdict == "ok")
@@ -171,6 +184,27 @@ def _judge_classes(prediction: ClassPrediction, point: OperatingPoint) -> ClassV
         threshold=point.thresholds[NOK],
         image_size_wh=prediction.size_wh,
         patch_map=prediction.patch_map,
+        probabilities=prediction.probabilities,
+    )
+
+
+def _reject_as_unknown(prediction: ClassPrediction, point: OperatingPoint) -> UnknownVerdict:
+    """Return the verdict, with scores moved to the scale that the main threshold is on."""
+    unknown = prediction.unknown
+    assert unknown
+    threshold = point.thresholds[NOK]
+
+    def rescaled(scores: ArrayLike) -> NDArray[np.float64]:
+        return relative_scores(relative_scores(scores, point.thresholds[UNKNOWN]), 1 - threshold)
+
+    return UnknownVerdict(
+        "nok",
+        "It fits no class of defect, but is unlike any good part.",
+        max(float(rescaled(unknown.score)), threshold),
+        UNKNOWN,
+        threshold=threshold,
+        image_size_wh=unknown.size_wh,
+        patch_map=rescaled(unknown.patch_map).astype(np.float32),
         probabilities=prediction.probabilities,
     )
 

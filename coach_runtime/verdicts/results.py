@@ -17,6 +17,7 @@ from coach_runtime.verdicts.frames import Floats, Frame
 
 Outcome = Literal["ok", "nok", "error"]
 ANOMALY = "anomaly"
+UNKNOWN = "unknown"  # The label of a defect that fits no class, and the name of its threshold.
 _COLD = 0.75  # An anomaly's heat map is drawn from this share of the threshold up.
 
 
@@ -127,7 +128,7 @@ class AnomalyVerdict(HeatmapVerdict):
         regions = Detections(
             np.array([one.box for one in found], np.float32).reshape(-1, 4),
             np.array(peaks, np.float32),
-            np.full(len(found), ANOMALY),
+            np.full(len(found), self.label or ANOMALY),
             (1,) * len(found),
             size,
             tuple(encode_window(one.mask, (one.left, one.top), size) for one in found),
@@ -140,6 +141,11 @@ class AnomalyVerdict(HeatmapVerdict):
     def _draw_on(self, picture: Image.Image) -> Image.Image:
         heat = (self.patch_map / max(self.threshold, 1e-6) - _COLD) / (1.1 - _COLD)
         return with_heatmap(picture, heat)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class UnknownVerdict(AnomalyVerdict, ClassVerdict):
+    """A classifier's `nok` for a part that is unlike any good one, with regions as an anomaly's."""
 
 
 def _describe(found: Detections) -> list[dict[str, Any]]:

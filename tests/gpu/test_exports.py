@@ -125,7 +125,8 @@ def test_uint8_is_cast_before_anything_else_as_tensorrt_needs(exported, name, gr
     inferred = onnx.shape_inference.infer_shapes(model).graph
     values = [*inferred.input, *inferred.value_info]
     uint8 = {v.name for v in values if v.type.tensor_type.elem_type == onnx.TensorProto.UINT8}
-    assert uint8 == (set() if name == "trm" else {"images"})
+    assert uint8 <= {value.name for value in inferred.input}
+    assert bool(uint8) == (name != "trm")
     assert {n.op_type for n in inferred.node if uint8 & set(n.input)} <= {"Cast", "Shape"}
 
 

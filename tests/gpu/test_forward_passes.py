@@ -114,8 +114,8 @@ def test_anomaly_is_fitted_on_cuda(tmp_path):
     GoodParts.validate(tmp_path / "parts").write(session.run / files.DATASET)
     with fake_cuda():
         trainer = small_models.anomaly(replace(session, device=DEVICE))
-        assert trainer.fit()["patches_kept"] > 0
-        assert trainer.model.bank.is_cuda
+        assert trainer.fit()["images"] > 0
+        assert trainer.model.anomaly.late.points.is_cuda
 
 
 @pytest.mark.parametrize("name", ["owlvit", "sam3"])

@@ -4,15 +4,17 @@ import shutil
 
 import pytest
 
-from coach_pipeline import Control, PatchParams, SettingsError, TrainingError
+from coach_pipeline import Control, PatchParams, SettingsError, TrainingError, load_model
 from coach_pipeline.contract.events import Notice
 from coach_pipeline.defs.form import settings_form
 from coach_pipeline.stages import training
+from coach_pipeline.stages.export import export
 from coach_pipeline.stages.project import Project
 from tests.stored import LINE, unpack
 from tests.support.helpers import coach, read_json
 
-OWN = {"checkpoint", "seed", "image_size", "precisions"}
+STORED = {"checkpoint", "seed", "image_size", "precisions"}
+OWN = STORED | {"preset", "crop"}
 MODELS = {"plates": "anomaly", "sorted": "classifier"}
 
 
@@ -35,12 +37,29 @@ def test_a_stored_job_opens_and_resumes_without_them(line, name):
     (run,) = line.all_runs(name)
     stored = read_json(run.folder / "job.json")["params"]
     assert len(stored.keys() - OWN) == 19
-    assert (set(run.job().params), set(run.record().job.params), run.job().live) == (OWN, OWN, {})
+    assert (set(run.job().params), run.job().live) == (STORED, {})
+    assert set(run.record().job.params) == STORED
     assert PatchParams.of_job(run.job().params).image_size == 56
     shutil.rmtree(line.folder / "labels")  # They were added after the run.
     overrides = {"resume": True, "runner": "local"}
     overrides["params"] = {"checkpoint": str(line.folder / "base")}
     assert Project(line, name, overrides).train() == run
+
+
+@pytest.mark.parametrize(("name", "parts"), [("plates", "test/*/*"), ("sorted", "valid/*/*")])
+def test_a_stored_run_that_lost_its_graph_is_exported_to_the_same_scores(line, name, parts):
+    (run,) = line.all_runs(name)
+    images = sorted((line.datasets / name).glob(parts))
+    then = load_model(run.folder, precision="fp32")
+    scores = [then.predict(image).score for image in images]
+    (run.folder / "model.json").unlink()
+    overrides = {"resume": True, "runner": "local"}
+    overrides["params"] = {"checkpoint": str(line.folder / "base")}
+    shutil.rmtree(line.folder / "labels")
+    project = Project(line, name, overrides)
+    export(project.activate(project.train()))
+    now = load_model(run.folder, precision="fp32")
+    assert [now.predict(image).score for image in images] == pytest.approx(scores, abs=1e-3)
 
 
 def test_a_files_shared_parameter_for_other_recipes_is_passed_over(line, monkeypatch):

@@ -58,6 +58,29 @@ def test_the_label_agrees_with_the_verdict():
     assert [(one.verdict, one.label) for one in results] == [("ok", "ok"), ("nok", "pit")]
 
 
+def test_a_classifier_rejects_what_is_unlike_any_good_part_as_unknown():
+    heat = np.full((5, 5), 0.2, np.float32)
+    heat[1, 3] = 0.4
+
+    def judged(class_score, unknown_score):
+        unknown = AnomalyPrediction(unknown_score, heat, (100, 50))
+        shares = {"ok": 1 - class_score, "pit": class_score}
+        seen = ClassPrediction(class_score, np.ones((2, 2)), (100, 50), shares, ["ok"], unknown)
+        return decide(seen, OperatingPoint({"nok": 0.7, "unknown": 0.3}))
+
+    results = [judged(0.1, 0.29), judged(0.1, 0.3), judged(0.8, 0.4)]
+    assert [one.label for one in results] == ["ok", "unknown", "pit"]
+    assert [one.score >= one.threshold for one in results] == [False, True, True]
+    line = judged(0.1, 0.4).to_dict()
+    (region,) = line["regions"]
+    assert (line["verdict"], region["label"], line["probabilities"]["pit"]) == (
+        "nok",
+        "unknown",
+        0.1,
+    )
+    assert np.mean(np.reshape(region["box"], (2, 2)), axis=0) == pytest.approx([70, 15], abs=1)
+
+
 def test_a_rejected_part_always_has_a_region_and_a_passed_one_never():
     patches = np.zeros((5, 5), np.float32)
     patches[1, 3] = 0.5

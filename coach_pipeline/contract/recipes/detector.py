@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, field_validator
 from coach_pipeline.contract.params import Params
 
 IMAGE_SIZE = (
-    "The side of a square with the input's area. Raise it for small objects. With null, `compact` "
+    "The side of a square with the input's area. Raise it for small objects. With null, coach "
     "chooses it."
 )
 Negatives = Annotated[

@@ -78,7 +78,9 @@ class DetectionTask(ImageTask[DetectorModel, Split, Results]):
         if not model.takes_text:
             # Before suppression, where the last digit of an overlap can decide which box stays.
             tiles = model.description.inputs
-            return check_outputs(run_dir, model, split, lambda image: next(tiles(image))[1])
+            return check_outputs(
+                run_dir, model, split, lambda image: {"images": next(tiles(image))[1][None]}
+            )
         reference = read_versioned(run_dir / files.REFERENCE, 1)
         first = split.model_copy(update={"samples": split.samples[: reference["images"]]})
         ids = {sample.id for sample in first.samples}

@@ -20,7 +20,7 @@ from coach_runtime.errors import SettingsError
 from coach_runtime.images.drawing import enlarged
 from coach_runtime.images.masks import components, decode_mask
 from coach_runtime.models.image_model import require_read
-from coach_runtime.models.inspectors import Inspector
+from coach_runtime.models.inspectors import AnomalyModel, Inspector
 from coach_runtime.verdicts.operating_point import (
     OperatingPoint,
     Prediction,
@@ -38,7 +38,7 @@ class AnomalyTask(InspectionTask):
     name = "anomaly"
     dataset_type = GoodParts
     scores_are_distances = True
-    advice = "Add good images, or raise image_size for small defects."
+    advice = "Add good images, or set preset: best for small defects."
 
     def check_rules(self, data: object, rules: RuleSettings) -> None:
         if rules.ignore or rules.count:
@@ -47,7 +47,14 @@ class AnomalyTask(InspectionTask):
             )
 
     def predict(self, model: Inspector, split: SortedSplit) -> Predictions:
+        """Predict each image. A faulty one that the model has learnt is scored as if new."""
+        assert isinstance(model, AnomalyModel)
         predictions = super().predict(model, split)
+        for row, sample in enumerate(split.samples):
+            held_out = model.without_example(sample.sha256)
+            if held_out is not model:
+                alone = split.model_copy(update={"samples": [sample]})
+                (predictions[row],) = super().predict(held_out, alone)
         if not any(map(split.is_faulty, split.samples)):
             spoilt = (partial(with_defect, sample) for sample in split.samples[:_SYNTHETIC])
             results = map(require_read, model.predict_all(spoilt))

@@ -1,7 +1,7 @@
 """How well one score tells faulty parts from good ones, and where its threshold goes."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -23,11 +23,13 @@ from coach_pipeline.tasks.thresholds import (
 from coach_runtime import files
 from coach_runtime.models.inspectors import Inspector
 from coach_runtime.verdicts.operating_point import NOK
+from coach_runtime.verdicts.results import UNKNOWN
 
 Predictions = list[dict[str, Any]]  # One for each image, with its `score` and `patch_map`.
 InspectorEvidence = Evidence[Inspector, SortedSplit, Predictions]
 MIN_AUROC = 0.65  # Chance gives 0.5.
 _FEW = 15
+_UNKNOWN_SHARE = 0.3  # Of the false rejects, for a classifier's check for unknown defects.
 
 
 @dataclass(frozen=True)
@@ -91,6 +93,11 @@ def calibrate_scores(
     left_out = [sample for sample, one in scored if one.looks_faulty]
     valid = valid.without(left_out)
     on_valid = valid.scores(point)
+    others = _unknown_threshold(scored, options.wanted_false_rejects)
+    if others:
+        unknown_from = others[UNKNOWN].value
+        point = replace(point, thresholds={**point.thresholds, UNKNOWN: unknown_from})
+        scored = [(sample, _with_unknown(one, unknown_from)) for sample, one in scored]
 
     # The trainer's score of an image in valid comes last, as it allows for near-duplicates.
     unseen = {s.path: (s, score, 0) for s, score in zip(valid.samples, on_valid, strict=True)}
@@ -121,7 +128,22 @@ def calibrate_scores(
         for sample, one in scored
         if one.split == "train" and not (one.looks_faulty or evidence.split.is_faulty(sample))
     ]
-    return Calibration({NOK: threshold}, expected, left_out, Mistakes(sum(trained), len(trained)))
+    on_train = Mistakes(sum(trained), len(trained))
+    return Calibration({NOK: threshold} | others, expected, left_out, on_train)
+
+
+def _unknown_threshold(
+    scored: Sequence[tuple[Sample, HeldOut]], false_rejects: float
+) -> dict[str, Threshold]:
+    """Return a classifier's threshold for unknown defects, if it looks for them."""
+    good = [one.unknown_score for _, one in scored if one.unknown_score is not None]
+    return {UNKNOWN: default_threshold(good, [], _UNKNOWN_SHARE * false_rejects)} if good else {}
+
+
+def _with_unknown(image: HeldOut, threshold: float) -> HeldOut:
+    """Give the top score to a part that is rejected as unknown, so that both share one rate."""
+    is_rejected = (image.unknown_score or 0) >= threshold
+    return image.model_copy(update={"score": 1.0}) if is_rejected else image
 
 
 def threshold_for_measure(parts: PartScores, goal: Goal) -> Threshold:

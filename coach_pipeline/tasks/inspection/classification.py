@@ -96,7 +96,7 @@ class ClassificationTask(InspectionTask):
             card(
                 result.draw(thumbnail(sample)),
                 sample,
-                f"{name}: judged {label} ({result.probabilities[label]:.2f})",
+                f"{name}: judged {label} ({result.probabilities.get(label, result.score):.2f})",
             )
             for sample, name, result, label in worst
         ]

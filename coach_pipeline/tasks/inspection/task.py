@@ -33,7 +33,7 @@ from coach_runtime.images.drawing import contact_sheet, shrunk
 from coach_runtime.models.image_model import require_read
 from coach_runtime.models.inspectors import Inspector
 from coach_runtime.models.manifest import Manifest
-from coach_runtime.verdicts.frames import Frame
+from coach_runtime.verdicts.frames import Floats, Frame
 from coach_runtime.verdicts.operating_point import (
     NOK,
     AnomalyPrediction,
@@ -90,7 +90,7 @@ class InspectionTask(ImageTask[Inspector, SortedSplit, Predictions]):
     def check_parity(
         self, run_dir: Path, model: Inspector, split: SortedSplit, predictions: object
     ) -> Parity:
-        return check_outputs(run_dir, model, split, model.description.preprocessing.apply)
+        return check_outputs(run_dir, model, split, model.description.inputs)
 
     def draw_previews(
         self, split: SortedSplit, predictions: Predictions, manifest: Manifest, folder: Path
@@ -153,24 +153,31 @@ class InspectionTask(ImageTask[Inspector, SortedSplit, Predictions]):
 def _as_json(sample: Sample, prediction: Prediction) -> dict[str, Any]:
     assert isinstance(prediction, AnomalyPrediction | ClassPrediction)
     assert prediction.frame
-    stored = {
-        "file_name": sample.file_name,
-        "score": prediction.score,
-        "patch_map": prediction.patch_map.astype(float).round(4).tolist(),
-        "frame": prediction.frame.as_json(),
-    }
+    stored = {"file_name": sample.file_name, **_seen_as_json(prediction)}
+    stored["frame"] = prediction.frame.as_json()
     if isinstance(prediction, ClassPrediction):
         stored["probabilities"] = prediction.probabilities
         stored["good_classes"] = prediction.good_classes
+        if prediction.unknown:
+            stored["unknown"] = _seen_as_json(prediction.unknown)
     return stored
 
 
+def _seen_as_json(prediction: AnomalyPrediction | ClassPrediction) -> dict[str, Any]:
+    patch_map = prediction.patch_map.astype(float).round(4).tolist()
+    return {"score": prediction.score, "patch_map": patch_map}
+
+
 def _from_json(sample: Sample, stored: dict[str, Any]) -> Prediction:
+    def seen(one: dict[str, Any]) -> tuple[float, Floats, tuple[int, int]]:
+        return one["score"], np.array(one["patch_map"], np.float32), (sample.width, sample.height)
+
     frame = Frame.from_json(stored["frame"])
-    seen = stored["score"], np.array(stored["patch_map"], np.float32), (sample.width, sample.height)
-    if "probabilities" in stored:
-        return ClassPrediction(*seen, stored["probabilities"], stored["good_classes"], frame=frame)
-    return AnomalyPrediction(*seen, frame=frame)
+    if "probabilities" not in stored:
+        return AnomalyPrediction(*seen(stored), frame=frame)
+    unknown = AnomalyPrediction(*seen(stored["unknown"])) if "unknown" in stored else None
+    classes = stored["probabilities"], stored["good_classes"]
+    return ClassPrediction(*seen(stored), *classes, unknown, frame=frame)
 
 
 def card(picture: Image.Image, sample: Sample, claim: str) -> dict[str, str]:

@@ -1,7 +1,8 @@
 """Writes a model of images as ONNX graphs, one for each precision."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -55,22 +56,35 @@ def export_image_graph(
     images: Sequence[NDArray[np.uint8]],
     outputs: Sequence[str],
     rewrites: Rewrites,
-    axes: str = "batch",
 ) -> None:
-    """Export a network whose one input is a batch of images, and its outputs for `images`.
+    """Export a network whose one input is a batch of images of one size."""
+    calls = [{"images": one[None]} for one in images]
+    example = torch.zeros(2, *images[0].shape, dtype=torch.uint8)
+    export_graph(session, model, method, calls, {"images": (example, "batch")}, outputs, rewrites)
+
+
+def export_graph(
+    session: Session,
+    model: nn.Module,
+    method: Callable[..., tuple[Tensor, ...]],
+    calls: Sequence[Mapping[str, NDArray[Any]]],
+    inputs: Mapping[str, tuple[Tensor, str | None]],
+    outputs: Sequence[str],
+    rewrites: Rewrites,
+) -> None:
+    """Export a network, traced on `inputs`, and write its outputs for `calls` as the reference.
 
     Any transformer layers in it must be frozen and rounded, since their weights are stored in int8.
     """
-    with writing_graph(session):
-        results = (method(torch.from_numpy(one)[None].to(session.device)) for one in images)
-        Reference.of(
-            {name: value.cpu().numpy() for name, value in zip(outputs, result, strict=True)}
-            for result in results
-        ).write(session.run / files.REFERENCE)
 
-        example = torch.zeros(2, *images[0].shape, dtype=torch.uint8)
+    def run(call: Mapping[str, NDArray[Any]]) -> dict[str, NDArray[Any]]:
+        results = method(*(torch.from_numpy(call[name]).to(session.device) for name in inputs))
+        return {name: value.cpu().numpy() for name, value in zip(outputs, results, strict=True)}
+
+    with writing_graph(session):
+        Reference.of(map(run, calls)).write(session.run / files.REFERENCE)
         model.to("cpu", memory_format=torch.contiguous_format)  # type: ignore[call-overload]
-        traced = trace(model, method, {"images": (example, axes)}, outputs, FUSED_ATTENTION)
+        traced = trace(model, method, inputs, outputs, FUSED_ATTENTION)
         store_in_int8(traced.graph)
         RemoveUnusedNodesPass()(traced)
         save_graph(traced, session.run)

@@ -1,7 +1,8 @@
 """A linear head on each patch, trained by multiple-instance learning.
 
 A faulty class is scored by its strongest patches, since a defect is small. A good class is scored
-by the mean, since all of the part must be good.
+by the mean, since all of the part must be good. With enough good parts, an `AnomalyHead` beside it
+finds defects of a kind that no class has.
 """
 
 from collections import defaultdict
@@ -13,10 +14,18 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
-from coach_pipeline.contract.cross_validation import HeldOut, look_faulty
+from coach_pipeline.contract.cross_validation import MIN_SCORES, HeldOut, look_faulty
 from coach_pipeline.contract.events import Warned
-from coach_trainer.patches import PatchFeatures, PatchModel, PatchTrainer, near_duplicates, outline
+from coach_pipeline.contract.labels import Sample
+from coach_runtime.models.patch_graph import InspectorDescription
+from coach_trainer.anomaly.fitting import Fitting
+from coach_trainer.anomaly.head import DEPTHS, AnomalyHead, Features
+from coach_trainer.duplicates import near_duplicates, outline
+from coach_trainer.patches import PatchFeatures, PatchModel, PatchTrainer, unit_length
 
+_LAYERS = 2  # The linear heads read the last so many of the depths: layers 9 and 12 of twelve.
+_AXES = 192
+_PATCH_STEP = 4  # Every so many patches are enough to find the axes.
 _SHARPNESS = 2  # Of the log-sum-exp, between a mean and a maximum.
 _PENALTIES = (0.01, 0.06, 0.4)  # On the squared weights. Each gives a head.
 _FOLDS, _ITERATIONS = 5, 30
@@ -27,21 +36,36 @@ _MAX_GROUP = 0.15  # Of the images, so that a fold has room for it.
 
 
 class Classifier(PatchModel):
-    outputs = ("score", "heatmap", "probabilities")
+    mean: Tensor
+    axes: Tensor  # (width, axes)
     weight: Tensor  # (axes, heads, classes)
     bias: Tensor
     scales: Tensor  # (heads,): what each head's logits count for.
     is_good: Tensor
 
-    def __init__(self, backbone: PatchFeatures, is_good: list[bool]) -> None:
+    def __init__(
+        self, backbone: PatchFeatures, is_good: list[bool], anomaly: AnomalyHead | None
+    ) -> None:
         super().__init__(backbone)
-        shape = self.axes.shape[1], len(_PENALTIES), len(is_good)
+        self.anomaly = anomaly
+        self.outputs = "score", "heatmap", "probabilities"
+        if anomaly:
+            self.outputs += "unknown_score", "unknown_heatmap"
+        width = _LAYERS * backbone.width
+        shape = min(_AXES, width // 2), len(_PENALTIES), len(is_good)
+        self.register_buffer("mean", torch.zeros(width))
+        self.register_buffer("axes", torch.zeros(width, shape[0]))
         self.register_buffer("weight", torch.zeros(shape))
         self.register_buffer("bias", torch.zeros(len(is_good)))
         self.register_buffer("scales", torch.ones(len(_PENALTIES)))
         self.register_buffer("is_good", torch.tensor(is_good))
 
-    def head(self, centred: Tensor) -> tuple[Tensor, ...]:
+    def head(self, layers: list[Tensor], contrast: Tensor, examples: Tensor) -> tuple[Tensor, ...]:
+        centred = unit_length(layers[-_LAYERS:])[None] - self.mean
+        unknown = self.anomaly(Features.of(layers, contrast), examples) if self.anomaly else ()
+        return *self._classify(centred), *unknown, centred.mean(dim=(1, 2))
+
+    def _classify(self, centred: Tensor) -> tuple[Tensor, ...]:
         weight = self.axes @ self.weight.flatten(1)
         by_head = (centred @ weight).unflatten(3, self.weight.shape[1:])
         flat = by_head.flatten(1, 2)
@@ -65,19 +89,30 @@ def pool(evidence: Tensor, is_real: Tensor, is_good: Tensor) -> Tensor:
 
 class ClassifierTrainer(PatchTrainer):
     model: Classifier
+    depths = (*DEPTHS, 1)
+    retired_weights = ("suspects",)
 
     def build(self, backbone: PatchFeatures) -> Classifier:
-        return Classifier(backbone, [name in self.train.good for name in self.train.classes])
+        is_good = [name in self.train.good for name in self.train.classes]
+        good = sum(not self.train.is_faulty(sample) for sample in self.train.samples)
+        # A stored job with no `crop` is from before unknown defects were looked for.
+        finds_unknown = good >= MIN_SCORES and "crop" in self.session.job.params
+        anomaly = AnomalyHead(backbone.width, self.patches) if finds_unknown else None
+        return Classifier(backbone, is_good, anomaly)
+
+    def describe(self) -> InspectorDescription:
+        return InspectorDescription(self.grid, self.train.classes, self.train.good)
 
     def fit(self) -> dict[str, Any]:
         rows, folds = self._rows_and_folds()
         valid_rows = self.good_valid_rows()[:_MAX_VALID]
         places = [("train", row) for row in rows] + [("valid", row) for row in valid_rows]
         samples = [self.train.samples[row] for row in rows]
-        self.find_axes(samples)
+        self._find_axes(samples)
         samples += [self.valid.samples[row] for row in valid_rows]
         folds += [number % _FOLDS for number in range(len(valid_rows))]
-        projected = [(x @ self.model.axes).half() for x in self.centred(samples)]
+        centred = (self._own_features(sample) - self.model.mean for sample in samples)
+        projected = [(x @ self.model.axes).half() for x in centred]
         duplicates = near_duplicates([outline(x.float()) for x in projected])
         groups = groups_of(duplicates, max(round(_MAX_GROUP * len(rows)), 2))
         patches = pad_sequence([x.flatten(0, 1) for x in projected], batch_first=True)
@@ -97,7 +132,9 @@ class ClassifierTrainer(PatchTrainer):
             is_learnt &= ~looks_faulty
             probabilities, results = self._fit_head(patches, labels, in_fold, is_learnt)
             scores = probabilities[:, ~self.model.is_good].sum(dim=1)
+        del patches
 
+        unknown = self._fit_anomaly(samples, is_good & ~looks_faulty, len(rows))
         held_out = [
             HeldOut(
                 split=name,
@@ -106,11 +143,45 @@ class ClassifierTrainer(PatchTrainer):
                 near_duplicates=len(duplicates[n]),
                 looks_faulty=bool(looks_faulty[n]),
                 probabilities=probabilities[n].tolist(),
+                unknown_score=unknown.get(n),
             )
             for n, (name, row) in enumerate(places)
         ]
         self.keep_scores(held_out)
         return results
+
+    def _own_features(self, sample: Sample) -> Tensor:
+        layers, _ = self.features(sample)
+        return unit_length(layers[-_LAYERS:])
+
+    def _find_axes(self, samples: Sequence[Sample]) -> None:
+        """Find the principal axes in one pass, so that memory does not grow with the images."""
+        model = self.model
+        count = 0
+        total = torch.zeros_like(model.mean, dtype=torch.float64)
+        products = torch.outer(total, total)
+        for sample in self.session.track("Computing frozen features", samples):
+            patches = self._own_features(sample).flatten(0, 1)[::_PATCH_STEP]
+            count += len(patches)
+            total += patches.sum(dim=0)
+            products += patches.T @ patches
+        mean = total / count
+        _, axes = torch.linalg.eigh((products / count - torch.outer(mean, mean)).cpu())
+        model.mean.copy_(mean)
+        model.axes.copy_(axes.flip(1)[:, : model.axes.shape[1]])
+
+    def _fit_anomaly(
+        self, samples: Sequence[Sample], is_good: Tensor, trained: int
+    ) -> dict[int, float]:
+        """Fit to the good ones of the first so many. Return every good one's score, by its row."""
+        if not self.model.anomaly:
+            return {}
+        rows = is_good.nonzero()[:, 0].tolist()
+        good = [samples[row] for row in rows]
+        fitting = Fitting(self.model.anomaly, self.session, self.anomaly_features)
+        looks_faulty, is_learnt = fitting.learn_good(good, sum(row < trained for row in rows))
+        fit = fitting.calibrate(good, looks_faulty, is_learnt)
+        return dict(zip(rows, fit.scores, strict=True))
 
     def _fit_head(
         self, patches: Tensor, labels: Tensor, folds: Tensor, is_learnt: Tensor
@@ -154,7 +225,7 @@ class ClassifierTrainer(PatchTrainer):
         by_class = defaultdict[int, list[int]](list)
         for row, sample in enumerate(self.train.samples):
             by_class[sample.annotations[0].label].append(row)
-        room = _MAX_PATCHES // (self.params.image_size // self.model.backbone.patch) ** 2
+        room = _MAX_PATCHES // self.patches
         rows, folds = list[int](), list[int]()
         for done, of_class in enumerate(sorted(by_class.values(), key=len)):
             count = min(len(of_class), max((room - len(rows)) // (len(by_class) - done), _FOLDS))

@@ -1,0 +1,1 @@
+"""Anomaly detection: all of `anomaly`, and what finds unknown defects for `classifier`."""

@@ -1,0 +1,217 @@
+"""Fits an `AnomalyHead` to good parts and a few faulty ones, in memory that does not grow."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from statistics import NormalDist
+
+import torch
+from torch import Tensor
+
+from coach_pipeline.contract.cross_validation import MIN_SPREAD
+from coach_pipeline.contract.labels import Sample, evenly_spread
+from coach_trainer.anomaly.bank import ROWS_AT_ONCE, MemoryBank, Patches, closeness, distances
+from coach_trainer.anomaly.head import AnomalyHead, Features, log_contrast
+from coach_trainer.anomaly.screening import screen
+from coach_trainer.duplicates import near_duplicates, outline
+from coach_trainer.job import Session
+
+_CANDIDATES = 60_000  # Patches.
+_NEIGHBOURS = 64  # Of a patch in the bank, whose contrast is usual there.
+_CONTRAST_RANK = 2  # So that one speck allows no others.
+_SHARPNESS = 20  # For a usual squared distance of 1 between neighbours.
+_DEFECT_PATCHES = 4
+_FEW_DUPLICATES, _MIN_DUPLICATES = 0.05, 4  # A share of the images, and a count.
+_ANOTHER_VARIANT = 1.2  # How much higher an image scores when its whole variant is left out.
+_MAX_REFITTED, _FOLDS = 64, 16  # Images, and the groups that are left out of the axes in turn.
+_TAIL = 0.95
+
+
+@dataclass(frozen=True)
+class Fit:
+    """For each good image."""
+
+    scores: list[float]  # From a head that has seen neither it nor its near-duplicates.
+    near_duplicates: list[int]
+    looks_faulty: list[bool]
+    learnt: int  # How many of them are in the banks.
+
+
+@dataclass(frozen=True)
+class _Survey:
+    """Some patches of each good image, and its median patch."""
+
+    early: Patches
+    late: Patches
+    contrast: Patches
+    surfaces: Tensor
+
+
+class Fitting:
+    def __init__(
+        self, head: AnomalyHead, session: Session, features_of: Callable[[Sample], Features]
+    ) -> None:
+        self._head = head
+        self._session = session
+        self._features_of = features_of
+        self._examples = torch.zeros_like(head.defects[:, 0])
+        self._banks: list[tuple[MemoryBank, Patches, Patches]] = []  # With all, and the chosen.
+
+    @torch.no_grad()
+    def learn_good(self, good: Sequence[Sample], trained: int) -> tuple[Tensor, Tensor]:
+        """Fill the head from the first so many images. Flag the faulty-looking, and the learnt."""
+        head = self._head
+        survey = self._survey(good)
+        looks_faulty, is_suspect = self._screen(good, survey)
+        is_train = torch.arange(len(good), device=looks_faulty.device) < trained
+        if looks_faulty[is_train].all():  # Then it is valid that differs from train.
+            looks_faulty = torch.zeros_like(is_train)
+        is_learnt = is_train & ~looks_faulty
+
+        for bank, patches in ((head.early, survey.early), (head.late, survey.late)):
+            learnt = patches.of(is_learnt)
+            bank.find_axes(learnt.values)
+            chosen = bank.choose(patches, is_learnt, ~looks_faulty, is_suspect)
+            bank.keep(chosen)
+            self._banks.append((bank, learnt, chosen))
+        self._learn_contrast(head.late.project(survey.late.of(is_learnt)), survey, is_learnt)
+
+        head.layout_axes.copy_(head.late.axes[:, : head.layout_axes.shape[1]])
+        rows = evenly_spread(is_learnt.nonzero()[:, 0].tolist(), len(head.layouts))
+        layouts = torch.stack([head.layout_of(self._features_of(good[row]).late) for row in rows])
+        repeated = torch.arange(len(head.layouts), device=layouts.device) % len(rows)
+        head.layouts.copy_(layouts[repeated])
+        head.layout_owners.copy_(repeated.new_tensor(rows)[repeated])
+        return looks_faulty, is_learnt
+
+    @torch.no_grad()
+    def learn_faulty(self, number: int, sample: Sample, is_defect: Tensor | None) -> None:
+        """Keep the mean of an example's oddest patches, among those flagged, if any are."""
+        bank = self._head.late
+        patches = self._features_of(sample).late.flatten(0, 1)
+        if is_defect is not None:
+            patches = patches[is_defect]
+        embedded = bank.embed(patches)
+        oddness = distances(embedded, bank.closeness(embedded).amax(dim=1))
+        oddest = oddness.topk(min(_DEFECT_PATCHES, len(oddness))).indices
+        self._head.defects[number] = patches[oddest].mean(dim=0)
+        self._examples[number] = 1
+
+    @torch.no_grad()
+    def calibrate(self, good: Sequence[Sample], looks_faulty: Tensor, is_learnt: Tensor) -> Fit:
+        """Score each good image as if it were new, and put the checks on one scale by that."""
+        head = self._head
+        duplicates = self.find_duplicates(good)
+        scores = self._held_out_scores(good, duplicates)
+        logs = scores[~looks_faulty].log()
+        head.usual.copy_(logs.quantile(0.5, dim=0))
+        head.spread.copy_(_spread(logs))
+        counts = [len(alike) for alike in duplicates]
+        return Fit(
+            head.combine(scores).sigmoid().tolist(),
+            counts,
+            looks_faulty.tolist(),
+            int(is_learnt.sum()),
+        )
+
+    @torch.no_grad()
+    def find_duplicates(self, samples: Sequence[Sample]) -> list[list[int]]:
+        bank = self._head.late
+        embedded = (bank.embed(self._features_of(sample).late) for sample in samples)
+        return near_duplicates([outline(one[..., : len(bank.points)]) for one in embedded])
+
+    def _survey(self, samples: Sequence[Sample]) -> _Survey:
+        each = math.ceil(_CANDIDATES / len(samples))
+        early, late, contrast, owners, surfaces = [], [], [], [], []
+        for row, sample in enumerate(self._session.track("Computing frozen features", samples)):
+            features = self._features_of(sample)
+            some = torch.randperm(len(features.contrast), device=features.late.device)[:each]
+            early.append(features.early.flatten(0, 1)[some])
+            late.append(features.late.flatten(0, 1)[some])
+            contrast.append(features.contrast[some])
+            owners.append(torch.full_like(some, row))
+            surfaces.append(features.late.flatten(0, 1).median(dim=0).values)
+        owner = torch.cat(owners)
+        early_patches, late_patches, contrasts = (
+            Patches(torch.cat(values), owner) for values in (early, late, contrast)
+        )
+        return _Survey(early_patches, late_patches, contrasts, torch.stack(surfaces))
+
+    def _screen(self, samples: Sequence[Sample], survey: _Survey) -> tuple[Tensor, Tensor]:
+        """Screen the images. One that a person has called good is never flagged."""
+        bank = self._head.late
+        bank.find_axes(survey.late.values)
+
+        def embed_each(task: str) -> Iterator[Tensor]:
+            for sample in self._session.track(task, samples):
+                yield bank.embed(self._features_of(sample).late.flatten(0, 1))
+
+        is_outlier, is_suspect = screen(embed_each, bank.project(survey.late), survey.surfaces)
+        is_corrected = is_outlier.new_tensor([sample.is_corrected for sample in samples])
+        return is_outlier & ~is_corrected, is_suspect & ~is_corrected
+
+    def _learn_contrast(self, projected: Patches, survey: _Survey, is_learnt: Tensor) -> None:
+        """Give each patch in the late bank the most contrast that good patches like it have."""
+        head = self._head
+        contrast = log_contrast(survey.contrast.of(is_learnt).values)
+        others = projected.values.T.contiguous()
+        most, gaps = [], []
+        for points in head.late.points.T.split(ROWS_AT_ONCE):
+            nearest = closeness(points, others).topk(min(_NEIGHBOURS, len(contrast)))
+            most.append(contrast[nearest.indices].topk(_CONTRAST_RANK, dim=1).values[:, -1])
+            gaps.append(distances(points, nearest.values[:, -1]))
+        head.most_contrast.copy_(torch.cat(most))
+        head.sharpness.copy_(_SHARPNESS / torch.cat(gaps).median().square().clamp(min=0.02))
+
+    def _held_out_scores(
+        self, samples: Sequence[Sample], duplicates: Sequence[Sequence[int]]
+    ) -> Tensor:
+        """Return (images, checks): scores without the image itself and its near-duplicates."""
+        head = self._head
+        few = max(round(_FEW_DUPLICATES * len(samples)), _MIN_DUPLICATES)
+
+        def scores_without(features: Features, rows: list[int]) -> list[float]:
+            without = torch.zeros(len(samples), dtype=torch.bool, device=self._examples.device)
+            without[rows] = True
+            if without[head.layout_owners].all():  # Something must be left to compare with.
+                without[rows[1:]] = False
+            # Small tensors that are kept would pin the heap between the large ones.
+            return head.check(features, self._examples, without)[0].tolist()
+
+        def score(row: int) -> list[float]:
+            features = self._features_of(samples[row])
+            alike = duplicates[row]
+            scores = scores_without(features, [row, *alike[:few]])
+            if len(alike) <= few:
+                return scores
+            # So many may be a variant of the product, which the others cannot stand in for.
+            strict = scores_without(features, [row, *alike])
+            return strict if strict[0] < _ANOTHER_VARIANT * scores[0] else scores
+
+        # The axes of a few images fit those images better than new ones, so they are found anew.
+        is_refitted = len(samples) <= _MAX_REFITTED
+        fold_size = math.ceil(len(samples) / _FOLDS)
+        scores = []
+        for row in self._session.track("Scoring each good image", range(len(samples))):
+            if is_refitted and row % fold_size == 0:
+                self._refit_axes(range(row, row + fold_size))
+            scores.append(score(row))
+        if is_refitted:
+            self._refit_axes(range(0))
+        return self._examples.new_tensor(scores)
+
+    def _refit_axes(self, without: range) -> None:
+        """Find each bank's axes again, from all the learnt images but those."""
+        for bank, patches, chosen in self._banks:
+            is_other = (patches.owners < without.start) | (patches.owners >= without.stop)
+            bank.find_axes(patches.values[is_other] if is_other.any() else patches.values)
+            bank.keep(chosen)
+
+
+def _spread(values: Tensor) -> Tensor:
+    """Return each column's standard deviation, going by its middle or else its long upper tail."""
+    normal = NormalDist()
+    levels = values.new_tensor([normal.cdf(-1), 0.5, normal.cdf(1), _TAIL])
+    low, middle, high, tail = values.quantile(levels, dim=0)
+    by_tail = (tail - middle) / normal.inv_cdf(_TAIL)
+    return torch.maximum(by_tail, (high - low) / 2).clamp(min=MIN_SPREAD)
