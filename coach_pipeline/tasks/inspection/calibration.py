@@ -29,7 +29,9 @@ Predictions = list[dict[str, Any]]  # One for each image, with its `score` and `
 InspectorEvidence = Evidence[Inspector, SortedSplit, Predictions]
 MIN_AUROC = 0.65  # Chance gives 0.5.
 _FEW = 15
-_UNKNOWN_SHARE = 0.3  # Of the false rejects, for a classifier's check for unknown defects.
+# Of the false rejects, for a classifier's check for unknown defects. It is small because a new
+# batch of good parts is a little unlike the old ones too.
+_UNKNOWN_SHARE = 0.02
 
 
 @dataclass(frozen=True)
