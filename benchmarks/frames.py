@@ -15,8 +15,8 @@ from benchmarks.short_runs import compact_for
 from coach_pipeline import load_model
 from coach_pipeline.contract.labels import LabelledImages, Sample
 from coach_runtime.images.decoding import open_image
-from coach_runtime.models.drift import spread
 from coach_runtime.models.image_model import ImageModel
+from coach_runtime.sampling import spread
 from coach_runtime.verdicts.frames import measure
 from coach_runtime.verdicts.operating_point import decide, judge
 

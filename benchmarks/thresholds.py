@@ -12,7 +12,7 @@ from coach_pipeline import load_model
 from coach_pipeline.tasks.inspection.anomaly import ANOMALY
 from coach_pipeline.tasks.labelled_parts import LabelledParts
 from coach_pipeline.tasks.scores import auroc
-from coach_runtime.models.drift import spread
+from coach_runtime.sampling import spread
 from coach_runtime.verdicts.operating_point import OperatingPoint
 
 SETS = ("visa-fryum", "aliens", "magnetic-tile-ad", "ball-screw-ad")

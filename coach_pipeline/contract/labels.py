@@ -1,11 +1,11 @@
 """`dataset.json`: labelled images in the one form that training and evaluation read."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median_low
-from typing import Self, TypeVar
+from typing import Self
 
 from PIL import Image
 from pydantic import BaseModel, Field, model_validator
@@ -19,7 +19,6 @@ from coach_runtime.stored import Stored
 
 COCO_MAX_DETECTIONS = 100
 CORRECTED = "corrected/"  # How the id of an image with corrected labels starts.
-T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -140,9 +139,3 @@ class SortedSplit(Split):
 
 class SortedImages(LabelledImages):
     splits: dict[str, SortedSplit]  # type: ignore[assignment]
-
-
-def evenly_spread(members: Sequence[T], count: int) -> list[T]:
-    """Return at most so many of the members, evenly spread."""
-    count = min(count, len(members))
-    return [members[index * len(members) // count] for index in range(count)]

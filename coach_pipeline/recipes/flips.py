@@ -20,8 +20,9 @@ from numpy.typing import NDArray
 from PIL import Image, ImageStat
 
 from coach_pipeline.contract.events import Listener, Notice
-from coach_pipeline.contract.labels import Annotation, Sample, Split, evenly_spread
+from coach_pipeline.contract.labels import Annotation, Sample, Split
 from coach_runtime.models.devices import usable_cores
+from coach_runtime.sampling import spread
 
 Axis = Literal["horizontal", "vertical"]
 Floats = NDArray[np.float32]
@@ -170,7 +171,7 @@ def _picture_groups(train: Split) -> Iterator[Groups]:
     for by_label in by_subject.values():
         for kind in (Colours, Edges, Rings):
             yield {
-                label: kind.of(np.array(evenly_spread(pictures, _MAX_MEMBERS)))
+                label: kind.of(np.array(spread(pictures, _MAX_MEMBERS)))
                 for label, pictures in sorted(by_label.items())
             }
 
@@ -179,7 +180,7 @@ def _offset_groups(train: Split) -> Iterator[Groups]:
     """Yield each class's offsets from the image's centre, then from the other classes' centre."""
     from_centre = defaultdict[int, list[Floats]](list)
     from_others = defaultdict[int, list[Floats]](list)
-    for sample in evenly_spread(_by_hash(train), _MAX_PLACED_IMAGES):
+    for sample in spread(_by_hash(train), _MAX_PLACED_IMAGES):
         centres = {}
         for label, objects in _objects_by_label(sample).items():
             places = np.array([_centre(one) for one in objects], np.float32)
@@ -193,7 +194,7 @@ def _offset_groups(train: Split) -> Iterator[Groups]:
         # Each axis alone, or the spread along one would hide a side along the other.
         for kept in np.eye(2, dtype=np.float32):
             yield {
-                label: Offsets(np.array(evenly_spread(offsets, _MAX_MEMBERS)) * kept)
+                label: Offsets(np.array(spread(offsets, _MAX_MEMBERS)) * kept)
                 for label, offsets in sorted(by_label.items())
             }
 
@@ -229,7 +230,7 @@ def _cut_pictures(sample: Sample) -> list[tuple[str, int, Pixels]]:
     for label in _labels(sample):
         pictures += [("image", label, whole), ("part", label, part)]
     for label, objects in _objects_by_label(sample).items():
-        for annotation in evenly_spread(objects, _MAX_PER_IMAGE):
+        for annotation in spread(objects, _MAX_PER_IMAGE):
             side = max(annotation.box_xywh[2:])
             for subject, context in _CONTEXTS.items():
                 picture = _square(image, _centre(annotation), context * side, fill)

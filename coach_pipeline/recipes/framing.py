@@ -9,9 +9,10 @@ from numpy.typing import NDArray
 from PIL import Image, ImageChops
 
 from coach_pipeline.contract.events import Listener, Notice
-from coach_pipeline.contract.labels import SortedSplit, Split, evenly_spread
+from coach_pipeline.contract.labels import SortedSplit, Split
 from coach_pipeline.contract.recipes.patches import PatchParams
 from coach_runtime.models.patch_graph import WHOLE, CroppedGrid, squeezed_length
+from coach_runtime.sampling import spread
 
 PATCH = 14
 _IMAGES = 24
@@ -36,7 +37,7 @@ def choose_framing(
     params = PatchParams.model_validate(stated)
     size_wh = train.usual_size
     good = [sample for sample in train.samples if not train.is_faulty(sample)]
-    samples = evenly_spread(good or train.samples, _IMAGES)
+    samples = spread(good or train.samples, _IMAGES)
 
     if params.crop is None:
         crop = find_parts([_thumbnail(sample.open()) for sample in samples])

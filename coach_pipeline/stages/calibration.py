@@ -13,9 +13,10 @@ from coach_pipeline.tasks.base import Evidence
 from coach_pipeline.tasks.image_task import ImageTask
 from coach_pipeline.tasks.labelled_parts import LabelledParts
 from coach_runtime import files
-from coach_runtime.models.drift import MAX_HELD_OUT, MAX_TRAIN, frames_of, scoring_key, spread
+from coach_runtime.models.drift import MAX_HELD_OUT, MAX_TRAIN, frames_of, scoring_key
 from coach_runtime.models.image_model import ImageModel
 from coach_runtime.models.manifest import Manifest
+from coach_runtime.sampling import spread
 from coach_runtime.storage import file_sha256
 from coach_runtime.verdicts import frame_checks
 from coach_runtime.verdicts.profile import Measured, Profile

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from coach_runtime.images.detections import EMBEDDING
 from coach_runtime.locations import home_folder
 from coach_runtime.models.devices import prefetched
 from coach_runtime.models.image_model import ImageModel, Opener, require_read
+from coach_runtime.sampling import spread
 from coach_runtime.storage import json_sha256, read_versioned
 from coach_runtime.verdicts.drift import Drift, compare, doubt
 from coach_runtime.verdicts.frames import Floats, Frame, measure
@@ -22,7 +23,6 @@ from coach_runtime.verdicts.profile import Measured, Profile
 
 MAX_TRAIN, MAX_HELD_OUT = 400, 150  # The images in a profile.
 _MAX_JUDGED_FOR_SCORES = 40  # By a model without embeddings. Those are the slow ones.
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -69,12 +69,6 @@ def make_profile(model: ImageModel, train: Sequence[Opener], held_out: Sequence[
     theirs += map(Measured, frames_of(model, [one for one in held_out if one not in scored]))
     ours = [Measured(frame) for frame in frames_of(model, spread(train, MAX_TRAIN))]
     return Profile.of(ours, theirs, scoring_key(model))
-
-
-def spread(items: Sequence[T], most: int) -> list[T]:
-    """Return at most so many items, evenly spaced."""
-    count = min(len(items), most)
-    return [items[n * len(items) // count] for n in range(count)]
 
 
 def find_profile(model: ImageModel) -> Profile:

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from coach_pipeline.contract.cross_validation import MIN_SPREAD
-from coach_pipeline.contract.labels import Sample, evenly_spread
+from coach_pipeline.contract.labels import Sample
+from coach_runtime.sampling import spread
 from coach_trainer.anomaly.bank import ROWS_AT_ONCE, MemoryBank, Patches, closeness, distances
 from coach_trainer.anomaly.head import AnomalyHead, Features, log_contrast
 from coach_trainer.anomaly.screening import screen
@@ -77,7 +78,7 @@ class Fitting:
         self._learn_contrast(head.late.project(survey.late.of(is_learnt)), survey, is_learnt)
 
         head.layout_axes.copy_(head.late.axes[:, : head.layout_axes.shape[1]])
-        rows = evenly_spread(is_learnt.nonzero()[:, 0].tolist(), len(head.layouts))
+        rows = spread(is_learnt.nonzero()[:, 0].tolist(), len(head.layouts))
         layouts = torch.stack([head.layout_of(self._features_of(good[row]).late) for row in rows])
         repeated = torch.arange(len(head.layouts), device=layouts.device) % len(rows)
         head.layouts.copy_(layouts[repeated])

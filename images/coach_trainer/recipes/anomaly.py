@@ -7,10 +7,11 @@ from torch import Tensor
 
 from coach_pipeline.contract.cross_validation import HeldOut
 from coach_pipeline.contract.events import Notice
-from coach_pipeline.contract.labels import Sample, evenly_spread
+from coach_pipeline.contract.labels import Sample
 from coach_runtime.images.contrast import cell_maxima
 from coach_runtime.images.masks import decode_mask
 from coach_runtime.models.patch_graph import MAX_EXAMPLES, InspectorDescription
+from coach_runtime.sampling import spread
 from coach_trainer.anomaly.fitting import Fitting
 from coach_trainer.anomaly.head import DEPTHS, AnomalyHead, Features
 from coach_trainer.patches import PatchFeatures, PatchModel, PatchTrainer, unit_length
@@ -66,7 +67,7 @@ class AnomalyTrainer(PatchTrainer):
 
     def _faulty(self) -> list[Sample]:
         """Return the faulty parts to learn from. The reader puts them all in valid."""
-        return evenly_spread([*filter(self.valid.is_faulty, self.valid.samples)], MAX_EXAMPLES)
+        return spread([*filter(self.valid.is_faulty, self.valid.samples)], MAX_EXAMPLES)
 
     def _learn_faulty(self, fitting: Fitting, good: list[Sample]) -> int:
         """Teach the head each faulty part's defect. Return how many there are."""
@@ -78,7 +79,7 @@ class AnomalyTrainer(PatchTrainer):
         for number, sample in enumerate(faulty):
             fitting.learn_faulty(number, sample, self._defect_patches(sample))
         # The good ones show what all images share.
-        duplicates = fitting.find_duplicates([*faulty, *evenly_spread(good, MAX_EXAMPLES)])
+        duplicates = fitting.find_duplicates([*faulty, *spread(good, MAX_EXAMPLES)])
         for number, others in enumerate(duplicates[: len(faulty)]):
             self.model.are_alike[number, [row for row in others if row < len(faulty)]] = True
         return len(faulty)

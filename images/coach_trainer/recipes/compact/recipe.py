@@ -16,7 +16,7 @@ from torch import Tensor
 from coach_pipeline.contract import reference
 from coach_pipeline.contract.average_precision import epoch_metrics
 from coach_pipeline.contract.events import Notice
-from coach_pipeline.contract.labels import LabelledImages, Sample, Split, evenly_spread
+from coach_pipeline.contract.labels import LabelledImages, Sample, Split
 from coach_pipeline.contract.recipes.compact import CompactParams
 from coach_runtime import files
 from coach_runtime.errors import TrainingError
@@ -29,6 +29,7 @@ from coach_runtime.models.detector_graph import (
     ModelClass,
     Outputs,
 )
+from coach_runtime.sampling import spread
 from coach_trainer.cache import open_store
 from coach_trainer.export.image_graph import export_image_graph, rewrites_for
 from coach_trainer.export.precisions import convolutions_to_int8, measure_ranges
@@ -202,6 +203,6 @@ def _validated_part(valid: Split, plan: Plan) -> Split:
     count = max(len(valid.samples) * _MAX_VALIDATED_PIXELS // pixels, _MIN_VALIDATED_IMAGES)
     faulty = [sample for sample in valid.samples if sample.annotations]
     good = [sample for sample in valid.samples if not sample.annotations]
-    chosen = evenly_spread(faulty, max(count - len(good), 2 * count // 3))
-    chosen += evenly_spread(good, count - len(chosen))
+    chosen = spread(faulty, max(count - len(good), 2 * count // 3))
+    chosen += spread(good, count - len(chosen))
     return valid.model_copy(update={"samples": chosen})
