@@ -28,6 +28,7 @@ from benchmarks import (
     thresholds,
     tiling,
     training,
+    unknown,
 )
 from benchmarks.figures import Row, Workplace
 from benchmarks.measure import coach
@@ -44,6 +45,7 @@ PARTS: dict[str, Callable[[Workplace], Iterable[Row]]] = {
     "anomaly-presets": anomaly.measure_presets,
     "few-faulty": anomaly.measure_few_faulty,
     "large-photos": anomaly.measure_large,
+    "unknown-defects": unknown.measure,
     "frames": frames.measure_degraded,
     "frames-clean": frames.measure_clean,
     "frames-cost": frames.measure_cost,

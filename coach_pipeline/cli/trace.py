@@ -9,6 +9,7 @@ import click
 
 from coach_pipeline.cli.common import json_option
 from coach_runtime.console import Command, print_result
+from coach_runtime.verdicts.operating_point import UNKNOWN_THRESHOLD
 
 
 @click.command(cls=Command)
@@ -45,7 +46,9 @@ def _lines(part: dict[str, Any]) -> Iterator[tuple[str, str]]:
     if data and data["file"]:
         counts = ", ".join(f"{count:,} in {split}" for split, count in data["images"].items())
         yield "", f"Images: {counts}. Their hashes and labels are in {data['file']}"
-    yield "Settings", json.dumps({name: model[name] for name in ("thresholds", "rules")})
+    names = "thresholds", UNKNOWN_THRESHOLD, "rules"
+    settings = {name: model[name] for name in names if model.get(name) is not None}
+    yield "Settings", json.dumps(settings)
     yield "", json.dumps(model["lineage"].get("params"))
     if not switch:
         yield "Put live", "Not known: this home's registry does not have that version."
@@ -61,7 +64,7 @@ def _lines(part: dict[str, Any]) -> Iterator[tuple[str, str]]:
 
 def _findings(result: dict[str, Any]) -> Iterator[str]:
     """Yield a line for each box, or one for the classes' probabilities."""
-    for one in result.get("detections") or result.get("regions") or ():
+    for one in (*result.get("regions", ()), *result.get("detections", ())):
         left, top, right, bottom = map(round, one["box"])
         place = f"x {left} to {right}, y {top} to {bottom}"
         yield f"{one['label']} {one['score']:.2f} at {place}, area {one['area']:,} pixels"

@@ -94,7 +94,7 @@ class BaseParams(Options):
     _noun: ClassVar[str] = "parameter"
     # Tuned weights fit only a model built with the same values of these.
     structural: ClassVar[tuple[str, ...]] = ()
-    # The first release lacks these, and so do its stored jobs.
+    # The recipe's first release lacks these, and so do its stored jobs.
     added: ClassVar[tuple[str, ...]] = ()
     # These may be set while training runs, within their ranges.
     live: ClassVar[LiveRanges] = {}

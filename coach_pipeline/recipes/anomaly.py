@@ -14,7 +14,7 @@ Anomaly = RECIPE = Recipe(
     PatchParams,
     TrainerImage("coach_trainer.recipes.anomaly:AnomalyTrainer"),
     AnomalyModel,
-    revision=4,
+    revision=5,
     base_model="facebook/dinov2-small",
     has_untuned=False,
     choose_params=partial(choose_framing, {"fast": 196, "balanced": 392, "best": 784}),

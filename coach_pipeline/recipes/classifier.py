@@ -14,7 +14,7 @@ Classifier = RECIPE = Recipe(
     PatchParams,
     TrainerImage("coach_trainer.recipes.classifier:ClassifierTrainer"),
     ClassifierModel,
-    revision=3,
+    revision=4,
     base_model="facebook/dinov2-small",
     has_untuned=False,
     choose_params=partial(choose_framing, {"fast": 210, "balanced": 350, "best": 644}),

@@ -18,7 +18,7 @@ from coach_pipeline.home.gate import GateRules
 from coach_pipeline.home.registry import Registry
 from coach_pipeline.recipes.base import AnyRecipe
 from coach_pipeline.tasks.base import Task, predict_timed, split_key
-from coach_pipeline.tasks.labelled_parts import measure_frames
+from coach_pipeline.tasks.labelled_parts import MeasuredFrame, measure_frames
 from coach_pipeline.training import sources
 from coach_pipeline.training.context import RunContext, cache_folder
 from coach_pipeline.training.device_queue import acquire_device
@@ -32,10 +32,12 @@ from coach_runtime.models.manifest import Manifest
 from coach_runtime.models.model import Model
 from coach_runtime.storage import file_sha256, json_sha256, write_json
 from coach_runtime.stored import Stored
-from coach_runtime.verdicts.frames import Frame
-from coach_runtime.verdicts.operating_point import Prediction
+from coach_runtime.verdicts.operating_point import UNKNOWN_THRESHOLD, Prediction
 
-_AFTER_PREDICTION = ("thresholds", "precisions", "rules", "goals", "frame_limits", "frame_ranges")
+_AFTER_PREDICTION = (
+    *("thresholds", UNKNOWN_THRESHOLD, "precisions", "rules", "goals"),
+    *("frame_limits", "frame_ranges"),
+)
 
 
 def code_key(*classes: type) -> str:
@@ -149,14 +151,14 @@ class ActiveRun:
         """Predict a split, or find its predictions in the cache, which all runs share."""
         return self._cached("predictions", task.predict, task, model, split)
 
-    def frames_of(self, model: ImageModel, split: Split) -> list[Frame]:
+    def frames_of(self, model: ImageModel, split: Split) -> list[MeasuredFrame]:
         """Measure a split's frames, or find them in the cache, beside its predictions."""
 
         def measure(model: ImageModel, split: Split) -> list[dict[str, Any]]:
             return [frame.as_json() for frame in measure_frames(model, split)]
 
         kept = self._cached("frames", measure, self.task, model, split)
-        return list(map(Frame.from_json, kept.predictions))
+        return list(map(MeasuredFrame.from_json, kept.predictions))
 
     def _cached(
         self, kind: str, work: Callable[[Any, Any], Any], task: Task, model: Model, split: Any

@@ -19,6 +19,7 @@ from coach_runtime.models.manifest import Manifest
 from coach_runtime.sampling import spread
 from coach_runtime.storage import file_sha256
 from coach_runtime.verdicts import frame_checks
+from coach_runtime.verdicts.operating_point import UNKNOWN_THRESHOLD
 from coach_runtime.verdicts.profile import Measured, Profile
 
 
@@ -80,7 +81,8 @@ def _choose_thresholds(active: ActiveRun, task: ImageTask) -> None:
     valid = active.splits["valid"]
     if rules := options.rules.as_fields():
         task.check_rules(valid, options.rules)
-    fields = {k: v for k, v in manifest.fields.items() if k not in ("rules", goals.FIELD)}
+    renewed = "rules", goals.FIELD, UNKNOWN_THRESHOLD
+    fields = {name: value for name, value in manifest.fields.items() if name not in renewed}
     fields |= rules | goals.as_fields(goals.goals_of(options), active.goals_in_files)
     manifest = replace(manifest, fields=fields)
     active.adopt(manifest)
@@ -93,8 +95,11 @@ def _choose_thresholds(active: ActiveRun, task: ImageTask) -> None:
         run_dir=active.run.folder,
         frames_of=active.frames_of,
     )
-    chosen = task.calibrate(evidence).thresholds
-    active.adopt(manifest.with_fields(thresholds={name: one.value for name, one in chosen.items()}))
+    chosen = task.calibrate(evidence)
+    fields = {"thresholds": {name: one.value for name, one in chosen.thresholds.items()}}
+    if chosen.unknown_threshold is not None:
+        fields[UNKNOWN_THRESHOLD] = chosen.unknown_threshold
+    active.adopt(manifest.with_fields(**fields))
 
 
 def _adopt_profile(active: ActiveRun, manifest: Manifest, profile: Profile) -> None:

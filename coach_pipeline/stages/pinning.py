@@ -13,7 +13,6 @@ from coach_pipeline.reporting.page import Background, with_status
 from coach_pipeline.stages.evaluation import Evaluation, evaluate_model
 from coach_pipeline.stages.precisions import chosen_graphs, count_differences, without_graph
 from coach_pipeline.tasks.image_task import ImageTask
-from coach_pipeline.tasks.inspection.task import InspectionTask
 from coach_pipeline.tasks.labelled_parts import measure_frames
 from coach_pipeline.training.run_folder import Run
 from coach_runtime import files
@@ -21,7 +20,8 @@ from coach_runtime.errors import DatasetError, SettingsError, unknown_name
 from coach_runtime.models.backend import CPU
 from coach_runtime.models.folder import ModelFolder
 from coach_runtime.models.manifest import Manifest
-from coach_runtime.verdicts.operating_point import NOK
+from coach_runtime.verdicts.operating_point import UNKNOWN_THRESHOLD
+from coach_runtime.verdicts.results import UNKNOWN
 
 
 def pin_threshold(
@@ -80,14 +80,13 @@ def _pinned(live: ModelFolder, value: float, class_name: str | None) -> Manifest
         raise SettingsError(f"A model of {live.manifest.recipe} has no threshold to pin.")
     if not 0 < value < 1:
         raise SettingsError(f"The threshold is {value:g}. Give a number between 0 and 1.")
-    if class_name is not None and class_name not in thresholds:
-        raise SettingsError(unknown_name("class", class_name, thresholds))
-    names = list(thresholds)
-    if class_name is not None:
-        names = [class_name]
-    elif isinstance(find_recipe(live.manifest.recipe).task, InspectionTask):
-        names = [NOK]  # That for unknown defects is on another scale.
-    return live.manifest.with_fields(thresholds=thresholds | dict.fromkeys(names, value))
+    if class_name is None:
+        return live.manifest.with_fields(thresholds=dict.fromkeys(thresholds, value))
+    if class_name in thresholds:
+        return live.manifest.with_fields(thresholds=thresholds | {class_name: value})
+    if class_name == UNKNOWN and UNKNOWN_THRESHOLD in live.manifest.fields:
+        return live.manifest.with_fields(**{UNKNOWN_THRESHOLD: value})
+    raise SettingsError(unknown_name("class", class_name, thresholds))
 
 
 def _read_splits(folder: ModelFolder) -> Mapping[str, Any]:

@@ -1,8 +1,9 @@
 """Parts whose truth is known, with a model's predictions for them."""
 
+from base64 import b64decode, b64encode
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,9 +12,11 @@ from coach_pipeline.contract.labels import Sample, Split
 from coach_pipeline.tasks.options import KINDS
 from coach_pipeline.tasks.scores import Mistakes
 from coach_runtime.models import drift
-from coach_runtime.models.image_model import ImageModel
-from coach_runtime.verdicts.frames import Frame
+from coach_runtime.models.dense_graph import UNKNOWN_HEATMAP
+from coach_runtime.models.image_model import ImageModel, require_read
+from coach_runtime.verdicts.frames import Floats, Frame
 from coach_runtime.verdicts.operating_point import (
+    DetectorPrediction,
     OperatingPoint,
     Prediction,
     decide,
@@ -21,12 +24,42 @@ from coach_runtime.verdicts.operating_point import (
     score_of,
 )
 
-FramesOf = Callable[[ImageModel, Split], Sequence[Frame]]
+
+@dataclass(frozen=True, eq=False)
+class MeasuredFrame:
+    """What a detector's verdict needs of an image, beside its detections."""
+
+    frame: Frame
+    unknown_map: Floats | None = None
+
+    def as_json(self) -> dict[str, Any]:
+        if self.unknown_map is None:
+            return self.frame.as_json()
+        cells = b64encode(self.unknown_map.tobytes()).decode()
+        return self.frame.as_json() | {"unknown_map": cells, "rows": len(self.unknown_map)}
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> Self:
+        if "unknown_map" not in fields:
+            return cls(Frame.from_json(fields))
+        cells = np.frombuffer(b64decode(fields["unknown_map"]), np.float32)
+        return cls(Frame.from_json(fields), cells.reshape(fields["rows"], -1))
 
 
-def measure_frames(model: ImageModel, split: Split) -> Sequence[Frame]:
+FramesOf = Callable[[ImageModel, Split], Sequence[MeasuredFrame]]
+
+
+def measure_frames(model: ImageModel, split: Split) -> Sequence[MeasuredFrame]:
     """Measure the split's images, for a task whose predictions hold no frames."""
-    return drift.frames_of(model, map(model.reader.opener, split.samples))
+    openers = map(model.reader.opener, split.samples)
+    if not model.backend().has_output(UNKNOWN_HEATMAP):
+        return list(map(MeasuredFrame, drift.frames_of(model, openers)))
+    measured = []
+    for prediction in map(require_read, model.predict_all(openers)):
+        assert isinstance(prediction, DetectorPrediction)
+        assert prediction.frame
+        measured.append(MeasuredFrame(prediction.frame, prediction.unknown_map))
+    return measured
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """The default rule: the fewest escapes that keep false rejects within a rate."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import NormalDist
 
@@ -30,6 +31,12 @@ class Calibration:
     expected_false_rejects: Estimate | None = None
     look_faulty: list[Sample] = field(default_factory=list)  # Filed as good, and left out.
     on_train: Mistakes = _NONE  # False rejects among the cross-validated training images.
+    unknown_threshold: float | None = None
+
+
+def unknown_threshold(good: Sequence[float], rate: float) -> float | None:
+    """Return the threshold for unknown defects, if unseen parts were scored for them."""
+    return default_threshold(good, [], rate).value if good else None
 
 
 def default_threshold(

@@ -1,4 +1,4 @@
-"""Local contrast, which shows a spot that shrinking the image would blur away."""
+"""The contrast of thin lines and spots, which shrinking the image would blur away."""
 
 import math
 from collections.abc import Sequence
@@ -9,25 +9,45 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-CHANNELS = 12  # Two scales, brighter and darker, in each of red, green and blue.
+CHANNELS = 20  # Two scales, darker and brighter, for lines in four directions and for spots.
 _MIN_SHRINK = 2  # It halves a sensor's noise.
 _MAX_PIXELS = 1_600_000  # At the finer scale.
-_NEXT_SCALE = 3
-_SURROUND = 4
+_REACH = 2  # From a pixel to those that it is compared with.
+_ACROSS = (0, _REACH), (_REACH, 0), (_REACH, _REACH), (_REACH, -_REACH)
 T = TypeVar("T", bound=np.generic)
 Edges = Sequence[float]  # Between the cells along one side, from 0 to 1.
 
 
 def local_contrast(image: Image.Image, columns: Edges, rows: Edges) -> NDArray[np.uint8]:
-    """Return (rows, columns, CHANNELS): the most that a spot in each cell stands out."""
+    """Return (rows, columns, CHANNELS): the most that a line or a spot in each cell stands out."""
     shrink = math.ceil(math.sqrt(image.width * image.height / _MAX_PIXELS))
-    fine = image.reduce(max(shrink, _MIN_SHRINK))
+    fine = image.convert("L").reduce(max(shrink, _MIN_SHRINK))
     channels = []
-    for scaled in (fine, fine.reduce(_NEXT_SCALE)):
-        surround = scaled.reduce(_SURROUND).resize(scaled.size, Image.Resampling.BILINEAR)
-        difference = np.asarray(scaled, np.int16) - np.asarray(surround)
-        channels += [cell_maxima(signed, columns, rows) for signed in (difference, -difference)]
-    return np.asarray(np.concatenate(channels, axis=2).clip(0, 255), np.uint8)
+    for scaled in (fine, fine.reduce(2)):
+        grey = np.asarray(scaled)
+        for bright in (grey, ~grey):
+            by_row = _band_maxima(_ridges(bright).swapaxes(0, 1), rows)
+            channels.append(_band_maxima(by_row.transpose(2, 0, 1).copy(), columns))
+    return np.concatenate(channels, axis=2).swapaxes(0, 1)
+
+
+def _ridges(grey: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    """Return how much brighter each pixel is than both sides: in each direction, then in all.
+
+    An edge is brighter than one side only, so a part's outline hides no speck beside it.
+    """
+    height, width = grey.shape
+    padded = np.pad(grey, _REACH, mode="edge")
+
+    def shifted(down: int, across: int) -> NDArray[np.uint8]:
+        return padded[_REACH + down :, _REACH + across :][:height, :width]
+
+    sides = np.empty((len(_ACROSS) + 1, height, width), np.uint8)
+    for brighter, (down, across) in zip(sides, _ACROSS, strict=False):
+        np.maximum(shifted(down, across), shifted(-down, -across), out=brighter)
+    sides[:-1].max(axis=0, out=sides[-1])
+    np.minimum(sides, grey, out=sides)
+    return np.subtract(grey, sides, out=sides)
 
 
 def cell_maxima(pixels: NDArray[T], columns: Edges, rows: Edges) -> NDArray[T]:

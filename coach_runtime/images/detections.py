@@ -43,6 +43,8 @@ class Detections:
     truncated: bool = False  # There were more than `max_detections`.
     bit_depth: int | None = field(default=None, repr=False)  # The model's, for `draw`.
     embedding: NDArray[np.float32] | None = field(default=None, repr=False)
+    # How unlike the training images each cell of the image is, if the model tells.
+    unknown_map: NDArray[np.float32] | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         count = len(self.scores)

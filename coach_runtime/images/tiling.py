@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from coach_runtime.errors import require_number
+from coach_runtime.images.cell_maps import join_maps
 from coach_runtime.images.detections import Detections
 from coach_runtime.images.masks import Rle, decode_mask, encode_mask
 
@@ -60,6 +61,7 @@ def join_tiles(
     firsts = [rows[0] for rows in objects]
     hulls = [[*boxes[rows, :2].min(axis=0), *boxes[rows, 2:].max(axis=0)] for rows in objects]
     embeddings = [one.embedding for one in found if one.embedding is not None]
+    maps = [one.unknown_map for one in found if one.unknown_map is not None]
     masks = None
     if found[0].mask_rles is not None:
         placed = ([(rles[row], tiles[pieces.owners[row]]) for row in rows] for rows in objects)
@@ -72,6 +74,7 @@ def join_tiles(
         image_size_wh=size_wh,
         mask_rles=masks,
         embedding=np.mean(embeddings, axis=0) if embeddings else None,
+        unknown_map=join_maps(maps, tiles, size_wh) if maps else None,
     )
 
 

@@ -17,6 +17,8 @@ from coach_runtime.models.detector_graph import ModelClass, Outputs
 # For one image: (points, classes), (points, 4) as corners from 0 to 1, and with masks,
 # (points, k) and (k, height, width). A mask's logits are its coefficients times the prototypes.
 OUTPUTS = ("scores", "boxes", "coefficients", "prototypes")
+UNKNOWN_HEATMAP = "unknown_heatmap"  # (rows, columns), from a model that has seen good parts.
+UNKNOWN_SCORES = "unknown_scores"  # In its manifest: the peaks of that map on unseen images.
 # Below these is background, whatever confidence is asked for. Each mask takes a millisecond.
 _MIN_SCORE, _MIN_SCORE_WITH_MASKS = 0.01, 0.03
 _SAME_OBJECT = 0.5  # IoU.
@@ -80,6 +82,7 @@ def decode(
         image_size_wh=size_wh,
         mask_rles=tuple(rles) if has_masks else None,
         embedding=outputs.get(EMBEDDING),
+        unknown_map=outputs.get(UNKNOWN_HEATMAP),
     )
 
 

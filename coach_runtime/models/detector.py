@@ -113,7 +113,9 @@ class DetectorModel(ImageModel):
     def forward(self, image: Image.Image, backend: Backend) -> DetectorPrediction:
         tiles = self._cut(image, self._near_miss_prompts)
         (candidates,) = self._detect_images(tiles, backend, calls=1)
-        return DetectorPrediction(candidates, embedding=candidates.embedding)
+        return DetectorPrediction(
+            candidates, candidates.unknown_map, embedding=candidates.embedding
+        )
 
     def encode_prompts(
         self, prompts: tuple[str, ...] | None, min_confidence: MinConfidence, limit: int

@@ -18,7 +18,7 @@ from coach_runtime.sampling import spread
 from coach_runtime.storage import json_sha256, read_versioned
 from coach_runtime.verdicts.drift import Drift, compare, doubt
 from coach_runtime.verdicts.frames import Floats, Frame, measure
-from coach_runtime.verdicts.operating_point import score_of
+from coach_runtime.verdicts.operating_point import UNKNOWN_THRESHOLD, score_of
 from coach_runtime.verdicts.profile import Measured, Profile
 
 MAX_TRAIN, MAX_HELD_OUT = 400, 150  # The images in a profile.
@@ -57,7 +57,8 @@ def frames_of(model: ImageModel, openers: Iterable[Opener]) -> list[Frame]:
 def scoring_key(model: ImageModel) -> str:
     """Return a key that stays the same for as long as the model's scores can be compared."""
     fields = model.folder.manifest.fields
-    return json_sha256([fields.get("thresholds"), fields.get("rules")])
+    unknown = [fields[UNKNOWN_THRESHOLD]] if UNKNOWN_THRESHOLD in fields else []
+    return json_sha256([fields.get("thresholds"), fields.get("rules"), *unknown])
 
 
 def make_profile(model: ImageModel, train: Sequence[Opener], held_out: Sequence[Opener]) -> Profile:

@@ -163,8 +163,7 @@ class InspectorDescription:
         classes = fields["classes"]
         good = fields["good_classes"]
         examples = [list(hashes) for hashes in fields.get("examples", [])]
-        for threshold in fields["thresholds"].values():
-            require_number("a threshold", threshold, 0.0, 1.0)
+        require_number("a threshold", fields["thresholds"]["nok"], 0.0, 1.0)
         require_number("the number of examples", len(examples), 0, MAX_EXAMPLES)
         if not (all(isinstance(name, str) for name in classes) and set(good) <= set(classes)):
             raise ValueError("classes must be names, with good_classes among them")

@@ -15,6 +15,7 @@ from coach_runtime.models.folder import log
 from coach_runtime.models.image_model import ImageModel
 from coach_runtime.models.loading import load_model
 from coach_runtime.verdicts.drift import PARTS, Drift
+from coach_runtime.verdicts.operating_point import UNKNOWN_THRESHOLD
 from coach_runtime.verdicts.profile import Measured
 from coach_runtime.verdicts.results import Verdict
 
@@ -80,6 +81,7 @@ class LoadedModel:
             "provider": model.provider,
             "precision": model.precision,
             "thresholds": folder.manifest.fields["thresholds"],
+            UNKNOWN_THRESHOLD: model.operating_point.unknown_threshold,
             "rules": folder.manifest.fields.get("rules", {}),
             "lineage": folder.manifest.lineage,
         }

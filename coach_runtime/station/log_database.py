@@ -23,7 +23,7 @@ PART_COLUMNS = (
 )
 MAX_RESULT_BYTES = 8192
 _DRIFT_COLUMNS = ("time", "model_version", "images", "drifted", "score", "message")
-_FINDINGS = ("detections", "regions")
+_FINDINGS = ("regions", "detections")  # Of a verdict with both, the regions decided.
 _ADD_PART = (
     f"INSERT INTO parts (id, {', '.join(PART_COLUMNS)}) "
     f"VALUES ((SELECT id + 1 FROM last_part), :{', :'.join(PART_COLUMNS)}) "

@@ -7,6 +7,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from coach_runtime.errors import require_number
+from coach_runtime.images.cell_maps import within_box, without_boxes
 from coach_runtime.images.detections import Detections
 from coach_runtime.verdicts.frame_checks import FrameChecks, FrameLimits
 from coach_runtime.verdicts.frames import Floats, Frame
@@ -17,12 +19,15 @@ from coach_runtime.verdicts.results import (
     ClassVerdict,
     DetectorVerdict,
     Outcome,
-    UnknownVerdict,
+    UnknownClassVerdict,
+    UnknownDetectorVerdict,
     Verdict,
 )
 from coach_runtime.verdicts.rules import Rules
 
 NOK = "nok"  # The name of the main threshold of `anomaly` and `classifier`.
+UNKNOWN_THRESHOLD = "unknown_threshold"  # A field of the manifest.
+_UNKNOWN_REASON = "It fits no class of defect, but is unlike any good part."
 _SEVERITY = {"ok": 0, "error": 1, "nok": 2}
 
 
@@ -37,6 +42,7 @@ class Prediction:
 @dataclass(frozen=True, eq=False)
 class DetectorPrediction(Prediction):
     candidates: Detections  # Those under their thresholds show how near a part came to them.
+    unknown_map: Floats | None = None  # How unlike the good parts each place is, if that is known.
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,19 +66,24 @@ class ClassPrediction(Prediction):
 class OperatingPoint:
     """All that turns predictions into verdicts. It is stored with the model."""
 
-    thresholds: Mapping[str, float]  # A detector's by class. Others have `nok`, and `unknown`.
+    thresholds: Mapping[str, float]  # A detector's by class. Others have `nok`.
     rules: Rules = field(default_factory=Rules)
     frame_limits: FrameLimits = field(default_factory=FrameLimits)
     frame_checks: FrameChecks = field(default_factory=FrameChecks)
+    unknown_threshold: float | None = None  # Without one, no part is rejected as unknown.
 
     @classmethod
     def parse(cls, fields: dict[str, Any], profile: Profile | None, nok_from: float) -> Self:
         """Read a manifest's fields. A part with a score of `nok_from` or more is rejected."""
+        unknown_threshold = fields.get(UNKNOWN_THRESHOLD)
+        if unknown_threshold is not None:
+            require_number(UNKNOWN_THRESHOLD, unknown_threshold, 0.0, 1.0)
         return cls(
             dict(fields["thresholds"]),
             Rules.parse(fields),
             FrameLimits.parse(fields),
             FrameChecks.parse(fields, profile, nok_from),
+            unknown_threshold,
         )
 
     def unjudgeable(self, frame: Frame) -> str | None:
@@ -111,7 +122,7 @@ def judge(prediction: Prediction, point: OperatingPoint) -> Verdict:
     """Apply the thresholds and rules alone. The result is `ok` or `nok`, and has a score."""
     match prediction:
         case DetectorPrediction():
-            return _judge_detections(prediction.candidates, point)
+            return _judge_detections(prediction, point)
         case AnomalyPrediction():
             return _judge_anomaly(prediction, point)
         case ClassPrediction():
@@ -120,8 +131,8 @@ def judge(prediction: Prediction, point: OperatingPoint) -> Verdict:
 
 
 def score_of(prediction: Prediction, point: OperatingPoint) -> float:
-    """Return the score that the main threshold applies to, without the work of finding regions."""
-    if isinstance(prediction, AnomalyPrediction | ClassPrediction):
+    """Return the verdict's score, without the work of finding an anomaly's regions."""
+    if isinstance(prediction, AnomalyPrediction):
         return prediction.score
     score = judge(prediction, point).score
     assert score is not None
@@ -129,11 +140,13 @@ def score_of(prediction: Prediction, point: OperatingPoint) -> float:
 
 
 def is_unknown(prediction: Prediction, point: OperatingPoint) -> bool:
-    """Tell whether a part is too unlike the good ones to pass, whatever class it has."""
-    unknown = prediction.unknown if isinstance(prediction, ClassPrediction) else None
-    return bool(
-        unknown and UNKNOWN in point.thresholds and unknown.score >= point.thresholds[UNKNOWN]
-    )
+    """Tell whether a part is too unlike the good ones to pass, whatever else is found on it."""
+    match prediction:
+        case ClassPrediction():
+            return _unknown_class(prediction, point) is not None
+        case DetectorPrediction():
+            return _unknown_object(prediction, point) is not None
+    return False
 
 
 def relative_scores(scores: ArrayLike, thresholds: ArrayLike) -> NDArray[np.float64]:
@@ -169,8 +182,8 @@ def _judge_anomaly(prediction: AnomalyPrediction, point: OperatingPoint) -> Anom
 def _judge_classes(prediction: ClassPrediction, point: OperatingPoint) -> ClassVerdict:
     """Label the part with the likeliest class that agrees with its verdict."""
     verdict, reason = _compare(prediction.score, point.thresholds[NOK])
-    if verdict == "ok" and is_unknown(prediction, point):
-        return _reject_as_unknown(prediction, point)
+    if verdict == "ok" and (unknown := _unknown_class(prediction, point)):
+        return unknown
 
     def rank(name: str) -> tuple[bool, float]:
         agrees = (name in prediction.good_classes) == (verdict == "ok")
@@ -188,44 +201,80 @@ def _judge_classes(prediction: ClassPrediction, point: OperatingPoint) -> ClassV
     )
 
 
-def _reject_as_unknown(prediction: ClassPrediction, point: OperatingPoint) -> UnknownVerdict:
-    """Return the verdict, with scores moved to the scale that the main threshold is on."""
-    unknown = prediction.unknown
-    assert unknown
-    threshold = point.thresholds[NOK]
-
-    def rescaled(scores: ArrayLike) -> NDArray[np.float64]:
-        return relative_scores(relative_scores(scores, point.thresholds[UNKNOWN]), 1 - threshold)
-
-    return UnknownVerdict(
-        "nok",
-        "It fits no class of defect, but is unlike any good part.",
-        max(float(rescaled(unknown.score)), threshold),
-        UNKNOWN,
-        threshold=threshold,
-        image_size_wh=unknown.size_wh,
-        patch_map=rescaled(unknown.patch_map).astype(np.float32),
-        probabilities=prediction.probabilities,
-    )
-
-
-def _judge_detections(candidates: Detections, point: OperatingPoint) -> DetectorVerdict:
-    def limits(some: Detections) -> NDArray[np.float32]:
-        return np.array([point.thresholds[name] for name in some.labels.tolist()], np.float32)
-
+def _judge_detections(prediction: DetectorPrediction, point: OperatingPoint) -> DetectorVerdict:
     rules = point.rules
-    found = candidates[candidates.scores >= limits(candidates)]
-    kept = rules.kept(candidates)
-    if miscount := rules.miscount(kept[kept.scores >= limits(kept)]):
+    found = _over_thresholds(prediction.candidates, point)
+    if miscount := rules.miscount(rules.kept(found)):
         name, count = miscount
         reason = f"It has {count} of {name}, and needs {rules.count[name]}."
         return DetectorVerdict("nok", reason, 1, name, detections=found)
-    defects = rules.defects(kept)
-    scores = relative_scores(defects.scores, limits(defects))
+    defects = rules.defects(rules.kept(prediction.candidates))
+    scores = relative_scores(defects.scores, _thresholds_of(defects, point))
     score = float(scores.max(initial=0))
-    if score < DetectorVerdict.threshold:
-        reason = "No defect that counts was found." if found else "No defect was found."
-        return DetectorVerdict("ok", reason, score, detections=found)
-    surest = defects[int(scores.argmax())]
-    reason = f"Found {surest.label}, with confidence {surest.score:.2f}."
-    return DetectorVerdict("nok", reason, score, surest.label, detections=found)
+    if score >= DetectorVerdict.threshold:
+        surest = defects[int(scores.argmax())]
+        reason = f"Found {surest.label}, with confidence {surest.score:.2f}."
+        return DetectorVerdict("nok", reason, score, surest.label, detections=found)
+    reason = "No defect that counts was found." if found else "No defect was found."
+    passed = DetectorVerdict("ok", reason, score, detections=found)
+    return _unknown_object(prediction, point) or passed
+
+
+def _thresholds_of(found: Detections, point: OperatingPoint) -> NDArray[np.float32]:
+    return np.array([point.thresholds[name] for name in found.labels.tolist()], np.float32)
+
+
+def _over_thresholds(candidates: Detections, point: OperatingPoint) -> Detections:
+    return candidates[candidates.scores >= _thresholds_of(candidates, point)]
+
+
+def _unknown_class(
+    prediction: ClassPrediction, point: OperatingPoint
+) -> UnknownClassVerdict | None:
+    """Return a classifier's verdict on a part that is unlike any good one."""
+    unknown = prediction.unknown
+    limit = point.unknown_threshold
+    if unknown is None or limit is None or unknown.score < limit:
+        return None
+    fields = _as_unknown(unknown, limit, point.thresholds[NOK])
+    return UnknownClassVerdict(**fields, probabilities=prediction.probabilities)
+
+
+def _unknown_object(
+    prediction: DetectorPrediction, point: OperatingPoint
+) -> UnknownDetectorVerdict | None:
+    """Return a detector's verdict on a part with something odd that no detection accounts for."""
+    patch_map = prediction.unknown_map
+    limit = point.unknown_threshold
+    if patch_map is None or limit is None or patch_map.max() < limit:
+        return None
+    rules = point.rules
+    found = _over_thresholds(prediction.candidates, point)
+    size_wh = found.image_size_wh
+    patch_map = without_boxes(patch_map, found.boxes, size_wh)
+    if rules.region:
+        patch_map = within_box(patch_map, rules.region, size_wh)
+    unknown = AnomalyPrediction(float(patch_map.max()), patch_map, size_wh)
+    if unknown.score < limit:
+        return None
+    fields = _as_unknown(unknown, limit, DetectorVerdict.threshold)
+    result = UnknownDetectorVerdict(**fields, detections=found)
+    has_size_limit = rules.min_size or rules.min_area
+    return None if has_size_limit and not rules.large_enough(result.regions).any() else result
+
+
+def _as_unknown(unknown: AnomalyPrediction, limit: float, threshold: float) -> dict[str, Any]:
+    """Return the verdict's members, with scores moved so that `limit` becomes `threshold`."""
+
+    def rescaled(scores: ArrayLike) -> NDArray[np.float64]:
+        return relative_scores(relative_scores(scores, limit), 1 - threshold)
+
+    return {
+        "verdict": "nok",
+        "reason": _UNKNOWN_REASON,
+        "score": max(float(rescaled(unknown.score)), threshold),
+        "label": UNKNOWN,
+        "threshold": threshold,
+        "image_size_wh": unknown.size_wh,
+        "patch_map": rescaled(unknown.patch_map).astype(np.float32),
+    }

@@ -17,7 +17,7 @@ from coach_runtime.verdicts.frames import Floats, Frame
 
 Outcome = Literal["ok", "nok", "error"]
 ANOMALY = "anomaly"
-UNKNOWN = "unknown"  # The label of a defect that fits no class, and the name of its threshold.
+UNKNOWN = "unknown"  # The label of a defect that fits no class.
 _COLD = 0.75  # An anomaly's heat map is drawn from this share of the threshold up.
 
 
@@ -144,8 +144,16 @@ class AnomalyVerdict(HeatmapVerdict):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class UnknownVerdict(AnomalyVerdict, ClassVerdict):
+class UnknownClassVerdict(AnomalyVerdict, ClassVerdict):
     """A classifier's `nok` for a part that is unlike any good one, with regions as an anomaly's."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class UnknownDetectorVerdict(AnomalyVerdict, DetectorVerdict):
+    """A detector's `nok` for a part that is unlike any good one, with regions as an anomaly's."""
+
+    def _draw_on(self, picture: Image.Image) -> Image.Image:
+        return self.detections.draw(super()._draw_on(picture))
 
 
 def _describe(found: Detections) -> list[dict[str, Any]]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from coach_runtime.errors import require_number
 from coach_runtime.images.detections import Detections
@@ -37,13 +38,15 @@ class Rules:
 
     def kept(self, found: Detections) -> Detections:
         """Return those that the verdict rests on: defects, and objects that are counted."""
-        is_kept = ~np.isin(found.labels, [*self.ignore])
-        is_kept &= (found.boxes[:, 2:] - found.boxes[:, :2]).max(axis=1) >= self.min_size
-        if self.min_area:
-            is_kept &= found.areas >= self.min_area
+        is_kept = ~np.isin(found.labels, [*self.ignore]) & self.large_enough(found)
         if self.region:
             is_kept &= _reach_into(found, self.region)
         return found[is_kept]
+
+    def large_enough(self, found: Detections) -> NDArray[np.bool_]:
+        """Flag those that reach the least size and area."""
+        is_long = (found.boxes[:, 2:] - found.boxes[:, :2]).max(axis=1) >= self.min_size
+        return np.asarray(is_long & (found.areas >= self.min_area) if self.min_area else is_long)
 
     def defects(self, kept: Detections) -> Detections:
         return kept[~np.isin(kept.labels, [*self.count])] if self.count else kept
@@ -73,7 +76,7 @@ def require_box(corners: Sequence[float]) -> None:
         raise ValueError("give the region in pixels, not as shares of the image")
 
 
-def _reach_into(found: Detections, region: Sequence[float]) -> np.typing.NDArray[np.bool_]:
+def _reach_into(found: Detections, region: Sequence[float]) -> NDArray[np.bool_]:
     overlaps = (found.boxes[:, :2] < region[2:]) & (found.boxes[:, 2:] > region[:2])
     touches = np.asarray(overlaps.all(axis=1))
     left, top, right, bottom = np.minimum(region, found.image_size_wh * 2).round().astype(int)

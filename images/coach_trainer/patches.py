@@ -29,7 +29,7 @@ from coach_trainer.job import FittedTrainer, Session
 from coach_trainer.precision import round_weight
 from coach_trainer.pretrained import IMAGENET, load_pretrained, normalise
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 # The share of the layers that int8 leaves alone. On a plain background, rounding in the first ones
 # moves a patch as far as a defect does.
 _EXACT_DEPTH = 0.25

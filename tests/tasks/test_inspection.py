@@ -66,7 +66,7 @@ def test_a_classifier_rejects_what_is_unlike_any_good_part_as_unknown():
         unknown = AnomalyPrediction(unknown_score, heat, (100, 50))
         shares = {"ok": 1 - class_score, "pit": class_score}
         seen = ClassPrediction(class_score, np.ones((2, 2)), (100, 50), shares, ["ok"], unknown)
-        return decide(seen, OperatingPoint({"nok": 0.7, "unknown": 0.3}))
+        return decide(seen, OperatingPoint({"nok": 0.7}, unknown_threshold=0.3))
 
     results = [judged(0.1, 0.29), judged(0.1, 0.3), judged(0.8, 0.4)]
     assert [one.label for one in results] == ["ok", "unknown", "pit"]

@@ -1,6 +1,6 @@
 """The parameters of the `compact` recipe."""
 
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field, field_validator
 
@@ -25,6 +25,8 @@ MIN_MINUTES = 0.5
 
 
 class CompactParams(Params):
+    added: ClassVar[tuple[str, ...]] = ("unknown_defects",)
+
     preset: Literal["fast", "balanced", "best"] = Field(
         default="balanced",
         description="`fast`, `balanced` or `best`: how large an input and how long a schedule.",
@@ -43,6 +45,11 @@ class CompactParams(Params):
     tile_size: TileSize = None
     tile_overlap: TileOverlap = 0.2
     masks: bool = Field(default=True, description="Learn masks too, if the labels have them.")
+    unknown_defects: bool | None = Field(
+        default=None,
+        description="Also reject what is unlike any training image. By default, if enough of "
+        "them have no objects.",
+    )
     vertical_flips: VerticalFlips = None
     horizontal_flips: HorizontalFlips = None
     precisions: Precisions = None

@@ -21,7 +21,7 @@ from coach_pipeline.tasks.detection.thresholds import STEPS, step_of, steps_of
 from coach_pipeline.tasks.labelled_parts import LabelledParts
 from coach_pipeline.tasks.scores import percent, share
 from coach_runtime.images.drawing import contact_sheet, draw_box, shrunk
-from coach_runtime.verdicts.operating_point import DetectorPrediction, OperatingPoint
+from coach_runtime.verdicts.operating_point import DetectorPrediction, OperatingPoint, is_unknown
 
 _GALLERY, _GALLERY_SIDE, _GALLERY_BYTES = 60, 520, 4_000_000
 _SHOWN_SUSPECTS, _CROP_SIDE = 24, 220
@@ -119,7 +119,8 @@ def _parts(results: SplitResults, parts: LabelledParts, point: OperatingPoint) -
         found = point.rules.kept(one.candidates)
         limits = np.array([point.thresholds[name] for name in found.labels], np.float32)
         miscount = point.rules.miscount(found[found.scores >= limits])
-        fails = bool(miscount or (one.frame and point.unusable(one.frame)))
+        is_unusable = one.frame and point.unusable(one.frame)
+        fails = bool(miscount or is_unusable or is_unknown(one, point))
         defects = point.rules.defects(found)
         defects = defects[np.argsort(-defects.scores)]
         labels, firsts = np.unique(np.array([place[n] for n in defects.labels], int), True)

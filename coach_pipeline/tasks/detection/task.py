@@ -27,6 +27,7 @@ from coach_pipeline.tasks.scores import Scores, Threshold
 from coach_pipeline.tasks.thresholds import Calibration
 from coach_runtime import files
 from coach_runtime.errors import unknown_name
+from coach_runtime.models.dense_graph import UNKNOWN_SCORES
 from coach_runtime.models.detector import DetectorModel
 from coach_runtime.models.detector_graph import DEFAULT_THRESHOLD
 from coach_runtime.models.manifest import Manifest
@@ -102,11 +103,12 @@ class DetectionTask(ImageTask[DetectorModel, Split, Results]):
             name: choose(Curve(matches, label), options.goal_of(name))
             for label, name in enumerate(split.classes)
         }
-        # Measuring the frames takes a pass of its own, and only a goal for parts needs them.
-        needs_frames = Goal.parse(options.goal).for_parts
+        unknown_scores = evidence.model.folder.manifest.fields.get(UNKNOWN_SCORES, [])
+        # Measuring the frames takes a pass of its own, which only these need.
+        needs_frames = unknown_scores or Goal.parse(options.goal).for_parts
         frames = evidence.frames_of(evidence.model, split) if needs_frames else None
         parts = detected_parts(split, evidence.predictions, point.rules, frames)
-        return calibrate_parts(parts, point, chosen, options)
+        return calibrate_parts(parts, point, chosen, options, unknown_scores)
 
     def point_for(self, model: DetectorModel, split: Split) -> OperatingPoint:
         """Return the model's operating point, with a threshold under each of the split's names."""

@@ -10,7 +10,7 @@ from coach_pipeline.contract.average_precision import UNMATCHED, Matches
 from coach_pipeline.contract.cross_validation import look_faulty
 from coach_pipeline.contract.labels import Split
 from coach_pipeline.tasks.detection.predictions import Results, detections_by_image
-from coach_pipeline.tasks.labelled_parts import LabelledParts
+from coach_pipeline.tasks.labelled_parts import LabelledParts, MeasuredFrame
 from coach_pipeline.tasks.options import EvaluationOptions, Goal
 from coach_pipeline.tasks.scores import Threshold
 from coach_pipeline.tasks.thresholds import (
@@ -19,13 +19,14 @@ from coach_pipeline.tasks.thresholds import (
     default_threshold,
     expected_false_rejects,
     nearest_to_meet,
+    unknown_threshold,
 )
 from coach_runtime.models.detector_graph import DEFAULT_THRESHOLD
-from coach_runtime.verdicts.frames import Frame
 from coach_runtime.verdicts.operating_point import (
     DetectorPrediction,
     OperatingPoint,
     decide,
+    is_unknown,
     relative_scores,
 )
 from coach_runtime.verdicts.results import DetectorVerdict
@@ -34,6 +35,7 @@ from coach_runtime.verdicts.rules import Rules
 STEPS = 1000  # A threshold is a whole number of these.
 _GRID = np.arange(STEPS + 1) / STEPS
 _NOISE = 0.05  # As a part's score. Under this, a candidate says nothing of the part.
+_UNKNOWN_SHARE = 0.2  # Of the false rejects.
 
 
 def steps_of(scores: NDArray[np.float64]) -> NDArray[np.intp]:
@@ -94,7 +96,7 @@ def _best(values: NDArray[np.float64]) -> float:
 
 
 def detected_parts(
-    split: Split, results: Results, rules: Rules, frames: Sequence[Frame] | None = None
+    split: Split, results: Results, rules: Rules, frames: Sequence[MeasuredFrame] | None = None
 ) -> LabelledParts:
     """Return the split's parts. One is faulty if its labels would get `nok` under the rules."""
     certain = OperatingPoint(dict.fromkeys(split.classes, 0.5), rules)
@@ -102,10 +104,12 @@ def detected_parts(
         decide(DetectorPrediction(labelled), certain).verdict == "nok"
         for labelled in detections_by_image(split, _labels_as_results(split))
     ]
-    predictions = [
-        DetectorPrediction(found, frame=frames[row] if frames else None)
-        for row, found in enumerate(detections_by_image(split, results))
-    ]
+    predictions = list(map(DetectorPrediction, detections_by_image(split, results)))
+    if frames:
+        predictions = [
+            replace(prediction, frame=one.frame, unknown_map=one.unknown_map)
+            for prediction, one in zip(predictions, frames, strict=True)
+        ]
     return LabelledParts(split.samples, np.array(is_faulty, np.bool_), predictions)
 
 
@@ -114,11 +118,20 @@ def calibrate_parts(
     point: OperatingPoint,
     for_objects: Mapping[str, Threshold],
     options: EvaluationOptions,
+    unknown_scores: Sequence[float] = (),
 ) -> Calibration:
-    """Move the defects' thresholds together, from those that suit their objects best."""
-    point = replace(point, thresholds={name: one.value for name, one in for_objects.items()})
+    """Move the defects' thresholds together, from those that suit their objects best.
+
+    The `unknown_scores` of unseen images give the threshold for unknown defects.
+    """
+    rate = options.wanted_false_rejects
+    unknown_from = unknown_threshold(unknown_scores, _UNKNOWN_SHARE * rate)
+    if unknown_from is not None:
+        rate *= 1 - _UNKNOWN_SHARE
+    values = {name: one.value for name, one in for_objects.items()}
+    point = replace(point, thresholds=values, unknown_threshold=unknown_from)
     goal = Goal.parse(options.goal)
-    scores = parts.scores(point)
+    scores = parts.scores(replace(point, unknown_threshold=None))
     # A wrong count scores 1 at any threshold.
     is_good = ~parts.is_faulty & (scores < 1)
     cut = Threshold(DetectorVerdict.threshold, "")
@@ -131,7 +144,7 @@ def calibrate_parts(
         left_out = [parts.samples[row] for row in rows]
         is_good[rows] = False
         good = scores[is_good].clip(min=_NOISE)
-        cut = default_threshold(good, faulty, options.wanted_false_rejects, preferred=cut.value)
+        cut = default_threshold(good, faulty, rate, preferred=cut.value)
     if goal.for_parts:
         kept = parts.without(left_out)
         value = nearest_to_meet(goal, kept.is_faulty, kept.scores_on_the_line(point), cut.value)
@@ -144,9 +157,11 @@ def calibrate_parts(
         for name, one in for_objects.items()
     }
     if good is None:
-        return Calibration(thresholds)
+        return Calibration(thresholds, unknown_threshold=unknown_from)
+    is_rejected = np.array([is_unknown(one, point) for one in parts.predictions])
+    good = np.where(is_rejected[is_good], 1, good)
     expected = expected_false_rejects(good, cut.value, len(good), len(left_out))
-    return Calibration(thresholds, expected, left_out)
+    return Calibration(thresholds, expected, left_out, unknown_threshold=unknown_from)
 
 
 def _moved(threshold: Threshold, cut: Threshold) -> Threshold:

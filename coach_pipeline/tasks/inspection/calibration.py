@@ -19,11 +19,11 @@ from coach_pipeline.tasks.thresholds import (
     default_threshold,
     expected_false_rejects,
     nearest_to_meet,
+    unknown_threshold,
 )
 from coach_runtime import files
 from coach_runtime.models.inspectors import Inspector
 from coach_runtime.verdicts.operating_point import NOK
-from coach_runtime.verdicts.results import UNKNOWN
 
 Predictions = list[dict[str, Any]]  # One for each image, with its `score` and `patch_map`.
 InspectorEvidence = Evidence[Inspector, SortedSplit, Predictions]
@@ -94,11 +94,11 @@ def calibrate_scores(
     scored = cross_validated(evidence.run_dir)
     left_out = [sample for sample, one in scored if one.looks_faulty]
     valid = valid.without(left_out)
-    on_valid = valid.scores(point)
-    others = _unknown_threshold(scored, options.wanted_false_rejects)
-    if others:
-        unknown_from = others[UNKNOWN].value
-        point = replace(point, thresholds={**point.thresholds, UNKNOWN: unknown_from})
+    on_valid = valid.scores(replace(point, unknown_threshold=None))
+    unknown = [one.unknown_score for _, one in scored if one.unknown_score is not None]
+    unknown_from = unknown_threshold(unknown, _UNKNOWN_SHARE * options.wanted_false_rejects)
+    point = replace(point, unknown_threshold=unknown_from)
+    if unknown_from is not None:
         scored = [(sample, _with_unknown(one, unknown_from)) for sample, one in scored]
 
     # The trainer's score of an image in valid comes last, as it allows for near-duplicates.
@@ -131,15 +131,7 @@ def calibrate_scores(
         if one.split == "train" and not (one.looks_faulty or evidence.split.is_faulty(sample))
     ]
     on_train = Mistakes(sum(trained), len(trained))
-    return Calibration({NOK: threshold} | others, expected, left_out, on_train)
-
-
-def _unknown_threshold(
-    scored: Sequence[tuple[Sample, HeldOut]], false_rejects: float
-) -> dict[str, Threshold]:
-    """Return a classifier's threshold for unknown defects, if it looks for them."""
-    good = [one.unknown_score for _, one in scored if one.unknown_score is not None]
-    return {UNKNOWN: default_threshold(good, [], _UNKNOWN_SHARE * false_rejects)} if good else {}
+    return Calibration({NOK: threshold}, expected, left_out, on_train, unknown_from)
 
 
 def _with_unknown(image: HeldOut, threshold: float) -> HeldOut:

@@ -36,6 +36,7 @@ from coach_runtime.models.manifest import Manifest
 from coach_runtime.verdicts.frames import Floats, Frame
 from coach_runtime.verdicts.operating_point import (
     NOK,
+    UNKNOWN_THRESHOLD,
     AnomalyPrediction,
     ClassPrediction,
     OperatingPoint,
@@ -96,7 +97,9 @@ class InspectionTask(ImageTask[Inspector, SortedSplit, Predictions]):
         self, split: SortedSplit, predictions: Predictions, manifest: Manifest, folder: Path
     ) -> dict[str, Path]:
         ranked = sorted(zip(split.samples, predictions, strict=True), key=lambda p: -p[1]["score"])
-        point = OperatingPoint(manifest.fields["thresholds"])
+        point = OperatingPoint(
+            manifest.fields["thresholds"], unknown_threshold=manifest.fields.get(UNKNOWN_THRESHOLD)
+        )
         drawn = [
             judge(_from_json(sample, stored), point).draw(thumbnail(sample))
             for sample, stored in ranked[:_PREVIEWS]

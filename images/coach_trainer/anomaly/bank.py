@@ -46,14 +46,14 @@ class MemoryBank(nn.Module):
     points: Tensor  # (first axes, patches)
     owners: Tensor
 
-    def __init__(self, width: int, size: int, whitening: float) -> None:
+    def __init__(self, width: int, size: int, whitening: float, axes: int | None = None) -> None:
         """With a `whitening` of 0 the axes keep their variances, and with 1 all get the same."""
         super().__init__()
         self._whitening = whitening
         self.register_buffer("mean", torch.zeros(width))
         self.register_buffer("axes", torch.zeros(width, width))
         self.register_buffer("scales", torch.ones(width))
-        self.register_buffer("points", torch.zeros(min(_AXES, width // 2), size))
+        self.register_buffer("points", torch.zeros(axes or min(_AXES, width // 2), size))
         self.register_buffer("owners", torch.zeros(size, dtype=torch.long))
 
     def embed(self, features: Tensor) -> Tensor:

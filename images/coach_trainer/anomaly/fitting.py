@@ -20,6 +20,7 @@ from coach_trainer.job import Session
 _CANDIDATES = 60_000  # Patches.
 _NEIGHBOURS = 64  # Of a patch in the bank, whose contrast is usual there.
 _CONTRAST_RANK = 2  # So that one speck allows no others.
+_RARE_CONTRAST = 0.2  # The share of the images that have it somewhere.
 _SHARPNESS = 20  # For a usual squared distance of 1 between neighbours.
 _DEFECT_PATCHES = 4
 _FEW_DUPLICATES, _MIN_DUPLICATES = 0.05, 4  # A share of the images, and a count.
@@ -46,6 +47,7 @@ class _Survey:
     late: Patches
     contrast: Patches
     surfaces: Tensor
+    share: float  # Of the patches, that it has.
 
 
 class Fitting:
@@ -136,7 +138,8 @@ class Fitting:
         early_patches, late_patches, contrasts = (
             Patches(torch.cat(values), owner) for values in (early, late, contrast)
         )
-        return _Survey(early_patches, late_patches, contrasts, torch.stack(surfaces))
+        share = min(each / len(features.contrast), 1)
+        return _Survey(early_patches, late_patches, contrasts, torch.stack(surfaces), share)
 
     def _screen(self, samples: Sequence[Sample], survey: _Survey) -> tuple[Tensor, Tensor]:
         """Screen the images. One that a person has called good is never flagged."""
@@ -161,7 +164,10 @@ class Fitting:
             nearest = closeness(points, others).topk(min(_NEIGHBOURS, len(contrast)))
             most.append(contrast[nearest.indices].topk(_CONTRAST_RANK, dim=1).values[:, -1])
             gaps.append(distances(points, nearest.values[:, -1]))
-        head.most_contrast.copy_(torch.cat(most))
+        # Half way to what any patch has, since a speck makes its patch like the good specks'.
+        rank = math.ceil(_RARE_CONTRAST * int(is_learnt.sum()) * survey.share)
+        anywhere = contrast.topk(rank, dim=0).values[-1]
+        head.most_contrast.copy_((torch.cat(most) + anywhere) / 2)
         head.sharpness.copy_(_SHARPNESS / torch.cat(gaps).median().square().clamp(min=0.02))
 
     def _held_out_scores(

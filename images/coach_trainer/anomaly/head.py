@@ -29,7 +29,7 @@ _FEW = 3  # The worst so many patches or cells give a check's score.
 _LAYOUTS, _LAYOUT_AXES = 256, 32
 _LAYOUT_STEPS, _WINDOW, _STRIDE = 24, 4, 2  # Windows overlap, so a small shift changes little.
 _LAYOUT_SIDE = (_LAYOUT_STEPS - _WINDOW) // _STRIDE + 1
-_VISIBLE = 8  # Grey levels. A ratio of contrasts well under it means nothing.
+_VISIBLE = 16  # Grey levels. A ratio of contrasts well under it means nothing.
 # In standard deviations. The checks that seldom find a defect alone get less of the false rejects.
 _HANDICAPS = (0, 0.25, 1, 1.25, 0.5)
 _USUAL_LOGIT, _LOGIT_PER_DEVIATION = math.log(0.2), 0.1

@@ -87,7 +87,7 @@ class _Block(nn.Module):
 class MobileNet(nn.Module):
     """The layers above stride 8 stay frozen: they learn little, and cost the most."""
 
-    widths = (16, 24, 40, 112, 160)  # At strides 2, 4, 8, 16 and 32.
+    widths = (16, 24, 40, 40, 112, 160)  # Frozen at strides 2, 4 and 8, then at 8, 16 and 32.
 
     def __init__(self, weights: Weights) -> None:
         super().__init__()
@@ -108,20 +108,17 @@ class MobileNet(nn.Module):
         self.rest = nn.ModuleList([stages[2][1:], nn.Sequential(*stages[3:5]), stages[5]])
 
     def forward(self, pixels: Tensor) -> list[Tensor]:
-        pixels = pixels.contiguous(memory_format=torch.channels_last)
         if self.training and pixels.is_cpu:  # One image's large maps fit in the processor's cache.
-            each = map(self._frozen, pixels.split(1))
+            each = map(self.frozen, pixels.split(1))
             maps = [torch.cat(same) for same in zip(*each, strict=True)]
         else:
-            maps = self._frozen(pixels)
-        x = maps.pop()
+            maps = self.frozen(pixels)
         for stage in self.rest:
-            x = stage(x)
-            maps.append(x)
+            maps.append(stage(maps[-1]))
         return maps
 
-    def _frozen(self, pixels: Tensor) -> list[Tensor]:
-        first = self.first(pixels)
+    def frozen(self, pixels: Tensor) -> list[Tensor]:
+        first = self.first(pixels.contiguous(memory_format=torch.channels_last))
         second = self.second(first)
         return [first, second, self.third(second)]
 

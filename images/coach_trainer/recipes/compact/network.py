@@ -10,6 +10,7 @@ from torch.nn.utils import fuse_conv_bn_eval
 
 from coach_trainer.pretrained import IMAGENET, normalise
 from coach_trainer.recipes.compact.backbone import FoldedConv, MobileNet
+from coach_trainer.recipes.compact.unknown import UnknownHead
 
 STRIDES = (8, 16, 32)
 MASK_STRIDE = 2
@@ -30,6 +31,7 @@ class Candidates(NamedTuple):
     points: Tensor  # (points, 2): x and y in the input's pixels.
     strides: Tensor  # (points, 1)
     maps: tuple[list[Tensor], list[Tensor]] = ([], [])  # The backbone's, and the pyramid's.
+    unknown: Tensor | None = None  # (batch, rows, columns)
 
     def boxes(self) -> Tensor:
         """Return corners, in the input's pixels."""
@@ -122,16 +124,17 @@ class Network(nn.Module):
     def __init__(self, backbone: MobileNet, classes: int, has_masks: bool) -> None:
         super().__init__()
         self.backbone = backbone
-        self.pyramid = _Pyramid(backbone.widths[2:])
+        self.pyramid = _Pyramid(backbone.widths[3:])
         self.classify = _Branch([math.log(_PRIOR / (1 - _PRIOR))] * classes)
         coefficients = _PROTOTYPES if has_masks else 0
         self.locate = _Branch([1.0] * 4 + [0.25] * coefficients)
         self.mask_prototypes = _Prototypes(backbone.widths) if has_masks else None
+        self.unknown: UnknownHead | None = None  # The export fits it, and the weights lack it.
         self.register_buffer("boxes_from_masks", torch.tensor(False))
 
     def forward(self, images: Tensor) -> Candidates:
         """Take uint8 (batch, height, width, 3), whose sides are multiples of the last stride."""
-        finest, fine, *maps = self.backbone(normalise(images, *IMAGENET))
+        finest, fine, frozen, *maps = self.backbone(normalise(images, *IMAGENET))
         levels = self.pyramid(maps)
         located = self.locate(levels)
         return Candidates(
@@ -141,7 +144,12 @@ class Network(nn.Module):
             self.mask_prototypes(finest, fine, levels[0]) if self.mask_prototypes else None,
             *_grid(images.shape[2], images.shape[1], images.device),
             ([fine, *maps], levels),
+            self.unknown(frozen) if self.unknown else None,
         )
+
+    def frozen_features(self, images: Tensor) -> Tensor:
+        """Return what the head for unknown defects reads."""
+        return self.backbone.frozen(normalise(images, *IMAGENET))[-1]
 
     def fold_norms(self) -> None:
         """Fold the batch norms in, for export. The network cannot be trained afterwards."""
@@ -157,8 +165,9 @@ class Network(nn.Module):
         """Return the graph's outputs. The embedding comes last."""
         found: Candidates = self(images)
         size = torch.tensor([images.shape[2], images.shape[1]] * 2, device=images.device)
-        outputs = found.logits.sigmoid(), found.boxes() / size, found.coefficients, found.prototypes
-        return *(output for output in outputs if output is not None), found.embedding()
+        optional = found.coefficients, found.prototypes, found.unknown
+        present = (output for output in optional if output is not None)
+        return found.logits.sigmoid(), found.boxes() / size, *present, found.embedding()
 
 
 def _grid(width: int, height: int, device: torch.device) -> tuple[Tensor, Tensor]:

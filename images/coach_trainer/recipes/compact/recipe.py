@@ -15,6 +15,7 @@ from torch import Tensor
 
 from coach_pipeline.contract import reference
 from coach_pipeline.contract.average_precision import epoch_metrics
+from coach_pipeline.contract.cross_validation import MIN_SCORES
 from coach_pipeline.contract.events import Notice
 from coach_pipeline.contract.labels import LabelledImages, Sample, Split
 from coach_pipeline.contract.recipes.compact import CompactParams
@@ -40,6 +41,7 @@ from coach_trainer.recipes.compact.crops import Crop, Cropper, Sampler
 from coach_trainer.recipes.compact.losses import losses
 from coach_trainer.recipes.compact.network import Network
 from coach_trainer.recipes.compact.plan import Plan, make_plan, make_schedule
+from coach_trainer.recipes.compact.unknown import UnknownHead, fit_unknown
 
 _BACKBONE_RATE = 0.2
 _LOADING_THREADS = 4
@@ -48,6 +50,7 @@ _BOX_ROWS = ("locate.out.weight", "locate.out.bias")
 _CLASS_ROWS = ("classify.out.weight", "classify.out.bias")
 _MAX_VALIDATED_PIXELS = 8_000_000  # Of the model's input.
 _MIN_VALIDATED_IMAGES = 4
+_UNKNOWN_PIXELS = 40_000_000  # Of a split, that the head for unknown defects is fitted on.
 _MIN_SCORE = 0.05  # Weaker detections take most of the time, and hardly move a score.
 
 
@@ -64,7 +67,8 @@ class CompactTrainer(RecipeTrainer):
         self._session = session
         self.params = CompactParams.of_job(session.job.params)
         dataset = LabelledImages.read(session.run / files.DATASET)
-        train, self._valid = dataset.splits["train"], dataset.splits["valid"]
+        self._train = train = dataset.splits["train"]
+        self._valid = dataset.splits["valid"]
         self._plan = plan = make_plan(train, self.params, session.job.size_is_longer_side)
         self._schedule = make_schedule(len(train.samples), self.params)
         self.max_seconds = self._schedule.training_seconds
@@ -141,10 +145,15 @@ class CompactTrainer(RecipeTrainer):
     @torch.no_grad()
     def export(self) -> dict[str, Any]:
         first = (next(self._inputs(s))[1] for s in self._valid.samples[: reference.IMAGES])
-        outputs = *dense_graph.OUTPUTS[: 4 if self._plan.has_masks else 2], EMBEDDING
         model = self.model
         device = self._session.device
         model.fold_norms()
+        fields = self._description.as_fields() | {"boxes_from_masks": bool(model.boxes_from_masks)}
+        outputs = [*dense_graph.OUTPUTS[: 4 if self._plan.has_masks else 2]]
+        if scores := self._learn_unknown():
+            fields[dense_graph.UNKNOWN_SCORES] = [round(score, 5) for score in scores]
+            outputs.append(dense_graph.UNKNOWN_HEATMAP)
+        outputs.append(EMBEDDING)
         # Not int8 by default: it was no faster than fp32, whose layout suits small filters.
         rewrites = rewrites_for(self._session, on_cpu=())
         if "int8" in rewrites:
@@ -152,7 +161,30 @@ class CompactTrainer(RecipeTrainer):
             ranges = measure_ranges(model, examples)
             rewrites["int8"] = partial(convolutions_to_int8, ranges=ranges)
         export_image_graph(self._session, model, model.detect, list(first), outputs, rewrites)
-        return self._description.as_fields() | {"boxes_from_masks": bool(model.boxes_from_masks)}
+        return fields
+
+    def _learn_unknown(self) -> list[float]:
+        """Give the model its head for unknown defects, if it can. Return the held-out scores."""
+        is_asked = self.params.unknown_defects
+        if is_asked is False:
+            return []
+        usable = sum(is_asked or not sample.annotations for sample in self._train.samples)
+        scores: list[float] = []
+        head = UnknownHead(self.model.backbone.widths[2]).to(self._session.device)
+        if usable >= MIN_SCORES:
+            train, valid = (_surveyed_part(one, self._plan) for one in (self._train, self._valid))
+            scores = fit_unknown(head, train, valid, self._frozen_features, self._session)
+        if len(scores) < MIN_SCORES:
+            message = f"It finds only the labelled kinds of defect. Others take {MIN_SCORES} good "
+            self._session.emit(Notice(message=f"{message}images in train."))
+            return []
+        self.model.unknown = head
+        return scores
+
+    def _frozen_features(self, sample: Sample) -> Iterator[tuple[Tile, Tensor]]:
+        for tile, pixels in self._inputs(sample):
+            images = torch.from_numpy(pixels)[None].to(self._session.device)
+            yield tile, self.model.frozen_features(images)
 
     def _crop(self, position: int, epoch: int) -> Crop:
         rng = np.random.default_rng([self.params.seed, epoch, position])
@@ -199,10 +231,24 @@ class CompactTrainer(RecipeTrainer):
 
 def _validated_part(valid: Split, plan: Plan) -> Split:
     """Return an even spread of a large split, since validation takes time from training."""
-    pixels = sum(math.prod(plan.working_size(sample)) for sample in valid.samples)
-    count = max(len(valid.samples) * _MAX_VALIDATED_PIXELS // pixels, _MIN_VALIDATED_IMAGES)
+    count = _count_within(valid, plan, _MAX_VALIDATED_PIXELS, _MIN_VALIDATED_IMAGES)
     faulty = [sample for sample in valid.samples if sample.annotations]
     good = [sample for sample in valid.samples if not sample.annotations]
     chosen = spread(faulty, max(count - len(good), 2 * count // 3))
     chosen += spread(good, count - len(chosen))
     return valid.model_copy(update={"samples": chosen})
+
+
+def _surveyed_part(split: Split, plan: Plan) -> list[Sample]:
+    """Return an even spread of a split to fit the head for unknown defects to, half of it good."""
+    count = _count_within(split, plan, _UNKNOWN_PIXELS, MIN_SCORES)
+    faulty = [sample for sample in split.samples if sample.annotations]
+    good = [sample for sample in split.samples if not sample.annotations]
+    chosen = spread(good, max(count - len(faulty), count // 2))
+    return chosen + spread(faulty, count - len(chosen))
+
+
+def _count_within(split: Split, plan: Plan, pixels: int, least: int) -> int:
+    """Return how many of the split's images give the model about so many pixels."""
+    total = sum(math.prod(plan.working_size(sample)) for sample in split.samples)
+    return max(len(split.samples) * pixels // total, least)
