@@ -63,3 +63,13 @@ def test_a_speck_that_shrinking_loses_keeps_its_contrast():
     ImageDraw.Draw(image).ellipse((3001, 1203, 3012, 1214), (60,) * 3)
     inputs = CroppedGrid(210, 14, WHOLE).inputs(image)
     assert 140 - inputs["tiles"].min() < 20 < 50 < inputs["contrast"].max()
+
+
+def test_an_edge_has_no_contrast_and_hides_no_speck_in_its_patch():
+    image = Image.new("RGB", (6000, 4000), (140,) * 3)
+    draw = ImageDraw.Draw(image)
+    draw.polygon([(0, 0), (3100, 0), (2700, 4000), (0, 4000)], (20,) * 3)
+    grid = CroppedGrid(210, 14, WHOLE)
+    assert grid.inputs(image)["contrast"].max() < 10
+    draw.ellipse((3011, 1203, 3022, 1214), (60,) * 3)
+    assert grid.inputs(image)["contrast"].max() > 50

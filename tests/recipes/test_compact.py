@@ -7,7 +7,7 @@ import sys
 
 import dagster as dg
 import pytest
-from PIL import Image
+from PIL import Image, ImageDraw
 
 from benchmarks.line import Server
 from coach_pipeline import Compact, ImagePrompt, InputError, load_model
@@ -130,6 +130,31 @@ def test_rules_and_a_pinned_threshold_travel_with_new_versions(work, home):
     assert coach("clean", "--keep=0").exit_code == 0
     listed = read_json(current / "dataset.json")["splits"]["valid"]["samples"]
     assert [sample["sha256"] for sample in listed] == [*map(file_sha256, photos)]
+
+
+def test_with_good_parts_it_rejects_a_kind_that_nobody_labelled(work, current, home, tmp_path):
+    assert "unknown_threshold" not in read_json(current / "model.json")
+    write_synthetic_scratches(parts := tmp_path / "parts", train=20, valid=12, boldness=3, good=20)
+    write_synthetic_scratches(new := tmp_path / "new", train=0, valid=0, seed=5, good=10)
+    brief = SMALL | {"num_epochs": 1, "epoch_size": 16, "learning_rate": 1e-6, "processes": 1}
+    settings = [f"--set={name}={value}" for name, value in brief.items()]
+    result = coach("train", parts, "--model=compact", f"--set=checkpoint={current}", *settings)
+    assert result.exit_code == 0, result.stderr
+
+    live = home / "models/parts/current"
+    model = load_model(live)
+    good = [Image.open(path) for path in sorted(new.glob("train/good/*"))]
+    assert [model.inspect(photo).verdict for photo in good].count("ok") >= 9
+    for seed, photo in enumerate(good):
+        ImageDraw.Draw(photo).rectangle((20 * seed + 30, 60, 20 * seed + 60, 90), (150, 130, 190))
+    results = [model.inspect(photo) for photo in good]
+    assert {one.label for one in results} == {"unknown"}
+    left, top, right, bottom = results[0].regions.boxes[0]
+    assert 0 <= left < 45 < right < 130
+    assert 0 <= top < 75 < bottom < 160
+
+    assert coach("models", "threshold", "parts", 0.999, "--class=unknown").exit_code == 0
+    assert load_model(live).inspect(good[0]).label != "unknown"
 
 
 def test_the_lines_images_make_the_next_model(work, home, tmp_path, webhook):
