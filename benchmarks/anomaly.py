@@ -1,4 +1,4 @@
-"""`anomaly`'s speed and presets, what a few faulty parts teach it, and very large photos."""
+"""`anomaly`'s speed and presets, what a few faulty parts teach it, and large photos and sets."""
 
 import json
 import os
@@ -6,11 +6,12 @@ import random
 import subprocess
 import sys
 from collections.abc import Collection, Iterator
+from itertools import product
 from pathlib import Path
 from statistics import fmean, median
 
 import numpy as np
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, ImageOps
 
 from benchmarks import latency
 from benchmarks.figures import Row, Workplace, read_json, spread
@@ -26,6 +27,7 @@ _SHOWN, _KINDS, _DRAWS = 8, 3, 3
 _WITH_KINDS = ("visa-fryum", "magnetic-tile-ad")
 _LARGE_WH, _SPOT = (6120, 4080), 12
 _LARGE_GOOD, _LARGE_TESTED = 24, 10
+_COPIES = 10
 
 
 def measure_presets(place: Workplace) -> Iterator[Row]:
@@ -137,3 +139,19 @@ def _write_large(source: Path, folder: Path) -> None:
                 corner = rng.choice(on_the_part) * photo.width // small.width
                 ImageDraw.Draw(photo).ellipse((*corner, *(corner + _SPOT - 1)), (60, 50, 40))
             photo.save(folder / name / f"{number:02}.jpg", quality=92)
+
+
+def measure_scaling(place: Workplace) -> Iterator[Row]:
+    """Train on ten times `visa-fryum`'s good photos: synthetic copies, each zoomed a little."""
+    source = shared(place, "visa-fryum")
+    folder = place.folder / "many"
+    if not folder.exists():
+        (folder / "train/good").mkdir(parents=True)
+        (folder / "test").symlink_to(source / "test")
+        for path, copy in product(source.glob("train/good/*"), range(_COPIES)):
+            photo = Image.open(path)
+            zoomed = ImageOps.crop(photo, 3 * copy).resize(photo.size)
+            zoomed.save(folder / "train/good" / f"{path.stem}-{copy}.jpg", quality=92)
+    many, few = (trained(place, one, "auto") for one in (folder, source))
+    ratio = many.result["peak_gb"] / few.result["peak_gb"]
+    yield Row("Ten times the photos", many.cost, few.cost, f"{ratio:.2f}x the memory", "2x")

@@ -9,10 +9,13 @@ import os
 import sys
 from collections.abc import Callable, Iterable
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
 from benchmarks import (
+    against_anomalib,
     anomaly,
+    arrangements,
     defects,
     drift,
     frames,
@@ -49,8 +52,10 @@ PARTS: dict[str, Callable[[Workplace], Iterable[Row]]] = {
     "frames": frames.measure_degraded,
     "frames-clean": frames.measure_clean,
     "frames-cost": frames.measure_cost,
-    "patchcore": inspection.measure_patchcore,
-    "anomaly-scaling": inspection.measure_scaling,
+    "anomaly-dino": partial(against_anomalib.measure, "AnomalyDINO"),
+    "patchcore": partial(against_anomalib.measure, "Patchcore"),
+    "arrangements": arrangements.measure,
+    "anomaly-scaling": anomaly.measure_scaling,
     "serving": serving.measure,
     "serving-junk": serving.measure_junk,
     "serving-kills": serving.measure_kills,

@@ -1,12 +1,13 @@
 """Synthetic defects of several kinds, drawn on photos of good parts."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
-from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFilter
 
-Point = NDArray[np.float64]
+from coach_pipeline.tasks.inspection.synthetic_defects import Point, blob, stroke
+
 Box = tuple[int, int, int, int]
 # It draws its shape in white on a mask, and returns what shows through. Lengths are in `unit`s.
 Painter = Callable[[Image.Image, Image.Image, Point, float, np.random.Generator], Image.Image]
@@ -27,52 +28,32 @@ def with_defect(photo: Image.Image, kind: str, seed: int) -> tuple[Image.Image, 
 def _paint(
     photo: Image.Image, mask: Image.Image, centre: Point, unit: float, rng: np.random.Generator
 ) -> Image.Image:
-    _blob(mask, centre, rng.uniform(2, 4) * unit, rng)
+    ImageDraw.Draw(mask).polygon(blob(centre, rng.uniform(2, 4) * unit, rng), 255)
     return Image.new("HSV", photo.size, (int(rng.integers(256)), 170, 170)).convert("RGB")
 
 
 def _scratch(
     photo: Image.Image, mask: Image.Image, centre: Point, unit: float, rng: np.random.Generator
 ) -> Image.Image:
-    _stroke(mask, centre, rng.uniform(15, 30) * unit, 0.6 * unit, 0.1, rng)
+    points = stroke(centre, rng.uniform(15, 30) * unit, 0.1, rng)
+    ImageDraw.Draw(mask).line(points, 255, math.ceil(0.6 * unit), "curve")
     return photo.point(lambda level: level + 90)
 
 
 def _fibre(
     photo: Image.Image, mask: Image.Image, centre: Point, unit: float, rng: np.random.Generator
 ) -> Image.Image:
-    _stroke(mask, centre, rng.uniform(20, 40) * unit, 0.6 * unit, 0.6, rng)
+    points = stroke(centre, rng.uniform(20, 40) * unit, 0.8, rng)
+    ImageDraw.Draw(mask).line(points, 255, math.ceil(0.6 * unit), "curve")
     return Image.new("RGB", photo.size, (20, 20, 20))
 
 
 def _chip(
     photo: Image.Image, mask: Image.Image, centre: Point, unit: float, rng: np.random.Generator
 ) -> Image.Image:
-    _blob(mask, centre, rng.uniform(2, 4) * unit, rng)
+    ImageDraw.Draw(mask).polygon(blob(centre, rng.uniform(2, 4) * unit, rng), 255)
     grain = rng.normal(200, 40, (photo.height // 4, photo.width // 4)).clip(0, 255)
     return Image.fromarray(grain.astype(np.uint8)).resize(photo.size).convert("RGB")
-
-
-def _blob(mask: Image.Image, centre: Point, radius: float, rng: np.random.Generator) -> None:
-    turns = np.linspace(0, 2 * np.pi, 10, endpoint=False)
-    radii = radius * rng.uniform(0.6, 1.3, (len(turns), 1))
-    points = centre + radii * np.column_stack([np.cos(turns), np.sin(turns)])
-    ImageDraw.Draw(mask).polygon(points.ravel().tolist(), 255)
-
-
-def _stroke(
-    mask: Image.Image,
-    centre: Point,
-    length: float,
-    width: float,
-    bend: float,
-    rng: np.random.Generator,
-) -> None:
-    headings = rng.uniform(0, np.pi) + rng.normal(0, bend, 12).cumsum()
-    steps = length / len(headings) * np.column_stack([np.cos(headings), np.sin(headings)])
-    path = steps.cumsum(axis=0)
-    points = centre + path - path.mean(axis=0)
-    ImageDraw.Draw(mask).line(points.ravel().tolist(), 255, max(round(width), 1), "curve")
 
 
 KINDS: dict[str, Painter] = {"paint": _paint, "scratch": _scratch, "fibre": _fibre, "chip": _chip}

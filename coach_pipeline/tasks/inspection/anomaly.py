@@ -5,12 +5,12 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-from PIL import Image, ImageDraw
 
 from coach_pipeline.contract.labels import Sample, SortedSplit
 from coach_pipeline.reporting.summary import Summary, Value
 from coach_pipeline.tasks.base import Assessment
 from coach_pipeline.tasks.inspection.calibration import InspectorEvidence, PartScores, Predictions
+from coach_pipeline.tasks.inspection.synthetic_defects import with_defect
 from coach_pipeline.tasks.inspection.task import CARDS, InspectionTask, card, thumbnail
 from coach_pipeline.tasks.labelled_dataset import GoodParts
 from coach_pipeline.tasks.labelled_parts import LabelledParts
@@ -177,26 +177,3 @@ def score_pixels(split: SortedSplit, predictions: Predictions) -> dict[str, Valu
         "pixel_auroc": float(np.trapezoid(true, false)),
         "pro": float(np.interp(rates, false, overlap).mean()),
     }
-
-
-def with_defect(sample: Sample) -> Image.Image:
-    """Draw a synthetic scratch or spot near the middle, where the part most likely is."""
-    image = sample.open().copy()
-    rng = np.random.default_rng(int(sample.sha256[:16], 16))
-    side = np.sqrt(image.width * image.height)
-    centre = rng.uniform(0.3, 0.7, 2) * image.size
-    there = np.array(image.getpixel(tuple(centre.astype(int).tolist())))
-    shift = rng.uniform(50, 90) * (1 if there.mean() < 110 else -1)
-    colour = tuple((there + shift).clip(0, 255).astype(int).tolist())
-    pen = ImageDraw.Draw(image)
-    if rng.random() < 0.5:
-        headings = rng.uniform(0, np.pi) + rng.normal(0, 0.3, 6)
-        path = (0.03 * side * np.column_stack([np.cos(headings), np.sin(headings)])).cumsum(axis=0)
-        points = centre + path - path.mean(axis=0)
-        pen.line(points.ravel().tolist(), colour, width=max(round(0.008 * side), 1))
-    else:
-        turns = np.linspace(0, 2 * np.pi, 10, endpoint=False)
-        radii = 0.03 * side * rng.uniform(0.6, 1.3, (len(turns), 1))
-        points = centre + radii * np.column_stack([np.cos(turns), np.sin(turns)])
-        pen.polygon(points.ravel().tolist(), colour)
-    return image
