@@ -3,7 +3,6 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -24,15 +23,12 @@ from coach_runtime.storage import json_sha256
 from coach_trainer.anomaly.head import Features
 from coach_trainer.cache import open_store
 from coach_trainer.export.image_graph import export_graph, rewrites_for
-from coach_trainer.export.precisions import to_int8
+from coach_trainer.export.precisions import to_int8_by_token
 from coach_trainer.job import FittedTrainer, Session
 from coach_trainer.precision import round_weight
 from coach_trainer.pretrained import IMAGENET, load_pretrained, normalise
 
 FORMAT_VERSION = 4
-# The share of the layers that int8 leaves alone. On a plain background, rounding in the first ones
-# moves a patch as far as a defect does.
-_EXACT_DEPTH = 0.25
 
 
 class PatchFeatures(nn.Module):
@@ -131,8 +127,7 @@ class PatchTrainer(FittedTrainer):
         calls = [description.inputs(sample.open(self.session.host_root)) for sample in first]
         rewrites = rewrites_for(self.session)
         if "int8" in rewrites:
-            exact_layers = int(_EXACT_DEPTH * len(model.backbone.layers))
-            rewrites["int8"] = partial(to_int8, exact_layers=exact_layers)
+            rewrites["int8"] = to_int8_by_token
         # No axis has the length 1, which a trace would fix.
         side = math.isqrt(self.patches)
         pixels = side * self.grid.patch

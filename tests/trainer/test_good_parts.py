@@ -41,12 +41,12 @@ class Fitted:
         self.head = AnomalyHead(WIDTH, SIDE * SIDE)
         session = SimpleNamespace(track=lambda task, items: items)
         fitting = Fitting(self.head, session, lambda sample: sample.features)
-        looks_faulty, is_learnt = fitting.learn_good(samples, len(samples) - 5)
-        for number, one in enumerate(faulty):
-            fitting.learn_faulty(number, sample_of(one), None)
-        self.fit = fitting.calibrate(samples, looks_faulty, is_learnt)
+        looks_faulty, _ = fitting.learn_good(samples, len(samples) - 5)
+        for one in faulty:
+            fitting.learn_faulty(sample_of(one), None)
+        self.fit = fitting.calibrate(samples, looks_faulty)
         self.examples = (torch.arange(MAX_EXAMPLES) < len(faulty)).float()
-        self.flagged = np.flatnonzero(self.fit.looks_faulty).tolist()
+        self.flagged = np.flatnonzero(looks_faulty).tolist()
         self.highest = np.delete(self.fit.scores, self.flagged).max()
 
     def look(self, patches, contrast=None, examples=1.0):

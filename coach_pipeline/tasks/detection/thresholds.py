@@ -35,7 +35,7 @@ from coach_runtime.verdicts.rules import Rules
 STEPS = 1000  # A threshold is a whole number of these.
 _GRID = np.arange(STEPS + 1) / STEPS
 _NOISE = 0.05  # As a part's score. Under this, a candidate says nothing of the part.
-_UNKNOWN_SHARE = 0.2  # Of the false rejects.
+_UNKNOWN_SHARE = 0.4  # The most of the false rejects that the check for unknown defects may take.
 
 
 def steps_of(scores: NDArray[np.float64]) -> NDArray[np.intp]:
@@ -126,14 +126,15 @@ def calibrate_parts(
     """
     rate = options.wanted_false_rejects
     unknown_from = unknown_threshold(unknown_scores, _UNKNOWN_SHARE * rate)
-    if unknown_from is not None:
-        rate *= 1 - _UNKNOWN_SHARE
     values = {name: one.value for name, one in for_objects.items()}
     point = replace(point, thresholds=values, unknown_threshold=unknown_from)
     goal = Goal.parse(options.goal)
     scores = parts.scores(replace(point, unknown_threshold=None))
     # A wrong count scores 1 at any threshold.
     is_good = ~parts.is_faulty & (scores < 1)
+    is_rejected = np.array([is_unknown(one, point) for one in parts.predictions])
+    if is_good.any():
+        rate -= min(float(is_rejected[is_good].mean()), _UNKNOWN_SHARE * rate)
     cut = Threshold(DetectorVerdict.threshold, "")
     left_out = []
     good = None
@@ -158,7 +159,6 @@ def calibrate_parts(
     }
     if good is None:
         return Calibration(thresholds, unknown_threshold=unknown_from)
-    is_rejected = np.array([is_unknown(one, point) for one in parts.predictions])
     good = np.where(is_rejected[is_good], 1, good)
     expected = expected_false_rejects(good, cut.value, len(good), len(left_out))
     return Calibration(thresholds, expected, left_out, unknown_threshold=unknown_from)

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from statistics import NormalDist
 
 import torch
 from torch import Tensor
@@ -13,6 +12,8 @@ from coach_pipeline.contract.labels import Sample
 from coach_runtime.sampling import spread
 from coach_trainer.anomaly.bank import ROWS_AT_ONCE, MemoryBank, Patches, closeness, distances
 from coach_trainer.anomaly.head import AnomalyHead, Features, log_contrast
+from coach_trainer.anomaly.known import MAX_PATCHES
+from coach_trainer.anomaly.scores import long_tailed_spread
 from coach_trainer.anomaly.screening import screen
 from coach_trainer.duplicates import near_duplicates, outline
 from coach_trainer.job import Session
@@ -26,7 +27,6 @@ _DEFECT_PATCHES = 4
 _FEW_DUPLICATES, _MIN_DUPLICATES = 0.05, 4  # A share of the images, and a count.
 _ANOTHER_VARIANT = 1.2  # How much higher an image scores when its whole variant is left out.
 _MAX_REFITTED, _FOLDS = 64, 16  # Images, and the groups that are left out of the axes in turn.
-_TAIL = 0.95
 
 
 @dataclass(frozen=True)
@@ -35,8 +35,6 @@ class Fit:
 
     scores: list[float]  # From a head that has seen neither it nor its near-duplicates.
     near_duplicates: list[int]
-    looks_faulty: list[bool]
-    learnt: int  # How many of them are in the banks.
 
 
 @dataclass(frozen=True)
@@ -57,7 +55,8 @@ class Fitting:
         self._head = head
         self._session = session
         self._features_of = features_of
-        self._examples = torch.zeros_like(head.defects[:, 0])
+        self._examples = torch.zeros_like(head.known.offsets)
+        self._defects: list[Tensor] = []
         self._banks: list[tuple[MemoryBank, Patches, Patches]] = []  # With all, and the chosen.
 
     @torch.no_grad()
@@ -88,34 +87,28 @@ class Fitting:
         return looks_faulty, is_learnt
 
     @torch.no_grad()
-    def learn_faulty(self, number: int, sample: Sample, is_defect: Tensor | None) -> None:
+    def learn_faulty(self, sample: Sample, is_defect: Tensor | None) -> None:
         """Keep the mean of an example's oddest patches, among those flagged, if any are."""
-        bank = self._head.late
         patches = self._features_of(sample).late.flatten(0, 1)
         if is_defect is not None:
             patches = patches[is_defect]
-        embedded = bank.embed(patches)
-        oddness = distances(embedded, bank.closeness(embedded).amax(dim=1))
-        oddest = oddness.topk(min(_DEFECT_PATCHES, len(oddness))).indices
-        self._head.defects[number] = patches[oddest].mean(dim=0)
-        self._examples[number] = 1
+        self._examples[len(self._defects)] = 1
+        self._defects.append(self._oddest(patches, _DEFECT_PATCHES).mean(dim=0))
 
     @torch.no_grad()
-    def calibrate(self, good: Sequence[Sample], looks_faulty: Tensor, is_learnt: Tensor) -> Fit:
+    def calibrate(self, good: Sequence[Sample], looks_faulty: Tensor) -> Fit:
         """Score each good image as if it were new, and put the checks on one scale by that."""
         head = self._head
         duplicates = self.find_duplicates(good)
+        if self._defects:
+            self._fit_known(good, (~looks_faulty).nonzero()[:, 0].tolist(), duplicates)
         scores = self._held_out_scores(good, duplicates)
         logs = scores[~looks_faulty].log()
-        head.usual.copy_(logs.quantile(0.5, dim=0))
-        head.spread.copy_(_spread(logs))
-        counts = [len(alike) for alike in duplicates]
-        return Fit(
-            head.combine(scores).sigmoid().tolist(),
-            counts,
-            looks_faulty.tolist(),
-            int(is_learnt.sum()),
-        )
+        # With no examples, the last check stays off: its score is far under the default `usual`.
+        used = slice(None if self._defects else -1)
+        head.usual[used] = logs.quantile(0.5, dim=0)[used]
+        head.spread[used] = long_tailed_spread(logs).clamp(min=MIN_SPREAD)[used]
+        return Fit(head.combine(scores).sigmoid().tolist(), [len(alike) for alike in duplicates])
 
     @torch.no_grad()
     def find_duplicates(self, samples: Sequence[Sample]) -> list[list[int]]:
@@ -170,16 +163,40 @@ class Fitting:
         head.most_contrast.copy_((torch.cat(most) + anywhere) / 2)
         head.sharpness.copy_(_SHARPNESS / torch.cat(gaps).median().square().clamp(min=0.02))
 
+    def _oddest(self, patches: Tensor, count: int, without: Tensor | None = None) -> Tensor:
+        """Return so many of the patches, from the furthest from the late bank."""
+        bank = self._head.late
+        embedded = bank.embed(patches)
+        oddness = distances(embedded, bank.closeness(embedded, without).amax(dim=1))
+        return patches[oddness.topk(min(count, len(oddness))).indices]
+
+    def _fit_known(
+        self, good: Sequence[Sample], rows: list[int], duplicates: Sequence[Sequence[int]]
+    ) -> None:
+        """Fit the examples' filters against the oddest patches that those rows have when new."""
+        known = self._head.known
+        bank = self._head.late
+        odd = []
+        for row in spread(rows, MAX_PATCHES // known.odd_patches):
+            without = self._flags(len(good), [row, *duplicates[row][: _few(len(good))]])
+            patches = self._features_of(good[row]).late.flatten(0, 1)
+            odd.append(self._oddest(patches, known.odd_patches, without))
+        known.fit(torch.stack(self._defects), torch.stack(odd), bank.axes * bank.scales)
+
+    def _flags(self, count: int, rows: Sequence[int]) -> Tensor:
+        flags = torch.zeros(count, dtype=torch.bool, device=self._examples.device)
+        flags[list(rows)] = True
+        return flags
+
     def _held_out_scores(
         self, samples: Sequence[Sample], duplicates: Sequence[Sequence[int]]
     ) -> Tensor:
         """Return (images, checks): scores without the image itself and its near-duplicates."""
         head = self._head
-        few = max(round(_FEW_DUPLICATES * len(samples)), _MIN_DUPLICATES)
+        few = _few(len(samples))
 
         def scores_without(features: Features, rows: list[int]) -> list[float]:
-            without = torch.zeros(len(samples), dtype=torch.bool, device=self._examples.device)
-            without[rows] = True
+            without = self._flags(len(samples), rows)
             if without[head.layout_owners].all():  # Something must be left to compare with.
                 without[rows[1:]] = False
             # Small tensors that are kept would pin the heap between the large ones.
@@ -215,10 +232,6 @@ class Fitting:
             bank.keep(chosen)
 
 
-def _spread(values: Tensor) -> Tensor:
-    """Return each column's standard deviation, going by its middle or else its long upper tail."""
-    normal = NormalDist()
-    levels = values.new_tensor([normal.cdf(-1), 0.5, normal.cdf(1), _TAIL])
-    low, middle, high, tail = values.quantile(levels, dim=0)
-    by_tail = (tail - middle) / normal.inv_cdf(_TAIL)
-    return torch.maximum(by_tail, (high - low) / 2).clamp(min=MIN_SPREAD)
+def _few(images: int) -> int:
+    """Return the most near-duplicates of an image that cannot be a variant of the product."""
+    return max(round(_FEW_DUPLICATES * images), _MIN_DUPLICATES)

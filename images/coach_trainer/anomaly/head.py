@@ -6,7 +6,7 @@
 | large    | Large ones                 | Many patches' distances to a bank of the earlier layer   |
 | layout   | Missing or misplaced parts | The distance, place by place, to the most alike image    |
 | contrast | Specks under a patch wide  | Local contrast, over what alike good patches have        |
-| known    | Defects that it was shown  | The first check, raised where a patch is like an example |
+| known    | Defects that it was shown  | How much the oddest patches are like an example's defect |
 """
 
 import math
@@ -18,20 +18,20 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from coach_runtime.images.contrast import CHANNELS
-from coach_runtime.models.patch_graph import MAX_EXAMPLES
 from coach_trainer.anomaly.bank import FAR, MemoryBank, distances
+from coach_trainer.anomaly.known import KnownDefects
+from coach_trainer.anomaly.scores import FEW, worst
 
 DEPTHS = (1 / 2, 3 / 4)  # Of the layers that it reads: 6 and 9 of twelve.
 _WHITENING = 0.25
 _BANK_PER_PATCH, _MIN_BANK, _MAX_BANK = 6, 2048, 8192
 _LARGE = 0.02  # The share of the patches that a large defect covers.
-_FEW = 3  # The worst so many patches or cells give a check's score.
 _LAYOUTS, _LAYOUT_AXES = 256, 32
 _LAYOUT_STEPS, _WINDOW, _STRIDE = 24, 4, 2  # Windows overlap, so a small shift changes little.
 _LAYOUT_SIDE = (_LAYOUT_STEPS - _WINDOW) // _STRIDE + 1
 _VISIBLE = 16  # Grey levels. A ratio of contrasts well under it means nothing.
 # In standard deviations. The checks that seldom find a defect alone get less of the false rejects.
-_HANDICAPS = (0, 0.25, 1, 1.25, 0.5)
+_HANDICAPS = (0, 0.5, 1, 1.5, 1)
 _USUAL_LOGIT, _LOGIT_PER_DEVIATION = math.log(0.2), 0.1
 
 
@@ -54,7 +54,6 @@ class AnomalyHead(nn.Module):
     layout_owners: Tensor
     most_contrast: Tensor  # Of the good patches around each of the late bank's, as a logarithm.
     sharpness: Tensor  # Of the softmax that averages it over the bank's nearest patches.
-    defects: Tensor  # (examples, width): the features of each faulty part's defect.
     usual: Tensor  # Of the logarithm of each check's score, on good parts.
     spread: Tensor
 
@@ -63,14 +62,14 @@ class AnomalyHead(nn.Module):
         size = min(max(_BANK_PER_PATCH * patches, _MIN_BANK), _MAX_BANK)
         self.early = MemoryBank(width, size // 2, whitening=0)
         self.late = MemoryBank(2 * width, size, _WHITENING)
-        self._many_patches = max(round(_LARGE * patches), _FEW)
+        self.known = KnownDefects(2 * width, patches)
+        self._many_patches = max(round(_LARGE * patches), FEW)
         layout_shape = _LAYOUTS, _LAYOUT_SIDE**2, min(_LAYOUT_AXES, width)
         self.register_buffer("layout_axes", torch.zeros(2 * width, layout_shape[2]))
         self.register_buffer("layouts", torch.zeros(layout_shape))
         self.register_buffer("layout_owners", torch.zeros(_LAYOUTS, dtype=torch.long))
         self.register_buffer("most_contrast", torch.zeros(size, CHANNELS))
         self.register_buffer("sharpness", torch.tensor(1.0))
-        self.register_buffer("defects", torch.zeros(MAX_EXAMPLES, 2 * width))
         self.register_buffer("usual", torch.zeros(len(_HANDICAPS)))
         self.register_buffer("spread", torch.ones(len(_HANDICAPS)))
 
@@ -80,7 +79,7 @@ class AnomalyHead(nn.Module):
         logit = self.combine(scores[None])
         heat = self.combine(maps)
         # The checks peak in different places, and a rejected part must have a region to show.
-        heat = heat + (logit - worst(heat, _FEW)).clamp(min=0)
+        heat = heat + (logit - worst(heat, FEW)).clamp(min=0)
         return logit.sigmoid(), heat.sigmoid().reshape(1, *features.late.shape[:2])
 
     def check(
@@ -95,21 +94,19 @@ class AnomalyHead(nn.Module):
         small = distances(late, closeness.amax(dim=1))
         allowed = (closeness * self.sharpness).softmax(dim=1) @ self.most_contrast
         contrast = (log_contrast(features.contrast) - allowed).amax(dim=1).exp()
-        defects = functional.normalize(self.late.embed(self.defects))
-        likeness = (functional.normalize(late) @ defects.T * examples).amax(dim=1)
-        known = small * (1 + likeness.clamp(min=0))
+        known, by_patch = self.known(features.late.flatten(0, 1), small, examples)
 
         cells = self._layout_distances(features.late, without)
         square = cells.reshape(1, 1, _LAYOUT_SIDE, _LAYOUT_SIDE)
         layout = functional.interpolate(square, features.late.shape[:2], mode="bilinear").flatten()
         scores = [
-            worst(small, _FEW),
+            worst(small, FEW),
             worst(large, self._many_patches),
-            worst(cells, _FEW),
+            worst(cells, FEW),
             contrast.amax(dim=0),
-            worst(known, _FEW),
+            known,
         ]
-        return torch.stack(scores), torch.stack([small, large, layout, contrast, known], dim=1)
+        return torch.stack(scores), torch.stack([small, large, layout, contrast, by_patch], dim=1)
 
     def combine(self, values: Tensor) -> Tensor:
         """Map (rows, checks) to each row's logit: a soft maximum of the standardised checks."""
@@ -128,13 +125,8 @@ class AnomalyHead(nn.Module):
         gaps = (self.layouts - self.layout_of(late)).square().sum(dim=2).clamp(min=1e-6).sqrt()
         if without is not None:
             gaps = gaps + FAR * without[self.layout_owners, None]
-        return gaps.index_select(0, worst(gaps, _FEW).argmin(dim=0, keepdim=True))[0]
+        return gaps.index_select(0, worst(gaps, FEW).argmin(dim=0, keepdim=True))[0]
 
 
 def log_contrast(contrast: Tensor) -> Tensor:
     return (contrast.float() + _VISIBLE).log()
-
-
-def worst(values: Tensor, count: int) -> Tensor:
-    """Return the mean of the highest so many, along the last axis."""
-    return values.topk(count).values.mean(dim=-1)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from coach_pipeline.contract.cross_validation import MIN_SCORES, fit_log_normal
 from coach_trainer.anomaly.bank import FAR, Patches, closeness, distances
-from coach_trainer.anomaly.head import worst
+from coach_trainer.anomaly.scores import worst
 
 _BANK = 4096
 _WORST_PATCHES = 4

@@ -18,21 +18,16 @@ from coach_trainer.precision import round_weight
 Ranges = NDArray[np.float32]  # For each convolution: its input's least and most, then its output's.
 
 
-def to_int8(graph: ir.Graph, exact_layers: int = 0) -> None:
-    """Run a transformer's layers in int8, for CPUs, but for the first `exact_layers`.
+def to_int8(graph: ir.Graph) -> None:
+    """Run a transformer's layers in int8, for CPUs.
 
     ONNX Runtime scales each input as it comes, so nothing needs calibrating.
     """
-    exact = [f".layers.{number}." for number in range(exact_layers)]
-    for node in list(graph):
-        module = node.metadata_props.get("module", "")
-        if not _is_layer_product(node) or any(layer in module for layer in exact):
-            continue
-        weight = np.asarray(weight_of(node.inputs[1]))
-        integers, scales = round_weight(torch.tensor(weight).T)
+    for node in list(filter(_is_layer_product, graph)):
         new = Replacement(graph, node)
         replaced = [node]
-        inputs = [node.inputs[0], new.weight(integers.T.numpy()), new.weight(scales.numpy())]
+        weight = np.asarray(weight_of(node.inputs[1]))
+        inputs = [node.inputs[0], *_rounded(new, weight)]
         match node.outputs[0].consumers():
             case [add] if add.op_type == "Add" and _is_bias(add.inputs[1], weight.shape[1]):
                 inputs += [None, add.inputs[1]]
@@ -40,13 +35,36 @@ def to_int8(graph: ir.Graph, exact_layers: int = 0) -> None:
         new.replace(replaced, new.op("DynamicQuantizeMatMul", *inputs, domain=DOMAIN))
 
 
+def to_int8_by_token(graph: ir.Graph) -> None:
+    """As `to_int8`, but with a scale for each token, which halves the rounding error.
+
+    The first layer stays exact: on a plain background, rounding there moves a patch as far as a
+    defect does.
+    """
+    for node in list(filter(_is_layer_product, graph)):
+        if ".layers.0." in node.metadata_props["module"]:
+            continue
+        new = Replacement(graph, node)
+        tokens, weight = node.inputs
+        peaks = new.op("ReduceMax", new.op("Abs", tokens), new.weight(np.array([-1])))
+        peaks = new.op("Max", peaks, new.weight(np.array(1e-6, np.float32)))
+        inputs = new.op("Div", tokens, peaks), *_rounded(new, weight_of(weight))
+        product = new.op("DynamicQuantizeMatMul", *inputs, domain=DOMAIN)
+        new.replace([node], new.op("Mul", product, peaks))
+
+
+def _rounded(new: Replacement, weight: NDArray[Any] | None) -> tuple[ir.Value, ir.Value]:
+    """Add a weight of (inputs, outputs) to the graph, as integers and a scale for each output."""
+    integers, scales = round_weight(torch.tensor(weight).T)
+    return new.weight(integers.T.numpy()), new.weight(scales.numpy())
+
+
 def store_in_int8(graph: ir.Graph) -> None:
     """Store weights that are rounded already in int8. ONNX Runtime widens them as it loads."""
     for node in list(filter(_is_layer_product, graph)):
-        integers, scales = round_weight(torch.tensor(weight_of(node.inputs[1])).T)
         new = Replacement(graph, node)
-        widened = new.op("Cast", new.weight(integers.T.numpy()), to=ir.DataType.FLOAT.value)
-        weight = new.op("Mul", widened, new.weight(scales.numpy()))
+        integers, scales = _rounded(new, weight_of(node.inputs[1]))
+        weight = new.op("Mul", new.op("Cast", integers, to=ir.DataType.FLOAT.value), scales)
         new.annotate({PACKED: "yes"})
         product = new.op("MatMul", node.inputs[0], weight)
         new.annotate(node.metadata_props)

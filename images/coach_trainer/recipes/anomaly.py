@@ -48,14 +48,14 @@ class AnomalyTrainer(PatchTrainer):
         fitting = Fitting(self.model.anomaly, self.session, self.anomaly_features)
         looks_faulty, is_learnt = fitting.learn_good(good, len(self.train.samples))
         examples = self._learn_faulty(fitting, good)
-        fit = fitting.calibrate(good, looks_faulty, is_learnt)
-        rows = zip(places, fit.scores, fit.near_duplicates, fit.looks_faulty, strict=True)
+        fit = fitting.calibrate(good, looks_faulty)
+        rows = zip(places, fit.scores, fit.near_duplicates, looks_faulty.tolist(), strict=True)
         held_out = [
             HeldOut(split=name, row=row, score=score, near_duplicates=alike, looks_faulty=flag)
             for (name, row), score, alike, flag in rows
         ]
         self.keep_scores(held_out)
-        return {"images": fit.learnt, "faulty_images": examples}
+        return {"images": int(is_learnt.sum()), "faulty_images": examples}
 
     def describe(self) -> InspectorDescription:
         faulty = self._faulty()
@@ -76,8 +76,8 @@ class AnomalyTrainer(PatchTrainer):
             return 0
         total = sum(map(self.valid.is_faulty, self.valid.samples))
         self.session.emit(Notice(message=f"Learning from {len(faulty)} of {total} faulty part(s)."))
-        for number, sample in enumerate(faulty):
-            fitting.learn_faulty(number, sample, self._defect_patches(sample))
+        for sample in faulty:
+            fitting.learn_faulty(sample, self._defect_patches(sample))
         # The good ones show what all images share.
         duplicates = fitting.find_duplicates([*faulty, *spread(good, MAX_EXAMPLES)])
         for number, others in enumerate(duplicates[: len(faulty)]):

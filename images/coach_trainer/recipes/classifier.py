@@ -179,8 +179,8 @@ class ClassifierTrainer(PatchTrainer):
         rows = is_good.nonzero()[:, 0].tolist()
         good = [samples[row] for row in rows]
         fitting = Fitting(self.model.anomaly, self.session, self.anomaly_features)
-        looks_faulty, is_learnt = fitting.learn_good(good, sum(row < trained for row in rows))
-        fit = fitting.calibrate(good, looks_faulty, is_learnt)
+        looks_faulty, _ = fitting.learn_good(good, sum(row < trained for row in rows))
+        fit = fitting.calibrate(good, looks_faulty)
         return dict(zip(rows, fit.scores, strict=True))
 
     def _fit_head(
