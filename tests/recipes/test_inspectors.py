@@ -19,7 +19,10 @@ from coach_pipeline import (
     Trainer,
     load_model,
 )
+from coach_runtime.models.backend import CPU, open_graph
 from coach_runtime.storage import file_sha256
+from coach_trainer.export.onnx_graph import save_variant
+from coach_trainer.export.precisions import to_int8, to_int8_by_token
 from tests.support.helpers import coach, read_json, run, train
 
 pytestmark = [pytest.mark.podman, pytest.mark.weights]
@@ -90,6 +93,22 @@ def test_the_threshold_comes_from_every_good_image_but_the_faulty_one(anomaly):
     *good, faulty = sorted(one["score"] for one in images)
     assert (len(good), np.median(good) < metrics["threshold"] < faulty) == (24, True)
     assert load_model(folder).inspect(anomaly[0] / "train/good/mistake.png").verdict == "nok"
+
+
+def test_int8_with_a_scale_for_each_token_stays_nearer_to_fp32(anomaly, tmp_path):
+    data, trained = anomaly
+    folder = shutil.copytree(trained.folder, tmp_path / "model")
+    model = load_model(folder, precision="fp32")
+    photos = [Image.open(path).convert("RGB") for path in data.glob("test/good/*")]
+    calls = [*map(model.description.inputs, photos)]
+    exact = np.concatenate([model.backend().run(call)["heatmap"].ravel() for call in calls])
+    errors = []
+    for rewrite in (to_int8_by_token, to_int8):
+        save_variant(folder, "rounded.onnx", rewrite)
+        graph = open_graph(folder / "rounded.onnx", [CPU])
+        rounded = np.concatenate([graph.run(["heatmap"], call)[0].ravel() for call in calls])
+        errors.append(abs(rounded - exact).mean())
+    assert 0 < errors[0] < errors[1] / 2
 
 
 def test_goals_last_and_the_gate_judges_verdicts(anomaly, home):

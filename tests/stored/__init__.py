@@ -12,6 +12,8 @@ RELEASE = Path(__file__).with_name("release-37e6f2b.tar.xz")
 LINE = Path(__file__).with_name("line-a04d4c9.tar.xz")
 # A `compact` version with masks, a log, a label set, a batch, a stopped run and a fleet's settings.
 COMPACT = Path(__file__).with_name("compact-a04d4c9.tar.xz")
+# A version of each recipe that finds unknown defects, with `model.json` 4.
+UNKNOWN = Path(__file__).with_name("unknown-4.tar.xz")
 # Single files, each named for its format and version.
 FORMATS = Path(__file__).with_name("formats")
 # Only a log, in version 2: a part by HTTP, a retry, a repeat, a faulty part and a watched file.

@@ -7,6 +7,7 @@ from scipy import stats
 from coach_pipeline.contract.cross_validation import CrossValidation, look_faulty
 from coach_pipeline.tasks.detection.thresholds import calibrate_parts, detected_parts
 from coach_pipeline.tasks.inspection.calibration import cross_validated
+from coach_pipeline.tasks.labelled_parts import MeasuredFrame
 from coach_pipeline.tasks.options import EvaluationOptions
 from coach_pipeline.tasks.scores import Threshold
 from coach_pipeline.tasks.thresholds import default_threshold, expected_false_rejects
@@ -100,6 +101,25 @@ def calibrated(good, faulty, rules=None, small=0, **options):
 def test_a_detectors_thresholds_follow_the_rule_for_parts(good, options, least, most):
     chosen = calibrated(good, [0.2, 0.3, 0.4, 0.7, 0.8, 0.9], **options)
     assert least <= chosen.thresholds["pit"].value <= most
+
+
+@pytest.mark.parametrize(("odd_parts", "by_class"), [(0, 10), (2, 8), (4, 6), (20, 6)])
+def test_the_classes_get_the_false_rejects_that_unknown_defects_leave(odd_parts, by_class):
+    good = np.linspace(0.05, 0.25, 199)
+    split = split_of(*[[]] * len(good), classes=1)
+    split.classes = ["pit"]
+    results = [result(image, 0, BOX, score) for image, score in enumerate(good)]
+    maps = np.full((len(good), 4, 4), 0.2, np.float32)
+    maps[:odd_parts] = 0.9
+    frames = [MeasuredFrame(None, one) for one in maps]
+    parts = detected_parts(split, results, Rules(), frames)
+    held_out = np.linspace(0.2, 0.4, 99).tolist()
+    chosen = calibrate_parts(
+        parts, OperatingPoint({}), {"pit": Threshold(0.5, "")}, EvaluationOptions(), held_out
+    )
+    assert chosen.unknown_threshold == pytest.approx(held_out[-2], abs=1e-3)
+    assert (good > chosen.thresholds["pit"].value).sum() == pytest.approx(by_class - 0.5, abs=0.5)
+    assert chosen.expected_false_rejects.value * 199 == pytest.approx(odd_parts + by_class, abs=1.1)
 
 
 def test_a_detector_leaves_unlabelled_defects_out_of_its_threshold():
