@@ -9,6 +9,7 @@ from PIL import Image, ImageDraw, ImageFilter
 from benchmarks.against_anomalib import compare
 from benchmarks.figures import Row, Workplace
 from benchmarks.runs import shared, trained
+from benchmarks.thresholds import figures
 from coach_runtime.sampling import spread
 
 Images = Iterator[tuple[str, Image.Image]]  # Each with its folder.
@@ -29,6 +30,8 @@ def measure(place: Workplace) -> Iterator[Row]:
         if not folder.exists():
             _write(folder, make(place, np.random.default_rng(0)))
         yield from compare(place, trained(place, folder, "auto"), "AnomalyDINO")
+    best = trained(place, place.folder / "synthetic-strips", "auto", "preset=best")
+    yield Row("The strips with `preset=best`", f"{figures(best)}; {best.cost}")
 
 
 def _write(folder: Path, images: Images) -> None:
