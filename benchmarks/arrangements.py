@@ -90,7 +90,8 @@ def _tray(
     grain = rng.normal(rng.uniform(50, 70), 4, (2 * _PLACE, 3 * _PLACE))
     tray = Image.fromarray(grain.astype(np.uint8)).convert("RGB")
     for number in places:
-        part = parts[rng.integers(len(parts))].rotate(rng.uniform(0, 360), Image.Resampling.BICUBIC)
+        part = parts[int(rng.integers(len(parts)))]
+        part = part.rotate(rng.uniform(0, 360), Image.Resampling.BICUBIC)
         row, column = divmod(number, 3)
         across, down = rng.integers(-12, 13, 2)
         tray.paste(part, (column * _PLACE + int(across), row * _PLACE + int(down)), part)
@@ -101,12 +102,16 @@ def _strips(place: Workplace, rng: np.random.Generator) -> Images:
     """Join eight magnetic tiles in a row. A faulty strip has one faulty tile."""
     train = _photos(place, "magnetic-tile-ad", "train/good")
     test = _photos(place, "magnetic-tile-ad", "test/good")
+
+    def some_good(count: int) -> list[Path]:
+        return [test[row] for row in rng.choice(len(test), count, replace=False)]
+
     for number in range(14):
         yield "train/good", _strip(train[number::14][:_STRIP_TILES], rng)
     for _ in range(20):
-        yield "test/good", _strip(rng.choice(test, _STRIP_TILES, replace=False), rng)
+        yield "test/good", _strip(some_good(_STRIP_TILES), rng)
     for path in spread(_faulty(place, "magnetic-tile-ad"), 30):
-        others = rng.choice(test, _STRIP_TILES - 1, replace=False)
+        others = some_good(_STRIP_TILES - 1)
         yield f"test/{path.parent.name}", _strip([path, *others], rng)
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from coach_runtime.errors import ModelError
 from coach_runtime.models.patch_graph import InspectorDescription
 from coach_trainer.anomaly.bank import closeness, distances
-from coach_trainer.anomaly.head import worst
+from coach_trainer.anomaly.scores import worst
 from coach_trainer.patches import PatchFeatures, PatchModel, PatchTrainer, unit_length
 
 _BANK, _AXES, _WORST_PATCHES = 6144, 192, 4
