@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from itertools import pairwise
+from functools import reduce
 from typing import TypeVar
 
 import numpy as np
@@ -21,12 +22,15 @@ Edges = Sequence[float]  # Between the cells along one side, from 0 to 1.
 def local_contrast(image: Image.Image, columns: Edges, rows: Edges) -> NDArray[np.uint8]:
     """Return (rows, columns, CHANNELS): the most that a line or a spot in each cell stands out."""
     shrink = math.ceil(math.sqrt(image.width * image.height / _MAX_PIXELS))
-    fine = image.convert("L").reduce(max(shrink, _MIN_SHRINK))
+    fine = image.reduce(max(shrink, _MIN_SHRINK))
+    # Colour takes three times the work, so only the coarse scale has it.
+    scales = [fine.convert("L")], fine.reduce(2).split()
     channels = []
-    for scaled in (fine, fine.reduce(2)):
-        grey = np.asarray(scaled)
-        for bright in (grey, ~grey):
-            by_row = _band_maxima(_ridges(bright).swapaxes(0, 1), rows)
+    for bands in scales:
+        levels = [*map(np.asarray, bands)]
+        for signed in (levels, map(np.invert, levels)):
+            ridges = reduce(np.maximum, map(_ridges, signed))
+            by_row = _band_maxima(ridges.swapaxes(0, 1), rows)
             channels.append(_band_maxima(by_row.transpose(2, 0, 1).copy(), columns))
     return np.concatenate(channels, axis=2).swapaxes(0, 1)
 

@@ -28,7 +28,7 @@ from coach_trainer.job import FittedTrainer, Session
 from coach_trainer.precision import round_weight
 from coach_trainer.pretrained import IMAGENET, load_pretrained, normalise
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 
 
 class PatchFeatures(nn.Module):

@@ -73,3 +73,10 @@ def test_an_edge_has_no_contrast_and_hides_no_speck_in_its_patch():
     assert grid.inputs(image)["contrast"].max() < 10
     draw.ellipse((3011, 1203, 3022, 1214), (60,) * 3)
     assert grid.inputs(image)["contrast"].max() > 50
+
+
+def test_a_speck_of_another_colour_has_contrast_though_it_is_as_bright():
+    image = Image.new("RGB", (1500, 1000), (128,) * 3)
+    ImageDraw.Draw(image).rectangle((700, 400, 707, 407), (180, 106, 106))
+    assert image.convert("L").getextrema() == (128, 128)
+    assert CroppedGrid(210, 14, WHOLE).inputs(image)["contrast"].max() > 40
