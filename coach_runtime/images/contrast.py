@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from itertools import pairwise
 from functools import reduce
+from itertools import pairwise
 from typing import TypeVar
 
 import numpy as np
