@@ -204,11 +204,12 @@ def _judge_classes(prediction: ClassPrediction, point: OperatingPoint) -> ClassV
 def _judge_detections(prediction: DetectorPrediction, point: OperatingPoint) -> DetectorVerdict:
     rules = point.rules
     found = _over_thresholds(prediction.candidates, point)
-    if miscount := rules.miscount(rules.kept(found)):
+    kept = rules.kept(prediction.candidates)
+    if miscount := rules.miscount(_over_thresholds(kept, point)):
         name, count = miscount
         reason = f"It has {count} of {name}, and needs {rules.count[name]}."
         return DetectorVerdict("nok", reason, 1, name, detections=found)
-    defects = rules.defects(rules.kept(prediction.candidates))
+    defects = rules.defects(kept)
     scores = relative_scores(defects.scores, _thresholds_of(defects, point))
     score = float(scores.max(initial=0))
     if score >= DetectorVerdict.threshold:

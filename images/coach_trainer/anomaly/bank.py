@@ -64,6 +64,11 @@ class MemoryBank(nn.Module):
         found = closeness(embedded, self.points)
         return found if without is None else found - FAR * without[self.owners]
 
+    def distances(self, features: Tensor, without: Tensor | None = None) -> Tensor:
+        """Return each patch's distance to the nearest in the bank, of the images not flagged."""
+        embedded = self.embed(features)
+        return distances(embedded, self.closeness(embedded, without).amax(dim=1))
+
     def find_axes(self, features: Tensor) -> None:
         self.mean.copy_(features.mean(dim=0))
         variances, axes = torch.linalg.eigh(features.T.cov().cpu().double())

@@ -165,9 +165,7 @@ class Fitting:
 
     def _oddest(self, patches: Tensor, count: int, without: Tensor | None = None) -> Tensor:
         """Return so many of the patches, from the furthest from the late bank."""
-        bank = self._head.late
-        embedded = bank.embed(patches)
-        oddness = distances(embedded, bank.closeness(embedded, without).amax(dim=1))
+        oddness = self._head.late.distances(patches, without)
         return patches[oddness.topk(min(count, len(oddness))).indices]
 
     def _fit_known(

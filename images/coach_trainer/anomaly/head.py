@@ -86,8 +86,7 @@ class AnomalyHead(nn.Module):
         self, features: Features, examples: Tensor, without: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
         """Return each check's score, and (patches, checks). `without` flags images to forget."""
-        early = self.early.embed(features.early.flatten(0, 1))
-        large = distances(early, self.early.closeness(early, without).amax(dim=1))
+        large = self.early.distances(features.early.flatten(0, 1), without)
 
         late = self.late.embed(features.late.flatten(0, 1))
         closeness = self.late.closeness(late, without)

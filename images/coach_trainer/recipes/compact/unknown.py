@@ -13,7 +13,7 @@ from torch.nn import functional
 from coach_pipeline.contract.labels import Sample
 from coach_runtime.images.cell_maps import join_maps, without_boxes
 from coach_runtime.images.tiling import Tile
-from coach_trainer.anomaly.bank import MemoryBank, Patches, distances
+from coach_trainer.anomaly.bank import MemoryBank, Patches
 from coach_trainer.duplicates import near_duplicates, outline
 from coach_trainer.job import Session
 
@@ -40,8 +40,7 @@ class UnknownHead(nn.Module):
 
     def distances(self, features: Tensor, without: Tensor | None = None) -> Tensor:
         cells = _cells(features)
-        embedded = self.bank.embed(cells.flatten(0, 2))
-        each = distances(embedded, self.bank.closeness(embedded, without).amax(dim=1))
+        each = self.bank.distances(cells.flatten(0, 2), without)
         return functional.max_pool2d(each.reshape(-1, 1, *cells.shape[1:3]), 2)[:, 0]
 
     def as_score(self, distance: Tensor) -> Tensor:
