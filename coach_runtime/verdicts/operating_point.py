@@ -203,9 +203,9 @@ def _judge_classes(prediction: ClassPrediction, point: OperatingPoint) -> ClassV
 
 def _judge_detections(prediction: DetectorPrediction, point: OperatingPoint) -> DetectorVerdict:
     rules = point.rules
-    found = _over_thresholds(prediction.candidates, point)
+    found = over_thresholds(prediction.candidates, point)
     kept = rules.kept(prediction.candidates)
-    if miscount := rules.miscount(_over_thresholds(kept, point)):
+    if miscount := rules.miscount(over_thresholds(kept, point)):
         name, count = miscount
         reason = f"It has {count} of {name}, and needs {rules.count[name]}."
         return DetectorVerdict("nok", reason, 1, name, detections=found)
@@ -225,7 +225,8 @@ def _thresholds_of(found: Detections, point: OperatingPoint) -> NDArray[np.float
     return np.array([point.thresholds[name] for name in found.labels.tolist()], np.float32)
 
 
-def _over_thresholds(candidates: Detections, point: OperatingPoint) -> Detections:
+def over_thresholds(candidates: Detections, point: OperatingPoint) -> Detections:
+    """Return the detections that reach their class's threshold."""
     return candidates[candidates.scores >= _thresholds_of(candidates, point)]
 
 
@@ -250,7 +251,7 @@ def _unknown_object(
     if patch_map is None or limit is None or patch_map.max() < limit:
         return None
     rules = point.rules
-    found = _over_thresholds(prediction.candidates, point)
+    found = over_thresholds(prediction.candidates, point)
     size_wh = found.image_size_wh
     patch_map = without_boxes(patch_map, found.boxes, size_wh)
     if rules.region:

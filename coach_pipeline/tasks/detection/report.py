@@ -21,7 +21,12 @@ from coach_pipeline.tasks.detection.thresholds import STEPS, step_of, steps_of
 from coach_pipeline.tasks.labelled_parts import LabelledParts
 from coach_pipeline.tasks.scores import percent, share
 from coach_runtime.images.drawing import contact_sheet, draw_box, shrunk
-from coach_runtime.verdicts.operating_point import DetectorPrediction, OperatingPoint, is_unknown
+from coach_runtime.verdicts.operating_point import (
+    DetectorPrediction,
+    OperatingPoint,
+    is_unknown,
+    over_thresholds,
+)
 
 _GALLERY, _GALLERY_SIDE, _GALLERY_BYTES = 60, 520, 4_000_000
 _SHOWN_SUSPECTS, _CROP_SIDE = 24, 220
@@ -117,8 +122,7 @@ def _parts(results: SplitResults, parts: LabelledParts, point: OperatingPoint) -
     for is_faulty, one in zip(parts.is_faulty, parts.predictions, strict=True):
         assert isinstance(one, DetectorPrediction)
         found = point.rules.kept(one.candidates)
-        limits = np.array([point.thresholds[name] for name in found.labels], np.float32)
-        miscount = point.rules.miscount(found[found.scores >= limits])
+        miscount = point.rules.miscount(over_thresholds(found, point))
         is_unusable = one.frame and point.unusable(one.frame)
         fails = bool(miscount or is_unusable or is_unknown(one, point))
         defects = point.rules.defects(found)

@@ -93,7 +93,8 @@ class MemoryBank(nn.Module):
         projected = self.project(patches)
         rows = is_learnt[patches.owners].nonzero()[:, 0]
         rows = rows[_coreset(projected.values[rows], size)]
-        rows = rows[~is_noise(projected[rows], projected.of(is_clean), is_suspect)]
+        if is_suspect.any():
+            rows = rows[~is_noise(projected[rows], projected.of(is_clean), is_suspect)]
         return patches[rows[torch.arange(size, device=rows.device) % len(rows)]]
 
     def keep(self, chosen: Patches) -> None:

@@ -232,20 +232,26 @@ class CompactTrainer(RecipeTrainer):
 def _validated_part(valid: Split, plan: Plan) -> Split:
     """Return an even spread of a large split, since validation takes time from training."""
     count = _count_within(valid, plan, _MAX_VALIDATED_PIXELS, _MIN_VALIDATED_IMAGES)
-    faulty = [sample for sample in valid.samples if sample.annotations]
-    good = [sample for sample in valid.samples if not sample.annotations]
-    chosen = spread(faulty, max(count - len(good), 2 * count // 3))
-    chosen += spread(good, count - len(chosen))
-    return valid.model_copy(update={"samples": chosen})
+    faulty, good = _faulty_and_good(valid)
+    return valid.model_copy(update={"samples": _mix(faulty, 2 * count // 3, good, count)})
 
 
 def _surveyed_part(split: Split, plan: Plan) -> list[Sample]:
     """Return an even spread of a split to fit the head for unknown defects to, half of it good."""
     count = _count_within(split, plan, _UNKNOWN_PIXELS, MIN_SCORES)
+    faulty, good = _faulty_and_good(split)
+    return _mix(good, count // 2, faulty, count)
+
+
+def _faulty_and_good(split: Split) -> tuple[list[Sample], list[Sample]]:
     faulty = [sample for sample in split.samples if sample.annotations]
-    good = [sample for sample in split.samples if not sample.annotations]
-    chosen = spread(good, max(count - len(faulty), count // 2))
-    return chosen + spread(faulty, count - len(chosen))
+    return faulty, [sample for sample in split.samples if not sample.annotations]
+
+
+def _mix(first: list[Sample], wanted: int, second: list[Sample], count: int) -> list[Sample]:
+    """Return `count` samples, `wanted` of them from the first list. Either makes up the other's."""
+    chosen = spread(first, max(count - len(second), wanted))
+    return chosen + spread(second, count - len(chosen))
 
 
 def _count_within(split: Split, plan: Plan, pixels: int, least: int) -> int:
