@@ -1,7 +1,8 @@
 """`coach check`, `coach synthetic` and `coach sudoku`."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ import click
 
 from coach_pipeline.cli.common import json_option, model_option, set_option
 from coach_runtime.console import Command, print_json, print_result
-from coach_runtime.errors import InputError
+from coach_runtime.errors import InputError, SettingsError
 
 _MAX_SHOWN = 20  # Of each kind.
 _COUNT = click.IntRange(1, 500_000)
@@ -30,6 +31,8 @@ def check(
     """Read a dataset, decode every image and list what is wrong."""
     from coach_pipeline.cli.overrides import dataset_and_layers
     from coach_pipeline.cli.progress import display
+    from coach_pipeline.contract.labels import Split
+    from coach_pipeline.datasets.checks.problems import Problem
     from coach_pipeline.datasets.layouts import find_layout
     from coach_pipeline.home.layout import Home
     from coach_pipeline.home.model_choice import choose_model, recommend
@@ -57,6 +60,16 @@ def check(
         options = read_options(settings, params, show)
         options = home.with_history(name, options) if name else options
         result = task.check_dataset(folder, options)
+        if result["ok"] and settings.rules.as_fields():
+            # A split with only the classes saves reading every image again.
+            named = Split(category_ids=[], samples=[], classes=result["classes"])
+            data = named if named.classes else task.read_dataset(folder, options)
+            try:
+                task.check_rules(data, settings.rules)
+            except SettingsError as error:
+                origin = next(layer.origin for layer in layers[::-1] if "rules" in layer.values)
+                problem = asdict(Problem("error", "bad-rules", str(error), origin))
+                result = result | {"ok": False, "problems": [problem, *result["problems"]]}
         if draw and result["ok"]:
             labels = labels_of(task.read_dataset(folder, options))
             result = {**result, "drawn": draw_classes(labels, draw, options.stretched_size)}
@@ -77,15 +90,34 @@ def check(
         raise SystemExit(1)
 
 
+def _describe(result: dict[str, Any]) -> Iterator[str]:
+    """Yield what the check understood, in a few lines."""
+
+    def counted(classes: Sequence[str]) -> str:
+        counts = result.get("counts", {})
+        each = (f"{n} ({sum(counts[n].values()):,})" if n in counts else n for n in classes)
+        return ", ".join(each) or "none"
+
+    if result["format"]:
+        yield f"Format: {result['format']}"
+    if result["classes"] and "good_classes" in result:
+        yield f"Good classes: {counted(result['good_classes'])}"
+        yield f"Faulty classes: {counted(result['faulty_classes'])}"
+    elif result["classes"]:
+        yield f"Classes: {counted(result['classes'])}"
+    if result["classes"] and "good_parts" in result:
+        yield f"Images with no object, which count as good: {result['good_parts']:,}"
+    if result["classes"] and "masks" in result:
+        yield f"Images with masks: {result['masks']:,}"
+    for name, counts in result["splits"].items():
+        yield f"{name}: {', '.join(f'{n} {things}' for things, n in counts.items())}"
+
+
 def _print_result(result: dict[str, Any]) -> None:
     from coach_pipeline.datasets.checks.problems import MAX_PER_CODE, Problem
 
-    if result["format"]:
-        click.echo(f"Format: {result['format']}")
-    if result["classes"]:
-        click.echo(f"Classes: {', '.join(result['classes'])}")
-    for name, counts in result["splits"].items():
-        click.echo(f"{name}: {', '.join(f'{n} {things}' for things, n in counts.items())}")
+    for line in _describe(result):
+        click.echo(line)
     problems = (Problem(**fields) for fields in result["problems"])
     for (severity, code), group in groupby(problems, lambda p: (p.severity, p.code)):
         kind = list(group)

@@ -13,7 +13,7 @@ from coach_pipeline.home.settings import Layer, Settings, merge_params
 from coach_pipeline.stages.project import Project
 from coach_runtime.console import say
 
-_LISTS = ("ignore", "good_classes", "unrelated_prompts", "allow")
+_LISTS = ("ignore", "good_classes", "faulty_classes", "exclude", "unrelated_prompts", "allow")
 
 
 def parse_assignments(assignments: Sequence[str]) -> dict[str, Any]:

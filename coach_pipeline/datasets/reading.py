@@ -13,6 +13,7 @@ from coach_pipeline.datasets.checks.duplicates import choose_valid, find_leaks
 from coach_pipeline.datasets.checks.problems import Problems
 from coach_pipeline.datasets.classes import Classes, KnownIds, changed_ids, ids_for
 from coach_pipeline.datasets.corrections import LabelSet, SplitFor, merge
+from coach_pipeline.datasets.formats import unread
 from coach_pipeline.datasets.formats.detect import LAYOUTS, read_parts
 from coach_pipeline.datasets.formats.parts import Part
 from coach_pipeline.datasets.index.image_facts import inspect_images
@@ -58,8 +59,9 @@ class Reader:
         self.problems = Problems()
         self._how = how
         self.format: str | None = None
+        self.is_sorted = False  # Whether each image's one annotation is its class.
         self.labels = LabelledImages(classes=[], splits={})
-        self._tree = Tree(folder, stamps, self.problems)
+        self._tree = Tree(folder, how.options.without_excluded(stamps), self.problems)
         self._origins: dict[str, str] = {}
         self._files: dict[str, str] = {}  # In the tree, by real path.
         self._given_valid: set[str] = set()  # The paths that the user put in valid.
@@ -75,7 +77,7 @@ class Reader:
             tree.error("missing-dataset", "", f"This is not a folder that can be read. {LAYOUTS}")
         elif len(stamps) > MAX_FILES:
             tree.error("too-large", "", f"It has over {MAX_FILES:,} files. Check its links.")
-        for folder in (file for file in stamps if file[:-1] and file.endswith("/")):
+        for folder in (file for file in tree.stamps if file[:-1] and file.endswith("/")):
             tree.warn("unreadable-folder", folder, "It cannot be listed. Check its permissions.")
 
     def _read(self) -> None:
@@ -85,9 +87,9 @@ class Reader:
         self.format, whole = self._read_parts()
         parts = [part for one in whole for part in _by_folder(one)]
         were_parsed = not self.problems.errors
-        coverage.check_other_pictures(tree)
-        if were_parsed and self.format != "folders":  # There, the folder is the label.
-            coverage.check_unread_labels(tree, parts)
+        if were_parsed and not self.is_sorted:
+            unread.check_unread_objects(tree, parts)
+        unread.check_other_files(tree, were_parsed and how.is_for_training)
         coverage.check_unlisted_images(tree, parts, how.is_for_training)
         parts = self._chosen(parts)
         refuse_crowded(tree, parts)
@@ -116,7 +118,7 @@ class Reader:
         self.labels = LabelledImages(classes=self.labels.classes, splits=ordered)
 
     def _read_parts(self) -> tuple[str | None, list[Part]]:
-        return read_parts(self._tree)
+        return read_parts(self._tree, self._how.options)
 
     def _chosen(self, parts: list[Part]) -> list[Part]:
         """Leave out a part with no split beside a train split: it is usually all splits in one."""

@@ -6,21 +6,29 @@ from itertools import chain
 from coach_pipeline.contract.labels import Sample, SortedImages, SortedSplit
 from coach_pipeline.datasets.checks.duplicates import pixels_sha256
 from coach_pipeline.datasets.corrections import Target
-from coach_pipeline.datasets.formats import folders
-from coach_pipeline.datasets.formats.masks import find_masks
-from coach_pipeline.datasets.formats.parts import Part
-from coach_pipeline.datasets.index.names import class_folders, is_good_name
-from coach_pipeline.datasets.index.tree import group_by
+from coach_pipeline.datasets.formats import folders, masks
+from coach_pipeline.datasets.formats.image_labels import ImageLabels
+from coach_pipeline.datasets.formats.parts import Part, entries_of
+from coach_pipeline.datasets.formats.unread import refuse_unread_labels
+from coach_pipeline.datasets.index.names import has_faulty_word
+from coach_pipeline.datasets.index.tree import group_by, stem_of
 from coach_pipeline.datasets.reading import Reader
 
 _IMBALANCE = 10
+_BINARY = {"0", "1", "-1", "True", "False", "true", "false", "TRUE", "FALSE", "yes", "no"}
+_DECIDE = (
+    "List this folder under `good_classes` or `faulty_classes` if it is a class, or else under "
+    "`exclude`."
+)
 MIN_GOOD = 6  # To train on some, and check the model on others.
 
 
 class SortedReader(Reader):
+    _needs_classes = False
+
     @property
     def good(self) -> list[str]:
-        return [c for c in self.labels.classes if is_good_name(c, self._how.options.good_classes)]
+        return [c for c in self.labels.classes if self._how.options.is_good(c)]
 
     def sorted_images(self) -> SortedImages:
         splits = {
@@ -33,11 +41,39 @@ class SortedReader(Reader):
         if not self._tree.images:
             self._tree.error("no-images", "", "There are no images here. Add some.")
             return None, []
+        self.is_sorted = True
         options = self._how.options
-        masks = find_masks(self._tree)
-        images = (image for image in self._tree.images if image not in masks)
-        classes = class_folders(images, options.good_classes)
-        return "folders", folders.read(self._tree, classes, masks, options.new_name)
+        labels = ImageLabels(self._tree, options, self._needs_classes)
+        for folder, cause in labels.doubts():
+            self._tree.error("ambiguous-folder", folder, f"{cause} {_DECIDE}")
+        parts = folders.read(self._tree, labels, options)
+        used = {p.categories[e.labels[0].category].name for p in parts for e in p.entries}
+        final = set(filter(None, map(options.new_name, used)))
+        if final and all(map(options.is_good, final)):
+            self._refuse_signs_of_faults(labels, parts)
+        elif (
+            labels.has_class_rows and final <= _BINARY and not any(map(options.says_verdict, final))
+        ):
+            message = (
+                f"Its classes are {' and '.join(sorted(final))}, and either could mean good parts. "
+                "Name that one in `good_classes`, or if neither does, both in `faulty_classes`."
+            )
+            self._tree.error("no-good-class", labels.rows[0].origin, message)
+        masks.report_orphans(self._tree, labels, self._tree.warn)
+        return labels.format, parts
+
+    def _refuse_signs_of_faults(self, labels: ImageLabels, parts: list[Part]) -> None:
+        """Report whatever suggests that not all the images are good, as they would be taken."""
+        tree = self._tree
+        masks.report_orphans(tree, labels, tree.error)
+        refuse_unread_labels(tree, "every image would count as a good part")
+        unsorted = (e.file for e in entries_of(parts) if not labels.is_called_good(e.file))
+        if named := [image for image in unsorted if has_faulty_word(stem_of(image))]:
+            message = (
+                f"{len(named):,} image(s) such as this are named as faulty parts are, but would "
+                "count as good. Sort them all into folders such as good and bad."
+            )
+            tree.error("unread-labels", named[0], message)
 
     def _class_of(self, sample: Sample) -> str:
         return self.labels.classes[sample.annotations[0].label]
@@ -46,11 +82,13 @@ class SortedReader(Reader):
         return Counter(map(self._class_of, self._split(split).samples))
 
     def _check_names(self) -> None:
-        """Check the user's good classes, and that no picture lies in two classes."""
+        """Check the classes that settings name, and that no picture lies in two classes."""
         known = {name.casefold() for name in self.labels.classes}
-        for name in (n for n in self._how.options.good_classes if n.casefold() not in known):
-            message = f"`good_classes` names {name!r}, which is no class folder. Check coach.yaml."
-            self._tree.error("unknown-class", "", message)
+        for setting in ("good_classes", "faulty_classes"):
+            for name in getattr(self._how.options, setting):
+                if name.casefold() not in known:
+                    message = f"`{setting}` names {name!r}, which is no class. Check coach.yaml."
+                    self._tree.error("unknown-class", "", message)
         samples = (sample for split in self.labels.splits.values() for sample in split.samples)
         alike = group_by(samples, lambda sample: self.hashes[sample.sha256]).values()
         mixed = (group for group in alike if len(set(map(self._class_of, group))) > 1)
@@ -67,6 +105,8 @@ class SortedReader(Reader):
 
 
 class ClassReader(SortedReader):
+    _needs_classes = True
+
     def _complete_splits(self) -> None:
         self._check_names()
         tree = self._tree
@@ -123,7 +163,7 @@ class GoodPartsReader(SortedReader):
         good = self.good
         if not good:
             message = (
-                f"None of its folders ({', '.join(self.labels.classes):.300}) is known to hold "
+                f"None of its classes ({', '.join(self.labels.classes):.300}) is known to hold "
                 "good parts. Name it good, or list it in `good_classes`."
             )
             self._tree.error("no-good-class", "", message)
@@ -146,4 +186,4 @@ class GoodPartsReader(SortedReader):
         """Send a corrected good part to train, and a faulty one to valid."""
         if len(names) != 1:
             return None
-        return "train" if is_good_name(names[0], self._how.options.good_classes) else "valid"
+        return "train" if self._how.options.is_good(names[0]) else "valid"

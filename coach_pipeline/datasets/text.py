@@ -1,6 +1,7 @@
 """Turns a user's files into text, XML and YAML. An encoding is never guessed."""
 
 import json
+import unicodedata
 from typing import Any
 
 import yaml
@@ -17,6 +18,22 @@ def decode_text(content: bytes, errors: str = "strict") -> str:
     """Decode any UTF, with a BOM or without, or raise UnicodeError."""
     # No code page is tried: a few class names are too little to tell one from another.
     return content.decode(json.detect_encoding(content), errors)
+
+
+def class_name(value: Any) -> str:
+    """Return a name in its one spelling, or raise ValueError."""
+    name = str(value).strip() if type(value) in (str, int, float) else ""
+    if not name:
+        raise ValueError(f"{value!r:.40} is not a class's name")
+    return unicodedata.normalize("NFC", storable(name))
+
+
+def storable(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeError:
+        raise ValueError(f"{text!a:.80} is not whole Unicode text") from None
+    return text
 
 
 def parse_xml(content: bytes) -> Element:

@@ -29,6 +29,7 @@ from coach_runtime.errors import SettingsError, unknown_name
 
 FILE_NAME = "coach.yaml"
 FORMAT_VERSION = 1
+_MISSPELT = ("coach.yml", "Coach.yaml", "coach.yaml.txt", ".coach.yaml")
 _MAX_FILE = 1 << 20
 _HOME_ONLY = ("runner", "image", "memory", "gpus", "cache_gb")
 
@@ -170,6 +171,9 @@ def read_home(folder: Path) -> tuple[Layer, HomeSettings]:
 
 def read_layer(folder: Path) -> Layer:
     path = folder / FILE_NAME
+    for other in (folder / name for name in _MISSPELT):
+        if os.path.lexists(other) and not (path.exists() and path.samefile(other)):
+            raise SettingsError(f"{other} is not read. Rename it {FILE_NAME}, or add it to that.")
     values = _read_yaml(path) or {}
     if not isinstance(values, dict):
         raise SettingsError(f"{path} must hold `key: value` lines, such as `model: auto`.")

@@ -13,14 +13,24 @@ from coach_pipeline.datasets.checks.problems import Problem, Problems
 from coach_pipeline.datasets.corrections import LabelSet, class_for, corrected_id
 from coach_pipeline.datasets.formats import folders
 from coach_pipeline.datasets.formats.detect import find_format, read_parts
-from coach_pipeline.datasets.formats.parts import Part, class_name, labelled_files
+from coach_pipeline.datasets.formats.image_labels import ImageLabels
+from coach_pipeline.datasets.formats.parts import Entry, Part, entries_of
 from coach_pipeline.datasets.index import cache
 from coach_pipeline.datasets.index.archives import is_archive, unpack
 from coach_pipeline.datasets.index.listing import list_files, stamp_of
-from coach_pipeline.datasets.index.names import is_faulty_name, is_good_name, split_of_folder
-from coach_pipeline.datasets.index.tree import Tree, folded, folder_of, group_by, name_of, stem_of
+from coach_pipeline.datasets.index.names import is_faulty_name, split_of_folder
+from coach_pipeline.datasets.index.tree import (
+    Tree,
+    folded,
+    folder_of,
+    group_by,
+    label_stem,
+    name_of,
+    stem_of,
+)
 from coach_pipeline.datasets.options import DatasetOptions
 from coach_pipeline.datasets.reading import Reader, ReadOptions
+from coach_pipeline.datasets.text import class_name
 from coach_pipeline.labelling.batches import unlabelled_images
 from coach_pipeline.outputs import is_model_labelled
 from coach_pipeline.stages.project import Project
@@ -157,15 +167,15 @@ class _Fitting:
         self._path = path
         self._is_sorted = isinstance(dataset, SortedDataset)
         self._is_for_anomaly = isinstance(dataset, GoodParts)
-        self._good = [c for c in self.classes if is_good_name(c, self._options.good_classes)]
+        self._good = [c for c in self.classes if self._options.is_good(c)]
 
     def fit(self, export: Reader) -> list[Sample]:
         """Return the export's images, with labels that are places in `classes`."""
-        has_folders = export.format == "folders"  # Then each image's one annotation is its folder.
+        has_folders = export.is_sorted
         samples = []
         for sample in (s for split in export.labels.splits.values() for s in split.samples):
             named = [(export.labels.classes[a.label], a) for a in sample.annotations]
-            if has_folders and is_good_name(named[0][0], self._options.good_classes):
+            if has_folders and self._options.is_good(named[0][0]):
                 named = named if self._is_sorted and named[0][0] in self.classes else []
             if has_folders and named and not self._is_sorted:
                 raise InputError(
@@ -250,18 +260,29 @@ class _ExportReader(Reader):
         super().__init__(root, {file: stamp_of(root / file) for file in files}, how)
 
     def _read_parts(self) -> tuple[str | None, list[Part]]:
-        tree = self._tree
-        if find_format(tree) or not tree.images or _has_other_labels(tree):
-            name, parts = read_parts(tree)
-        else:
-            names = {folder: self._class_of(folder) for folder in map(folder_of, tree.images)}
-            name = "folders"
-            parts = folders.read(tree, names, {})
+        name, parts, self.is_sorted = _read_parts(self._tree, self._name)
         return name, [replace(part, split="train") for part in parts]
 
-    def _class_of(self, folder: str) -> str:
-        steps = [self._name, *filter(None, folder.split("/"))]
-        return next((step for step in reversed(steps) if not split_of_folder(step)), steps[-1])
+
+def _read_parts(tree: Tree, own_name: str) -> tuple[str | None, list[Part], bool]:
+    """Return an export's format and labels, and whether those are classes of whole images."""
+    options = DatasetOptions()
+    seen = None if find_format(tree) else ImageLabels(tree.silent(), options)
+    if seen and seen.has_class_rows:
+        labels = ImageLabels(tree, options)
+        return labels.format, folders.read(tree, labels, options), True
+    if not seen or seen.has_regions or not tree.images or _has_other_labels(tree):
+        return *read_parts(tree, options), False
+    images = [
+        folders.Sorted(Entry(image, image, image, image), _class_of(image, own_name))
+        for image in tree.images
+    ]
+    return "folders", folders.as_parts(tree, images, set()), True
+
+
+def _class_of(image: str, own_name: str) -> str:
+    steps = [own_name, *filter(None, folder_of(image).split("/"))]
+    return next((step for step in reversed(steps) if not split_of_folder(step)), steps[-1])
 
 
 def _has_other_labels(tree: Tree) -> bool:
@@ -280,12 +301,12 @@ def _read_export(
     _link(root, own)
     tree = _tree(root)
     found = find_format(tree)
-    if found and found[0] in _LISTING_FORMATS:
+    if found[0] in _LISTING_FORMATS if found else tree.ending_in(".csv", ".tsv"):
         names = {name_of(image).casefold() for image in tree.images}
         missing = {n: path for n, path in known.items() if name_of(n).casefold() not in names}
         _link(root / _KNOWN, missing)
         tree = _tree(root)
-        used = labelled_files(read_parts(tree)[1])
+        used = _named_files(_read_parts(tree, "")[1])
         is_whole = not tree.problems.errors  # If not, reading it again must meet the same errors.
         wanted = [file for file in tree.stamps if file in own or file in used or not is_whole]
     else:
@@ -303,6 +324,10 @@ def _read_export(
         more = [f"There are {len(errors) - 10} more errors."] if len(errors) > 10 else []
         raise InputError("\n".join([*map(said, errors[:10]), *more, _UNCHANGED]))
     return reader, list(map(said, reader.problems))
+
+
+def _named_files(parts: list[Part]) -> set[str]:
+    return {file for entry in entries_of(parts) for file in (entry.file, entry.origin)}
 
 
 def _tree(root: Path) -> Tree:
@@ -339,8 +364,8 @@ def _beside_their_labels(tree: Tree, known: Mapping[str, Path], export: Path) ->
     by_stem = group_by(known, stem_of)
     links = {}
     for file in tree.ending_in(".txt", ".xml", ".json"):
-        paths = [known[name] for name in by_stem.get(stem_of(file), ())]
-        if stem_of(file) in present or not paths:
+        paths = [known[name] for name in by_stem.get(label_stem(file), ())]
+        if label_stem(file) in present or not paths:
             continue
         if len(paths) > 1:
             raise InputError(

@@ -175,7 +175,7 @@ class MarkReview:
         if marking := one.marks.get(sample.sha256):
             return marking.id
         class_name = one.classes[sample.annotations[0].label]  # Version 1 has only the class.
-        is_good = is_good_name(class_name, self._model.get("good_classes", ()))
+        is_good = is_good_name(class_name) or class_name in self._model.get("good_classes", ())
         return f"{'ok' if is_good else 'nok'}-{sample.sha256[:HASH_DIGITS]}"
 
     def _find(self, ids: Collection[str]) -> list[Mark]:

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from coach_pipeline.contract.labels import LabelledImages, Sample
+from coach_pipeline.contract.labels import LabelledImages, Sample, SortedSplit
 from coach_runtime.errors import InputError
 from coach_runtime.images.drawing import COLOURS, contact_sheet, draw_box, shrunk
 from coach_runtime.images.masks import decode_mask
@@ -56,17 +56,22 @@ def save_picture(picture: Image.Image, path: Path, quality: int) -> Path:
 
 
 def draw_classes(labels: LabelledImages, folder: Path, input_size: int | None) -> list[Path]:
-    """Save a sheet for each class. `input_size` is for a model that stretches images square."""
-    paths = [
-        folder / f"{number}-{_UNSAFE.sub('_', name)[:50]}.jpg"
-        for number, name in enumerate(labels.classes, start=1)
-    ]
-    for path in paths:
+    """Save a sheet for each class, and one of the images with no object.
+
+    `input_size` is for a model that stretches images square.
+    """
+    paths: dict[int | None, Path] = {
+        label: folder / f"{label + 1}-{_UNSAFE.sub('_', name)[:50]}.jpg"
+        for label, name in enumerate(labels.classes)
+    }
+    paths[None] = folder / "no-objects.jpg"
+    for path in paths.values():
         require_own_drawing(path)
+    captions = _captions(labels)
     sheets = []
-    for label, path in enumerate(paths):
+    for label, path in paths.items():
         if examples := _examples(labels, label, _PER_CLASS):
-            tiles = [_labelled(*one, labels.classes, _SIDE, input_size) for one in examples]
+            tiles = [_labelled(*one, captions, _SIDE, input_size) for one in examples]
             sheets.append(save_picture(contact_sheet(tiles, 3, _SIDE), path, quality=85))
     return sheets
 
@@ -78,21 +83,34 @@ def draw_overview(labels: LabelledImages, path: Path, input_size: int | None) ->
     )
     tiles = []
     for _, row in zip(range(_OVERVIEW_CLASSES), rows, strict=False):
-        tiles += [_labelled(*one, labels.classes, 2 * _OVERVIEW_SIDE, input_size) for one in row]
+        tiles += [_labelled(*one, _captions(labels), 2 * _OVERVIEW_SIDE, input_size) for one in row]
         tiles += [Image.new("RGB", tiles[-1].size, "white")] * (_OVERVIEW_COLUMNS - len(row))
     sheet = contact_sheet(tiles, _OVERVIEW_COLUMNS, _OVERVIEW_SIDE)
     return save_picture(sheet, path, quality=65)
 
 
-def _examples(labels: LabelledImages, label: int, count: int) -> list[tuple[str, Sample]]:
-    """Return images of a class. The splits take turns, as each may be labelled its own way."""
+def _captions(labels: LabelledImages) -> list[str]:
+    """Return the classes' names. A class of whole parts has its verdict too."""
+    split = next(iter(labels.splits.values()), None)
+    if not isinstance(split, SortedSplit):
+        return labels.classes
+    return [f"{name}: {'good' if name in split.good else 'faulty'}" for name in labels.classes]
+
+
+def _examples(labels: LabelledImages, label: int | None, count: int) -> list[tuple[str, Sample]]:
+    """Return images of a class, or of none. Splits take turns, as each may be labelled its way."""
     ranked = []
     for name, split in labels.splits.items():
-        own = [s for s in split.samples if any(a.label == label for a in s.annotations)]
+        own = [s for s in split.samples if _shows(s, label)]
         ranked += [
             (rank, name, s) for rank, s in enumerate(own[:: max(len(own) // count, 1)][:count])
         ]
     return [(name, sample) for _, name, sample in sorted(ranked, key=lambda row: row[0])[:count]]
+
+
+def _shows(sample: Sample, label: int | None) -> bool:
+    labels = {annotation.label for annotation in sample.annotations}
+    return not labels if label is None else label in labels
 
 
 def _labelled(

@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
-from coach_pipeline.contract.labels import LabelledImages, Split
+from coach_pipeline.contract.labels import LabelledImages, Sample, Split
 from coach_pipeline.datasets.checks.problems import Problems
 from coach_pipeline.datasets.index import cache
 from coach_pipeline.datasets.index.listing import list_files, signature
@@ -56,7 +56,7 @@ class LabelledDataset:
         return list(self.labels.classes)
 
     def files(self) -> Iterator[Path]:
-        return (Path(one.path) for split in self.labels.splits.values() for one in split.samples)
+        return (Path(sample.path) for sample in self._samples())
 
     def write(self, path: Path) -> None:
         self.labels.write(path)
@@ -68,8 +68,13 @@ class LabelledDataset:
             "format": self.format,
             "classes": self.classes,
             "splits": {name: self._counts(split) for name, split in self.labels.splits.items()},
+            "counts": {row.pop("class"): row for row in self._per_class()},
+            "masks": sum(any(a.mask for a in one.annotations) for one in self._samples()),
             "problems": [asdict(problem) for problem in self.problems],
         }
+
+    def _samples(self) -> Iterator[Sample]:
+        return (sample for split in self.labels.splits.values() for sample in split.samples)
 
     def _counts(self, split: Split) -> dict[str, int]:
         return {"images": len(split.samples)}
@@ -117,7 +122,9 @@ class ImageDataset(LabelledDataset):
         return summary
 
     def check(self) -> dict[str, Any]:
-        return super().check() | (label_facts(self.labels) if self.format else {"has_masks": None})
+        facts = label_facts(self.labels) if self.format else {"has_masks": None}
+        without_objects = sum(not sample.annotations for sample in self._samples())
+        return super().check() | facts | {"good_parts": without_objects}
 
     def _counts(self, split: Split) -> dict[str, int]:
         return super()._counts(split) | {"objects": count_objects(split).total()}
@@ -152,7 +159,8 @@ class SortedDataset(LabelledDataset):
         return summary
 
     def check(self) -> dict[str, Any]:
-        return super().check() | {"good_classes": self._good}
+        faulty = [name for name in self.classes if name not in self._good]
+        return super().check() | {"good_classes": self._good, "faulty_classes": faulty}
 
 
 class GoodParts(SortedDataset):

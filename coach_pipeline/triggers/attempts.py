@@ -10,12 +10,14 @@ from pydantic import Field
 
 from coach_pipeline.contract.params import essential
 from coach_pipeline.datasets.index.listing import Stamp, list_files, stamp_of
+from coach_pipeline.datasets.index.tree import name_of
 from coach_pipeline.datasets.options import DatasetOptions
 from coach_pipeline.home.gate import GateRules
 from coach_pipeline.home.layout import Home
 from coach_pipeline.stages.project import Project
 from coach_pipeline.training import base_weights
 from coach_pipeline.training.sources import trainer_key
+from coach_runtime.clutter import is_clutter_file
 from coach_runtime.errors import CoachError
 from coach_runtime.storage import json_sha256, write_text
 from coach_runtime.stored import Stored
@@ -24,8 +26,6 @@ _WORTH_A_RUN = {"model", "runner", "device", "processes", "memory", "promote"}
 _WORTH_A_RUN |= {*GateRules.model_fields, *DatasetOptions.model_fields} - {"compare"}
 
 _CHUNK = 1 << 25
-_LITTER = ("thumbs.db", "desktop.ini")
-_LITTER_SUFFIXES = (".cache", "~")
 
 
 class Attempt(Stored):
@@ -101,7 +101,7 @@ class Listing:
 
     @property
     def is_empty(self) -> bool:
-        return all(map(_is_litter, self.stamps))
+        return all(is_clutter_file(name_of(file)) for file in self.stamps)
 
     def content(self, deadline: float = float("inf")) -> str | None:
         """Return a hash of the files' bytes and names, or None if that needs another call."""
@@ -109,7 +109,7 @@ class Listing:
         found = {}
         has_time = True
         for name, stamp in self.stamps.items():
-            if _is_litter(name):
+            if is_clutter_file(name_of(name)):
                 continue
             key = ascii(name)
             path = self.labels / name[1:] if name.startswith("/") else self.source / name
@@ -124,11 +124,6 @@ class Listing:
         if any(done < stamp[0] for stamp, done, _ in found.values()):
             return None
         return json_sha256({name: digest for name, (_, _, digest) in found.items()})
-
-
-def _is_litter(path: str) -> bool:
-    name = path.rpartition("/")[2]
-    return name.startswith(".") or name.lower() in _LITTER or name.endswith(_LITTER_SUFFIXES)
 
 
 def _hash_more(path: Path, stamp: Stamp, done: int, digest: str) -> tuple[Stamp, int, str]:

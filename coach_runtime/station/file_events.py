@@ -18,6 +18,7 @@ from enum import Enum, auto
 from pathlib import Path
 from typing import NamedTuple
 
+from coach_runtime.clutter import is_clutter_folder
 from coach_runtime.images.decoding import IMAGE_SUFFIXES, UNREAD_SUFFIXES
 
 PATIENCE_SECONDS = 10.0  # For a file that is not whole, and does not change.
@@ -182,7 +183,7 @@ else:
                 self._unwatch(path)
             if is_folder and change is Change.MOVED_FROM:
                 self._unwatch(path)
-            if is_folder and is_new and not Path(path).name.startswith("."):
+            if is_folder and is_new and not is_clutter_folder(Path(path).name):
                 with suppress(OSError):  # The next scan tries again, and reports it.
                     self.watch(path)
 
@@ -300,7 +301,7 @@ class Writes:
     def _end_move(self, event: FileEvent) -> None:
         path = event.path
         name = Path(path).name
-        is_watched = not name.startswith(".") if event.is_folder else is_image_name(name)
+        is_watched = not is_clutter_folder(name) if event.is_folder else is_image_name(name)
         if not is_watched:
             return
         move = self._moves.pop(event.cookie, None)

@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 
+from coach_runtime.clutter import is_clutter_folder
 from coach_runtime.errors import InputError, SetupError, TooLarge
 from coach_runtime.models.folder import log
 from coach_runtime.station.arrivals import Arrival, Arrivals
@@ -202,7 +203,7 @@ class Printer:
 def _read_folder(folder: str, files: dict[str, Stamp], folders: deque[str]) -> None:
     with os.scandir(folder) as entries:
         for entry in entries:
-            if entry.name.startswith("."):
+            if is_clutter_folder(entry.name):
                 continue
             if entry.is_dir(follow_symlinks=False):
                 folders.appendleft(entry.path)

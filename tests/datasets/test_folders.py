@@ -1,4 +1,3 @@
-import json
 import shutil
 
 import numpy as np
@@ -6,19 +5,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from coach_pipeline.datasets.index.names import class_folders
+from coach_pipeline.datasets.formats.class_folders import find_class_folders
+from coach_pipeline.datasets.options import DatasetOptions
 from coach_pipeline.home.layout import Home
 from coach_pipeline.stages.project import Project
+from tests.support.checking import check, images_of, messages, verdicts
 from tests.support.helpers import ANNOTATIONS, SHARED_DATA, coach, edit_labels
 from tests.support.pictures import save_mask, write_folders
-
-
-def check(folder, *options):
-    return json.loads(coach("check", folder, "--json", *options).stdout)
-
-
-def messages(result, severity="error"):
-    return " ".join(p["message"] for p in result["problems"] if p["severity"] == severity)
 
 
 @pytest.mark.parametrize(
@@ -69,7 +62,7 @@ def test_what_may_be_a_detection_set_without_labels_asks_for_the_model(tmp_path,
 def test_stray_label_files_make_it_a_detection_set(tmp_path):
     folder = write_folders(tmp_path / "d", {"ok": 8, "nok": 8})
     (folder / "nok/0.txt").write_text("0 0.5 0.5 0.1 0.1")
-    assert "no labels" in messages(check(folder))
+    assert "0.txt: This may hold labels" in messages(check(folder))
 
 
 def test_a_new_home_chooses_compact_and_one_that_names_a_model_keeps_it(dataset, home):
@@ -89,7 +82,7 @@ def test_a_new_home_chooses_compact_and_one_that_names_a_model_keeps_it(dataset,
 
 def test_check_says_when_there_will_be_no_masks(dataset):
     assert "owlvit will give none" in coach("check", dataset, "--model", "owlvit").stdout
-    assert " masks" not in coach("check", dataset).stdout
+    assert "no masks" not in coach("check", dataset).stdout
     for split in (path.parent.name for path in dataset.glob(f"*/{ANNOTATIONS}")):
         with edit_labels(dataset, split) as coco:
             for annotation in coco["annotations"]:
@@ -152,4 +145,84 @@ def test_mvtec_masks_are_read_and_faulty_parts_are_never_trained_on(tmp_path, ho
 )
 def test_wrappers_and_splits_are_no_classes(wrappers, classes, below):
     folders = {"/".join([*wrappers, name]) + below: name for name in classes}
-    assert class_folders(f"{folder}/a.png" for folder in folders) == folders
+    assert find_class_folders(folders, DatasetOptions()).classes == folders
+
+
+@pytest.mark.parametrize(
+    ("folders", "good", "faulty"),
+    [
+        ("pass1/good pass1/porosity pass2/good pass2/porosity", "good good", "porosity porosity"),
+        ("root/iO root/Poren cap/iO cap/Poren", "iO iO", "Poren Poren"),
+        ("normal/ok normal/dent dark/ok dark/dent", "ok ok", "dent dent"),
+        ("accepted/good accepted/bad", "good", "bad"),
+        ("good bad batch2/good batch2/bad", "good good", "bad bad"),
+        ("good dent Lieferung/Good Lieferung/pit spät/dent", "good good", "dent dent pit"),
+        ("OK/2024-03-01 OK/2024-03-02 NG/2024-03-01", "OK OK", "NG"),
+        ("day1/dent day1/pit day2/dent", "", "dent dent pit"),
+        ("normal normal_test abnormal", "normal normal", "abnormal"),
+        ("train_ok test_ok train_dent test_dent", "ok ok", "dent dent"),
+        ("good bad #recycle/good $RECYCLE.BIN/S-1 @Recycle/bad #snapshot/good", "good", "bad"),
+        ("Gut Schlecht", "Gut", "Schlecht"),
+        ("良品 不良品", "良品", "不良品"),
+        ("OK品 NG品", "OK品", "NG品"),
+        ("0_ok 1_dent", "0_ok", "1_dent"),
+        ("good 1 2 label mask shift", "good", "1 2 label mask shift"),
+    ],
+)
+def test_the_classes_are_the_folders_beside_the_good_one(tmp_path, folders, good, faulty):
+    root = write_folders(tmp_path / "d", dict.fromkeys(folders.split(), 8))
+    expected = ({n: 8 * names.split().count(n) for n in names.split()} for names in (good, faulty))
+    assert verdicts(root) == tuple(expected)
+
+
+@pytest.mark.parametrize("model", ["auto", "anomaly", "classifier"])
+@pytest.mark.parametrize(
+    "doubtful",
+    [
+        *("2024-03-01", "batch2", "pass2", "images", "New folder", "backup", "good_but_dusty"),
+        *("good/NG", "good/dent", "dent/normal", "leak_test", "ground_truth"),
+    ],
+)
+def test_a_folder_that_may_be_no_class_is_named_with_the_settings(tmp_path, doubtful, model):
+    root = write_folders(tmp_path / "d", {"good": 8, "dent": 8, doubtful: 8})
+    said = messages(check(root, "--model", model))
+    assert said.startswith(f"{root / doubtful}: ")
+    assert all(setting in said for setting in ("good_classes", "faulty_classes", "exclude"))
+
+
+def test_each_of_those_settings_decides(tmp_path):
+    root = write_folders(tmp_path / "d", {"good": 8, "dent": 8, "lot [7]": 8, "lot 8": 8})
+    assert verdicts(root, "--set=exclude=LOT [7],lot ?") == ({"good": 8}, {"dent": 8})
+    settings = "--set=good_classes=lot [7]", "--set=faulty_classes=lot 8"
+    assert verdicts(root, *settings) == ({"good": 8, "lot [7]": 8}, {"dent": 8, "lot 8": 8})
+    ignored = "--set=ignore=lot [7],lot 8"
+    assert verdicts(root, ignored) == ({"good": 8}, {"dent": 8})
+
+
+def test_batches_are_good_parts_or_classes_only_when_the_model_says_so(tmp_path):
+    root = write_folders(tmp_path / "d", {"cam1": 8, "cam2": 8})
+    assert verdicts(root, "--model=anomaly") == ({"good": 16}, {})
+    assert verdicts(root, "--model=classifier") == ({}, {"cam1": 8, "cam2": 8})
+    for first, second in (("0", "1"), ("class1", "class2")):
+        root = write_folders(tmp_path / first, {first: 8, second: 8})
+        assert "is known to hold good parts" in messages(check(root, "--model=anomaly"))
+
+
+def test_good_parts_for_scoring_are_in_test(tmp_path):
+    root = write_folders(tmp_path / "d", {"normal": 12, "normal_test": 4, "abnormal": 3})
+    result = check(root)
+    assert (result["task"], images_of(result)["test"]) == ("anomaly", 4)
+
+
+def test_the_check_shows_what_it_understood(tmp_path):
+    root = write_folders(tmp_path / "d", {"train/OK": 9, "val/OK": 3, "val/NG": 2})
+    save_mask(root / "val/NG/1_mask.png", np.eye(32, 48) * 255)
+    assert coach("check", root, "--draw", tmp_path / "drawn").stdout.splitlines()[:6] == [
+        "Format: folders",
+        "Good classes: OK (12)",
+        "Faulty classes: NG (2)",
+        "Images with masks: 1",
+        "train: 9 images",
+        "valid: 5 images",
+    ]
+    assert sorted(path.name for path in (tmp_path / "drawn").iterdir()) == ["1-NG.jpg", "2-OK.jpg"]

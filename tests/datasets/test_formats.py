@@ -49,7 +49,7 @@ def test_bccd_is_the_same_in_every_layout(tmp_path, layout):
     layout(source := layouts.Source(SHARED_DATA / "bccd"), root := tmp_path / "bccd")
     result, found = check(root), objects_by_image(root)
     assert (result["format"], result["classes"]) == (layouts.LAYOUTS[layout], source.classes)
-    expected_codes = {"empty-box", "near-duplicates", "bad-mask", "split-made"}
+    expected_codes = {"empty-box", "near-duplicates", "bad-mask", "split-made", "unread-files"}
     assert {problem["code"] for problem in result["problems"]} <= expected_codes
     assert len(found) == 364
     for split, images in source.splits.items():

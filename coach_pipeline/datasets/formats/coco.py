@@ -13,8 +13,8 @@ from coach_pipeline.datasets.formats import parts, shapes
 from coach_pipeline.datasets.formats.locate import Locator
 from coach_pipeline.datasets.formats.parts import Category, Entry, Label, Part
 from coach_pipeline.datasets.index.names import split_of_file
-from coach_pipeline.datasets.index.tree import Tree, name_of
-from coach_pipeline.datasets.text import decode_text
+from coach_pipeline.datasets.index.tree import Tree, group_by, name_of
+from coach_pipeline.datasets.text import class_name, decode_text, storable
 from coach_runtime.images.detections import Id
 
 T = TypeVar("T")
@@ -48,7 +48,32 @@ def read(tree: Tree, files: list[str]) -> list[Part]:
     if unused := [file for file in find_files(tree, by_name=False) if file not in files]:
         message = f"It looks like COCO, but the labels are taken from {files[0]}. Keep one."
         tree.warn("unused-annotations", unused[0], message)
-    return list(filter(None, (_File(tree, file).read() for file in files)))
+        tree.opened.update(unused)
+    found = list(filter(None, (_File(tree, file).read() for file in files)))
+    _settle_crowds(tree, found)
+    return found
+
+
+def _settle_crowds(tree: Tree, found: Sequence[Part]) -> None:
+    """Read as objects the crowds that only a tool calls so, and say how many there are of each."""
+    totals = Counter[str]()
+    crowds: list[tuple[str, Label, str]] = []
+    for part in found:
+        labels = [label for entry in part.entries for label in entry.labels]
+        totals.update(part.categories[label.category].name for label in labels)
+        crowds += [(part.categories[x.category].name, x, part.origin) for x in labels if x.crowd]
+    counts = Counter(name for name, _, _ in crowds)
+    for name, label, _ in crowds:
+        label.crowd = not label.is_brush_mask and counts[name] <= totals[name] / 2
+    for is_crowd, own in group_by(crowds, lambda crowd: crowd[1].crowd).items():
+        effect = (
+            "are crowds, which are left out of training and scored by COCO's rule"
+            if is_crowd
+            else "have `iscrowd: 1`, as CVAT gives every brush mask, but are read as objects and "
+            "not as crowds"
+        )
+        classes = ", ".join(sorted({name for name, _, _ in own}))
+        tree.warn("crowds", own[0][2], f"{len(own):,} label(s) of {classes:.300} {effect}.")
 
 
 def _looks_like_coco(tree: Tree, file: str) -> bool:
@@ -136,7 +161,7 @@ class _File:
         if not (isinstance(name, str) and name):
             raise ValueError("its file_name is not text")
         size = (parts.side(item.get("width")), parts.side(item.get("height")))
-        return Entry(id_, parts.storable(name), "", self._file, size)
+        return Entry(id_, storable(name), "", self._file, size)
 
     def _index(self, kind: str, items: Sequence[Category | Entry]) -> dict[str, int]:
         indices: dict[str, int] = {}
@@ -169,6 +194,7 @@ class _Object:
     iscrowd: Any
     segmentation: Any
     rotation: Any  # CVAT's, in degrees. Its bbox is the box before it was turned.
+    is_cvats: bool
 
 
 def _shrink(fields: dict[str, Any]) -> Any:
@@ -181,14 +207,15 @@ def _shrink(fields: dict[str, Any]) -> Any:
     attributes = fields.get("attributes")
     rotation = attributes.get("rotation") if type(attributes) is dict else None
     ids = fields["image_id"], fields["category_id"]
-    return _Object(*ids, fields.get("bbox"), fields.get("iscrowd"), outline or None, rotation)
+    shape = fields.get("bbox"), fields.get("iscrowd"), outline or None, rotation
+    return _Object(*ids, *shape, is_cvats=type(attributes) is dict and "occluded" in attributes)
 
 
 def _category(item: Any) -> Category:
     id_ = _id(_field(item, "id"))
-    name = parts.class_name(_field(item, "name"))
+    name = class_name(_field(item, "name"))
     with suppress(ValueError):
-        return Category(id_, name, parts.class_name(item.get("supercategory")))
+        return Category(id_, name, class_name(item.get("supercategory")))
     return Category(id_, name)
 
 
@@ -209,6 +236,7 @@ def _annotation(item: Any) -> tuple[str, str, Label]:
     if crowd not in ("none", "0", "false", "0.0", "", "1", "true", "1.0"):
         raise ValueError("its iscrowd is not 0 or 1")
     label = Label(0, box, item.segmentation, crowd[:1] in ("1", "t"))
+    label.is_brush_mask = item.is_cvats and isinstance(item.segmentation, dict)
     return str(_id(item.image_id)), str(_id(item.category_id)), label
 
 
@@ -217,7 +245,7 @@ def _id(value: Any) -> Id:
         return int(value)
     if type(value) is not str:
         raise ValueError(f"{value!r:.40} is not an id")
-    return parts.storable(value)
+    return storable(value)
 
 
 def _field(item: Any, *names: str) -> Any:

@@ -7,14 +7,15 @@ import numpy as np
 
 from coach_pipeline.datasets.formats import parts, shapes
 from coach_pipeline.datasets.formats.locate import Locator
-from coach_pipeline.datasets.formats.parts import Entry, Label, Part, PartsBuilder
+from coach_pipeline.datasets.formats.parts import Entry, Label, Part, PartsBuilder, Ticks
 from coach_pipeline.datasets.index.names import split_of_file, split_of_folder
-from coach_pipeline.datasets.index.tree import Tree, folded, folder_of, name_of, stem_of
-from coach_pipeline.datasets.text import Element, parse_xml, text_at
+from coach_pipeline.datasets.index.tree import Tree, folded, folder_of, group_by, name_of, stem_of
+from coach_pipeline.datasets.text import Element, class_name, parse_xml, text_at
 
 MAX_MEGABYTES = 200
 _MAX_SNIFFED = 200
 _SIGN = re.compile(r"<annotations[\s>]")
+_SHAPE = re.compile(r"<(box|polygon|ellipse|mask|points|polyline|skeleton|cuboid|track)\s")
 _AREAS = ("box", "polygon", "ellipse", "mask")
 _NO_AREA = ("tag", "points", "polyline", "skeleton", "cuboid")
 
@@ -25,10 +26,35 @@ def find_files(tree: Tree) -> list[str]:
     return sorted(file for file in files if is_here and _SIGN.search(tree.start_of(file)))
 
 
+def has_only_tags(tree: Tree) -> bool:
+    """Tell whether the files classify whole images, with tags and no shapes."""
+    has_tags = False
+    for text in (tree.start_of(file, MAX_MEGABYTES * 10**6) for file in find_files(tree)):
+        if _SHAPE.search(text):
+            return False
+        has_tags = has_tags or "<tag " in text
+    return has_tags
+
+
+def read_tags(tree: Tree) -> list[Ticks]:
+    """Return the tags of each image that has some, if those are all that the files hold."""
+    _, tags = _read(tree, find_files(tree) if has_only_tags(tree) else [])
+    by_image = group_by(tags, lambda pair: (pair[0].file, pair[0].origin))
+    return [(*files, {tag: True for _, tag in own}) for files, own in by_image.items()]
+
+
 def read(tree: Tree, files: Sequence[str]) -> list[Part]:
+    built, tags = _read(tree, files)
+    shapes.leave_out_tagged(tree, tags, built)
+    return built
+
+
+def _read(tree: Tree, files: Sequence[str]) -> tuple[list[Part], list[tuple[Entry, str]]]:
+    """Return the shapes, and each tag with its image."""
     builder = PartsBuilder()
+    tags: list[tuple[Entry, str]] = []
     locator = Locator(tree)
-    frames = {stem_of(image): name_of(image) for image in tree.images}
+    frames = {stem_of(image): name_of(image) for image in tree.images if files}
     unread: list[tuple[str, str]] = []
 
     def add_image(image: Element, file: str, subset: str) -> None:
@@ -41,6 +67,7 @@ def read(tree: Tree, files: Sequence[str]) -> list[Part]:
         if found := locator.find(f"{subset}/{name}" if image.get("subset") else name, file, split):
             entry = Entry("", name_of(found), found, file, size, labels)
             builder.entries[split or split_of_folder(folder_of(found))].append(entry)
+            tags.extend((entry, class_name(t.get("label"))) for t in image.iterfind("tag"))
 
     for file in files:
         try:
@@ -61,7 +88,7 @@ def read(tree: Tree, files: Sequence[str]) -> list[Part]:
             tree.error("not-cvat", file, message)
     built = builder.build()
     shapes.report_unread(tree, unread, built)
-    return built
+    return built, tags
 
 
 def _labels(image: Element, builder: PartsBuilder, size_wh: Sequence[int | None]) -> list[Label]:

@@ -6,21 +6,26 @@ from dataclasses import replace
 from functools import partial
 from itertools import groupby
 
-from coach_pipeline.datasets.formats import coco, cvat, labelme, masks, voc, yolo
+from coach_pipeline.datasets.formats import coco, cvat, labelme, masks, table, voc, yolo
+from coach_pipeline.datasets.formats.image_labels import ImageLabels
 from coach_pipeline.datasets.formats.parts import Entry, Part, entries_of, labelled_files
+from coach_pipeline.datasets.formats.unread import refuse_unread_labels
 from coach_pipeline.datasets.index.names import is_good_name, is_in_good_folder, split_of_folder
 from coach_pipeline.datasets.index.tree import (
     Tree,
     folder_of,
+    label_stem,
     name_of,
     spread,
     stem_of,
     without_suffix,
+    without_suffixes,
 )
+from coach_pipeline.datasets.options import DatasetOptions
 
 LAYOUTS = (
     "coach reads COCO's JSON, YOLO with its data.yaml, Pascal VOC's XML, labelme's JSON, CVAT's "
-    "XML, and PNG masks."
+    "XML, masks, class folders and CSV tables."
 )
 _OTHER_TASKS = (
     "If these are all good parts, name the model, with `--model anomaly`; if their folders are "
@@ -37,15 +42,17 @@ _UNREAD_FORMATS = {
     "VGG Image Annotator's JSON": (".json", r'"shape_attributes"'),
     "Supervisely's JSON": (".json", r'"classTitle"'),
     "Datumaro's JSON": (".json", r'"dm_format_version"|(?s:"categories".*"items")'),
-    "a CSV table of boxes": (".csv", r"(?i)x_?min|bbox|\.(jpe?g|png),\d+,\d+,\d+,\d+,"),
+    "a CSV table of boxes": (".csv", table.BOX_COLUMNS),
     "TFRecord": (".tfrecord", r""),
 }
 
 
 def find_format(tree: Tree) -> tuple[str, Callable[[], list[Part]]] | None:
-    """Return the name of the first format that the dataset has, and the call that reads it."""
+    """Return the name of the first format of objects that it has, and the call that reads it."""
     if files := coco.find_files(tree, by_name=True):
         return "coco", partial(coco.read, tree, files)
+    if labelme.has_only_flags(tree) or cvat.has_only_tags(tree):
+        return None
     names = yolo.find_files(tree)
     each = {name: one for name, one in _ONE_FOR_EACH_IMAGE.items() if one[1].is_here(tree)}
     others = len(tree.ending_in(*(suffix for suffix, _ in each.values())))
@@ -59,27 +66,47 @@ def find_format(tree: Tree) -> tuple[str, Callable[[], list[Part]]] | None:
         return "cvat", partial(cvat.read, tree, tasks)
     if files := coco.find_files(tree, by_name=False):
         return "coco", partial(coco.read, tree, files)
-    if pairs := masks.find_masks(tree):
-        return "masks", partial(masks.read, tree, pairs)
     return None
 
 
-def read_parts(tree: Tree) -> tuple[str | None, list[Part]]:
+def read_parts(tree: Tree, options: DatasetOptions) -> tuple[str | None, list[Part]]:
     """Return the format's name and the labels, or report why there are none."""
     name, read = find_format(tree) or (None, list[Part])
     parts = read()
+    labels = None if name else ImageLabels(tree, options)
+    if labels and labels.has_regions:
+        name = "masks" if labels.masks_of else labels.format
+        parts = masks.read(tree, labels)
     if name and not tree.problems.errors:
         name = "+".join([name, *_add_other_formats(tree, name, parts)])
     _add_good_parts(tree, parts)
     has_objects = any(entry.labels for entry in entries_of(parts))
     if not has_objects and _report_unread_format(tree):
         return name, parts
-    files = tree.ending_in(".json")
-    if not name and tree.images and 1 <= len(files) <= 3:
+    if name or not labels:
+        return name, parts
+    files = [file for file in tree.ending_in(".json") if file not in tree.opened]
+    if tree.images and 1 <= len(files) <= 3:
         return "coco", coco.read(tree, files)  # To say what is wrong with them.
-    if not name:
+    _report_no_objects(tree, labels)
+    return None, []
+
+
+def _report_no_objects(tree: Tree, labels: ImageLabels) -> None:
+    """Name what may have been meant as labels, or else say that there are none."""
+    if labels.has_class_rows:
+        message = (
+            "It gives classes of whole images, and no objects. With two or more, use `--model "
+            "classifier`, and with good parts alone, `--model anomaly`."
+        )
+        tree.error("no-objects", labels.rows[0].origin, message)
+    masks.report_orphans(tree, labels, tree.error)
+    for folder in sorted(labels.masks.doubtful):
+        message = "It is named as masks are, but holds photos. Give each class one colour on black."
+        tree.error("bad-mask", folder, message)
+    refuse_unread_labels(tree, "no image has any")
+    if not tree.problems.errors:
         tree.error("no-annotations", "", f"There are no labels here. {LAYOUTS} {_OTHER_TASKS}")
-    return name, parts
 
 
 def _report_unread_format(tree: Tree) -> bool:
@@ -104,7 +131,8 @@ def _add_other_formats(tree: Tree, first: str, parts: list[Part]) -> list[str]:
         rest = _unlabelled(tree, parts)
         stems = set(map(stem_of, rest))
         twins = set(map(without_suffix, {*tree.images} - {*rest}))
-        files = sorted(f for f in unread if stem_of(f) in stems and without_suffix(f) not in twins)
+        named = (file for file in unread if label_stem(file) in stems)
+        files = sorted(file for file in named if without_suffixes(file) not in twins)
         own = tree.only([*rest, *files])
         if module.is_here(own):
             _merge(parts, module.read(own))
@@ -118,7 +146,7 @@ def _add_other_formats(tree: Tree, first: str, parts: list[Part]) -> list[str]:
 
 def _unlabelled(tree: Tree, parts: list[Part]) -> list[str]:
     covered = labelled_files(parts)
-    return [image for image in tree.images if image not in covered]
+    return [image for image in tree.images if image not in covered and image not in tree.opened]
 
 
 def _merge(parts: list[Part], added: list[Part]) -> None:
@@ -137,7 +165,7 @@ def _refuse_unread_labels(tree: Tree, first: str, images: list[str]) -> None:
     names = [name_of(image) for image in spread(images, 20)]
     texts = ((file, tree.start_of(file, 1 << 26)) for file in files)
     files = [file for file, text in texts if any(name in text for name in names)]
-    text_stems = set(map(stem_of, rest.ending_in(".txt")))
+    text_stems = set(map(label_stem, rest.ending_in(".txt")))
     if first != "yolo" and not text_stems.isdisjoint(map(stem_of, images)):
         files += yolo.find_files(rest)
     if files:
@@ -155,7 +183,8 @@ def _add_good_parts(tree: Tree, parts: list[Part]) -> None:
     taken = {name for folder in used for name in folder.split("/")}
     by_split = {part.split or "train": part for part in parts}
     for folder, images in groupby(tree.images, folder_of):
-        is_good = any(is_good_name(name) and name not in taken for name in folder.split("/"))
+        is_new = any(is_good_name(name) and name not in taken for name in folder.split("/"))
         part = by_split.get(split_of_folder(folder) or "train")
-        if is_good and part:
-            part.entries += [Entry(image, image, image, image) for image in images]
+        good = [image for image in images if image not in tree.opened] if is_new else []
+        if part and good and is_in_good_folder(good[0]):
+            part.entries += [Entry(image, image, image, image) for image in good]

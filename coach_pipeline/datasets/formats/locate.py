@@ -9,7 +9,7 @@ from itertools import takewhile
 from operator import eq
 from urllib.parse import unquote
 
-from coach_pipeline.datasets.index.names import IMAGE_FOLDERS, split_of_folder
+from coach_pipeline.datasets.index.names import is_image_folder, split_of_folder
 from coach_pipeline.datasets.index.tree import Tree, folded, folder_of, name_of, stem_of
 
 _ABSOLUTE = re.compile(r"/|[a-zA-Z]:/|\w+://")
@@ -106,7 +106,7 @@ def _similarity(file: str, path: str, origin: str, split: str | None) -> tuple[i
         _shared_start(steps, folded(folder_of(origin)).split("/")),
         split_of_folder(folder_of(file)) == split,
         stem_of(origin).endswith(f"_{folder}"),  # As CVAT names its subsets.
-        any(step in IMAGE_FOLDERS for step in steps),
+        any(map(is_image_folder, steps[:-1])),
         name_of(file) == name_of(path),
     )
 

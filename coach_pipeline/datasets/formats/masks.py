@@ -1,167 +1,218 @@
-"""Labels as mask images. Each connected region is an object."""
+"""Labels as masks, in image files or a table's run lengths. Each connected region is an object."""
 
-import io
 import re
-from collections import defaultdict
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
 from itertools import islice
 
 import numpy as np
-from numpy.typing import NDArray
-from PIL import Image, ImageOps
 
+from coach_pipeline.datasets.formats import mask_pixels
+from coach_pipeline.datasets.formats.image_labels import ImageLabels
+from coach_pipeline.datasets.formats.mask_pixels import COLOUR, Mask, NotAMask, Pixels
 from coach_pipeline.datasets.formats.parts import MAX_OBJECTS, Entry, Label, Part, PartsBuilder
+from coach_pipeline.datasets.formats.run_lengths import RunLengthReader
 from coach_pipeline.datasets.index.image_facts import MAX_MEGABYTES
-from coach_pipeline.datasets.index.names import (
-    IMAGE_FOLDERS,
-    class_folders,
-    is_in_good_folder,
-    split_of_folder,
-)
-from coach_pipeline.datasets.index.tree import (
-    Tree,
-    folded,
-    folder_of,
-    name_of,
-    suffix_of,
-    without_suffix,
-)
+from coach_pipeline.datasets.index.tree import Tree, name_of, spread
+from coach_pipeline.datasets.index.words import letters
 from coach_runtime.images.masks import components, encode_window
 
-Pixels = NDArray[np.bool_]
+Kind = int | str  # A pixel's value, or a class's name.
 
-_WORD = r"masks?|labels?|gt|seg|segmentations?|annotations?|ground[-_ ]?truths?"
-_FOLDER = re.compile(_WORD)
-_ENDING = re.compile(rf"[-_. ]({_WORD})$")
-_LOSSLESS = (".png", ".bmp", ".tif", ".tiff")
-_COLOUR = 1 << 24  # Set in the value of a pixel that is not grey.
-_MAX_SHADES = 12  # In one mask. With more, its edges are soft.
-_MAX_INDEX = 200  # Up to this, grey levels are the numbers of classes, however many there are.
+DEFAULT_CLASS = "defect"
+_NAME_LISTS = ("labelmap.txt", "label_colors.txt", "class_names.txt", "classes.txt")
+_COLOUR_LINE = re.compile(r"(?P<name>[^:]+):\s*(?P<rgb>\d+\s*,\s*\d+\s*,\s*\d+)\s*(:.*)?")
+_CAMVID_LINE = re.compile(r"(?P<rgb>\d+\s+\d+\s+\d+)\s+(?P<name>.+)")
+_SAMPLES = 20
 
 
-def find_masks(tree: Tree) -> dict[str, str | None]:
-    """Return each mask, with its image if it has one."""
-    images = defaultdict[tuple[str, ...], list[str]](list)
-    masks = {}
-    for file in tree.images:
-        key, is_marked = _key(file)
-        if is_marked and suffix_of(file) in _LOSSLESS:
-            masks[file] = key
-        else:
-            images[key].append(file)
-    marked = set(masks.values())
-    for key, twins in images.items():  # As part.png beside part.jpg.
-        pngs = [file for file in twins if suffix_of(file) == ".png"]
-        if len(twins) == 2 and len(pngs) == 1 and key not in marked:
-            twins.remove(pngs[0])
-            masks[pngs[0]] = key
-    # MVTec AD has ground_truth/crack/ for test/crack/.
-    found = {
-        mask: images.get(key) or images.get((*key[:-2], "test", *key[-2:]))
-        for mask, key in masks.items()
-    }
-    if not any(found.values()):  # Then they are pictures of labels, or of masks.
-        return {}
-    return {mask: twins[0] if twins else None for mask, twins in found.items()}
-
-
-def read(tree: Tree, masks: dict[str, str | None]) -> list[Part]:
-    masks_of = defaultdict[str, list[str]](list)
-    for mask, image in masks.items():
-        if image:
-            masks_of[image].append(mask)
-        else:
-            tree.error("missing-image", mask, "This mask has no image. Restore it, or remove this.")
+def read(tree: Tree, labels: ImageLabels) -> list[Part]:
+    report_orphans(tree, labels, tree.error)
+    reader = MaskReader(tree, labels)
     builder = PartsBuilder()
-    for image in (image for image in tree.images if image not in masks):
-        entry = Entry("", name_of(image), image, next(iter(masks_of[image]), image))
-        for mask in masks_of[image]:
-            for value, where in read_regions(tree, mask, entry):
-                entry.labels += _objects(where, value)
-        builder.entries[split_of_folder(folder_of(image))].append(entry)
+    objects: list[tuple[Kind, str, Label]] = []
+    for image in labels.images:
+        if labels.has_marks(image) or labels.is_good_unless_marked(image):
+            entry = Entry("", name_of(image), image, image)
+            for kind, where in reader.regions(entry):
+                found = list(_objects(where))
+                objects += [(kind, image, label) for label in found]
+                entry.labels += found
+            builder.entries[labels.split_of(image)].append(entry)
+    report_unmarked(tree, labels)
 
-    entries = [entry for some in builder.entries.values() for entry in some]
-    if bare := [e.file for e in entries if e.origin == e.file and not is_in_good_folder(e.file)]:
+    kinds = reader.merged_kinds(Counter(kind for kind, _, _ in objects))
+    values = {kind for kind in kinds.values() if isinstance(kind, int)}
+    has_class_folders = len({labels.classes[image] for _, image, _ in objects}) > 1
+    for kind, image, label in objects:
+        name = kinds[kind]
+        if isinstance(name, int) and len(values) > 1:
+            name = f"colour_{name ^ COLOUR:06x}" if name & COLOUR else f"class_{name}"
+        elif isinstance(name, int):
+            name = (has_class_folders and labels.classes[image]) or DEFAULT_CLASS
+        label.category = builder.category(name)
+    return builder.build()
+
+
+def report_orphans(
+    tree: Tree, labels: ImageLabels, report: Callable[[str, str, str], None]
+) -> None:
+    """Report each mask that has no image, or several, unless that has been done."""
+    for mask in sorted(labels.masks.orphans.keys() - tree.opened):
+        if images := labels.masks.orphans[mask]:
+            message = (
+                f"This mask could be of {' or '.join(images)}. Put it in a folder like theirs."
+            )
+            report("ambiguous-image", mask, message)
+        else:
+            message = "This mask has no image of its name. Rename it, or list it under `exclude`."
+            report("missing-image", mask, message)
+        tree.opened.add(mask)
+
+
+def report_unmarked(tree: Tree, labels: ImageLabels) -> None:
+    """Say which images count as good parts only because they have no mask file."""
+    bare = [
+        image
+        for image in labels.images
+        if labels.masks.owners and not labels.has_marks(image)
+        if labels.is_good_unless_marked(image) and not labels.is_called_good(image)
+    ]
+    if bare:
         message = (
             f"{len(bare)} image(s) such as this have no mask, and count as good parts. Add "
             "their masks, or move them to a folder named good."
         )
         tree.warn("images-without-masks", bare[0], message)
-    _name_classes([entry for entry in entries if entry.labels], builder)
-    return builder.build()
 
 
-def read_regions(tree: Tree, mask: str, entry: Entry) -> Iterator[tuple[int, Pixels]]:
-    """Yield each value that marks something in a mask, and where. The entry gets its size."""
-    pixels = _read_values(tree, mask)
-    if pixels is None:
-        return
-    entry.size_wh = pixels.shape[1], pixels.shape[0]
-    values = np.unique(pixels[pixels > 0]).tolist()
-    if len(values) <= _MAX_SHADES or values[-1] <= _MAX_INDEX:
-        yield from ((value, pixels == value) for value in values)
-    elif values[-1] & _COLOUR:
-        message = (
-            f"It has {len(values):,} colours, so it is no mask. Give each class one colour on "
-            "black, or move it away from the image of the same name."
-        )
-        tree.error("bad-mask", mask, message)
-    else:
-        if not tree.problems.counts["soft-masks"]:
-            message = "Masks such as this have soft edges, and are cut at half their brightness."
-            tree.warn("soft-masks", mask, message)
-        yield 255, pixels > values[-1] / 2
+class MaskReader:
+    """Reads all of a dataset's masks by one background, and one list of names."""
+
+    def __init__(self, tree: Tree, labels: ImageLabels) -> None:
+        self._tree = tree
+        self._labels = labels
+        self._run_lengths = RunLengthReader(tree, labels.rows)
+        files = list(labels.masks.owners)
+        self._names = _read_names(tree) if files else {}
+        self._background = self._find_background(files)
+        self._solid: set[int] = set()
+        self._has_soft_edges = False
+        # With one such name, it is only the folder of all the masks.
+        self._has_class_names = len({one.class_name for one in labels.masks.owners.values()}) > 1
+
+    def regions(self, entry: Entry) -> Iterator[tuple[Kind, Pixels]]:
+        """Yield what an image's masks mark, and where. The entry gets their size, and a file."""
+        for row in self._labels.runs_of.get(entry.file, ()):
+            entry.origin = row.origin
+            if (where := self._run_lengths.read(row)) is not None:
+                yield row.class_name or 0, where
+        for file in self._labels.masks_of.get(entry.file, ()):
+            name = self._labels.masks.owners[file].class_name if self._has_class_names else ""
+            for value, where in self._read_regions(file, entry).items():
+                yield name or self._names.get(value, value), where
+
+    def merged_kinds(self, counts: Counter[Kind]) -> dict[Kind, Kind]:
+        """Return what each kind counts as. Soft masks have no class that is never solid."""
+        kinds: dict[Kind, Kind] = {kind: kind for kind in counts}
+        values = [kind for kind, _ in counts.most_common() if isinstance(kind, int)]
+        solid = [value for value in values if value in self._solid] or values[:1]
+        for value in set(values) - set(solid) if self._has_soft_edges else ():
+            kinds[value] = solid[mask_pixels.contrast(np.array(solid), value).argmin()]
+        return kinds
+
+    def _read_regions(self, file: str, entry: Entry) -> dict[int, Pixels]:
+        mask = self._decode(file)
+        if not mask:
+            return {}
+        size = mask.values.shape[1], mask.values.shape[0]
+        if entry.size_wh not in ((None, None), size):
+            message = f"This mask is of another size than {entry.origin}. Save them at the image's."
+            self._tree.error("size-mismatch", file, message)
+            return {}
+        entry.size_wh = size
+        entry.origin = file
+        try:
+            regions = mask_pixels.find_regions(mask, self._background, self._names)
+        except NotAMask as error:
+            self._tree.error("bad-mask", file, str(error))
+            return {}
+        self._solid.update(regions.solid)
+        self._has_soft_edges |= regions.is_soft
+        if regions.is_soft:
+            cause = "are JPEG files" if mask.is_lossy else "have soft edges"
+            self._say_once("soft-masks", file, f"{cause}, and are cut at half their brightness")
+        if regions.has_rims:
+            self._say_once(
+                "mask-rims", file, "have a void rim (255) around objects. It is no class"
+            )
+        return regions.where
+
+    def _decode(self, file: str, is_quiet: bool = False) -> Mask | None:
+        tree = self._tree.silent() if is_quiet else self._tree
+        content = tree.read_bytes(file, MAX_MEGABYTES)
+        try:
+            return None if content is None else mask_pixels.decode_mask_file(content)
+        except NotAMask as error:
+            tree.error("unreadable-annotations", file, str(error))
+            return None
+
+    def _find_background(self, files: list[str]) -> int:
+        """Return black, unless the names say otherwise, or most masks' borders have one value."""
+        named = [value for value, name in self._names.items() if letters(name) == "background"]
+        borders = Counter[int]()
+        sample = spread(files, _SAMPLES)
+        for mask in filter(None, (self._decode(file, is_quiet=True) for file in sample)):
+            value, share = mask_pixels.border_value(mask.values)
+            if not mask.values.any():
+                return 0
+            borders[value if share > 0.5 else 0] += 1
+        value, count = borders.most_common(1)[0] if borders else (0, 0)
+        if not value or count < 0.75 * borders.total():
+            return min(named, default=0)
+        # Masks that are all of one value mark whole images.
+        masks = filter(None, (self._decode(file, is_quiet=True) for file in files))
+        if not any((mask.values != value).any() for mask in masks):
+            return 0
+        shown = f"the colour {value ^ COLOUR:06x}" if value & COLOUR else f"the grey level {value}"
+        self._say_once("mask-background", files[0], f"have {shown} as their background, not black")
+        return value
+
+    def _say_once(self, code: str, file: str, finding: str) -> None:
+        if not self._tree.problems.counts[code]:
+            self._tree.warn(code, file, f"Masks such as this {finding}.")
 
 
-def _key(file: str) -> tuple[tuple[str, ...], bool]:
-    """Return what an image and its mask share, and whether the name says that this is the mask."""
-    *folders, stem = folded(without_suffix(file)).split("/")
-    own = [f for f in folders if not _FOLDER.fullmatch(f)]
-    key = (*(f for f in own if f not in IMAGE_FOLDERS), _ENDING.sub("", stem))
-    return key, len(own) < len(folders) or key[-1] != stem
+def _read_names(tree: Tree) -> dict[int, str]:
+    """Return the class of each value, from a list of colours or of names in their order."""
+    files = [file for name in _NAME_LISTS for file in tree.by_name.get(name, ())]
+    lines = tree.read_lines(files[0], 1) if files else []
+    lines = [line for line in lines if line and not line.startswith("#") and line != "__ignore__"]
+    matches = [_COLOUR_LINE.fullmatch(line) or _CAMVID_LINE.fullmatch(line) for line in lines]
+    listed = [
+        match["name"].strip() if match else line for match, line in zip(matches, lines, strict=True)
+    ]
+    first = 0 if listed and letters(listed[0]) == "background" else 1
+    names = dict(enumerate(listed, first))
+    for index, match, name in zip(list(names), matches, listed, strict=True):
+        rgb = re.findall(r"\d+", match["rgb"]) if match else _voc_colour(index)
+        red, green, blue = (min(int(channel), 255) for channel in rgb)
+        names[red if red == green == blue else COLOUR | red << 16 | green << 8 | blue] = name
+    if len(lines) == 2 - first:  # One class, which masks of black and white have too.
+        names.setdefault(mask_pixels.WHITE, listed[-1])
+    return names
 
 
-def _read_values(tree: Tree, file: str) -> NDArray[np.int32] | None:
-    """Return one number for each pixel: its grey level or its colour. Background is 0."""
-    content = tree.read_bytes(file, MAX_MEGABYTES)
-    if content is None:
-        return None
-    try:
-        with Image.open(io.BytesIO(content), formats=("PNG", "BMP", "TIFF")) as opened:
-            image = ImageOps.exif_transpose(opened)
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        reason = "it is no PNG, BMP or TIFF" if "identify" in str(error) else error
-        message = f"This mask cannot be read: {reason}. Restore it."
-        tree.error("unreadable-annotations", file, message)
-        return None
-    if image.mode.startswith("I"):
-        return np.asarray(image, np.int32)
-    red, green, blue, alpha = np.moveaxis(np.asarray(image.convert("RGBA")), -1, 0)
-    values = red.astype(np.int32)
-    is_grey = (red == green) & (green == blue)
-    if not is_grey.all():
-        colours = _COLOUR | values << 16 | green.astype(np.int32) << 8 | blue
-        values = np.where(is_grey, values, colours)
-    return np.where(alpha, values, 0) if values.any() or alpha.all() else alpha.astype(np.int32)
+def _voc_colour(index: int) -> list[int]:
+    """Return the colour in Pascal VOC's palette, which deals the bits out to the channels."""
+    return [
+        sum((index >> (3 * place + channel) & 1) << (7 - place) for place in range(3))
+        for channel in range(3)
+    ]
 
 
-def _objects(where: Pixels, value: int) -> Iterator[Label]:
+def _objects(where: Pixels) -> Iterator[Label]:
     size = where.shape[1], where.shape[0]
     for left, top, mask in islice(components(where), MAX_OBJECTS + 1):
         box = left, top, mask.shape[1], mask.shape[0]
-        yield Label(value, box, encode_window(mask, (left, top), size))
-
-
-def _name_classes(entries: list[Entry], builder: PartsBuilder) -> None:
-    """Replace each label's pixel value with a class. With only one value, folders name them."""
-    folders = class_folders(entry.file for entry in entries)
-    values = {label.category for entry in entries for label in entry.labels}
-    for entry in entries:
-        for label in entry.labels:
-            if len(values) == 1:
-                name = folders[folder_of(entry.file)] or "defect"
-            elif label.category & _COLOUR:
-                name = f"colour_{label.category ^ _COLOUR:06x}"
-            else:
-                name = f"class_{label.category}"
-            label.category = builder.category(name)
+        yield Label(0, box, encode_window(mask, (left, top), size))

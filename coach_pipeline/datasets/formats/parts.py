@@ -1,13 +1,13 @@
 """Labels as a file gives them, before they meet their images."""
 
 import math
-import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from coach_pipeline.datasets.index.tree import folder_of
+from coach_pipeline.datasets.text import class_name
 from coach_runtime.images.detections import Id
 
 Box = tuple[float, float, float, float]
@@ -29,6 +29,7 @@ class Label:
     box_xywh: Box | None  # None if only the outline is given.
     outline: Any = None  # A COCO segmentation.
     crowd: bool = False
+    is_brush_mask: bool = False  # CVAT's, which it calls a crowd.
 
 
 @dataclass(slots=True)
@@ -39,6 +40,21 @@ class Entry:
     origin: str  # The file that holds its labels.
     size_wh: tuple[int | None, int | None] = (None, None)
     labels: list[Label] = field(default_factory=list)
+
+
+class Row(NamedTuple):
+    """What a table, or a labelling tool's tag, says of a whole image."""
+
+    image: str
+    origin: str
+    class_name: str | None = None
+    split: str | None = None
+    mask: str | None = None  # A file.
+    runs: str | None = None  # A mask as run lengths, or "" for an empty one.
+
+
+# An image, its label file, and whether each of its flags or tags is set.
+Ticks = tuple[str, str, dict[str, bool]]
 
 
 @dataclass
@@ -109,19 +125,3 @@ def number(value: Any) -> float:
 def side(value: Any) -> int | None:
     """Return an image's width or height. Tools that do not know it write nothing, 0 or -1."""
     return None if value in (None, "") else max(round(number(value)), 0) or None
-
-
-def class_name(value: Any) -> str:
-    """Return a name in its one spelling, or raise ValueError."""
-    name = str(value).strip() if type(value) in (str, int, float) else ""
-    if not name:
-        raise ValueError(f"{value!r:.40} is not a class's name")
-    return unicodedata.normalize("NFC", storable(name))
-
-
-def storable(text: str) -> str:
-    try:
-        text.encode()
-    except UnicodeError:
-        raise ValueError(f"{text!a:.80} is not whole Unicode text") from None
-    return text

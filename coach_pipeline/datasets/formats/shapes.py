@@ -12,8 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 from pycocotools import mask as coco_mask
 
-from coach_pipeline.datasets.formats.parts import Box, Label, Part, entries_of
-from coach_pipeline.datasets.index.tree import Tree
+from coach_pipeline.datasets.formats.parts import Box, Entry, Label, Part, entries_of
+from coach_pipeline.datasets.index.names import is_faulty_name
+from coach_pipeline.datasets.index.tree import Tree, folded
 from coach_runtime.images.masks import Rle, encode_window
 
 MAX_PIXELS = 179_000_000  # No image that can be read has more.
@@ -89,6 +90,26 @@ def report_unread(tree: Tree, unread: Sequence[tuple[str, str]], parts: Sequence
     objects = sum(len(entry.labels) for entry in entries_of(parts))
     report = tree.error if len(unread) > objects else tree.warn
     report("unread-shapes", unread[0][1], message)
+
+
+def leave_out_tagged(tree: Tree, tags: Sequence[tuple[Entry, str]], parts: Sequence[Part]) -> None:
+    """Leave out the images that a tag calls faulty and that have no shape, as they are not good."""
+    classes = {folded(category.name) for part in parts for category in part.categories}
+    faulty = {
+        entry.file: entry.origin
+        for entry, tag in tags
+        if not entry.labels and (folded(tag) in classes or is_faulty_name(tag))
+    }
+    for part in parts:
+        part.entries = [entry for entry in part.entries if entry.file not in faulty]
+    if faulty:
+        image, origin = min(faulty.items())
+        message = (
+            f"{len(faulty):,} image(s) such as {image} are flagged or tagged as faulty and have no "
+            "shape, so they are left out. Outline their defects."
+        )
+        tree.warn("unread-shapes", origin, message)
+        tree.opened.update(faulty)
 
 
 def read_mask(segmentation: Any, width: int, height: int) -> Rle:

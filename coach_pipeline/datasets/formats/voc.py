@@ -18,6 +18,7 @@ from coach_pipeline.datasets.index.tree import (
     spread,
     suffix_of,
     without_suffix,
+    without_suffixes,
 )
 from coach_pipeline.datasets.text import Element, parse_xml, text_at
 
@@ -74,7 +75,7 @@ def _years(tree: Tree) -> Iterator[tuple[list[str], Lists]]:
 
 
 def _listed_as(file: str, lists: Lists) -> str:
-    steps = folded(without_suffix(file)).split("/")
+    steps = folded(without_suffixes(file)).split("/")
     tails = ("/".join(steps[start:]) for start in range(len(steps)))
     return next((tail for tail in tails if tail in lists), steps[-1])
 
@@ -114,7 +115,7 @@ def _entry(
     except ValueError as error:
         tree.error("not-voc", file, f"This is not Pascal VOC: {error}. Fix it.")
         return None
-    image = locator.find_by_stem(without_suffix(file), text_at(root, "filename"), file, split)
+    image = locator.find_by_stem(without_suffixes(file), text_at(root, "filename"), file, split)
     return Entry("", name_of(image), image, file, size, labels) if image else None
 
 

@@ -17,12 +17,14 @@ from coach_pipeline.datasets.index.tree import (
     Tree,
     folded,
     folder_of,
+    label_stem,
     name_of,
     stem_of,
     suffix_of,
     without_suffix,
+    without_suffixes,
 )
-from coach_pipeline.datasets.text import decode_text, parse_yaml
+from coach_pipeline.datasets.text import class_name, decode_text, parse_yaml
 
 Splits = dict[str | None, list[str]]  # The images of each.
 Line = Sequence[float]  # The numbers after the class.
@@ -46,7 +48,10 @@ def find_files(tree: Tree) -> list[str]:
         depth = min(file.count("/") for file in usual)
         return sorted({folder_of(f): f for f in usual[::-1] if f.count("/") == depth}.values())
     darknet = [file for file in tree.ending_in(".data")[:50] if _darknet_names(tree, file)]
-    return sorted(darknet or _name_lists(tree), key=lambda file: file.count("/"))[:1]
+    lists = _name_lists(tree)
+    if lists and not darknet and not _has_label_files(tree):  # It may name folders or masks.
+        return []
+    return sorted(darknet or lists, key=lambda file: file.count("/"))[:1]
 
 
 def read(tree: Tree, files: Sequence[str]) -> list[Part]:
@@ -67,12 +72,15 @@ def _read_export(tree: Tree, file: str) -> list[Part]:
             return []
         try:
             data = parse_yaml(text)
-            categories = _categories(data.get("names") if isinstance(data, dict) else None)
+            names = data.get("names") if isinstance(data, dict) else None
+            listing = _file_named(tree, names) if isinstance(names, str) else None
+            categories = None if listing else _categories(names)
         except ValueError as error:
             _report_not_yolo(tree, file, error)
             return []
-        classes = _ClassLists(tree, file, categories)
+        classes = _ClassLists(tree, listing or file, categories)
     elif suffix_of(file) == ".data":  # Its lists of images may not have been exported.
+        tree.opened.add(file)
         named = _darknet_settings(tree, file).items()
         data = {key: path for key, path in named if folded(name_of(path)) in tree.by_name}
         classes = _ClassLists(tree, _darknet_names(tree, file) or file)
@@ -91,6 +99,12 @@ def _read_export(tree: Tree, file: str) -> list[Part]:
     return found
 
 
+def _has_label_files(tree: Tree) -> bool:
+    stems = set(map(stem_of, tree.images))
+    named = (label_stem(file) for file in tree.ending_in(".txt"))
+    return any(stem in stems or not (stems or _NOT_LABELS.fullmatch(stem)) for stem in named)
+
+
 def _has_names(tree: Tree, file: str) -> bool:
     limit = MAX_NAMES_MEGABYTES * 10**6
     is_small = tree.stamps[file][0] <= limit
@@ -103,8 +117,13 @@ def _darknet_settings(tree: Tree, file: str) -> dict[str, str]:
 
 
 def _darknet_names(tree: Tree, file: str) -> str | None:
-    named = _darknet_settings(tree, file).get("names", "").replace("\\", "/")
-    return min(tree.by_name.get(folded(name_of(named)), ()), key=len, default=None)
+    return _file_named(tree, _darknet_settings(tree, file).get("names", ""))
+
+
+def _file_named(tree: Tree, path: str) -> str | None:
+    """Return the file at the end of a path that was written on another machine."""
+    name = name_of(path.replace("\\", "/"))
+    return min(tree.by_name.get(folded(name), ()), key=len, default=None)
 
 
 def _name_lists(tree: Tree) -> list[str]:
@@ -119,7 +138,7 @@ def _categories(names: Any) -> list[Category]:
         raise ValueError("it does not name the classes. Add them, as in `names: [scratch, dent]`.")
     try:
         numbered = names.items() if isinstance(names, dict) else enumerate(names)
-        found = {int(id_): parts.class_name(name) for id_, name in numbered}
+        found = {int(id_): class_name(name) for id_, name in numbered}
     except (ValueError, TypeError) as error:
         raise ValueError(f"in `names`, {error}. Give each class's number a name.") from None
     if len(found) != len(names):
@@ -140,6 +159,7 @@ class _ClassLists:
         self._first: dict[Any, int] = {c.id: index for index, c in enumerate(self.categories)}
         self._by_folder = {folder_of(first): self._first}
         for file in _name_lists(tree):
+            tree.opened.add(file)
             if in_yaml:
                 self._require_agreement(file, first)
             elif folder_of(file) not in self._by_folder:
@@ -258,11 +278,13 @@ def _listed_images(tree: Tree, listing: str, split: str) -> list[str]:
 
 def _find_label_files(tree: Tree) -> dict[str, str]:
     """Return the text file of each image that has one."""
-    by_stem = {folded(without_suffix(file)): file for file in tree.ending_in(".txt")}
+    texts = tree.ending_in(".txt")
+    by_stem = {folded(without_suffixes(file)): file for file in texts}
+    by_stem |= {folded(without_suffix(file)): file for file in texts}
     label_of = {}
     for image in tree.images:
         twin = f"{without_suffix(image)}.txt"
-        if twin in tree.stamps:
+        if twin in tree.stamps or (twin := f"{image}.txt") in tree.stamps:
             label_of[image] = twin
         elif stem := next((stem for stem in _label_stems(image) if stem in by_stem), None):
             label_of[image] = by_stem[stem]
@@ -285,11 +307,12 @@ def _report_orphans(tree: Tree, entries: Sequence[Entry], label_of: dict[str, st
     folders = {folder_of(entry.origin) for entry in entries if entry.origin != entry.file}
     claimed = set(label_of.values())
     for file in tree.ending_in(".txt"):
-        if file in claimed or folder_of(file) not in folders:
+        if file in claimed or file in tree.opened or folder_of(file) not in folders:
             continue
         if not (_NOT_LABELS.fullmatch(stem_of(file)) or split_of_folder(stem_of(file))):
             report = tree.error if tree.stamps[file][0] else tree.warn
             report("missing-image", file, "It labels no image. Restore that, or remove this.")
+            tree.opened.add(file)
 
 
 def _read_labels(

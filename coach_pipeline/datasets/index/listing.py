@@ -7,6 +7,7 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from coach_runtime.clutter import is_clutter_folder
 from coach_runtime.errors import InputError
 from coach_runtime.images.decoding import IMAGE_SUFFIXES, UNREAD_SUFFIXES
 from coach_runtime.locations import home_folder
@@ -18,13 +19,11 @@ UNREADABLE: Stamp = (-1, 0, 0)
 MAX_FILES = 3_000_000  # A link to the root of a disk must not be followed for ever.
 UNLABELLED_FOLDERS = ("unlabeled", "unlabelled")
 VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".ts", ".wmv")
-NO_PICTURES = {".txt", ".xml", ".json", ".jsonl", ".yaml", ".yml", ".csv", *VIDEO_SUFFIXES}
+_NO_PICTURES = {".txt", ".xml", ".json", ".jsonl", ".yaml", ".yml", ".csv", *VIDEO_SUFFIXES}
 _SIGNATURE = re.compile(
     rb"(?s)\xff\xd8\xff|\x89PNG|II\*\0|MM\0\*|GIF8[79]a|"
     rb"BM....\0\0\0\0|RIFF....WEBP|....ftyp(hei|avi|mif)"
 )
-_LITTER_FOLDERS = ("__macosx", "@eadir")
-_NOT_THE_DATASETS = (*_LITTER_FOLDERS, *UNLABELLED_FOLDERS)
 
 
 def stamp_of(file: Path | os.DirEntry[str]) -> Stamp:
@@ -40,7 +39,7 @@ def signature(stamps: dict[str, Stamp]) -> str:
     return hashlib.sha256(ascii(sorted(stamps.items())).encode()).hexdigest()
 
 
-def list_files(root: Path, skipped: Collection[str] = _NOT_THE_DATASETS) -> dict[str, Stamp]:
+def list_files(root: Path, skipped: Collection[str] = UNLABELLED_FOLDERS) -> dict[str, Stamp]:
     """List files by their paths below `root`, through links. An unreadable folder is `NAME/`."""
     stamps: dict[str, Stamp] = {}
     home, folders = os.path.realpath(home_folder()), 0  # A home can lie within its own dataset.
@@ -56,7 +55,7 @@ def list_files(root: Path, skipped: Collection[str] = _NOT_THE_DATASETS) -> dict
                 for entry in entries:
                     if not entry.is_dir():
                         stamps[prefix + entry.name] = stamp_of(entry)
-                    elif entry.name[0] != "." and entry.name.lower() not in skipped:
+                    elif not (is_clutter_folder(entry.name) or entry.name.lower() in skipped):
                         pending.append((entry.path, f"{prefix}{entry.name}/", (*above, real)))
         except OSError:
             stamps[prefix or "/"] = UNREADABLE
@@ -74,7 +73,7 @@ def find_images(paths: Sequence[Path]) -> list[Path]:
         if not path.is_dir():
             found.append(path)
             continue
-        if len(names := list_files(path, _LITTER_FOLDERS)) > MAX_FILES:
+        if len(names := list_files(path, skipped=())) > MAX_FILES:
             raise InputError(f"{path} has over {MAX_FILES:,} files. Give its folders one by one.")
         inside = sorted(path / name.removeprefix("/") for name in names if _is_input(path, name))
         if videos := sorted(name for name in names if Path(name).suffix.lower() in VIDEO_SUFFIXES):
@@ -98,7 +97,7 @@ def _is_input(root: Path, name: str) -> bool:
 def is_other_picture(path: Path) -> bool:
     """Tell whether it is a picture in a format that is not read, or with a name that hides it."""
     suffix = path.suffix.lower()
-    if suffix in UNREAD_SUFFIXES or suffix in NO_PICTURES:
+    if suffix in UNREAD_SUFFIXES or suffix in _NO_PICTURES:
         return suffix in UNREAD_SUFFIXES
     with suppress(OSError):
         if path.is_file():

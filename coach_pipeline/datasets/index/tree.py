@@ -1,5 +1,6 @@
 """A dataset's files. Readers find theirs here, so no name in a label can lead anywhere else."""
 
+import copy
 import posixpath
 import stat
 import unicodedata
@@ -10,7 +11,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from coach_pipeline.datasets.checks.problems import Problems
-from coach_pipeline.datasets.index.listing import NO_PICTURES, Stamp
+from coach_pipeline.datasets.index.listing import Stamp
 from coach_pipeline.datasets.text import decode_text
 from coach_runtime.images.decoding import IMAGE_SUFFIXES
 
@@ -36,8 +37,19 @@ def without_suffix(file: str) -> str:
 
 
 def stem_of(file: str) -> str:
-    """Return the part of a name that an image and its label file share."""
+    """Return a file's name, folded and without its suffix."""
     return folded(without_suffix(name_of(file)))
+
+
+def without_suffixes(file: str) -> str:
+    """Return a label file's path less its suffix, and less its image's, as in `a.jpg.txt`."""
+    path = without_suffix(file)
+    return without_suffix(path) if suffix_of(path) in IMAGE_SUFFIXES else path
+
+
+def label_stem(file: str) -> str:
+    """Return the `stem_of` the image that a label file is named after."""
+    return folded(name_of(without_suffixes(file)))
 
 
 def spread(files: list[str], count: int) -> list[str]:
@@ -64,7 +76,7 @@ class Tree:
         self.root = root
         self.problems = problems
         self.stamps = {file: stamps[file] for file in sorted(stamps) if name_of(file)[:1] != "."}
-        self.opened: set[str] = set()  # The label files that a reader took.
+        self.opened: set[str] = set()  # The files that a reader took, or has named as not read.
         self._by_suffix = group_by(self.stamps, suffix_of)
 
     def ending_in(self, *suffixes: str) -> list[str]:
@@ -80,13 +92,20 @@ class Tree:
         return group_by(self.stamps, lambda file: folded(name_of(file)))
 
     def others(self) -> list[str]:
-        """Return the files whose suffix is neither a label file's nor a readable image's."""
-        return self.ending_in(*self._by_suffix.keys() - IMAGE_SUFFIXES - NO_PICTURES)
+        """Return the files whose suffix is no readable image's."""
+        return self.ending_in(*self._by_suffix.keys() - IMAGE_SUFFIXES)
 
     def only(self, files: Iterable[str]) -> "Tree":
         part = Tree(self.root, {file: self.stamps[file] for file in files}, self.problems)
         part.opened = self.opened
         return part
+
+    def silent(self) -> "Tree":
+        """Return the same files, for a first look whose problems a later one reports."""
+        twin = copy.copy(self)
+        twin.problems = Problems()
+        twin.opened = set()
+        return twin
 
     def error(self, code: str, file: str, message: str) -> None:
         self.problems.error(code, self.root / file, message)
