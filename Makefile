@@ -42,7 +42,7 @@ fleet: setup
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
 check: lint .venv/reference
-	$(PYTEST) -m 'not (podman or browser or registry or fleet or weights or gpu or shared_data)'
+	$(PYTEST) -m 'not (podman or browser or registry or deploy or fleet or weights or gpu or shared_data)'
 
 test: setup .venv/reference
 	$(PYTEST)

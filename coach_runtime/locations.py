@@ -1,6 +1,8 @@
 """Where coach keeps its files."""
 
+import json
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from coach_runtime import files
@@ -39,3 +41,10 @@ def find_model(words: str) -> tuple[str, Path]:
     if path.parent.name == "versions":
         return path.parents[1].name, path
     return path.name, path
+
+
+def exported_name(folder: Path) -> str | None:
+    """Return the name of the dataset that a folder was exported from."""
+    with suppress(OSError, ValueError, LookupError, TypeError):  # Loading it names any damage.
+        return str(json.loads((folder / files.VERSION).read_bytes())["dataset"] or "") or None
+    return None

@@ -51,6 +51,8 @@ def lack(marker):
     return {
         "browser": not shutil.which("chromium") and "chromium is not installed",
         "registry": not shutil.which("docker-registry") and "docker-registry is not installed",
+        "deploy": not all(map(shutil.which, ("nginx", "openssl", "systemd-analyze")))
+        and "nginx, openssl or systemd is not installed",
         "shared_data": not SHARED_DATA.is_dir() and f"{SHARED_DATA} is missing",
         "mounts": os.geteuid() != 0 and "only root can mount a disk",
         "gpu": not find_gpus() and "there is no GPU",

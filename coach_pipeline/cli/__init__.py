@@ -51,6 +51,7 @@ for _command in (
     ui.fleet,
     ui.worker,
     setup.doctor,
+    setup.webhook,
     image.fetch_base,
     image.image,
 ):

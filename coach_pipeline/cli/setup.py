@@ -1,4 +1,4 @@
-"""`coach init` and `coach doctor`."""
+"""`coach init`, `coach doctor` and `coach webhook`."""
 
 import shlex
 from dataclasses import asdict
@@ -74,3 +74,21 @@ def doctor(gpu: bool, as_json: bool) -> None:
             click.echo(f"{status}  {finding.name:<15} {' '.join(finding.message.split())}")
     if not ok:
         raise SystemExit(1)
+
+
+@click.group()
+def webhook() -> None:
+    """Try the webhook that is told of failures, promotions, refusals and drift."""
+
+
+@webhook.command("test", cls=Command)
+@json_option
+def send_test_message(as_json: bool) -> None:
+    """Send a test message."""
+    from coach_pipeline.home.layout import Home
+    from coach_pipeline.home.webhook import send_test
+
+    name = send_test(Home())
+    # Teams accepts a message before it tries to post it.
+    text = f"The webhook accepted a test in the format {name}. Look whether it shows there."
+    print_result({"ok": True, "format": name}, text, as_json)

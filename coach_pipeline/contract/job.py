@@ -15,6 +15,7 @@ JobStep = Literal["train", "export"]
 
 class BaseWeights(BaseModel):
     source: str
+    revision: str | None = None  # The hub's commit.
     sha256: str
     folder: str | None = None  # On the host. None for weights that are baked into the image.
     # The first release hashed the licence too, and its runs still name these weights so.

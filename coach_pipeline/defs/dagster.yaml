@@ -22,4 +22,4 @@ concurrency:
 
 retention:
   sensor:
-    purge_after_days: {skipped: 2}
+    purge_after_days: {skipped: 2, failure: 30, success: 90}

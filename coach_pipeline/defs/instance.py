@@ -15,8 +15,9 @@ from coach_runtime.storage import atomically, write_text
 
 _SETTINGS = Path(__file__).with_name("dagster.yaml")
 _STORAGE = "coach_pipeline.defs.fleet.storage"
-# What earlier releases wrote: a whole file, and the module of a fleet's storage.
+# What earlier releases wrote: a whole file, how long ticks are kept, and a fleet's storage.
 _OLD_SETTINGS = b"telemetry:\n  enabled: false\nnux:\n  enabled: false\n"
+_OLD_RETENTION = b"purge_after_days: {skipped: 2}"
 _OLD_STORAGE = re.compile(rb"\bcoach_pipeline\.(deployment\.)?fleet\.storage\b")
 
 
@@ -44,21 +45,27 @@ def dagster_home(home: Home) -> Path:
     is_ours = folder == own or not any(folder.iterdir())
     if is_ours and stored in (None, _OLD_SETTINGS):
         write_text(path, _fleet_settings() if is_fleet() else _SETTINGS.read_text())
-    elif stored and _OLD_STORAGE.search(stored):
-        _rename_storage(path.resolve(), stored)
+    elif stored and (upgraded := _upgraded(stored, is_ours)) != stored:
+        _rewrite(path.resolve(), upgraded)
     return folder
 
 
-def _rename_storage(path: Path, stored: bytes) -> None:
-    """Replace the storage's old module, and keep the rest of the file as its owner left it."""
+def _upgraded(stored: bytes, is_ours: bool) -> bytes:
+    """Replace what earlier releases wrote, and keep the rest of the file as its owner left it."""
+    if is_ours:
+        stored = stored.replace(_OLD_RETENTION, _SETTINGS.read_bytes().splitlines()[-1].strip())
+    return _OLD_STORAGE.sub(_STORAGE.encode(), stored)
+
+
+def _rewrite(path: Path, content: bytes) -> None:
     try:
         with atomically(path) as partial:
             partial.touch(0o600)  # It may hold a password.
-            partial.write_bytes(_OLD_STORAGE.sub(_STORAGE.encode(), stored))
+            partial.write_bytes(content)
             shutil.copymode(path, partial)
     except OSError as error:
         raise SetupError(
-            f"Cannot upgrade {path}: {error.strerror}. Set its storage's `module` to {_STORAGE}."
+            f"Cannot upgrade {path}: {error.strerror}. Let coach write to it once."
         ) from error
 
 

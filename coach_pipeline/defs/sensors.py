@@ -3,6 +3,7 @@
 import time
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 from itertools import islice
 from typing import Any
@@ -18,6 +19,7 @@ from coach_pipeline.home.settings import FILE_NAME, HomeSettings, merge_settings
 from coach_pipeline.home.webhook import send_waiting
 from coach_pipeline.triggers.watch import Watcher, decide_all, trains_itself, watched_names
 from coach_runtime.errors import CoachError, SettingsError
+from coach_runtime.storage import json_sha256, write_text
 
 _MAX_RUNS_IN_A_TICK = 20
 _SIZE_SECONDS = 300
@@ -46,8 +48,8 @@ def build_sensors(names: Names, job: Any) -> list[dg.SensorDefinition]:
             minimum_interval_seconds=10,
             default_status=_RUNNING,
             description="Ends runs whose process has died, removes their containers, sends the "
-            "webhook's unsent events and keeps to max_gb. A tick fails while coach.yaml, or a "
-            "dataset's name, has a mistake.",
+            "webhook's unsent events and keeps to max_gb. A tick fails for each new mistake in "
+            "coach.yaml or a dataset's name, and later ticks go on naming it.",
         ),
     ]
 
@@ -107,9 +109,22 @@ def _keep_house(context: dg.SensorEvaluationContext) -> dg.SkipReason:
         check_schedule(home)
     except CoachError as error:
         faults.append(str(error))
-    if faults:
-        raise dg.Failure(" ".join([*faults[:5], *news]))
-    return dg.SkipReason(" ".join(news) or "All is in order.")
+    message = " ".join([*faults[:5], *news])
+    if _note_faults(home, faults):
+        raise dg.Failure(message)
+    return dg.SkipReason(message or "All is in order.")
+
+
+def _note_faults(home: Home, faults: list[str]) -> bool:
+    """Remember the faults, and return whether any is new. A failed tick would lose its cursor."""
+    path = home.folder / "state" / "housekeeping.txt"
+    hashes = {json_sha256(fault) for fault in faults}
+    known = set(path.read_text().split()) if path.exists() else set()
+    if hashes != known:
+        with suppress(OSError):
+            path.parent.mkdir(exist_ok=True)
+            write_text(path, "\n".join(hashes))
+    return bool(hashes - known)
 
 
 def check_schedule(home: Home) -> HomeSettings:

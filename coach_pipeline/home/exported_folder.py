@@ -52,6 +52,9 @@ def export_version(
         requirements = partial / _REQUIREMENTS
         if files.TOKENIZER in names and requirements.exists():
             requirements.write_text(f"{requirements.read_text()}tokenizers>=0.22,<2\n")
+        record = Version.read(partial / files.VERSION)
+        record.dataset = registry.folder.name
+        record.write(partial / files.VERSION)
         if precision:
             _write_alone(model, precision, partial)
     return sorted(path.name for path in out.iterdir())

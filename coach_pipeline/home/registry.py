@@ -51,6 +51,7 @@ class Version(Stored):
     verdict: Decision  # With faults, if it was forced through.
     hashes: dict[str, str] = Field(default_factory=dict)  # Of the files that the manifest omits.
     pinned_from: int | None = None  # The version whose thresholds were changed by hand.
+    dataset: str | None = None  # In an exported folder, whose own name may be any.
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ from coach_pipeline.datasets.options import DatasetOptions
 from coach_pipeline.datasets.reading import ReadOptions
 from coach_pipeline.datasets.text import parse_yaml
 from coach_pipeline.home.gate import GateRules
+from coach_pipeline.home.webhook_formats import WebhookFormat
 from coach_pipeline.recipes.catalogue import AUTO, BUILT_IN, find_recipe
 from coach_pipeline.tasks.options import Goal
 from coach_pipeline.training.context import Placement
@@ -109,6 +110,9 @@ class HomeSettings(Options):
     webhook: str | None = Field(
         default=None,
         description="A URL to tell of failures, promotions and refusals. Or set `COACH_WEBHOOK`.",
+    )
+    webhook_format: WebhookFormat = Field(
+        default="auto", description="The shape of the webhook's body. `auto` goes by its address."
     )
     accept_marks: bool = Field(
         default=False, description="Use operators' marks as labels with nobody accepting them."

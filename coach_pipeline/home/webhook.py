@@ -21,8 +21,10 @@ from urllib.error import HTTPError
 from pydantic import AwareDatetime, Field
 
 from coach_pipeline.home.layout import Home
+from coach_pipeline.home.settings import FILE_NAME, HomeSettings
+from coach_pipeline.home.webhook_formats import WebhookFormat, format_for, formatted
 from coach_pipeline.locks import holding, try_lock
-from coach_runtime.errors import DamagedFile, ModelError, SettingsError
+from coach_runtime.errors import DamagedFile, ModelError, SettingsError, SetupError
 from coach_runtime.storage import flush
 from coach_runtime.stored import Stored
 
@@ -37,7 +39,7 @@ _MAX_MESSAGE = 3000
 _BAD_BODY = ("400", "413", "422")
 _ANY_URL = re.compile(r"https?://\S+")
 
-EventKind = Literal["failed", "promoted", "refused", "drifted"]
+EventKind = Literal["failed", "promoted", "refused", "drifted", "test"]
 
 
 class UnsentEvent(Stored):
@@ -77,19 +79,19 @@ def store_event(home: Home, event: EventKind, message: str, **fields: object) ->
     `fields` may give its `id`. Raises OSError if it can be neither stored nor sent.
     """
     try:
-        url = home.settings().webhook
+        settings = home.settings()
     except SettingsError as error:
         # The mistake may be in the address, and then a message about it quotes the address.
         _append(_outbox(home), _body(event, _ANY_URL.sub("...", message), fields))
         return f"No webhook was called. {_ANY_URL.sub('...', str(error))}"
-    if not url:
+    if not settings.webhook:
         return None
     body = _body(event, message, fields)
     try:
         _append(_outbox(home), body)
     except OSError:
         # A full disk is just what the team must hear of.
-        if _post(url, body):
+        if _post(settings, body):
             raise
     return None
 
@@ -112,13 +114,30 @@ def send_waiting(home: Home, at_once: bool = False) -> str | None:
                     return "Another process is calling the webhook, so the event waits."
                 time.sleep(0.05)
             warnings += _drop_old_events(outbox)
-            if url := home.settings().webhook:
-                warnings += _send(outbox, url, deadline, at_once)
+            settings = home.settings()
+            if settings.webhook:
+                warnings += _send(outbox, settings, deadline, at_once)
     except SettingsError:
         pass  # Whoever reads the settings next names the mistake.
     except (OSError, ModelError) as error:
         warnings.append(f"The webhook's events cannot be sent: {error}")
     return " ".join(warnings) or None
+
+
+def send_test(home: Home) -> WebhookFormat:
+    """Send a test message, which is never stored. Return its format, or raise CoachError."""
+    settings = home.settings()
+    if not settings.webhook:
+        raise SettingsError(
+            f"There is no webhook. Set `webhook` in {home.folder / FILE_NAME}, or COACH_WEBHOOK."
+        )
+    message = "This is a test. coach will tell of failures, promotions, refusals and drift here."
+    if failure := _post(settings, _body("test", message, {})):
+        raise SetupError(
+            f"The webhook did not accept the test ({failure}). Check its address and "
+            "`webhook_format`."
+        )
+    return format_for(settings.webhook, settings.webhook_format)
 
 
 def _body(event: EventKind, message: str, fields: dict[str, object]) -> dict[str, Any]:
@@ -185,7 +204,7 @@ def _drop_old_events(outbox: Path) -> Iterator[str]:
         )
 
 
-def _send(outbox: Path, url: str, deadline: float, at_once: bool) -> Iterator[str]:
+def _send(outbox: Path, settings: HomeSettings, deadline: float, at_once: bool) -> Iterator[str]:
     """Send until one fails or the time is up, and say what is left."""
     last_failure = None
     for path in _event_files(outbox):
@@ -194,7 +213,7 @@ def _send(outbox: Path, url: str, deadline: float, at_once: bool) -> Iterator[st
             continue
         if time.monotonic() > deadline or not (at_once or event.is_due):
             break
-        failure = _post(url, event.body)
+        failure = _post(settings, event.body)
         if not failure:
             path.unlink()
             continue
@@ -211,7 +230,7 @@ def _send(outbox: Path, url: str, deadline: float, at_once: bool) -> Iterator[st
         yield f"{count} event(s) wait in {outbox}, and will be sent again."
 
 
-def _post(url: str, body: dict[str, Any]) -> str | None:
+def _post(settings: HomeSettings, body: dict[str, Any]) -> str | None:
     """Post a body. Return None, or why it failed: a status, or an exception's name.
 
     An exception's text is left out, since it may hold the address.
@@ -220,8 +239,9 @@ def _post(url: str, body: dict[str, Any]) -> str | None:
 
     def post() -> None:
         nonlocal failure
-        data = json.dumps(body).encode()
+        url = settings.webhook or ""
         try:
+            data = json.dumps(formatted(body, format_for(url, settings.webhook_format))).encode()
             request = urllib.request.Request(url, data, {"Content-Type": "application/json"})
             urllib.request.build_opener(_NoRedirects).open(request, timeout=_SECONDS).close()
             failure = None

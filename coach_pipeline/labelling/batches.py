@@ -9,7 +9,7 @@ from typing import Any
 from xml.etree import ElementTree
 
 import numpy as np
-from PIL import Image
+from PIL import ExifTags, Image
 
 from coach_pipeline.contract.events import Notice, Progress
 from coach_pipeline.datasets.checks import duplicates
@@ -25,6 +25,7 @@ from coach_pipeline.tasks.detection.prelabels import Prelabelled, as_coco
 from coach_pipeline.tasks.labelled_dataset import labels_of
 from coach_pipeline.training.device_queue import acquire_device
 from coach_runtime.errors import InputError, ModelError
+from coach_runtime.images.decoding import decode
 from coach_runtime.models.detector import DetectorModel
 from coach_runtime.models.drift import DriftDetector, find_profile, make_profile, measure_all
 from coach_runtime.models.image_model import ImageModel
@@ -35,6 +36,7 @@ from coach_runtime.stored import Stored
 from coach_runtime.verdicts.profile import Measured
 
 FILE_NAME = "batch.json"
+ORIGINALS = ".originals"  # Of the images that were converted, under the same stems.
 DEFAULT_COUNT, MAX_LINE_IMAGES = 30, 3000
 _MAX_STEM = 100
 _IMAGES = "/data/local-files/?d=images/"  # With the batch as its document root.
@@ -99,6 +101,9 @@ def make_batch(
             [row for row, path in enumerate(candidates) if path in marked],
             count,
         )
+        for path in (candidates[row] for row, _ in rows if isinstance(model, DetectorModel)):
+            if not _shows_as_it_is(path):
+                new[path] = f"{Path(new[path]).stem}.png"
         batch = Batch(
             model_version=model.version,
             model_sha256=model.sha256,
@@ -202,8 +207,9 @@ def _write_prelabels(model: ImageModel, images: Mapping[str, Path], folder: Path
     """Write the images with their pre-labels: as COCO, or sorted into class folders."""
     if isinstance(model, DetectorModel):
         (folder / "images").mkdir()
-        copies = [shutil.copyfile(path, folder / "images" / name) for name, path in images.items()]
-        found = list(model.infer_batch(copies))
+        for name, path in images.items():
+            _copy_for_a_browser(model, path, folder / "images" / name)
+        found = list(model.infer_batch(list(images.values())))
         coco = as_coco(list(map(Prelabelled, images, found)), model.classes, model.classes)
         coco = marked_as_model_labelled(coco, model.folder.manifest)
         write_json(folder / "prelabels.coco.json", coco)
@@ -217,6 +223,25 @@ def _write_prelabels(model: ImageModel, images: Mapping[str, Path], folder: Path
         result = model.infer(path)
         class_ = result.label or (good[0] if result.verdict == "ok" else "nok")
         shutil.copyfile(path, folder / _folder_name(class_) / name)
+
+
+def _copy_for_a_browser(model: ImageModel, path: Path, copy: Path) -> None:
+    """Copy an image. If a labelling tool would show it otherwise, save it as the model sees it."""
+    if _shows_as_it_is(path):
+        shutil.copyfile(path, copy)
+        return
+    model.reader.open(path).save(copy, "PNG", exif=b"")
+    originals = copy.parents[1] / ORIGINALS
+    originals.mkdir(exist_ok=True)
+    shutil.copyfile(path, originals / f"{copy.stem}{path.suffix.lower()}")
+
+
+def _shows_as_it_is(path: Path) -> bool:
+    """Tell whether all tools show the model's pixels. Some give a turned image its stored size."""
+    with Image.open(path) as image:
+        is_upright = image.getexif().get(ExifTags.Base.Orientation, 1) == 1
+        is_plain = image.format in ("JPEG", "PNG") and image.mode in ("L", "RGB")
+    return is_plain and is_upright and decode(path).peak is None
 
 
 def _folder_name(class_name: str) -> str:

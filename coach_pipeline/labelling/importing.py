@@ -31,7 +31,7 @@ from coach_pipeline.datasets.index.tree import (
 from coach_pipeline.datasets.options import DatasetOptions
 from coach_pipeline.datasets.reading import Reader, ReadOptions
 from coach_pipeline.datasets.text import class_name
-from coach_pipeline.labelling.batches import unlabelled_images
+from coach_pipeline.labelling.batches import ORIGINALS, unlabelled_images
 from coach_pipeline.outputs import is_model_labelled
 from coach_pipeline.stages.project import Project
 from coach_pipeline.tasks.labelled_dataset import (
@@ -74,7 +74,9 @@ def add_export(project: Project, path: Path, new_classes: Collection[str] = ()) 
     how = ReadOptions(options, report=project.emit, is_for_training=False)
     with TemporaryDirectory() as scratch:
         known = _known_images(project, own, path)
-        export, warnings = _read_export(path, known, Path(scratch), how)
+        in_batches = project.home.batches(project.name).glob(f"[0-9]*/{ORIGINALS}/*")
+        originals = {f"{original.stem}.png": original for original in in_batches}
+        export, warnings = _read_export(path, known, originals, Path(scratch), how)
         fitting = _Fitting(project, dataset, new_classes, path)
         samples = fitting.fit(export)
         if fitting.ignored:
@@ -134,7 +136,7 @@ def _some(samples: Sequence[Sample]) -> str:
 
 def _known_images(project: Project, own: LabelledImages, export: Path) -> dict[str, Path]:
     """Return the images that an export may name. Copies under one name count once."""
-    batches = project.home.batches(project.name).glob("[0-9]*/*/*")
+    batches = project.home.batches(project.name).glob("[0-9]*/[!.]*/*")
     log = project.home.inspections(project.name)
     line = [*(mark.image for mark in Marks(log).all()), *kept_images(log)]
     found = {f"review/{p.parts[-3]}/{p.name}": p for p in batches if p.suffix in IMAGE_SUFFIXES}
@@ -290,13 +292,21 @@ def _has_other_labels(tree: Tree) -> bool:
 
 
 def _read_export(
-    export: Path, known: Mapping[str, Path], scratch: Path, how: ReadOptions
+    export: Path,
+    known: Mapping[str, Path],
+    originals: Mapping[str, Path],
+    scratch: Path,
+    how: ReadOptions,
 ) -> tuple[Reader, list[str]]:
     """Read an export, and return it with its warnings. Its images last as long as `scratch`.
 
-    `known` has the images that it may name, under paths that say whose.
+    `known` has the images that it may name, under paths that say whose. `originals` has the files
+    that are trained on in place of a batch's converted copies, by the copies' names.
     """
-    own = _own_files(export, scratch)
+    own, known = (
+        {key: originals.get(name_of(key), path) for key, path in files.items()}
+        for files in (_own_files(export, scratch), known)
+    )
     root = scratch / "export"
     _link(root, own)
     tree = _tree(root)
@@ -373,5 +383,5 @@ def _beside_their_labels(tree: Tree, known: Mapping[str, Path], export: Path) ->
                 "Nothing has changed."
             )
         steps = ["images" if step == "labels" else step for step in folder_of(file).split("/")]
-        links[Path(*steps, paths[0].name).as_posix()] = paths[0]
+        links[Path(*steps, name_of(by_stem[label_stem(file)][0])).as_posix()] = paths[0]
     return links

@@ -12,7 +12,15 @@ from coach_runtime.storage import file_sha256, json_sha256
 _LICENCE = "LICEN[SC]E*"
 _WANTED = ["*.json", "*.txt", "model*.safetensors", _LICENCE]
 _NEED_A_LICENCE = ("facebook/sam3",)  # Their terms must travel with a tuned model.
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@\w[\w./-]*)?")
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+# So that every machine gets the same weights, whatever their owners change.
+PINNED = {
+    "facebook/dinov2-small": "ed25f3a31f01632728cabb09d1542f84ab7b0056",
+    "facebook/sam3": "3c879f39826c281e95690f02c7821c4de09afae7",
+    "google/owlvit-base-patch32": "cbc355fb364588351c5d51c7f74465e8e7ec6f72",
+    "timm/mobilenetv3_large_100.ra_in1k": "96f46a1c52932f27492dff66c72378eb99b443a7",
+}
 
 
 def base_files(folder: Path) -> list[Path]:
@@ -24,7 +32,7 @@ def _is_wanted(name: str) -> bool:
 
 
 def resolve(source: str, emit: Listener = ignore) -> BaseWeights:
-    """Find and hash the weights of a folder, or of a hub id, which is downloaded if need be."""
+    """Find and hash the weights of a folder, or of `ID[@REVISION]`, downloading if need be."""
     folder = Path(source).expanduser()
     if folder.suffix in (".pt", ".pth", ".bin", ".safetensors") and not folder.is_dir():
         raise ModelError(
@@ -32,7 +40,8 @@ def resolve(source: str, emit: Listener = ignore) -> BaseWeights:
             "with its config.json and tokenizer. Meta's sam3.pt names its tensors differently: the "
             "same weights are model.safetensors in facebook/sam3, from `coach fetch-base sam3`."
         )
-    if not folder.is_dir():
+    is_from_hub = not folder.is_dir()
+    if is_from_hub:
         if not _HUB_ID.fullmatch(source):
             raise SetupError(
                 f"The weights {source} are missing: that is neither a folder nor a hub id. "
@@ -42,8 +51,9 @@ def resolve(source: str, emit: Listener = ignore) -> BaseWeights:
         if not fetched:
             emit(Notice(message=f"Downloading {source} from the Hugging Face hub."))
         folder = fetched or fetch(source)
-        if source in _NEED_A_LICENCE and not any(folder.glob(_LICENCE)):
-            _fetch_licence(source, folder, emit)
+        hub_id, _ = _id_and_revision(source)
+        if hub_id in _NEED_A_LICENCE and not any(folder.glob(_LICENCE)):
+            _fetch_licence(hub_id, folder, emit)
     if missing := _missing_files(folder):
         raise SetupError(
             f"The weights in {folder} are incomplete: there is no {missing}. Save the model and "
@@ -52,10 +62,16 @@ def resolve(source: str, emit: Listener = ignore) -> BaseWeights:
     hashes = [(path.name, file_sha256(path)) for path in base_files(folder)]
     return BaseWeights(
         source=source,
+        revision=folder.name if is_from_hub else None,
         folder=str(folder.absolute()),
         sha256=json_sha256([pair for pair in hashes if not fnmatch(pair[0], _LICENCE)]),
         sha256_with_licence=json_sha256(hashes),
     )
+
+
+def _id_and_revision(source: str) -> tuple[str, str | None]:
+    hub_id, _, revision = source.partition("@")
+    return hub_id, revision or PINNED.get(hub_id)
 
 
 def _fetch_licence(hub_id: str, snapshot: Path, emit: Listener) -> None:
@@ -76,13 +92,17 @@ def find_again(base: BaseWeights | None, emit: Listener) -> BaseWeights | None:
     """Find the very weights that a run was tuned on, without which its model.pt means nothing."""
     if base is None or base.folder is None:
         return base
-    found = resolve(base.folder if Path(base.folder).is_dir() else base.source, emit)
+    source = base.folder if Path(base.folder).is_dir() else base.source
+    commit = Path(base.folder).name  # The hub's cache names a snapshot's folder so.
+    if _HUB_ID.fullmatch(source) and _COMMIT.fullmatch(commit):
+        source = f"{_id_and_revision(source)[0]}@{commit}"
+    found = resolve(source, emit)
     if not found.are(base):
         raise ModelError(
             f"The base weights {base.source} have changed since this run was trained. Restore them "
             "or train again."
         )
-    return found.model_copy(update={"source": base.source})
+    return found.model_copy(update={"source": base.source, "revision": base.revision})
 
 
 def _missing_files(folder: Path) -> str:
@@ -97,26 +117,28 @@ def _missing_files(folder: Path) -> str:
     )
 
 
-def find_fetched(hub_id: str) -> Path | None:
+def find_fetched(source: str) -> Path | None:
     from huggingface_hub import try_to_load_from_cache
 
-    config = try_to_load_from_cache(hub_id, "config.json")
+    hub_id, revision = _id_and_revision(source)
+    config = try_to_load_from_cache(hub_id, "config.json", revision=revision)
     if isinstance(config, str) and not _missing_files(Path(config).parent):
         return Path(config).parent
     return None
 
 
-def fetch(hub_id: str) -> Path:
+def fetch(source: str) -> Path:
     """Download with the user's own token, which stays inside huggingface_hub."""
     from huggingface_hub import get_token, hf_hub_download, model_info
 
+    hub_id, revision = _id_and_revision(source)
     try:
         # File by file, as transformers does: a mirror may lack the listing that a snapshot needs.
-        for file in model_info(hub_id).siblings or ():
+        for file in model_info(hub_id, revision=revision).siblings or ():
             if _is_wanted(file.rfilename) and file.rfilename != "config.json":
-                hf_hub_download(hub_id, file.rfilename)
+                hf_hub_download(hub_id, file.rfilename, revision=revision)
         # Last, so that a download that was cut short does not look whole.
-        folder = Path(hf_hub_download(hub_id, "config.json")).parent
+        folder = Path(hf_hub_download(hub_id, "config.json", revision=revision)).parent
     except Exception as error:  # The hub's client lets its transport's errors through too.
         status = _http_status(error)
         if status in (401, 403):
@@ -133,7 +155,7 @@ def fetch(hub_id: str) -> Path:
         # Only the kind of error: its text can quote the request's headers.
         reason = f"the hub answered {status}" if status else type(error).__name__
         raise SetupError(
-            f"The weights of {hub_id} are missing and could not be downloaded ({reason}). Check "
+            f"The weights of {source} are missing and could not be downloaded ({reason}). Check "
             "the name and the network and run `coach fetch-base`, or set `checkpoint` to a folder."
         ) from None
     if missing := _missing_files(folder):

@@ -23,7 +23,7 @@ from coach_pipeline.training.context import Placement, RunContext, cache_folder,
 from coach_pipeline.training.process import LogTail, run_command
 from coach_pipeline.training.run_folder import Run
 from coach_runtime import errors, files
-from coach_runtime.models.devices import PCI_ORDER, VISIBLE, Device
+from coach_runtime.models.devices import PCI_ORDER, VISIBLE, Device, cpu_quota, usable_cores
 from coach_runtime.storage import altered_files, json_sha256
 
 _REQUIRED = {"train": files.WEIGHTS, "export": files.ONNX}
@@ -193,7 +193,7 @@ def execute(command: Sequence[str], request: JobRequest, emit: Listener) -> JobR
                 command,
                 emit,
                 observe=observe,
-                env=None if in_container else local_environment(request.program, request.context),
+                env=None if in_container else _trainer_environment(request),
                 # When memory runs out, podman's monitor leaves a file named `oom` there.
                 cwd=folder if in_container else None,
                 stop=request.stop,
@@ -233,10 +233,22 @@ def local_environment(program: Program, context: RunContext) -> dict[str, str]:
     return environment | _TRAINER_ENV
 
 
+def _trainer_environment(request: JobRequest) -> dict[str, str]:
+    return local_environment(request.program, request.context) | _thread_limit(request)
+
+
 def _is_inherited(name: str) -> bool:
     if name in _INHERITED_NAMES.split():
         return True
     return name.startswith(tuple(_INHERITED_PREFIXES.split())) and not _SECRET.search(name)
+
+
+def _thread_limit(request: JobRequest) -> dict[str, str]:
+    """Return the user's limit on the trainer's threads, or the one that a CPU quota calls for."""
+    threads = os.environ.get("OMP_NUM_THREADS")
+    if not threads and cpu_quota():  # PyTorch would start one for every core of the host.
+        threads = str(max(usable_cores() // request.job.processes, 1))
+    return {"OMP_NUM_THREADS": threads} if threads else {}
 
 
 def _container_options(request: JobRequest) -> list[str]:
@@ -248,7 +260,7 @@ def _container_options(request: JobRequest) -> list[str]:
     options += ["--http-proxy=false", "--log-driver=none", "--security-opt=no-new-privileges"]
     options += ["--security-opt=label=disable"]  # Or SELinux has podman relabel the dataset.
     options += [f"--env={name}={value}" for name, value in _TRAINER_ENV.items()]
-    options += ["--env=OMP_NUM_THREADS"]  # With no value, podman passes the host's, if set.
+    options += [f"--env={name}={value}" for name, value in _thread_limit(request).items()]
     if os.geteuid():
         options += ["--group-add=keep-groups"]  # For group shares and GPUs. runc ignores it.
     elif _mounts_other_users_files(request):

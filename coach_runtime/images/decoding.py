@@ -1,7 +1,9 @@
 """The one way that coach reads an image, of any bit depth, for checking, training and inference."""
 
 import io
+import math
 import os
+import re
 import sys
 import warnings
 from collections.abc import Callable, Iterator
@@ -14,10 +16,9 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL.PpmImagePlugin import PpmImageFile
 
 from coach_runtime.errors import InputError, TooLarge, require_number
-
-ImageSource = str | os.PathLike[str] | bytes | Image.Image | NDArray[Any]
 
 IMAGE_SUFFIXES = {".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp"}
 IMAGE_SUFFIXES |= {".pgm", ".ppm", ".gif", ".jp2", ".avif"}
@@ -74,13 +75,19 @@ class Decoded(NamedTuple):
 class DeepPixels(NamedTuple):
     values: NDArray[Any]  # Upright: (height, width), or (height, width, 3).
     declared_bits: int = FULL_DEPTH
+    fills_range: bool = False  # Whether a model with no `bit_depth` goes by those bits too.
 
     def depth(self, bit_depth: int | None) -> int:
-        """Return the bits in use. A model with no `bit_depth` ignores those that are declared."""
-        return min(bit_depth, self.declared_bits) if bit_depth else FULL_DEPTH
+        """Return the bits in use."""
+        if bit_depth or self.fills_range:
+            return min(bit_depth or FULL_DEPTH, self.declared_bits)
+        return FULL_DEPTH
 
     def to_8_bits(self, depth: int) -> Image.Image:
         return Image.fromarray(np.minimum(self.values >> (depth - 8), 255).astype(np.uint8))
+
+
+ImageSource = str | os.PathLike[str] | bytes | Image.Image | NDArray[Any] | DeepPixels
 
 
 def open_image(
@@ -93,6 +100,8 @@ def open_image(
 def decode(source: ImageSource, name: str | None = None, bit_depth: int | None = None) -> Decoded:
     """Decode an image. `bit_depth` is how many of 16 bits are in use: by default, all."""
     with _as_input_errors(name or name_of_source(source)):
+        if isinstance(source, DeepPixels):
+            return _from_deep(source, bit_depth)
         if isinstance(source, np.ndarray):
             return _from_array(source, bit_depth)
         if isinstance(source, Image.Image):
@@ -203,6 +212,8 @@ def _as_input_errors(name: str) -> Iterator[None]:
 
 def read_deep(image: Image.Image, reopen: Callable[[], Image.Image] | None) -> DeepPixels | None:
     """Return the pixels, or None for an 8-bit image. The image must not be loaded yet."""
+    if deep := _read_deep_netpbm(image):
+        return deep
     if image.mode.startswith(("I", "F")):
         bits = getattr(image, "tag_v2", {}).get(ExifTags.Base.BitsPerSample, (FULL_DEPTH,))[0]
         values = np.asarray(ImageOps.exif_transpose(image))
@@ -217,6 +228,28 @@ def read_deep(image: Image.Image, reopen: Callable[[], Image.Image] | None) -> D
         again.tile = [tile._replace(args=_for_low_bytes(tile.args)) for tile in tiles]  # type: ignore[attr-defined]
         high, low = (np.asarray(ImageOps.exif_transpose(one))[..., :3] for one in (image, again))
     return DeepPixels(high.astype(np.uint16) << 8 | low)
+
+
+def _read_deep_netpbm(image: Image.Image) -> DeepPixels | None:
+    """Read a PGM or PPM whose maximum is over 255. Pillow would stretch it, or cut it to 8 bits."""
+    if not (isinstance(image, PpmImageFile) and image.tile and image.fp and image.mode != "F"):
+        return None
+    decoder, _, offset, arguments = image.tile[0]
+    maximum = arguments[-1] if isinstance(arguments, tuple) else 0
+    if maximum <= 255:
+        return None
+    shape = (image.height, image.width, 3)[: 3 if image.mode == "RGB" else 2]
+    count = math.prod(shape)
+    image.fp.seek(offset)
+    if decoder == "ppm_plain":
+        values = np.array(re.sub(rb"#.*", b"", image.fp.read()).split()[:count], np.float64)
+    else:
+        values = np.frombuffer(image.fp.read(2 * count), ">u2")
+    if len(values) < count:
+        raise ValueError("image file is truncated")
+    bits = maximum.bit_length()
+    scaled = values.clip(0, maximum) * np.float32((2**bits - 1) / maximum)
+    return DeepPixels(scaled.round().astype(np.uint16).reshape(shape), bits, fills_range=True)
 
 
 def _for_low_bytes(arguments: Any) -> Any:

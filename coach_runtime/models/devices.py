@@ -1,14 +1,17 @@
 """This machine's GPUs and cores. A GPU is known by nvidia-smi's index, as CDI knows it."""
 
+import math
 import os
 import subprocess
+import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from itertools import takewhile
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Literal, TypeVar
 
 from coach_runtime.errors import SettingsError, SetupError
@@ -92,9 +95,32 @@ def nvidia_smi(*arguments: str) -> list[str]:
 
 
 def usable_cores() -> int:
+    """Return the cores that this process may run on, or its quota of them if that is less."""
     if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
+        return min(len(os.sched_getaffinity(0)), cpu_quota() or sys.maxsize)
     return os.cpu_count() or 1
+
+
+@cache
+def cpu_quota(root: Path = Path("/")) -> int | None:
+    """Return the least quota, in whole cores, of this process's cgroup and those above it."""
+    quotas: list[int] = []
+    with suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            if not controllers or "cpu" in controllers.split(","):  # Version 2, or version 1.
+                top = root / "sys/fs/cgroup" / controllers
+                own = PurePosixPath(group.lstrip("/"))
+                quotas += filter(None, (_quota_of(top / one) for one in (own, *own.parents)))
+    return min(quotas, default=None)
+
+
+def _quota_of(group: Path) -> int | None:
+    for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
+        with suppress(OSError, ValueError):  # With no limit, it is `max` or -1.
+            quota, period = map(int, " ".join((group / n).read_text() for n in names).split())
+            return math.ceil(quota / period) if quota > 0 else None
+    return None
 
 
 def _visible_gpus(cards: list[str]) -> list[str]:

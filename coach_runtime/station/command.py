@@ -20,6 +20,15 @@ _POSITIVE = click.FloatRange(0, min_open=True)
     "--host", default="127.0.0.1", envvar="COACH_HOST", help="Any other needs COACH_TOKEN."
 )
 @click.option("--port", type=click.IntRange(0, 65535), default=8000, envvar="COACH_PORT")
+@click.option(
+    "--allow-host",
+    "public_hosts",
+    multiple=True,
+    envvar="COACH_ALLOW_HOST",
+    metavar="NAME[:PORT]",
+    help="A proxy's public name, as browsers show it.",
+)
+@click.option("--name", help="The model's name in routes and the log. Default: its dataset's.")
 @click.option("--watch", type=Path, metavar="DIR", help="Also judge each image that appears there.")
 @click.option(
     "--log", "log_dir", type=Path, metavar="DIR", help="Default: inspections/NAME in the home."
@@ -42,12 +51,17 @@ _POSITIVE = click.FloatRange(0, min_open=True)
 @click.option("--max-megabytes", type=_POSITIVE, default=64.0, help="Of a request or a file.")
 @click.option("--max-megapixels", type=_POSITIVE, default=64.0, help="Of an image.")
 @click.option("--max-queue", type=click.IntRange(1), default=32, help="Whole requests under way.")
+@click.option(
+    "--max-silence", type=_POSITIVE, metavar="SECONDS", help="Report so long a time with no part."
+)
 @console.device_option
 @click.option("--precision", type=click.Choice(["auto", "fp32", "fp16", "int8"]), default="auto")
 def serve(
     model: str,
     host: str,
     port: int,
+    public_hosts: tuple[str, ...],
+    name: str | None,
     watch: Path | None,
     log_dir: Path | None,
     keep_gb: float,
@@ -56,11 +70,12 @@ def serve(
     max_megabytes: float,
     max_megapixels: float,
     max_queue: int,
+    max_silence: float | None,
     device: str,
     precision: str,
 ) -> None:
     """Give a verdict on each part, over HTTP. MODEL is a dataset's name or a model's folder."""
-    from coach_runtime.locations import find_model, inspections_folder
+    from coach_runtime.locations import exported_name, find_model, inspections_folder
     from coach_runtime.station import http_api, open_inference
     from coach_runtime.station.live_model import LiveModel
     from coach_runtime.station.log_database import Retention
@@ -68,7 +83,10 @@ def serve(
     from coach_runtime.station.station import Limits, Station
     from coach_runtime.station.watched_folder import Printer, WatchedFolder
 
-    name, path = find_model(model)
+    folder_name, path = find_model(model)
+    name = name or exported_name(path) or folder_name
+    if Path(name).name != name or name == "..":
+        raise InputError(f"{name!r:.80} cannot be a model's name. Give --name one with no slash.")
     log_dir = (log_dir or inspections_folder() / name).resolve()
     token = os.getenv("COACH_TOKEN")
     if watch and not watch.is_dir():
@@ -80,13 +98,13 @@ def serve(
     with http_api.bind(host, port, token) as listener:  # First, so that a mistake shows at once.
         live = LiveModel(name, path, device, precision)
         retention = Retention(round(max_log_gb * 1e9), round(keep_gb * 1e9), keep_every)
-        limits = Limits(max_megabytes, max_megapixels, max_queue)
+        limits = Limits(max_megabytes, max_megapixels, max_queue, max_silence)
         station = Station(live, PartLog(log_dir, retention), limits)
         if watch:
             station.sources.append(WatchedFolder(watch.resolve(), station, Printer().print))
         intake = http_api.Intake(station)
-        app = http_api.make_app(station, intake, token)
-        app.include_router(open_inference.make_router(station, intake))
+        app = http_api.make_app(station, intake, token, public_hosts)
+        app.include_router(open_inference.make_router(station, intake, folder_name))
         server = http_api.make_server(app)
 
         def stop_server() -> None:  # A server that no longer watches must not look well.

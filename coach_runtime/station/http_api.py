@@ -33,8 +33,10 @@ from coach_runtime.errors import (
 )
 from coach_runtime.station.marks import TrueVerdict
 from coach_runtime.station.station import Answer, Busy, IncomingImage, Station
+from coach_runtime.station.uploads import Upload, is_plainly_a_file, read_upload
 from coach_runtime.verdicts.results import Outcome
 
+_BEHIND_A_PROXY = "Behind a proxy, give its public name with --allow-host."
 _MAX_PART_ID = 200
 _MAX_USER_NAME = 100
 _BODY_SECONDS = 30
@@ -43,7 +45,13 @@ _KEEP_ALIVE_SECONDS = 300  # A line's client is often idle for longer than uvico
 _OPEN = ("/v2/health/live", "/v2/health/ready")  # For probes, which tell nothing.
 _STATUS_OF = {Busy: 503, TooLarge: 413}
 _REFUSAL_HEADERS = {401: {"WWW-Authenticate": 'Basic realm="coach"'}, 503: {"Retry-After": "1"}}
-_FILE = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
+_BINARY = {"type": "string", "format": "binary"}
+_BASE64 = {"type": "string", "format": "byte"}
+_FILE = {
+    "application/octet-stream": {"schema": _BINARY},
+    "multipart/form-data": {"schema": {"type": "object", "properties": {"file": _BINARY}}},
+    "application/json": {"schema": {"type": "object", "properties": {"image": _BASE64}}},
+}
 _SHA256 = Query(pattern="^[0-9a-f]{64}$", description="From the part's answer.")
 _REFUSALS = {400: "A bad request", 413: "Past a limit", 503: "The queue is full"}
 _FLAGS = {"true": True, "1": True, "false": False, "0": False}
@@ -113,14 +121,17 @@ def make_server(app: FastAPI) -> uvicorn.Server:
     return uvicorn.Server(config)
 
 
-def make_app(station: Station, intake: "Intake", token: str | None) -> FastAPI:
+def make_app(
+    station: Station, intake: "Intake", token: str | None, public_hosts: Collection[str] = ()
+) -> FastAPI:
+    """`public_hosts` are the names, with any port, under which a proxy offers this server."""
     app = FastAPI(
         title=f"coach: {station.live.name}",
         version="1",
         redoc_url=None,
         default_response_class=_Json,
     )
-    app.add_middleware(_Access, token=token)
+    app.add_middleware(_Access, token=token, public_hosts=public_hosts)
     page = Path(__file__).with_name("page.html").read_text("utf-8")
 
     @app.exception_handler(Refused)
@@ -137,17 +148,21 @@ def make_app(station: Station, intake: "Intake", token: str | None) -> FastAPI:
         },
     )
     async def inspect(request: Request) -> Response:
-        """The verdict on one part. The body is an image file's bytes."""
+        """The verdict on one part. The body is an image file, as it is, in a form or as base64."""
         query = dict(_read_query(request))
         by_hand = _FLAGS.get(query.get("by_hand", "false").lower())
         part_id = query.get("part_id") or _decode_text(request.headers.get("x-part-id", ""))
         incoming = IncomingImage(part_id or None, is_by_hand=bool(by_hand))
         async with intake.receiving(request, incoming) as body:
-            incoming.content = body
+            upload = await _read_upload(body, request.headers.get("content-type", ""))
+            incoming.content = upload.content
+            incoming.part_id = part_id or upload.part_id or None
+            if upload.part_id not in (None, "", incoming.part_id):
+                raise InputError("The body gives another part_id than the request. Give one.")
             require_known_parameters(request, ("part_id", "by_hand"))
             if by_hand is None:
                 raise InputError("The parameter by_hand must be true or false.")
-            require_short_id(part_id)
+            require_short_id(incoming.part_id)
             station.check_size(incoming)
             return _Json(await asyncio.wrap_future(station.submit(incoming)))
 
@@ -178,6 +193,7 @@ def make_app(station: Station, intake: "Intake", token: str | None) -> FastAPI:
             "can_judge": not any(problem.stops_parts for problem in problems),
             "problems": [problem.message for problem in problems],
             "queue": station.waiting,
+            "last_part": station.last_part and station.last_part.isoformat(timespec="seconds"),
             "model_version": model["version"],
             "model_sha256": model["sha256"],
         }
@@ -256,12 +272,8 @@ class Intake:
             raise InputError(cause) from None
         finally:
             self._uploads.pop(timeout, None)
-        is_a_form = headers.get("content-type", "").startswith("multipart/")
-        if is_a_form or headers.get("content-encoding", "identity") != "identity":
-            raise InputError(
-                "Send the bytes themselves, not a form and not compressed: "
-                "curl --data-binary @FILE."
-            )
+        if headers.get("content-encoding", "identity") != "identity":
+            raise InputError("The body is compressed. Send the bytes themselves.")
         return b"".join(chunks)
 
     def _count(self, upload: asyncio.Timeout, size: int) -> None:
@@ -275,6 +287,13 @@ class Intake:
             del self._uploads[stalled]
             if not stalled.expired():
                 stalled.reschedule(0)
+
+
+async def _read_upload(body: bytes, content_type: str) -> Upload:
+    """Unpack a body. One that may take long is kept off the loop that answers all requests."""
+    if is_plainly_a_file(body, content_type):
+        return Upload(body)
+    return await asyncio.to_thread(read_upload, body, content_type)
 
 
 def require_known_parameters(request: Request, known: Collection[str]) -> None:
@@ -318,8 +337,9 @@ class _Json(JSONResponse):
 class _Access:
     """Refuses a request that lacks the token, or that another site's page sends."""
 
-    def __init__(self, app: ASGIApp, token: str | None) -> None:
+    def __init__(self, app: ASGIApp, token: str | None, public_hosts: Collection[str]) -> None:
         self._app = app
+        self._public_hosts = {host.lower().rpartition("://")[2].strip("/") for host in public_hosts}
         self._token = token
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -338,10 +358,12 @@ class _Access:
         host = headers.get("host", "localhost")
         origin = headers.get("origin")
         # Or else any web page that is open on the line's PC could send parts, and read the answers.
-        if origin and origin.partition("://")[2] != host:
-            raise Refused(403, "Pages of other sites may not call this server.")
-        if not (self._token or _is_loopback(_host_name(host))):
-            raise Refused(403, "Call it as localhost or 127.0.0.1, or set COACH_TOKEN.")
+        if origin and origin.partition("://")[2] not in (host, *self._public_hosts):
+            raise Refused(403, f"Pages of other sites may not call this server. {_BEHIND_A_PROXY}")
+        is_public = _host_name(host) in map(_host_name, self._public_hosts)
+        if not (self._token or is_public or _is_loopback(_host_name(host))):
+            cause = "Call it as localhost or 127.0.0.1, or set COACH_TOKEN."
+            raise Refused(403, f"{cause} {_BEHIND_A_PROXY}")
 
 
 def _caller(request: Request) -> str:

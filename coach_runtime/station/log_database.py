@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
 
+from coach_runtime.mounts import is_on_network
 from coach_runtime.station.log_format import FILE_NAME, FORMAT_VERSION, migrate, read_version
 from coach_runtime.verdicts.drift import Drift
 
@@ -81,6 +82,7 @@ class LogDatabase:
         self._path = folder / FILE_NAME
         self._images = folder / "images"
         self._retention = retention
+        self._has_wal = not is_on_network(folder)
         self._connection = sqlite3.connect(
             self._path, _BUSY_SECONDS, isolation_level="IMMEDIATE", check_same_thread=False
         )
@@ -183,8 +185,12 @@ class LogDatabase:
 
     def _prepare(self) -> None:
         version = read_version(self._connection, self._path)
-        # A commit then waits for no disk. A power cut can lose the last ones, but not the log.
-        self._connection.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;")
+        # With WAL a commit waits for no disk, and a power cut can lose only the last ones. But its
+        # readers share the writer's memory, so those on other hosts would get damaged rows.
+        mode = "WAL" if self._has_wal else "TRUNCATE"
+        self._connection.executescript(
+            f"PRAGMA journal_mode = {mode}; PRAGMA synchronous = NORMAL;"
+        )
         if version == FORMAT_VERSION:
             return
         with self._connection:
@@ -194,7 +200,8 @@ class LogDatabase:
                 self._adopt_images()
 
     def _find_identity(self) -> list[tuple[int, int]]:
-        statuses = (Path(f"{self._path}{ending}").stat() for ending in ("", "-wal"))
+        endings = ("", "-wal") if self._has_wal else ("",)
+        statuses = (Path(f"{self._path}{ending}").stat() for ending in endings)
         return [(status.st_dev, status.st_ino) for status in statuses]
 
     def _put_file(self, file: str, stamp: str, sha256: str) -> None:

@@ -1,18 +1,29 @@
 """Reads a server's log, while the server may be writing it."""
 
 import json
+import os
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from coach_runtime.errors import DamagedFile
+from coach_runtime.errors import DamagedFile, InputError
 from coach_runtime.station.log_database import storable
 from coach_runtime.station.log_format import FILE_NAME, read_version
 from coach_runtime.storage import file_sha256
 
 Row = dict[str, Any]
+
+_LOCKED = "Another program has locked it. Close that, or try again."
+_RIGHTS = "Check your rights to it and to the files beside it, or read a copy of its folder."
+_NO_DAMAGE = {
+    **dict.fromkeys((sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_PROTOCOL), _LOCKED),
+    **dict.fromkeys(
+        (sqlite3.SQLITE_PERM, sqlite3.SQLITE_READONLY, sqlite3.SQLITE_CANTOPEN), _RIGHTS
+    ),
+    **dict.fromkeys((sqlite3.SQLITE_IOERR, sqlite3.SQLITE_FULL), "Check its disk."),
+}
 
 
 def find_parts(folder: Path, part_id: str, image_sha256: str | None) -> list[Row]:
@@ -72,14 +83,20 @@ def kept_images(folder: Path) -> list[Path]:
 @contextmanager
 def _reading(folder: Path) -> Iterator[sqlite3.Connection]:
     path = (folder / FILE_NAME).absolute()
+    # A reader of a WAL log makes two files beside it, unless it is told that nothing writes.
+    is_frozen = not (os.access(folder, os.W_OK) or Path(f"{path}-wal").exists())
+    uri = f"{path.as_uri()}?mode=ro&immutable={int(is_frozen)}"
     try:
-        with closing(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True)) as database:
+        with closing(sqlite3.connect(uri, uri=True)) as database:
             if read_version(database, path) < 2:  # Only a server migrates a log.
                 view = "CREATE TEMP VIEW kept_images AS SELECT part, name, '' AS kind FROM images"
                 database.execute(view)
             database.row_factory = sqlite3.Row
             yield database
     except (sqlite3.Error, ValueError) as error:
+        code = getattr(error, "sqlite_errorcode", 0) & 0xFF  # The rest of it adds detail.
+        if fix := _NO_DAMAGE.get(code):
+            raise InputError(f"Cannot read {path}: {error}. {fix}") from error
         raise DamagedFile(path, str(error), "Restore it, or move it away.") from error
 
 

@@ -34,7 +34,12 @@ class _Shown:
 
 class Monitor:
     def __init__(
-        self, live: LiveModel, log: PartLog, queue: Callable[[], int], problems: Callable[[], int]
+        self,
+        live: LiveModel,
+        log: PartLog,
+        queue: Callable[[], int],
+        problems: Callable[[], int],
+        silence: Callable[[], float],
     ) -> None:
         self.registry = registry = prometheus.CollectorRegistry()
         prometheus.ProcessCollector(registry=registry)
@@ -56,6 +61,7 @@ class Monitor:
             ("queue", "Parts that are waiting or being judged.", queue),
             ("unwritten_rows", "Rows that wait for the log.", lambda: log.unwritten),
             ("problems", "How many problems /health lists.", problems),
+            ("silent_seconds", "Since the last part, or since the start.", silence),
             (
                 "drift_score",
                 "1 or more is drift. NaN: not known.",

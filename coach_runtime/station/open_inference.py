@@ -39,12 +39,12 @@ _OUTPUTS = {
 _LENGTH = struct.Struct("<I")
 
 
-def make_router(station: Station, intake: Intake) -> APIRouter:
+def make_router(station: Station, intake: Intake, folder_name: str) -> APIRouter:
     router = APIRouter(prefix="/v2", tags=["Open Inference Protocol"])
 
     def named(name: str, version: str | None) -> LoadedModel:
         loaded = station.live.loaded
-        if name != station.live.name or version not in (None, _version(loaded)):
+        if name not in (station.live.name, folder_name) or version not in (None, _version(loaded)):
             reason = f"This server has only {station.live.name}, version {_version(loaded)}."
             raise Refused(404, reason)
         return loaded

@@ -14,6 +14,7 @@ One that has threads or problems of its own also joins `station.sources`.
 """
 
 import hashlib
+import math
 import threading
 import time
 import zlib
@@ -92,6 +93,7 @@ class Limits:
     megabytes: float
     megapixels: float
     queue: int
+    silent_seconds: float | None = None  # With no part for longer, that is a problem.
 
     def require_bytes(self, count: int) -> None:
         if count > self.megabytes * 1e6:
@@ -116,10 +118,18 @@ class Station:
         self._requests = 0  # Those of the queued parts that count towards the limit.
         self._errors_in_a_row = 0
         self._last_reason = ""
+        self.last_part: datetime | None = None  # When one was last judged, but for tries by hand.
+        self._silent_since = time.monotonic()
         self._first_seen = OrderedDict[str, object]()  # The latest frames, each with its part.
         for pixel_hash, part_id in part_log.latest_frames(_REMEMBERED_FRAMES):
             self._remember_frame(pixel_hash, part_id)
-        self.monitor = Monitor(live, part_log, lambda: self.waiting, lambda: len(self.problems))
+        self.monitor = Monitor(
+            live,
+            part_log,
+            lambda: self.waiting,
+            lambda: len(self.problems),
+            lambda: self.silent_seconds,
+        )
 
     @contextmanager
     def running(self, on_stop: Callable[[], None]) -> Iterator[None]:
@@ -207,8 +217,16 @@ class Station:
         return self._queued + sum(source.waiting for source in self.sources)
 
     @property
+    def silent_seconds(self) -> float:
+        """How long it is since the last part, or since the start."""
+        return time.monotonic() - self._silent_since
+
+    @property
     def problems(self) -> list[Problem]:
         problems = []
+        if self.silent_seconds > (self.limits.silent_seconds or math.inf):
+            message = f"No part has come for {self.silent_seconds:,.0f} seconds."
+            problems.append(Problem(f"{message} If the line runs, check the camera and trigger."))
         with self._lock:
             if self._errors_in_a_row >= _MAX_ERRORS:
                 message = f"The last {self._errors_in_a_row:,} parts could not be judged."
@@ -279,6 +297,8 @@ class Station:
                 is_error = result.verdict == "error"
                 self._errors_in_a_row = self._errors_in_a_row + 1 if is_error else 0
                 self._last_reason = result.reason
+                self.last_part = datetime.now(UTC)
+                self._silent_since = time.monotonic()
         self.monitor.add(answer, result, content if is_decoded else b"", is_novel)
         return answer
 

@@ -11,11 +11,21 @@ from collections import deque
 from collections.abc import Callable
 from pathlib import Path
 
+from PIL import Image
+
 from coach_runtime.clutter import is_clutter_folder
 from coach_runtime.errors import InputError, SetupError, TooLarge
 from coach_runtime.models.folder import log
+from coach_runtime.models.image_model import ImageModel
+from coach_runtime.mounts import mount_point
 from coach_runtime.station.arrivals import Arrival, Arrivals
-from coach_runtime.station.file_events import Stamp, is_image_name, open_events, read_stamp
+from coach_runtime.station.file_events import (
+    UNFILLED_END,
+    Stamp,
+    is_image_name,
+    open_events,
+    read_stamp,
+)
 from coach_runtime.station.log_database import JudgedFile
 from coach_runtime.station.station import Answer, IncomingImage, Loop, Problem, Station
 
@@ -40,6 +50,7 @@ class WatchedFolder:
             ) from error
         self._arrivals = Arrivals(self._events, station.limits.megabytes * 1e6, self._count_lost)
         self._scan_problems: list[Problem] = []
+        self._mount = mount_point(folder)
         # Here, so that the events are on before the server says that it is ready.
         self._files = self._list_files()
         self.loops: list[Loop] = [self._events.collect, self._follow_events, self._scan]
@@ -121,11 +132,20 @@ class WatchedFolder:
                     cause = f"Cannot watch {error.filename}: {error.strerror}."
                     stops_parts = error.filename == top
                     unread.append(Problem(f"{cause} Check it and its rights.", stops_parts))
-        problems = unread[:1] + unwatched[:1]
+        problems = (self._check_mount() or unread[:1]) + unwatched[:1]
         for problem in set(problems) - set(self._scan_problems):
             log.error(problem.message)
         self._scan_problems = problems
         return files
+
+    def _check_mount(self) -> list[Problem]:
+        """Report a share that was unmounted, which leaves only an empty folder."""
+        mount = mount_point(self._folder)
+        if mount.is_relative_to(self._mount):
+            self._mount = mount
+            return []
+        message = f"{self._mount} is no longer mounted, so no file can arrive. Mount it again."
+        return [Problem(message, stops_parts=True)]
 
     def _judge_all(self, stop: threading.Event) -> None:
         while not stop.is_set():
@@ -162,6 +182,8 @@ class WatchedFolder:
             cause = str(error) if isinstance(error, InputError) else f"Cannot read it: {error}"
             answer = station.refuse(incoming, cause)
         else:
+            if _may_be_unfilled(content, image, loaded.model) and self._arrivals.postpone(arrival):
+                return
             arrival.content = None
             answer = station.submit(incoming, loaded, image).result()
         arrival.content = None
@@ -198,6 +220,12 @@ class Printer:
         if not self._has_failed:
             log.error("Verdicts are missing from stdout: %s. The log still gets them.", cause)
         self._has_failed = True
+
+
+def _may_be_unfilled(content: bytes, image: Image.Image, model: ImageModel) -> bool:
+    """Tell whether its writer set the file's size, and has yet to fill in the last rows."""
+    checks = model.operating_point.frame_checks
+    return content.endswith(UNFILLED_END) and checks.may_lack_rows(image)
 
 
 def _read_folder(folder: str, files: dict[str, Stamp], folders: deque[str]) -> None:

@@ -11,10 +11,11 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
+from PIL import Image
 
 from coach_runtime import files
 from coach_runtime.errors import require_number
-from coach_runtime.verdicts.frames import Floats, Frame
+from coach_runtime.verdicts.frames import Floats, Frame, measure
 from coach_runtime.verdicts.profile import Measured, Profile, distances
 
 FIELD = "frame_ranges"  # Of the manifest.
@@ -34,6 +35,7 @@ _BANDS = ("black_band", "band")
 _BAND_MARGIN = 0.03
 _BAND_GROWTH = 1.5
 _WIDE_BAND = 0.2
+_ALL_BLACK = 0.97  # Then it is the lamp.
 _NEAREST = 3
 _OVER_MEDIAN, _OVER_TAIL = 2.5, 1.2  # A distance's limit, as multiples of the known images'.
 _WITHOUT_GOOD_PARTS = 1.25  # A good part is then unlike every training image.
@@ -148,17 +150,30 @@ class FrameChecks:
         """Return why a part may not pass on this frame, if so."""
         return next(self._faults(frame), None)
 
+    def missing_rows(self, frame: Frame) -> str | None:
+        """Return a reason if a wide band is zeros, as lost packets or a stalled writer leave."""
+        is_wide = _WIDE_BAND <= frame.measures["black_band"] < _ALL_BLACK
+        return self._band_fault("black_band", frame) if is_wide else None
+
+    def may_lack_rows(self, image: Image.Image) -> bool:
+        """Tell, without the model, whether it has more black rows than any training image."""
+        _, most = self.ranges.get("black_band", (None, _WIDE_BAND))
+        return measure(image).measures["black_band"] > (most or 0)
+
+    def _band_fault(self, name: str, frame: Frame) -> str | None:
+        if not (self._side(name, frame.measures[name]) or self._has_unknown_band(name, frame)):
+            return None
+        return (
+            f"Part of the frame is missing: {frame.measures[name]:.0%} of it is an empty band of "
+            "rows or columns. Check the camera's cable, and that the file was written whole."
+        )
+
     def _faults(self, frame: Frame) -> Iterator[str]:
         width, height = frame.size_wh
         sizes = {"width": width, "height": height, "aspect": width / height}
         if any(self._side(name, value) for name, value in sizes.items()):
             yield self._wrong_size(width, height)
-        for name in _BANDS:
-            if self._side(name, frame.measures[name]) or self._has_unknown_band(name, frame):
-                yield (
-                    f"Part of the frame is missing: {frame.measures[name]:.0%} of it is an empty "
-                    "band. Check the camera's cable, and that the file was written whole."
-                )
+        yield from filter(None, (self._band_fault(name, frame) for name in _BANDS))
         for name, check in _CHECKS.items():
             side = self._side(name, frame.measures[name])
             if side and getattr(check, side):

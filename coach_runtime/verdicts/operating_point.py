@@ -90,7 +90,8 @@ class OperatingPoint:
         """Return why the frame shows nothing to judge, if so."""
         # Against a white background, a part with a piece missing leaves more of the frame white.
         limits = replace(self.frame_limits, unsaturated=self.frame_limits.unsaturated / 2)
-        return limits.fault(frame) or self.rules.fault(frame.size_wh)
+        missing = self.frame_checks.missing_rows(frame)
+        return missing or limits.fault(frame) or self.rules.fault(frame.size_wh)
 
     def unusable(self, frame: Frame) -> str | None:
         """Return why no part may pass on the frame, if so."""

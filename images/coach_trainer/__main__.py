@@ -16,6 +16,7 @@ from coach_pipeline.contract.events import Failed
 from coach_pipeline.contract.job import Job
 from coach_runtime import files
 from coach_runtime.errors import CoachError
+from coach_runtime.models.devices import usable_cores
 from coach_trainer.host import Lifeline, Stopped, report, take_stdout
 
 
@@ -80,7 +81,7 @@ def become_torchrun(processes: int) -> None:
     """Start this command once per process. Each inherits the lifeline and the event stream."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    threads = max(len(os.sched_getaffinity(0)) // processes, 1)
+    threads = max(usable_cores() // processes, 1)
     defaults = {"OMP_NUM_THREADS": threads, "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     environment = {**{k: str(v) for k, v in defaults.items()}, **os.environ, "PYTHONSAFEPATH": "1"}
     command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={processes}"]

@@ -2,13 +2,16 @@ import json
 import struct
 import zlib
 
+import av
 import numpy as np
 import pytest
 from PIL import Image
 
 from coach_pipeline import ImageDataset, load_model
 from coach_pipeline.tasks.detection.task import DETECTION
+from coach_pipeline.tasks.inputs import read_frames
 from coach_pipeline.tasks.labelled_dataset import check
+from coach_runtime.errors import InputError
 from coach_runtime.images.decoding import open_image
 from tests.stored import RELEASE, unpack
 from tests.support.helpers import coach, edit_manifest
@@ -100,3 +103,33 @@ def test_a_model_reads_by_its_own_depth_and_an_older_one_warns(home, tmp_path, c
     png(deep, tmp_path / "deep")
     done = coach("predict", folder, tmp_path / "deep.png", "--format=verdicts")
     assert json.loads(done.stdout)["detections"] == expected != []
+
+
+@pytest.mark.parametrize("maximum", [4095, 65535])
+@pytest.mark.parametrize("magic", ["P2", "P3", "P5", "P6"])
+def test_a_deep_pgm_or_ppm_has_the_greys_of_a_png(tmp_path, magic, maximum):
+    values = np.random.default_rng(0).integers(0, 4096, (24, 32, 3))
+    values = values if magic in ("P3", "P6") else values[..., 0]
+    as_text = " ".join(map(str, values.flat)).encode() + b"\n"
+    pixels = as_text if magic in ("P2", "P3") else values.astype(">u2").tobytes()
+    content = f"{magic} 32 24 {maximum}\n".encode() + pixels
+    png(values, tmp_path / "a")
+    expected = open_image(tmp_path / "a.png", bit_depth=12)
+    for bit_depth in (12, 16, None) if maximum == 4095 else (12,):
+        assert np.array_equal(open_image(content, bit_depth=bit_depth), expected)
+    with pytest.raises(InputError, match="Cannot read"):
+        open_image(content[:-99])
+
+
+@pytest.mark.parametrize(("pixels", "bit_depth"), [("gray16le", 12), ("gray12le", None)])
+def test_a_deep_video_has_the_greys_of_a_png(tmp_path, pixels, bit_depth):
+    values = np.random.default_rng(0).integers(0, 4096, (24, 32)).astype("<u2")
+    with av.open(tmp_path / "a.mkv", "w") as video:
+        stream = video.add_stream("ffv1", 10, width=32, height=24, pix_fmt=pixels)
+        frame = av.VideoFrame(32, 24, pixels)
+        frame.planes[0].update(values.tobytes())
+        video.mux([*stream.encode(frame), *stream.encode()])
+    ((picture, _),) = read_frames(tmp_path / "a.mkv")
+    assert np.array_equal(
+        open_image(picture, bit_depth=bit_depth), open_image(values, bit_depth=12)
+    )

@@ -6,6 +6,8 @@ from pathlib import Path
 import dagster as dg
 import pytest
 import yaml
+from dagster._core.definitions.run_request import InstigatorType
+from dagster._core.scheduler.instigation import TickStatus
 from dagster._core.test_utils import create_run_for_test
 from PIL import Image
 
@@ -215,8 +217,13 @@ def test_a_mistake_in_the_homes_settings_leaves_the_code_location_up(home):
     schedule = assemble(PLAIN).resolve_schedule_def("retraining")
     assert schedule.default_status == dg.DefaultScheduleStatus.STOPPED
     assert f"{home / 'coach.yaml'}: Bad setting cron=" in schedule.description
-    with dg.DagsterInstance.ephemeral() as instance, pytest.raises(dg.Failure, match="cron="):
-        defs.resolve_sensor_def("housekeeping")(dg.build_sensor_context(instance))
+    sensor = defs.resolve_sensor_def("housekeeping")
+    with dg.DagsterInstance.ephemeral() as instance:
+        for mistake in ("cron: 61 * * * *", "cron: 62 * * * *"):  # Each fails only one tick.
+            (home / "coach.yaml").write_text(mistake)
+            with pytest.raises(dg.Failure, match="cron="):
+                sensor(dg.build_sensor_context(instance))
+            assert "cron=" in sensor(dg.build_sensor_context(instance)).skip_message
     (home / "coach.yaml").write_text("cron: 30 3 * * 1\ntimezone: Europe/Berlin")
     schedule = assemble(PLAIN).resolve_schedule_def("retraining")
     assert (schedule.cron_schedule, schedule.execution_timezone) == ("30 3 * * 1", "Europe/Berlin")
@@ -279,3 +286,14 @@ def test_another_project_hangs_its_own_asset_on_a_prefixed_promotion(home):
         0,
         {"parts"},
     )
+
+
+def test_an_older_home_purges_failed_ticks_too_and_keeps_its_own_settings(home):
+    own = "telemetry: {enabled: false}  # Mine.\n"
+    Home().dagster.mkdir(parents=True)
+    (path := Home().dagster / "dagster.yaml").write_text(
+        f"{own}retention:\n  sensor:\n    purge_after_days: {{skipped: 2}}\n"
+    )
+    with open_instance(Home()) as instance:
+        days = instance.get_tick_retention_settings(InstigatorType.SENSOR)
+    assert (days[TickStatus.FAILURE], path.read_text().startswith(own)) == (30, True)

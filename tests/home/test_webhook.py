@@ -18,9 +18,10 @@ from coach_pipeline.definitions import defs
 from coach_pipeline.home import webhook as sending
 from coach_pipeline.home.layout import Home
 from coach_pipeline.home.webhook import UnsentEvent, notify, send_waiting
+from coach_pipeline.home.webhook_formats import format_for
 from coach_pipeline.triggers import line
 from tests.stored import FORMATS, LINE, unpack
-from tests.support.helpers import read_json
+from tests.support.helpers import coach, read_json
 from tests.support.kills import is_killed_at
 
 
@@ -239,3 +240,42 @@ def test_an_alarm_is_told_under_one_id_wherever_the_process_is_killed(stored, pe
         if not was_killed:
             break
     assert step >= 4
+
+
+@pytest.mark.parametrize(
+    ("url", "name"),
+    [
+        ("https://hooks.slack.com/services/T/B/x", "slack"),
+        ("https://chat.googleapis.com/v1/spaces/A/messages?key=k", "google-chat"),
+        ("https://prod-07.westeurope.logic.azure.com:443/workflows/1", "teams"),
+        ("https://default1.ab.environment.api.powerplatform.com/powerautomate/1", "teams"),
+        ("https://example.com/hooks.slack.com", "json"),
+    ],
+)
+def test_the_address_tells_the_format(url, name):
+    assert format_for(url, "auto") == name
+
+
+def test_each_service_gets_its_own_body_with_no_mention(peer, home):
+    home.mkdir()
+    for name in ("slack", "google-chat", "teams"):
+        (home / "coach.yaml").write_text(f"webhook_format: {name}")
+        assert notify(Home(), "failed", "<users/all> [a](b)") is None
+    slack, google, teams = peer.accepted
+    assert slack == {"text": "&lt;users/all&gt; [a](b)", "mrkdwn": False}
+    assert (list(google), google["text"][1:]) == (["text"], "users/all> [a](b)")
+    assert "<" not in google["text"]
+    (card,) = (one["content"] for one in teams["attachments"])
+    assert (teams["type"], card["type"]) == ("message", "AdaptiveCard")
+    assert card["body"][0]["inlines"] == [{"type": "TextRun", "text": "<users/all> [a](b)"}]
+
+
+def test_a_command_sends_a_test_that_is_never_kept(peer, home, monkeypatch):
+    assert (coach("webhook", "test").exit_code, peer.accepted[0]["event"]) == (0, "test")
+    peer.status = lambda body: 404
+    done = coach("webhook", "test")
+    error = done.stderr.splitlines()[-1]
+    assert (done.exit_code, "(404)" in error, "secret" in error) == (1, True, False)
+    assert waiting(home) == []
+    monkeypatch.delenv("COACH_WEBHOOK")
+    assert "There is no webhook" in coach("webhook", "test").stderr

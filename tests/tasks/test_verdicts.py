@@ -10,6 +10,7 @@ from coach_pipeline.cli.overrides import parse_assignments
 from coach_pipeline.contract.labels import SortedImages
 from coach_pipeline.home.settings import Settings
 from coach_pipeline.tasks.base import Assessment
+from coach_pipeline.tasks.inputs import read_frames
 from coach_pipeline.tasks.labelled_parts import LabelledParts, Verdicts
 from coach_pipeline.tasks.options import Goal
 from coach_pipeline.tasks.rates import add_verdicts, rates_in
@@ -151,3 +152,15 @@ def test_every_frame_of_a_video_gets_a_line(home, tmp_path):
     names = [image["file_name"] for image in json.loads(done.stdout)["images"]]
     assert names == [f"belt.avi#00000{n}" for n in range(3)]
     assert (len(list(tmp_path.glob("drawn/*"))), "list.mp4" in done.stderr) == (3, True)
+
+
+def test_a_dropped_frame_is_no_damage(tmp_path):
+    with av.open(tmp_path / "a.avi", "w") as video:
+        stream = video.add_stream("mjpeg", 10, width=32, height=32, pix_fmt="yuvj420p")
+        for number in (0, 1, 3, 4):
+            frame = av.VideoFrame.from_image(Image.effect_noise((32, 32), 50))
+            frame.pts = number
+            video.mux(stream.encode(frame))
+    with av.open(tmp_path / "a.avi") as video:
+        assert video.streams.video[0].frames == 5
+    assert [seconds for _, seconds in read_frames(tmp_path / "a.avi")] == [0, 0.1, 0.3, 0.4]

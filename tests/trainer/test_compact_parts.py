@@ -1,3 +1,4 @@
+import json
 import math
 from collections import Counter
 from dataclasses import replace
@@ -17,7 +18,9 @@ from coach_trainer.cache import ArrayStore
 from coach_trainer.job import _time_limit_news
 from coach_trainer.loop import Loop, clock
 from coach_trainer.loop.weights import copy_weights, write_weights
+from coach_trainer.recipes.compact.backbone import load_mobilenet
 from coach_trainer.recipes.compact.crops import Cropper, Sampler
+from coach_trainer.recipes.compact.network import Network
 from coach_trainer.recipes.compact.plan import make_plan
 from tests.support.sessions import make_session
 from tests.support.training_tasks import Line, fit, of_type
@@ -162,3 +165,14 @@ def test_a_warm_start_matches_classes_by_name(tmp_path):
     (new := trainer_for(tmp_path, ["dent", "scratch", "pit"])).start_from(tmp_path / "model.pt")
     assert new.model.classify.out.bias.tolist() == pytest.approx([-4.595, 2, 1], abs=1e-3)
     assert torch.equal(new.model.locate.out.weight[:4], old.locate.out.weight)
+
+
+def test_pixels_are_normalised_as_the_weights_were_trained(tmp_path):
+    (base := tmp_path / "base").mkdir()
+    small_models.save_small_mobilenet(base)
+    config = {"pretrained_cfg": {"mean": [0.5] * 3, "std": [0.25] * 3}}
+    (base / "config.json").write_text(json.dumps(config))
+    backbone = load_mobilenet(make_session(tmp_path / "run", CompactParams(), base=base))
+    white = torch.full((1, 32, 32, 3), 255, dtype=torch.uint8)
+    expected = backbone.frozen(torch.full((1, 3, 32, 32), 2.0))[-1]
+    torch.testing.assert_close(Network(backbone, 1, False).frozen_features(white), expected)

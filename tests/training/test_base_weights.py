@@ -4,9 +4,12 @@ import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import huggingface_hub
 import pytest
 
 from coach_pipeline import SetupError
+from coach_pipeline.contract.events import ignore
+from coach_pipeline.recipes.catalogue import BUILT_IN
 from coach_pipeline.training import base_weights
 from tests.support.helpers import BIN, run
 
@@ -64,3 +67,25 @@ def test_a_folder_without_its_weights_names_the_file(tmp_path, small_sam3):
 def test_a_hub_id_resolves_to_its_files():
     base = base_weights.resolve("google/owlvit-base-patch32")
     assert base.sha256 == base_weights.resolve(base.folder).sha256
+
+
+def test_every_built_in_recipe_has_a_pinned_commit():
+    assert {recipe.base_model for recipe in BUILT_IN.values()} - {None} == {*base_weights.PINNED}
+
+
+def test_a_run_finds_its_own_commit_whatever_is_the_newest(tmp_path, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    old, new = "a" * 40, "b" * 40
+    model = tmp_path / "models--acme--net"
+    for commit in (old, new):
+        (model / "snapshots" / commit).mkdir(parents=True)
+        for name in ("config.json", "model.safetensors"):
+            (model / "snapshots" / commit / name).write_text(commit)
+    (model / "refs").mkdir()
+    (model / "refs/main").write_text(new)
+    then = base_weights.resolve(f"acme/net@{old}")
+    assert (then.revision, base_weights.resolve("acme/net").revision) == (old, new)
+    elsewhere = then.model_copy(update={"source": "acme/net", "folder": f"/gone/snapshots/{old}"})
+    assert base_weights.find_again(elsewhere, ignore).folder == then.folder
+    monkeypatch.setitem(base_weights.PINNED, "acme/net", old)
+    assert base_weights.resolve("acme/net").sha256 == then.sha256

@@ -1,6 +1,8 @@
 """MobileNetV3-Large, built from timm's weights. The timm package itself needs torchvision."""
 
-from collections.abc import Callable, Mapping
+import json
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 
 import torch
 from safetensors import SafetensorError
@@ -9,9 +11,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from coach_trainer.job import Session
-from coach_trainer.pretrained import unusable
+from coach_trainer.pretrained import IMAGENET, unusable
 
 Weights = Mapping[str, Tensor]
+Normalisation = tuple[Sequence[float], Sequence[float]]  # Means and standard deviations.
 _STAGES = 6
 _HALVING = (1, 2, 3, 5)  # The stages that begin with a stride of 2.
 _NORM_EPSILON = 1e-5
@@ -89,8 +92,9 @@ class MobileNet(nn.Module):
 
     widths = (16, 24, 40, 40, 112, 160)  # Frozen at strides 2, 4 and 8, then at 8, 16 and 32.
 
-    def __init__(self, weights: Weights) -> None:
+    def __init__(self, weights: Weights, normalisation: Normalisation = IMAGENET) -> None:
         super().__init__()
+        self.normalisation = normalisation
         stem = nn.Sequential(FoldedConv(weights, "conv_stem", "bn1", 2), nn.Hardswish(inplace=True))
         stages = []
         for stage in range(_STAGES):
@@ -125,7 +129,10 @@ class MobileNet(nn.Module):
 
 def load_mobilenet(session: Session) -> MobileNet:
     try:
-        backbone = MobileNet(load_file(f"{session.base}/model.safetensors"))
+        config = json.loads(Path(f"{session.base}/config.json").read_bytes())
+        given = config.get("pretrained_cfg", config)  # Earlier versions of timm did not nest it.
+        normalisation = given.get("mean", IMAGENET[0]), given.get("std", IMAGENET[1])
+        backbone = MobileNet(load_file(f"{session.base}/model.safetensors"), normalisation)
         widths = tuple(x.shape[1] for x in backbone(torch.zeros(1, 3, 32, 32)))
         if widths != backbone.widths:
             raise ValueError(f"its widths are {widths}")

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils import fuse_conv_bn_eval
 
-from coach_trainer.pretrained import IMAGENET, normalise
+from coach_trainer.pretrained import normalise
 from coach_trainer.recipes.compact.backbone import FoldedConv, MobileNet
 from coach_trainer.recipes.compact.unknown import UnknownHead
 
@@ -134,7 +134,7 @@ class Network(nn.Module):
 
     def forward(self, images: Tensor) -> Candidates:
         """Take uint8 (batch, height, width, 3), whose sides are multiples of the last stride."""
-        finest, fine, frozen, *maps = self.backbone(normalise(images, *IMAGENET))
+        finest, fine, frozen, *maps = self.backbone(self._normalised(images))
         levels = self.pyramid(maps)
         located = self.locate(levels)
         return Candidates(
@@ -149,7 +149,10 @@ class Network(nn.Module):
 
     def frozen_features(self, images: Tensor) -> Tensor:
         """Return what the head for unknown defects reads."""
-        return self.backbone.frozen(normalise(images, *IMAGENET))[-1]
+        return self.backbone.frozen(self._normalised(images))[-1]
+
+    def _normalised(self, images: Tensor) -> Tensor:
+        return normalise(images, *self.backbone.normalisation)
 
     def fold_norms(self) -> None:
         """Fold the batch norms in, for export. The network cannot be trained afterwards."""
