@@ -101,7 +101,7 @@ class BaseParams(Options):
 
     checkpoint: str | None = Field(
         default=None,
-        description="Start from a transformers folder, a hub id or an earlier coach run.",
+        description="Start from a transformers folder, a hub's `ID[@COMMIT]` or an earlier run.",
     )
     seed: int = Field(default=0, ge=0, lt=2**32, description="Seeds all that is random.")
 
