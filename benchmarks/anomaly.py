@@ -57,7 +57,7 @@ def measure_presets(place: Workplace) -> Iterator[Row]:
 def _earlier_run(place: Workplace) -> Path:
     home = place.folder / "homes" / EARLIER
     if not (home / "result.json").exists():
-        variables = {"COACH_HOME": str(home), "PYTHONPATH": str(source_of(place, EARLIER))}
+        variables = {"COACH_HOME": str(home), "PYTHONPATH": str(source_of(place.folder, EARLIER))}
         command = [sys.executable, "-P", "-m", "coach_pipeline", "train", "--set=runner=local"]
         command += [str(shared(place, "aliens")), "--json"]
         output = subprocess.check_output(command, env=os.environ | variables)

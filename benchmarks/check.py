@@ -1,6 +1,7 @@
-"""`coach check` on large synthetic COCO datasets, beside supervision's loader.
+"""`coach check` on large synthetic datasets, beside an earlier release and supervision's loader.
 
 Usage: python -m benchmarks.check [IMAGES...]. Each image is a 640 x 480 JPEG with ten boxes. The
+same images are then put in class folders, a tenth with masks, and in one folder with a table. The
 largest size is run again with a polygon for each box, which makes a file like COCO train2017's.
 """
 
@@ -20,9 +21,10 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageChops
 
-from benchmarks.measure import COACH
+from benchmarks.overhead import source_of
 
 SIZE, OBJECTS, CLASSES, CORNERS = (640, 480), 10, 20, 28
+RELEASE = "a04d4c9"
 ANNOTATIONS = "_annotations.coco.json"
 SUPERVISION = f"""
 import sys, supervision
@@ -67,9 +69,37 @@ def write_labels(folder: Path, numbers: Sequence[int], polygons: bool) -> None:
         file.write("]}")
 
 
-def timed(*command: str | Path) -> str:
+def write_sorted(source: Path, folders: Path, table: Path) -> None:
+    """Link the images into class folders with masks, and into one folder with a table."""
+    for folder in (folders / "good", folders / "dent", folders / "ground_truth/dent", table):
+        folder.mkdir(parents=True)
+    mask = Image.new("L", SIZE)
+    mask.paste(255, (100, 100, 180, 140))
+    with (table / "labels.csv").open("w") as rows:
+        rows.write("file,label\n")
+        for image in source.glob("*/*.jpg"):
+            name = "good" if int(image.stem) % 10 else "dent"
+            (folders / name / image.name).hardlink_to(image)
+            (table / image.name).hardlink_to(image)
+            rows.write(f"{image.name},{name}\n")
+            if name == "dent":
+                mask.save(folders / f"ground_truth/dent/{image.stem}_mask.png")
+
+
+def compare(root: Path, title: str, *arguments: str | Path) -> None:
+    """Time a first check and a second, with this coach and with the release."""
+    print(title)
+    for name, source in (("coach", Path(__file__).parents[1]), (RELEASE, root / RELEASE)):
+        shutil.rmtree(root / "home" / "cache", ignore_errors=True)
+        command = sys.executable, "-P", "-m", "coach_pipeline", "check", *arguments
+        first, second = (timed(*command, PYTHONPATH=str(source)) for _ in range(2))
+        print(f"  {name}: {first}; again {second}", flush=True)
+
+
+def timed(*command: str | Path, **variables: str) -> str:
     began = time.perf_counter()
-    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    quiet = subprocess.DEVNULL
+    process = subprocess.Popen(command, env=os.environ | variables, stdout=quiet, stderr=quiet)
     _, status, usage = os.wait4(process.pid, 0)
     cost = f"{time.perf_counter() - began:.1f} s, {usage.ru_maxrss / 1e6:.2f} GB"
     return f"failed after {cost}" if status else cost
@@ -85,13 +115,16 @@ def measure(root: Path, count: int, polygons: bool) -> None:
             labels = pool.submit(write_labels, folder, numbers, polygons)
             list(pool.map(partial(write_image, folder), numbers if is_new else (), chunksize=500))
             labels.result()
-    shutil.rmtree(root / "home" / "cache", ignore_errors=True)
     megabytes = (dataset / "train" / ANNOTATIONS).stat().st_size / 1e6
-    print(f"{count:,} images, {'polygons' if polygons else 'boxes'}, {megabytes:.0f} MB for train")
-    print(f"  coach check:  {timed(COACH, 'check', dataset)}")
-    print(f"  and again:    {timed(COACH, 'check', dataset)}", flush=True)
-    if not polygons:
-        print(f"  supervision:  {timed(sys.executable, '-c', SUPERVISION, dataset)}", flush=True)
+    kind = "polygons" if polygons else "boxes"
+    compare(root, f"{count:,} images, {kind}, {megabytes:.0f} MB for train", dataset)
+    if polygons:
+        return
+    print(f"  supervision: {timed(sys.executable, '-c', SUPERVISION, dataset)}", flush=True)
+    folders, table = root / f"folders-{count}", root / f"table-{count}"
+    write_sorted(dataset, folders, table)
+    compare(root, f"{count:,} images, class folders and masks", folders, "--model=anomaly")
+    compare(root, f"{count:,} images, a table", table, "--model=anomaly")
 
 
 if __name__ == "__main__":
@@ -99,5 +132,6 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         (home := Path(scratch, "home")).mkdir()
         os.environ["COACH_HOME"] = str(home)
+        source_of(Path(scratch), RELEASE)
         for size, with_polygons in [*((count, False) for count in counts), (max(counts), True)]:
             measure(Path(scratch), size, with_polygons)

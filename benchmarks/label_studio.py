@@ -19,7 +19,7 @@ from typing import Any
 from PIL import ExifTags, Image
 from playwright.sync_api import Page, sync_playwright
 
-from benchmarks.line import wait_until
+from benchmarks.deployment import wait_until
 from benchmarks.measure import coach
 from coach_pipeline.home.layout import Home
 from coach_runtime.storage import file_sha256

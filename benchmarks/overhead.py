@@ -18,16 +18,16 @@ ROOT = Path(__file__).resolve().parents[1]
 
 def measure(place: Workplace) -> Iterator[Row]:
     """The two take turns, each in a new home."""
-    release = source_of(place, RELEASE)
+    release = source_of(place.folder, RELEASE)
     turns = [[_train(place, source) for source in (ROOT, release)] for _ in range(TURNS)]
     for name in turns[0][0]:
         ours, theirs = ([turn[side][name] for turn in turns] for side in (0, 1))
         yield Row(name, f"{median(ours):.3g}", f"{median(theirs):.3g}", spread(ours, theirs))
 
 
-def source_of(place: Workplace, commit: str) -> Path:
+def source_of(below: Path, commit: str) -> Path:
     """Unpack an earlier commit, and return its folder."""
-    folder = place.folder / commit
+    folder = below / commit
     folder.mkdir(exist_ok=True)
     archive = subprocess.check_output(["git", "-C", ROOT, "archive", commit])
     subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)

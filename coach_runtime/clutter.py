@@ -13,7 +13,7 @@ _FILES = {"thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r"}
 
 
 def is_clutter_folder(name: str) -> bool:
-    return name.startswith(".") or name.lower() in _FOLDERS
+    return name.startswith(".") or name.lower() in _FOLDERS or name == "RECYCLED"
 
 
 def is_clutter_file(name: str) -> bool:

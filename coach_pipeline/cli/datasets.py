@@ -11,7 +11,7 @@ import click
 
 from coach_pipeline.cli.common import json_option, model_option, set_option
 from coach_runtime.console import Command, print_json, print_result
-from coach_runtime.errors import InputError, SettingsError
+from coach_runtime.errors import InputError
 
 _MAX_SHOWN = 20  # Of each kind.
 _COUNT = click.IntRange(1, 500_000)
@@ -31,15 +31,13 @@ def check(
     """Read a dataset, decode every image and list what is wrong."""
     from coach_pipeline.cli.overrides import dataset_and_layers
     from coach_pipeline.cli.progress import display
-    from coach_pipeline.contract.labels import Split
-    from coach_pipeline.datasets.checks.problems import Problem
     from coach_pipeline.datasets.layouts import find_layout
     from coach_pipeline.home.layout import Home
     from coach_pipeline.home.model_choice import choose_model, recommend
     from coach_pipeline.home.settings import merge_params, merge_settings, read_options
     from coach_pipeline.outputs import check_output_folder
     from coach_pipeline.reporting.pictures import draw_classes
-    from coach_pipeline.stages.project import before_training
+    from coach_pipeline.stages.project import before_training, setting_problems
     from coach_pipeline.tasks.labelled_dataset import labels_of
 
     home = Home()
@@ -60,16 +58,11 @@ def check(
         options = read_options(settings, params, show)
         options = home.with_history(name, options) if name else options
         result = task.check_dataset(folder, options)
-        if result["ok"] and settings.rules.as_fields():
-            # A split with only the classes saves reading every image again.
-            named = Split(category_ids=[], samples=[], classes=result["classes"])
-            data = named if named.classes else task.read_dataset(folder, options)
-            try:
-                task.check_rules(data, settings.rules)
-            except SettingsError as error:
-                origin = next(layer.origin for layer in layers[::-1] if "rules" in layer.values)
-                problem = asdict(Problem("error", "bad-rules", str(error), origin))
-                result = result | {"ok": False, "problems": [problem, *result["problems"]]}
+        if result["ok"]:
+            found = setting_problems(task, layers, result["classes"], folder, options)
+            problems = [*map(asdict, found), *result["problems"]]
+            problems.sort(key=lambda problem: problem["severity"])
+            result = result | {"ok": not found.errors, "problems": problems}
         if draw and result["ok"]:
             labels = labels_of(task.read_dataset(folder, options))
             result = {**result, "drawn": draw_classes(labels, draw, options.stretched_size)}

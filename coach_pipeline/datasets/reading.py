@@ -202,13 +202,15 @@ class Reader:
             everything, hashes, options.valid_share, options.split_seed
         )
         train.samples = [sample for row, sample in enumerate(everything) if row not in rows]
+        has_some = bool(self._split("valid").samples)
+        lack = "valid lacks good or faulty parts" if has_some else "There is no validation split"
         self._split("valid").samples += [everything[row] for row in sorted(rows)]
         self._origins["valid"] = self._origins["train"]
         caveat = "" if kept_together else " Most look alike, so only copies are kept together."
         self._tree.warn(
             "split-made",
             "",
-            f"There is no validation split, so {len(rows)} of {len(everything)} images are held "
+            f"{lack}, so {len(rows)} of {len(everything)} images are held "
             f"out for it, with split_seed {options.split_seed}.{caveat} Add your own to choose.",
         )
 

@@ -67,8 +67,9 @@ class SortedReader(Reader):
         tree = self._tree
         masks.report_orphans(tree, labels, tree.error)
         refuse_unread_labels(tree, "every image would count as a good part")
-        unsorted = (e.file for e in entries_of(parts) if not labels.is_called_good(e.file))
-        if named := [image for image in unsorted if has_faulty_word(stem_of(image))]:
+        unsorted = [e.file for e in entries_of(parts) if not labels.is_called_good(e.file)]
+        named = [image for image in unsorted if has_faulty_word(stem_of(image))]
+        if 0 < len(named) < len(unsorted):  # A word that they all have names the job.
             message = (
                 f"{len(named):,} image(s) such as this are named as faulty parts are, but would "
                 "count as good. Sort them all into folders such as good and bad."
@@ -118,7 +119,7 @@ class ClassReader(SortedReader):
             )
             tree.error("too-few-classes", "", message)
             return
-        if "valid" not in self.labels.splits:
+        if len(self._count("valid")) < 2:
             self._hold_out()
         self._add_corrections(lambda names: "train" if len(names) == 1 else None)
         counts = self._count("train")

@@ -11,8 +11,10 @@ from typing import Any
 
 from coach_pipeline.contract.events import Listener, Notice, ignore
 from coach_pipeline.contract.job import Job
+from coach_pipeline.contract.labels import Split
 from coach_pipeline.contract.params import BaseParams
 from coach_pipeline.contract.recipes.patches import PatchParams
+from coach_pipeline.datasets.checks.problems import Problems
 from coach_pipeline.datasets.corrections import LabelSet
 from coach_pipeline.datasets.index.listing import UNLABELLED_FOLDERS, list_files
 from coach_pipeline.datasets.index.tree import name_of, suffix_of, without_suffix
@@ -33,7 +35,7 @@ from coach_pipeline.recipes.catalogue import AUTO, find_recipe
 from coach_pipeline.reporting.summary import Summary
 from coach_pipeline.stages import training
 from coach_pipeline.stages.active_run import ActiveRun
-from coach_pipeline.tasks.base import Dataset, problems_of
+from coach_pipeline.tasks.base import Dataset, Task, problems_of
 from coach_pipeline.tasks.labelled_dataset import ImageDataset, label_facts
 from coach_pipeline.training.context import Placement, RunContext, Slot
 from coach_pipeline.training.device_queue import acquire_device
@@ -41,7 +43,7 @@ from coach_pipeline.training.migrations import as_if_keyed
 from coach_pipeline.training.run_folder import Run, describe_work, work_key
 from coach_pipeline.training.runners import DefaultRunner, Runner
 from coach_runtime import files
-from coach_runtime.errors import ModelError, SettingsError
+from coach_runtime.errors import ModelError, SettingsError, unknown_name
 from coach_runtime.images.decoding import IMAGE_SUFFIXES
 from coach_runtime.models.manifest import Manifest
 from coach_runtime.storage import write_text
@@ -229,6 +231,28 @@ class Project:
             except ModelError:
                 continue  # A damaged run is no reason not to make a new one.
         return None
+
+
+def setting_problems(
+    task: Task, layers: Sequence[Layer], classes: list[str], folder: Path, options: ReadOptions
+) -> Problems:
+    """Return what training would say of the rules and goals, for a dataset with these classes."""
+    problems = Problems()
+    settings = merge_settings(layers)
+    if settings.rules.as_fields():
+        # A split with only the classes saves reading every image again.
+        named = Split(category_ids=[], samples=[], classes=classes)
+        try:
+            task.check_rules(
+                named if classes else task.read_dataset(folder, options), settings.rules
+            )
+        except SettingsError as error:
+            origin = next(layer.origin for layer in layers[::-1] if "rules" in layer.values)
+            problems.error("bad-rules", origin, str(error))
+    for name in sorted(settings.goals.keys() - set(classes)):
+        message = f"In `goals`: {unknown_name('class', name, classes)}"
+        problems.warn("unknown-class", folder, message)
+    return problems
 
 
 def before_training(

@@ -155,6 +155,9 @@ def test_wrappers_and_splits_are_no_classes(wrappers, classes, below):
         ("root/iO root/Poren cap/iO cap/Poren", "iO iO", "Poren Poren"),
         ("normal/ok normal/dent dark/ok dark/dent", "ok ok", "dent dent"),
         ("accepted/good accepted/bad", "good", "bad"),
+        ("ok1/good ok1/crack ok2/good", "good good", "crack"),
+        ("good good_val bad", "good good", "bad"),
+        ("train/good train/bad eval/good eval/bad", "good good", "bad bad"),
         ("good bad batch2/good batch2/bad", "good good", "bad bad"),
         ("good dent Lieferung/Good Lieferung/pit spät/dent", "good good", "dent dent pit"),
         ("OK/2024-03-01 OK/2024-03-02 NG/2024-03-01", "OK OK", "NG"),
@@ -180,7 +183,15 @@ def test_the_classes_are_the_folders_beside_the_good_one(tmp_path, folders, good
     "doubtful",
     [
         *("2024-03-01", "batch2", "pass2", "images", "New folder", "backup", "good_but_dusty"),
-        *("good/NG", "good/dent", "dent/normal", "leak_test", "ground_truth"),
+        *(
+            "good/NG",
+            "good/dent",
+            "dent/normal",
+            "good/crack",
+            "Trash",
+            "leak_test",
+            "ground_truth",
+        ),
     ],
 )
 def test_a_folder_that_may_be_no_class_is_named_with_the_settings(tmp_path, doubtful, model):
@@ -188,6 +199,14 @@ def test_a_folder_that_may_be_no_class_is_named_with_the_settings(tmp_path, doub
     said = messages(check(root, "--model", model))
     assert said.startswith(f"{root / doubtful}: ")
     assert all(setting in said for setting in ("good_classes", "faulty_classes", "exclude"))
+
+
+@pytest.mark.parametrize(
+    "folders", ["scratch", "pass/porosity pass/crack", "MT_Free MT_Crack", "no_crack crack"]
+)
+def test_names_of_defects_are_not_taken_as_good_parts(tmp_path, folders):
+    root = write_folders(tmp_path / "d", dict.fromkeys(folders.split(), 8))
+    assert "`good_classes`" in messages(check(root, "--model=anomaly"))
 
 
 def test_each_of_those_settings_decides(tmp_path):

@@ -68,11 +68,13 @@ def test_a_table_reads_the_same_however_it_was_saved(flat, separator, encoding):
         (["file", " dent", " pit"], [" 0", " 0"], [" 1", " 1"], ("good", "dent+pit")),
         (["file", "dent", "ok"], ["0", "1"], ["1", "0"], ("ok", "dent")),
         (["file", "predicted", "truth"], ["ng", "ok"], ["ok", "ng"], ("ok", "ng")),
+        (["file", "light", "defective"], ["normal", "0"], ["normal", "1"], ("good", "defective")),
+        (["file", *"abcde"], [*"00000"], [*"01000"], ("good", "b")),
         (["file", "result", "type"], ["OK", ""], ["NG", "dent"], ("OK", "NG")),
     ],
 )
 def test_the_column_of_classes_is_found(flat, heading, good, faulty, classes):
-    write_table(flat / "a.csv", [heading or [], *labelled(good, faulty)])
+    write_table(flat / "_classes.csv", [heading or [], *labelled(good, faulty)])
     assert verdicts(flat) == ({classes[0]: 12}, {classes[1]: 3})
 
 
@@ -121,9 +123,9 @@ def test_an_image_without_a_label_is_never_good(flat):
 
 def test_contradictions_stop_the_check(flat):
     rows = labelled(["ok", "ok"], ["ng", "ok"])
-    write_table(flat / "a.csv", [["file", "first", "second"], *rows])
-    assert "'first' and 'second' disagree" in messages(check(flat))
-    write_table(flat / "a.csv", [["file", "label", "second"], *rows, [FAULTY[0], "ok"]])
+    write_table(flat / "a.csv", [["file", "result", "status"], *rows])
+    assert "'result' and 'status' disagree" in messages(check(flat))
+    write_table(flat / "a.csv", [["file", "label", "status"], *rows, [FAULTY[0], "ok"]])
     assert f"It says that {FAULTY[0]} is ok, which is ng in a.csv" in messages(check(flat))
     write_table(flat / "a.csv", [["file", "label"], *labelled(["ok"], ["ng"])])
     (flat / "good").mkdir()
@@ -141,6 +143,9 @@ def test_splits_come_from_a_column_or_from_the_files_name(flat):
     write_table(flat / "train.csv", rows[:10])
     write_table(flat / "test.csv", rows[10:])
     assert images_of(check(flat))["test"] == 5
+    (flat / "train.csv").unlink()
+    write_table(flat / "test.csv", rows)
+    assert list(images_of(check(flat))) == ["train", "valid"]
 
 
 def test_visa_follows_its_table_and_passes_over_other_objects(tmp_path):

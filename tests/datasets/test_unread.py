@@ -25,6 +25,7 @@ SHAPE = {"label": "dent", "shape_type": "rectangle", "points": [[2, 2], [20, 20]
         ("boxes.csv", "filename,class,xmin,ymin,xmax,ymax\n0.png,dent,2,2,20,20"),
         ("export.json", '{{"0.png": 1}}'),
         ("metadata.jsonl", '{{"file_name": "3.png", "y": 1}}'),
+        ("project-1.json", '[{{"image": "/upload/ab12-3.png", "choice": 1}}]'),
         ("defects.txt", "3\n7"),
         ("{}/0.txt", "NG"),
         ("{}/0.png.txt", "0 0.5 0.5 0.2 0.2"),
@@ -115,6 +116,8 @@ def test_settings_under_another_name_stop_the_check(tmp_path, name):
 def test_the_check_refuses_the_rules_that_training_would(dataset, tmp_path):
     (dataset / "coach.yaml").write_text("rules: {ignore: [dnet]}")
     assert "coach.yaml: In `rules`: Unknown class 'dnet'" in messages(check(dataset))
+    (dataset / "coach.yaml").write_text("goals: {dnet: recall >= 0.9}")
+    assert "In `goals`: Unknown class 'dnet'" in messages(check(dataset), "warning")
     sorted_parts = write_folders(tmp_path / "d", {"ok": 8, "nok": 8})
     assert "takes no `rules`" in messages(check(sorted_parts, "--set=rules.min_size=4"))
 

@@ -171,9 +171,9 @@ class _Sorter:
 
     def _doubt_of_faulty(self, steps: Steps, depth: int) -> tuple[str, str] | None:
         name = steps[depth]
-        if names.is_faulty_name(name):
+        if names.is_defect_name(name):
             return None
-        if names.has_good_word(name):
+        if names.has_good_word(name, is_lenient=not self._beside_good):
             return name, "Its name may mean good parts."
         if not self._beside_good:
             return None
@@ -197,9 +197,8 @@ def _wrapper_count(all_steps: Collection[Steps]) -> int:
     depth = 0
     while len(found := {steps[depth : depth + 1] for steps in all_steps}) == 1:
         (name,) = found.pop() or [""]
-        if not name or (
-            names.has_faulty_word(name) and all(len(s) == depth + 1 for s in all_steps)
-        ):
+        is_last = all(len(steps) == depth + 1 for steps in all_steps)
+        if not name or names.is_faulty_name(name) or (is_last and names.is_defect_name(name)):
             break
         depth += 1
     return depth

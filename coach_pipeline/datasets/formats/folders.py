@@ -9,7 +9,7 @@ from typing import NamedTuple
 from coach_pipeline.datasets.formats import masks
 from coach_pipeline.datasets.formats.image_labels import ImageLabels
 from coach_pipeline.datasets.formats.parts import Category, Entry, Label, Part
-from coach_pipeline.datasets.formats.table import GOOD
+from coach_pipeline.datasets.formats.table_columns import GOOD
 from coach_pipeline.datasets.index.tree import Tree
 from coach_pipeline.datasets.options import DatasetOptions
 from coach_pipeline.datasets.text import class_name

@@ -11,6 +11,7 @@ from coach_pipeline.datasets.formats import cvat, labelme, table
 from coach_pipeline.datasets.formats.class_folders import Doubt, find_class_folders
 from coach_pipeline.datasets.formats.mask_files import find_masks
 from coach_pipeline.datasets.formats.parts import Row
+from coach_pipeline.datasets.formats.table_columns import ticked_class
 from coach_pipeline.datasets.index import names
 from coach_pipeline.datasets.index.tree import Tree, folded, folder_of, group_by
 from coach_pipeline.datasets.index.words import letters
@@ -31,8 +32,7 @@ class ImageLabels:
             if ticks := read(tree):
                 self.format = name
                 self.rows += [
-                    Row(image, origin, table.ticked_class(own, options))
-                    for image, origin, own in ticks
+                    Row(image, origin, ticked_class(own, options)) for image, origin, own in ticks
                 ]
         self.masks = find_masks(tree, options, {r.mask: r.image for r in self.rows if r.mask})
         self._report_passed_over()
@@ -166,4 +166,8 @@ class ImageLabels:
                 "is followed. To follow this one, list the other under `exclude`."
             )
             self._tree.warn("unused-annotations", origin, message)
-        return {image: row.split for image, row in firsts.items() if row.split}
+        splits = {image: row.split for image, row in firsts.items() if row.split}
+        # A table such as test_results.csv may hold all that there is.
+        labelled = (image for image, name in self.classes.items() if name)
+        is_everything = len(set(splits.values())) == 1 and all(map(splits.__contains__, labelled))
+        return {} if is_everything and self.has_class_rows else splits

@@ -120,11 +120,12 @@ def find_regions(mask: Mask, background: int, named: Collection[int] = ()) -> Re
     """Return where each class lies, or raise NotAMask. `named` values are classes for sure."""
     values = mask.values
     edge, share = border_value(values)
-    if share == 1 and edge != background and edge not in named and (values == background).any():
-        # An inverted mask among others.
+    is_other = share == 1 and edge not in named and contrast(np.array(edge), background) > _BRIGHT
+    if is_other and not mask.is_lossy and (values == background).any():  # Inverted, among others.
         return Regions({edge: contrast(values, edge) > contrast(values, background)})
     window = _window_around(values != background)
-    if not window:
+    is_blank = mask.is_lossy and not np.ptp(values) and contrast(values, background).max() < _NOISE
+    if not window or is_blank:
         return Regions({})
     part = values[window]
     found = _cut_lossy(part, background) if mask.is_lossy else _divide(part, background, named)

@@ -1,6 +1,5 @@
 """Labels as masks, in image files or a table's run lengths. Each connected region is an object."""
 
-import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from itertools import islice
@@ -9,21 +8,19 @@ import numpy as np
 
 from coach_pipeline.datasets.formats import mask_pixels
 from coach_pipeline.datasets.formats.image_labels import ImageLabels
+from coach_pipeline.datasets.formats.mask_names import is_background, read_names
 from coach_pipeline.datasets.formats.mask_pixels import COLOUR, Mask, NotAMask, Pixels
 from coach_pipeline.datasets.formats.parts import MAX_OBJECTS, Entry, Label, Part, PartsBuilder
 from coach_pipeline.datasets.formats.run_lengths import RunLengthReader
 from coach_pipeline.datasets.index.image_facts import MAX_MEGABYTES
 from coach_pipeline.datasets.index.tree import Tree, name_of, spread
-from coach_pipeline.datasets.index.words import letters
 from coach_runtime.images.masks import components, encode_window
 
 Kind = int | str  # A pixel's value, or a class's name.
 
 DEFAULT_CLASS = "defect"
-_NAME_LISTS = ("labelmap.txt", "label_colors.txt", "class_names.txt", "classes.txt")
-_COLOUR_LINE = re.compile(r"(?P<name>[^:]+):\s*(?P<rgb>\d+\s*,\s*\d+\s*,\s*\d+)\s*(:.*)?")
-_CAMVID_LINE = re.compile(r"(?P<rgb>\d+\s+\d+\s+\d+)\s+(?P<name>.+)")
 _SAMPLES = 20
+_NEARLY_BLACK = 8
 
 
 def read(tree: Tree, labels: ImageLabels) -> list[Part]:
@@ -94,7 +91,7 @@ class MaskReader:
         self._labels = labels
         self._run_lengths = RunLengthReader(tree, labels.rows)
         files = list(labels.masks.owners)
-        self._names = _read_names(tree) if files else {}
+        self._names = read_names(tree) if files else {}
         self._background = self._find_background(files)
         self._solid: set[int] = set()
         self._has_soft_edges = False
@@ -159,14 +156,15 @@ class MaskReader:
 
     def _find_background(self, files: list[str]) -> int:
         """Return black, unless the names say otherwise, or most masks' borders have one value."""
-        named = [value for value, name in self._names.items() if letters(name) == "background"]
+        named = [value for value, name in self._names.items() if is_background(name)]
         borders = Counter[int]()
         sample = spread(files, _SAMPLES)
         for mask in filter(None, (self._decode(file, is_quiet=True) for file in sample)):
             value, share = mask_pixels.border_value(mask.values)
             if not mask.values.any():
                 return 0
-            borders[value if share > 0.5 else 0] += 1
+            is_black = share <= 0.5 or (mask.is_lossy and value < _NEARLY_BLACK)
+            borders[0 if is_black else value] += 1
         value, count = borders.most_common(1)[0] if borders else (0, 0)
         if not value or count < 0.75 * borders.total():
             return min(named, default=0)
@@ -181,34 +179,6 @@ class MaskReader:
     def _say_once(self, code: str, file: str, finding: str) -> None:
         if not self._tree.problems.counts[code]:
             self._tree.warn(code, file, f"Masks such as this {finding}.")
-
-
-def _read_names(tree: Tree) -> dict[int, str]:
-    """Return the class of each value, from a list of colours or of names in their order."""
-    files = [file for name in _NAME_LISTS for file in tree.by_name.get(name, ())]
-    lines = tree.read_lines(files[0], 1) if files else []
-    lines = [line for line in lines if line and not line.startswith("#") and line != "__ignore__"]
-    matches = [_COLOUR_LINE.fullmatch(line) or _CAMVID_LINE.fullmatch(line) for line in lines]
-    listed = [
-        match["name"].strip() if match else line for match, line in zip(matches, lines, strict=True)
-    ]
-    first = 0 if listed and letters(listed[0]) == "background" else 1
-    names = dict(enumerate(listed, first))
-    for index, match, name in zip(list(names), matches, listed, strict=True):
-        rgb = re.findall(r"\d+", match["rgb"]) if match else _voc_colour(index)
-        red, green, blue = (min(int(channel), 255) for channel in rgb)
-        names[red if red == green == blue else COLOUR | red << 16 | green << 8 | blue] = name
-    if len(lines) == 2 - first:  # One class, which masks of black and white have too.
-        names.setdefault(mask_pixels.WHITE, listed[-1])
-    return names
-
-
-def _voc_colour(index: int) -> list[int]:
-    """Return the colour in Pascal VOC's palette, which deals the bits out to the channels."""
-    return [
-        sum((index >> (3 * place + channel) & 1) << (7 - place) for place in range(3))
-        for channel in range(3)
-    ]
 
 
 def _objects(where: Pixels) -> Iterator[Label]:

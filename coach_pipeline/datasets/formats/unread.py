@@ -18,7 +18,7 @@ from coach_pipeline.datasets.index.tree import (
     suffix_of,
 )
 from coach_runtime.clutter import is_clutter_file
-from coach_runtime.images.decoding import UNREAD_SUFFIXES
+from coach_runtime.images.decoding import IMAGE_SUFFIXES, UNREAD_SUFFIXES
 
 _OBJECTS = re.compile(r'(?m)([\s,][-\d.,e]+){4}|<object|"(shapes|bbox|points|objects|regions)"')
 _LABEL_WORD = re.compile(f"{words.MASK}|class(es|ification)?|category|verdict|result|flags|choices")
@@ -137,13 +137,13 @@ def _label_files(tree: Tree) -> Iterator[tuple[list[str], str]]:
 
 def _lists_of_images(tree: Tree, files: list[str]) -> list[str]:
     """Return those that are named as labels are, or that mention an image."""
-    known = {folded(name_of(image)) for image in tree.images}
-    known |= {stem for stem in map(stem_of, tree.images) if not stem.isdecimal()}
+    stems = {stem for stem in map(stem_of, tree.images) if not stem.isdecimal()}
 
     def is_a_list(file: str) -> bool:
         mentioned = _NAME.findall(folded(tree.start_of(file, 1 << 20)))
         is_named = _has_label_word(file) or names.has_faulty_word(stem_of(file))
-        return is_named or not known.isdisjoint(mentioned)
+        has_images = any(suffix_of(name) in IMAGE_SUFFIXES for name in mentioned)
+        return is_named or has_images or not stems.isdisjoint(mentioned)
 
     return list(filter(is_a_list, files[:_MAX_SNIFFED]))
 

@@ -41,6 +41,9 @@ def _negated(word: str) -> str:
 _ANY_GOOD = f"(?:{words.GOOD}|{words.GOOD_ALONE})"
 _GOOD = _with_fillers(f"{_ANY_GOOD}|{_negated(words.DEFECT)}")
 _FAULTY = _with_fillers(f"{words.DEFECT}|{words.BAD}|{_negated(_ANY_GOOD)}")
+_KIND = _with_fillers(words.DEFECT_KIND)
+_NO_KIND = re.compile(_negated(words.DEFECT_KIND))
+_GOOD_ALONE = re.compile(words.GOOD_ALONE)
 _GOOD_WORD = re.compile(words.GOOD)
 _NEGATION = re.compile(f"{words.NOT_BEFORE}|{words.NOT_AFTER}")
 _IMAGE_FOLDER = re.compile(f"{words.IMAGES}{_FILLER}?")
@@ -58,7 +61,8 @@ _DOUBT = re.compile(r"[!?¬]")
 @lru_cache(maxsize=4096)
 def split_of_folder(folder: str) -> str | None:
     """Return the split of the innermost part that names one, such as `Val` or `train2017`."""
-    names = (re.sub(r"[-_ ]", "", plain(part)) for part in reversed(folder.split("/")))
+    spelt = (re.sub(r"[-_ ]", "", plain(part)) for part in reversed(folder.split("/")))
+    names = ("valid" if name in ("eval", "evaluation") else name for name in spelt)
     return next((match.lastgroup for match in map(_SPLIT_FOLDER.fullmatch, names) if match), None)
 
 
@@ -90,17 +94,28 @@ def is_faulty_name(name: str) -> bool:
     return bool(_FAULTY.fullmatch(_without_batch(name)))
 
 
+def is_defect_name(name: str) -> bool:
+    """Tell whether a name says that a part is faulty, or is a common kind of defect."""
+    return is_faulty_name(name) or bool(_KIND.fullmatch(_without_batch(name)))
+
+
 def has_faulty_word(name: str) -> bool:
     """Tell whether a word or two of a longer name, such as `cam1_NG_0042`, call a part faulty."""
     own = [word for word in words_of(name) if not word.isdecimal()]
     pairs = list(map("".join, pairwise(own)))
-    is_negated = any(_GOOD.fullmatch(pair) and not _FAULTY.fullmatch(pair) for pair in pairs)
-    return any(map(_FAULTY.fullmatch, [*own, *pairs])) and not is_negated
+    is_negated = any(_GOOD.fullmatch(pair) or _NO_KIND.fullmatch(pair) for pair in pairs)
+    is_named = any(map(_FAULTY.fullmatch, [*own, *pairs])) or any(map(_KIND.fullmatch, own))
+    return is_named and not is_negated
 
 
-def has_good_word(name: str) -> bool:
-    """Tell whether a longer name, such as `good_but_dusty`, may still mean good parts."""
+def has_good_word(name: str, is_lenient: bool = False) -> bool:
+    """Tell whether a longer name, such as `good_but_dusty`, may still mean good parts.
+
+    If it `is_lenient`, so may `MT_Free` and `no_crack`.
+    """
     own = words_of(name)
+    if is_lenient and own and (_GOOD_ALONE.fullmatch(own[-1]) or _NO_KIND.fullmatch(letters(name))):
+        return not has_faulty_word(name)
     is_denied = any(map(_NEGATION.fullmatch, own)) or has_faulty_word(name) or is_faulty_name(name)
     return any(map(_GOOD_WORD.fullmatch, own)) and not is_denied
 

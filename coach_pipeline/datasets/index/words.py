@@ -43,7 +43,7 @@ GOOD = any_of(
     normales  buono buona buoni buone conformi normali  bom boa boas aprovado aprovados normais
     goed goede goedgekeurd  dobry dobra dobre zgodne zgodny shodné  godkänd godkända felfri felfria
     jó hibátlan  bune conform  iyi sağlam hatasiz kusursuz uygun  baik bagus  đạt tốt  ดี ปกติ ผ่าน
-    годный годные годен хорошие хороший норма нормальные
+    годный годные годен хорошие хороший норма нормальные  ठीक अच्छा
     良 良品 好 好品 正常 合格 正品  양품 정상 합격"""
 )
 # These mean good parts by themselves, but not in root_pass, free_edge or io_port.
@@ -61,7 +61,13 @@ BAD = any_of(
     reject rejects rejected scrap  schlecht schlechte Ausschuss  mauvais mauvaise mauvaises rebut
     rebuts  malo mala malos malas rechazo rechazado rechazados  scarto scarti  ruim ruins refugo
     reprovado reprovados  slecht afkeur afgekeurd  złe zły špatné  kötü  плохие плохой  เสีย
-    坏 壞 次品 废品"""
+    खराब  坏 壞 次品 废品"""
+)
+DEFECT_KIND = any_of(
+    """scratch scratches scratched crack cracks cracked dent dents dented porosity pores pitting
+    burr burrs chipped broken bent rust stain stains contamination inclusion spatter undercut
+    blowhole  Kratzer Riss Risse Delle Poren Grat Lunker rayure fissure grieta
+    傷 キズ 割れ 划痕 裂纹"""
 )
 NOT_BEFORE = any_of(
     """no non not un without zero nicht kein keine ohne pas sans sin senza sem não niet geen zonder
@@ -78,7 +84,7 @@ IMAGES = any_of(
 FILLER = any_of(
     """part parts piece pieces sample samples item items product products set dataset dir
     folder files Teil Teile Ordner piezas pezzi peças
-    品 用 集 样本 樣本 样品 产品 製品 サンプル 제품"""
+    品 用 集 样本 樣本 样品 产品 製品 サンプル 제품 품"""
 )
 SIDE = any_of("front back rear top bottom left right side")
 MASK = any_of(
@@ -116,5 +122,6 @@ UNSORTED = any_of(
     """new old misc unsorted unchecked unsure todo review backup archive temp tmp raw all batch
     result results output outputs predictions heatmaps overlays visualization visualizations
     thumbnails thumbs previews untitled  neu neuer alt unsortiert Archiv Ergebnisse  nouveau nuevo
-    nueva 新しいフォルダー 新建文件夹 未分類 未分类"""
+    nueva  trash deleted Papierkorb corbeille papelera ゴミ箱 ごみ箱 回收站 휴지통 корзина
+    新しいフォルダー 新建文件夹 未分類 未分类"""
 )
