@@ -45,28 +45,27 @@ def dagster_home(home: Home) -> Path:
     is_ours = folder == own or not any(folder.iterdir())
     if is_ours and stored in (None, _OLD_SETTINGS):
         write_text(path, _fleet_settings() if is_fleet() else _SETTINGS.read_text())
-    elif stored and (upgraded := _upgraded(stored, is_ours)) != stored:
-        _rewrite(path.resolve(), upgraded)
+    elif stored:
+        _upgrade(path.resolve(), stored, is_ours)
     return folder
 
 
-def _upgraded(stored: bytes, is_ours: bool) -> bytes:
+def _upgrade(path: Path, stored: bytes, is_ours: bool) -> None:
     """Replace what earlier releases wrote, and keep the rest of the file as its owner left it."""
+    upgraded = _OLD_STORAGE.sub(_STORAGE.encode(), stored)
     if is_ours:
-        stored = stored.replace(_OLD_RETENTION, _SETTINGS.read_bytes().splitlines()[-1].strip())
-    return _OLD_STORAGE.sub(_STORAGE.encode(), stored)
-
-
-def _rewrite(path: Path, content: bytes) -> None:
+        upgraded = upgraded.replace(_OLD_RETENTION, _SETTINGS.read_bytes().splitlines()[-1].strip())
+    if upgraded == stored:
+        return
     try:
         with atomically(path) as partial:
             partial.touch(0o600)  # It may hold a password.
-            partial.write_bytes(content)
+            partial.write_bytes(upgraded)
             shutil.copymode(path, partial)
     except OSError as error:
-        raise SetupError(
-            f"Cannot upgrade {path}: {error.strerror}. Let coach write to it once."
-        ) from error
+        if _OLD_STORAGE.search(stored):  # With only the old retention, Dagster still starts.
+            fix = f"Set its storage's `module` to {_STORAGE}."
+            raise SetupError(f"Cannot upgrade {path}: {error.strerror}. {fix}") from error
 
 
 def _fleet_settings() -> str:
