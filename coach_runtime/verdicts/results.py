@@ -18,7 +18,9 @@ from coach_runtime.verdicts.frames import Floats, Frame
 Outcome = Literal["ok", "nok", "error"]
 ANOMALY = "anomaly"
 UNKNOWN = "unknown"  # The label of a defect that fits no class.
-_COLD = 0.75  # An anomaly's heat map is drawn from this share of the threshold up.
+# An anomaly's heat map is drawn from a share of the threshold between these two.
+_MIN_COLD, _MAX_COLD = 0.75, 0.99
+_HOT = 1.4  # How far past that it is fully red, as a multiple of the way to the threshold.
 
 
 @dataclass(frozen=True, eq=False)
@@ -139,8 +141,10 @@ class AnomalyVerdict(HeatmapVerdict):
         return super().to_dict() | {"regions": _describe(self.regions)}
 
     def _draw_on(self, picture: Image.Image) -> Image.Image:
-        heat = (self.patch_map / max(self.threshold, 1e-6) - _COLD) / (1.1 - _COLD)
-        return with_heatmap(picture, heat)
+        shares = self.patch_map / max(self.threshold, 1e-6)
+        # On some scales a plain surface is close to the threshold, and must not hide the defect.
+        cold = float(np.clip((np.median(shares) + 1) / 2, _MIN_COLD, _MAX_COLD))
+        return with_heatmap(picture, (shares - cold) / (_HOT * (1 - cold)))
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
