@@ -18,12 +18,12 @@ setup: .venv/ready
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet uv
 ifeq ($(HAS_GPU),yes)
-	@$(INSTALL) 'torch==2.13.0,!=2.13.0+cpu' --editable '.[train,dev,fleet,video,cuda]'
+	@$(INSTALL) 'torch==2.13.0,!=2.13.0+cpu' --editable '.[train,dev,fleet,station,cuda]'
 else
 	@$(INSTALL) --no-deps --no-index torch==2.13.0+cpu 2>/dev/null || \
 		$(INSTALL) --no-deps --torch-backend cpu torch==2.13.0 || \
 		echo "PyTorch's CPU build is out of reach, so this takes the larger one from PyPI."
-	@$(INSTALL) torch==2.13.0 --editable '.[train,dev,fleet,video]'
+	@$(INSTALL) torch==2.13.0 --editable '.[train,dev,fleet,station]'
 endif
 	@touch $@
 
@@ -38,11 +38,17 @@ fleet: setup
 .venv/reference: | .venv/ready
 	$(INSTALL) --no-deps --target $@ 'torchvision==0.28.*'
 
+# The other ends of a station's protocols, beside Debian's mbpoll, mosquitto and aravis-tools.
+.venv/peers: | .venv/ready
+	$(INSTALL) --editable '.[gige]'
+	micromamba create --quiet --yes --prefix $(abspath $@) --channel conda-forge mediamtx
+	npm install --silent --prefix $@ node-opcua-client@2 || { rm -r $@; false; }
+
 # Small models gain little from a second thread, and some tests mostly wait, so three run at once.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
 check: lint .venv/reference
-	$(PYTEST) -m 'not (podman or browser or registry or deploy or fleet or weights or gpu or shared_data)'
+	$(PYTEST) -m 'not (podman or browser or registry or deploy or peers or fleet or weights or gpu or shared_data)'
 
 test: setup .venv/reference
 	$(PYTEST)

@@ -22,11 +22,13 @@ def inspections_folder() -> Path:
     return home_folder() / "inspections"
 
 
-def find_model(words: str) -> tuple[str, Path]:
+def find_model(words: str, in_home_first: bool = False) -> tuple[str, Path]:
     """Return a model's name and folder, from a dataset's name or a folder. Links are kept."""
     path = Path(os.path.abspath(words))  # noqa: PTH100
     in_home = home_folder() / "models" / words / "current"
-    if not (path / files.MANIFEST).exists():
+    if in_home_first and os.path.lexists(in_home):
+        path = in_home
+    elif not (path / files.MANIFEST).exists():
         if os.path.lexists(path / "current"):
             path /= "current"
         elif os.path.lexists(in_home):

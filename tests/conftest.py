@@ -10,6 +10,7 @@ from huggingface_hub import constants as hub_constants
 from hypothesis import HealthCheck, settings
 from PIL import Image
 
+from benchmarks import peers
 from coach_pipeline import SetupError
 from coach_pipeline.datasets.sudoku import write_sudoku
 from coach_pipeline.datasets.synthetic import write_synthetic_scratches
@@ -53,6 +54,7 @@ def lack(marker):
         "registry": not shutil.which("docker-registry") and "docker-registry is not installed",
         "deploy": not all(map(shutil.which, ("nginx", "openssl", "systemd-analyze")))
         and "nginx, openssl or systemd is not installed",
+        "peers": peers.missing(),
         "shared_data": not SHARED_DATA.is_dir() and f"{SHARED_DATA} is missing",
         "mounts": os.geteuid() != 0 and "only root can mount a disk",
         "gpu": not find_gpus() and "there is no GPU",

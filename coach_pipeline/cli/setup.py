@@ -51,13 +51,21 @@ def init(folder: Path | None, model: str | None, as_json: bool) -> None:
 
 @click.command(cls=Command)
 @click.option("--gpu", is_flag=True, help="Train, export and run a small model of each recipe.")
+@click.option(
+    "--station", type=Path, metavar="FILE", help="Try its cameras, jobs and links instead."
+)
 @json_option
-def doctor(gpu: bool, as_json: bool) -> None:
+def doctor(gpu: bool, station: Path | None, as_json: bool) -> None:
     """Say what works on this machine, and how to fix the rest."""
     from coach_pipeline.doctor.checks import examine
     from coach_pipeline.home.layout import Home
 
-    findings = list(examine(Home()))
+    if station:
+        from coach_pipeline.doctor.station import examine_station
+
+        findings = list(examine_station(station))
+    else:
+        findings = list(examine(Home()))
     if gpu:
         from coach_pipeline.cli.progress import display
         from coach_pipeline.doctor.rehearsal import check_gpu

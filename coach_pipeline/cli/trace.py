@@ -31,11 +31,24 @@ def trace(part: str, logs: Sequence[Path], as_json: bool) -> None:
 
 
 def _lines(part: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    yield "Part", f"{part['part_id'] or '(no id)'}, at {part['time']}"
+    if "views" in part:
+        yield "Job", f"{part['job']}, lot {part['lot']}" if part["lot"] else str(part["job"])
+    yield "Verdict", f"{part['verdict']}. {part['reason']}"
+    if part.get("acknowledged"):
+        yield "PLC", f"Acknowledged at {part['acknowledged']}"
+    for view in part.get("views", ()):
+        yield "View", f"{view['view']}: {view['verdict']}. {view['reason']}"
+        yield from _origin(view)
+    if part["model"] and not part.get("views"):
+        yield from _origin(part)
+
+
+def _origin(part: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    """Yield what was found in a part or in one view of it, and by which model."""
     model = part["model"]
     data = part["data"]
     switch = part["put_live"]
-    yield "Part", f"{part['part_id'] or '(no id)'}, at {part['time']}"
-    yield "Verdict", f"{part['verdict']}. {part['reason']}"
     for number, line in enumerate(_findings(part["result"] or {})):
         yield "" if number else "Found", line
     yield "Image", f"{part['image'] or 'Not kept'}, SHA-256 {part['image_sha256']}"

@@ -29,9 +29,16 @@ def train(
     folder: Path, model: str | None, assignments: Sequence[str], resume: bool, as_json: bool
 ) -> None:
     """Train and score a model, and promote it if it is good. The run shows in `coach ui`."""
+    project, result, text = _train(folder, model, [*assignments, *["resume=true"] * resume])
+    print_result(result, text, as_json)
+    exit_if_refused(project, result)
+
+
+def _train(
+    folder: Path, model: str | None, assignments: Sequence[str]
+) -> tuple["Project", dict[str, Any], str]:
+    """Run the pipeline, and return its result as JSON and as text."""
     began = time.monotonic()
-    if resume:
-        assignments = [*assignments, "resume=true"]
     project, overrides = prepare(folder, model, assignments)
 
     from coach_pipeline.cli.progress import display
@@ -43,23 +50,29 @@ def train(
     with open_instance(project.home) as instance, display() as show:
         run = Launch(project.home, instance, project.name, overrides).run(show)
     say(" ".join(keep_within_limit(project.home)))
-    result, text = describe_result(project, run, began)
-    print_result(result, text, as_json)
-    exit_if_refused(project, result)
+    return project, *describe_result(project, run, began)
 
 
 @click.command(cls=Command)
 @click.argument("folder", metavar="[DIR]", type=Path, required=False)
 @model_option
 @set_option
+@click.option("--station", is_flag=True, help="Then run a replayed camera and a simulated PLC.")
 @json_option
-def demo(folder: Path | None, model: str | None, assignments: Sequence[str], as_json: bool) -> None:
+def demo(
+    folder: Path | None, model: str | None, assignments: Sequence[str], station: bool, as_json: bool
+) -> None:
     """Train on DIR, or without it on a small synthetic dataset."""
     from coach_pipeline.cli.overrides import parse_assignments
     from coach_pipeline.datasets.sudoku import write_sudoku
     from coach_pipeline.datasets.synthetic import write_synthetic_scratches
     from coach_pipeline.home.layout import Home
 
+    if station:
+        from coach_runtime.station.wiring import needing
+
+        with needing("modbus"):  # Before the minutes that training takes.
+            from coach_pipeline.cli.station_demo import run_station
     if folder is None:
         home = Home()
         say(home.create())
@@ -75,7 +88,12 @@ def demo(folder: Path | None, model: str | None, assignments: Sequence[str], as_
         if not folder.exists():
             write(folder)
         say(f"Using a synthetic dataset, {folder}. Its scores say nothing about real data.")
-    click.get_current_context().forward(train, folder=folder, resume=False)
+    project, result, text = _train(folder, model, assignments)
+    if station and result["promoted"]:
+        say(text)
+        result["station"], text = run_station(project)
+    print_result(result, text, as_json)
+    exit_if_refused(project, result)
 
 
 def exit_if_refused(project: "Project", result: dict[str, Any]) -> None:

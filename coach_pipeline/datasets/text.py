@@ -1,17 +1,15 @@
-"""Turns a user's files into text, XML and YAML. An encoding is never guessed."""
+"""Turns a user's files into text and XML. An encoding is never guessed."""
 
 import json
 import unicodedata
 from typing import Any
 
-import yaml
 from lxml import etree
 from lxml.etree import _Element
 
 Element = _Element
 
 _ENCODING_ERRORS = ("ERR_INVALID_ENCODING", "ERR_UNSUPPORTED_ENCODING")
-_PLAIN_TAGS = ("!", "str", "int", "float", "bool", "null", "seq", "map", "python/tuple")
 
 
 def decode_text(content: bytes, errors: str = "strict") -> str:
@@ -55,47 +53,3 @@ def parse_xml(content: bytes) -> Element:
 def text_at(element: Element, path: str) -> str:
     """Return the text at a path such as `size/width`, in any namespace."""
     return (element.findtext("/".join(f"{{*}}{tag}" for tag in path.split("/"))) or "").strip()
-
-
-class _Loader(yaml.BaseLoader):
-    """YAML's guesses would make a class named `no` false and `010` eight. No tag is ever run."""
-
-    def construct_scalar(self, node: yaml.Node) -> Any:
-        text = super().construct_scalar(node)  # type: ignore[arg-type]
-        is_quoted = getattr(node, "style", None)
-        return None if text in ("", "~", "null") and not is_quoted else text
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        mapping = {}
-        for key, value in node.value:
-            name = self.construct_scalar(key)
-            if name in mapping:
-                raise yaml.MarkedYAMLError(
-                    problem=f"{name} is set twice", problem_mark=key.start_mark
-                )
-            mapping[name] = self.construct_object(value)
-        return mapping
-
-    def compose_node(self, parent: yaml.Node | None, index: Any) -> Any:
-        event = self.peek_event()  # type: ignore[no-untyped-call]
-        tag = getattr(event, "tag", None)
-        if isinstance(event, yaml.AliasEvent):  # A few of them can expand to gigabytes.
-            problem = "aliases are not supported"
-        elif tag and tag.removeprefix("tag:yaml.org,2002:") not in _PLAIN_TAGS:
-            problem = f"the tag {tag} is not supported"
-        else:
-            return super().compose_node(parent, index)
-        raise yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark)
-
-
-def parse_yaml(content: bytes | str) -> Any:
-    """Parse YAML, or raise ValueError with the line, the cause and the fix."""
-    try:
-        return yaml.load(content, _Loader)
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        mark = getattr(error, "problem_mark", None)
-        where = f"line {mark.line + 1}: " if mark else ""
-        problem = getattr(error, "problem", None) or " ".join(str(error).split())
-        raise ValueError(
-            f"{where}{problem}. Write `key: value` lines in UTF-8, indented with spaces."
-        ) from error

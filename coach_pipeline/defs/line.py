@@ -29,7 +29,7 @@ _REFRESH_SECONDS, _RETRY_SECONDS = 3600, 300
 @stage(kinds={"sqlite"}, op_tags=ON_CPU, output_required=False)
 def inspection_log(context: dg.AssetExecutionContext, project: Project) -> Results:
     """The parts that `coach serve` has judged, and the share that it rejected over time."""
-    log = project.home.inspections(project.name)
+    log = project.home.logs(project.name)[0]
     groups = line.reject_rates(log)
     if not groups:
         context.log.info(f"No part of {project.name} is logged in {log}.")
@@ -52,7 +52,7 @@ def inspection_log(context: dg.AssetExecutionContext, project: Project) -> Resul
 )
 def drift(context: dg.AssetExecutionContext, project: Project) -> Results:
     """How far each 50 parts were from the training images. A score of 1 or more is an alarm."""
-    windows = line.latest_drift(project.home.inspections(project.name))
+    windows = line.latest_drift(project.home.logs(project.name)[0], project.name)
     if not windows:
         message = f"Too few to tell: it takes {PARTS} parts, and a model with a profile."
         yield dg.MaterializeResult(
@@ -76,7 +76,7 @@ def drift(context: dg.AssetExecutionContext, project: Project) -> Results:
 @stage(kinds={"onnx"}, op_tags=ON_GPU, output_required=False)
 def review_batch(context: dg.AssetExecutionContext, project: Project) -> Results:
     """The line's images that are most worth labelling, model-labelled, for `coach labels add`."""
-    if not count_parts(project.home.inspections(project.name)):
+    if not count_parts(project.home.logs(project.name)[0]):
         context.log.info(f"No part of {project.name} is logged.")
         return
     try:
@@ -119,8 +119,10 @@ def _tick(context: dg.SensorEvaluationContext, names: Names) -> dg.SensorResult:
     idle = set(known) - runs.busy_datasets(context.instance)
     requests: list[dg.RunRequest] = []
     news = []
-    for name in (name for name in home.dataset_names() if home.inspections(name).is_dir()):
+    for name in home.dataset_names():
         try:
+            if not any(log.is_dir() for log in home.logs(name)):
+                continue
             if name in idle:
                 requests += _requests(home, name, seen, names)
             adopt_marks(home, name)
@@ -134,13 +136,13 @@ def _tick(context: dg.SensorEvaluationContext, names: Names) -> dg.SensorResult:
 
 def _requests(home: Home, name: str, seen: dict[str, Any], names: Names) -> list[dg.RunRequest]:
     """Ask for a run if the log differs from `seen`, its state at the last run, and update that."""
-    log = home.inspections(name)
+    log = home.logs(name)[0]
     before = seen.get(name, {"parts": 0, "marks": 0, "time": 0})
     waited = time.time() - before["time"]
-    alarms = line.alarm_changes(home, name, line.latest_drift(log))
+    alarms = line.alarm_changes(home, name, line.latest_drift(log, name))
     now: dict[str, Any] = {
         "parts": count_parts(log),
-        "marks": len(Marks(log).all()),
+        "marks": len(Marks(home.inspections(name)).all()),
         "alarm": alarms.begun[-1]["time"] if alarms.begun else None,
         "time": time.time(),
     }

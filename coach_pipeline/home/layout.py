@@ -5,7 +5,7 @@ import glob
 import hashlib
 import os
 import re
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -31,8 +31,16 @@ from coach_pipeline.recipes.catalogue import AUTO, find_recipe
 from coach_pipeline.training.context import RunContext, weights_index
 from coach_pipeline.training.run_folder import Run
 from coach_runtime import files
-from coach_runtime.errors import DamagedFile, DatasetError, SettingsError, SetupError, unknown_name
+from coach_runtime.errors import (
+    CoachError,
+    DamagedFile,
+    DatasetError,
+    SettingsError,
+    SetupError,
+    unknown_name,
+)
 from coach_runtime.locations import home_folder
+from coach_runtime.station.log_history import has_judged_with, last_time
 from coach_runtime.storage import write_text
 
 LATEST = "latest"
@@ -88,6 +96,16 @@ class Home:
 
     def inspections(self, name: str) -> Path:
         return self.folder / "inspections" / _usable(name)
+
+    def logs(self, name: str) -> list[Path]:
+        """Return the folders of the dataset's own log and of stations', the last used first."""
+        own = self.inspections(name)
+        own_logs = {path.name for path in self.folder.glob("models/*")} | {name}
+        found = [own]
+        for log in (path for path in own.parent.glob("*") if path.name not in own_logs):
+            with suppress(CoachError):  # A log that cannot be read must not stop every dataset.
+                found += [log] if has_judged_with(log, name) else []
+        return sorted(found, key=last_time, reverse=True) if found[1:] else found
 
     def batches(self, name: str) -> Path:
         return self.folder / "review" / _usable(name)

@@ -20,13 +20,13 @@ from coach_pipeline.contract.recipes.detector import DetectorParams
 from coach_pipeline.datasets.index.tree import read_plain_file
 from coach_pipeline.datasets.options import DatasetOptions
 from coach_pipeline.datasets.reading import ReadOptions
-from coach_pipeline.datasets.text import parse_yaml
 from coach_pipeline.home.gate import GateRules
 from coach_pipeline.home.webhook_formats import WebhookFormat
 from coach_pipeline.recipes.catalogue import AUTO, BUILT_IN, find_recipe
 from coach_pipeline.tasks.options import Goal
 from coach_pipeline.training.context import Placement
 from coach_runtime.errors import SettingsError, unknown_name
+from coach_runtime.yaml_text import parse_yaml
 
 FILE_NAME = "coach.yaml"
 FORMAT_VERSION = 1

@@ -36,13 +36,14 @@ def trace(home: Home, words: str, logs: Sequence[Path] = ()) -> list[dict[str, A
             f"No part with the id or image {words!r:.200} is in "
             f"{', '.join(map(str, logs)) or inspections_folder()}.{reach} Check it, or give --log."
         )
-    origins = {p["model_sha256"]: p["model"] for p in parts}
+    rows = [(row, part["time"]) for part in parts for row in (part, *part.get("views", ()))]
+    origins = {row["model_sha256"]: row["model"] for row, _ in rows}
     found = {sha256: _find_version(home, facts) for sha256, facts in origins.items()}
     data = {sha256: one and _data(*one) for sha256, one in found.items()}
-    for part in parts:
-        version = found[part["model_sha256"]]
-        part["data"] = data[part["model_sha256"]]
-        part["put_live"] = version and _put_live(*version, part["time"])
+    for row, time in rows:
+        version = found[row["model_sha256"]]
+        row["data"] = data[row["model_sha256"]]
+        row["put_live"] = version and _put_live(*version, time)
     return sorted(parts, key=lambda part: part["time"])
 
 

@@ -121,7 +121,8 @@ def unlabelled_images(project: Project) -> dict[str, Path]:
 
 
 def _default_pool(project: Project) -> list[Path]:
-    kept = kept_images(project.home.inspections(project.name))
+    logs = project.home.logs(project.name)
+    kept = [image for log in logs for image in kept_images(log, project.name)]
     if len(kept) > MAX_LINE_IMAGES:
         message = f"Looking at the newest {MAX_LINE_IMAGES:,} of the line's {len(kept):,} images."
         project.emit(Notice(message=message))

@@ -138,9 +138,12 @@ def _known_images(project: Project, own: LabelledImages, export: Path) -> dict[s
     """Return the images that an export may name. Copies under one name count once."""
     batches = project.home.batches(project.name).glob("[0-9]*/[!.]*/*")
     log = project.home.inspections(project.name)
-    line = [*(mark.image for mark in Marks(log).all()), *kept_images(log)]
+    line = [mark.image for mark in Marks(log).all()]
+    line += [
+        one for log in project.home.logs(project.name) for one in kept_images(log, project.name)
+    ]
     found = {f"review/{p.parts[-3]}/{p.name}": p for p in batches if p.suffix in IMAGE_SUFFIXES}
-    found |= {f"line/{path.name}": path for path in line}
+    found |= {f"line/{path.parents[1].name}/{path.name}": path for path in line}
     found |= {f"new/{name}": path for name, path in unlabelled_images(project).items()}
     for split, labelled in own.splits.items():
         for row, sample in enumerate(labelled.samples):

@@ -5,9 +5,8 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
-import numpy as np
 from PIL import Image
 
 from coach_pipeline.contract.events import Progress
@@ -16,17 +15,14 @@ from coach_pipeline.outputs import check_output_folder
 from coach_pipeline.reporting import pictures
 from coach_pipeline.tasks.base import PredictRequest
 from coach_runtime.errors import InputError, SetupError
-from coach_runtime.images.decoding import FULL_DEPTH, DeepPixels, open_image
+from coach_runtime.images.decoding import open_image
+from coach_runtime.images.encoding import Picture, picture_of
 from coach_runtime.models.folder import log
 from coach_runtime.models.image_model import ImageReader
-
-if TYPE_CHECKING:
-    import av
 
 # No playlist, which could name other files or hosts.
 _CONTAINERS = "mov,avi,matroska,mpeg,mpegts,asf"
 Result = TypeVar("Result")
-Picture = Image.Image | DeepPixels
 
 
 def is_video(path: Path) -> bool:
@@ -62,7 +58,7 @@ def read_frames(path: Path) -> Iterator[tuple[Picture, float | None]]:
                 for frame in packet.decode():
                     frames += 1
                     seconds = frame.time
-                    yield _picture(frame), seconds
+                    yield picture_of(frame), seconds
             # An AVI counts the frames that its recorder dropped, so only the time tells a cut one.
             start = (stream.start_time or 0) * (stream.time_base or 0)
             reached = ((seconds or 0) - start) * (stream.average_rate or 0) + 1
@@ -73,19 +69,6 @@ def read_frames(path: Path) -> Iterator[tuple[Picture, float | None]]:
     except (av.FFmpegError, OSError, ValueError) as error:
         reason = getattr(error, "strerror", None) or error
         raise InputError(f"Cannot read {path}: {reason}. Replace it or leave it out.") from error
-
-
-def _picture(frame: "av.VideoFrame") -> Picture:
-    """Return the frame upright. One of over 8 bits keeps them, for the model's `bit_depth`."""
-    bits = max(component.bits for component in frame.format.components)
-    if bits <= 8:
-        image: Image.Image = frame.to_image()
-        return image.rotate(frame.rotation, expand=True)
-    bits = min(bits, FULL_DEPTH)
-    is_grey = len(frame.format.components) == 1 and not frame.format.is_bayer
-    pixels = frame.to_ndarray(format="gray16le" if is_grey else "rgb48le")
-    values = pixels.astype(np.uint16) >> (FULL_DEPTH - bits)
-    return DeepPixels(np.rot90(values, round(frame.rotation / 90)), bits, fills_range=True)
 
 
 @dataclass(frozen=True)

@@ -40,8 +40,8 @@ def reject_rates(log: Path) -> list[Row]:
     return verdict_counts(log, shown, max(shown // _POINTS, _MIN_GROUP))
 
 
-def latest_drift(log: Path) -> list[Row]:
-    return drift_windows(log, _POINTS)
+def latest_drift(log: Path, name: str | None = None) -> list[Row]:
+    return drift_windows(log, _POINTS, name)
 
 
 def plot_rates(groups: Sequence[Row]) -> str:
@@ -66,7 +66,7 @@ def _plot(title: str, rows: Sequence[Row], lines: dict[str, list[float]]) -> str
 def alarm_changes(home: Home, name: str, windows: Sequence[Row]) -> AlarmChanges:
     """Follow the alarm through every window that is new. `windows` are the log's latest."""
     told = _Alarm.read_or_none(_path(home, name)) or _Alarm()
-    windows = _extend_back(told, home.inspections(name), windows)
+    windows = _extend_back(told, home.logs(name)[0], name, windows)
     is_alarmed = told.is_alarmed
     begun = []
     for row in range(_first_new_row(told, windows), len(windows)):
@@ -79,13 +79,13 @@ def alarm_changes(home: Home, name: str, windows: Sequence[Row]) -> AlarmChanges
     return AlarmChanges(begun, told.is_alarmed and not is_alarmed, is_alarmed)
 
 
-def _extend_back(told: _Alarm, log: Path, windows: Sequence[Row]) -> Sequence[Row]:
+def _extend_back(told: _Alarm, log: Path, name: str, windows: Sequence[Row]) -> Sequence[Row]:
     """Return `windows`, with the earlier ones that have not been looked at."""
     if not windows or told.window_id is None or told.window_id >= windows[0]["id"]:
         return windows
     last_id = windows[-1]["id"]
     # The server may have logged more meanwhile.
-    longer = drift_windows(log, last_id - told.window_id + _POINTS)
+    longer = drift_windows(log, last_id - told.window_id + _POINTS, name)
     return [window for window in longer if window["id"] <= last_id]
 
 

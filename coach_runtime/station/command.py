@@ -15,7 +15,10 @@ _POSITIVE = click.FloatRange(0, min_open=True)
 
 
 @click.command(cls=console.Command, context_settings={"show_default": True})
-@click.argument("model")
+@click.argument("model", required=False)
+@click.option(
+    "--station", "station_path", type=Path, metavar="FILE", help="Cameras, jobs and a PLC's link."
+)
 @click.option(
     "--host", default="127.0.0.1", envvar="COACH_HOST", help="Any other needs COACH_TOKEN."
 )
@@ -57,7 +60,8 @@ _POSITIVE = click.FloatRange(0, min_open=True)
 @console.device_option
 @click.option("--precision", type=click.Choice(["auto", "fp32", "fp16", "int8"]), default="auto")
 def serve(
-    model: str,
+    model: str | None,
+    station_path: Path | None,
     host: str,
     port: int,
     public_hosts: tuple[str, ...],
@@ -77,16 +81,28 @@ def serve(
     """Give a verdict on each part, over HTTP. MODEL is a dataset's name or a model's folder."""
     from coach_runtime.locations import exported_name, find_model, inspections_folder
     from coach_runtime.station import http_api, open_inference
-    from coach_runtime.station.live_model import LiveModel
+    from coach_runtime.station.jobs import NO_JOB, Jobs
     from coach_runtime.station.log_database import Retention
     from coach_runtime.station.part_log import PartLog
     from coach_runtime.station.station import Limits, Station
     from coach_runtime.station.watched_folder import Printer, WatchedFolder
 
-    folder_name, path = find_model(model)
-    name = name or exported_name(path) or folder_name
+    if bool(model) == bool(station_path) or (station_path and watch):
+        raise click.UsageError("Give either MODEL, or --station with neither MODEL nor --watch.")
+    file = folder_name = None
+    if station_path:
+        from coach_runtime.station import wiring
+        from coach_runtime.station.station_file import read_station_file
+
+        file = read_station_file(station_path)
+        name, path, places = name or file.name, station_path, file.jobs
+    else:
+        folder_name, path = find_model(model or "")
+        name = name or exported_name(path) or folder_name
+        places = {NO_JOB: {"": (name, path)}}
     if Path(name).name != name or name == "..":
         raise InputError(f"{name!r:.80} cannot be a model's name. Give --name one with no slash.")
+    is_in_home = not log_dir
     log_dir = (log_dir or inspections_folder() / name).resolve()
     token = os.getenv("COACH_TOKEN")
     if watch and not watch.is_dir():
@@ -96,13 +112,16 @@ def serve(
     _show_every_message()
     console.stop_on_signals()
     with http_api.bind(host, port, token) as listener:  # First, so that a mistake shows at once.
-        live = LiveModel(name, path, device, precision)
+        jobs = Jobs(places, device, precision)
         retention = Retention(round(max_log_gb * 1e9), round(keep_gb * 1e9), keep_every)
         limits = Limits(max_megabytes, max_megapixels, max_queue, max_silence)
-        station = Station(live, PartLog(log_dir, retention), limits)
+        station = Station(name, jobs, PartLog(log_dir, retention), limits)
         if watch:
             station.sources.append(WatchedFolder(watch.resolve(), station, Printer().print))
-        intake = http_api.Intake(station)
+        if file and is_in_home:  # Where `coach labels marks` looks for each dataset's.
+            station.marks_folder = lambda dataset: inspections_folder() / Path(dataset).name
+        deadline = wiring.wire(station, file) if file else None
+        intake = http_api.Intake(station, deadline)
         app = http_api.make_app(station, intake, token, public_hosts)
         app.include_router(open_inference.make_router(station, intake, folder_name))
         server = http_api.make_server(app)
@@ -131,4 +150,5 @@ def _show_every_message() -> None:
 
 
 if __name__ == "__main__":
-    serve([str(Path(__file__).absolute().parent), *sys.argv[1:]])
+    has_station = any(word.partition("=")[0] == "--station" for word in sys.argv)
+    serve([*([] if has_station else [str(Path(__file__).absolute().parent)]), *sys.argv[1:]])

@@ -8,8 +8,11 @@ import json
 import socket
 import sys
 from collections import OrderedDict
-from collections.abc import AsyncIterator, Collection
+from collections.abc import AsyncIterator, Collection, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 from urllib.parse import parse_qsl, urlsplit
@@ -31,8 +34,12 @@ from coach_runtime.errors import (
     TooLarge,
     unknown_name,
 )
+from coach_runtime.station.deadline import Deadline
+from coach_runtime.station.jobs import NO_JOB
+from coach_runtime.station.live_model import LoadedModel
 from coach_runtime.station.marks import TrueVerdict
-from coach_runtime.station.station import Answer, Busy, IncomingImage, Station
+from coach_runtime.station.parts import Answer, IncomingImage, JudgedPart
+from coach_runtime.station.station import Busy, Station
 from coach_runtime.station.uploads import Upload, is_plainly_a_file, read_upload
 from coach_runtime.verdicts.results import Outcome
 
@@ -66,6 +73,10 @@ _PARAMETERS = [
         "description": "A person's try, which may repeat another part's frame.",
     },
 ]
+_JOB_PARAMETERS = [
+    {"name": "job", "in": "query", "schema": {"type": "integer"}},
+    {"name": "lot", "in": "query", "schema": {"type": "string"}},
+]
 
 
 class Result(BaseModel):
@@ -78,7 +89,7 @@ class Result(BaseModel):
     label: str | None = Field(description="The class that decided.")
     reason: str
     model_version: int | None
-    model_sha256: str
+    model_sha256: str | None
     part_id: str | None
     time: str
     image_sha256: str | None
@@ -126,12 +137,14 @@ def make_app(
 ) -> FastAPI:
     """`public_hosts` are the names, with any port, under which a proxy offers this server."""
     app = FastAPI(
-        title=f"coach: {station.live.name}",
+        title=f"coach: {station.name}",
         version="1",
         redoc_url=None,
         default_response_class=_Json,
     )
     app.add_middleware(_Access, token=token, public_hosts=public_hosts)
+    texts = ("part_id", "job", "lot") if intake.deadline else ("part_id",)
+    views = {view for places in station.jobs.places.values() for view in places}
     page = Path(__file__).with_name("page.html").read_text("utf-8")
 
     @app.exception_handler(Refused)
@@ -143,7 +156,7 @@ def make_app(
         response_model=Result,
         responses={status: {"model": Result, "description": d} for status, d in _REFUSALS.items()},
         openapi_extra={
-            "parameters": _PARAMETERS,
+            "parameters": _PARAMETERS + (_JOB_PARAMETERS if intake.deadline else []),
             "requestBody": {"required": True, "content": _FILE},
         },
     )
@@ -152,19 +165,18 @@ def make_app(
         query = dict(_read_query(request))
         by_hand = _FLAGS.get(query.get("by_hand", "false").lower())
         part_id = query.get("part_id") or _decode_text(request.headers.get("x-part-id", ""))
-        incoming = IncomingImage(part_id or None, is_by_hand=bool(by_hand))
-        async with intake.receiving(request, incoming) as body:
-            upload = await _read_upload(body, request.headers.get("content-type", ""))
-            incoming.content = upload.content
-            incoming.part_id = part_id or upload.part_id or None
-            if upload.part_id not in (None, "", incoming.part_id):
-                raise InputError("The body gives another part_id than the request. Give one.")
-            require_known_parameters(request, ("part_id", "by_hand"))
+        whole = IncomingImage(part_id or None, is_by_hand=bool(by_hand))  # For a refusal's row.
+        async with intake.receiving(request, whole) as body:
+            upload = await _read_upload(body, request.headers.get("content-type", ""), texts, views)
+            whole.content = upload.images[0][1] if len(upload.images) == 1 else b""
+            require_known_parameters(request, (*texts, "by_hand"))
             if by_hand is None:
                 raise InputError("The parameter by_hand must be true or false.")
-            require_short_id(incoming.part_id)
-            station.check_size(incoming)
-            return _Json(await asyncio.wrap_future(station.submit(incoming)))
+            given = _merged(
+                {name: query.get(name) for name in texts} | {"part_id": part_id}, upload
+            )
+            whole.part_id = given.get("part_id")
+            return _Json(await intake.judge(whole, upload, given.get("job"), given.get("lot")))
 
     @app.post("/marks", responses={404: {"description": "The image is no longer held"}})
     def mark(
@@ -180,8 +192,10 @@ def make_app(
 
     @app.get("/drift")
     def drift() -> dict[str, Any]:
-        """Whether the latest 50 parts are still like the training images."""
-        return station.live.loaded.drift().to_dict()
+        """Whether the latest 50 parts are still like the training images, in the worst view."""
+        models = station.jobs.find(station.jobs.wanted) or {"": station.live.loaded}
+        drifts = (one.drift().to_dict() for one in models.values())
+        return max(drifts, key=lambda one: one["score"] or 0)
 
     @app.get("/health")
     async def health() -> dict[str, Any]:
@@ -211,11 +225,15 @@ def make_app(
     async def status() -> Response:
         problems = [problem.message for problem in station.problems]
         about = {"model": station.live.loaded.facts, "problems": problems, "drift": drift()}
+        if intake.deadline:
+            models = station.jobs.find(station.jobs.wanted) or {}
+            facts = {view: one.facts for view, one in models.items()}
+            about["station"] = {"name": station.name, "job": station.jobs.wanted, "models": facts}
         return _Json(about | station.monitor.status())
 
     @app.get("/pictures/{number}", include_in_schema=False)
-    def picture(number: int) -> Response:
-        content = station.monitor.picture(number)
+    def picture(number: int, view: int = 0) -> Response:
+        content = station.monitor.picture(number, view)
         status = 200 if content else 404
         return Response(content, status, {"Cache-Control": "no-store"}, "image/jpeg")
 
@@ -233,8 +251,11 @@ class Refused(Exception):
 class Intake:
     """Takes requests in. An upload has no place in the queue until it is whole."""
 
-    def __init__(self, station: Station) -> None:
+    def __init__(self, station: Station, deadline: Deadline | None = None) -> None:
+        """A station with jobs has a `deadline`."""
+        self.deadline = deadline
         self._station = station
+        self._waiters = ThreadPoolExecutor(station.limits.queue)
         self._uploads = OrderedDict[asyncio.Timeout, int]()  # Bytes, the longest silent first.
         self._max_bytes = station.limits.queue * station.limits.megabytes * 1e6
 
@@ -250,6 +271,43 @@ class Intake:
                 incoming.part_id = incoming.part_id[:_MAX_PART_ID]
             answer = await asyncio.to_thread(self._station.refuse, incoming, str(error))
             raise Refused(_STATUS_OF.get(type(error), 400), str(error), answer) from None
+
+    async def judge(
+        self, whole: IncomingImage, upload: Upload, job: str | None, lot: str | None
+    ) -> Answer:
+        """Judge a part by the job that is named, or else by the one that is loaded."""
+        jobs = self._station.jobs
+        if job and not (job.isascii() and job.isdecimal() and len(job) < 10):
+            raise InputError(f"The job {job!r:.40} is no number.")
+        number = int(job) if job else jobs.wanted
+        if number not in jobs.places:
+            raise InputError(jobs.why_not_loaded(number))
+        contents = upload.by_view(jobs.places[number])
+        images = {view: replace(whole, content=content) for view, content in contents.items()}
+        for image in images.values():
+            self._station.check_size(image)
+        models = jobs.find(number)
+        if not models:
+            raise Busy(jobs.why_not_loaded(number))
+        return await self.judge_images(images, models, number, lot)
+
+    async def judge_images(
+        self,
+        images: Mapping[str, IncomingImage],
+        models: Mapping[str, LoadedModel],
+        job: int = NO_JOB,
+        lot: str | None = None,
+    ) -> Answer:
+        view, first = next(iter(images.items()))
+        if not self.deadline:
+            return await asyncio.wrap_future(self._station.submit(first, models[view]))
+        part = JudgedPart(
+            first.part_id, first.arrived, job=job, lot=lot, is_by_hand=first.is_by_hand
+        )
+        takes = {view: partial(images.__getitem__, view) for view in images}
+        return await asyncio.wrap_future(
+            self._waiters.submit(self.deadline.answer, part, models, takes)
+        )
 
     async def _read_body(self, request: Request) -> bytes:
         headers = request.headers
@@ -289,11 +347,23 @@ class Intake:
                 stalled.reschedule(0)
 
 
-async def _read_upload(body: bytes, content_type: str) -> Upload:
+async def _read_upload(
+    body: bytes, content_type: str, texts: Collection[str], views: Collection[str]
+) -> Upload:
     """Unpack a body. One that may take long is kept off the loop that answers all requests."""
     if is_plainly_a_file(body, content_type):
-        return Upload(body)
-    return await asyncio.to_thread(read_upload, body, content_type)
+        return Upload([("", body)], {})
+    return await asyncio.to_thread(read_upload, body, content_type, texts, views)
+
+
+def _merged(parameters: Mapping[str, str | None], upload: Upload) -> dict[str, str]:
+    """Return the texts that the request and its body give."""
+    found: dict[str, str] = {}
+    for name, value in (*parameters.items(), *upload.texts.items()):
+        if value and found.setdefault(name, value) != value:
+            raise InputError(f"The body gives another {name} than the request. Give one.")
+        require_short(value, "part's id" if name == "part_id" else name)
+    return found
 
 
 def require_known_parameters(request: Request, known: Collection[str]) -> None:
@@ -308,9 +378,9 @@ def require_known_parameters(request: Request, known: Collection[str]) -> None:
             raise InputError(f"The parameter {name} is given more than once. Give it once.")
 
 
-def require_short_id(part_id: str | None) -> None:
-    if part_id and len(part_id) > _MAX_PART_ID:
-        raise InputError(f"The part's id is over {_MAX_PART_ID} characters. Shorten it.")
+def require_short(text: str | None, what: str = "part's id") -> None:
+    if text and len(text) > _MAX_PART_ID:
+        raise InputError(f"The {what} is over {_MAX_PART_ID} characters. Shorten it.")
 
 
 def _read_query(request: Request) -> list[tuple[str, str]]:

@@ -19,7 +19,6 @@ from coach_runtime.verdicts.operating_point import UNKNOWN_THRESHOLD
 from coach_runtime.verdicts.profile import Measured
 from coach_runtime.verdicts.results import Verdict
 
-_POLL_SECONDS = 0.2
 _RETRY_SECONDS = 30
 
 
@@ -29,18 +28,17 @@ class LiveModel:
         self._manifest = path / files.MANIFEST
         self._load = partial(LoadedModel, name, path, device, precision)
         self._seen = self._stamp()
+        self._retry_at = math.inf
         self.loaded = self._load()
         self.error: str | None = None  # Why it is not serving what `current` names.
 
-    def follow(self, stop: threading.Event) -> None:
-        """Load each new version, and switch to it, until `stop`."""
-        retry_at = math.inf
-        while not stop.wait(_POLL_SECONDS):
-            stamp = self._stamp()
-            if stamp != self._seen or time.monotonic() > retry_at:
-                self._seen = stamp
-                self._switch()
-                retry_at = time.monotonic() + _RETRY_SECONDS if self.error else math.inf
+    def refresh(self) -> None:
+        """Load a new version if there is one, and switch to it."""
+        stamp = self._stamp()
+        if stamp != self._seen or time.monotonic() > self._retry_at:
+            self._seen = stamp
+            self._switch()
+            self._retry_at = time.monotonic() + _RETRY_SECONDS if self.error else math.inf
 
     def _switch(self) -> None:
         try:

@@ -5,7 +5,7 @@ import math
 import os
 import re
 import sqlite3
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +13,7 @@ from typing import Any, Literal, NamedTuple, Self
 
 from coach_runtime.mounts import is_on_network
 from coach_runtime.station.log_format import FILE_NAME, FORMAT_VERSION, migrate, read_version
+from coach_runtime.station.parts import Answer, JudgedPart, JudgedView
 from coach_runtime.verdicts.drift import Drift
 
 # Of a kept image. `ok` is the lasting sample of ok images, and `recent` is all the others.
@@ -21,14 +22,23 @@ Kind = Literal["recent", "ok", "error", "nok"]
 PART_COLUMNS = (
     *("time", "part_id", "image_sha256", "verdict", "score", "label", "reason", "result"),
     *("model_version", "model_sha256", "milliseconds", "file", "file_stamp", "pixel_hash"),
+    *("job", "lot", "view", "acknowledged", "key"),
+)
+_VIEW_COLUMNS = (
+    *("view", "verdict", "score", "label", "reason", "result", "image_sha256"),
+    *("model_version", "model_sha256"),
 )
 MAX_RESULT_BYTES = 8192
-_DRIFT_COLUMNS = ("time", "model_version", "images", "drifted", "score", "message")
+_DRIFT_COLUMNS = ("time", "model_version", "images", "drifted", "score", "message", "model")
 _FINDINGS = ("regions", "detections")  # Of a verdict with both, the regions decided.
 _ADD_PART = (
     f"INSERT INTO parts (id, {', '.join(PART_COLUMNS)}) "
     f"VALUES ((SELECT id + 1 FROM last_part), :{', :'.join(PART_COLUMNS)}) "
     "ON CONFLICT (file, file_stamp) DO NOTHING"
+)
+_ADD_VIEW = (
+    f"INSERT OR REPLACE INTO views (part, {', '.join(_VIEW_COLUMNS)}) "
+    f"VALUES (:part, :{', :'.join(_VIEW_COLUMNS)})"
 )
 _ADD_DRIFT = (
     f"INSERT INTO drift ({', '.join(_DRIFT_COLUMNS)}) VALUES (:{', :'.join(_DRIFT_COLUMNS)})"
@@ -51,21 +61,46 @@ class Retention:
 class Record:
     """All that the database is told of one part. `waiting-*.json` holds these."""
 
-    part: Mapping[str, Any]  # By column.
-    model: Mapping[str, Any]
-    drift: Mapping[str, Any] | None = None  # By column, if the part ends a window.
+    part: Mapping[str, Any]  # By column. If a row has its `key`, those columns of it change.
+    models: Sequence[Mapping[str, Any]] = ()
+    views: Sequence[Mapping[str, Any]] = ()  # By column, at a station with jobs.
+    drift: Sequence[Mapping[str, Any]] = ()  # By column, for each window that the part ends.
     is_in_folder: bool = False  # Whether the watched folder still has this version of the file.
 
     @classmethod
-    def of(cls, fields: dict[str, Any], model: Mapping[str, Any], drift: Drift | None) -> Self:
-        """Pick the columns from `fields`: a part's answer, and where its image came from."""
-        fields = fields | {"result": encode_result(fields)}
-        part = {name: fields[name] for name in PART_COLUMNS}
-        window = None
-        if drift:
-            fields |= drift.to_dict()
-            window = {name: fields[name] for name in _DRIFT_COLUMNS}
-        return cls(part, model, window, fields["is_in_folder"])
+    def of_verdict(cls, part: JudgedPart) -> Self:
+        """Return only what must be in the log before the verdict is given."""
+        return cls(part.brief() | {"key": part.key}, [view.loaded.facts for view in part.views])
+
+    @classmethod
+    def of(
+        cls, part: JudgedPart, answer: Answer, drifts: Sequence[tuple[JudgedView, Drift]]
+    ) -> Self:
+        """Return it all: the part's answer, where its image came from, and the windows it ends."""
+        source = vars(part.views[0].incoming) if part.job is None else {}
+        fields = source | answer | {"result": encode_result(answer), "key": part.key}
+        views = [
+            _pick(_VIEW_COLUMNS, own | {"view": name, "result": encode_result(own)})
+            for name, own in answer.get("views", {}).items()
+        ]
+        windows = [
+            {"time": part.time, "model_version": view.loaded.model.version, **drift.to_dict()}
+            | {"model": None if part.job is None else view.loaded.facts["name"]}
+            for view, drift in drifts
+        ]
+        return cls(
+            {name: fields[name] for name in PART_COLUMNS if name in fields},
+            [view.loaded.facts for view in part.views],
+            views,
+            [_pick(_DRIFT_COLUMNS, window) for window in windows],
+            source.get("is_in_folder", False),
+        )
+
+
+class KeptImage(NamedTuple):
+    view: str
+    content: bytes
+    suffix: str
 
 
 class JudgedFile(NamedTuple):
@@ -112,35 +147,39 @@ class LogDatabase:
 
     def add(self, record: Record) -> int | None:
         """Write a part's rows. Return its id, or None if another server judged that file first."""
-        part = {name: storable(value) for name, value in record.part.items()}
-        model = record.model["sha256"], json.dumps(record.model)
         with self._connection as database:
-            database.execute("INSERT OR IGNORE INTO models VALUES (?, ?)", model)
-            added = database.execute(_ADD_PART, part)
-            if record.drift:
-                database.execute(_ADD_DRIFT, record.drift)
-            if record.is_in_folder:
-                self._put_file(part["file"], part["file_stamp"], part["image_sha256"] or "")
-        return added.lastrowid if added.rowcount else None
+            for model in record.models:
+                facts = model["sha256"], json.dumps(model)
+                database.execute("INSERT OR IGNORE INTO models VALUES (?, ?)", facts)
+            id_ = self._change_part(record.part) or self._add_part(record)
+            for view in record.views if id_ else ():
+                database.execute(_ADD_VIEW, _pick(_VIEW_COLUMNS, view) | {"part": id_})
+            database.executemany(_ADD_DRIFT, record.drift)
+        return id_
 
-    def add_image(self, part: int, kind: Kind, image: bytes, suffix: str) -> None:
-        """Keep a part's image, and remove others until all fit under the cap."""
-        if _size_on_disk(len(image)) > self._retention.image_bytes:
+    def add_images(self, part: int, kind: Kind, images: Sequence[KeptImage]) -> None:
+        """Keep a part's images, and remove others until all fit under the cap."""
+        if sum(_size_on_disk(len(one.content)) for one in images) > self._retention.image_bytes:
             return
-        verdict = "ok" if kind == "recent" else kind
-        path = self._images / f"{part}-{verdict}{suffix}"
-        # It is listed before it is written, so that a killed server leaves none outside the cap.
+        stem = f"{part}-{'ok' if kind == 'recent' else kind}"
+        paths = [
+            self._images / f"{stem}{f'-{number}' if number else ''}{image.suffix}"
+            for number, image in enumerate(images)
+        ]
+        # Listed before they are written, so that a killed server leaves none outside the cap.
         with self._connection:
-            self._list_image(part, path.name, kind, len(image))
+            for path, image in zip(paths, images, strict=True):
+                self._list_image(part, path.name, kind, len(image.content), image.view)
             removed = self._remove_images()
         if part in removed:
             return
         self._images.mkdir(exist_ok=True)
-        try:
-            path.write_bytes(image)
-        except OSError:
-            path.unlink(missing_ok=True)
-            raise
+        for path, image in zip(paths, images, strict=True):
+            try:
+                path.write_bytes(image.content)
+            except OSError:
+                path.unlink(missing_ok=True)
+                raise
 
     def find_file(self, file: str) -> JudgedFile | None:
         query = "SELECT stamp, sha256 FROM watched_files WHERE file = ?"
@@ -183,6 +222,26 @@ class LogDatabase:
             self._forget_files(first_kept)
         return True
 
+    def _change_part(self, fields: Mapping[str, Any]) -> int | None:
+        """Return the id of the row that has the same key, if there is one."""
+        query = "SELECT id FROM parts WHERE key = ?"
+        row = fields.get("key") and self._connection.execute(query, [fields["key"]]).fetchone()
+        if not row:
+            return None
+        changes = ", ".join(f"{name} = :{name}" for name in PART_COLUMNS if name in fields)
+        values = _pick(PART_COLUMNS, fields) | {"id": row[0]}
+        self._connection.execute(f"UPDATE parts SET {changes} WHERE id = :id", values)
+        return int(row[0])
+
+    def _add_part(self, record: Record) -> int | None:
+        if "verdict" not in record.part:  # An acknowledgement, whose row is gone.
+            return None
+        part = _pick(PART_COLUMNS, record.part)
+        added = self._connection.execute(_ADD_PART, part)
+        if record.is_in_folder:
+            self._put_file(part["file"], part["file_stamp"], part["image_sha256"] or "")
+        return added.lastrowid if added.rowcount else None
+
     def _prepare(self) -> None:
         version = read_version(self._connection, self._path)
         # With WAL a commit waits for no disk, and a power cut can lose only the last ones. But its
@@ -218,25 +277,28 @@ class LogDatabase:
             else:
                 self._connection.execute("DELETE FROM watched_files WHERE file = ?", [file])
 
-    def _list_image(self, part: int, name: str, kind: str, size: int) -> None:
-        query = "INSERT OR IGNORE INTO kept_images VALUES (?, ?, ?, ?)"
-        self._connection.execute(query, (part, name, kind, _size_on_disk(size)))
+    def _list_image(self, part: int, name: str, kind: str, size: int, view: str) -> None:
+        query = "INSERT OR IGNORE INTO kept_images VALUES (?, ?, ?, ?, ?)"
+        self._connection.execute(query, (part, name, kind, _size_on_disk(size), view))
 
     def _adopt_images(self) -> None:
         """List the images that a deleted log left, so that they count and keep their ids."""
         for path in self._images.glob("*"):
-            if match := re.fullmatch(r"(\d{1,18})-(ok|nok|error)\.\w+", path.name):
-                self._list_image(int(match[1]), path.name, match[2], path.stat().st_size)
+            if match := re.fullmatch(r"(\d{1,18})-(ok|nok|error)((?:-\d+)?)\.\w+", path.name):
+                self._list_image(int(match[1]), path.name, match[2], path.stat().st_size, match[3])
 
     def _remove_images(self) -> set[int]:
         """Remove the oldest of whichever kind is over its share. Return their parts."""
         removed = set[int]()
+        query = (
+            "SELECT part, name FROM kept_images "
+            "WHERE part = (SELECT MIN(part) FROM kept_images WHERE kind = ?)"
+        )
         while kind := self._kind_to_remove():
-            query = "SELECT part, name FROM kept_images WHERE kind = ? ORDER BY part LIMIT 1"
-            part, name = self._connection.execute(query, [kind]).fetchone()
-            (self._images / Path(name).name).unlink(missing_ok=True)
-            self._connection.execute("DELETE FROM kept_images WHERE part = ?", [part])
-            removed.add(part)
+            for part, name in self._connection.execute(query, [kind]).fetchall():
+                (self._images / Path(name).name).unlink(missing_ok=True)
+                self._connection.execute("DELETE FROM kept_images WHERE part = ?", [part])
+                removed.add(part)
         return removed
 
     def _kind_to_remove(self) -> Kind | None:
@@ -247,6 +309,10 @@ class LogDatabase:
         if used["recent"] + used["ok"] > _OK_SHARE * cap:
             return "recent" if used["recent"] >= used["ok"] else "ok"
         return "error" if used["error"] > _ERROR_SHARE * cap else "nok"
+
+
+def _pick(columns: Sequence[str], fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: storable(fields.get(name)) for name in columns}
 
 
 def storable(value: Any) -> Any:

@@ -25,6 +25,16 @@ _TO_VERSION_1 = (
         drifted INTEGER NOT NULL, score REAL, message TEXT NOT NULL
     )""",
 )
+_IMAGE_RULES = (
+    "CREATE INDEX by_kind ON kept_images (kind, part)",
+    """CREATE TRIGGER image_added AFTER INSERT ON kept_images BEGIN
+        UPDATE kept_bytes SET bytes = bytes + NEW.bytes WHERE kind = NEW.kind;
+        UPDATE last_part SET id = NEW.part WHERE id < NEW.part;
+    END""",
+    """CREATE TRIGGER image_removed AFTER DELETE ON kept_images BEGIN
+        UPDATE kept_bytes SET bytes = bytes - OLD.bytes WHERE kind = OLD.kind;
+    END""",
+)
 # `parts` is not rebuilt with AUTOINCREMENT, which would copy gigabytes and drop users' own indexes.
 # `last_part` counts in its place.
 _TO_VERSION_2 = (
@@ -33,7 +43,6 @@ _TO_VERSION_2 = (
     """CREATE TABLE kept_images (
         part INTEGER PRIMARY KEY, name TEXT NOT NULL, kind TEXT NOT NULL, bytes INTEGER NOT NULL
     )""",
-    "CREATE INDEX by_kind ON kept_images (kind, part)",
     "CREATE TABLE kept_bytes (kind TEXT PRIMARY KEY, bytes INTEGER NOT NULL)",
     "INSERT INTO kept_bytes VALUES ('recent', 0), ('ok', 0), ('error', 0), ('nok', 0)",
     "CREATE TABLE last_part (id INTEGER NOT NULL)",
@@ -41,13 +50,7 @@ _TO_VERSION_2 = (
     """CREATE TRIGGER part_added AFTER INSERT ON parts BEGIN
         UPDATE last_part SET id = NEW.id WHERE id < NEW.id;
     END""",
-    """CREATE TRIGGER image_added AFTER INSERT ON kept_images BEGIN
-        UPDATE kept_bytes SET bytes = bytes + NEW.bytes WHERE kind = NEW.kind;
-        UPDATE last_part SET id = NEW.part WHERE id < NEW.part;
-    END""",
-    """CREATE TRIGGER image_removed AFTER DELETE ON kept_images BEGIN
-        UPDATE kept_bytes SET bytes = bytes - OLD.bytes WHERE kind = OLD.kind;
-    END""",
+    *_IMAGE_RULES,
     """INSERT INTO kept_images SELECT part, name, CASE
         WHEN name LIKE '%-ok.%' THEN 'ok' WHEN name LIKE '%-nok.%' THEN 'nok' ELSE 'error'
     END, stop - start FROM images""",
@@ -60,7 +63,46 @@ _TO_VERSION_2 = (
     """INSERT INTO watched_files SELECT file, file_stamp, IFNULL(image_sha256, ''), MAX(id)
         FROM parts WHERE file IS NOT NULL AND file_stamp IS NOT NULL GROUP BY file""",
 )
-_MIGRATIONS = (_TO_VERSION_1, _TO_VERSION_2)
+_TO_VERSION_3 = (
+    *(f"ALTER TABLE parts ADD COLUMN {one}" for one in ("job INTEGER", "lot TEXT", "view TEXT")),
+    *(f"ALTER TABLE parts ADD COLUMN {one}" for one in ("acknowledged TEXT", "key TEXT")),
+    "CREATE UNIQUE INDEX by_key ON parts (key) WHERE key IS NOT NULL",
+    "ALTER TABLE drift ADD COLUMN model TEXT",
+    """CREATE TABLE views (
+        part INTEGER NOT NULL, view TEXT NOT NULL, verdict TEXT NOT NULL, score REAL, label TEXT,
+        reason TEXT, result TEXT, image_sha256 TEXT, model_version INTEGER, model_sha256 TEXT,
+        UNIQUE (part, view)
+    )""",
+    "CREATE INDEX by_view_image ON views (image_sha256)",
+    """CREATE TRIGGER part_removed AFTER DELETE ON parts BEGIN
+        DELETE FROM views WHERE part = OLD.id;
+    END""",
+    # A part may now have an image for each view.
+    "ALTER TABLE kept_images RENAME TO single_images",
+    """CREATE TABLE kept_images (
+        part INTEGER NOT NULL, name TEXT NOT NULL, kind TEXT NOT NULL, bytes INTEGER NOT NULL,
+        view TEXT NOT NULL, PRIMARY KEY (part, view)
+    )""",
+    "INSERT INTO kept_images SELECT *, '' FROM single_images",
+    "DROP TABLE single_images",
+    *_IMAGE_RULES,
+)
+# What a reader, which never migrates a log, puts in front of the tables of each earlier version.
+_AS_VERSION_3 = (
+    "CREATE TEMP VIEW drift AS SELECT *, NULL AS model FROM main.drift",
+    "CREATE TEMP TABLE views (part, view, image_sha256, model_sha256)",
+)
+STAND_INS = {
+    1: (
+        "CREATE TEMP VIEW kept_images AS SELECT part, name, '' AS kind, '' AS view FROM images",
+        *_AS_VERSION_3,
+    ),
+    2: (
+        "CREATE TEMP VIEW kept_images AS SELECT *, '' AS view FROM main.kept_images",
+        *_AS_VERSION_3,
+    ),
+}
+_MIGRATIONS = (_TO_VERSION_1, _TO_VERSION_2, _TO_VERSION_3)
 FORMAT_VERSION = len(_MIGRATIONS)
 
 

@@ -10,11 +10,13 @@ from typing import Any
 
 from coach_runtime.errors import DamagedFile, InputError
 from coach_runtime.station.log_database import storable
-from coach_runtime.station.log_format import FILE_NAME, read_version
+from coach_runtime.station.log_format import FILE_NAME, STAND_INS, read_version
 from coach_runtime.storage import file_sha256
 
 Row = dict[str, Any]
 
+_OF_JOBS = ("job", "lot", "view", "acknowledged")
+_MODELS_NAMED = "SELECT sha256 FROM models WHERE json_extract(facts, '$.name') = ?"
 _LOCKED = "Another program has locked it. Close that, or try again."
 _RIGHTS = "Check your rights to it and to the files beside it, or read a copy of its folder."
 _NO_DAMAGE = {
@@ -27,22 +29,38 @@ _NO_DAMAGE = {
 
 
 def find_parts(folder: Path, part_id: str, image_sha256: str | None) -> list[Row]:
-    """Return the parts with that id or image, oldest first, with `model` and any kept `image`."""
+    """Return the parts with that id or image, oldest first, with `model` and any kept `image`.
+
+    A station's parts also have `views`, each with those two of its own.
+    """
     query = (
-        "SELECT parts.*, facts, name FROM parts LEFT JOIN models ON model_sha256 = sha256 "
-        "LEFT JOIN kept_images ON part = id WHERE part_id IN (?, ?) OR image_sha256 = ? ORDER BY id"
+        "SELECT * FROM parts WHERE part_id IN (?1, ?2) OR image_sha256 = ?3 "
+        "OR id IN (SELECT part FROM views WHERE image_sha256 = ?3) ORDER BY id"
     )
     stored_id = storable(part_id)
     misread_id = stored_id.encode().decode("latin-1")  # As version 1 has an id from a header.
     with _reading(folder) as database:
         parts = list(map(dict, database.execute(query, (stored_id, misread_id, image_sha256))))
         for part in parts:
-            part["image"] = _own_image(folder, part.pop("name"), part["image_sha256"])
-            part["model"] = json.loads(part.pop("facts") or "{}")
-            part["result"] = json.loads(part.get("result") or "null")
-            for name in ("file_stamp", "pixel_hash"):
+            own = "SELECT * FROM views WHERE part = ? ORDER BY rowid"
+            views = list(map(dict, database.execute(own, [part["id"]])))
+            for row in (part, *views):
+                _add_details(database, folder, part["id"], row)
+            if part.get("job") is not None:
+                part["views"] = views
+            for name in ("file_stamp", "pixel_hash", "key", *(() if "views" in part else _OF_JOBS)):
                 part.pop(name, None)
     return parts
+
+
+def has_judged_with(folder: Path, name: str) -> bool:
+    """Tell whether a model of that name has judged a part of this log."""
+    return bool(_rows(folder, "models", f"{_MODELS_NAMED} LIMIT 1", name))
+
+
+def last_time(folder: Path) -> str:
+    rows = _rows(folder, "parts", "SELECT time FROM parts ORDER BY id DESC LIMIT 1")
+    return str(rows[0]["time"]) if rows else ""
 
 
 def first_time(folder: Path) -> str | None:
@@ -66,16 +84,24 @@ def verdict_counts(folder: Path, last: int, each: int) -> list[Row]:
     return _rows(folder, "parts", query, count_parts(folder), last, each)
 
 
-def drift_windows(folder: Path, last: int) -> list[Row]:
-    """Return the `last` rows of drift, oldest first."""
-    return _rows(folder, "drift", "SELECT * FROM drift ORDER BY id DESC LIMIT ?", last)[::-1]
+def drift_windows(folder: Path, last: int, model: str | None = None) -> list[Row]:
+    """Return the `last` rows of drift, oldest first. A station has some for each model."""
+    query = "SELECT * FROM drift WHERE model IS NULL OR model = ? ORDER BY id DESC LIMIT ?"
+    return _rows(folder, "drift", query, model, last)[::-1]
 
 
-def kept_images(folder: Path) -> list[Path]:
-    """Return the rejected images and the lasting sample of ok ones, newest first."""
+def kept_images(folder: Path, model: str | None = None) -> list[Path]:
+    """Return the rejected images and the lasting sample of ok ones, newest first.
+
+    Of a station's, only those that the model of that name has judged.
+    """
     # The other ok images would crowd these out of a review.
-    query = "SELECT name FROM kept_images JOIN parts ON part = id WHERE kind != 'recent'"
-    rows = _rows(folder, "parts", f"{query} ORDER BY part DESC")
+    query = (
+        "SELECT name FROM kept_images AS kept JOIN parts ON kept.part = id "
+        "LEFT JOIN views ON (views.part, views.view) = (id, kept.view) WHERE kind != 'recent' "
+        f"AND (kept.view = '' OR views.model_sha256 IN ({_MODELS_NAMED})) ORDER BY id DESC"
+    )
+    rows = _rows(folder, "parts", query, model)
     paths = (folder / "images" / Path(row["name"]).name for row in rows)
     return [path for path in paths if path.exists()]
 
@@ -88,9 +114,8 @@ def _reading(folder: Path) -> Iterator[sqlite3.Connection]:
     uri = f"{path.as_uri()}?mode=ro&immutable={int(is_frozen)}"
     try:
         with closing(sqlite3.connect(uri, uri=True)) as database:
-            if read_version(database, path) < 2:  # Only a server migrates a log.
-                view = "CREATE TEMP VIEW kept_images AS SELECT part, name, '' AS kind FROM images"
-                database.execute(view)
+            for statement in STAND_INS.get(max(read_version(database, path), 1), ()):
+                database.execute(statement)
             database.row_factory = sqlite3.Row
             yield database
     except (sqlite3.Error, ValueError) as error:
@@ -108,6 +133,18 @@ def _rows(folder: Path, table: str, query: str, *values: object) -> list[Row]:
         if not database.execute("SELECT 1 FROM sqlite_master WHERE name = ?", [table]).fetchall():
             return []
         return list(map(dict, database.execute(query, values)))
+
+
+def _add_details(database: sqlite3.Connection, folder: Path, part: int, row: Row) -> None:
+    """Give a part's or a view's row its model, its image and its result."""
+    facts = "SELECT facts FROM models WHERE sha256 = ?"
+    (model,) = database.execute(facts, [row["model_sha256"]]).fetchone() or ["{}"]
+    kept = "SELECT name FROM kept_images WHERE part = ? AND view = ?"
+    (name,) = database.execute(kept, [part, row.get("view") or ""]).fetchone() or [None]
+    row["image"] = _own_image(folder, name, row["image_sha256"])
+    row["model"] = json.loads(model)
+    row["result"] = json.loads(row.get("result") or "null")
+    row.pop("part", None)
 
 
 def _own_image(folder: Path, name: str | None, sha256: str | None) -> Path | None:

@@ -21,10 +21,11 @@ from coach_runtime.station.http_api import (
     Intake,
     Refused,
     require_known_parameters,
-    require_short_id,
+    require_short,
 )
 from coach_runtime.station.live_model import LoadedModel
-from coach_runtime.station.station import Answer, IncomingImage, Station
+from coach_runtime.station.parts import Answer, IncomingImage
+from coach_runtime.station.station import Station
 
 MAX_BATCH = 16
 _HEADER_LENGTH = "Inference-Header-Content-Length"
@@ -39,14 +40,15 @@ _OUTPUTS = {
 _LENGTH = struct.Struct("<I")
 
 
-def make_router(station: Station, intake: Intake, folder_name: str) -> APIRouter:
+def make_router(station: Station, intake: Intake, folder_name: str | None) -> APIRouter:
     router = APIRouter(prefix="/v2", tags=["Open Inference Protocol"])
 
     def named(name: str, version: str | None) -> LoadedModel:
-        loaded = station.live.loaded
-        if name not in (station.live.name, folder_name) or version not in (None, _version(loaded)):
-            reason = f"This server has only {station.live.name}, version {_version(loaded)}."
-            raise Refused(404, reason)
+        models = {model.name: model.loaded for model in reversed(station.jobs.models)}
+        loaded = models.get(name) or (station.live.loaded if name == folder_name else None)
+        if not loaded or version not in (None, _version(loaded)):
+            known = "; ".join(f"{n}, version {_version(one)}" for n, one in models.items())
+            raise Refused(404, f"This server has only {known}.")
         return loaded
 
     @router.get("")
@@ -93,11 +95,11 @@ def make_router(station: Station, intake: Intake, folder_name: str) -> APIRouter
             require_known_parameters(request, ())
             if asked.model_name not in (None, name):
                 raise InputError(f"The body names another model. This server has only {name}.")
-            require_short_id(asked.id)
+            require_short(asked.id)
             batch = [IncomingImage(asked.id, image, whole.arrived) for image in asked.images]
             for incoming in batch:
                 station.check_size(incoming)
-            answers = [await asyncio.wrap_future(station.submit(one, loaded)) for one in batch]
+            answers = [await intake.judge_images({name: one}, {name: loaded}) for one in batch]
         fields = {"model_name": name, "model_version": _version(loaded), "id": asked.id or ""}
         return _make_response(fields, asked.outputs, answers)
 

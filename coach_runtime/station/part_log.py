@@ -7,7 +7,7 @@ import threading
 import time
 import uuid
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from datetime import UTC, datetime
@@ -16,7 +16,14 @@ from pathlib import Path
 
 from coach_runtime.errors import ModelError
 from coach_runtime.models.folder import log
-from coach_runtime.station.log_database import JudgedFile, Kind, LogDatabase, Record, Retention
+from coach_runtime.station.log_database import (
+    JudgedFile,
+    KeptImage,
+    Kind,
+    LogDatabase,
+    Record,
+    Retention,
+)
 from coach_runtime.storage import write_text
 
 _UPKEEP_SECONDS = 0.5
@@ -32,13 +39,17 @@ _FAILURES = (OSError, sqlite3.Error, ModelError)
 @dataclass(frozen=True)
 class _Entry:
     record: Record
-    kind: Kind | None = None  # None if its image is not to be kept.
-    image: bytes = b""
-    suffix: str = ""
+    kind: Kind | None = None  # None if its images are not to be kept.
+    images: Sequence[KeptImage] = ()
 
     @property
     def row_bytes(self) -> int:
-        return _ROW_BYTES + len(self.record.part["result"] or "")
+        rows = self.record.part, *self.record.views
+        return sum(_ROW_BYTES + len(row.get("result") or "") for row in rows)
+
+    @property
+    def image_bytes(self) -> int:
+        return sum(len(image.content) for image in self.images)
 
 
 class PartLog:
@@ -75,10 +86,10 @@ class PartLog:
             del problems["loss"]
         return [message for message in problems.values() if message]
 
-    def add(self, record: Record, image: bytes, suffix: str, is_novel: bool = False) -> bool:
+    def add(self, record: Record, images: Sequence[KeptImage] = (), is_novel: bool = False) -> bool:
         """Return whether the row is written, and so outlives a killed server. If not, it waits."""
-        kind = self._kind(record.part["verdict"], is_novel) if image else None
-        entry = _Entry(record, kind, image if kind else b"", suffix)
+        kind = self._kind(record.part["verdict"], is_novel) if images else None
+        entry = _Entry(record, kind, images if kind else ())
         if not (self._problems["rows"] or self._waiting) and self._write(entry):
             return True
         if not self._add_waiting(entry):
@@ -137,7 +148,7 @@ class PartLog:
             with self._waiting_lock:
                 entry = self._waiting.popleft()
                 self._waiting_row_bytes -= entry.row_bytes
-                self._waiting_image_bytes -= len(entry.image)
+                self._waiting_image_bytes -= entry.image_bytes
         self._check_space()
 
     def _write(self, entry: _Entry) -> bool:
@@ -147,7 +158,7 @@ class PartLog:
             self._problems["rows"] = ""
             if part and entry.kind:
                 try:
-                    database.add_image(part, entry.kind, entry.image, entry.suffix)
+                    database.add_images(part, entry.kind, entry.images)
                     self._problems["images"] = ""
                 except _FAILURES as error:
                     self._report_failure("images", "Images are NOT being kept", error)
@@ -160,11 +171,11 @@ class PartLog:
             if self._waiting_row_bytes + entry.row_bytes > _MAX_WAITING_BYTES:
                 return False
             room = _MAX_WAITING_BYTES if entry.kind == "nok" else _MAX_WAITING_BYTES // 2
-            if self._waiting_image_bytes + len(entry.image) > room:
-                entry = replace(entry, kind=None, image=b"")
+            if self._waiting_image_bytes + entry.image_bytes > room:
+                entry = replace(entry, kind=None, images=())
             self._waiting.append(entry)
             self._waiting_row_bytes += entry.row_bytes
-            self._waiting_image_bytes += len(entry.image)
+            self._waiting_image_bytes += entry.image_bytes
             return True
 
     def _save_waiting(self) -> None:

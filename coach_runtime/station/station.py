@@ -22,24 +22,26 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Any, NamedTuple, Protocol
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple, Protocol
 
 from PIL import Image
 
 from coach_runtime.errors import InputError, TooLarge
 from coach_runtime.images.decoding import read_header
 from coach_runtime.models.folder import log
+from coach_runtime.station.jobs import Jobs
 from coach_runtime.station.live_model import LiveModel, LoadedModel
-from coach_runtime.station.log_database import Record
+from coach_runtime.station.log_database import KeptImage, Record
 from coach_runtime.station.log_history import find_parts
 from coach_runtime.station.marks import Marks, TrueVerdict
 from coach_runtime.station.monitor import Monitor
 from coach_runtime.station.part_log import PartLog
-from coach_runtime.verdicts.results import Verdict
+from coach_runtime.station.parts import Answer, IncomingImage, JudgedPart, JudgedView
 
-Answer = dict[str, Any]
 Loop = Callable[[threading.Event], None]  # It runs in a thread of its own, until the event is set.
 
 _MAX_ERRORS = 5  # In a row. Fewer may be odd parts, and these are the camera or the caller.
@@ -49,22 +51,6 @@ _REPEATED = (
     "The frame has the same pixels as that of an earlier part, so the camera may be frozen. "
     "Check the camera and its trigger."
 )
-
-
-@dataclass
-class IncomingImage:
-    """An image file's content, and where it came from."""
-
-    part_id: str | None
-    content: bytes = b""
-    arrived: float = field(default_factory=time.perf_counter)
-    is_by_hand: bool = False  # A person's try, which is not from the camera.
-    identity: object = None  # What makes it the same part as an earlier one, if not its id.
-    file: str | None = None  # In the watched folder.
-    file_stamp: str | None = None
-    is_in_folder: bool = False  # Whether the watched folder still has this version of the file.
-    format: str = ""  # Once its header has been read.
-    pixel_hash: str | None = None  # Once it is decoded, unless it may repeat a frame.
 
 
 class Problem(NamedTuple):
@@ -106,13 +92,17 @@ class Limits:
 class Station:
     """Any thread may call it."""
 
-    def __init__(self, live: LiveModel, part_log: PartLog, limits: Limits) -> None:
-        self.live = live
+    def __init__(self, name: str, jobs: Jobs, part_log: PartLog, limits: Limits) -> None:
+        self.name = name
+        self.jobs = jobs
+        self.on_record: list[Callable[[JudgedPart], None]] = []
+        self.on_close: list[Callable[[], None]] = []  # Called while the log is still open.
+        self.marks_folder: Callable[[str], Path] = lambda model: part_log.folder
         self.log = part_log
         self.limits = limits
         self.sources: list[Source] = []
-        self.worker_count = live.loaded.model.batch_calls
-        self._workers = ThreadPoolExecutor(self.worker_count)
+        self.worker_count = self.live.loaded.model.batch_calls
+        self.workers = ThreadPoolExecutor(self.worker_count)
         self._lock = threading.Lock()
         self._queued = 0
         self._requests = 0  # Those of the queued parts that count towards the limit.
@@ -124,17 +114,22 @@ class Station:
         for pixel_hash, part_id in part_log.latest_frames(_REMEMBERED_FRAMES):
             self._remember_frame(pixel_hash, part_id)
         self.monitor = Monitor(
-            live,
+            lambda: self.live.loaded,
             part_log,
             lambda: self.waiting,
             lambda: len(self.problems),
             lambda: self.silent_seconds,
         )
 
+    @property
+    def live(self) -> LiveModel:
+        """The one model, or the first of the job that is loaded."""
+        return self.jobs.models[0]
+
     @contextmanager
     def running(self, on_stop: Callable[[], None]) -> Iterator[None]:
         """Run the station's and its sources' loops. Call `on_stop` as soon as one of them ends."""
-        loops: list[Loop] = [self.live.follow, self.log.maintain]
+        loops: list[Loop] = [self.jobs.maintain, self.log.maintain]
         for source in self.sources:
             loops += source.loops
         stop = threading.Event()
@@ -146,7 +141,9 @@ class Station:
                 yield
             finally:
                 stop.set()
-        self._workers.shutdown()
+        self.workers.shutdown()
+        for finish in self.on_close:
+            finish()
         self.log.close()
         for future in futures:
             future.result()
@@ -193,23 +190,77 @@ class Station:
 
         Give `image` if `loaded` has decoded it already. Any failure gives the verdict `error`.
         """
-        return self._workers.submit(
-            lambda: self._inspect(incoming, loaded or self.live.loaded, image)
-        )
+
+        def inspect() -> Answer:
+            is_alone = self._queued <= 1
+            return self._record_one(
+                self.judge("", incoming, loaded or self.live.loaded, is_alone, image)
+            )
+
+        return self.workers.submit(inspect)
 
     def refuse(self, incoming: IncomingImage, cause: str) -> Answer:
         """Log the verdict `error`, without running the model."""
         loaded = self.live.loaded
-        return self._record(incoming, loaded, loaded.model.error(cause))
+        return self._record_one(JudgedView("", incoming, loaded, loaded.model.error(cause)))
+
+    def judge(
+        self,
+        view: str,
+        incoming: IncomingImage,
+        loaded: LoadedModel,
+        is_alone: bool,
+        image: Image.Image | None = None,
+    ) -> JudgedView:
+        """Return the verdict on one image, without logging it. Any failure gives `error`."""
+        model = loaded.model
+        judged = partial(JudgedView, view, incoming, loaded)
+        try:
+            image = image or model.reader.open(incoming.pixels or incoming.content)
+            is_repeat = self._is_repeat(incoming, image)
+            # Alone, an image gets every core. Side by side, each is quicker on cores of its own.
+            result = model.inspect_decoded(image, 1 if is_alone else model.batch_calls)
+            if is_repeat and (result.verdict == "ok" or view):
+                return judged(model.error(_REPEATED), is_decoded=True, has_failed=True)
+            return judged(result, is_decoded=True)
+        except InputError as error:
+            return judged(model.error(str(error)), has_failed=True)
+        except Exception as error:  # The caller must get a verdict, and it must not be ok.
+            log.exception("A part could not be judged: %r", error)
+            return judged(model.error(f"It could not be judged: {error!r:.300}"), has_failed=True)
+
+    def record(self, part: JudgedPart) -> Answer:
+        """Log, count and show a part whose verdict stands."""
+        seen = [(view, *view.loaded.add_to_window(view.result)) for view in part.views]
+        is_novel = any(is_novel for _, is_novel, _ in seen)
+        answer = part.answer()
+        record = Record.of(part, answer, [(view, drift) for view, _, drift in seen if drift])
+        images = [
+            KeptImage(view.name, view.incoming.content, _suffix(view.incoming.format))
+            for view in part.views
+            if view.incoming.content
+        ]
+        answer["logged"] = self.log.add(record, images, is_novel)
+        if not part.is_by_hand:
+            with self._lock:
+                is_error = answer["verdict"] == "error"
+                self._errors_in_a_row = self._errors_in_a_row + 1 if is_error else 0
+                self._last_reason = answer["reason"]
+                self.last_part = datetime.now(UTC)
+                self._silent_since = time.monotonic()
+        self.monitor.add(answer, part.views, is_novel)
+        for listener in self.on_record:
+            listener(part)
+        return answer
 
     def mark(self, image_sha256: str, verdict: TrueVerdict, by: str) -> bool:
         """Store an operator's own verdict. Return False if that image is gone or unreadable."""
-        content = self.monitor.image(image_sha256) or self._kept_image(image_sha256)
+        content, model = self.monitor.image(image_sha256) or self._kept_image(image_sha256)
         try:
             format_, _ = read_header(content)
         except InputError:
             return False
-        Marks(self.log.folder).add(content, _suffix(format_), verdict, by)
+        Marks(self.marks_folder(model)).add(content, _suffix(format_), verdict, by)
         return True
 
     @property
@@ -236,27 +287,16 @@ class Station:
             problems.append(Problem(message, stops_parts=True))
         for source in self.sources:
             problems += source.problems
-        messages = (self.live.error, *self.log.problems)
+        messages = (*(model.error for model in self.jobs.models), *self.log.problems)
         return problems + [Problem(message) for message in messages if message]
 
-    def _inspect(
-        self, incoming: IncomingImage, loaded: LoadedModel, image: Image.Image | None
-    ) -> Answer:
-        model = loaded.model
-        try:
-            image = image or model.reader.open(incoming.content)
-            # Alone, a part gets every core. Side by side, each is quicker on cores of its own.
-            calls = model.batch_calls if self._queued > 1 else 1
-            is_repeat = self._is_repeat(incoming, image)
-            result = model.inspect_decoded(image, calls)
-            if is_repeat and result.verdict == "ok":
-                result = model.error(_REPEATED)
-            return self._record(incoming, loaded, result, is_decoded=True)
-        except InputError as error:
-            return self._record(incoming, loaded, model.error(str(error)))
-        except Exception as error:  # The caller must get a verdict, and it must not be ok.
-            log.exception("A part could not be judged: %r", error)
-            return self.refuse(incoming, f"It could not be judged: {error!r:.300}")
+    def _record_one(self, view: JudgedView) -> Answer:
+        incoming = view.incoming
+        part = JudgedPart(
+            incoming.part_id, incoming.arrived, [view], is_by_hand=incoming.is_by_hand
+        )
+        part.stamp()
+        return self.record(part)
 
     def _is_repeat(self, incoming: IncomingImage, image: Image.Image) -> bool:
         """Return whether another part showed this frame first, as from a frozen camera."""
@@ -275,38 +315,13 @@ class Station:
                 self._first_seen.popitem(last=False)
         return first
 
-    def _record(
-        self,
-        incoming: IncomingImage,
-        loaded: LoadedModel,
-        result: Verdict,
-        is_decoded: bool = False,
-    ) -> Answer:
-        content = incoming.content
-        is_novel, drift = loaded.add_to_window(result)
-        answer = result.to_dict() | {
-            "part_id": incoming.part_id,
-            "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
-            "image_sha256": hashlib.sha256(content).hexdigest() if content else None,
-            "milliseconds": round(1000 * (time.perf_counter() - incoming.arrived), 2),
-        }
-        record = Record.of(vars(incoming) | answer, loaded.facts, drift)
-        answer["logged"] = self.log.add(record, content, _suffix(incoming.format), is_novel)
-        if not incoming.is_by_hand:
-            with self._lock:
-                is_error = result.verdict == "error"
-                self._errors_in_a_row = self._errors_in_a_row + 1 if is_error else 0
-                self._last_reason = result.reason
-                self.last_part = datetime.now(UTC)
-                self._silent_since = time.monotonic()
-        self.monitor.add(answer, result, content if is_decoded else b"", is_novel)
-        return answer
-
-    def _kept_image(self, sha256: str) -> bytes:
+    def _kept_image(self, sha256: str) -> tuple[bytes, str]:
+        """Return its content, and the name of the model that judged it."""
         for part in find_parts(self.log.folder, "", sha256):
-            if part["image"] and part["image_sha256"] == sha256:
-                return bytes(part["image"].read_bytes())
-        return b""
+            for row in (part, *part.get("views", ())):
+                if row["image"] and row["image_sha256"] == sha256:
+                    return row["image"].read_bytes(), row["model"]["name"]
+        return b"", ""
 
 
 def _hash_pixels(image: Image.Image) -> str:

@@ -3,7 +3,7 @@
 import binascii
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 from urllib.parse import parse_qsl
 
@@ -15,15 +15,32 @@ from coach_runtime.errors import InputError
 
 _BASE64 = re.compile(rb"(data:[\w/+.-]*;base64,)?(?P<digits>[\w+/\s-]{32,}=?=?)\s*")
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
-_URL_ENCODED = re.compile(rb"(image|file|part_id)=")
+_URL_ENCODED = re.compile(rb"(image|file|part_id|job|lot)=")
 _IMAGE_FIELDS = ("image", "file")
-_MAX_FIELDS = 10
+_MAX_FIELDS = 40
+_MAX_TEXT = 64
+_FIX = 'Send one image, as the body, as a form\'s file, or as {"image": "BASE64"}.'
 _BOM = b"\xef\xbb\xbf"
 
 
 class Upload(NamedTuple):
-    content: bytes
-    part_id: str | None = None
+    images: list[tuple[str, bytes]]  # Each with its field's name.
+    texts: dict[str, str]  # Such as `part_id`.
+
+    def by_view(self, views: Collection[str]) -> dict[str, bytes]:
+        """Return an image for each view. With only one view, the image may have any name."""
+        names = [name for name, _ in self.images]
+        if len(views) == len(names) == 1:
+            return dict.fromkeys(views, self.images[0][1])
+        if sorted(names) == sorted(views):
+            return {view: dict(self.images)[view] for view in views}
+        if len(views) == 1:
+            raise InputError(f"The body has {len(names)} images. {_FIX}")
+        sent = ", ".join(filter(None, names)) or f"{len(names)} image(s) with no name"
+        raise InputError(
+            f"The job has the views {', '.join(views)}, and the body has {sent:.200}. Send a form "
+            "with a file for each, under the view's name."
+        )
 
 
 def is_plainly_a_file(body: bytes, content_type: str) -> bool:
@@ -34,44 +51,42 @@ def is_plainly_a_file(body: bytes, content_type: str) -> bool:
     )
 
 
-def read_upload(body: bytes, content_type: str) -> Upload:
-    """Raise InputError for a form or JSON with anything but one image, and perhaps `part_id`.
+def read_upload(
+    body: bytes,
+    content_type: str,
+    texts: Collection[str] = ("part_id",),
+    views: Collection[str] = (),
+) -> Upload:
+    """Raise InputError for a field that is neither an image nor one of `texts`.
 
     Only a form is told by its type, since clients such as curl give any body a wrong one.
     """
     kind, options = parse_options_header(content_type)
+    fields: Iterable[tuple[str, object]]
     if kind.startswith(b"multipart/"):
-        return _from_fields("form", _form_fields(body, options.get(b"boundary", b"")))
-    if _is_json(body):
-        return _from_fields("JSON", _json_fields(body))
-    if _URL_ENCODED.match(body):
-        fields = parse_qsl(body.decode(errors="replace"), keep_blank_values=True)
+        what, fields = "form", _form_fields(body, options.get(b"boundary", b""))
+    elif _is_json(body):
+        what, fields = "JSON", _json_fields(body)
+    elif _URL_ENCODED.match(body):
+        pairs = parse_qsl(body.decode(errors="replace"), keep_blank_values=True)
         # A client that does not escape base64's plus signs has them read as spaces.
-        return _from_fields(
-            "form", [(n, v if n == "part_id" else v.replace(" ", "+")) for n, v in fields]
-        )
-    return Upload(_from_base64(body) or body)
+        what, fields = "form", [(n, v if n in texts else v.replace(" ", "+")) for n, v in pairs]
+    else:
+        return Upload([("", _from_base64(body) or body)], {})
 
-
-def _from_fields(kind: str, fields: Iterable[tuple[str, object]]) -> Upload:
-    """A file's field has bytes as its value, and may have any name."""
-    fix = 'Send one image, as the body, as a form\'s file, or as {"image": "BASE64"}.'
-    images = []
-    part_id = None
+    upload = Upload([], {})
     for name, value in fields:
-        if isinstance(value, bytes):
-            images.append(value)
-        elif name == "part_id" and (value is None or type(value) in (str, int)):
-            part_id = None if value is None else str(value)
-        elif name not in _IMAGE_FIELDS:
-            raise InputError(f"The {kind} has a field {name!r:.80}, which would be ignored. {fix}")
+        if name in texts and (value is None or type(value) in (str, int)):
+            upload.texts[name] = "" if value is None else str(value)
+        elif isinstance(value, bytes):  # A file, whose field may have any name.
+            upload.images.append((name, value))
+        elif name not in (*_IMAGE_FIELDS, *views):
+            raise InputError(f"The {what} has a field {name!r:.80}, which would be ignored. {_FIX}")
         elif isinstance(value, str) and (content := _from_base64(value.encode(errors="replace"))):
-            images.append(content)
+            upload.images.append((name, content))
         else:
-            raise InputError(f"The {kind}'s {name} is not base64 text. {fix}")
-    if len(images) != 1:
-        raise InputError(f"The {kind} has {len(images)} images. {fix}")
-    return Upload(images[0], part_id)
+            raise InputError(f"The {what}'s {name} is not base64 text. {_FIX}")
+    return upload
 
 
 def _from_base64(text: bytes) -> bytes | None:
@@ -106,7 +121,7 @@ def _form_fields(body: bytes, boundary: bytes) -> list[tuple[str, object]]:
 
     def on_field(field: Field) -> None:
         text = (field.value or b"").decode(errors="replace")
-        is_file = "\ufffd" in text and field.field_name != b"part_id"  # One with no file name.
+        is_file = "\ufffd" in text and len(text) > _MAX_TEXT  # One with no file name.
         add(field.field_name, field.value if is_file else text)
 
     def on_file(file: File) -> None:

@@ -27,7 +27,8 @@ from coach_runtime.station.file_events import (
     read_stamp,
 )
 from coach_runtime.station.log_database import JudgedFile
-from coach_runtime.station.station import Answer, IncomingImage, Loop, Problem, Station
+from coach_runtime.station.parts import Answer, IncomingImage
+from coach_runtime.station.station import Loop, Problem, Station
 
 _SCAN_SECONDS = 0.2
 _WAIT_SECONDS = 0.1

@@ -64,6 +64,20 @@ def test_it_learns_boxes_and_masks_as_pycocotools_scores_them(work, current):
     assert choice["scores"]["int8"]["ap"] == pytest.approx(choice["scores"]["fp32"]["ap"], abs=0.05)
 
 
+def test_the_demo_drives_a_station_with_a_simulated_plc(work, current):
+    home = {"COACH_HOME": work / "coach_home", "DAGSTER_HOME": ""}
+    done = run(BIN / "coach", "demo", work / "parts", "--station", "--json", **home)
+    station, model = json.loads(done.stdout)["station"], load_model(current)
+    frames = sorted(work.glob("coach_home/demo-station/camera/*"))
+    told = [(part["part_id"], part["verdict"]) for part in station["parts"]]
+    assert told == [(frame.stem, model.inspect(frame).verdict) for frame in frames]
+    assert (
+        len(told),
+        "Acknowledged" in run(BIN / "coach", "trace", told[0][0], **home).stdout,
+    ) == (12, True)
+    shutil.rmtree(work / "coach_home/inspections")
+
+
 def test_a_prompt_picks_a_class_and_free_text_lists_them(work, current):
     model, photo = Compact.load(current), min(work.glob("photos/*"))
     everything = model.infer(ImagePrompt(photo, min_confidence=0.1))

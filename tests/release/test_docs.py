@@ -33,7 +33,9 @@ def test_every_example_is_run_or_says_why_not():
 
 
 @pytest.mark.parametrize(
-    "example", [e for e in manual.examples() if e.language == "yaml"], ids=lambda e: e.page
+    "example",
+    [e for e in manual.examples() if e.language == "yaml" and e.page != "station"],
+    ids=lambda e: e.page,
 )
 def test_every_example_of_settings_is_accepted(example, tmp_path):
     (tmp_path / "coach.yaml").write_text(example.text)

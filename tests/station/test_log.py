@@ -4,6 +4,7 @@ import json
 import shutil
 import sqlite3
 from contextlib import closing, contextmanager
+from pathlib import Path
 
 import pytest
 
@@ -13,6 +14,8 @@ from coach_pipeline.triggers import line
 from coach_runtime.station.log_database import (
     MAX_RESULT_BYTES,
     PART_COLUMNS,
+    KeptImage,
+    LogDatabase,
     Record,
     Retention,
     encode_result,
@@ -21,7 +24,7 @@ from coach_runtime.station.log_format import FORMAT_VERSION
 from coach_runtime.station.log_history import count_parts, find_parts, kept_images
 from coach_runtime.station.part_log import PartLog
 from tests.station.support import health, metric, soon
-from tests.stored import LINE, LOG_2, unpack
+from tests.stored import LINE, LOG_2, LOG_3, unpack
 from tests.support.helpers import coach
 
 DOCUMENTED = (
@@ -81,7 +84,7 @@ def test_a_version_1_log_is_read_as_it_is_and_then_migrated_whole(home, plates, 
     rows = read_parts(log, DOCUMENTED)
     with Server(log, "plates", "--watch", hot, f"--keep-gb={50 * 4096 / 1e9}") as server:
         soon(lambda: count_parts(log) > 49 and not health(server)["queue"])
-    assert (version_of(log), read(), read_parts(log, DOCUMENTED)[:49]) == (2, before, rows)
+    assert (version_of(log), read(), read_parts(log, DOCUMENTED)[:49]) == (3, before, rows)
     with opened(log) as database:
         assert database.execute("PRAGMA index_info(users_own)").fetchall()
     assert read_parts(log, "id, part_id")[48:] == [(49, "P-48"), (51, "waiting")]
@@ -98,9 +101,21 @@ def test_a_version_1_log_that_used_an_id_again_shows_no_other_parts_image(home):
     assert [part["image"] for part in traced("Gehäuse", log)] == [None]
 
 
-def test_the_stored_version_2_log_opens(home):
-    log = unpack(LOG_2, home).inspections("plates")
+def test_the_stored_version_3_log_opens(home):
+    log = unpack(LOG_3, home).inspections("line2")
     assert version_of(log) == FORMAT_VERSION, "store a sample of the new version too"
+    assert [verdict for (verdict,) in read_parts(log, "verdict")] == ["ok", "nok", "error"]
+    (part,) = traced("faulty", log)
+    assert (part["job"], part["lot"], bool(part["acknowledged"])) == (1, "L-1", True)
+    views = [(view["view"], view["verdict"], Path(view["image"]).name) for view in part["views"]]
+    assert views == [("top", "nok", "2-nok.jpg"), ("side", "ok", "2-nok-1.jpg")]
+
+
+@pytest.mark.parametrize("is_migrated", [False, True])
+def test_the_stored_version_2_log_opens(home, is_migrated):
+    log = unpack(LOG_2, home).inspections("plates")
+    if is_migrated:
+        LogDatabase(log, Retention(10**9, 10**9, 1)).close()
     assert [verdict for (verdict,) in read_parts(log, "verdict")] == [
         *("ok", "ok", "error", "nok", "ok")
     ]
@@ -210,7 +225,7 @@ def test_the_caps_and_what_outlasts_a_restart(plates, tmp_path):
 
 def add(log, verdict, size=4096):
     row = dict.fromkeys(PART_COLUMNS) | {"time": "now", "verdict": verdict, "part_id": "\udcff"}
-    return log.add(Record(row, {"sha256": "m"}), bytes(size), ".png")
+    return log.add(Record(row, [{"sha256": "m"}]), [KeptImage("", bytes(size), ".png")])
 
 
 def test_each_verdict_has_its_share_of_the_cap_which_two_servers_keep(tmp_path):

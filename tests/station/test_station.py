@@ -6,16 +6,19 @@ from types import SimpleNamespace
 import pytest
 
 from benchmarks.line import read_parts
-from coach_runtime.station.live_model import LiveModel
+from coach_runtime.station.jobs import NO_JOB, Jobs
 from coach_runtime.station.log_database import Retention
 from coach_runtime.station.part_log import PartLog
-from coach_runtime.station.station import Busy, IncomingImage, Limits, Station
+from coach_runtime.station.parts import IncomingImage
+from coach_runtime.station.station import Busy, Limits, Station
 
 
 @pytest.fixture
 def station(plates, tmp_path):
-    live = LiveModel("plates", plates.model, "cpu", "auto")
-    return Station(live, PartLog(tmp_path, Retention(10**9, 10**9, 1)), Limits(1, 1, queue=1))
+    jobs = Jobs({NO_JOB: {"": ("plates", plates.model)}}, "cpu", "auto")
+    return Station(
+        "plates", jobs, PartLog(tmp_path, Retention(10**9, 10**9, 1)), Limits(1, 1, queue=1)
+    )
 
 
 def test_a_source_needs_no_http_to_have_parts_judged_and_logged(station, plates, tmp_path):

@@ -23,6 +23,10 @@ def form(*fields):
     return b"".join(head % field for field in fields) + b"--edge--\r\n"
 
 
+def content_of(body, kind):
+    return read_upload(body, kind).by_view([""])[""]
+
+
 def as_text(content):
     return base64.b64encode(content).decode()
 
@@ -41,18 +45,18 @@ WAYS = {
 
 @given(st.binary(min_size=30), st.sampled_from(sorted(WAYS)))
 def test_every_way_gives_back_the_bytes(image, way):
-    assert read_upload(*WAYS[way](image)).content == image
+    assert content_of(*WAYS[way](image)) == image
 
 
 @given(st.binary(), st.sampled_from([b"", b"{", b"image=", b"--edge\r\n"]), st.booleans())
 def test_any_body_is_read_or_refused(rest, start, is_form):
     with suppress(InputError):
-        assert isinstance(read_upload(start + rest, FORM * is_form).content, bytes)
+        assert isinstance(content_of(start + rest, FORM * is_form), bytes)
 
 
 def test_a_plain_pgm_is_not_taken_for_base64():
     pgm = b"P2\n4 4\n255\n" + b"200 " * 16
-    assert read_upload(pgm, "").content == pgm
+    assert content_of(pgm, "") == pgm
 
 
 @pytest.mark.parametrize(
@@ -60,9 +64,9 @@ def test_a_plain_pgm_is_not_taken_for_base64():
     [
         (b'{"image": "http://camera/1.png"}', "", "JSON's image is not base64"),
         (b'{"img": "AAAA"}', "", "JSON has a field 'img'"),
-        (b"{}", "", "JSON has 0 images"),
+        (b"{}", "", "body has 0 images"),
         (b'{"image": ', "", "starts as JSON does"),
-        (form(*[(b'name="a"; filename="a"', b"1")] * 2), FORM, "form has 2 images"),
+        (form(*[(b'name="a"; filename="a"', b"1")] * 2), FORM, "body has 2 images"),
         (form((b'name="model"', b"other")), FORM, "form has a field 'model'"),
         (form((b'name="a"; filename="a"', b"1234"))[:-14], FORM, "form ends early"),
         (b"x", "multipart/form-data", "form cannot be read"),
@@ -70,7 +74,7 @@ def test_a_plain_pgm_is_not_taken_for_base64():
 )
 def test_a_refusal_names_what_was_sent(body, kind, words):
     with pytest.raises(InputError, match=words):
-        read_upload(body, kind)
+        content_of(body, kind)
 
 
 def test_each_body_gets_the_verdict_of_its_bytes(plates, tmp_path):

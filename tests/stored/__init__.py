@@ -18,6 +18,8 @@ UNKNOWN = Path(__file__).with_name("unknown-4.tar.xz")
 FORMATS = Path(__file__).with_name("formats")
 # Only a log, in version 2: a part by HTTP, a retry, a repeat, a faulty part and a watched file.
 LOG_2 = Path(__file__).with_name("log-2.tar.xz")
+# A station's log, in version 3: a good and a faulty part in two views, and an unknown job.
+LOG_3 = Path(__file__).with_name("log-3.tar.xz")
 
 
 def unpack(sample, home):

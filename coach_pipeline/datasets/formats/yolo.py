@@ -24,7 +24,8 @@ from coach_pipeline.datasets.index.tree import (
     without_suffix,
     without_suffixes,
 )
-from coach_pipeline.datasets.text import class_name, decode_text, parse_yaml
+from coach_pipeline.datasets.text import class_name, decode_text
+from coach_runtime.yaml_text import parse_yaml
 
 Splits = dict[str | None, list[str]]  # The images of each.
 Line = Sequence[float]  # The numbers after the class.

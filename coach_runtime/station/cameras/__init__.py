@@ -1,0 +1,1 @@
+"""Cameras, each of which gives a frame that was taken after the trigger."""

@@ -1,0 +1,1 @@
+"""The protocols that carry a station's signals and results."""
