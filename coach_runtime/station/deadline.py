@@ -18,8 +18,9 @@ from coach_runtime.station.station import Station
 Take = Callable[[], IncomingImage]  # It gives a view's image, or raises CoachError.
 
 _ROW_SECONDS = 0.05  # The longest that a verdict waits for its row.
-# With so many parts whose images wait to be saved, those of ok parts are left out; then all are.
+# With so many parts that wait to be logged, cameras' frames of ok parts are left out; then all are.
 _FEW_WAITING, _MANY_WAITING = 4, 16
+_MOST_WAITING = 64  # Then callers' files are too, which need no encoding: the disk must hang.
 
 
 class Deadline:
@@ -65,9 +66,8 @@ class Deadline:
 
     def log_verdict(self, part: JudgedPart) -> bool:
         """Write the part's row, if that is quick. Return whether it was."""
-        part.key = (
-            part.key or f"{time.time_ns():x}{secrets.token_hex(4)}"
-        )  # In order, for the index.
+        # Keys in the order of time keep their index quick.
+        part.key = part.key or f"{time.time_ns():x}{secrets.token_hex(4)}"
         part.stamp()
         written = self._rows.submit(self._station.log.add, Record.of_verdict(part))
         is_ok = part.result.verdict == "ok"
@@ -89,8 +89,11 @@ class Deadline:
         with self._lock:
             self._unfinished += 1
             most = _FEW_WAITING if part.result.verdict == "ok" else _MANY_WAITING
-            if self._unfinished > most:
-                part.views = [replace(one, incoming=IncomingImage(None)) for one in part.views]
+            for view in part.views:
+                if self._unfinished > most:
+                    view.incoming.pixels = None
+                if self._unfinished > _MOST_WAITING:
+                    view.incoming.content = b""
         earlier_rows = self._rows.submit(lambda: None)  # It is done once they are.
         self._afterwards.submit(self._record, part, earlier_rows)
 

@@ -117,6 +117,7 @@ class LogDatabase:
         self._path = folder / FILE_NAME
         self._images = folder / "images"
         self._retention = retention
+        self._models: set[str] = set()  # Those that are known to have their row.
         self._has_wal = not is_on_network(folder)
         self._connection = sqlite3.connect(
             self._path, _BUSY_SECONDS, isolation_level="IMMEDIATE", check_same_thread=False
@@ -148,13 +149,15 @@ class LogDatabase:
     def add(self, record: Record) -> int | None:
         """Write a part's rows. Return its id, or None if another server judged that file first."""
         with self._connection as database:
-            for model in record.models:
+            new_models = [one for one in record.models if one["sha256"] not in self._models]
+            for model in new_models:
                 facts = model["sha256"], json.dumps(model)
                 database.execute("INSERT OR IGNORE INTO models VALUES (?, ?)", facts)
             id_ = self._change_part(record.part) or self._add_part(record)
             for view in record.views if id_ else ():
                 database.execute(_ADD_VIEW, _pick(_VIEW_COLUMNS, view) | {"part": id_})
             database.executemany(_ADD_DRIFT, record.drift)
+        self._models.update(model["sha256"] for model in new_models)
         return id_
 
     def add_images(self, part: int, kind: Kind, images: Sequence[KeptImage]) -> None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import time
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cached_property
@@ -9,7 +10,8 @@ from typing import Any
 
 from PIL import Image
 
-from coach_runtime.images.decoding import DeepPixels
+from coach_runtime.errors import InputError
+from coach_runtime.images.decoding import DeepPixels, read_header
 from coach_runtime.images.encoding import encode_losslessly
 from coach_runtime.station.live_model import LoadedModel
 from coach_runtime.verdicts.operating_point import worst
@@ -35,10 +37,13 @@ class IncomingImage:
     pixels: Image.Image | DeepPixels | None = None  # A camera's, until they are encoded.
 
     def encode(self) -> None:
-        """Turn a camera's pixels into a file's content."""
+        """Give a camera's frame a file's content and format, which only the log needs."""
         if self.pixels is not None:
             self.content, self.format = encode_losslessly(self.pixels)
             self.pixels = None
+        elif self.content and not self.format:
+            with suppress(InputError):  # Its verdict says so.
+                self.format, _ = read_header(self.content)
 
     @property
     def sha256(self) -> str | None:

@@ -1,5 +1,6 @@
 """Makes the cameras and links that a station's file names. Each needs a library of its own."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,6 +19,8 @@ from coach_runtime.station.station_file import CameraSettings, StationFile
 if TYPE_CHECKING:
     from coach_runtime.station.links.mqtt import MqttLink
 
+# With Python's 5 ms, a PLC's request would wait that long for a thread that logs a part.
+_SWITCH_SECONDS = 0.0005
 # For each extra of coach, what an exported folder installs in its place.
 _PACKAGES = {
     "video": "av",
@@ -30,6 +33,7 @@ _PACKAGES = {
 
 def wire(station: Station, file: StationFile) -> Deadline:
     """Give the station its cameras and links, which run with it."""
+    sys.setswitchinterval(_SWITCH_SECONDS)
     deadline = Deadline(station, file.deadline_ms)
     cameras = {name: make_camera(name, settings) for name, settings in file.cameras.items()}
     handshake = Handshake(station, deadline, cameras)

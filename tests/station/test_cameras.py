@@ -129,6 +129,22 @@ def test_gige_exposes_one_frame_for_each_trigger_and_comes_back(gige):
 
 
 @pytest.mark.peers
+def test_a_camera_is_found_by_its_serial():
+    from coach_runtime.station.cameras.genicam import Aravis
+
+    Aravis.disable_interface("GigEVision")  # Its search is a broadcast, which would leave loopback.
+    Aravis.enable_interface("Fake")
+    try:
+        with running("gige:1", features={"Width": "64"}) as camera:
+            assert take_soon(camera).size == (64, 512)
+        with running("gige:2") as camera:
+            soon(lambda: "none has the serial 2. Found: 1" in camera.fault)
+    finally:
+        Aravis.disable_interface("Fake")
+        Aravis.enable_interface("GigEVision")
+
+
+@pytest.mark.peers
 def test_a_wired_trigger_takes_the_frame_of_its_own_part(gige):
     with running("gige:127.0.0.1", trigger="Line0", features={"Width": "64"}) as camera:
         soon(lambda: not camera.fault)

@@ -4,11 +4,8 @@ import math
 import threading
 import time
 from bisect import bisect
-from contextlib import suppress
 from pathlib import Path
 
-from coach_runtime.errors import InputError
-from coach_runtime.images.decoding import read_header
 from coach_runtime.station.cameras.base import Camera, CameraError
 from coach_runtime.station.file_events import is_image_name
 from coach_runtime.station.parts import IncomingImage
@@ -57,7 +54,5 @@ class ReplayCamera(Camera):
             raise CameraError(
                 f"The camera {self.name} cannot read {path}: {error.strerror}."
             ) from None
-        with suppress(InputError):  # Its verdict will say so.
-            incoming.format, _ = read_header(incoming.content)
         incoming.identity = self._last  # The same file again is no frozen camera.
         return True
