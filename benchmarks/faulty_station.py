@@ -17,12 +17,12 @@ from coach_runtime.station.command import serve
 def main(folder: Path, options: list[str]) -> None:
     inspect = ImageModel.inspect_decoded
 
-    def faulty(*arguments: Any) -> Any:
+    def faulty(*arguments: Any, **options: Any) -> Any:
         while (folder / "stall").exists():
             time.sleep(0.01)
         if (folder / "crash").exists():
             raise RuntimeError("The model has crashed.")
-        return inspect(*arguments)
+        return inspect(*arguments, **options)
 
     ImageModel.inspect_decoded = faulty  # type: ignore[method-assign, assignment]
     if (folder / "stale").exists():

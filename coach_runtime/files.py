@@ -37,4 +37,5 @@ EVALUATION_PAGE = "evaluation.html"
 
 GATE = "gate.json"
 REPORT = "report.html"
+GOLDEN = "golden"
 VERSION = "version.json"  # Only in the registry's copy.

@@ -3,6 +3,7 @@
 import click
 
 from coach_pipeline.cli import (
+    accept,
     datasets,
     drift,
     evaluate,
@@ -12,6 +13,7 @@ from coach_pipeline.cli import (
     predict,
     runs,
     setup,
+    shifts,
     sweep,
     trace,
     train,
@@ -36,6 +38,8 @@ for _command in (
     predict.predict,
     command.serve,
     trace.trace,
+    shifts.shift_report,
+    accept.accept,
     evaluate.evaluate,
     evaluate.report,
     labels.prelabel,

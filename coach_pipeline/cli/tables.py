@@ -31,3 +31,8 @@ def scores_text(metrics: Mapping[str, Any]) -> str:
     tables = [table(rows) for rows in metrics.values() if isinstance(rows, list) and rows]
     sentences = [value for value in metrics.values() if isinstance(value, str)]
     return "\n\n".join([line, *tables, *sentences])
+
+
+def printable(text: str) -> str:
+    """Escape control characters, as a user's text must not steer the terminal."""
+    return "".join(one if one.isprintable() else ascii(one)[1:-1] for one in text)

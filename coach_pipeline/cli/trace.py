@@ -20,12 +20,13 @@ from coach_runtime.verdicts.operating_point import UNKNOWN_THRESHOLD
 @json_option
 def trace(part: str, logs: Sequence[Path], as_json: bool) -> None:
     """Say which model judged a part, from which data and settings, and who put it live."""
+    from coach_pipeline.cli.tables import printable
     from coach_pipeline.home import tracing
     from coach_pipeline.home.layout import Home
 
     found = tracing.trace(Home(), part, logs)
     blocks = (
-        "\n".join(f"{title:<10}{_printable(text)}" for title, text in _lines(one)) for one in found
+        "\n".join(f"{title:<10}{printable(text)}" for title, text in _lines(one)) for one in found
     )
     print_result({"ok": True, "inspections": found}, "\n\n".join(blocks), as_json)
 
@@ -86,8 +87,3 @@ def _findings(result: dict[str, Any]) -> Iterator[str]:
         yield ", ".join(f"{name} {probability:.1%}" for name, probability in ranked)
     if result.get("omitted"):
         yield f"and {result['omitted']:,} more with lower scores, which the log has no room for"
-
-
-def _printable(text: str) -> str:
-    """Escape control characters, as a caller's part id must not steer the terminal."""
-    return "".join(one if one.isprintable() else ascii(one)[1:-1] for one in text)

@@ -8,10 +8,11 @@ import dagster as dg
 from coach_pipeline.contract.commands import Action
 from coach_pipeline.defs.assets import STAGES, promoted_model
 from coach_pipeline.defs.fleet.services import is_fleet
-from coach_pipeline.defs.line import LINE_STAGES, line_sensor
+from coach_pipeline.defs.line import LINE_STAGES, inspection_log, line_sensor, shadow
 from coach_pipeline.defs.partitions import Names
 from coach_pipeline.defs.resources import PodmanResource, settings_resource
 from coach_pipeline.defs.sensors import build_sensors, retraining_schedule
+from coach_pipeline.defs.shifts import shift_definitions
 from coach_pipeline.defs.stage import chain
 from coach_pipeline.home.layout import Home
 from coach_pipeline.training.control import QUEUED, send
@@ -40,13 +41,15 @@ def assemble(
         executor_def=executor,
     )
     line_assets = chain(LINE_STAGES, names, [names.key(promoted_model.name)])
+    log = names.key(inspection_log.name)
+    line_assets += chain([shadow], names, [log])
     review = dg.define_asset_job(
         names.of("review_the_line"),
         line_assets,
         description="Plots a server's reject rate and drift, and chooses images to label.",
         executor_def=executor,
     )
-    return dg.Definitions(
+    own = dg.Definitions(
         assets=[*assets, *line_assets],
         jobs=[training, review, _control_job(names)],
         schedules=[retraining_schedule(names, training)],
@@ -57,6 +60,7 @@ def assemble(
         },
         executor=None if names.prefix else executor,  # Another project has a default of its own.
     )
+    return dg.Definitions.merge(own, shift_definitions(names, log))
 
 
 def _executor() -> dg.ExecutorDefinition:

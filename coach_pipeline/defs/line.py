@@ -1,8 +1,9 @@
-"""From a server's log to the next images to label: three assets and their sensor."""
+"""From a server's log to the next images to label: four assets and their sensor."""
 
 import json
 import time
 from collections import Counter
+from pathlib import Path
 from typing import Any
 
 import dagster as dg
@@ -19,11 +20,12 @@ from coach_pipeline.labelling.marks import MarkReview, adopt_marks
 from coach_pipeline.stages.project import Project
 from coach_pipeline.triggers import line
 from coach_runtime.errors import CoachError
-from coach_runtime.station.log_history import count_parts
+from coach_runtime.station.log.history import Row, count_parts, disagreements, shadow_totals
 from coach_runtime.station.marks import Marks
 from coach_runtime.verdicts.drift import PARTS
 
 _REFRESH_SECONDS, _RETRY_SECONDS = 3600, 300
+_SHOWN = 50
 
 
 @stage(kinds={"sqlite"}, op_tags=ON_CPU, output_required=False)
@@ -97,6 +99,26 @@ def review_batch(context: dg.AssetExecutionContext, project: Project) -> Results
     )
 
 
+@stage(kinds={"sqlite"}, op_tags=ON_CPU, output_required=False)
+def shadow(context: dg.AssetExecutionContext, project: Project) -> Results:
+    """Where a candidate that runs in shadow disagrees with the live model, on the line's parts."""
+    log = project.home.logs(project.name)[0]
+    totals = _latest_shadow(log, project.name)
+    if not totals:
+        context.log.info(f"No candidate has run beside {project.name}.")
+        return
+    names = ("run", "live_version", "would_pass", "would_reject", "skipped")
+    metadata = {name: totals[name] for name in names if totals[name] is not None}
+    metadata["agreed"] = totals["same"] + totals["other_reason"]
+    if rows := disagreements(log, totals["candidate"], _SHOWN):
+        metadata["latest_disagreements"] = table(rows)
+    yield dg.MaterializeResult(metadata=metadata)
+
+
+def _latest_shadow(log: Path, name: str) -> Row:
+    return next((pair for pair in shadow_totals(log) if pair["name"] == name), {})
+
+
 LINE_STAGES = [inspection_log, drift, review_batch]
 
 
@@ -140,14 +162,19 @@ def _requests(home: Home, name: str, seen: dict[str, Any], names: Names) -> list
     before = seen.get(name, {"parts": 0, "marks": 0, "time": 0})
     waited = time.time() - before["time"]
     alarms = line.alarm_changes(home, name, line.latest_drift(log, name))
+    marks = Marks(home.inspections(name)).all()
+    compared = _latest_shadow(log, name)
     now: dict[str, Any] = {
         "parts": count_parts(log),
-        "marks": len(Marks(home.inspections(name)).all()),
+        # The latest one's time, as marks can be taken back. Earlier releases kept none.
+        "marks": max((mark.time.timestamp() if mark.time else 1 for mark in marks), default=0),
+        "disagreements": compared.get("would_pass", 0) + compared.get("would_reject", 0),
         "alarm": alarms.begun[-1]["time"] if alarms.begun else None,
         "time": time.time(),
     }
     # If the run for this alarm failed, it has still not been told.
     is_due = now["alarm"] != before.get("alarm") or waited > _RETRY_SECONDS
+    known = before.get("disagreements", 0)
     if alarms.begun and is_due:
         reason = "the images have drifted"
         stages = LINE_STAGES
@@ -157,8 +184,11 @@ def _requests(home: Home, name: str, seen: dict[str, Any], names: Names) -> list
     elif now["parts"] != before["parts"] and (alarms.has_ended or waited > _REFRESH_SECONDS):
         reason = "there are new parts"
         stages = LINE_STAGES[:-1]
+    elif now["disagreements"] != known and (not known or waited > _RETRY_SECONDS):
+        reason = "the candidate in shadow disagrees"
+        stages = LINE_STAGES[:-1]
     else:
         return []
     seen[name] = now
-    keys = [names.key(stage.name) for stage in stages]
+    keys = [names.key(stage.name) for stage in (*stages, *([shadow] if compared else ()))]
     return [dg.RunRequest(partition_key=name, asset_selection=keys, tags={runs.REASON_TAG: reason})]

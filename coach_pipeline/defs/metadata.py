@@ -18,6 +18,7 @@ from coach_pipeline.training.run_folder import Run
 from coach_runtime import files
 
 REPORTS = "/coach/reports"
+SHIFT_REPORTS = "/coach/shift-reports"
 _DIGITS = 4
 _SCORES_DIFFER = (
     "These are PyTorch's, and serve only to choose the epoch. To be quick, it may use int8 or bf16 "

@@ -16,7 +16,7 @@ from starlette.responses import FileResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
 from coach_pipeline.defs.instance import dagster_home
-from coach_pipeline.defs.metadata import REPORTS
+from coach_pipeline.defs.metadata import REPORTS, SHIFT_REPORTS
 from coach_pipeline.defs.processes import Service, Supervisor
 from coach_pipeline.defs.runs import any_alive
 from coach_pipeline.home.layout import Home, is_usable_name
@@ -78,7 +78,9 @@ def _run_webserver() -> None:
     dagsters_routes: Any = DagsterWebserver.build_routes
 
     def build_routes(server: Any) -> list[Any]:
-        return [Route(REPORTS + "/{name}/{which}", _report), *dagsters_routes(server)]
+        reports = Route(REPORTS + "/{name}/{which}", _report)
+        shift_reports = Route(SHIFT_REPORTS + "/{name}/{file}", _shift_report)
+        return [reports, shift_reports, *dagsters_routes(server)]
 
     DagsterWebserver.build_routes = build_routes  # type: ignore[method-assign]
     cli.main()  # type: ignore[no-untyped-call]
@@ -96,6 +98,14 @@ def _report(request: Request) -> Response:
             if folder.name == request.path_params["which"] and (folder / files.REPORT).is_file():
                 return FileResponse(folder / files.REPORT, headers=_REPORT_HEADERS)
     return PlainTextResponse("That report is gone. `coach clean` removes old runs.", 404)
+
+
+def _shift_report(request: Request) -> Response:
+    wanted = request.path_params["name"], request.path_params["file"]
+    for path in Home().shift_reports.glob("*/[!.]*"):
+        if (path.parent.name, path.name) == wanted:
+            return FileResponse(path, headers=_REPORT_HEADERS)
+    return PlainTextResponse("That report is gone. Materialise its day again.", 404)
 
 
 if __name__ == "__main__":

@@ -19,8 +19,8 @@ from coach_runtime.station.cameras.base import Camera
 from coach_runtime.station.deadline import Deadline
 from coach_runtime.station.handshake import Handshake
 from coach_runtime.station.jobs import Jobs
-from coach_runtime.station.log_database import Retention
-from coach_runtime.station.part_log import PartLog
+from coach_runtime.station.log.database import Retention
+from coach_runtime.station.log.writer import PartLog
 from coach_runtime.station.parts import JudgedPart
 from coach_runtime.station.station import Limits, Station
 from coach_runtime.station.station_file import StationFile, read_station_file

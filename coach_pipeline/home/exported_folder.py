@@ -12,6 +12,7 @@ from coach_pipeline.training import sources
 from coach_runtime import files
 from coach_runtime.errors import InputError, SettingsError, unknown_name
 from coach_runtime.models.folder import ModelFolder, require_whole
+from coach_runtime.models.golden import is_carried
 from coach_runtime.models.image_model import ImageModel
 from coach_runtime.models.loading import BUILT_IN
 from coach_runtime.storage import atomically, file_sha256
@@ -40,6 +41,7 @@ def export_version(
             f"{model.path}: {unknown_name('precision', precision, model.precisions)}"
         )
     names = {files.MANIFEST, *model.manifest.hashes, files.VERSION, files.METRICS, files.PROFILE}
+    names.update(filter(is_carried, model.record().get("hashes", ())))
     if precision:
         names -= {*files.GRAPHS.values(), files.ONNX_DATA}
     chosen = {name: model.path / name for name in names if (model.path / name).exists()}

@@ -37,6 +37,10 @@ class GateRules(EvaluationOptions):
         le=1,
         description="Refuse a score under this share of what the current model was promoted with.",
     )
+    golden: str | None = Field(
+        default=None,
+        description="A folder of known good and faulty images, which a model must all get right.",
+    )
     allow: list[Waivable] = Field(
         default_factory=list,
         description="What the gate lets pass: `missed_goal`, `missed_class` or `lost_masks`.",

@@ -24,6 +24,7 @@ from coach_pipeline.home.settings import (
     read_home,
     read_layer,
     require_known_version,
+    without_golden,
 )
 from coach_pipeline.locks import holding
 from coach_pipeline.recipes.base import AnyRecipe
@@ -40,7 +41,7 @@ from coach_runtime.errors import (
     unknown_name,
 )
 from coach_runtime.locations import home_folder
-from coach_runtime.station.log_history import has_judged_with, last_time
+from coach_runtime.station.log.history import has_judged_with, last_time
 from coach_runtime.storage import write_text
 
 LATEST = "latest"
@@ -78,6 +79,10 @@ class Home:
     @property
     def unpacked(self) -> Path:
         return self.folder / "unpacked"
+
+    @property
+    def shift_reports(self) -> Path:
+        return self.folder / "shift-reports"
 
     def runs(self, name: str) -> Path:
         return self.folder / "runs" / _usable(name)
@@ -133,7 +138,7 @@ class Home:
     def layers(self, dataset: Path) -> list[Layer]:
         """Return the home's settings, then those that the dataset's folder may add."""
         own = self.layer()
-        return [own, confine(read_layer(dataset), merge_settings([own]))]
+        return [own, confine(without_golden(read_layer(dataset), dataset), merge_settings([own]))]
 
     def settings(self) -> HomeSettings:
         return read_home(self.folder)[1]

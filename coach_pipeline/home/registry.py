@@ -172,6 +172,7 @@ class Registry:
         for abandoned in self._partial_versions():
             remove(abandoned)
         kept = [n for n in _KEPT if (run_dir / n).exists() and n not in manifest.hashes]
+        kept += [str(path.relative_to(run_dir)) for path in run_dir.glob(f"{files.GOLDEN}/*/*")]
         with atomically(self.path(number)) as partial:
             for name in (*manifest.hashes, *kept):
                 (partial / name).parent.mkdir(parents=True, exist_ok=True)

@@ -5,18 +5,18 @@ then what is given for one run.
 """
 
 import os
-import zoneinfo
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import Field, field_validator
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator
 
 from coach_pipeline.contract.events import Listener, Notice, ignore
 from coach_pipeline.contract.params import BaseParams, Options
 from coach_pipeline.contract.recipes.detector import DetectorParams
+from coach_pipeline.datasets.index.names import split_of_folder
 from coach_pipeline.datasets.index.tree import read_plain_file
 from coach_pipeline.datasets.options import DatasetOptions
 from coach_pipeline.datasets.reading import ReadOptions
@@ -26,6 +26,7 @@ from coach_pipeline.recipes.catalogue import AUTO, BUILT_IN, find_recipe
 from coach_pipeline.tasks.options import Goal
 from coach_pipeline.training.context import Placement
 from coach_runtime.errors import SettingsError, unknown_name
+from coach_runtime.station.shifts.plan import DEFAULT_SHIFTS, check_timezone, parse_shifts
 from coach_runtime.yaml_text import parse_yaml
 
 FILE_NAME = "coach.yaml"
@@ -103,7 +104,13 @@ class HomeSettings(Options):
     cron: Annotated[str, Field(pattern=r"^(@[a-z]+|\S+( +\S+){4})$")] | None = Field(
         default=None, description="When to retrain, such as `0 2 * * *` for two each night."
     )
-    timezone: str = Field(default="UTC", description="The cron's zone, such as `Europe/Berlin`.")
+    timezone: Annotated[str, AfterValidator(check_timezone)] = Field(
+        default="UTC",
+        description="The cron's zone, such as `Europe/Berlin`. If it is set, the shifts' too.",
+    )
+    shifts: Annotated[tuple[str, ...], BeforeValidator(parse_shifts)] = Field(
+        default=DEFAULT_SHIFTS, description="When each shift starts."
+    )
     settle_seconds: float = Field(
         default=30, ge=0, description="A copy has finished when no file has changed for this long."
     )
@@ -120,15 +127,6 @@ class HomeSettings(Options):
     max_gb: Annotated[float, Field(gt=0)] | None = Field(
         default=None, description="Past this size, old runs and the cache go. Versions never do."
     )
-
-    @field_validator("timezone")
-    @classmethod
-    def _require_a_zone(cls, name: str) -> str:
-        try:
-            zoneinfo.ZoneInfo(name)
-        except (zoneinfo.ZoneInfoNotFoundError, ValueError, OSError):
-            raise ValueError("give a name such as UTC or Europe/Berlin") from None
-        return name
 
     @field_validator("webhook", mode="before")
     @classmethod
@@ -189,7 +187,19 @@ def read_layer(folder: Path) -> Layer:
         # A relative path means the same wherever coach is started from.
         if isinstance(given, str) and (given.startswith(".") or os.path.lexists(folder / given)):
             params["checkpoint"] = str(folder / given)
+    if isinstance(values.get("golden"), str):
+        values["golden"] = str((folder / Path(values["golden"]).expanduser()).absolute())
     return Layer(str(path), values)
+
+
+def without_golden(layer: Layer, dataset: Path) -> Layer:
+    """Exclude a folder of golden samples that lies in the dataset, unless it is a split of it."""
+    golden = Path(os.path.abspath(str(layer.values.get("golden") or dataset)))  # noqa: PTH100
+    inside = os.path.relpath(golden, dataset.absolute())
+    if inside.startswith(".") or split_of_folder(inside):
+        return layer
+    excluded = [*merge_settings([layer]).exclude, inside]
+    return replace(layer, values={**layer.values, "exclude": excluded})
 
 
 def require_known_version(folder: Path) -> None:

@@ -13,8 +13,8 @@ from coach_runtime import files
 from coach_runtime.errors import InputError
 from coach_runtime.images.decoding import IMAGE_SUFFIXES
 from coach_runtime.locations import inspections_folder
-from coach_runtime.station.log_format import FILE_NAME
-from coach_runtime.station.log_history import find_parts, first_time
+from coach_runtime.station.log.format import FILE_NAME
+from coach_runtime.station.log.history import find_parts, first_time
 from coach_runtime.storage import file_sha256
 
 
@@ -31,7 +31,7 @@ def trace(home: Home, words: str, logs: Sequence[Path] = ()) -> list[dict[str, A
         parts = [part for folder in logs for part in find_parts(folder, path.stem, None)]
     if not parts:
         oldest = min(filter(None, map(first_time, logs)), default=None)
-        reach = f" The oldest part there is from {oldest}." if oldest else ""
+        reach = f" It has every part since {oldest}." if oldest else ""
         raise InputError(
             f"No part with the id or image {words!r:.200} is in "
             f"{', '.join(map(str, logs)) or inspections_folder()}.{reach} Check it, or give --log."

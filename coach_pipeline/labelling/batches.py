@@ -30,7 +30,7 @@ from coach_runtime.models.detector import DetectorModel
 from coach_runtime.models.drift import DriftDetector, find_profile, make_profile, measure_all
 from coach_runtime.models.image_model import ImageModel
 from coach_runtime.models.inspectors import Inspector
-from coach_runtime.station.log_history import kept_images
+from coach_runtime.station.log.history import kept_images
 from coach_runtime.storage import atomically, file_sha256, json_sha256, write_json
 from coach_runtime.stored import Stored
 from coach_runtime.verdicts.profile import Measured

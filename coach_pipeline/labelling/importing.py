@@ -42,7 +42,7 @@ from coach_pipeline.tasks.labelled_dataset import (
 )
 from coach_runtime.errors import DatasetError, InputError, unknown_name
 from coach_runtime.images.decoding import IMAGE_SUFFIXES
-from coach_runtime.station.log_history import kept_images
+from coach_runtime.station.log.history import kept_images
 from coach_runtime.station.marks import Marks
 from coach_runtime.storage import file_sha256
 

@@ -20,6 +20,7 @@ from coach_pipeline.reporting.page import Background, render
 from coach_pipeline.reporting.summary import Value
 from coach_pipeline.stages.active_run import ActiveRun, code_key
 from coach_pipeline.stages.export import export
+from coach_pipeline.stages.golden import check_golden, golden_folders, golden_key
 from coach_pipeline.stages.predictions import predict, stored_predictions, valid_predictions
 from coach_pipeline.stages.untuned import export_untuned_like
 from coach_pipeline.tasks.base import Assessment, Evidence, Task, predict_timed
@@ -29,6 +30,7 @@ from coach_pipeline.tasks.scores import Scores
 from coach_runtime import files
 from coach_runtime.errors import DatasetError, InputError, ModelError, NewerFormat, SettingsError
 from coach_runtime.models.folder import ModelFolder
+from coach_runtime.models.image_model import ImageModel
 from coach_runtime.models.manifest import Manifest
 from coach_runtime.models.model import Model
 from coach_runtime.storage import file_sha256, json_sha256, remove, write_json, write_text
@@ -116,6 +118,9 @@ def _assess(
         active.frames_of,
     )
     assessment = active.task.assess(evidence)
+    if isinstance(evidence.model, ImageModel):
+        folders = golden_folders(active.rules, active.registry)
+        assessment.objections += check_golden(evidence.model, folders, active.run.folder)
     if current and other:
         current.lead = assessment.leads.get(other.title)
         if current.now and other.verdicts and assessment.verdicts:
@@ -156,6 +161,7 @@ def _key(active: ActiveRun, state: _RegistryState, decision: Decision) -> str:
     place = str(active.registry and active.registry.folder)
     hashes = [path.exists() and file_sha256(path) for path in paths]
     inputs = [hashes, rules, active.compares, place, vars(state), code_key()]
+    inputs += golden_key(golden_folders(active.rules, active.registry))
     return json_sha256([*inputs, decision.model_dump()])
 
 

@@ -11,6 +11,7 @@ from coach_pipeline.home.registry import Registry, Version
 from coach_pipeline.recipes.catalogue import find_recipe
 from coach_pipeline.reporting.page import Background, with_status
 from coach_pipeline.stages.evaluation import Evaluation, evaluate_model
+from coach_pipeline.stages.golden import carry_golden
 from coach_pipeline.stages.precisions import chosen_graphs, count_differences, without_graph
 from coach_pipeline.tasks.image_task import ImageTask
 from coach_pipeline.tasks.labelled_parts import measure_frames
@@ -19,9 +20,12 @@ from coach_runtime import files
 from coach_runtime.errors import DatasetError, SettingsError, unknown_name
 from coach_runtime.models.backend import CPU
 from coach_runtime.models.folder import ModelFolder
+from coach_runtime.models.golden import carried_samples
 from coach_runtime.models.manifest import Manifest
 from coach_runtime.verdicts.operating_point import UNKNOWN_THRESHOLD
 from coach_runtime.verdicts.results import UNKNOWN
+
+_OF_THE_THRESHOLDS = (files.MANIFEST, files.METRICS, files.REPORT, files.VERSION, files.GOLDEN)
 
 
 def pin_threshold(
@@ -51,6 +55,7 @@ def pin_threshold(
             decision = record.verdict
             report = live.path / files.REPORT
             page = report.read_text("utf-8") if report.exists() else ""
+        finding = " ".join([finding, *_carry_golden(live, ModelFolder(folder, manifest))])
         manifest.write(folder)
         with registry.locked():
             if registry.current_number() != number:
@@ -70,8 +75,17 @@ def _link_model(version: Path, folder: Path) -> None:
     for path in version.iterdir():
         if path.name == files.ONNX_DATA:  # ONNX Runtime may refuse a link to it.
             shutil.copyfile(path, folder / path.name)
-        elif path.name not in (files.MANIFEST, files.METRICS, files.REPORT, files.VERSION):
+        elif path.name not in _OF_THE_THRESHOLDS:
             (folder / path.name).symlink_to(path)
+
+
+def _carry_golden(live: ModelFolder, pinned: ModelFolder) -> list[str]:
+    """Hand on the golden samples that the pinned model gets right, and name the others."""
+    samples = carried_samples(live)
+    if not samples:
+        return []
+    model = find_recipe(pinned.manifest.recipe).model_type.open(pinned)
+    return [objection.reason for objection in carry_golden(model, samples, pinned.path)]
 
 
 def _pinned(live: ModelFolder, value: float, class_name: str | None) -> Manifest:

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from coach_pipeline.outputs import MODEL_LABELLED
-from coach_pipeline.reporting.spreadsheet import write_csv
 from coach_pipeline.tasks.base import PredictRequest
 from coach_pipeline.tasks.inputs import Input, Inputs
 from coach_runtime.errors import InputError
@@ -18,6 +17,7 @@ from coach_runtime.images.masks import mask_area
 from coach_runtime.models.detector import DetectorModel
 from coach_runtime.models.image_model import ImageModel
 from coach_runtime.models.prompts import ImagePrompt, prompt_texts
+from coach_runtime.spreadsheet import write_csv
 from coach_runtime.verdicts.results import Verdict
 
 _VERDICT_COLUMNS = "file frame verdict score label reason model_version model_sha256"

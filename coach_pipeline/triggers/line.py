@@ -8,12 +8,12 @@ from pathlib import Path
 from coach_pipeline.home.layout import Home
 from coach_pipeline.home.webhook import send_waiting, store_event
 from coach_pipeline.reporting.plots import figure, panel
-from coach_runtime.station.log_history import Row, count_parts, drift_windows, verdict_counts
+from coach_runtime.station.log.history import Row, count_parts, drift_windows, verdict_counts
 from coach_runtime.storage import json_sha256
 from coach_runtime.stored import Stored
+from coach_runtime.verdicts.drift import CALM_WINDOWS
 
 _MAX_PARTS, _MIN_GROUP, _POINTS = 200_000, 25, 200
-_CALM_WINDOWS = 3  # So many without drift end an alarm, so that a borderline one is told only once.
 _UNITS = (("days", 86_400), ("hours", 3600), ("minutes", 60), ("seconds", 1))
 
 
@@ -71,7 +71,7 @@ def alarm_changes(home: Home, name: str, windows: Sequence[Row]) -> AlarmChanges
     begun = []
     for row in range(_first_new_row(told, windows), len(windows)):
         if is_alarmed:
-            recent = windows[max(row + 1 - _CALM_WINDOWS, 0) : row + 1]
+            recent = windows[max(row + 1 - CALM_WINDOWS, 0) : row + 1]
             is_alarmed = any(window["drifted"] for window in recent)
         elif windows[row]["drifted"]:
             is_alarmed = True

@@ -95,6 +95,14 @@ def find_profile(model: ImageModel) -> Profile:
     )
 
 
+def known_hashes(model: ImageModel) -> set[str]:
+    """Return the hashes of its train and valid images, if its version or its run is here."""
+    for listing, _ in _listings(model.folder.path, model.folder.record().get("run")):
+        splits = read_versioned(listing, 1)["splits"]
+        return {row["sha256"] for name in ("train", "valid") for row in splits[name]["samples"]}
+    return set()
+
+
 def _listings(folder: Path, run: object) -> Iterator[tuple[Path, Path]]:
     """Yield each dataset.json that may be this model's, with the datasets/ of its home."""
     homes = [home for home in (*folder.parents[:4], home_folder()) if (home / "runs").is_dir()]

@@ -51,6 +51,11 @@ class ModelFolder:
             return {}
         return record if type(record.get("number")) is int else {}
 
+    @property
+    def run(self) -> str:
+        """The id of the run that trained it."""
+        return str(self.record().get("run", self.path.name))
+
     def edit(self) -> str | None:
         """Say what has changed since coach wrote the folder, if anything."""
         if self.manifest.was_edited:

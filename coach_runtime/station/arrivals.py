@@ -26,7 +26,7 @@ from coach_runtime.station.file_events import (
     Writes,
     read_stamp,
 )
-from coach_runtime.station.log_database import JudgedFile
+from coach_runtime.station.log.database import JudgedFile
 
 _HOLD_SECONDS = 1.0
 _MAX_BYTES = 256 * 10**6  # Of files that were read on arrival. Others are read in their turn.

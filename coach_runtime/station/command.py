@@ -57,6 +57,11 @@ _POSITIVE = click.FloatRange(0, min_open=True)
 @click.option(
     "--max-silence", type=_POSITIVE, metavar="SECONDS", help="Report so long a time with no part."
 )
+@click.option(
+    "--shadow", metavar="MODEL", help="A candidate, to judge the same parts for the record."
+)
+@click.option("--shifts", metavar="TIMES", help="When each starts. Default: 06:00,14:00,22:00.")
+@click.option("--timezone", metavar="ZONE", help="The plant's. Default: this machine's.")
 @console.device_option
 @click.option("--precision", type=click.Choice(["auto", "fp32", "fp16", "int8"]), default="auto")
 def serve(
@@ -75,20 +80,31 @@ def serve(
     max_megapixels: float,
     max_queue: int,
     max_silence: float | None,
+    shadow: str | None,
+    shifts: str | None,
+    timezone: str | None,
     device: str,
     precision: str,
 ) -> None:
     """Give a verdict on each part, over HTTP. MODEL is a dataset's name or a model's folder."""
     from coach_runtime.locations import exported_name, find_model, inspections_folder
-    from coach_runtime.station import http_api, open_inference
+    from coach_runtime.station import access, http_api, open_inference
+    from coach_runtime.station.golden_folders import announce_golden_folders
     from coach_runtime.station.jobs import NO_JOB, Jobs
-    from coach_runtime.station.log_database import Retention
-    from coach_runtime.station.part_log import PartLog
+    from coach_runtime.station.live_model import Place
+    from coach_runtime.station.log.database import Retention
+    from coach_runtime.station.log.records import Record
+    from coach_runtime.station.log.writer import PartLog
+    from coach_runtime.station.page.routes import Page
+    from coach_runtime.station.shadow import add_shadow
+    from coach_runtime.station.shifts.plan import ShiftPlan
     from coach_runtime.station.station import Limits, Station
     from coach_runtime.station.watched_folder import Printer, WatchedFolder
 
-    if bool(model) == bool(station_path) or (station_path and watch):
-        raise click.UsageError("Give either MODEL, or --station with neither MODEL nor --watch.")
+    if bool(model) == bool(station_path) or (station_path and (watch or shadow)):
+        raise click.UsageError(
+            "Give either MODEL, or --station with no MODEL, --watch or --shadow."
+        )
     file = folder_name = None
     if station_path:
         from coach_runtime.station import wiring
@@ -99,7 +115,9 @@ def serve(
     else:
         folder_name, path = find_model(model or "")
         name = name or exported_name(path) or folder_name
-        places = {NO_JOB: {"": (name, path)}}
+        candidate = find_model(shadow)[1] if shadow else None
+        places = {NO_JOB: {"": Place(name, path, shadow=candidate)}}
+    plan = ShiftPlan.choose({"timezone": timezone, "shifts": shifts}, dict(file or {}))
     if Path(name).name != name or name == "..":
         raise InputError(f"{name!r:.80} cannot be a model's name. Give --name one with no slash.")
     is_in_home = not log_dir
@@ -111,11 +129,15 @@ def serve(
         raise InputError(f"The log, {log_dir}, is inside {watch}. Give --log another folder.")
     _show_every_message()
     console.stop_on_signals()
-    with http_api.bind(host, port, token) as listener:  # First, so that a mistake shows at once.
+    with access.bind(host, port, token) as listener:  # First, so that a mistake shows at once.
         jobs = Jobs(places, device, precision)
         retention = Retention(round(max_log_gb * 1e9), round(keep_gb * 1e9), keep_every)
         limits = Limits(max_megabytes, max_megapixels, max_queue, max_silence)
         station = Station(name, jobs, PartLog(log_dir, retention), limits)
+        station.log.add(Record(settings=plan.as_settings()))
+        add_shadow(station)
+        if file:
+            announce_golden_folders(name, places)
         if watch:
             station.sources.append(WatchedFolder(watch.resolve(), station, Printer().print))
         if file and is_in_home:  # Where `coach labels marks` looks for each dataset's.
@@ -124,6 +146,7 @@ def serve(
         intake = http_api.Intake(station, deadline)
         app = http_api.make_app(station, intake, token, public_hosts)
         app.include_router(open_inference.make_router(station, intake, folder_name))
+        app.include_router(Page(station, plan).router())
         server = http_api.make_server(app)
 
         def stop_server() -> None:  # A server that no longer watches must not look well.

@@ -11,7 +11,7 @@ from dataclasses import replace
 from coach_runtime.errors import CoachError
 from coach_runtime.models.folder import log
 from coach_runtime.station.live_model import LoadedModel
-from coach_runtime.station.log_database import Record
+from coach_runtime.station.log.records import Record
 from coach_runtime.station.parts import Answer, IncomingImage, JudgedPart, JudgedView, now
 from coach_runtime.station.station import Station
 
@@ -86,6 +86,7 @@ class Deadline:
 
     def finish(self, part: JudgedPart) -> None:
         """Have its findings and images logged and shown, now that nobody waits for them."""
+        self._station.samples.settle(part)
         with self._lock:
             self._unfinished += 1
             most = _FEW_WAITING if part.result.verdict == "ok" else _MANY_WAITING
@@ -105,6 +106,7 @@ class Deadline:
         self, part: JudgedPart, models: Mapping[str, LoadedModel], takes: Mapping[str, Take]
     ) -> Answer:
         """Take a caller's part through all the steps."""
+        self._station.samples.admit(part)
         self.judge(part, models, takes, self._station.workers)
         part.answer()  # Its findings take time too.
         is_logged = self.log_verdict(part)

@@ -13,21 +13,25 @@ from datetime import UTC, datetime
 from functools import partial
 from typing import NamedTuple
 
+from coach_runtime.station.alarms import Loop, Problem
 from coach_runtime.station.cameras.base import Camera
 from coach_runtime.station.deadline import Deadline
 from coach_runtime.station.jobs import NO_JOB
 from coach_runtime.station.live_model import LoadedModel
 from coach_runtime.station.parts import JudgedPart, JudgedView
-from coach_runtime.station.station import Loop, Problem, Station
+from coach_runtime.station.station import Station
+from coach_runtime.station.symptoms import RUN
 
 _BEAT_SECONDS = 0.5
 _TICK_SECONDS = 0.05
 _CAMERA_MARGIN = 0.005  # A camera gives up so much sooner, so that the verdict has its reason.
-_MAX_ERRORS = 5  # In a row.
-_SILENCE_SECONDS = 10  # Of the heartbeat after those. Then the PLC may try again.
+_SILENCE_SECONDS = 10  # Of the heartbeat after a run of errors. Then the PLC may try again.
 _WHILE_BUSY = "A trigger came while the station was busy. Wait until Busy is low."
 _UNACKNOWLEDGED = "The last result was not acknowledged. Raise ResultAck before the next trigger."
-_STALLED = "A model or a camera is still at work on a part that missed the deadline."
+_STALLED = (
+    "A model or a camera is still at work on a part that missed the deadline. If that lasts, "
+    "restart the station."
+)
 
 
 class Signals(NamedTuple):
@@ -58,6 +62,7 @@ class Handshake:
         self.loops += [camera.run for camera in cameras.values()]
         self._name = station.name
         self._jobs = station.jobs
+        self._samples = station.samples
         self._deadline = deadline
         self._cameras = cameras
         self._workers = ThreadPoolExecutor(max(len(cameras), 1))  # Callers of HTTP have others.
@@ -79,10 +84,12 @@ class Handshake:
     def problems(self) -> list[Problem]:
         number = self._jobs.wanted
         needed = self._jobs.places.get(number, {})
-        own = [self._jobs.fault(number), _STALLED if self._is_stalled else None]
-        lost = [(camera.fault, view in needed) for view, camera in self._cameras.items()]
-        found = [*((message, True) for message in own), *lost]
-        return [Problem(message, stops_parts) for message, stops_parts in found if message]
+        own = {"job": self._jobs.fault(number), "deadline": self._is_stalled and _STALLED}
+        problems = [Problem(topic, text, stops_parts=True) for topic, text in own.items() if text]
+        for view, camera in self._cameras.items():
+            if fault := camera.fault:
+                problems.append(Problem(f"camera {view}", fault, stops_parts=view in needed))
+        return problems
 
     def signals(self) -> Signals:
         number = self._jobs.wanted
@@ -109,6 +116,7 @@ class Handshake:
         number = self._jobs.wanted
         part = JudgedPart(part_id, job=number, lot=lot)
         models = self._jobs.find(number)
+        self._samples.admit(part)
         with self._changed:
             self._triggers += 1
             part.part_id = (
@@ -142,7 +150,7 @@ class Handshake:
 
     @property
     def _cannot_judge(self) -> bool:
-        return any(problem.stops_parts for problem in self.problems)
+        return self._samples.stops_parts or any(one.stops_parts for one in self.problems)
 
     def _judge_all(self, stop: threading.Event) -> None:
         while not stop.is_set() or self._pending:
@@ -171,7 +179,7 @@ class Handshake:
             self._told = None if self._pending else part
             self._deadline.finish(part)
             self._errors_in_a_row = (self._errors_in_a_row + 1) * (part.result.verdict == "error")
-            is_failing = self._errors_in_a_row >= _MAX_ERRORS
+            is_failing = self._errors_in_a_row >= RUN
             self._silent_until = time.monotonic() + _SILENCE_SECONDS * is_failing
         return True
 

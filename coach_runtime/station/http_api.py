@@ -1,57 +1,46 @@
-"""The station over HTTP: its routes, how a request is taken in, and who may call."""
+"""The station over HTTP: its routes, and how a request is taken in."""
 
 import asyncio
-import base64
-import hmac
-import ipaddress
-import json
-import socket
-import sys
 from collections import OrderedDict
 from collections.abc import AsyncIterator, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
-from typing import Annotated, Any
-from urllib.parse import parse_qsl, urlsplit
+from typing import Any
+from urllib.parse import parse_qsl
 
 import prometheus_client as prometheus
 import uvicorn
-from fastapi import FastAPI, Query, Request, Response
-from fastapi.responses import HTMLResponse, JSONResponse
+from fastapi import FastAPI, Request, Response
 from pydantic import BaseModel, ConfigDict, Field
-from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
-from starlette.types import ASGIApp, Receive, Scope, Send
 
 from coach_runtime.errors import (
     CoachError,
     InputError,
-    SettingsError,
-    SetupError,
     TooLarge,
     unknown_name,
 )
+from coach_runtime.station.access import Access
 from coach_runtime.station.deadline import Deadline
 from coach_runtime.station.jobs import NO_JOB
 from coach_runtime.station.live_model import LoadedModel
-from coach_runtime.station.marks import TrueVerdict
+from coach_runtime.station.metrics import make_registry
 from coach_runtime.station.parts import Answer, IncomingImage, JudgedPart
+from coach_runtime.station.responses import Json, Refused
 from coach_runtime.station.station import Busy, Station
 from coach_runtime.station.uploads import Upload, is_plainly_a_file, read_upload
 from coach_runtime.verdicts.results import Outcome
 
-_BEHIND_A_PROXY = "Behind a proxy, give its public name with --allow-host."
 _MAX_PART_ID = 200
-_MAX_USER_NAME = 100
+
 _BODY_SECONDS = 30
 _SHUTDOWN_SECONDS = 10
 _KEEP_ALIVE_SECONDS = 300  # A line's client is often idle for longer than uvicorn's 5.
-_OPEN = ("/v2/health/live", "/v2/health/ready")  # For probes, which tell nothing.
+
 _STATUS_OF = {Busy: 503, TooLarge: 413}
-_REFUSAL_HEADERS = {401: {"WWW-Authenticate": 'Basic realm="coach"'}, 503: {"Retry-After": "1"}}
+
 _BINARY = {"type": "string", "format": "binary"}
 _BASE64 = {"type": "string", "format": "byte"}
 _FILE = {
@@ -59,7 +48,7 @@ _FILE = {
     "multipart/form-data": {"schema": {"type": "object", "properties": {"file": _BINARY}}},
     "application/json": {"schema": {"type": "object", "properties": {"image": _BASE64}}},
 }
-_SHA256 = Query(pattern="^[0-9a-f]{64}$", description="From the part's answer.")
+
 _REFUSALS = {400: "A bad request", 413: "Past a limit", 503: "The queue is full"}
 _FLAGS = {"true": True, "1": True, "false": False, "0": False}
 # The route reads these itself, so that a mistake gets a verdict and a row as any other does.
@@ -97,28 +86,6 @@ class Result(BaseModel):
     logged: bool
 
 
-def bind(host: str, port: int, token: str | None) -> socket.socket:
-    """Return a socket that has the port, and does not listen yet."""
-    if not (token or _is_loopback(host)):
-        raise SettingsError(
-            f"Other machines can reach {host}, so it needs a token. Set COACH_TOKEN to a long "
-            "random text, which callers send as `Authorization: Bearer TOKEN`."
-        )
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    # With the protocol named, asyncio turns off Nagle's algorithm, which costs 40 ms a request.
-    listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
-    if sys.platform != "win32":  # There it would let two servers have one port.
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    try:
-        listener.bind((host, port))
-    except OSError as error:
-        listener.close()
-        raise SetupError(
-            f"Cannot listen on {host}, port {port}: {error.strerror}. Change --host or --port."
-        ) from error
-    return listener
-
-
 def make_server(app: FastAPI) -> uvicorn.Server:
     """Return a server that runs until SIGINT or SIGTERM, and then answers what has begun."""
     config = uvicorn.Config(
@@ -140,12 +107,19 @@ def make_app(
         title=f"coach: {station.name}",
         version="1",
         redoc_url=None,
-        default_response_class=_Json,
+        default_response_class=Json,
     )
-    app.add_middleware(_Access, token=token, public_hosts=public_hosts)
+    app.add_middleware(Access, token=token, public_hosts=public_hosts)
     texts = ("part_id", "job", "lot") if intake.deadline else ("part_id",)
     views = {view for places in station.jobs.places.values() for view in places}
-    page = Path(__file__).with_name("page.html").read_text("utf-8")
+
+    registry = make_registry(station)
+
+    @app.exception_handler(CoachError)
+    @app.exception_handler(OSError)
+    async def failed(request: Request, error: Exception) -> Response:
+        status = 400 if isinstance(error, InputError) else 503
+        return Json({"ok": False, "reason": str(error)}, status)
 
     @app.exception_handler(Refused)
     async def refused(request: Request, error: Refused) -> Response:
@@ -176,19 +150,7 @@ def make_app(
                 {name: query.get(name) for name in texts} | {"part_id": part_id}, upload
             )
             whole.part_id = given.get("part_id")
-            return _Json(await intake.judge(whole, upload, given.get("job"), given.get("lot")))
-
-    @app.post("/marks", responses={404: {"description": "The image is no longer held"}})
-    def mark(
-        request: Request, image_sha256: Annotated[str, _SHA256], verdict: TrueVerdict
-    ) -> Response:
-        """Says what a part really is. Its image is kept, to be labelled or trained on."""
-        try:
-            is_held = station.mark(image_sha256, verdict, _caller(request))
-        except (OSError, CoachError) as error:
-            return _Json({"ok": False, "reason": f"The mark was not saved. {error}"}, 503)
-        gone = {"ok": False, "reason": "That image was not kept. Send it again, then mark it."}
-        return _Json({"ok": True}) if is_held else _Json(gone, 404)
+            return Json(await intake.judge(whole, upload, given.get("job"), given.get("lot")))
 
     @app.get("/drift")
     def drift() -> dict[str, Any]:
@@ -202,50 +164,24 @@ def make_app(
         """`can_judge` says whether parts get ok or nok, and `problems` what needs seeing to."""
         problems = station.problems
         model = station.live.loaded.facts
+        last_part = station.symptoms.last_part
         return {
             "status": "degraded" if problems else "ok",
             "can_judge": not any(problem.stops_parts for problem in problems),
             "problems": [problem.message for problem in problems],
             "queue": station.waiting,
-            "last_part": station.last_part and station.last_part.isoformat(timespec="seconds"),
+            "alarms": station.alarms.standing(),
+            "last_part": last_part and last_part.isoformat(timespec="seconds"),
             "model_version": model["version"],
             "model_sha256": model["sha256"],
         }
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        text = prometheus.generate_latest(station.monitor.registry)
+        text = prometheus.generate_latest(registry)
         return Response(text, media_type=prometheus.CONTENT_TYPE_LATEST)
 
-    @app.get("/", include_in_schema=False)
-    async def show_page() -> Response:
-        return HTMLResponse(page)
-
-    @app.get("/status", include_in_schema=False)
-    async def status() -> Response:
-        problems = [problem.message for problem in station.problems]
-        about = {"model": station.live.loaded.facts, "problems": problems, "drift": drift()}
-        if intake.deadline:
-            models = station.jobs.find(station.jobs.wanted) or {}
-            facts = {view: one.facts for view, one in models.items()}
-            about["station"] = {"name": station.name, "job": station.jobs.wanted, "models": facts}
-        return _Json(about | station.monitor.status())
-
-    @app.get("/pictures/{number}", include_in_schema=False)
-    def picture(number: int, view: int = 0) -> Response:
-        content = station.monitor.picture(number, view)
-        status = 200 if content else 404
-        return Response(content, status, {"Cache-Control": "no-store"}, "image/jpeg")
-
     return app
-
-
-class Refused(Exception):
-    """Ends a request with the verdict `error`."""
-
-    def __init__(self, status: int, reason: str, logged: Answer | None = None) -> None:
-        answer = logged or {"verdict": "error", "reason": reason}
-        self.response = _Json(answer | {"error": reason}, status, _REFUSAL_HEADERS.get(status))
 
 
 class Intake:
@@ -396,75 +332,3 @@ def _decode_text(text: str) -> str:
         return text.encode("latin-1").decode()
     except UnicodeError:
         return text
-
-
-class _Json(JSONResponse):
-    def render(self, content: Any) -> bytes:
-        """Write ASCII, which a file's name that is not UTF-8 survives."""
-        return json.dumps(content).encode()
-
-
-class _Access:
-    """Refuses a request that lacks the token, or that another site's page sends."""
-
-    def __init__(self, app: ASGIApp, token: str | None, public_hosts: Collection[str]) -> None:
-        self._app = app
-        self._public_hosts = {host.lower().rpartition("://")[2].strip("/") for host in public_hosts}
-        self._token = token
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        try:
-            if scope["type"] == "http" and scope["path"] not in _OPEN:
-                self._check(Headers(scope=scope))
-        except Refused as refusal:
-            await refusal.response(scope, receive, send)
-        else:
-            await self._app(scope, receive, send)
-
-    def _check(self, headers: Headers) -> None:
-        _, secret = _credentials(headers)
-        if self._token and not hmac.compare_digest(secret, self._token.encode()):
-            raise Refused(401, "Send the header `Authorization: Bearer TOKEN`.")
-        host = headers.get("host", "localhost")
-        origin = headers.get("origin")
-        # Or else any web page that is open on the line's PC could send parts, and read the answers.
-        if origin and origin.partition("://")[2] not in (host, *self._public_hosts):
-            raise Refused(403, f"Pages of other sites may not call this server. {_BEHIND_A_PROXY}")
-        is_public = _host_name(host) in map(_host_name, self._public_hosts)
-        if not (self._token or is_public or _is_loopback(_host_name(host))):
-            cause = "Call it as localhost or 127.0.0.1, or set COACH_TOKEN."
-            raise Refused(403, f"{cause} {_BEHIND_A_PROXY}")
-
-
-def _caller(request: Request) -> str:
-    """Return who sent it: the user name that a browser was given, if any, and the address."""
-    address = request.client.host if request.client else "unknown"
-    name, _ = _credentials(request.headers)
-    return f"{name[:_MAX_USER_NAME]} at {address}" if name.isprintable() and name else address
-
-
-def _credentials(headers: Headers) -> tuple[str, bytes]:
-    """Return the user name and the token, which is a bearer's or a browser's password."""
-    scheme, _, value = headers.get("authorization", "").partition(" ")
-    if scheme.lower() == "bearer":
-        return "", value.strip().encode("latin-1")
-    try:
-        pair = base64.b64decode(value) if scheme.lower() == "basic" else b""
-    except ValueError:
-        pair = b""
-    name, _, password = pair.partition(b":")
-    return name.decode(errors="replace"), password
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return host == "localhost" or ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return False
-
-
-def _host_name(header: str) -> str:
-    try:
-        return urlsplit(f"//{header}").hostname or ""
-    except ValueError:
-        return ""

@@ -4,12 +4,10 @@ import threading
 import time
 from collections import OrderedDict
 from collections.abc import Mapping
-from pathlib import Path
 
 from coach_runtime.models.folder import log
-from coach_runtime.station.live_model import LiveModel, LoadedModel
+from coach_runtime.station.live_model import LiveModel, LoadedModel, Place
 
-Place = tuple[str, Path]  # A model's name, and its folder.
 NO_JOB = 0  # That of a server of one model, and what a PLC reads while none is loaded.
 
 _MAX_MODELS = 8
@@ -100,7 +98,7 @@ class Jobs:
     def _load(self, number: int) -> None:
         for place in self.places[number].values():
             if place not in self._models:
-                model = LiveModel(*place, self._device, self._precision)
+                model = LiveModel(place, self._device, self._precision)
                 with self._lock:
                     self._models[place] = model
         with self._lock:

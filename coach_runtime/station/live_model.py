@@ -6,10 +6,11 @@ import time
 from collections import deque
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from coach_runtime import files
 from coach_runtime.errors import CoachError, ModelError
+from coach_runtime.models import golden
 from coach_runtime.models.drift import DriftDetector, find_profile
 from coach_runtime.models.folder import log
 from coach_runtime.models.image_model import ImageModel
@@ -22,11 +23,20 @@ from coach_runtime.verdicts.results import Verdict
 _RETRY_SECONDS = 30
 
 
+class Place(NamedTuple):
+    """Where a model is, and what goes with it."""
+
+    name: str
+    path: Path
+    golden: Path | None = None  # Samples that each version must judge rightly before it serves.
+    shadow: Path | None = None  # A candidate that judges the same images.
+
+
 class LiveModel:
-    def __init__(self, name: str, path: Path, device: str, precision: str) -> None:
-        self.name = name
-        self._manifest = path / files.MANIFEST
-        self._load = partial(LoadedModel, name, path, device, precision)
+    def __init__(self, place: Place, device: str, precision: str) -> None:
+        self.name = place.name
+        self._manifest = place.path / files.MANIFEST
+        self._load = partial(LoadedModel, place, device, precision)
         self._seen = self._stamp()
         self._retry_at = math.inf
         self.loaded = self._load()
@@ -59,30 +69,34 @@ class LiveModel:
 
 
 class LoadedModel:
-    """One version, warmed up. A request uses one of these from start to end."""
+    """One version, warmed up and tried on its golden samples. A part uses one from start to end."""
 
-    def __init__(self, name: str, path: Path, device: str, precision: str) -> None:
-        model = load_model(path, device, precision=precision)
+    def __init__(self, place: Place, device: str, precision: str) -> None:
+        model = load_model(place.path, device, precision=precision)
         if not isinstance(model, ImageModel):
-            raise ModelError(f"{path} gives no verdicts on images, so it cannot be served.")
+            raise ModelError(f"{place.path} gives no verdicts on images, so it cannot be served.")
         model.warm_up()
+        _require_golden_samples(model, place.golden)
         self.model = model
         folder = model.folder
         # What the page shows, and what the log keeps for `coach trace`.
         self.facts: dict[str, Any] = {
-            "name": name,
+            "name": place.name,
             "version": model.version,
             "sha256": model.sha256,
             "recipe": folder.manifest.recipe,
-            "run": folder.record().get("run", folder.path.name),
+            "run": folder.run,
             "folder": str(folder.path),
             "provider": model.provider,
             "precision": model.precision,
+            "bit_depth": model.reader.bit_depth,
             "thresholds": folder.manifest.fields["thresholds"],
             UNKNOWN_THRESHOLD: model.operating_point.unknown_threshold,
             "rules": folder.manifest.fields.get("rules", {}),
             "lineage": folder.manifest.lineage,
         }
+        version = f", version {model.version}" if model.version else ""
+        self.title = f"{place.name}{version}, hash {model.sha256[:12]}"
         self._lock = threading.Lock()
         self._window = deque[Measured](maxlen=PARTS)
         self._count = 0
@@ -111,3 +125,12 @@ class LoadedModel:
         with self._lock:
             latest = list(self._window)
         return self._detector.compare(latest)
+
+
+def _require_golden_samples(model: ImageModel, folder: Path | None) -> None:
+    samples = golden.carried_samples(model.folder) + (golden.read_samples(folder) if folder else [])
+    if wrong := golden.misjudged(model, samples):
+        raise ModelError(
+            f"{model.folder.path} may not serve. {golden.describe(wrong)} Roll it back, try "
+            "--precision fp32, or replace a sample that is wrong."
+        )

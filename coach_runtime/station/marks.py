@@ -55,6 +55,19 @@ class Marks:
             for image in sorted(self.log_folder.glob(f"marked/{verdict}/[!.]*"))
         ]
 
+    def find(self, sha256: str) -> Mark | None:
+        """Return the mark on the image with that hash."""
+        for verdict in get_args(TrueVerdict):
+            for image in self.log_folder.glob(f"marked/{verdict}/{sha256[:HASH_DIGITS]}.*"):
+                return self._read(image, verdict)
+        return None
+
+    def remove(self, sha256: str) -> None:
+        with _ADDING:
+            if mark := self.find(sha256):
+                mark.image.unlink()
+                self._record_path(mark.image, mark.verdict).unlink(missing_ok=True)
+
     def add(self, image: bytes, suffix: str, verdict: TrueVerdict, by: str = UNKNOWN) -> None:
         """Store a mark, in place of any earlier one on that image. `by` says who made it."""
         folder = self.log_folder / "marked" / verdict

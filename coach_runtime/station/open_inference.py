@@ -19,12 +19,12 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from coach_runtime.errors import InputError, TooLarge, unknown_name
 from coach_runtime.station.http_api import (
     Intake,
-    Refused,
     require_known_parameters,
     require_short,
 )
 from coach_runtime.station.live_model import LoadedModel
 from coach_runtime.station.parts import Answer, IncomingImage
+from coach_runtime.station.responses import Refused
 from coach_runtime.station.station import Station
 
 MAX_BATCH = 16

@@ -18,6 +18,7 @@ from coach_runtime.verdicts.operating_point import worst
 from coach_runtime.verdicts.results import Verdict
 
 Answer = dict[str, Any]
+_SUFFIXES = {"JPEG": ".jpg", "MPO": ".jpg", "JPEG2000": ".jp2", "": ".bin"}
 
 
 @dataclass
@@ -74,9 +75,16 @@ class JudgedPart:
     lot: str | None = None
     is_by_hand: bool = False
     fault: str | None = None  # Why it is `error`, whatever its views show.
+    expected: str | None = None  # The right verdict, if it is a sample for a check.
     key: str | None = None  # For a part whose row is written more than once.
     time: str = ""
     milliseconds: float = 0
+    is_logged: bool = False
+
+    @property
+    def purpose(self) -> str | None:
+        """Why it was judged, unless it is a part of production."""
+        return "try" if self.is_by_hand else self.expected and "sample"
 
     @property
     def deciding(self) -> JudgedView | None:
@@ -116,6 +124,11 @@ class JudgedPart:
                 one.name: one.findings | {"image_sha256": one.incoming.sha256} for one in self.views
             }
         return answer
+
+
+def suffix_of(format_: str) -> str:
+    """Return a file's suffix for one of Pillow's formats."""
+    return _SUFFIXES.get(format_, f".{format_.lower()}")
 
 
 def now() -> str:

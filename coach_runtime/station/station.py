@@ -14,48 +14,40 @@ One that has threads or problems of its own also joins `station.sources`.
 """
 
 import hashlib
-import math
 import threading
-import time
 import zlib
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from PIL import Image
 
-from coach_runtime.errors import InputError, TooLarge
+from coach_runtime.errors import CoachError, InputError, TooLarge
 from coach_runtime.images.decoding import read_header
 from coach_runtime.models.folder import log
+from coach_runtime.station.alarms import Alarms, Loop, Problem, new_event
 from coach_runtime.station.jobs import Jobs
 from coach_runtime.station.live_model import LiveModel, LoadedModel
-from coach_runtime.station.log_database import KeptImage, Record
-from coach_runtime.station.log_history import find_parts
-from coach_runtime.station.marks import Marks, TrueVerdict
-from coach_runtime.station.monitor import Monitor
-from coach_runtime.station.part_log import PartLog
-from coach_runtime.station.parts import Answer, IncomingImage, JudgedPart, JudgedView
+from coach_runtime.station.log.database import KeptImage
+from coach_runtime.station.log.history import drift_windows, latest_events
+from coach_runtime.station.log.records import Record
+from coach_runtime.station.log.writer import PartLog
+from coach_runtime.station.parts import Answer, IncomingImage, JudgedPart, JudgedView, suffix_of
+from coach_runtime.station.samples import SampleCheck
+from coach_runtime.station.symptoms import Symptoms
+from coach_runtime.verdicts.drift import CALM_WINDOWS
 
-Loop = Callable[[threading.Event], None]  # It runs in a thread of its own, until the event is set.
-
-_MAX_ERRORS = 5  # In a row. Fewer may be odd parts, and these are the camera or the caller.
+_WATCH_SECONDS = 0.4
 _REMEMBERED_FRAMES = 1000  # Far more than a camera has buffers.
-_SUFFIXES = {"JPEG": ".jpg", "MPO": ".jpg", "JPEG2000": ".jp2", "": ".bin"}
 _REPEATED = (
     "The frame has the same pixels as that of an earlier part, so the camera may be frozen. "
     "Check the camera and its trigger."
 )
-
-
-class Problem(NamedTuple):
-    message: str
-    stops_parts: bool = False  # Whether the next part is unlikely to get ok or nok.
 
 
 class Source(Protocol):
@@ -95,7 +87,7 @@ class Station:
     def __init__(self, name: str, jobs: Jobs, part_log: PartLog, limits: Limits) -> None:
         self.name = name
         self.jobs = jobs
-        self.on_record: list[Callable[[JudgedPart], None]] = []
+        self.on_record: list[Callable[[JudgedPart, Record], None]] = []
         self.on_close: list[Callable[[], None]] = []  # Called while the log is still open.
         self.marks_folder: Callable[[str], Path] = lambda model: part_log.folder
         self.log = part_log
@@ -106,20 +98,15 @@ class Station:
         self._lock = threading.Lock()
         self._queued = 0
         self._requests = 0  # Those of the queued parts that count towards the limit.
-        self._errors_in_a_row = 0
-        self._last_reason = ""
-        self.last_part: datetime | None = None  # When one was last judged, but for tries by hand.
-        self._silent_since = time.monotonic()
         self._first_seen = OrderedDict[str, object]()  # The latest frames, each with its part.
         for pixel_hash, part_id in part_log.latest_frames(_REMEMBERED_FRAMES):
             self._remember_frame(pixel_hash, part_id)
-        self.monitor = Monitor(
-            lambda: self.live.loaded,
-            part_log,
-            lambda: self.waiting,
-            lambda: len(self.problems),
-            lambda: self.silent_seconds,
-        )
+        self.alarms = Alarms(part_log)
+        self.samples = SampleCheck(part_log)
+        self.symptoms = Symptoms(limits.silent_seconds)
+        self._serving: dict[str, str] = {}  # Each model's version, as the log was last told.
+        with suppress(CoachError):  # The log reports its own faults.
+            self._recall()
 
     @property
     def live(self) -> LiveModel:
@@ -129,7 +116,7 @@ class Station:
     @contextmanager
     def running(self, on_stop: Callable[[], None]) -> Iterator[None]:
         """Run the station's and its sources' loops. Call `on_stop` as soon as one of them ends."""
-        loops: list[Loop] = [self.jobs.maintain, self.log.maintain]
+        loops: list[Loop] = [self.jobs.maintain, self.log.maintain, self._watch]
         for source in self.sources:
             loops += source.loops
         stop = threading.Event()
@@ -231,71 +218,75 @@ class Station:
 
     def record(self, part: JudgedPart) -> Answer:
         """Log, count and show a part whose verdict stands."""
-        seen = [(view, *view.loaded.add_to_window(view.result)) for view in part.views]
-        is_novel = any(is_novel for _, is_novel, _ in seen)
+        seen = [
+            (view, *view.loaded.add_to_window(view.result))
+            for view in part.views
+            if not part.purpose
+        ]
+        drifts = [(view, drift) for view, _, drift in seen if drift]
         answer = part.answer()
-        record = Record.of(part, answer, [(view, drift) for view, _, drift in seen if drift])
+        record = Record.of(part, answer, drifts)
         images = [
-            KeptImage(view.name, view.incoming.content, _suffix(view.incoming.format))
+            KeptImage(view.name, view.incoming.content, suffix_of(view.incoming.format))
             for view in part.views
             if view.incoming.content
         ]
-        answer["logged"] = self.log.add(record, images, is_novel)
-        if not part.is_by_hand:
-            with self._lock:
-                is_error = answer["verdict"] == "error"
-                self._errors_in_a_row = self._errors_in_a_row + 1 if is_error else 0
-                self._last_reason = answer["reason"]
-                self.last_part = datetime.now(UTC)
-                self._silent_since = time.monotonic()
-        self.monitor.add(answer, part.views, is_novel)
+        part.is_logged = self.log.add(record, images, any(is_novel for _, is_novel, _ in seen))
+        self.samples.log_outcomes()
+        if not part.purpose:
+            self.symptoms.add(answer["verdict"], answer["reason"])
+        for view, drift in drifts:
+            self.symptoms.add_window(view.loaded.facts["name"], drift.to_dict())
         for listener in self.on_record:
-            listener(part)
-        return answer
-
-    def mark(self, image_sha256: str, verdict: TrueVerdict, by: str) -> bool:
-        """Store an operator's own verdict. Return False if that image is gone or unreadable."""
-        content, model = self.monitor.image(image_sha256) or self._kept_image(image_sha256)
-        try:
-            format_, _ = read_header(content)
-        except InputError:
-            return False
-        Marks(self.marks_folder(model)).add(content, _suffix(format_), verdict, by)
-        return True
+            listener(part, record)
+        return answer | {"logged": part.is_logged}
 
     @property
     def waiting(self) -> int:
         return self._queued + sum(source.waiting for source in self.sources)
 
     @property
-    def silent_seconds(self) -> float:
-        """How long it is since the last part, or since the start."""
-        return time.monotonic() - self._silent_since
-
-    @property
     def problems(self) -> list[Problem]:
-        problems = []
-        if self.silent_seconds > (self.limits.silent_seconds or math.inf):
-            message = f"No part has come for {self.silent_seconds:,.0f} seconds."
-            problems.append(Problem(f"{message} If the line runs, check the camera and trigger."))
-        with self._lock:
-            if self._errors_in_a_row >= _MAX_ERRORS:
-                message = f"The last {self._errors_in_a_row:,} parts could not be judged."
-                problems.append(Problem(f"{message} {self._last_reason}", stops_parts=True))
+        problems = [*self.samples.problems, *self.symptoms.problems()]
         if self._requests >= self.limits.queue:
             message = "The queue is full, so requests get 503. Send fewer at once."
-            problems.append(Problem(message, stops_parts=True))
+            problems.append(Problem("queue", message, stops_parts=True))
         for source in self.sources:
             problems += source.problems
-        messages = (*(model.error for model in self.jobs.models), *self.log.problems)
-        return problems + [Problem(message) for message in messages if message]
+        problems += [
+            Problem(f"model {one.name}", one.error) for one in self.jobs.models if one.error
+        ]
+        return problems + [
+            Problem(f"log {topic}", text) for topic, text in self.log.problems.items()
+        ]
+
+    def _recall(self) -> None:
+        """Take up from the log what a restart must not wipe."""
+        folder = self.log.folder
+        self._serving = {row["topic"]: row["message"] for row in latest_events(folder, "model")}
+        for model in self.jobs.models:
+            for window in drift_windows(folder, CALM_WINDOWS, model.name):
+                self.symptoms.add_window(model.name, window)
+
+    def _watch(self, stop: threading.Event) -> None:
+        """Raise and end alarms, and log each change of model, until `stop`."""
+        while True:
+            self.alarms.update([*self.problems, *self.symptoms.warnings()])
+            for name, title in {one.name: one.loaded.title for one in self.jobs.models}.items():
+                if self._serving.get(name) != title:
+                    self._serving[name] = title
+                    self.log.add(Record(events=[new_event("model", name, title)]))
+            if stop.wait(_WATCH_SECONDS):
+                return
 
     def _record_one(self, view: JudgedView) -> Answer:
         incoming = view.incoming
         part = JudgedPart(
             incoming.part_id, incoming.arrived, [view], is_by_hand=incoming.is_by_hand
         )
+        self.samples.admit(part)
         part.stamp()
+        self.samples.settle(part)
         return self.record(part)
 
     def _is_repeat(self, incoming: IncomingImage, image: Image.Image) -> bool:
@@ -315,14 +306,6 @@ class Station:
                 self._first_seen.popitem(last=False)
         return first
 
-    def _kept_image(self, sha256: str) -> tuple[bytes, str]:
-        """Return its content, and the name of the model that judged it."""
-        for part in find_parts(self.log.folder, "", sha256):
-            for row in (part, *part.get("views", ())):
-                if row["image"] and row["image_sha256"] == sha256:
-                    return row["image"].read_bytes(), row["model"]["name"]
-        return b"", ""
-
 
 def _hash_pixels(image: Image.Image) -> str:
     """Hash every pixel, and none of the file's metadata."""
@@ -330,7 +313,3 @@ def _hash_pixels(image: Image.Image) -> str:
     checksum = zlib.crc32(image.tobytes())
     sample = image.resize((32, 32), Image.Resampling.NEAREST).tobytes()
     return f"{checksum:08x}{hashlib.sha256(sample).hexdigest()[:16]}"
-
-
-def _suffix(format_: str) -> str:
-    return _SUFFIXES.get(format_, f".{format_.lower()}")

@@ -14,6 +14,7 @@ from pydantic import (
     ConfigDict,
     Field,
     IPvAnyAddress,
+    PlainValidator,
     SecretStr,
     ValidationError,
     ValidationInfo,
@@ -25,6 +26,9 @@ from pydantic_core import ErrorDetails
 from coach_runtime import files
 from coach_runtime.errors import CoachError, SettingsError, unknown_name
 from coach_runtime.locations import exported_name, find_model
+from coach_runtime.models.golden import read_samples
+from coach_runtime.station.live_model import Place
+from coach_runtime.station.shifts.plan import check_timezone, parse_shifts
 from coach_runtime.yaml_text import line_of, parse_yaml
 
 FORMAT_VERSION = 1
@@ -218,16 +222,42 @@ def _model(words: object, info: ValidationInfo) -> tuple[str, Path]:
     return exported_name(path) or name, path
 
 
+def _golden_folder(path: Path, info: ValidationInfo) -> Path:
+    found: Path = (info.context or {})["folder"] / path.expanduser()
+    try:
+        read_samples(found)
+    except (CoachError, OSError) as error:
+        raise ValueError(str(error)) from None
+    return found
+
+
+Model = Annotated[tuple[str, Path], BeforeValidator(_model)]
+
+
+class _View(_Section):
+    model: Model
+    golden: Annotated[Path, AfterValidator(_golden_folder)] | None = None
+    shadow: Model | None = None
+
+
+def _place(given: object, info: ValidationInfo) -> Place:
+    """Read a view of a job: its model alone, or with golden samples and a candidate."""
+    if not isinstance(given, dict):
+        return Place(*_model(given, info))
+    view = _View.model_validate(given, context=info.context)
+    return Place(*view.model, view.golden, view.shadow and view.shadow[1])
+
+
 JobNumber = Annotated[int, Field(ge=1, le=65535)]
-Models = Annotated[
-    dict[Name, Annotated[tuple[str, Path], BeforeValidator(_model)]], Field(min_length=1)
-]
+Models = Annotated[dict[Name, Annotated[Place, PlainValidator(_place)]], Field(min_length=1)]
 
 
 class StationFile(_Section):
     version: Annotated[int, Field(ge=1)] = FORMAT_VERSION
     name: Name
     deadline_ms: Annotated[float, Field(gt=0, le=600_000)] = 1000
+    timezone: Annotated[str, AfterValidator(check_timezone)] | None = None
+    shifts: Annotated[tuple[str, ...], BeforeValidator(parse_shifts)] | None = None
     cameras: dict[Name, CameraSettings] = Field(default_factory=dict)
     jobs: Annotated[dict[JobNumber, Models], Field(min_length=1)]
     modbus: ModbusSettings | None = None

@@ -18,6 +18,7 @@ from coach_runtime.errors import InputError, SetupError, TooLarge
 from coach_runtime.models.folder import log
 from coach_runtime.models.image_model import ImageModel
 from coach_runtime.mounts import mount_point
+from coach_runtime.station.alarms import Loop, Problem
 from coach_runtime.station.arrivals import Arrival, Arrivals
 from coach_runtime.station.file_events import (
     UNFILLED_END,
@@ -26,9 +27,9 @@ from coach_runtime.station.file_events import (
     open_events,
     read_stamp,
 )
-from coach_runtime.station.log_database import JudgedFile
+from coach_runtime.station.log.database import JudgedFile
 from coach_runtime.station.parts import Answer, IncomingImage
-from coach_runtime.station.station import Loop, Problem, Station
+from coach_runtime.station.station import Station
 
 _SCAN_SECONDS = 0.2
 _WAIT_SECONDS = 0.1
@@ -72,7 +73,7 @@ class WatchedFolder:
             f"There is a backlog in {self._folder}: {len(waiting):,} waiting, the oldest for "
             f"{longest:,.0f} seconds. If it grows, slow the camera down, or use a faster model."
         )
-        return [*self._scan_problems, Problem(backlog)]
+        return [*self._scan_problems, Problem("backlog", backlog)]
 
     def _follow_events(self, stop: threading.Event) -> None:
         while not stop.is_set():
@@ -125,14 +126,17 @@ class WatchedFolder:
             except OSError as error:
                 if error.errno == errno.ENOSPC:  # Reading it meets any other cause.
                     fix = "Remove old folders, or raise fs.inotify.max_user_watches."
-                    unwatched.append(Problem(f"The system gives no events for {folder}. {fix}"))
+                    cause = f"The system gives no events for {folder}."
+                    unwatched.append(Problem("events", f"{cause} {fix}"))
             try:
                 _read_folder(folder, files, folders)
             except OSError as error:
                 if folder == top or not isinstance(error, FileNotFoundError):
                     cause = f"Cannot watch {error.filename}: {error.strerror}."
                     stops_parts = error.filename == top
-                    unread.append(Problem(f"{cause} Check it and its rights.", stops_parts))
+                    unread.append(
+                        Problem("folder", f"{cause} Check it and its rights.", stops_parts)
+                    )
         problems = (self._check_mount() or unread[:1]) + unwatched[:1]
         for problem in set(problems) - set(self._scan_problems):
             log.error(problem.message)
@@ -146,7 +150,7 @@ class WatchedFolder:
             self._mount = mount
             return []
         message = f"{self._mount} is no longer mounted, so no file can arrive. Mount it again."
-        return [Problem(message, stops_parts=True)]
+        return [Problem("mount", message, stops_parts=True)]
 
     def _judge_all(self, stop: threading.Event) -> None:
         while not stop.is_set():

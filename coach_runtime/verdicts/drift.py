@@ -16,6 +16,7 @@ from coach_runtime.verdicts.frames import Floats
 from coach_runtime.verdicts.profile import Measured, Profile, Table, as_table
 
 PARTS = 50  # In each window that the server compares.
+CALM_WINDOWS = 3  # So many without drift end an alarm, so that a borderline one comes only once.
 MIN_IMAGES = 20
 _MIN_KNOWN = 8
 _SURE_SHIFT, _SURE_COUNT = 3.5, 2.75  # In standard errors.

@@ -27,6 +27,7 @@ _USUAL = 0.97  # This share of unchanged images has a novelty of 1 or less.
 _PAIRED = 0.85  # The novelty that is enough for an image with a nearer twin among so many new ones.
 _TOGETHER = 50
 _MIN_HELD_OUT = 10
+_COPY = 0.3
 _TINY = 1e-6
 
 Table = dict[str, Floats]  # By measure, with a value for each image.
@@ -70,6 +71,12 @@ class Profile:
 
     def novelty(self, measured: Sequence[Measured]) -> Floats:
         return self.neighbours.novelty(self.points(measured))
+
+    def has_copy_of(self, frame: Frame) -> bool:
+        """Tell whether a known image is far nearer to the frame than to any other, as a copy is."""
+        known = self.neighbours
+        to_known = distances(self.points([Measured(frame)]), known.points)[0]
+        return bool((to_known < _COPY * np.minimum(known.between.min(axis=1), known.spacing)).any())
 
     def write(self, path: Path) -> None:
         rows = np.column_stack([*self.table.values()])

@@ -106,6 +106,16 @@ class ClassVerdict(HeatmapVerdict):
 
     probabilities: dict[str, float]
 
+    @property
+    def focus(self) -> list[int]:
+        """The box around the hottest place of the heat map, in the image's pixels."""
+        heat = self.patch_map
+        row, column = np.unravel_index(heat.argmax(), heat.shape)
+        boxes = (one.box for one in components(heat >= (heat.min() + heat.max()) / 2))
+        box = next(b for b in boxes if b[0] <= column < b[2] and b[1] <= row < b[3])
+        scale = np.tile(np.divide(self.image_size_wh, heat.shape[::-1]), 2)
+        return [round(value) for value in (scale * box).tolist()]
+
     def to_dict(self) -> dict[str, Any]:
         rounded = {name: round(value, 6) for name, value in self.probabilities.items()}
         return super().to_dict() | {"probabilities": rounded}

@@ -10,8 +10,8 @@ import pytest
 from benchmarks.line import Server
 from coach_runtime import mounts
 from coach_runtime.errors import DamagedFile, InputError
-from coach_runtime.station.log_database import LogDatabase, Retention
-from coach_runtime.station.log_history import count_parts
+from coach_runtime.station.log.database import LogDatabase, Retention
+from coach_runtime.station.log.history import count_parts
 from tests.station.support import health, metric, soon
 from tests.support.helpers import run
 

@@ -7,11 +7,10 @@ import sys
 import time
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
 
 from benchmarks.line import read_parts
 from coach_pipeline.home.exported_folder import export_version
-from coach_runtime.station.log_history import drift_windows, kept_images
+from coach_runtime.station.log.history import drift_windows, kept_images
 from tests.station.support import Cell, health, soon
 from tests.station.test_watch import WITHOUT_EVENTS
 from tests.stored import LINE, unpack
@@ -157,21 +156,6 @@ def test_http_callers_send_views_and_name_the_job(cell, plates, tmp_path):
     for path, words in (("/inspect", "has the views top, side"), ("/inspect?job=3", "no job 3")):
         status, refusal = server.ask(path, plates.good())
         assert (status, refusal["verdict"], words in refusal["reason"]) == (400, "error", True)
-
-
-@pytest.mark.browser
-def test_the_page_shows_one_part_with_its_views(cell):
-    inspect_good(cell, "before")
-    cell.plc.inspect("<b>7</b>", "L-2")
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
-        page.goto(cell.server.url)
-        expect(page.locator("h1")).to_have_text("line2, job 1")
-        card = page.locator("figure").first
-        expect(card).to_contain_text("<b>7</b>, job 1, lot L-2")
-        expect(card.locator("img")).to_have_count(2)
-        card.get_by_role("button", name="Wrong: this view is good").click()
-        expect(card).to_contain_text("Marked as ok")
 
 
 def test_a_missed_deadline_gives_error_and_never_a_late_ok(plates, tmp_path):

@@ -4,7 +4,6 @@ import base64
 import hashlib
 import json
 import select
-import shutil
 import socket
 from contextlib import ExitStack
 from urllib.parse import quote
@@ -13,7 +12,6 @@ import numpy as np
 import pytest
 import tritonclient.http as triton
 from PIL import Image
-from playwright.sync_api import expect, sync_playwright
 from prometheus_client.parser import text_string_to_metric_families
 from tritonclient.utils import InferenceServerException
 
@@ -217,32 +215,3 @@ def test_mistakes_at_the_start_name_their_cause(released, server):
     ):
         done = coach("serve", *arguments)
         assert (done.exit_code, words in done.stderr) == (1, True), done.stderr
-
-
-@pytest.mark.browser
-def test_the_page_shows_a_dropped_part_on_a_phone(server, photo):
-    name = "<img src=x onerror=alert(1)>.jpg"
-    drop = """([name, bytes]) => {
-        const dataTransfer = new DataTransfer();
-        dataTransfer.items.add(new File([new Uint8Array(bytes)], name));
-        document.body.dispatchEvent(new DragEvent("drop", { dataTransfer, bubbles: true }));
-    }"""
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        page, trouble = browser.new_page(viewport={"width": 375, "height": 800}), []
-        for event in ("pageerror", "dialog"):
-            page.on(event, lambda what: trouble.append(str(what)))
-        page.goto(server.url)
-        expect(page.locator("h1")).to_have_text("parts, version 1")
-        with page.expect_request(lambda request: "by_hand=true" in request.url):
-            page.evaluate(drop, [name, list(photo.read_bytes())])
-        expect(page.locator("#answer")).to_contain_text(f"{name}: nok", timeout=30_000)
-        expect(page.locator("figure").first).to_contain_text(name)
-        expect(page.locator("figure img").first).to_have_js_property("naturalWidth", 560)
-        page.get_by_role("button", name="Wrong: this part is good").first.click()
-        expect(page.get_by_role("button", name="Marked as ok")).to_be_disabled()
-        counts = server.ask("/status")[1]["counts"]
-        rate = counts["nok"] / sum(counts.values())
-        assert float(page.inner_text("#rejected")[:-1]) == pytest.approx(100 * rate, abs=0.06)
-        assert page.evaluate("document.documentElement.scrollWidth") <= 375
-        assert not trouble

@@ -11,21 +11,14 @@ import pytest
 from benchmarks.line import Client, Server, read_parts
 from coach_pipeline import ModelError
 from coach_pipeline.triggers import line
-from coach_runtime.station.log_database import (
-    MAX_RESULT_BYTES,
-    PART_COLUMNS,
-    KeptImage,
-    LogDatabase,
-    Record,
-    Retention,
-    encode_result,
-)
-from coach_runtime.station.log_format import FORMAT_VERSION
-from coach_runtime.station.log_history import count_parts, find_parts, kept_images
-from coach_runtime.station.part_log import PartLog
+from coach_runtime.station.log.database import KeptImage, LogDatabase, Retention
+from coach_runtime.station.log.format import FORMAT_VERSION
+from coach_runtime.station.log.history import count_parts, find_parts, kept_images
+from coach_runtime.station.log.records import MAX_RESULT_BYTES, PART_COLUMNS, Record, encode_result
+from coach_runtime.station.log.writer import PartLog
 from tests.station.support import health, metric, soon
-from tests.stored import LINE, LOG_2, LOG_3, unpack
-from tests.support.helpers import coach
+from tests.stored import LINE, LOG_2, LOG_3, LOG_4, unpack
+from tests.support.helpers import answer, coach
 
 DOCUMENTED = (
     "time, part_id, image_sha256, verdict, score, label, reason, model_version, model_sha256, "
@@ -84,7 +77,7 @@ def test_a_version_1_log_is_read_as_it_is_and_then_migrated_whole(home, plates, 
     rows = read_parts(log, DOCUMENTED)
     with Server(log, "plates", "--watch", hot, f"--keep-gb={50 * 4096 / 1e9}") as server:
         soon(lambda: count_parts(log) > 49 and not health(server)["queue"])
-    assert (version_of(log), read(), read_parts(log, DOCUMENTED)[:49]) == (3, before, rows)
+    assert (version_of(log), read(), read_parts(log, DOCUMENTED)[:49]) == (4, before, rows)
     with opened(log) as database:
         assert database.execute("PRAGMA index_info(users_own)").fetchall()
     assert read_parts(log, "id, part_id")[48:] == [(49, "P-48"), (51, "waiting")]
@@ -101,10 +94,16 @@ def test_a_version_1_log_that_used_an_id_again_shows_no_other_parts_image(home):
     assert [part["image"] for part in traced("Gehäuse", log)] == [None]
 
 
-def test_the_stored_version_3_log_opens(home):
-    log = unpack(LOG_3, home).inspections("line2")
-    assert version_of(log) == FORMAT_VERSION, "store a sample of the new version too"
-    assert [verdict for (verdict,) in read_parts(log, "verdict")] == ["ok", "nok", "error"]
+@pytest.mark.parametrize("is_migrated", [False, True])
+@pytest.mark.parametrize("sample", [LOG_3, LOG_4], ids=lambda path: path.name)
+def test_a_stations_stored_log_opens(home, sample, is_migrated):
+    log = unpack(sample, home).inspections("line2")
+    assert sample != LOG_4 or version_of(log) == FORMAT_VERSION, "store the new version too"
+    if is_migrated:
+        LogDatabase(log, Retention(10**9, 10**9, 1)).close()
+    report = answer("shift-report", "line2", "--lot=L-1")
+    assert (report["passed"], report["rejected"], report["errors"]) == (1, 1, 1)
+    assert [verdict for (verdict,) in read_parts(log, "verdict")][:3] == ["ok", "nok", "error"]
     (part,) = traced("faulty", log)
     assert (part["job"], part["lot"], bool(part["acknowledged"])) == (1, "L-1", True)
     views = [(view["view"], view["verdict"], Path(view["image"]).name) for view in part["views"]]
@@ -187,7 +186,7 @@ def test_a_moved_or_deleted_log_is_replaced_and_reported(server, plates, tmp_pat
 
 def test_the_caps_and_what_outlasts_a_restart(plates, tmp_path):
     (hot := tmp_path / "hot").mkdir()
-    caps = f"--keep-gb={20 * IMAGE_BYTES / 1e9}", "--keep-every=10", "--max-log-gb=0.0001"
+    caps = f"--keep-gb={20 * IMAGE_BYTES / 1e9}", "--keep-every=10", "--max-log-gb=0.00028"
     server = Server(tmp_path / "log", plates.model, "--watch", hot, *caps)
     with server:
         (hot / "watched.png").write_bytes(plates.faulty())
@@ -201,12 +200,9 @@ def test_the_caps_and_what_outlasts_a_restart(plates, tmp_path):
         kept = sorted(int(path.name.split("-")[0]) for path in server.folder.glob("images/*"))
         assert kept == [*range(1, 13), 73, 83, 93, 103, *range(109, 113)]
 
-        soon(lambda: server.logged("id")[0][0] > 1)
+        soon(lambda: ("P-13",) not in server.logged("part_id"))
         assert "--max-log-gb" in server.messages
-        assert (
-            "The oldest part there is from"
-            in coach("trace", "watched", "--log", server.folder).stderr
-        )
+        assert "It has every part since" in coach("trace", "P-13", "--log", server.folder).stderr
         with opened(server.folder) as database:
             database.execute("BEGIN IMMEDIATE")
             assert not send(server, "locked-out", plates.faulty())["logged"]
@@ -220,7 +216,7 @@ def test_the_caps_and_what_outlasts_a_restart(plates, tmp_path):
         soon(lambda: ("later",) in server.logged("part_id") and not health(server)["queue"])
     names = [name for (name,) in server.logged("part_id")]
     assert names[-5:] == ["P-112", "locked-out", "frozen", "P-112", "later"]
-    assert len(names) > 20
+    assert (names[0], len(names) > 20) == ("watched", True)
 
 
 def add(log, verdict, size=4096):
@@ -271,6 +267,6 @@ def test_a_newer_or_damaged_log_is_left_alone(tmp_path):
         path.write_bytes(content)
         log = PartLog(tmp_path, Retention(10**9, 0, 0))
         assert not add(log, "ok")
-        assert (words in log.problems[0], path.read_bytes()) == (True, content)
+        assert (words in log.problems["rows"], path.read_bytes()) == (True, content)
         with pytest.raises(ModelError, match=words):
             find_parts(tmp_path, "", None)

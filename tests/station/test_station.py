@@ -7,15 +7,16 @@ import pytest
 
 from benchmarks.line import read_parts
 from coach_runtime.station.jobs import NO_JOB, Jobs
-from coach_runtime.station.log_database import Retention
-from coach_runtime.station.part_log import PartLog
+from coach_runtime.station.live_model import Place
+from coach_runtime.station.log.database import Retention
+from coach_runtime.station.log.writer import PartLog
 from coach_runtime.station.parts import IncomingImage
 from coach_runtime.station.station import Busy, Limits, Station
 
 
 @pytest.fixture
 def station(plates, tmp_path):
-    jobs = Jobs({NO_JOB: {"": ("plates", plates.model)}}, "cpu", "auto")
+    jobs = Jobs({NO_JOB: {"": Place("plates", plates.model)}}, "cpu", "auto")
     return Station(
         "plates", jobs, PartLog(tmp_path, Retention(10**9, 10**9, 1)), Limits(1, 1, queue=1)
     )

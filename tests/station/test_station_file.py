@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from coach_runtime.errors import SettingsError
 from coach_runtime.station.jobs import Jobs
+from coach_runtime.station.live_model import Place
 from coach_runtime.station.station_file import read_station_file
 from tests.station.support import Cell, soon
 from tests.stored import FORMATS
@@ -32,7 +33,7 @@ def read(tmp_path, plates, monkeypatch):
 def test_the_stored_sample_opens(read, plates):
     file = read(SAMPLE)
     assert (file.name, file.deadline_ms, list(file.jobs)) == ("line2", 500, [1, 2])
-    assert file.jobs[2]["top"] == ("plates", plates.model)
+    assert file.jobs[2]["top"] == Place("plates", plates.model)
     assert [camera.kind for camera in file.cameras.values()] == ["rtsp", "gige"]
     assert (file.modbus.address, file.opcua.address) == ("0.0.0.0", "127.0.0.1")
     assert file.mqtt.password.get_secret_value() == "from outside"
@@ -51,6 +52,11 @@ def test_the_stored_sample_opens(read, plates):
         ("gige:23817", "replay:nowhere", 6, "nowhere is no folder"),
         ("side: sorted", "sied: sorted", 9, "Did you mean 'side'"),
         ("side: sorted", "side: hinges", 9, "neither a model's folder nor promoted"),
+        ("side: sorted", "side: {model: sorted, golden: .}", 9, "is no golden sample"),
+        ("side: sorted", "side: {model: sorted, shadow: new}", 9, "at jobs.2.side.shadow: new"),
+        ("side: sorted", "side: {modle: sorted}", 9, "Did you mean 'model'"),
+        ("deadline_ms: 500", "shifts: [6:00, 25:00]", 3, "such as 06:00"),
+        ("deadline_ms: 500", "timezone: Berlin", 3, "Europe/Berlin"),
         ("  2:", "  01:", 9, "Another job has this number"),
         ("  2:", "  1:", 9, "1 is set twice"),
         ("  2:", "  70000:", 9, "65535"),
@@ -100,8 +106,8 @@ def test_doctor_times_each_job_and_names_what_is_wrong(plates, tmp_path):
 
 def test_a_job_that_is_not_in_memory_is_not_ready_until_it_is_loaded(plates, monkeypatch):
     monkeypatch.setattr("coach_runtime.station.jobs._MAX_MODELS", 1)
-    places = {number: {"top": (f"model {number}", plates.model)} for number in (1, 2)}
-    jobs = Jobs(places | {3: {"top": ("gone", plates.model / "gone")}}, "cpu", "auto")
+    places = {number: {"top": Place(f"model {number}", plates.model)} for number in (1, 2)}
+    jobs = Jobs(places | {3: {"top": Place("gone", plates.model / "gone")}}, "cpu", "auto")
     jobs.want(2)
     assert (jobs.find(2), "still loading" in jobs.why_not_loaded(2)) == (None, True)
     stop = threading.Event()

@@ -20,6 +20,8 @@ FORMATS = Path(__file__).with_name("formats")
 LOG_2 = Path(__file__).with_name("log-2.tar.xz")
 # A station's log, in version 3: a good and a faulty part in two views, and an unknown job.
 LOG_3 = Path(__file__).with_name("log-3.tar.xz")
+# The same in version 4, with a candidate in shadow, a check with samples, and `golden.json`.
+LOG_4 = Path(__file__).with_name("log-4.tar.xz")
 
 
 def unpack(sample, home):

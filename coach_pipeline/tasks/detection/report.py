@@ -11,7 +11,6 @@ from coach_pipeline.contract.labels import Split
 from coach_pipeline.reporting.page import Sections, as_data_uri, jpeg_uri
 from coach_pipeline.reporting.pictures import save_picture
 from coach_pipeline.reporting.plots import figure, panel
-from coach_pipeline.reporting.spreadsheet import write_csv
 from coach_pipeline.reporting.summary import Value
 from coach_pipeline.tasks.detection import mistakes
 from coach_pipeline.tasks.detection.mistakes import MAX_SUSPECTS, Suspect
@@ -21,6 +20,7 @@ from coach_pipeline.tasks.detection.thresholds import STEPS, step_of, steps_of
 from coach_pipeline.tasks.labelled_parts import LabelledParts
 from coach_pipeline.tasks.scores import percent, share
 from coach_runtime.images.drawing import contact_sheet, draw_box, shrunk
+from coach_runtime.spreadsheet import write_csv
 from coach_runtime.verdicts.operating_point import (
     DetectorPrediction,
     OperatingPoint,

@@ -10,7 +10,7 @@ from typing import Any
 
 from coach_runtime.errors import SetupError
 from coach_runtime.models.folder import log
-from coach_runtime.station.station import Loop, Problem
+from coach_runtime.station.alarms import Loop, Problem
 from coach_runtime.station.station_file import ListenerSettings
 
 

@@ -9,9 +9,11 @@ from paho.mqtt.enums import CallbackAPIVersion, MQTTErrorCode
 
 from coach_runtime.errors import SettingsError
 from coach_runtime.models.folder import log
+from coach_runtime.station.alarms import Loop, Problem
 from coach_runtime.station.handshake import Handshake
+from coach_runtime.station.log.records import Record
 from coach_runtime.station.parts import JudgedPart
-from coach_runtime.station.station import Loop, Problem, Station
+from coach_runtime.station.station import Station
 from coach_runtime.station.station_file import MqttSettings
 
 FORMAT_VERSION = 1
@@ -55,7 +57,8 @@ class MqttLink:
     @property
     def problems(self) -> list[Problem]:
         lost = f"{self._lost:,} results were not sent to the MQTT broker. The log has them."
-        return [Problem(message) for message in (self.fault, self._lost and lost) if message]
+        messages = {"broker": self.fault, "results": self._lost and lost}
+        return [Problem(topic, message) for topic, message in messages.items() if message]
 
     def follow(self, station: Station, handshake: Handshake) -> None:
         """Publish that station's results and state, once its loops run."""
@@ -81,8 +84,8 @@ class MqttLink:
         self._client.disconnect()
         self._client.loop_stop()
 
-    def _publish_result(self, part: JudgedPart) -> None:
-        if not part.is_by_hand:
+    def _publish_result(self, part: JudgedPart, record: Record) -> None:
+        if not part.purpose:
             views = {view.name: view.result.verdict for view in part.views}
             result = {"format_version": FORMAT_VERSION, **part.brief(), "views": views}
             sent = self._client.publish(f"{self._topic}/result", json.dumps(result), qos=1)

@@ -16,14 +16,8 @@ from pathlib import Path
 
 from coach_runtime.errors import ModelError
 from coach_runtime.models.folder import log
-from coach_runtime.station.log_database import (
-    JudgedFile,
-    KeptImage,
-    Kind,
-    LogDatabase,
-    Record,
-    Retention,
-)
+from coach_runtime.station.log.database import JudgedFile, KeptImage, Kind, LogDatabase, Retention
+from coach_runtime.station.log.records import Record
 from coach_runtime.storage import write_text
 
 _UPKEEP_SECONDS = 0.5
@@ -80,11 +74,12 @@ class PartLog:
         return len(self._waiting)
 
     @property
-    def problems(self) -> list[str]:
+    def problems(self) -> dict[str, str]:
+        """By topic."""
         problems = dict(self._problems)
         if time.monotonic() > self._loss_until:
             del problems["loss"]
-        return [message for message in problems.values() if message]
+        return {topic: message for topic, message in problems.items() if message}
 
     def add(self, record: Record, images: Sequence[KeptImage] = (), is_novel: bool = False) -> bool:
         """Return whether the row is written, and so outlives a killed server. If not, it waits."""
@@ -117,6 +112,9 @@ class PartLog:
         """Write the rows that wait, and keep the log under its cap, until `stop`."""
         while not stop.wait(_UPKEEP_SECONDS):
             self._catch_up()
+            if not self._problems["rows"]:
+                with self._writing():
+                    self._open().index_part_ids()
             while not self._problems["rows"] and self._remove_oldest():
                 if stop.wait(0.01):  # So that parts get their turn.
                     return
@@ -203,7 +201,8 @@ class PartLog:
             if has_removed and not self._has_removed_rows:
                 self._has_removed_rows = True
                 log.warning(
-                    "The log in %s has reached --max-log-gb, so its oldest rows are being removed.",
+                    "The log in %s has reached --max-log-gb, so its oldest rows are being removed, "
+                    "rejects last.",
                     self.folder,
                 )
             return has_removed

@@ -9,8 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from coach_runtime.errors import DamagedFile, InputError
-from coach_runtime.station.log_database import storable
-from coach_runtime.station.log_format import FILE_NAME, STAND_INS, read_version
+from coach_runtime.station.log.format import (
+    FILE_NAME,
+    FORMAT_VERSION,
+    STAND_IN_COUNTS,
+    STAND_INS,
+    read_version,
+)
+from coach_runtime.station.log.records import storable
 from coach_runtime.storage import file_sha256
 
 Row = dict[str, Any]
@@ -39,18 +45,77 @@ def find_parts(folder: Path, part_id: str, image_sha256: str | None) -> list[Row
     )
     stored_id = storable(part_id)
     misread_id = stored_id.encode().decode("latin-1")  # As version 1 has an id from a header.
-    with _reading(folder) as database:
-        parts = list(map(dict, database.execute(query, (stored_id, misread_id, image_sha256))))
-        for part in parts:
-            own = "SELECT * FROM views WHERE part = ? ORDER BY rowid"
-            views = list(map(dict, database.execute(own, [part["id"]])))
-            for row in (part, *views):
-                _add_details(database, folder, part["id"], row)
-            if part.get("job") is not None:
-                part["views"] = views
-            for name in ("file_stamp", "pixel_hash", "key", *(() if "views" in part else _OF_JOBS)):
-                part.pop(name, None)
-    return parts
+    with reading(folder) as database:
+        rows = database.execute(query, (stored_id, misread_id, image_sha256)).fetchall()
+        return [_whole_part(database, folder, dict(row)) for row in rows]
+
+
+def find_part(folder: Path, id_: int) -> Row | None:
+    """Return the part in that row, as `find_parts` does, with any candidate's other verdicts."""
+    with reading(folder) as database:
+        row = database.execute("SELECT * FROM parts WHERE id = ?", [id_]).fetchone()
+        shadow = database.execute("SELECT * FROM disagreements WHERE part = ?", [id_])
+        others = {"disagreements": list(map(dict, shadow))}
+        return _whole_part(database, folder, dict(row)) | others if row else None
+
+
+def find_image(folder: Path, sha256: str) -> tuple[Path, Row] | None:
+    """Return the kept image with that hash, and the facts of the model that judged it last."""
+    query = (
+        "SELECT name, facts, part FROM (SELECT id AS part, '' AS view, model_sha256 FROM parts "
+        "WHERE image_sha256 = ?1 UNION SELECT part, view, model_sha256 FROM views "
+        "WHERE image_sha256 = ?1) JOIN kept_images USING (part, view) "
+        "JOIN models ON sha256 = model_sha256 ORDER BY part DESC"
+    )
+    for row in _rows(folder, "parts", query, sha256):
+        if path := _own_image(folder, row["name"], sha256):
+            return path, json.loads(row["facts"])
+    return None
+
+
+def last_production_id(folder: Path) -> int | None:
+    query = "SELECT id FROM parts WHERE purpose IS NULL ORDER BY id DESC LIMIT 1"
+    return next((row["id"] for row in _rows(folder, "parts", query)), None)
+
+
+def open_alarms(folder: Path) -> list[Row]:
+    return _rows(folder, "events", "SELECT * FROM events WHERE kind = 'alarm' AND ended IS NULL")
+
+
+def latest_events(folder: Path, kind: str) -> list[Row]:
+    """Return the last event of that kind for each topic, oldest first."""
+    query = "SELECT *, MAX(id) FROM events WHERE kind = ? GROUP BY topic ORDER BY id"
+    return _rows(folder, "events", query, kind)
+
+
+def stored_settings(folder: Path) -> dict[str, str]:
+    return {
+        row["name"]: row["value"] for row in _rows(folder, "settings", "SELECT * FROM settings")
+    }
+
+
+def shadow_totals(folder: Path) -> list[Row]:
+    """Compare each candidate with each live model that it ran beside, the latest pair first."""
+    query = """SELECT candidate, run, live, MAX(time) AS time,
+            json_extract(facts, '$.name') AS name, json_extract(facts, '$.version') AS live_version,
+            SUM(parts * (verdict = live_verdict)) AS same,
+            SUM(parts * (verdict = 'ok' AND live_verdict != 'ok')) AS would_pass,
+            SUM(parts * (verdict IN ('nok', 'error') AND live_verdict = 'ok')) AS would_reject,
+            SUM(parts * (verdict || live_verdict IN ('nokerror', 'errornok'))) AS other_reason,
+            SUM(parts * (verdict = 'skipped')) AS skipped
+        FROM shadow_counts JOIN models ON sha256 = live
+        GROUP BY candidate, live ORDER BY time DESC"""
+    return _rows(folder, "shadow_counts", query)
+
+
+def disagreements(folder: Path, candidate: str, last: int) -> list[Row]:
+    """Return the `last` images that the candidate judged otherwise, newest first."""
+    query = (
+        "SELECT time, part_id, other.view, live_verdict, other.verdict, other.reason "
+        "FROM disagreements AS other JOIN parts ON id = part WHERE candidate = ? "
+        "ORDER BY part DESC LIMIT ?"
+    )
+    return _rows(folder, "disagreements", query, candidate, last)
 
 
 def has_judged_with(folder: Path, name: str) -> bool:
@@ -64,8 +129,9 @@ def last_time(folder: Path) -> str:
 
 
 def first_time(folder: Path) -> str | None:
-    """Return when the oldest part that is still in the log was judged."""
-    rows = _rows(folder, "parts", "SELECT time FROM parts ORDER BY id LIMIT 1")
+    """Return the time from which the log has every part. It may have older rejects."""
+    query = "SELECT time FROM parts WHERE id >= (SELECT thinned FROM upkeep) ORDER BY id LIMIT 1"
+    rows = _rows(folder, "parts", query)
     return rows[0]["time"] if rows else None
 
 
@@ -79,6 +145,7 @@ def verdict_counts(folder: Path, last: int, each: int) -> list[Row]:
     query = (
         "SELECT MAX(time) AS time, COUNT(*) AS parts, SUM(verdict = 'nok') AS nok, "
         "SUM(verdict = 'error') AS error FROM parts WHERE id > ?1 - ?2 AND id <= ?1 "
+        "AND id >= (SELECT thinned FROM upkeep) AND purpose IS NULL "
         "GROUP BY (?1 - id) / ?3 ORDER BY MAX(id)"
     )
     return _rows(folder, "parts", query, count_parts(folder), last, each)
@@ -107,14 +174,17 @@ def kept_images(folder: Path, model: str | None = None) -> list[Path]:
 
 
 @contextmanager
-def _reading(folder: Path) -> Iterator[sqlite3.Connection]:
+def reading(folder: Path, with_counts: bool = False) -> Iterator[sqlite3.Connection]:
+    """Open a log of any version. `with_counts` gives an earlier one `counts` and `events` too."""
     path = (folder / FILE_NAME).absolute()
     # A reader of a WAL log makes two files beside it, unless it is told that nothing writes.
     is_frozen = not (os.access(folder, os.W_OK) or Path(f"{path}-wal").exists())
     uri = f"{path.as_uri()}?mode=ro&immutable={int(is_frozen)}"
     try:
         with closing(sqlite3.connect(uri, uri=True)) as database:
-            for statement in STAND_INS.get(max(read_version(database, path), 1), ()):
+            version = max(read_version(database, path), 1)
+            counts = STAND_IN_COUNTS if with_counts and version < FORMAT_VERSION else ()
+            for statement in (*STAND_INS.get(version, ()), *counts):
                 database.execute(statement)
             database.row_factory = sqlite3.Row
             yield database
@@ -129,10 +199,22 @@ def _rows(folder: Path, table: str, query: str, *values: object) -> list[Row]:
     """Run the query. Return no rows if there is no log, or it does not have that table yet."""
     if not (folder / FILE_NAME).is_file():
         return []
-    with _reading(folder) as database:
+    with reading(folder) as database:
         if not database.execute("SELECT 1 FROM sqlite_master WHERE name = ?", [table]).fetchall():
             return []
         return list(map(dict, database.execute(query, values)))
+
+
+def _whole_part(database: sqlite3.Connection, folder: Path, part: Row) -> Row:
+    own = "SELECT * FROM views WHERE part = ? ORDER BY rowid"
+    views = list(map(dict, database.execute(own, [part["id"]])))
+    for row in (part, *views):
+        _add_details(database, folder, part["id"], row)
+    if part["job"] is not None:
+        part["views"] = views
+    for name in ("file_stamp", "pixel_hash", "key", *(() if "views" in part else _OF_JOBS)):
+        part.pop(name, None)
+    return part
 
 
 def _add_details(database: sqlite3.Connection, folder: Path, part: int, row: Row) -> None:

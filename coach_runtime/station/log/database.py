@@ -1,50 +1,55 @@
-"""What a server writes to `log.sqlite` and `images/`, and what it removes at their caps."""
+"""What a server writes to `log.sqlite` and `images/`."""
 
 import json
 import math
-import os
 import re
 import sqlite3
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple
 
+from coach_runtime.models.folder import log
 from coach_runtime.mounts import is_on_network
-from coach_runtime.station.log_format import FILE_NAME, FORMAT_VERSION, migrate, read_version
-from coach_runtime.station.parts import Answer, JudgedPart, JudgedView
-from coach_runtime.verdicts.drift import Drift
+from coach_runtime.station.log import upkeep
+from coach_runtime.station.log.format import FILE_NAME, FORMAT_VERSION, migrate, read_version
+from coach_runtime.station.log.records import (
+    DRIFT_COLUMNS,
+    EVENT_COLUMNS,
+    PART_COLUMNS,
+    VIEW_COLUMNS,
+    Record,
+    pick,
+    storable,
+)
 
 # Of a kept image. `ok` is the lasting sample of ok images, and `recent` is all the others.
 Kind = Literal["recent", "ok", "error", "nok"]
 
-PART_COLUMNS = (
-    *("time", "part_id", "image_sha256", "verdict", "score", "label", "reason", "result"),
-    *("model_version", "model_sha256", "milliseconds", "file", "file_stamp", "pixel_hash"),
-    *("job", "lot", "view", "acknowledged", "key"),
-)
-_VIEW_COLUMNS = (
-    *("view", "verdict", "score", "label", "reason", "result", "image_sha256"),
-    *("model_version", "model_sha256"),
-)
-MAX_RESULT_BYTES = 8192
-_DRIFT_COLUMNS = ("time", "model_version", "images", "drifted", "score", "message", "model")
-_FINDINGS = ("regions", "detections")  # Of a verdict with both, the regions decided.
 _ADD_PART = (
     f"INSERT INTO parts (id, {', '.join(PART_COLUMNS)}) "
     f"VALUES ((SELECT id + 1 FROM last_part), :{', :'.join(PART_COLUMNS)}) "
     "ON CONFLICT (file, file_stamp) DO NOTHING"
 )
 _ADD_VIEW = (
-    f"INSERT OR REPLACE INTO views (part, {', '.join(_VIEW_COLUMNS)}) "
-    f"VALUES (:part, :{', :'.join(_VIEW_COLUMNS)})"
+    f"INSERT OR REPLACE INTO views (part, {', '.join(VIEW_COLUMNS)}) "
+    f"VALUES (:part, :{', :'.join(VIEW_COLUMNS)})"
 )
-_ADD_DRIFT = (
-    f"INSERT INTO drift ({', '.join(_DRIFT_COLUMNS)}) VALUES (:{', :'.join(_DRIFT_COLUMNS)})"
+_ADD_DRIFT = f"INSERT INTO drift ({', '.join(DRIFT_COLUMNS)}) VALUES (:{', :'.join(DRIFT_COLUMNS)})"
+_PUT_EVENT = (
+    f"INSERT OR REPLACE INTO events ({', '.join(EVENT_COLUMNS)}) "
+    f"VALUES (:{', :'.join(EVENT_COLUMNS)})"
+)
+_COUNT_SHADOW = (
+    "INSERT INTO shadow_counts VALUES (:candidate, :live, :live_verdict, :verdict, 1, :time, "
+    ":run) "
+    "ON CONFLICT (candidate, live, live_verdict, verdict) "
+    "DO UPDATE SET parts = parts + 1, time = :time"
 )
 _BUSY_SECONDS = 1
-_MAX_REMOVED = 1000  # Rows in one transaction, which parts have to wait for.
+_WAL_SHARE, _MAX_WAL_PAGES = 0.04, 1000  # Of the cap on rows.
+_MANY_ROWS = 200_000  # So many take seconds to migrate.
 _OK_SHARE = 0.2  # Of the cap on images. What these two leave is for nok.
 _ERROR_SHARE = 0.05
 _BLOCK = 4096  # The least that a file takes of a disk.
@@ -55,46 +60,6 @@ class Retention:
     log_bytes: int
     image_bytes: int
     keep_every: int  # One ok image in so many outlasts the others. With 0, none is kept.
-
-
-@dataclass(frozen=True)
-class Record:
-    """All that the database is told of one part. `waiting-*.json` holds these."""
-
-    part: Mapping[str, Any]  # By column. If a row has its `key`, those columns of it change.
-    models: Sequence[Mapping[str, Any]] = ()
-    views: Sequence[Mapping[str, Any]] = ()  # By column, at a station with jobs.
-    drift: Sequence[Mapping[str, Any]] = ()  # By column, for each window that the part ends.
-    is_in_folder: bool = False  # Whether the watched folder still has this version of the file.
-
-    @classmethod
-    def of_verdict(cls, part: JudgedPart) -> Self:
-        """Return only what must be in the log before the verdict is given."""
-        return cls(part.brief() | {"key": part.key}, [view.loaded.facts for view in part.views])
-
-    @classmethod
-    def of(
-        cls, part: JudgedPart, answer: Answer, drifts: Sequence[tuple[JudgedView, Drift]]
-    ) -> Self:
-        """Return it all: the part's answer, where its image came from, and the windows it ends."""
-        source = vars(part.views[0].incoming) if part.job is None else {}
-        fields = source | answer | {"result": encode_result(answer), "key": part.key}
-        views = [
-            _pick(_VIEW_COLUMNS, own | {"view": name, "result": encode_result(own)})
-            for name, own in answer.get("views", {}).items()
-        ]
-        windows = [
-            {"time": part.time, "model_version": view.loaded.model.version, **drift.to_dict()}
-            | {"model": None if part.job is None else view.loaded.facts["name"]}
-            for view, drift in drifts
-        ]
-        return cls(
-            {name: fields[name] for name in PART_COLUMNS if name in fields},
-            [view.loaded.facts for view in part.views],
-            views,
-            [_pick(_DRIFT_COLUMNS, window) for window in windows],
-            source.get("is_in_folder", False),
-        )
 
 
 class KeptImage(NamedTuple):
@@ -155,8 +120,15 @@ class LogDatabase:
                 database.execute("INSERT OR IGNORE INTO models VALUES (?, ?)", facts)
             id_ = self._change_part(record.part) or self._add_part(record)
             for view in record.views if id_ else ():
-                database.execute(_ADD_VIEW, _pick(_VIEW_COLUMNS, view) | {"part": id_})
-            database.executemany(_ADD_DRIFT, record.drift)
+                database.execute(_ADD_VIEW, pick(VIEW_COLUMNS, view) | {"part": id_})
+            for window in record.drift:
+                database.execute(_ADD_DRIFT, window)
+            for event in record.events:
+                database.execute(_PUT_EVENT, pick(EVENT_COLUMNS, event))
+            for setting in record.settings.items():
+                database.execute("INSERT OR REPLACE INTO settings VALUES (?, ?)", setting)
+            for comparison in record.shadow:
+                self._add_comparison(comparison)
         self._models.update(model["sha256"] for model in new_models)
         return id_
 
@@ -203,27 +175,31 @@ class LogDatabase:
         return [row for row in reversed(rows) if row[0]]
 
     def remove_oldest(self) -> bool:
-        """Remove the oldest rows, up to 1%, if the log is over its cap. Return whether it did."""
-        pages, free, page_size = (
-            self._connection.execute(f"PRAGMA {name}").fetchone()[0]
-            for name in ("page_count", "freelist_count", "page_size")
+        """Remove some old rows if the log is near its cap. Return whether it did."""
+        return upkeep.remove_oldest(self._connection, self._retention.log_bytes)
+
+    def index_part_ids(self) -> None:
+        upkeep.index_part_ids(self._connection)
+
+    def _add_comparison(self, fields: Mapping[str, Any]) -> None:
+        """Count a candidate's verdict. If it differs, keep it, and let its image last."""
+        database = self._connection
+        database.execute(_COUNT_SHADOW, fields)
+        if fields["verdict"] in (fields["live_verdict"], "skipped"):
+            return
+        query = "SELECT MAX(id) FROM parts WHERE image_sha256 = :image_sha256 AND time = :time"
+        (part,) = database.execute(query, fields).fetchone()
+        if not part:
+            return
+        values = pick(("view", "candidate", "live_verdict", "verdict", "reason"), fields).values()
+        database.execute(
+            "INSERT OR IGNORE INTO disagreements VALUES (?,?,?,?,?,?)", [part, *values]
         )
-        if (pages - free) * page_size <= self._retention.log_bytes:
-            return False
-        ends = "SELECT (SELECT MIN(id) FROM parts), (SELECT MAX(id) FROM parts)"
-        first, last = self._connection.execute(ends).fetchone()
-        if first == last:
-            return False
-        first_kept = first + min(1 + (last - first) // 100, _MAX_REMOVED)
-        with self._connection as database:
-            database.execute("DELETE FROM parts WHERE id < ?", [first_kept])
-            database.execute(
-                "DELETE FROM drift WHERE id IN (SELECT id FROM drift ORDER BY id LIMIT ?) "
-                "AND time < (SELECT time FROM parts ORDER BY id LIMIT 1)",
-                [_MAX_REMOVED],
-            )
-            self._forget_files(first_kept)
-        return True
+        recent = "FROM kept_images WHERE part = ? AND kind = 'recent'"
+        images = database.execute(f"SELECT name, bytes, view {recent}", [part]).fetchall()
+        database.execute(f"DELETE {recent}", [part])
+        for name, size, view in images:
+            self._list_image(part, name, "ok", size, view)
 
     def _change_part(self, fields: Mapping[str, Any]) -> int | None:
         """Return the id of the row that has the same key, if there is one."""
@@ -232,14 +208,14 @@ class LogDatabase:
         if not row:
             return None
         changes = ", ".join(f"{name} = :{name}" for name in PART_COLUMNS if name in fields)
-        values = _pick(PART_COLUMNS, fields) | {"id": row[0]}
+        values = pick(PART_COLUMNS, fields) | {"id": row[0]}
         self._connection.execute(f"UPDATE parts SET {changes} WHERE id = :id", values)
         return int(row[0])
 
     def _add_part(self, record: Record) -> int | None:
         if "verdict" not in record.part:  # An acknowledgement, whose row is gone.
             return None
-        part = _pick(PART_COLUMNS, record.part)
+        part = pick(PART_COLUMNS, record.part)
         added = self._connection.execute(_ADD_PART, part)
         if record.is_in_folder:
             self._put_file(part["file"], part["file_stamp"], part["image_sha256"] or "")
@@ -250,11 +226,18 @@ class LogDatabase:
         # With WAL a commit waits for no disk, and a power cut can lose only the last ones. But its
         # readers share the writer's memory, so those on other hosts would get damaged rows.
         mode = "WAL" if self._has_wal else "TRUNCATE"
+        pages = min(math.ceil(_WAL_SHARE * self._retention.log_bytes / _BLOCK), _MAX_WAL_PAGES)
         self._connection.executescript(
-            f"PRAGMA journal_mode = {mode}; PRAGMA synchronous = NORMAL;"
+            f"PRAGMA journal_mode = {mode}; PRAGMA synchronous = NORMAL; "
+            f"PRAGMA wal_autocheckpoint = {pages}; PRAGMA journal_size_limit = {pages * _BLOCK};"
         )
-        if version == FORMAT_VERSION:
-            return
+        if version != FORMAT_VERSION:
+            self._migrate(version)
+        self.index_part_ids()
+
+    def _migrate(self, version: int) -> None:
+        if version and upkeep.id_range(self._connection)[1] > _MANY_ROWS:
+            log.warning("Upgrading %s. A million rows take about ten seconds.", self._path)
         with self._connection:
             self._connection.execute("BEGIN IMMEDIATE")
             migrate(self._connection)
@@ -269,16 +252,6 @@ class LogDatabase:
     def _put_file(self, file: str, stamp: str, sha256: str) -> None:
         query = "INSERT OR REPLACE INTO watched_files SELECT ?, ?, ?, id FROM last_part"
         self._connection.execute(query, (storable(file), stamp, sha256))
-
-    def _forget_files(self, first_kept: int) -> None:
-        """Forget the files whose rows are gone, except those that a restart would find."""
-        query = "SELECT file, stamp, sha256 FROM watched_files WHERE part < ?"
-        for file, *judged in self._connection.execute(query, [first_kept]).fetchall():
-            is_escaped = "\\udc" in file  # Then the file has another name, which is not UTF-8.
-            if is_escaped or os.path.exists(file):  # noqa: PTH110 (it never raises)
-                self._put_file(file, *judged)
-            else:
-                self._connection.execute("DELETE FROM watched_files WHERE file = ?", [file])
 
     def _list_image(self, part: int, name: str, kind: str, size: int, view: str) -> None:
         query = "INSERT OR IGNORE INTO kept_images VALUES (?, ?, ?, ?, ?)"
@@ -312,47 +285,6 @@ class LogDatabase:
         if used["recent"] + used["ok"] > _OK_SHARE * cap:
             return "recent" if used["recent"] >= used["ok"] else "ok"
         return "error" if used["error"] > _ERROR_SHARE * cap else "nok"
-
-
-def _pick(columns: Sequence[str], fields: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: storable(fields.get(name)) for name in columns}
-
-
-def storable(value: Any) -> Any:
-    """Escape what SQLite cannot store: a file's name need not be UTF-8."""
-    return value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value
-
-
-def encode_result(answer: Mapping[str, Any]) -> str | None:
-    """Return the task's own result as JSON of at most MAX_RESULT_BYTES, if it has one.
-
-    A larger one loses its masks, and then its lowest scores, which `omitted` counts.
-    """
-    for name in (*_FINDINGS, "probabilities"):
-        if name in answer:
-            return _encode_within_limit(name, answer[name])
-    return None
-
-
-def _encode_within_limit(name: str, found: Any) -> str:
-    text = _compact({name: found})
-    if len(text) <= MAX_RESULT_BYTES:
-        return text
-    if name in _FINDINGS:
-        boxes = [{key: one[key] for key in one if key != "segmentation"} for one in found]
-        ranked: list[Any] = sorted(boxes, key=lambda one: -one["score"])
-    else:
-        ranked = sorted(found.items(), key=lambda pair: -pair[1])
-    count = len(ranked)
-    while len(text) > MAX_RESULT_BYTES:
-        kept = ranked[:count] if name in _FINDINGS else dict(ranked[:count])
-        text = _compact({name: kept, "omitted": len(ranked) - count})
-        count = count * MAX_RESULT_BYTES // len(text)
-    return text
-
-
-def _compact(value: object) -> str:
-    return json.dumps(value, separators=(",", ":"))
 
 
 def _size_on_disk(size: int) -> int:

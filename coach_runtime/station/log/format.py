@@ -87,10 +87,94 @@ _TO_VERSION_3 = (
     "DROP TABLE single_images",
     *_IMAGE_RULES,
 )
+_COUNTS = """CREATE {} TABLE counts (
+    minute TEXT NOT NULL, job INTEGER NOT NULL, lot TEXT NOT NULL, verdict TEXT NOT NULL,
+    label TEXT NOT NULL, purpose TEXT NOT NULL, parts INTEGER NOT NULL,
+    first INTEGER NOT NULL, last INTEGER NOT NULL,
+    PRIMARY KEY (minute, job, lot, verdict, label, purpose)
+) WITHOUT ROWID"""
+_EVENTS = """CREATE {} TABLE events (
+    id INTEGER PRIMARY KEY, key TEXT UNIQUE, time TEXT NOT NULL, kind TEXT NOT NULL,
+    topic TEXT NOT NULL, message TEXT NOT NULL, ended TEXT, acknowledged TEXT, user TEXT
+)"""
+COUNT_COLUMNS = "minute, job, lot, verdict, label, purpose"
+
+
+def count_key(row: str) -> str:
+    """Return the SQL for the COUNT_COLUMNS that a row of `parts` is counted under."""
+    return (
+        f"substr({row}.time, 1, 16), IFNULL({row}.job, 0), IFNULL({row}.lot, ''), {row}.verdict, "
+        f"IFNULL({row}.label, ''), IFNULL({row}.purpose, '')"
+    )
+
+
+_COUNT_NEW = f"""INSERT INTO counts VALUES ({count_key("NEW")}, 1, NEW.id, NEW.id)
+    ON CONFLICT ({COUNT_COLUMNS}) DO UPDATE
+    SET parts = parts + 1, first = MIN(first, NEW.id), last = MAX(last, NEW.id);"""
+# The counts, changes of model and drift alarms of the rows from before version 4.
+_FROM_EARLIER_ROWS = (
+    f"""INSERT INTO counts SELECT {count_key("parts")}, COUNT(*), MIN(id), MAX(id) FROM parts
+        GROUP BY 1, 2, 3, 4, 5, 6""",
+    """INSERT INTO events (time, kind, topic, message)
+        SELECT time, 'model', json_extract(facts, '$.name'), json_extract(facts, '$.name')
+            || IFNULL(', version ' || model_version, '') || ', hash ' || substr(sha256, 1, 12)
+        FROM (
+            SELECT time, model_version, model_sha256, LAG(model_sha256) OVER (ORDER BY id) AS before
+            FROM parts WHERE job IS NULL AND model_sha256 IS NOT NULL
+        ) JOIN models ON sha256 = model_sha256
+        WHERE before IS NOT sha256 AND json_extract(facts, '$.name') IS NOT NULL""",
+    """INSERT INTO events (time, kind, topic, message, ended)
+        SELECT time, 'alarm', 'drift', message, IFNULL((
+            SELECT later.time FROM drift AS later WHERE later.id > windows.id AND NOT later.drifted
+            AND later.model IS windows.model ORDER BY later.id LIMIT 1
+        ), (SELECT MAX(time) FROM drift))
+        FROM (SELECT *, LAG(drifted, 1, 0) OVER (PARTITION BY model ORDER BY id) AS was FROM drift)
+        AS windows WHERE drifted AND NOT was""",
+)
+_TO_VERSION_4 = (
+    "ALTER TABLE parts ADD COLUMN purpose TEXT",
+    # Each minute's parts, with the range of their ids. Reports add these up, and searches find
+    # their rows through them, so `parts` needs no further index for either.
+    _COUNTS.format(""),
+    _EVENTS.format(""),
+    *_FROM_EARLIER_ROWS,
+    "CREATE INDEX by_lot ON counts (lot, minute) WHERE lot != ''",
+    "CREATE INDEX by_event_time ON events (time)",
+    f"CREATE TRIGGER part_counted AFTER INSERT ON parts BEGIN {_COUNT_NEW} END",
+    f"""CREATE TRIGGER part_changed AFTER UPDATE OF time, verdict, label ON parts
+        WHEN ({count_key("OLD")}) != ({count_key("NEW")}) BEGIN
+        UPDATE counts SET parts = parts - 1 WHERE ({COUNT_COLUMNS}) = ({count_key("OLD")});
+        {_COUNT_NEW}
+    END""",
+    """CREATE VIRTUAL TABLE part_ids USING fts5 (
+        part_id, content = '', tokenize = trigram, detail = none, columnsize = 0
+    )""",
+    # Up to `indexed`, ids are in `part_ids`. Below `thinned`, only so many `rejects` are left.
+    "CREATE TABLE upkeep (indexed INTEGER, thinned INTEGER, rejects INTEGER)",
+    "INSERT INTO upkeep VALUES (0, 0, 0)",
+    "CREATE TABLE settings (name TEXT PRIMARY KEY, value TEXT NOT NULL) WITHOUT ROWID",
+    """CREATE TABLE shadow_counts (
+        candidate TEXT, live TEXT, live_verdict TEXT, verdict TEXT, parts INTEGER, time TEXT,
+        run TEXT, PRIMARY KEY (candidate, live, live_verdict, verdict)
+    ) WITHOUT ROWID""",
+    """CREATE TABLE disagreements (
+        part INTEGER, view TEXT, candidate TEXT, live_verdict TEXT, verdict TEXT, reason TEXT,
+        PRIMARY KEY (part, view)
+    ) WITHOUT ROWID""",
+    """CREATE TRIGGER disagreement_removed AFTER DELETE ON parts BEGIN
+        DELETE FROM disagreements WHERE part = OLD.id;
+    END""",
+)
+_MIGRATIONS = (_TO_VERSION_1, _TO_VERSION_2, _TO_VERSION_3, _TO_VERSION_4)
+FORMAT_VERSION = len(_MIGRATIONS)
+
 # What a reader, which never migrates a log, puts in front of the tables of each earlier version.
+_AS_VERSION_4 = ("CREATE TEMP VIEW upkeep AS SELECT 0 AS thinned",)
 _AS_VERSION_3 = (
+    "CREATE TEMP VIEW parts AS SELECT *, NULL AS job, NULL AS lot, NULL AS purpose FROM main.parts",
     "CREATE TEMP VIEW drift AS SELECT *, NULL AS model FROM main.drift",
     "CREATE TEMP TABLE views (part, view, image_sha256, model_sha256)",
+    *_AS_VERSION_4,
 )
 STAND_INS = {
     1: (
@@ -101,9 +185,10 @@ STAND_INS = {
         "CREATE TEMP VIEW kept_images AS SELECT *, '' AS view FROM main.kept_images",
         *_AS_VERSION_3,
     ),
+    3: ("CREATE TEMP VIEW parts AS SELECT *, NULL AS purpose FROM main.parts", *_AS_VERSION_4),
 }
-_MIGRATIONS = (_TO_VERSION_1, _TO_VERSION_2, _TO_VERSION_3)
-FORMAT_VERSION = len(_MIGRATIONS)
+# These read every row, so only a report asks for them.
+STAND_IN_COUNTS = (_COUNTS.format("TEMP"), _EVENTS.format("TEMP"), *_FROM_EARLIER_ROWS)
 
 
 def read_version(database: sqlite3.Connection, path: Path) -> int:

@@ -1,0 +1,1 @@
+"""A plant's shifts, and the report of any period."""

@@ -1,0 +1,1 @@
+"""The look that the pages and the printable reports share."""
