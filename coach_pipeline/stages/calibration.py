@@ -36,11 +36,11 @@ def describe_frames(active: ActiveRun, task: ImageTask) -> None:
         [Measured(one.frame) for one in held_out.predictions if one.frame],
         scoring_key(model),
     )
-    is_good = [_shows_no_defect(valid, sample) for sample in (*chosen, *held_out.samples)]
+    is_good = np.array([shows_no_defect(valid, sample) for sample in (*chosen, *held_out.samples)])
     sizes = np.array([(one.width, one.height) for one in (*train.samples, *valid.samples)])
-    ranges = frame_checks.ranges_of(profile, np.array(is_good)) | frame_checks.size_ranges(*sizes.T)
+    ranges = frame_checks.ranges_of(profile, is_good) | frame_checks.size_ranges(*sizes.T)
     fields = frame_checks.FrameLimits.of(frames).as_fields() | {frame_checks.FIELD: ranges}
-    _adopt_profile(active, _manifest(active).with_fields(**fields), profile)
+    _adopt_profile(active, _manifest(active).with_fields(**fields), profile.with_labels(is_good))
 
 
 def calibrate(active: ActiveRun, task: ImageTask, before: Manifest | None) -> None:
@@ -71,7 +71,7 @@ def _held_out(active: ActiveRun, task: ImageTask) -> LabelledParts:
     return parts.select(spread(range(len(parts.samples)), MAX_HELD_OUT))
 
 
-def _shows_no_defect(split: Split, sample: Sample) -> bool:
+def shows_no_defect(split: Split, sample: Sample) -> bool:
     return not (split.is_faulty(sample) if isinstance(split, SortedSplit) else sample.annotations)
 
 

@@ -14,9 +14,10 @@ from coach_runtime.images.detections import EMBEDDING
 from coach_runtime.locations import home_folder
 from coach_runtime.models.devices import prefetched
 from coach_runtime.models.image_model import ImageModel, Opener, require_read
+from coach_runtime.models.inspectors import AnomalyModel
 from coach_runtime.sampling import spread
 from coach_runtime.storage import json_sha256, read_versioned
-from coach_runtime.verdicts.drift import Drift, compare, doubt
+from coach_runtime.verdicts.drift import Drift, Scoring, compare, doubt
 from coach_runtime.verdicts.frames import Floats, Frame, measure
 from coach_runtime.verdicts.operating_point import UNKNOWN_THRESHOLD, score_of
 from coach_runtime.verdicts.profile import Measured, Profile
@@ -31,7 +32,7 @@ class DriftDetector:
     profile: Profile
 
     def compare(self, measured: Sequence[Measured]) -> Drift:
-        return compare(self.profile, measured, scoring_key(self.model), self.model.threshold)
+        return compare(self.profile, measured, scoring_of(self.model))
 
     def doubt(self, measured: Sequence[Measured]) -> Floats:
         return doubt(np.array([one.score for one in measured], np.float32), self.model.threshold)
@@ -59,6 +60,12 @@ def scoring_key(model: ImageModel) -> str:
     fields = model.folder.manifest.fields
     unknown = [fields[UNKNOWN_THRESHOLD]] if UNKNOWN_THRESHOLD in fields else []
     return json_sha256([fields.get("thresholds"), fields.get("rules"), *unknown])
+
+
+def scoring_of(model: ImageModel) -> Scoring:
+    is_anomaly = isinstance(model, AnomalyModel)
+    rejects_unknown = is_anomaly or model.operating_point.unknown_threshold is not None
+    return Scoring(scoring_key(model), model.threshold, rejects_unknown, is_anomaly)
 
 
 def make_profile(model: ImageModel, train: Sequence[Opener], held_out: Sequence[Opener]) -> Profile:

@@ -2,6 +2,9 @@
 
 A change must be both too large to ignore and too consistent to be chance. Its score is the lesser
 of the two, each over its limit, so 1 or more is an alarm.
+
+Like is compared with like: a line makes mostly good parts, and a dataset is often mostly faulty
+ones. So the parts that pass are compared with the good parts that the model knows.
 """
 
 import math
@@ -11,6 +14,7 @@ from statistics import NormalDist
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from coach_runtime.verdicts.frames import Floats
 from coach_runtime.verdicts.profile import Measured, Profile, Table, as_table
@@ -19,20 +23,35 @@ PARTS = 50  # In each window that the server compares.
 CALM_WINDOWS = 3  # So many without drift end an alarm, so that a borderline one comes only once.
 MIN_IMAGES = 20
 _MIN_KNOWN = 8
-_SURE_SHIFT, _SURE_COUNT = 3.5, 2.75  # In standard errors.
-# For each measure: the least change of its logarithm that counts, and what less and more mean.
+_SURE = 3.5  # In standard errors.
+_SURE_NOVEL = 2.75  # Lower, as the limit of novelty has a margin of its own.
+# For each measure: the least change of its logarithm that counts, how far images that vary may
+# raise that limit, and what less and more mean.
 _SHIFTS = {
-    "brightness": (0.12, "darker", "brighter"),
-    "contrast": (0.25, "lower in contrast", "higher in contrast"),
-    "sharpness": (0.15, "blurred", "sharper or noisier"),
+    "brightness": (0.12, 0.26, "darker", "brighter"),
+    "contrast": (0.25, 0.75, "lower in contrast", "higher in contrast"),
+    "sharpness": (0.15, 0.45, "blurred", "sharper or noisier"),
 }
-_BETWEEN_BATCHES = 2  # A change must also be this many times the gap between train and valid.
-_MAX_WIDENING = 3  # But a wide gap must not hide every change.
+_OVER_USUAL = 2  # Times the gap between train and valid, and times the known images' spread.
+_FEW_GOOD = 0.2  # A share of valid.
 _NOVEL_RATE = 0.025
+_USUAL_SHARE = 0.15  # A healthy line may reject or doubt so many, however few valid had.
 _MIN_SHARE = 0.1
 _SIZE_MARGIN = 1.1
 _DOUBTFUL = 0.1  # A score this near to the threshold, as a share of the way to 0 or 1.
 _TRIMMED = 5  # Percent at each end, so that a few bad frames move no mean.
+
+Flags = NDArray[np.bool_]
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """How the model judges."""
+
+    key: str  # Scores can be compared while it stays the same.
+    threshold: float
+    rejects_unknown: bool = False
+    is_anomaly: bool = False
 
 
 @dataclass(frozen=True)
@@ -72,10 +91,8 @@ class Drift:
         }
 
 
-def compare(
-    profile: Profile, measured: Sequence[Measured], scoring: str, threshold: float
-) -> Drift:
-    """Return how the images differ. `scoring` and `threshold` are the scoring model's."""
+def compare(profile: Profile, measured: Sequence[Measured], scoring: Scoring) -> Drift:
+    """Return how the images differ from the profile's."""
     count = len(measured)
     known = len(profile)
     novelty = profile.novelty(measured)
@@ -85,12 +102,13 @@ def compare(
     if known < _MIN_KNOWN:
         return Drift(count, [], novelty, f"The model knows {known} image(s), too few to tell.")
     table = as_table(measured)
-    signals = [*_shifts(profile, table), _sizes(profile, table)]
-    is_novel = profile.neighbours.are_novel(profile.points(measured))
-    sentence = "{} are unlike anything seen in training."
-    signals.append(_excess("unlike anything seen", is_novel, _NOVEL_RATE * known, known, sentence))
-    if scoring == profile.scoring:
-        signals += _scores(profile.held_out("score"), table["score"], threshold)
+    is_rejected = table["score"] >= scoring.threshold
+    is_good = profile.are_good(scoring.threshold)
+    signals = [*_shifts(profile, is_good, table, is_rejected), _sizes(profile, table)]
+    if not _lacks_good_parts(is_good, is_rejected):
+        signals.append(_novel(profile, is_good, measured, is_rejected, scoring))
+    if scoring.key == profile.scoring:
+        signals += _scores(profile.held_out("score"), table["score"], scoring)
     return Drift(count, sorted(signals, key=lambda signal: -signal.score), novelty)
 
 
@@ -100,25 +118,38 @@ def doubt(scores: Floats, threshold: float) -> Floats:
     return np.asarray(1 - abs(scores - threshold) / room, np.float32)
 
 
-def _shifts(profile: Profile, table: Table) -> Iterator[Change]:
+def _lacks_good_parts(is_good: Flags, is_rejected: Flags) -> bool:
+    """Tell whether most parts pass, while the model knows only faulty ones."""
+    return bool(is_good.sum() < _MIN_KNOWN and is_rejected.mean() < 0.5)
+
+
+def _shifts(profile: Profile, is_good: Flags, table: Table, is_rejected: Flags) -> Iterator[Change]:
     """Yield each measure's shift, which counts only if it is one way from both train and valid.
 
     Train may be augmented, and valid be one batch.
     """
-    for name, (least, less, more) in _SHIFTS.items():
-        splits = profile.train(name), profile.held_out(name)
-        groups = [one for one in splits if len(one) >= _MIN_KNOWN] or [profile.table[name]]
-        ours, ours_error = _mean_and_error(table[name])
+    is_known, is_new = is_good, ~is_rejected
+    if min(is_known.sum(), is_new.sum()) < _MIN_KNOWN:
+        is_known, is_new = np.ones_like(is_known), np.ones_like(is_new)
+    is_train = np.arange(len(profile)) < profile.trained
+    splits = is_known & is_train, is_known & ~is_train
+    chosen = [split for split in splits if split.sum() >= _MIN_KNOWN] or [is_known]
+    for name, (least, widest, less, more) in _SHIFTS.items():
+        if name != "brightness" and _lacks_good_parts(is_good, is_rejected):
+            least = widest  # Defects change these themselves.
+        groups = [profile.table[name][split] for split in chosen]
+        ours, ours_error = _mean_and_error(table[name][is_new])
         theirs = [_mean_and_error(group) for group in groups]
         gaps = [ours - mean for mean, _ in theirs]
         gap = min(gaps, key=abs) if min(gaps) * max(gaps) > 0 else 0.0
-        least = min(max(least, _BETWEEN_BATCHES * (max(gaps) - min(gaps))), _MAX_WIDENING * least)
+        usual = max(max(gaps) - min(gaps), float(groups[0].std()))
+        least = min(max(least, _OVER_USUAL * usual), widest)
         mean, error = _mean_and_error(np.concatenate(groups))
         z_score = abs(ours - mean) / math.hypot(ours_error, error, 1e-6)
         kind, way = (less, "lower") if gap < 0 else (more, "higher")
         percent = abs(math.expm1(ours - mean))
         message = f"The images are {kind}: their {name} is {percent:.0%} {way}."
-        yield Change(kind, min(abs(gap) / least, z_score / _SURE_SHIFT), message)
+        yield Change(kind, min(abs(gap) / least, z_score / _SURE), message)
 
 
 def _mean_and_error(values: Floats) -> tuple[float, float]:
@@ -137,27 +168,52 @@ def _sizes(profile: Profile, table: Table) -> Change:
     return _excess("another size", is_odd, 0, len(known), sentence)
 
 
-def _scores(known: Floats, scores: Floats, threshold: float) -> Iterator[Change]:
+def _novel(
+    profile: Profile,
+    is_good: Flags,
+    measured: Sequence[Measured],
+    is_rejected: Flags,
+    scoring: Scoring,
+) -> Change:
+    """Score the share of images that are far from every known one."""
+    # Good parts of one batch are always more like each other than like those of another.
+    held_out = is_good[profile.trained :]
+    in_pairs = bool(held_out.sum() < _FEW_GOOD * len(held_out))
+    is_novel = profile.neighbours.are_novel(profile.points(measured), in_pairs)
+    if scoring.rejects_unknown:
+        is_novel &= is_rejected  # It has searched those that pass for anything new, patch by patch.
+    usual, sure = (_USUAL_SHARE, _SURE) if scoring.is_anomaly else (_NOVEL_RATE, _SURE_NOVEL)
+    sentence = "{} are unlike anything seen in training."
+    return _excess("unlike anything seen", is_novel, usual, len(profile), sentence, sure)
+
+
+def _scores(known: Floats, scores: Floats, scoring: Scoring) -> Iterator[Change]:
     """Yield any rise in rejects or in doubt. A fall is no alarm: a line makes more good parts."""
     known = known[~np.isnan(known)]
     scores = scores[~np.isnan(scores)]
     if len(known) < _MIN_KNOWN:
         return
-    before = known >= threshold
-    now = scores >= threshold
-    sentence = f"{{}} are rejected, against {before.mean():.0%} in validation."
-    yield _excess("more rejects", now, int(before.sum()), len(known), sentence)
-    before, now = (doubt(some, threshold) > 1 - _DOUBTFUL for some in (known, scores))
-    sentence = f"The model is unsure of {{}}, against {before.mean():.0%} in validation."
-    yield _excess("less confident", now, int(before.sum()), len(known), sentence)
+
+    def rise(kind: str, before: Flags, now: Flags, sentence: str) -> Change:
+        share = float(before.mean())
+        sentence += f", against {share:.0%} in validation."
+        return _excess(kind, now, max(share, _USUAL_SHARE), len(known), sentence)
+
+    threshold = scoring.threshold
+    yield rise("more rejects", known >= threshold, scores >= threshold, "{} are rejected")
+    if not scoring.is_anomaly:  # Its score is a distance, and most good parts lie near the limit.
+        before, now = (doubt(some, threshold) > 1 - _DOUBTFUL for some in (known, scores))
+        yield rise("less confident", before, now, "The model is unsure of {}")
 
 
-def _excess(kind: str, flags: Any, before: float, of: int, sentence: str) -> Change:
-    """Score how many more are flagged than `before` in `of` predicts, by a beta-binomial tail."""
+def _excess(
+    kind: str, flags: Flags, usual: float, of: int, sentence: str, sure: float = _SURE
+) -> Change:
+    """Score how many more are flagged than a share `usual` of `of` predicts, by a beta-binomial."""
     count = int(flags.sum())
     total = len(flags)
-    a = before + 0.5
-    b = of - before + 0.5
+    a = usual * of + 0.5
+    b = (1 - usual) * of + 0.5
 
     def log_beta(x: float, y: float) -> float:
         return math.lgamma(x) + math.lgamma(y) - math.lgamma(x + y)
@@ -168,6 +224,6 @@ def _excess(kind: str, flags: Any, before: float, of: int, sentence: str) -> Cha
         for k in range(count, total + 1)
     )
     z_score = -NormalDist().inv_cdf(min(max(chance, 1e-300), 0.5))
-    size = max(count / max(total, 1) - before / of, 0) / _MIN_SHARE
-    score = abs(min(size, z_score / _SURE_COUNT))
+    size = max(count / max(total, 1) - usual, 0) / _MIN_SHARE
+    score = abs(min(size, z_score / sure))
     return Change(kind, score, sentence.format(f"{count} of {total} images"))

@@ -27,7 +27,7 @@ _USUAL = 0.97  # This share of unchanged images has a novelty of 1 or less.
 _PAIRED = 0.85  # The novelty that is enough for an image with a nearer twin among so many new ones.
 _TOGETHER = 50
 _MIN_HELD_OUT = 10
-_COPY = 0.3
+_COPY = 0.45  # Of the distance between known images. Other parts lie at 0.54 or more.
 _TINY = 1e-6
 
 Table = dict[str, Floats]  # By measure, with a value for each image.
@@ -59,8 +59,14 @@ class Profile:
     def __len__(self) -> int:
         return len(self.table["width"])
 
-    def train(self, name: str) -> Floats:
-        return self.table[name][: self.trained]
+    def with_labels(self, is_good: NDArray[np.bool_]) -> Self:
+        return replace(self, table=self.table | {"good": is_good.astype(np.float32)})
+
+    def are_good(self, threshold: float) -> NDArray[np.bool_]:
+        """Tell which show no defect. Without labels, those are all but the rejected ones."""
+        if "good" in self.table:
+            return self.table["good"] > 0
+        return ~(self.table["score"] >= threshold)
 
     def held_out(self, name: str) -> Floats:
         return self.table[name][self.trained :]
@@ -152,10 +158,11 @@ class Neighbours:
         """Return each point's novelty: over 1 if it lies further out than nearly all known ones."""
         return self.novelty_at(distances(points, self.points))
 
-    def are_novel(self, points: Floats) -> NDArray[np.bool_]:
+    def are_novel(self, points: Floats, in_pairs: bool) -> NDArray[np.bool_]:
         """Tell which of some images that came together are novel.
 
-        A new class can lie near the known ones, but its images are more like each other.
+        A new class can lie near the known ones, but its images are more like each other. With
+        `in_pairs`, that counts too.
         """
         is_novel = np.zeros(len(points), np.bool_)
         for start in range(0, len(points), _TOGETHER):
@@ -163,7 +170,8 @@ class Neighbours:
             to_known = distances(some, self.points)
             to_others = distances(some, some)
             to_others[to_others < self.spacing / 2] = np.inf  # Itself, and its copies.
-            limits = np.where(to_others.min(axis=1) < to_known.min(axis=1), _PAIRED, 1)
+            has_twin = to_others.min(axis=1) < to_known.min(axis=1)
+            limits = np.where(has_twin & in_pairs, _PAIRED, 1)
             is_novel[start : start + _TOGETHER] = self.novelty_at(to_known) > limits
         return is_novel
 

@@ -87,5 +87,5 @@ def test_a_candidate_in_shadow_changes_no_verdict_and_its_disagreements_show(rel
         instance=instance, partition_key="plates", asset_selection=request.asset_selection
     )
     (done,) = result.asset_materializations_for_node("shadow")
-    shown = [record.data["part id"] for record in done.metadata["latest_disagreements"].records]
+    shown = [record.data["part_id"] for record in done.metadata["latest_disagreements"].records]
     assert (done.metadata["would_reject"].value, shown) == (3, ["after", "plain", "first"])

@@ -114,8 +114,8 @@ def test_any_image_can_be_measured(width, height, seed):
 @pytest.mark.parametrize(("count", "before"), [(15, 0), (20, 10), (30, 30)])
 def test_the_chance_of_so_many_is_the_beta_binomials(count, before):
     chance = stats.betabinom.sf(count - 1, 50, before + 0.5, 100 - before + 0.5)
-    expected = min(stats.norm.isf(chance) / 2.75, (count / 50 - before / 100) / 0.1)
-    found = comparison._excess("", np.arange(50) < count, before, 100, "{}")
+    expected = min(stats.norm.isf(chance) / 3.5, (count / 50 - before / 100) / 0.1)
+    found = comparison._excess("", np.arange(50) < count, before / 100, 100, "{}")
     assert found.score == pytest.approx(expected)
 
 
@@ -127,5 +127,6 @@ def test_a_gap_between_train_and_valid_raises_the_limit_only_so_far(valid, now, 
         rows = [np.random.default_rng(0).normal([5, -1, one], 0.05, (50, 3)) for one in sharpness]
         return dict(zip(("brightness", "contrast", "sharpness"), np.vstack(rows).T, strict=True))
 
-    changes = comparison._shifts(Profile(table(0, valid), 50, "", None, None), table(now))
+    profile = Profile(table(0, valid) | {"width": np.ones(100)}, 50, "", None, None)
+    changes = comparison._shifts(profile, np.ones(100, bool), table(now), np.zeros(50, bool))
     assert [change.kind for change in changes if change.score >= 1] == ["blurred"] * is_drift

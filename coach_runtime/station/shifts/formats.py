@@ -61,7 +61,12 @@ def _rows(report: Report) -> Iterator[dict[str, Any]]:
 
 
 def _figures(tally: Tally) -> dict[str, Any]:
-    counts = {"parts": tally.parts, "passed": tally.ok, "rejected": tally.nok, "errors": tally.error}
+    counts = {
+        "parts": tally.parts,
+        "passed": tally.ok,
+        "rejected": tally.nok,
+        "errors": tally.error,
+    }
     return counts | {"yield": tally.yield_, "reject_rate": tally.reject_rate}
 
 
