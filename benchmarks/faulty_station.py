@@ -24,7 +24,7 @@ def main(folder: Path, options: list[str]) -> None:
             raise RuntimeError("The model has crashed.")
         return inspect(*arguments, **options)
 
-    ImageModel.inspect_decoded = faulty  # type: ignore[method-assign, assignment]
+    ImageModel.inspect_decoded = faulty  # type: ignore[method-assign]
     if (folder / "stale").exists():
         StreamCamera._is_fresh = lambda *_: True  # type: ignore[method-assign]  # noqa: SLF001
     serve(options)

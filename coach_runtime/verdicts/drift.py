@@ -176,9 +176,10 @@ def _novel(
     scoring: Scoring,
 ) -> Change:
     """Score the share of images that are far from every known one."""
-    # Good parts of one batch are always more like each other than like those of another.
+    # Good parts of one batch are always more like each other than like those of another, so
+    # pairs count only among faulty ones.
     held_out = is_good[profile.trained :]
-    in_pairs = bool(held_out.sum() < _FEW_GOOD * len(held_out))
+    in_pairs = bool(held_out.sum() < _FEW_GOOD * len(held_out) and is_rejected.mean() >= 0.5)
     is_novel = profile.neighbours.are_novel(profile.points(measured), in_pairs)
     if scoring.rejects_unknown:
         is_novel &= is_rejected  # It has searched those that pass for anything new, patch by patch.

@@ -15,7 +15,8 @@ def test_a_version_needs_them_all_right_and_takes_them_to_the_line(compact_run, 
     counts = answer("check", dataset)["splits"]
     registry = Home().registry("scratches")
     model = load_model(registry.current)
-    images = {model.inspect(path).verdict: path for path in dataset.glob("*/**/*.jpg")}
+    paths = [*dataset.glob("train/**/*.jpg"), *sorted(dataset.glob("valid/**/*.jpg"))]
+    images = {model.inspect(path).verdict: path for path in paths}
     for kind, verdict in {"good": "ok", "scratched": "nok", "missed": "ok"}.items():
         (dataset / "masters" / kind).mkdir(parents=True)
         shutil.copy(images[verdict], dataset / "masters" / kind / "1.jpg")

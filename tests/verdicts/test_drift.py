@@ -14,7 +14,7 @@ from coach_pipeline import ModelError, load_model
 from coach_pipeline.datasets.synthetic import write_synthetic_scratches
 from coach_runtime.models.drift import find_profile
 from coach_runtime.verdicts import drift as comparison
-from coach_runtime.verdicts.frames import measure
+from coach_runtime.verdicts.frames import Frame, measure
 from coach_runtime.verdicts.profile import Measured, Profile
 from tests.stored import RELEASE, unpack
 from tests.support.helpers import coach
@@ -130,3 +130,50 @@ def test_a_gap_between_train_and_valid_raises_the_limit_only_so_far(valid, now, 
     profile = Profile(table(0, valid) | {"width": np.ones(100)}, 50, "", None, None)
     changes = comparison._shifts(profile, np.ones(100, bool), table(now), np.zeros(50, bool))
     assert [change.kind for change in changes if change.score >= 1] == ["blurred"] * is_drift
+
+
+def frames(rng, count, brightness, sharpness, score):
+    rows = rng.normal([brightness, -1, sharpness], 0.03, (count, 3))
+    return [
+        Measured(
+            Frame(
+                dict(zip(("brightness", "contrast", "sharpness"), row, strict=True))
+                | {"width": 64, "height": 64},
+                np.zeros(4, np.float32),
+                rng.normal(size=8).astype(np.float32),
+            ),
+            score,
+        )
+        for row in rows
+    ]
+
+
+@pytest.mark.parametrize("good_parts", [15, 0])
+def test_a_line_of_good_parts_is_no_drift_from_a_dataset_of_faulty_ones(good_parts):
+    rng = np.random.default_rng(0)
+    splits = [frames(rng, good_parts, 5, -1, 0) + frames(rng, 85, 4.95, -1.3, 1) for _ in range(2)]
+    is_good = np.array([one.score == 0 for split in splits for one in split])
+    profile = Profile.of(*splits, "").with_labels(is_good)
+
+    def changes(brightness, sharpness=-1):
+        window = frames(rng, 49, brightness, sharpness, 0) + frames(rng, 1, 4.95, -1.3, 1)
+        drift = comparison.compare(profile, window, comparison.Scoring("", 0.5))
+        return [change.kind for change in drift.changes]
+
+    assert not any(changes(5) for _ in range(100))
+    assert (changes(5 + np.log(0.7)), changes(5, -1.8)) == (["darker"], ["blurred"])
+
+
+def test_a_model_that_finds_unknown_defects_is_trusted_on_the_parts_that_it_passes():
+    rng = np.random.default_rng(0)
+    profile = Profile.of(frames(rng, 100, 5, -1, 0), frames(rng, 50, 5, -1, 0), "")
+
+    def kinds(score, **scoring):
+        window = frames(rng, 50, 5, -1, score)
+        for one in window:
+            one.frame.embedding[:] += 5
+        drift = comparison.compare(profile, window, comparison.Scoring("", 0.5, **scoring))
+        return {change.kind for change in drift.changes}
+
+    assert (kinds(0), kinds(0, rejects_unknown=True)) == ({"unlike anything seen"}, set())
+    assert kinds(1, rejects_unknown=True) == {"unlike anything seen", "more rejects"}
