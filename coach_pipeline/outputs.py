@@ -26,7 +26,7 @@ def check_output_file(out: Path, sources: Iterable[Path]) -> Path:
     To tell that, the running command leaves the file's hash beside it when it ends.
     """
     real = out.resolve()
-    if not real.parent.is_dir() or (real.exists() and not real.is_file()):
+    if not real.parent.is_dir() or (out.exists() and not out.is_file()):
         raise InputError(f"Cannot write {out}. Give --out a file in a folder that exists.")
     if real in map(Path.resolve, sources) or real.suffix.lower() in IMAGE_SUFFIXES:
         raise InputError(f"{out} is an image, or one of the inputs. Give --out another file.")

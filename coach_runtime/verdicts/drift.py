@@ -28,7 +28,7 @@ _SURE_NOVEL = 2.75  # Lower, as the limit of novelty has a margin of its own.
 # For each measure: the least change of its logarithm that counts, how far images that vary may
 # raise that limit, and what less and more mean.
 _SHIFTS = {
-    "brightness": (0.12, 0.26, "darker", "brighter"),
+    "brightness": (0.12, 0.22, "darker", "brighter"),
     "contrast": (0.25, 0.75, "lower in contrast", "higher in contrast"),
     "sharpness": (0.15, 0.45, "blurred", "sharper or noisier"),
 }
