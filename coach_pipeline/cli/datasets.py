@@ -31,6 +31,7 @@ def check(
     """Read a dataset, decode every image and list what is wrong."""
     from coach_pipeline.cli.overrides import dataset_and_layers
     from coach_pipeline.cli.progress import display
+    from coach_pipeline.datasets.index import cache
     from coach_pipeline.datasets.layouts import find_layout
     from coach_pipeline.home.layout import Home
     from coach_pipeline.home.model_choice import choose_model, recommend
@@ -39,6 +40,7 @@ def check(
     from coach_pipeline.reporting.pictures import draw_classes
     from coach_pipeline.stages.project import before_training, setting_problems
     from coach_pipeline.tasks.labelled_dataset import labels_of
+    from coach_pipeline.tasks.rules.checks import draw_regions
 
     home = Home()
     name = home.linked_as(folder)
@@ -63,9 +65,14 @@ def check(
             problems = [*map(asdict, found), *result["problems"]]
             problems.sort(key=lambda problem: problem["severity"])
             result = result | {"ok": not found.errors, "problems": problems}
-        if draw and result["ok"]:
+        has_regions = settings.rules.region or settings.rules.regions
+        if result["ok"] and (draw or has_regions):
             labels = labels_of(task.read_dataset(folder, options))
-            result = {**result, "drawn": draw_classes(labels, draw, options.stretched_size)}
+            drawn = list(draw_classes(labels, draw, options.stretched_size)) if draw else []
+            if has_regions:
+                drawn.append((draw or cache.folder_for(folder)) / "regions.jpg")
+                draw_regions(settings.rules, labels.splits["train"].samples, drawn[-1])
+            result = {**result, "drawn": drawn}
     best, reason = recommend(layout, layers, live_recipe)
     result = {**result, "task": recipe.task.name, "recommended_model": None, "advice": []}
     if layout.kind != "unknown":

@@ -24,7 +24,7 @@ from coach_pipeline.home.settings import (
     read_home,
     read_layer,
     require_known_version,
-    without_golden,
+    without_named_files,
 )
 from coach_pipeline.locks import holding
 from coach_pipeline.recipes.base import AnyRecipe
@@ -138,7 +138,10 @@ class Home:
     def layers(self, dataset: Path) -> list[Layer]:
         """Return the home's settings, then those that the dataset's folder may add."""
         own = self.layer()
-        return [own, confine(without_golden(read_layer(dataset), dataset), merge_settings([own]))]
+        return [
+            own,
+            confine(without_named_files(read_layer(dataset), dataset), merge_settings([own])),
+        ]
 
     def settings(self) -> HomeSettings:
         return read_home(self.folder)[1]

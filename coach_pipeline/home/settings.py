@@ -24,6 +24,7 @@ from coach_pipeline.home.gate import GateRules
 from coach_pipeline.home.webhook_formats import WebhookFormat
 from coach_pipeline.recipes.catalogue import AUTO, BUILT_IN, find_recipe
 from coach_pipeline.tasks.options import Goal
+from coach_pipeline.tasks.rules.settings import map_files
 from coach_pipeline.training.context import Placement
 from coach_runtime.errors import SettingsError, unknown_name
 from coach_runtime.station.shifts.plan import DEFAULT_SHIFTS, check_timezone, parse_shifts
@@ -187,19 +188,30 @@ def read_layer(folder: Path) -> Layer:
         # A relative path means the same wherever coach is started from.
         if isinstance(given, str) and (given.startswith(".") or os.path.lexists(folder / given)):
             params["checkpoint"] = str(folder / given)
+
+    def in_full(name: str) -> str:
+        return str((folder / Path(name).expanduser()).absolute())
+
     if isinstance(values.get("golden"), str):
-        values["golden"] = str((folder / Path(values["golden"]).expanduser()).absolute())
+        values["golden"] = in_full(values["golden"])
+    if "rules" in values:
+        values["rules"] = map_files(values["rules"], in_full)
     return Layer(str(path), values)
 
 
-def without_golden(layer: Layer, dataset: Path) -> Layer:
-    """Exclude a folder of golden samples that lies in the dataset, unless it is a split of it."""
-    golden = Path(os.path.abspath(str(layer.values.get("golden") or dataset)))  # noqa: PTH100
-    inside = os.path.relpath(golden, dataset.absolute())
-    if inside.startswith(".") or split_of_folder(inside):
+def without_named_files(layer: Layer, dataset: Path) -> Layer:
+    """Exclude golden samples and the rules' images that lie in the dataset, outside its splits."""
+    settings = merge_settings([layer])
+    named = [os.path.abspath(one) for one in (settings.golden, *settings.rules.files) if one]  # noqa: PTH100
+    paths = (Path(os.path.relpath(one, dataset.absolute())) for one in named)
+    inside = [
+        path.as_posix()
+        for path in paths
+        if path.parts and not path.parts[0].startswith(".") and not split_of_folder(path.parts[0])
+    ]
+    if not inside:
         return layer
-    excluded = [*merge_settings([layer]).exclude, inside]
-    return replace(layer, values={**layer.values, "exclude": excluded})
+    return replace(layer, values={**layer.values, "exclude": [*settings.exclude, *inside]})
 
 
 def require_known_version(folder: Path) -> None:
@@ -301,7 +313,19 @@ def _refuse_newer(path: Path, values: Mapping[str, Any]) -> None:
 
 def _overlay(merged: dict[str, Any], values: Mapping[str, Any]) -> None:
     for name, value in values.items():
-        merged[name] = merged.get(name, {}) | value if isinstance(value, dict) else value
+        if name == "rules":
+            _overlay_rules(merged.setdefault(name, {}), value)
+        else:
+            merged[name] = merged.get(name, {}) | value if isinstance(value, dict) else value
+
+
+def _overlay_rules(merged: dict[str, Any], rules: Mapping[str, Any]) -> None:
+    """Replace each rule that is given. A class's limit leaves its others, and other classes'."""
+    limits = merged.get("limits", {}) if rules.get("limits") != {} else {}
+    merged.update(rules)
+    _overlay(limits, rules.get("limits", {}))
+    if limits:
+        merged["limits"] = limits
 
 
 def _refuse_loose_params(layer: Layer) -> None:

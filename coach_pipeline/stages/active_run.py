@@ -33,10 +33,11 @@ from coach_runtime.models.model import Model
 from coach_runtime.storage import file_sha256, json_sha256, write_json
 from coach_runtime.stored import Stored
 from coach_runtime.verdicts.operating_point import UNKNOWN_THRESHOLD, Prediction
+from coach_runtime.verdicts.rules import IMAGES
 
 _AFTER_PREDICTION = (
     *("thresholds", UNKNOWN_THRESHOLD, "precisions", "rules", "goals"),
-    *("frame_limits", "frame_ranges"),
+    *("frame_limits", "frame_ranges", IMAGES),
 )
 
 

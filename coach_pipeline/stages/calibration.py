@@ -12,6 +12,7 @@ from coach_pipeline.stages.predictions import valid_predictions
 from coach_pipeline.tasks.base import Evidence
 from coach_pipeline.tasks.image_task import ImageTask
 from coach_pipeline.tasks.labelled_parts import LabelledParts
+from coach_pipeline.tasks.rules.fields import as_fields
 from coach_runtime import files
 from coach_runtime.models.drift import MAX_HELD_OUT, MAX_TRAIN, frames_of, scoring_key
 from coach_runtime.models.image_model import ImageModel
@@ -21,6 +22,7 @@ from coach_runtime.storage import file_sha256
 from coach_runtime.verdicts import frame_checks
 from coach_runtime.verdicts.operating_point import UNKNOWN_THRESHOLD
 from coach_runtime.verdicts.profile import Measured, Profile
+from coach_runtime.verdicts.rules import IMAGES
 
 
 def describe_frames(active: ActiveRun, task: ImageTask) -> None:
@@ -79,9 +81,10 @@ def _choose_thresholds(active: ActiveRun, task: ImageTask) -> None:
     manifest = _manifest(active)
     options = active.rules
     valid = active.splits["valid"]
-    if rules := options.rules.as_fields():
+    if options.rules.given:
         task.check_rules(valid, options.rules)
-    renewed = "rules", goals.FIELD, UNKNOWN_THRESHOLD
+    rules = as_fields(options.rules, valid.bit_depth)
+    renewed = "rules", IMAGES, goals.FIELD, UNKNOWN_THRESHOLD
     fields = {name: value for name, value in manifest.fields.items() if name not in renewed}
     fields |= rules | goals.as_fields(goals.goals_of(options), active.goals_in_files)
     manifest = replace(manifest, fields=fields)

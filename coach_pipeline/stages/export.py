@@ -45,7 +45,7 @@ def export(active: ActiveRun, keeps_thresholds: bool = False) -> Manifest:
                 if not manifest:
                     calibration.describe_frames(active, task)
                 calibration.calibrate(active, task, manifest)
-            elif active.rules.rules.as_fields():
+            elif active.rules.rules.given:
                 task.check_rules(active.splits["valid"], active.rules.rules)
         except BaseException:
             if not manifest:

@@ -11,7 +11,6 @@ from typing import Any
 
 from coach_pipeline.contract.events import Listener, Notice, ignore
 from coach_pipeline.contract.job import Job
-from coach_pipeline.contract.labels import Split
 from coach_pipeline.contract.params import BaseParams
 from coach_pipeline.contract.recipes.patches import PatchParams
 from coach_pipeline.datasets.checks.problems import Problems
@@ -37,6 +36,7 @@ from coach_pipeline.stages import training
 from coach_pipeline.stages.active_run import ActiveRun
 from coach_pipeline.tasks.base import Dataset, Task, problems_of
 from coach_pipeline.tasks.labelled_dataset import ImageDataset, label_facts
+from coach_pipeline.tasks.rules.fields import as_fields
 from coach_pipeline.training.context import Placement, RunContext, Slot
 from coach_pipeline.training.device_queue import acquire_device
 from coach_pipeline.training.migrations import as_if_keyed
@@ -47,6 +47,7 @@ from coach_runtime.errors import ModelError, SettingsError, unknown_name
 from coach_runtime.images.decoding import IMAGE_SUFFIXES
 from coach_runtime.models.manifest import Manifest
 from coach_runtime.storage import write_text
+from coach_runtime.verdicts.rules import Rules
 
 
 class Project:
@@ -92,9 +93,12 @@ class Project:
 
     def params(self, emit: Listener = ignore) -> BaseParams:
         params = merge_params(self.layers, self.recipe.params_type, self.recipe.name, emit)
-        region = self.settings.rules.region
-        if region and isinstance(params, PatchParams) and "crop" not in params.model_fields_set:
-            return params.model_copy(update={"crop": [round(corner) for corner in region]})
+        rules = self.settings.rules
+        has_fixed_regions = (rules.region or rules.regions) and not rules.reference
+        has_crop = "crop" in params.model_fields_set
+        if has_fixed_regions and isinstance(params, PatchParams) and not has_crop:
+            bounds = Rules.parse(as_fields(rules)).bounds
+            return params.model_copy(update={"crop": [round(corner) for corner in bounds]})
         return params
 
     def reading(self) -> ReadOptions:
@@ -108,7 +112,7 @@ class Project:
         if self._carried.values and self.explains_choice:
             self.emit(Notice(message=goals.describe(self._carried)))
         dataset = self.recipe.task.read_dataset(self.folder, self.reading())
-        if self.settings.rules.as_fields():
+        if self.settings.rules.given:
             self.recipe.task.check_rules(dataset, self.settings.rules)
         return dataset
 
@@ -239,13 +243,9 @@ def setting_problems(
     """Return what training would say of the rules and goals, for a dataset with these classes."""
     problems = Problems()
     settings = merge_settings(layers)
-    if settings.rules.as_fields():
-        # A split with only the classes saves reading every image again.
-        named = Split(category_ids=[], samples=[], classes=classes)
+    if settings.rules.given:
         try:
-            task.check_rules(
-                named if classes else task.read_dataset(folder, options), settings.rules
-            )
+            task.check_rules(task.read_dataset(folder, options), settings.rules)
         except SettingsError as error:
             origin = next(layer.origin for layer in layers[::-1] if "rules" in layer.values)
             problems.error("bad-rules", origin, str(error))
@@ -266,7 +266,7 @@ def before_training(
     advice = _unused_corrections(dataset, added)
     if facts.get("has_masks") and not recipe.has_masks:
         advice.append(f"The labels have masks, but {recipe.name} will give none.")
-    if facts.get("has_good_parts") is False and not settings.rules.as_fields():
+    if facts.get("has_good_parts") is False and not settings.rules.given:
         advice.append(
             "Every validation image has a label, so the rate of false rejects will not be known. "
             "Add good parts, in a folder named good, or say in `rules` what makes a part faulty."

@@ -113,7 +113,7 @@ class Trainer:
         self._recipe = recipe
 
         def work(emit: Listener, stop: threading.Event) -> None:
-            if self._rules.rules.as_fields():
+            if self._rules.rules.given:
                 recipe.task.check_rules(dataset, self._rules.rules)
             plan = training.make_plan(
                 recipe, dataset, context, params or recipe.params_type(), emit

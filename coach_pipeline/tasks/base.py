@@ -20,7 +20,8 @@ from coach_pipeline.datasets.reading import ReadOptions
 from coach_pipeline.reporting.page import Sections
 from coach_pipeline.reporting.summary import Parity, Summary, Value
 from coach_pipeline.tasks.labelled_parts import FramesOf, Verdicts, measure_frames
-from coach_pipeline.tasks.options import EvaluationOptions, RuleSettings
+from coach_pipeline.tasks.options import EvaluationOptions
+from coach_pipeline.tasks.rules.settings import RuleSettings
 from coach_pipeline.tasks.scores import Estimate, Objection, Scores
 from coach_runtime import files
 from coach_runtime.errors import InputError, SettingsError

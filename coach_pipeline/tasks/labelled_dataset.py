@@ -182,6 +182,11 @@ def labels_of(dataset: object) -> LabelledImages:
     return dataset.labels
 
 
+def splits_of(data: object) -> list[Split]:
+    """Return a dataset's splits, or the one that is given."""
+    return [data] if isinstance(data, Split) else list(labels_of(data).splits.values())
+
+
 def label_facts(labels: LabelledImages) -> dict[str, bool | None]:
     valid = labels.splits.get("valid")
     return {

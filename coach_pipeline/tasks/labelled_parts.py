@@ -2,8 +2,9 @@
 
 from base64 import b64decode, b64encode
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
-from typing import Any, Self
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,18 +12,24 @@ from numpy.typing import NDArray
 from coach_pipeline.contract.labels import Sample, Split
 from coach_pipeline.tasks.options import KINDS
 from coach_pipeline.tasks.scores import Mistakes
+from coach_runtime.images.locating import Pose
 from coach_runtime.models import drift
 from coach_runtime.models.dense_graph import UNKNOWN_HEATMAP
 from coach_runtime.models.image_model import ImageModel, require_read
+from coach_runtime.storage import json_sha256
 from coach_runtime.verdicts.frames import Floats, Frame
 from coach_runtime.verdicts.operating_point import (
     DetectorPrediction,
     OperatingPoint,
     Prediction,
     decide,
+    is_lost,
     is_unknown,
     score_of,
 )
+from coach_runtime.verdicts.rules import Rules
+
+PredictionT = TypeVar("PredictionT", bound=Prediction)
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,6 +67,26 @@ def measure_frames(model: ImageModel, split: Split) -> Sequence[MeasuredFrame]:
         assert prediction.frame
         measured.append(MeasuredFrame(prediction.frame, prediction.unknown_map))
     return measured
+
+
+def with_poses(
+    predictions: Sequence[PredictionT], samples: Sequence[Sample], rules: Rules
+) -> list[PredictionT]:
+    """Add where each part lies, if the regions follow it. Stored predictions do not say."""
+    if not rules.reference:
+        return list(predictions)
+    poses = _poses_for(json_sha256([rules.reference, rules.region, rules.regions]))
+    for sample in samples:
+        if sample.pixels_key not in poses:
+            poses[sample.pixels_key] = rules.locate(sample.open())
+    pairs = zip(predictions, samples, strict=True)
+    return [replace(one, pose=poses[sample.pixels_key]) for one, sample in pairs]
+
+
+@lru_cache(2)
+def _poses_for(rules_key: str) -> dict[str, Pose | None]:
+    """Return the poses that are known so far under those rules, by image."""
+    return {}
 
 
 @dataclass(frozen=True)
@@ -128,8 +155,11 @@ class LabelledParts:
 
     def scores_on_the_line(self, point: OperatingPoint) -> NDArray[np.float64]:
         """Return the scores, with 1 for a part that is rejected at any main threshold."""
-        is_rejected = [
-            bool(one.frame and point.unusable(one.frame)) or is_unknown(one, point)
-            for one in self.predictions
-        ]
+        is_rejected = [is_always_rejected(one, point) for one in self.predictions]
         return np.where(is_rejected, 1, self.scores(point))
+
+
+def is_always_rejected(prediction: Prediction, point: OperatingPoint) -> bool:
+    """Tell whether a part cannot pass at any main threshold."""
+    is_unusable = bool(prediction.frame and point.unusable(prediction.frame))
+    return is_unusable or is_lost(prediction, point) or is_unknown(prediction, point)

@@ -1,15 +1,13 @@
 """The settings that say how a model is evaluated."""
 
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
+from pydantic import AfterValidator, Field, field_validator
 
 from coach_pipeline.contract.params import Options
-from coach_runtime.errors import SettingsError, unknown_name
-from coach_runtime.verdicts.rules import require_box
+from coach_pipeline.tasks.rules.settings import RuleSettings
 
 _GOAL = re.compile(
     r"(?:(recall|precision) *(?:>=|≥)|(escapes|false_rejects) *(?:<=|≤)) *(\d*[.,]?\d+) *(%?)",
@@ -91,53 +89,6 @@ def _checked_for_a_class(text: str) -> str:
     return text
 
 
-def _split_at_commas(value: object) -> object:
-    """Read a list as `--set` gives it."""
-    return [*filter(None, map(str.strip, value.split(",")))] if isinstance(value, str) else value
-
-
-class RuleSettings(Options):
-    _noun = "rule"
-
-    ignore: Annotated[list[str], BeforeValidator(_split_at_commas)] = Field(default_factory=list)
-    min_size: float = Field(default=0, ge=0, le=1e12)
-    min_area: float = Field(default=0, ge=0, le=1e12)
-    region: Annotated[list[float] | None, BeforeValidator(_split_at_commas)] = None
-    count: dict[str, Annotated[int, Field(ge=0, le=10**6)]] = Field(default_factory=dict)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _nest_the_counts(cls, values: Any) -> Any:
-        """Read the key with a dot that `--set rules.count.screw=4` gives."""
-        if not isinstance(values, dict):
-            return values or {}
-        dotted = [key for key in values if str(key).startswith("count.")]
-        counts = {"count": {key.removeprefix("count."): values[key] for key in dotted}}
-        return {k: v for k, v in values.items() if k not in dotted} | (counts if dotted else {})
-
-    @field_validator("region")
-    @classmethod
-    def _require_a_box(cls, corners: list[float] | None) -> list[float] | None:
-        if corners is not None:
-            require_box(corners)
-        return corners
-
-    def require_classes_among(self, classes: Sequence[str]) -> None:
-        """Raise SettingsError unless the rules make sense for these classes."""
-        for name in (*self.ignore, *self.count):
-            if name not in classes:
-                raise SettingsError(f"In `rules`: {unknown_name('class', name, classes)}")
-        if both := set(self.ignore) & set(self.count):
-            raise SettingsError(f"In `rules`, {min(both)} is both ignored and counted. Choose one.")
-        if set(self.ignore) == set(classes):
-            raise SettingsError("`rules` ignore every class, so every part would pass. Keep one.")
-
-    def as_fields(self) -> dict[str, Any]:
-        """Return the manifest's field, or nothing if there are no rules."""
-        given = self.model_dump(exclude_defaults=True)
-        return {"rules": given} if given else {}
-
-
 class EvaluationOptions(Options):
     goal: Annotated[str, AfterValidator(_checked)] | None = Field(
         default=None,
@@ -148,7 +99,7 @@ class EvaluationOptions(Options):
     )
     rules: RuleSettings = Field(
         default_factory=RuleSettings,
-        description="For the verdict: `ignore`, `min_size`, `min_area`, `region` and `count`.",
+        description="What makes a part faulty: sizes, counts and regions.",
     )
     false_reject_rate: float = Field(
         default=FALSE_REJECT_RATE,

@@ -19,14 +19,6 @@ def without_boxes(
     return cleared
 
 
-def within_box(values: CellMap, box: Sequence[float], size_wh: tuple[int, int]) -> CellMap:
-    """Return a copy that is 0 outside the box."""
-    cells = _cells_under(box, values.shape, size_wh)
-    kept = np.zeros_like(values)
-    kept[cells] = values[cells]
-    return kept
-
-
 def join_maps(
     maps: Sequence[CellMap], tiles: Sequence[Sequence[int]], size_wh: tuple[int, int]
 ) -> CellMap:

@@ -76,6 +76,18 @@ def decode_columns(rle: Rle, left: int, right: int) -> NDArray[np.bool_]:
     return np.repeat(np.arange(len(runs)) % 2 == 1, runs).reshape((height, right - left), order="F")
 
 
+def decode_window(rle: Rle) -> Component:
+    """Decode a mask that is not empty, within its box."""
+    height = rle["size"][0]
+    runs = _runs(rle)
+    ends = runs.cumsum()[1::2][runs[1::2] > 0]
+    starts = ends - runs[1::2][runs[1::2] > 0]
+    left = int(starts[0]) // height
+    columns = decode_columns(rle, left, (int(ends[-1]) - 1) // height + 1)
+    rows = np.flatnonzero(columns.any(axis=1))
+    return Component(left, int(rows[0]), columns[rows[0] : rows[-1] + 1])
+
+
 def mask_area(rle: Rle) -> int:
     return int(_runs(rle)[1::2].sum())
 

@@ -145,7 +145,8 @@ class ImageModel(Model):
 
     def _predict(self, image: Image.Image, backend: Backend) -> Prediction:
         prediction = self.forward(image, backend)
-        return replace(prediction, frame=measure(image, prediction.embedding))
+        frame = measure(image, prediction.embedding)
+        return replace(prediction, frame=frame, pose=self.operating_point.rules.locate(image))
 
     def _signed(self, result: Verdict) -> Verdict:
         origin: dict[str, Any] = {"model_version": self.version, "model_sha256": self.sha256}

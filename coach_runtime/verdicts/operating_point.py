@@ -1,17 +1,19 @@
 """`decide`: the one function that turns a prediction into a verdict."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from coach_runtime.errors import require_number
-from coach_runtime.images.cell_maps import within_box, without_boxes
+from coach_runtime.images.cell_maps import without_boxes
 from coach_runtime.images.detections import Detections
+from coach_runtime.images.locating import Pose
 from coach_runtime.verdicts.frame_checks import FrameChecks, FrameLimits
 from coach_runtime.verdicts.frames import Floats, Frame
+from coach_runtime.verdicts.limits import Violation
 from coach_runtime.verdicts.profile import Profile
 from coach_runtime.verdicts.results import (
     UNKNOWN,
@@ -23,12 +25,13 @@ from coach_runtime.verdicts.results import (
     UnknownDetectorVerdict,
     Verdict,
 )
-from coach_runtime.verdicts.rules import Rules
+from coach_runtime.verdicts.rules import NOT_LOCATED, Rules
 
 NOK = "nok"  # The name of the main threshold of `anomaly` and `classifier`.
 UNKNOWN_THRESHOLD = "unknown_threshold"  # A field of the manifest.
 _UNKNOWN_REASON = "It fits no class of defect, but is unlike any good part."
 _SEVERITY = {"ok": 0, "error": 1, "nok": 2}
+AnomalyVerdictT = TypeVar("AnomalyVerdictT", bound=AnomalyVerdict)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -37,6 +40,7 @@ class Prediction:
 
     embedding: Floats | None = None
     frame: Frame | None = None  # Without one, no frame is checked.
+    pose: Pose | None = None  # Where the part lies, for regions that follow it. None: not found.
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,11 +109,13 @@ class OperatingPoint:
 def decide(prediction: Prediction, point: OperatingPoint) -> Verdict:
     """Return the verdict. `ok` takes a usable frame too, but a `nok` stands on any that shows."""
     frame = prediction.frame
-    if frame is None:
-        return judge(prediction, point)
-    if fault := point.unjudgeable(frame):
+    if frame and (fault := point.unjudgeable(frame)):
         return Verdict("error", fault, frame=frame)
+    if is_lost(prediction, point):
+        return Verdict("error", NOT_LOCATED, frame=frame)
     result = judge(prediction, point)
+    if frame is None:
+        return result
     fault = point.unusable(frame) if result.verdict == "ok" else None
     return Verdict("error", fault, frame=frame) if fault else replace(result, frame=frame)
 
@@ -138,6 +144,11 @@ def score_of(prediction: Prediction, point: OperatingPoint) -> float:
     score = judge(prediction, point).score
     assert score is not None
     return score
+
+
+def is_lost(prediction: Prediction, point: OperatingPoint) -> bool:
+    """Tell whether the regions follow the part, and it was not located."""
+    return bool(point.rules.reference and prediction.pose is None)
 
 
 def is_unknown(prediction: Prediction, point: OperatingPoint) -> bool:
@@ -174,10 +185,24 @@ def _judge_anomaly(prediction: AnomalyPrediction, point: OperatingPoint) -> Anom
         image_size_wh=prediction.size_wh,
         patch_map=prediction.patch_map,
     )
-    if point.rules != Rules() and result.regions and not point.rules.kept(result.regions):
+    if point.rules == Rules() or not result.regions:
+        return result
+    violations = point.rules.violations(result.regions, prediction.pose)
+    return _with_violations(result, violations)
+
+
+def _with_violations(result: AnomalyVerdictT, violations: Sequence[Violation]) -> AnomalyVerdictT:
+    """Return a verdict from a heat map, once the rules have judged its regions."""
+    if not violations:
         reason = f"{result.reason} By the rules, none of its regions counts."
-        return replace(result, verdict="ok", reason=reason)
-    return result
+        return replace(result, verdict="ok", reason=reason, violations={})
+    surest = max(violations, key=lambda one: one.score)
+    reason = f"{result.reason} {surest.reason}".strip()
+    return replace(result, reason=reason, violations=_by_row(violations))
+
+
+def _by_row(violations: Sequence[Violation]) -> dict[int, str]:
+    return {row: one.reason or "None is allowed." for one in violations[::-1] for row in one.rows}
 
 
 def _judge_classes(prediction: ClassPrediction, point: OperatingPoint) -> ClassVerdict:
@@ -205,21 +230,26 @@ def _judge_classes(prediction: ClassPrediction, point: OperatingPoint) -> ClassV
 def _judge_detections(prediction: DetectorPrediction, point: OperatingPoint) -> DetectorVerdict:
     rules = point.rules
     found = over_thresholds(prediction.candidates, point)
-    kept = rules.kept(prediction.candidates)
-    if miscount := rules.miscount(over_thresholds(kept, point)):
+    pose = prediction.pose
+    violations = rules.violations(found, pose)
+    own: dict[str, Any] = {"detections": found}
+    if rules != Rules():
+        own["violations"] = _by_row(violations)
+    if miscount := rules.miscount(found, pose):
         name, count = miscount
         reason = f"It has {count} of {name}, and needs {rules.count[name]}."
-        return DetectorVerdict("nok", reason, 1, name, detections=found)
-    defects = rules.defects(kept)
-    scores = relative_scores(defects.scores, _thresholds_of(defects, point))
+        return DetectorVerdict("nok", reason, 1, name, **own)
+    # With no violation, the candidates under their thresholds tell how near the part came to one.
+    nearest = violations or rules.violations(prediction.candidates, pose)
+    thresholds = np.array([point.thresholds[one.label] for one in nearest], np.float32)
+    scores = relative_scores([one.score for one in nearest], thresholds)
     score = float(scores.max(initial=0))
-    if score >= DetectorVerdict.threshold:
-        surest = defects[int(scores.argmax())]
-        reason = f"Found {surest.label}, with confidence {surest.score:.2f}."
-        return DetectorVerdict("nok", reason, score, surest.label, detections=found)
+    if violations:
+        surest = violations[int(scores.argmax())]
+        reason = surest.reason or f"Found {surest.label}, with confidence {surest.score:.2f}."
+        return DetectorVerdict("nok", reason, score, surest.label, **own)
     reason = "No defect that counts was found." if found else "No defect was found."
-    passed = DetectorVerdict("ok", reason, score, detections=found)
-    return _unknown_object(prediction, point) or passed
+    return _unknown_object(prediction, point) or DetectorVerdict("ok", reason, score, **own)
 
 
 def _thresholds_of(found: Detections, point: OperatingPoint) -> NDArray[np.float32]:
@@ -255,15 +285,15 @@ def _unknown_object(
     found = over_thresholds(prediction.candidates, point)
     size_wh = found.image_size_wh
     patch_map = without_boxes(patch_map, found.boxes, size_wh)
-    if rules.region:
-        patch_map = within_box(patch_map, rules.region, size_wh)
     unknown = AnomalyPrediction(float(patch_map.max()), patch_map, size_wh)
     if unknown.score < limit:
         return None
     fields = _as_unknown(unknown, limit, DetectorVerdict.threshold)
     result = UnknownDetectorVerdict(**fields, detections=found)
-    has_size_limit = rules.min_size or rules.min_area
-    return None if has_size_limit and not rules.large_enough(result.regions).any() else result
+    if rules == Rules():
+        return result
+    violations = rules.violations(result.regions, prediction.pose)
+    return _with_violations(result, violations) if violations else None
 
 
 def _as_unknown(unknown: AnomalyPrediction, limit: float, threshold: float) -> dict[str, Any]:

@@ -50,6 +50,8 @@ class Verdict:
     model_sha256: str | None = None
     frame: Frame | None = field(default=None, repr=False)
     bit_depth: int | None = field(default=None, repr=False)  # The model's.
+    # The rows of `regions`, or else of `detections`, that break a rule, and how. None: no rules.
+    violations: Mapping[int, str] | None = field(default=None, repr=False)
 
     def draw(self, image: ImageSource) -> Image.Image:
         """Return a copy of the image, which may have been resized, with what was found over it."""
@@ -79,7 +81,13 @@ class DetectorVerdict(Verdict):
     threshold = 0.5
 
     def to_dict(self) -> dict[str, Any]:
-        return super().to_dict() | {"detections": _describe(self.detections)}
+        return super().to_dict() | {
+            "detections": _describe(self.detections, self._broken_by_detections)
+        }
+
+    @property
+    def _broken_by_detections(self) -> Mapping[int, str] | None:
+        return None if isinstance(self, AnomalyVerdict) else self.violations
 
     def _draw_on(self, picture: Image.Image) -> Image.Image:
         return self.detections.draw(picture)
@@ -148,7 +156,7 @@ class AnomalyVerdict(HeatmapVerdict):
         return regions[np.argsort(-regions.scores, kind="stable")]
 
     def to_dict(self) -> dict[str, Any]:
-        return super().to_dict() | {"regions": _describe(self.regions)}
+        return super().to_dict() | {"regions": _describe(self.regions, self.violations)}
 
     def _draw_on(self, picture: Image.Image) -> Image.Image:
         shares = self.patch_map / max(self.threshold, 1e-6)
@@ -170,10 +178,12 @@ class UnknownDetectorVerdict(AnomalyVerdict, DetectorVerdict):
         return self.detections.draw(super()._draw_on(picture))
 
 
-def _describe(found: Detections) -> list[dict[str, Any]]:
+def _describe(found: Detections, violations: Mapping[int, str] | None) -> list[dict[str, Any]]:
     rows = []
-    for one, area in zip(found, found.areas.tolist(), strict=True):
+    for number, (one, area) in enumerate(zip(found, found.areas.tolist(), strict=True)):
         box = [round(value, 2) for value in one.box]
         row = {"label": one.label, "score": round(one.score, 6), "box": box, "area": round(area)}
+        if violations is not None:
+            row["violation"] = violations.get(number)
         rows.append(row | {"segmentation": one.mask_rle} if one.mask_rle else row)
     return rows

@@ -24,7 +24,7 @@ def test_goals_and_rules_as_people_write_them():
     for goal in ("Escapes ≤ 0,5 %, false_rejects<=0.05", ["escapes <= .5%", "false_rejects <= 5%"]):
         assert Goal.parse(Settings(goal=goal).goal) == Goal(escapes=0.005, false_rejects=0.05)
     given = parse_assignments(["rules.region=0, 0,9,9", "rules.count.M4.x=4", "rules.ignore=a,b"])
-    assert Settings(**given).rules.as_fields()["rules"] == {
+    assert Settings(**given).rules.given == {
         "ignore": ["a", "b"],
         "region": [0, 0, 9, 9],
         "count": {"M4.x": 4},

@@ -62,7 +62,7 @@ def test_a_near_miss_scores_but_is_no_detection():
 def test_a_mask_decides_the_area_and_the_region():
     crack = found(("pit", 0.9, (0, 0, 100, 100)), masks=(encode_mask(np.eye(100, dtype=bool)),))
     rules = Rules(min_area=101), Rules(region=[60, 0, 100, 40]), Rules(region=[0, 0, 2, 2])
-    assert [len(one.kept(crack)) for one in rules] == [0, 0, 1]
+    assert [len(one.violations(crack)) for one in rules] == [0, 0, 1]
 
 
 def test_an_anomaly_outside_the_region_does_not_count():

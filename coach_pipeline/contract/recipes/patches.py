@@ -8,7 +8,7 @@ from coach_pipeline.contract.params import BaseParams
 from coach_pipeline.contract.recipes.detector import IMAGE_SIZE, Precisions
 from coach_runtime.errors import SettingsError
 from coach_runtime.models.patch_graph import WHOLE
-from coach_runtime.verdicts.rules import require_box
+from coach_runtime.verdicts.regions import require_box
 
 
 class PatchParams(BaseParams):

@@ -17,14 +17,13 @@ from coach_pipeline.tasks.detection.mistakes import MAX_SUSPECTS, Suspect
 from coach_pipeline.tasks.detection.predictions import Results, detections_by_image
 from coach_pipeline.tasks.detection.split_results import ModelScores, SplitResults
 from coach_pipeline.tasks.detection.thresholds import STEPS, step_of, steps_of
-from coach_pipeline.tasks.labelled_parts import LabelledParts
+from coach_pipeline.tasks.labelled_parts import LabelledParts, is_always_rejected
 from coach_pipeline.tasks.scores import percent, share
 from coach_runtime.images.drawing import contact_sheet, draw_box, shrunk
 from coach_runtime.spreadsheet import write_csv
 from coach_runtime.verdicts.operating_point import (
     DetectorPrediction,
     OperatingPoint,
-    is_unknown,
     over_thresholds,
 )
 
@@ -41,6 +40,7 @@ def sections(
     parts: LabelledParts,
     point: OperatingPoint,
     test: ModelScores | None,
+    sizes: Sequence[Mapping[str, Value]],
     previews: Sequence[Path] = (),
 ) -> Sections:
     csv = suspects_csv(results).encode("utf-8-sig")
@@ -51,6 +51,7 @@ def sections(
         "max_suspects": MAX_SUSPECTS,
         "matrix": _matrix(results),
         "by_size": _by_size(results),
+        "sizes": sizes,
         "suspects": [_suspect_card(results, s) for s in results.suspects[:_SHOWN_SUSPECTS]],
         "suspects_csv": as_data_uri(csv, "text/csv"),
         "previews": previews,
@@ -121,14 +122,12 @@ def _parts(results: SplitResults, parts: LabelledParts, point: OperatingPoint) -
     rows = []
     for is_faulty, one in zip(parts.is_faulty, parts.predictions, strict=True):
         assert isinstance(one, DetectorPrediction)
-        found = point.rules.kept(one.candidates)
-        miscount = point.rules.miscount(over_thresholds(found, point))
-        is_unusable = one.frame and point.unusable(one.frame)
-        fails = bool(miscount or is_unusable or is_unknown(one, point))
-        defects = point.rules.defects(found)
-        defects = defects[np.argsort(-defects.scores)]
-        labels, firsts = np.unique(np.array([place[n] for n in defects.labels], int), True)
-        steps = steps_of(defects.scores[firsts].astype(float).round(7))
+        miscount = point.rules.miscount(over_thresholds(one.candidates, point), one.pose)
+        fails = bool(miscount) or is_always_rejected(one, point)
+        violations = point.rules.violations(one.candidates, one.pose)
+        violations.sort(key=lambda violation: -violation.score)
+        labels, firsts = np.unique(np.array([place[v.label] for v in violations], int), True)
+        steps = steps_of(np.array([violations[row].score for row in firsts]).round(7))
         # In a vast split, only the classes that come nearest to their thresholds.
         most = max(_PART_CELLS // len(results.split.samples), 1)
         kept = (stored[labels] - steps).argsort()[:most]

@@ -13,20 +13,23 @@ from coach_pipeline.datasets.reading import ReadOptions
 from coach_pipeline.reporting.summary import Parity, Summary
 from coach_pipeline.tasks.base import Assessment, Dataset, Evidence, PredictRequest
 from coach_pipeline.tasks.detection import parity, report, unrelated_prompts
+from coach_pipeline.tasks.detection.measurement import compare_sizes
 from coach_pipeline.tasks.detection.metrics import score_detections
 from coach_pipeline.tasks.detection.predictions import Results, predict_split
 from coach_pipeline.tasks.detection.split_results import SplitResults, compare_models
 from coach_pipeline.tasks.detection.thresholds import Curve, calibrate_parts, choose, detected_parts
 from coach_pipeline.tasks.detection.unrelated_prompts import PromptCheck, UnrelatedScores
 from coach_pipeline.tasks.image_task import ImageTask, check_outputs
-from coach_pipeline.tasks.labelled_dataset import ImageDataset, check
+from coach_pipeline.tasks.labelled_dataset import ImageDataset, check, splits_of
 from coach_pipeline.tasks.labelled_parts import FramesOf, LabelledParts
-from coach_pipeline.tasks.options import Goal, RuleSettings
+from coach_pipeline.tasks.options import Goal
 from coach_pipeline.tasks.outputs import FileDetections, write_verdicts
+from coach_pipeline.tasks.rules.checks import require_to_apply
+from coach_pipeline.tasks.rules.settings import RuleSettings
 from coach_pipeline.tasks.scores import Scores, Threshold
 from coach_pipeline.tasks.thresholds import Calibration
 from coach_runtime import files
-from coach_runtime.errors import unknown_name
+from coach_runtime.errors import SettingsError, unknown_name
 from coach_runtime.models.dense_graph import UNKNOWN_SCORES
 from coach_runtime.models.detector import DetectorModel
 from coach_runtime.models.detector_graph import DEFAULT_THRESHOLD
@@ -34,6 +37,7 @@ from coach_runtime.models.manifest import Manifest
 from coach_runtime.models.prompts import choose_classes
 from coach_runtime.storage import read_versioned, write_text
 from coach_runtime.verdicts.operating_point import OperatingPoint
+from coach_runtime.verdicts.results import UNKNOWN
 
 _MASK_PREVIEWS = 6
 DetectorEvidence = Evidence[DetectorModel, Split, Results]
@@ -51,7 +55,16 @@ class DetectionTask(ImageTask[DetectorModel, Split, Results]):
 
     def check_rules(self, data: Dataset | Split, rules: RuleSettings) -> None:
         assert isinstance(data, ImageDataset | Split)
-        rules.require_classes_among(data.classes)
+        rules.require_classes_among(data.classes, also=[UNKNOWN])
+        splits = splits_of(data)
+        has_masks = any(split.has_masks for split in splits)
+        has_objects = any(sample.annotations for split in splits for sample in split.samples)
+        if has_objects and not has_masks and any(one.width for _, one in rules.all_limits()):
+            raise SettingsError(
+                "A limit on `width` needs masks, and the labels are boxes alone. Outline the "
+                "defects, or limit their length or area."
+            )
+        require_to_apply(rules, splits)
 
     def read_splits(self, path: Path) -> dict[str, Split]:
         splits = LabelledImages.read(path).splits
@@ -125,6 +138,9 @@ class DetectionTask(ImageTask[DetectorModel, Split, Results]):
         judged = self.judge_parts(evidence)
         results = _analyse(evidence, judged.calibration)
         summary = _summarise(evidence, results)
+        sizes = compare_sizes(evidence.split, evidence.predictions, judged.point)
+        if sizes:
+            summary.tables["measured_over_labelled_size"] = sizes
         has_masks = evidence.model.description.masks
         on_test = None
         previews = []
@@ -148,7 +164,7 @@ class DetectionTask(ImageTask[DetectorModel, Split, Results]):
             leads={other.name: other.lead for other in others if other.lead},
             findings=findings,
             is_sure=is_sure,
-            sections=report.sections(results, judged.parts, judged.point, on_test, previews),
+            sections=report.sections(results, judged.parts, judged.point, on_test, sizes, previews),
             prompt_check=(prompt_check.passed, prompt_check.summary()) if prompt_check else None,
         )
         judged.add_to(assessment, evidence.options, has_good=False)

@@ -10,7 +10,7 @@ from coach_pipeline.contract.average_precision import UNMATCHED, Matches
 from coach_pipeline.contract.cross_validation import look_faulty
 from coach_pipeline.contract.labels import Split
 from coach_pipeline.tasks.detection.predictions import Results, detections_by_image
-from coach_pipeline.tasks.labelled_parts import LabelledParts, MeasuredFrame
+from coach_pipeline.tasks.labelled_parts import LabelledParts, MeasuredFrame, with_poses
 from coach_pipeline.tasks.options import EvaluationOptions, Goal
 from coach_pipeline.tasks.scores import Threshold
 from coach_pipeline.tasks.thresholds import (
@@ -25,8 +25,8 @@ from coach_runtime.models.detector_graph import DEFAULT_THRESHOLD
 from coach_runtime.verdicts.operating_point import (
     DetectorPrediction,
     OperatingPoint,
-    decide,
     is_unknown,
+    judge,
     relative_scores,
 )
 from coach_runtime.verdicts.results import DetectorVerdict
@@ -100,11 +100,13 @@ def detected_parts(
 ) -> LabelledParts:
     """Return the split's parts. One is faulty if its labels would get `nok` under the rules."""
     certain = OperatingPoint(dict.fromkeys(split.classes, 0.5), rules)
-    is_faulty = [
-        decide(DetectorPrediction(labelled), certain).verdict == "nok"
-        for labelled in detections_by_image(split, _labels_as_results(split))
-    ]
-    predictions = list(map(DetectorPrediction, detections_by_image(split, results)))
+    labels, predictions = (
+        with_poses(
+            [*map(DetectorPrediction, detections_by_image(split, one))], split.samples, rules
+        )
+        for one in (labels_as_results(split), results)
+    )
+    is_faulty = [judge(labelled, certain).verdict == "nok" for labelled in labels]
     if frames:
         predictions = [
             replace(prediction, frame=one.frame, unknown_map=one.unknown_map)
@@ -172,7 +174,7 @@ def _moved(threshold: Threshold, cut: Threshold) -> Threshold:
     return Threshold(max(float(step), 1) / STEPS, cut.reason)
 
 
-def _labels_as_results(split: Split) -> Results:
+def labels_as_results(split: Split) -> Results:
     return [
         {"image_id": sample.id, "category_id": split.category_ids[one.label]}
         | {"bbox": one.box_xywh, "score": 1}

@@ -12,9 +12,10 @@ from coach_pipeline.tasks.base import Assessment
 from coach_pipeline.tasks.inspection.calibration import InspectorEvidence, PartScores, Predictions
 from coach_pipeline.tasks.inspection.synthetic_defects import with_defect
 from coach_pipeline.tasks.inspection.task import CARDS, InspectionTask, card, thumbnail
-from coach_pipeline.tasks.labelled_dataset import GoodParts
+from coach_pipeline.tasks.labelled_dataset import GoodParts, splits_of
 from coach_pipeline.tasks.labelled_parts import LabelledParts
-from coach_pipeline.tasks.options import RuleSettings
+from coach_pipeline.tasks.rules.checks import require_to_apply
+from coach_pipeline.tasks.rules.settings import RuleSettings
 from coach_pipeline.tasks.scores import Estimate, auroc, percent, share
 from coach_runtime.errors import SettingsError
 from coach_runtime.images.drawing import enlarged
@@ -45,6 +46,8 @@ class AnomalyTask(InspectionTask):
             raise SettingsError(
                 "`anomaly` has no classes, so its `rules` take no ignore or count. Remove them."
             )
+        rules.require_classes_among([self.name])
+        require_to_apply(rules, splits_of(data))
 
     def predict(self, model: Inspector, split: SortedSplit) -> Predictions:
         """Predict each image. A faulty one that the model has learnt is scored as if new."""

@@ -17,7 +17,7 @@ from coach_pipeline.tasks.inspection.calibration import (
 )
 from coach_pipeline.tasks.inspection.task import CARDS, InspectionTask, card, thumbnail
 from coach_pipeline.tasks.labelled_dataset import ClassFolders
-from coach_pipeline.tasks.options import RuleSettings
+from coach_pipeline.tasks.rules.settings import RuleSettings
 from coach_pipeline.tasks.scores import Estimate, Objection, auroc
 from coach_runtime.errors import SettingsError
 from coach_runtime.verdicts.operating_point import judge

@@ -24,7 +24,7 @@ from coach_pipeline.tasks.inspection.calibration import (
     calibrate_scores,
 )
 from coach_pipeline.tasks.labelled_dataset import ClassFolders, GoodParts
-from coach_pipeline.tasks.labelled_parts import LabelledParts, Verdicts
+from coach_pipeline.tasks.labelled_parts import LabelledParts, Verdicts, with_poses
 from coach_pipeline.tasks.options import Goal
 from coach_pipeline.tasks.outputs import write_verdicts
 from coach_pipeline.tasks.scores import Estimate, Objection, Scores, Threshold, percent, share
@@ -77,12 +77,17 @@ class InspectionTask(ImageTask[Inspector, SortedSplit, Predictions]):
         return list(map(_as_json, split.samples, results))
 
     def parts(
-        self, model: object, split: SortedSplit, predictions: Predictions, frames_of: object = None
+        self,
+        model: Inspector,
+        split: SortedSplit,
+        predictions: Predictions,
+        frames_of: object = None,
     ) -> LabelledParts:
         """Return the split's parts. Their frames are stored with the predictions."""
         is_faulty = np.array([*map(split.is_faulty, split.samples)], np.bool_)
         restored = list(map(_from_json, split.samples, predictions))
-        return LabelledParts(split.samples, is_faulty, restored)
+        located = with_poses(restored, split.samples, model.operating_point.rules)
+        return LabelledParts(split.samples, is_faulty, located)
 
     def calibrate(self, evidence: InspectorEvidence) -> Calibration:
         parts = self.parts(evidence.model, evidence.split, evidence.predictions)

@@ -81,41 +81,45 @@ def _defects(view: Row) -> Iterator[dict[str, Any]]:
     rows = result.get("regions") or result.get("detections")
     if not rows:
         return
-    rules = Rules.parse(view["model"])
-    found = _as_detections(rows)
-    rejecting = set(rules.defects(rules.kept(found)).category_ids) if is_rejected else set()
-    for number in sorted(range(len(rows)), key=lambda number: number not in rejecting):
-        row = rows[number]
-        left, top, right, bottom = row["box"]
+    rules = view["model"].get("rules") or {}
+    if "violation" in rows[0]:
+        limits = [row["violation"] if is_rejected else None for row in rows]
+    else:
+        limits = _infer_limits(rows, rules, is_rejected)
+    for row, limit in sorted(zip(rows, limits, strict=True), key=lambda pair: not pair[1]):
         yield {
             "label": "unusual area" if row["label"] == ANOMALY else row["label"],
             "box": row["box"],
-            "rejects": number in rejecting,
-            "size": f"{right - left:,.0f} x {bottom - top:,.0f} px, area {row['area']:,} px².",
-            "limit": _limit(rules, row["label"]),
+            "rejects": bool(limit),
+            "size": _size(row, rules.get("mm_per_pixel")),
+            "limit": limit or "The rules allow it.",
         }
 
 
+def _size(row: Row, mm_per_pixel: float | None) -> str:
+    left, top, right, bottom = row["box"]
+    scale, unit, places = (mm_per_pixel, "mm", 2) if mm_per_pixel else (1, "px", 0)
+    sides = f"{scale * (right - left):,.{places}f} x {scale * (bottom - top):,.{places}f}"
+    return f"{sides} {unit}, area {scale**2 * row['area']:,.{places}f} {unit}²."
+
+
+def _infer_limits(rows: list[Row], given: Row, is_rejected: bool) -> list[str | None]:
+    """Return what each finding breaks, where the log does not say, as it does not without rules."""
+    limits: list[str | None] = [None] * len(rows)
+    if is_rejected:
+        for violation in Rules.parse({"rules": given}).violations(_as_detections(rows)):
+            limits[violation.rows[0]] = violation.reason or "Limit: none of any size is allowed."
+    return limits
+
+
 def _as_detections(rows: list[Row]) -> Detections:
-    """Read the log's findings. Each has its place in the list as its id."""
     masks = tuple(row["segmentation"] for row in rows if "segmentation" in row)
     has_masks = len(masks) == len(rows)
     return Detections(
         np.array([row["box"] for row in rows], np.float32),
         np.array([row["score"] for row in rows], np.float32),
         np.array([row["label"] for row in rows]),
-        tuple(range(len(rows))),
+        (0,) * len(rows),
         tuple(masks[0]["size"][::-1]) if has_masks else _ANY_SIZE,
         masks if has_masks else None,
     )
-
-
-def _limit(rules: Rules, label: str) -> str:
-    if label in rules.ignore:
-        return "This kind is allowed."
-    if label in rules.count:
-        return f"A part needs {rules.count[label]}."
-    sizes = {"px long": rules.min_size, "px²": rules.min_area}
-    limits = " and ".join(f"{size:,g} {unit}" for unit, size in sizes.items() if size)
-    where = ", within the inspected region" if rules.region else ""
-    return f"Limit: {limits or 'none of any size is allowed'}{where}."
