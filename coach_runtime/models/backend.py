@@ -6,7 +6,7 @@ import re
 import sys
 import threading
 from collections.abc import Collection, Mapping
-from contextlib import redirect_stdout
+from contextlib import AbstractContextManager, nullcontext, redirect_stdout
 from functools import partial
 from importlib import metadata
 from pathlib import Path
@@ -81,7 +81,9 @@ def open_on_gpu(path: Path, ordinal: int, tensorrt: dict[str, str] | None = None
     return session
 
 
-def tensorrt_options(hashes: dict[str, str], ordinal: int = 0) -> dict[str, str]:
+def tensorrt_options(
+    hashes: dict[str, str], ordinal: int = 0, precision: str = "fp32"
+) -> dict[str, str]:
     """Return the provider's options, with a cache folder for this model, GPU and libraries."""
     import onnxruntime
 
@@ -93,6 +95,7 @@ def tensorrt_options(hashes: dict[str, str], ordinal: int = 0) -> dict[str, str]
     folder.mkdir(parents=True, exist_ok=True)
     return {
         "device_id": str(ordinal),
+        "trt_fp16_enable": str(int(precision == "fp16")),
         "trt_engine_cache_enable": "1",
         "trt_engine_cache_path": str(folder),
         "trt_timing_cache_enable": "1",
@@ -138,7 +141,8 @@ class Backend(Protocol):
 
     path: Path
     precision: str
-    calls: int  # How many may run at once, each with cores of its own.
+    calls: int  # How many may run at once: on a CPU with cores of their own, on a GPU at most.
+    failure: str  # Why the GPU failed in the last call, if it did.
     reason: str  # Why it runs on that provider.
     fell_back: bool  # Whether there may be a GPU that it does not use.
 
@@ -164,13 +168,18 @@ class OnnxBackend:
         self.reason = chosen.reason
         self.fell_back = chosen.fell_back
         self.calls = calls
+        self.failure = ""
+        self._turn: AbstractContextManager[object] = nullcontext()
         self._folder = folder
         self._ordinal = chosen.ordinal
         if chosen.kind == "cuda":
+            self._turn = threading.BoundedSemaphore(calls)
             self._choose_graph(precision, TENSORRT if device == "tensorrt" else CUDA)
             model = {**folder.manifest.hashes, "graph": self.path.name}
             try:
-                options = tensorrt_options(model, chosen.ordinal) if device == "tensorrt" else None
+                options = None
+                if device == "tensorrt":
+                    options = tensorrt_options(model, chosen.ordinal, self.precision)
                 self._session = open_on_gpu(self.path, chosen.ordinal, options)
                 return
             except SetupError as error:
@@ -201,6 +210,15 @@ class OnnxBackend:
         return any(output.name == name for output in self._session.get_outputs())
 
     def run(self, inputs: Mapping[str, Any], on_device: Collection[str] = ()) -> dict[str, Any]:
+        try:
+            with self._turn:
+                outputs = self._run(inputs, on_device)
+        except RuntimeError as error:
+            raise self._explained(error) from error
+        self.failure = ""
+        return outputs
+
+    def _run(self, inputs: Mapping[str, Any], on_device: Collection[str]) -> dict[str, Any]:
         binding = self._session.io_binding()
         for name, value in inputs.items():
             if isinstance(value, np.ndarray):
@@ -213,19 +231,23 @@ class OnnxBackend:
                 binding.bind_output(name, "cuda", self._ordinal)
             else:
                 binding.bind_output(name, "cpu", 0)
-        try:
-            self._session.run_with_iobinding(binding)
-        except RuntimeError as error:
-            if "INVALID_ARGUMENT" in str(error) or "invalid dimensions" in str(error):
-                cause = f"it does not fit {self.path.name}: {' '.join(str(error).split()):.300}"
-                raise DamagedFile(self._folder.path / files.MANIFEST, cause) from error
-            if not re.search("allocate|bad_alloc|out of memory|ALLOC_FAILED", str(error)):
-                raise
-            raise SetupError(
-                f"{self.provider} ran out of memory. Ask fewer prompts at once, or change device."
-            ) from error
+        self._session.run_with_iobinding(binding)
         outputs = zip(names, binding.get_outputs(), strict=True)
         return {n: value if n in on_device else np.array(value.numpy()) for n, value in outputs}
+
+    def _explained(self, error: RuntimeError) -> Exception:
+        said = " ".join(str(error).split())
+        if "INVALID_ARGUMENT" in said or "invalid dimensions" in said:
+            cause = f"it does not fit {self.path.name}: {said:.300}"
+            return DamagedFile(self._folder.path / files.MANIFEST, cause)
+        if re.search("allocate|bad_alloc|out of memory|ALLOC_FAILED", said):
+            return SetupError(
+                f"{self.provider} ran out of memory. Ask fewer prompts at once, or change device."
+            )
+        if self.provider == CPU:
+            return RuntimeError(said)
+        self.failure = f"The GPU has failed ({said:.300}). Start coach again, or use device cpu."
+        return SetupError(self.failure)
 
     def _choose_graph(self, precision: str, provider: str) -> None:
         if precision == "auto":
@@ -248,6 +270,11 @@ class Backends:
         self._for_batches = for_batches
         self._by_calls: dict[int, Backend] = {}
         self._loading = threading.Lock()
+
+    @property
+    def failure(self) -> str:
+        """Why the GPU failed in a graph's last call, if it did."""
+        return max((one.failure for one in list(self._by_calls.values())), default="")
 
     def get(self, calls: int | None, batch_calls: int) -> Backend:
         """Return the one for that many calls. With None, whichever is loaded."""

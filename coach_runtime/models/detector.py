@@ -134,15 +134,18 @@ class DetectorModel(ImageModel):
     ) -> Iterator[Detections | InputError]:
         """Yield one result for each request, in order, with no warning of its size or limit."""
         batch_size = self.description.batch_size
-        ahead = 2 if self.description.tiling else 2 * batch_size
+        workers = 1 if self.is_on_cpu else self.batch_calls
+        ahead = max(workers, 2) * (1 if self.description.tiling else batch_size)
         tiles: Iterator[Any] = chain.from_iterable(prefetched(self._load, requests, ahead))
         first = list(islice(tiles, self.batch_calls * batch_size))
         if len(first) == self.batch_calls * batch_size:
             backend = self.backend(self.batch_calls)
+            calls = self.batch_calls
         else:  # A short batch is not worth loading the model a second time.
             backend = self.backend(1 if for_latency else None)
+            calls = backend.calls if self.is_on_cpu else 1
         groups = groupby(chain(first, tiles), lambda one: isinstance(one, TileInput))
-        detect = partial(self._detect_images, backend=backend, calls=backend.calls)
+        detect = partial(self._detect_images, backend=backend, calls=calls)
         return chain.from_iterable(detect(group) if is_read else group for is_read, group in groups)
 
     @abstractmethod

@@ -107,9 +107,8 @@ class ImageModel(Model):
             image = _try_to_open(opener)
             return image if isinstance(image, InputError) else self._predict(image, backend)
 
-        # On a GPU, a second thread decodes and measures while the first runs the graph.
-        threads = max(backend.calls, 2) if self.is_light else 1
-        return prefetched(predict, openers, 4, threads)
+        threads = max(self.batch_calls, 2) if self.is_light else self.batch_calls
+        return prefetched(predict, openers, 2 * max(threads, 2), threads)
 
     def inspect(self, part: Part | ImageSource) -> Verdict:
         """Return the verdict on an image, or a part's worst view. A bad frame is `error`."""
@@ -123,7 +122,9 @@ class ImageModel(Model):
     def inspect_all(self, openers: Iterable[Opener]) -> Iterator[Verdict]:
         """Yield each image's verdict, in order, working on several at once."""
         inspect = partial(self.inspect_decoded, calls=self.batch_calls)
-        return prefetched(inspect, prefetched(_try_to_open, openers, 2), 4, self.batch_calls)
+        ahead = max(self.batch_calls, 2)
+        images = prefetched(_try_to_open, openers, ahead)
+        return prefetched(inspect, images, 2 * ahead, self.batch_calls)
 
     def inspect_decoded(self, image: Image.Image | InputError, calls: int = 1) -> Verdict:
         """Return the verdict on an image from `reader`, as one of so many `calls` at once."""

@@ -14,6 +14,8 @@ from coach_runtime.models.folder import ModelFolder
 from coach_runtime.models.manifest import Manifest
 
 _MAX_CALLS = 4
+_GPU_CALLS = 2  # So that one's transfer overlaps the other's work.
+_MAX_GPU_WORKERS = 16
 T = TypeVar("T")
 
 
@@ -56,13 +58,22 @@ class Model(ABC):
 
     def backend(self, calls: int | None = None) -> Backend:
         """Return the graph, loaded for that many calls at once. By default, whichever is loaded."""
+        if not self.is_on_cpu:  # The card holds one copy, whatever the work.
+            calls = _GPU_CALLS if self.is_light else 1
         return self._backends.get(calls, self.batch_calls)
 
     @cached_property
     def batch_calls(self) -> int:
-        """How many calls at once get through many inputs fastest."""
+        """How many inputs at once get through many fastest."""
+        if not self.is_on_cpu:  # The cores prepare and finish other inputs while the graph runs.
+            return min(usable_cores() + 1, _MAX_GPU_WORKERS) if self.is_light else 2
         # Calls side by side waste less than threads that wait for each other at every operator.
-        return min(usable_cores(), _MAX_CALLS) if self.is_light and self.is_on_cpu else 1
+        return min(usable_cores(), _MAX_CALLS) if self.is_light else 1
+
+    @property
+    def device_failure(self) -> str:
+        """Why the GPU failed in the last call, if it did. Most such faults last until a restart."""
+        return self._backends.failure
 
     @property
     def is_on_cpu(self) -> bool:

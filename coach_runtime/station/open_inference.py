@@ -62,6 +62,8 @@ def make_router(station: Station, intake: Intake, folder_name: str | None) -> AP
     @router.get("/health/ready")
     async def ready() -> dict[str, bool]:
         """It listens only once a model is loaded, and keeps that one until another is."""
+        if station.device_failure:
+            raise Refused(503, station.device_failure)
         return {"ready": True}
 
     @router.get("/models/{name}/ready")

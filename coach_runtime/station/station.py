@@ -251,6 +251,8 @@ class Station:
         if self._requests >= self.limits.queue:
             message = "The queue is full, so requests get 503. Send fewer at once."
             problems.append(Problem("queue", message, stops_parts=True))
+        if failure := self.device_failure:
+            problems.append(Problem("device", failure, stops_parts=True))
         for source in self.sources:
             problems += source.problems
         problems += [
@@ -259,6 +261,16 @@ class Station:
         return problems + [
             Problem(f"log {topic}", text) for topic, text in self.log.problems.items()
         ]
+
+    @property
+    def device_failure(self) -> str:
+        return max(one.loaded.model.device_failure for one in self.jobs.models)
+
+    def _require_working_device(self) -> None:
+        """Raise SetupError if a GPU fails a second time. Only a new process can use it."""
+        for model in (one.loaded.model for one in self.jobs.models):
+            if model.device_failure:
+                model.warm_up()
 
     def _recall(self) -> None:
         """Take up from the log what a restart must not wipe."""
@@ -269,7 +281,7 @@ class Station:
                 self.symptoms.add_window(model.name, window)
 
     def _watch(self, stop: threading.Event) -> None:
-        """Raise and end alarms, and log each change of model, until `stop`."""
+        """Raise and end alarms, and log each change of model, until `stop` or a lost GPU."""
         while True:
             self.alarms.update([*self.problems, *self.symptoms.warnings()])
             for name, title in {one.name: one.loaded.title for one in self.jobs.models}.items():
@@ -278,6 +290,7 @@ class Station:
                     self.log.add(Record(events=[new_event("model", name, title)]))
             if stop.wait(_WATCH_SECONDS):
                 return
+            self._require_working_device()
 
     def _record_one(self, view: JudgedView) -> Answer:
         incoming = view.incoming
