@@ -181,9 +181,11 @@ def _novel(
     held_out = is_good[profile.trained :]
     in_pairs = bool(held_out.sum() < _FEW_GOOD * len(held_out) and is_rejected.mean() >= 0.5)
     is_novel = profile.neighbours.are_novel(profile.points(measured), in_pairs)
+    usual, sure = _NOVEL_RATE, _SURE_NOVEL
     if scoring.rejects_unknown:
-        is_novel &= is_rejected  # It has searched those that pass for anything new, patch by patch.
-    usual, sure = (_USUAL_SHARE, _SURE) if scoring.is_anomaly else (_NOVEL_RATE, _SURE_NOVEL)
+        # It has searched those that pass for anything new, and its false rejects are mostly novel.
+        is_novel &= is_rejected
+        usual, sure = _USUAL_SHARE, _SURE
     sentence = "{} are unlike anything seen in training."
     return _excess("unlike anything seen", is_novel, usual, len(profile), sentence, sure)
 
