@@ -17,11 +17,12 @@ from benchmarks.figures import Row, Workplace, timed
 from benchmarks.line import Client, Server, distinct_frame
 from benchmarks.runs import shared, trained
 from coach_runtime.station.log.format import FILE_NAME, migrate
+from coach_runtime.station.log.upkeep import index_part_ids
 
 _SET = "ball-screw"
 _ROWS, _ROWS_IN_A_SECOND, _ROWS_IN_A_LOT = 10_000_000, 5, 5000
 _TURNS, _PARTS_IN_A_TURN = 10, 100
-_PART_SECONDS = 0.1
+_PART_SECONDS = 1 / _ROWS_IN_A_SECOND
 # Synthetic parts: 2% rejected, of three classes, and one in a thousand with an error.
 _FILL = """
     WITH RECURSIVE numbers (n, dice) AS (
@@ -49,8 +50,7 @@ def _fill(folder: Path, rows: int) -> datetime:
         database.executescript("PRAGMA journal_mode = OFF; PRAGMA cache_size = -2000000")
         migrate(database)
         database.execute(_FILL, values | {"rows": rows})
-        database.execute("INSERT INTO part_ids (rowid, part_id) SELECT id, part_id FROM parts")
-        database.execute("UPDATE upkeep SET indexed = ?", [rows])
+        index_part_ids(database)
     return start
 
 
@@ -63,6 +63,7 @@ def _requests(start: datetime, rows: int) -> dict[str, list[str]]:
         "A search for a whole serial number": [f"/parts?part_id=SN-{early}"],
         "A search for its last five digits": [f"/parts?part_id={early[-5:]}"],
         "A search for digits that no part has": ["/parts?part_id=00000000000"],
+        "A search for the prefix and its zeros": ["/parts?part_id=sn-0000000"],
         "A search for a lot's rejects of a class": ["/parts?lot=L3&verdict=nok&label=dent"],
         "A search for a class that no part has": ["/parts?label=crack"],
         "A search for errors of a job, by digits": ["/parts?verdict=error&job=2&part_id=123"],
@@ -81,7 +82,7 @@ def _ask_all(client: Client, paths: Sequence[str]) -> None:
 
 
 class _Camera:
-    """Sends a part every tenth of a second, as a line does, and keeps the answers' times."""
+    """Sends a part at the line's pace, and keeps the answers' times."""
 
     def __init__(self, place: Workplace) -> None:
         images = sorted(shared(place, _SET).glob("test/**/*.jpg"))

@@ -3,7 +3,7 @@
 import random
 import sqlite3
 from collections import Counter
-from contextlib import closing
+from contextlib import closing, contextmanager
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -127,3 +127,26 @@ def test_the_files_stay_under_the_cap_and_rejects_last_longest(tmp_path, every):
     with closing(sqlite3.connect(tmp_path / "log.sqlite")) as database:
         stale = "SELECT COUNT(*) FROM part_ids('\"SN-\"') WHERE rowid NOT IN (SELECT id FROM parts)"
         assert database.execute(stale).fetchone() == (0,)
+
+
+def test_runs_of_zeros_are_found_and_no_search_indexes_every_row(tmp_path, monkeypatch):
+    with closing(LogDatabase(tmp_path, Retention(10**9, 0, 0))) as database:
+        fill(database, 2000, lambda number: {"verdict": "ok", "part_id": f"SN-{number:08}"})
+        database.index_part_ids()
+    found = {text: search(tmp_path, Selection(), text) for text in ("sn-0000000", "0" * 8, "0" * 9)}
+    assert [len(rows) for rows in found.values()] == [10, 1, 0]
+    plans, reading = [], searching.reading
+
+    @contextmanager
+    def explaining(folder):
+        with reading(folder) as database:
+            statements = []
+            database.set_trace_callback(statements.append)
+            yield database
+            database.set_trace_callback(None)
+            for statement in (one for one in statements if one.startswith("SELECT parts.id")):
+                plans.extend(row[3] for row in database.execute(f"EXPLAIN QUERY PLAN {statement}"))
+
+    monkeypatch.setattr(searching, "reading", explaining)
+    search(tmp_path, Selection())
+    assert any("SEARCH parts USING INTEGER PRIMARY KEY" in step for step in plans)

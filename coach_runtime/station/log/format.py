@@ -98,6 +98,13 @@ _EVENTS = """CREATE {} TABLE events (
     topic TEXT NOT NULL, message TEXT NOT NULL, ended TEXT, acknowledged TEXT, user TEXT
 )"""
 COUNT_COLUMNS = "minute, job, lot, verdict, label, purpose"
+# Serial numbers are padded with zeros, so most have the trigram 000. For each longer run of zeros
+# in an id, `part_ids` gets a trigram of its own.
+ZERO_RUNS = {"0" * length: f"~~{chr(ord('a') + length)}" for length in range(4, 20)}
+INDEXED_ID = "part_id" + "".join(
+    f" || CASE WHEN instr(part_id, '{run}') THEN '{mark}' ELSE '' END"
+    for run, mark in ZERO_RUNS.items()
+)
 
 
 def count_key(row: str) -> str:

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from coach_runtime.station.log.format import count_key
+from coach_runtime.station.log.format import ZERO_RUNS, count_key
 from coach_runtime.station.log.history import Row, reading
 from coach_runtime.station.log.records import storable
 
@@ -97,7 +97,8 @@ def _by_counts(
     """Read only the rows of the minutes that have such parts."""
     key = "minute, counts.job, counts.lot, counts.verdict, counts.label, counts.purpose"
     query = (
-        f"{_SELECT} FROM counts CROSS JOIN parts ON id BETWEEN first AND MIN(last, :last) "
+        f"{_SELECT} FROM counts CROSS JOIN parts NOT INDEXED "  # Or SQLite indexes all rows first.
+        "ON id BETWEEN first AND MIN(last, :last) "
         f"WHERE {wanted.condition()} AND first <= :last AND ({key}) = ({count_key('parts')}) "
         f"AND {condition} ORDER BY minute DESC, id DESC LIMIT {PAGE_SIZE}"
     )
@@ -108,8 +109,14 @@ def _by_index(database: sqlite3.Connection, wanted: Selection, values: Row) -> l
     """Read the latest rows, which are not in the index yet, and then those that it names."""
     (indexed,) = database.execute("SELECT indexed FROM upkeep").fetchone()
     latest = _page(database, wanted, values, f"id > {indexed} AND {_HAS_PIECE}")
-    text = values["text"]
-    pieces = {text[start : start + MIN_PIECE] for start in range(len(text) - MIN_PIECE + 1)}
+    pieces = _trigrams(values["text"])
+    # One that the first and the last id both have is likely in all, and only slows the index down.
+    ends = (
+        database.execute(f"SELECT part_id FROM parts ORDER BY id {order} LIMIT 1").fetchone()
+        for order in ("ASC", "DESC")
+    )
+    first, last = (_trigrams(row[0] or "") if row else set() for row in ends)
+    pieces = pieces - (first & last) or pieces
     match = " AND ".join('"{}"'.format(piece.replace('"', '""')) for piece in pieces)
     query = (
         f"{_SELECT} FROM part_ids CROSS JOIN parts ON id = part_ids.rowid "
@@ -119,3 +126,9 @@ def _by_index(database: sqlite3.Connection, wanted: Selection, values: Row) -> l
     )
     earlier = values | {"match": match, "last": min(values["last"], indexed)}
     return latest + list(map(dict, database.execute(query, earlier)))
+
+
+def _trigrams(text: str) -> set[str]:
+    """Return what the index has of every id that holds the text."""
+    pieces = {text[start : start + MIN_PIECE] for start in range(len(text) - MIN_PIECE + 1)}
+    return pieces | {mark for run, mark in ZERO_RUNS.items() if run in text}

@@ -3,6 +3,8 @@
 import os
 import sqlite3
 
+from coach_runtime.station.log.format import INDEXED_ID
+
 _INDEXED_AT_ONCE = 200  # The index is quicker to add to in batches. Searches read the rest.
 _MAX_REMOVED = 200  # Rows in one transaction, which parts have to wait for.
 _MIN_SPARE = 10**6  # A tenth of the cap is for the journal, and for rows that come meanwhile.
@@ -22,7 +24,7 @@ def index_part_ids(database: sqlite3.Connection) -> None:
         return
     with database:
         database.execute(
-            "INSERT INTO part_ids (rowid, part_id) SELECT id, part_id FROM parts "
+            f"INSERT INTO part_ids (rowid, part_id) SELECT id, {INDEXED_ID} FROM parts "
             "WHERE id > (SELECT indexed FROM upkeep) AND part_id IS NOT NULL ORDER BY id"
         )
         database.execute("UPDATE upkeep SET indexed = (SELECT id FROM last_part)")
@@ -65,8 +67,8 @@ def remove_oldest(database: sqlite3.Connection, cap: int) -> bool:
 def _remove(database: sqlite3.Connection, start: int, end: int, condition: str) -> int:
     rows = f"FROM parts WHERE id >= ? AND id < ? AND {condition}"
     database.execute(
-        f"INSERT INTO part_ids (part_ids, rowid, part_id) SELECT 'delete', id, part_id {rows} "
-        "AND id <= (SELECT indexed FROM upkeep) AND part_id IS NOT NULL",
+        f"INSERT INTO part_ids (part_ids, rowid, part_id) SELECT 'delete', id, {INDEXED_ID} "
+        f"{rows} AND id <= (SELECT indexed FROM upkeep) AND part_id IS NOT NULL",
         (start, end),
     )
     return database.execute(f"DELETE {rows}", (start, end)).rowcount
