@@ -22,7 +22,7 @@ from coach_runtime.station.log.upkeep import index_part_ids
 _SET = "ball-screw"
 _ROWS, _ROWS_IN_A_SECOND, _ROWS_IN_A_LOT = 10_000_000, 5, 5000
 _TURNS, _PARTS_IN_A_TURN = 10, 100
-_PART_SECONDS = 1 / _ROWS_IN_A_SECOND
+_BUSY_LINE = 10  # Parts a second, which leave a candidate little time.
 # Synthetic parts: 2% rejected, of three classes, and one in a thousand with an error.
 _FILL = """
     WITH RECURSIVE numbers (n, dice) AS (
@@ -84,7 +84,8 @@ def _ask_all(client: Client, paths: Sequence[str]) -> None:
 class _Camera:
     """Sends a part at the line's pace, and keeps the answers' times."""
 
-    def __init__(self, place: Workplace) -> None:
+    def __init__(self, place: Workplace, parts_in_a_second: int) -> None:
+        self._seconds = 1 / parts_in_a_second
         images = sorted(shared(place, _SET).glob("test/**/*.jpg"))
         total = place.scaled(_TURNS * _PARTS_IN_A_TURN, _TURNS) * 2 + _PARTS_IN_A_TURN
         contents = cycle([image.read_bytes() for image in images])
@@ -97,7 +98,7 @@ class _Camera:
         for _ in range(parts):
             path = f"/inspect?part_id=P{next(self._ids)}"
             times.append(1000 * timed(partial(client.ask, path, next(self._frames))))
-            time.sleep(max(_PART_SECONDS - times[-1] / 1000, 0))
+            time.sleep(max(self._seconds - times[-1] / 1000, 0))
         return times
 
 
@@ -133,7 +134,7 @@ def _compare(work: str, ours: Sequence[float], alone: Sequence[float], target: s
 
 def measure(place: Workplace) -> Iterator[Row]:
     model = trained(place, shared(place, _SET), "auto").run
-    camera = _Camera(place)
+    camera = _Camera(place, _ROWS_IN_A_SECOND)
     folder = place.folder / "large-log"
     rows = place.scaled(_ROWS)
     requests = _requests(_fill(folder, rows), rows)
@@ -166,7 +167,7 @@ def measure(place: Workplace) -> Iterator[Row]:
 def measure_shadow(place: Workplace) -> Iterator[Row]:
     """Two servers take turns. One has a copy of its model in shadow."""
     model = trained(place, shared(place, _SET), "auto").run
-    camera = _Camera(place)
+    camera = _Camera(place, _BUSY_LINE)
     folder = place.folder / "shadow"
     shutil.rmtree(folder, ignore_errors=True)
     parts = place.scaled(_PARTS_IN_A_TURN)
