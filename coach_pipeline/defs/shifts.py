@@ -22,23 +22,33 @@ _SENSOR_SECONDS = 300
 
 
 def shift_definitions(names: Names, upstream: dg.AssetKey) -> dg.Definitions:
-    @dg.asset(
-        key=names.key("shift_reports"),
+    # A job writes it, and it has no op of its own. Otherwise `--select '*'` and "Materialize all"
+    # would fail, as one run cannot have both a day and a dataset for its partition.
+    shift_reports = dg.AssetSpec(
+        names.key("shift_reports"),
+        description="A day's yield, defects, p-chart, alarms, model changes and marks, for each "
+        f"station. The job {names.of('report_the_shifts')} writes any day's.",
         deps=[dg.AssetDep(upstream, partition_mapping=dg.AllPartitionMapping())],
         partitions_def=_DAYS,
         group_name="coach",
         kinds={"sqlite"},
     )
-    def shift_reports(context: dg.AssetExecutionContext) -> dg.MaterializeResult[None]:
-        """A day's yield, defects, p-chart, alarms, model changes and marks, for each station."""
-        return dg.MaterializeResult(metadata=_write_day(date.fromisoformat(context.partition_key)))
 
-    job = dg.define_asset_job(
-        names.of("report_the_shifts"),
-        [shift_reports],
-        description="Writes a day's shift reports, as HTML and CSV.",
+    @dg.op(name=names.of("write_shift_reports"))
+    def write(context: dg.OpExecutionContext) -> None:
+        day = context.partition_key
+        metadata = _write_day(date.fromisoformat(day))
+        context.log_event(dg.AssetMaterialization(shift_reports.key, None, metadata, day))
+
+    @dg.job(
+        name=names.of("report_the_shifts"),
+        partitions_def=_DAYS,
         executor_def=dg.in_process_executor,
     )
+    def job() -> None:
+        """Writes a day's shift reports, as HTML and CSV."""
+        write()
+
     sensor = dg.SensorDefinition(
         names.of("shift_ends"),
         evaluation_fn=_request_days,

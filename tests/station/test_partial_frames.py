@@ -63,4 +63,4 @@ def test_an_exported_folder_is_served_under_its_datasets_name(newest, tmp_path, 
     export_version(newest.registry("anomaly"), 1, tmp_path / "model")
     with Server(tmp_path / "log", tmp_path / "model", *options) as server:
         statuses = [server.ask(f"/v2/models/{one}/ready")[0] for one in (name, "model", "other")]
-        assert (statuses, server.ask("/status")[1]["model"]["name"]) == ([200, 200, 404], name)
+        assert (statuses, server.ask("/status")[1]["name"]) == ([200, 200, 404], name)

@@ -133,7 +133,8 @@ def test_dagster_reports_each_day_once_it_has_ended(home):
     )
     job = defs.resolve_job_def("report_the_shifts")
     result = job.execute_in_process(instance=instance, partition_key=keys[0])
-    (done,) = result.asset_materializations_for_node("shift_reports")
+    (done,) = result.asset_materializations_for_node("write_shift_reports")
+    assert instance.get_materialized_partitions(dg.AssetKey("shift_reports")) == {keys[0]}
     assert done.metadata["parts"].value == 180
     path = home / done.metadata["line2: csv"].value.removeprefix("/coach/")
     assert read_csv(path)[0]["rejected"] == "66"

@@ -71,7 +71,7 @@ def page_of(tmp_path):
             Conclusion("good", assessment.findings()[0]),
         )
         shown = sections(
-            assessment, detected_parts(split, results, Rules()), point_of(assessment), None
+            assessment, detected_parts(split, results, Rules()), point_of(assessment), None, []
         )
         return assessment, render(Background(NAMES[0]), verdict, scores, shown)
 
