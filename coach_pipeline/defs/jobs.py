@@ -60,7 +60,7 @@ def assemble(
         },
         executor=None if names.prefix else executor,  # Another project has a default of its own.
     )
-    return dg.Definitions.merge(own, shift_definitions(names, log))
+    return dg.Definitions.merge(own, shift_definitions(names))
 
 
 def _executor() -> dg.ExecutorDefinition:

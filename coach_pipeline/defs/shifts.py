@@ -21,14 +21,13 @@ _DAYS_BACK = 7
 _SENSOR_SECONDS = 300
 
 
-def shift_definitions(names: Names, upstream: dg.AssetKey) -> dg.Definitions:
-    # A job writes it, and it has no op of its own. Otherwise `--select '*'` and "Materialize all"
+def shift_definitions(names: Names) -> dg.Definitions:
+    # A job writes it, and it has no op or parent. Otherwise "Materialize all", `*` and `dataset*`
     # would fail, as one run cannot have both a day and a dataset for its partition.
     shift_reports = dg.AssetSpec(
         names.key("shift_reports"),
         description="A day's yield, defects, p-chart, alarms, model changes and marks, for each "
         f"station. The job {names.of('report_the_shifts')} writes any day's.",
-        deps=[dg.AssetDep(upstream, partition_mapping=dg.AllPartitionMapping())],
         partitions_def=_DAYS,
         group_name="coach",
         kinds={"sqlite"},
