@@ -57,10 +57,10 @@ class StudiedPart:
 
     def as_json(self) -> dict[str, Any]:
         fields = ("verdict", "score", "label", "reason")
-        trials = [
-            {"file": sample.file_name, **{name: result.to_dict()[name] for name in fields}}
-            for sample, result, _ in self.trials
-        ]
+        trials = []
+        for sample, result, _ in self.trials:
+            answer = result.to_dict()
+            trials.append({"file": sample.file_name, **{name: answer[name] for name in fields}})
         about = {"part": self.name, "truth": "good" if self.is_good else "faulty"}
         return about | {
             "right": not self.wrong_trials,

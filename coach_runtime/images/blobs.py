@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from coach_runtime.images.detections import Detections
-from coach_runtime.images.masks import Component, Rle, decode_window, mask_area
+from coach_runtime.images.masks import Component, Rle, decode_window, mask_area, row_ends
 
 Points = NDArray[np.float64]  # (n, 2): x and y. The first pixel's centre is at 0.5, 0.5.
 Contains = Callable[[Points], NDArray[np.bool_]]
@@ -67,11 +67,7 @@ class MaskBlob:
     @cached_property
     def length(self) -> float:
         """The greatest distance across it: its maximum Feret diameter."""
-        mask = self._window.mask
-        rows = np.flatnonzero(mask.any(axis=1))
-        firsts = mask[rows].argmax(axis=1)
-        lasts = mask.shape[1] - 1 - mask[rows, ::-1].argmax(axis=1)
-        ends = np.column_stack([np.append(firsts, lasts), np.tile(rows, 2)])
+        ends = row_ends(self._window.mask)
         return float(np.ptp(ends @ _DIRECTIONS, axis=0).max()) + 1
 
     @cached_property

@@ -92,6 +92,14 @@ def mask_area(rle: Rle) -> int:
     return int(_runs(rle)[1::2].sum())
 
 
+def row_ends(mask: NDArray[np.bool_]) -> NDArray[np.intp]:
+    """Return x and y of the first pixel of each row that has one, and then of each one's last."""
+    rows = np.flatnonzero(mask.any(axis=1))
+    firsts = mask[rows].argmax(axis=1)
+    lasts = mask.shape[1] - 1 - mask[rows, ::-1].argmax(axis=1)
+    return np.column_stack([np.append(firsts, lasts), np.tile(rows, 2)])
+
+
 def components(mask: NDArray[np.bool_]) -> Iterator[Component]:
     """Yield the groups of pixels that touch at a side or a corner, the topmost first."""
     stride = mask.shape[1] + 1

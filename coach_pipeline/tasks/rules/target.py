@@ -7,7 +7,7 @@ import shapely
 from numpy.typing import NDArray
 from PIL import Image, ImageFilter
 
-from coach_runtime.images.masks import Component, components
+from coach_runtime.images.masks import Component, components, row_ends
 
 _MIN_PIXELS = 40  # Across. Fewer give no scale within a percent.
 _TOLERANCE = 0.03
@@ -56,7 +56,6 @@ def _between_both(grey: NDArray[np.uint8]) -> float:
 
 def _filled(thing: Component) -> tuple[float, shapely.Geometry]:
     """Return its area with any holes or print, and the ends of its rows."""
-    firsts = thing.mask.argmax(axis=1)
-    lasts = thing.mask.shape[1] - 1 - thing.mask[:, ::-1].argmax(axis=1)
-    ends = np.column_stack([np.append(firsts, lasts), np.tile(np.arange(len(firsts)), 2)])
+    ends = row_ends(thing.mask)
+    firsts, lasts = np.split(ends[:, 0], 2)
     return float((lasts - firsts + 1).sum()), shapely.MultiPoint(ends)

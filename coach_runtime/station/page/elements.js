@@ -45,10 +45,12 @@ export async function request(path, parameters, { seconds = 20, ...options } = {
 
 export const ask = async (...given) => (await request(...given)).json();
 
+export const pause = (seconds) => new Promise((resolve) => setTimeout(resolve, 1000 * seconds));
+
 // Call `work` again and again, each time once the last has ended.
 export async function repeat(work, seconds) {
   for (;;) {
     await work().catch(() => {});
-    await new Promise((resolve) => setTimeout(resolve, 1000 * seconds));
+    await pause(seconds);
   }
 }

@@ -1,5 +1,5 @@
 // The operator's page: the station's health, the last part, this shift, and the other tabs.
-import { address, ask, button, byId, html, render, repeat } from "./elements.js";
+import { address, ask, button, byId, html, pause, render, repeat } from "./elements.js";
 import { clock, lastPart, listed, openPart, plant } from "./part.js";
 
 const STATUS_SECONDS = 0.4;
@@ -13,7 +13,6 @@ const LOST = "No connection to the station. Check that it runs, and the network.
 const count = (number) => number.toLocaleString();
 const percent = (share) => (share === null ? "-" : `${(100 * share).toFixed(1)}%`);
 const fieldsOf = (form) => Object.fromEntries(new FormData(form));
-const pause = (seconds) => new Promise((resolve) => setTimeout(resolve, 1000 * seconds));
 
 let heardAt = Date.now();
 let touchedAt = 0;

@@ -78,8 +78,7 @@ class Page:
         """The report of a period, a job or a lot. By default, of this shift."""
         wanted = request.state.wanted
         about = self._folder, self._station.name, self._plan
-        period = Selection(wanted.start, wanted.end, wanted.job, wanted.lot)
-        text = await self._run(content.report_as, format, *about, period)
+        text = await self._run(content.report_as, format, *about, wanted)
         saved = {"Content-Disposition": 'attachment; filename="shift-report.csv"'}
         return Response(text, media_type=f"text/{format}", headers=saved if format == "csv" else {})
 
