@@ -1,5 +1,6 @@
 """`coach check`, `coach synthetic` and `coach sudoku`."""
 
+import functools
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
@@ -60,14 +61,15 @@ def check(
         options = read_options(settings, params, show)
         options = home.with_history(name, options) if name else options
         result = task.check_dataset(folder, options)
+        read_dataset = functools.cache(lambda: task.read_dataset(folder, options))
         if result["ok"]:
-            found = setting_problems(task, layers, result["classes"], folder, options)
+            found = setting_problems(task, layers, result["classes"], folder, read_dataset)
             problems = [*map(asdict, found), *result["problems"]]
             problems.sort(key=lambda problem: problem["severity"])
             result = result | {"ok": not found.errors, "problems": problems}
         has_regions = settings.rules.region or settings.rules.regions
         if result["ok"] and (draw or has_regions):
-            labels = labels_of(task.read_dataset(folder, options))
+            labels = labels_of(read_dataset())
             drawn = list(draw_classes(labels, draw, options.stretched_size)) if draw else []
             if has_regions:
                 drawn.append((draw or cache.folder_for(folder)) / "regions.jpg")

@@ -1,4 +1,4 @@
-"""Opens the jobs and checkpoints of earlier releases. No new run needs any of this."""
+"""Opens the jobs and checkpoints of earlier releases."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -13,6 +13,8 @@ OWLVIT_WITHOUT_PRESET = {
     "int8_features": False,
     "warm_epochs": None,
 }
+# Where a checkpoint has it, each of so many processes took `gradient_accumulation` batches a step.
+_PROCESSES = "the number of processes"
 
 
 def upgrade_job(job: dict[str, Any]) -> dict[str, Any]:
@@ -42,6 +44,15 @@ def comparable_work(work: Mapping[str, Any]) -> dict[str, Any]:
     """Return a checkpoint's parameters, less those whose values `upgrade_job` replaces."""
     replaced = _replacements(work)
     return {name: value for name, value in work.items() if name not in replaced}
+
+
+def kept_work(work: Mapping[str, Any]) -> dict[str, Any]:
+    """Return what an earlier release's checkpoint must hand on to the next."""
+    return {name: value for name, value in work.items() if name == _PROCESSES}
+
+
+def batches_per_step(work: Mapping[str, Any]) -> int:
+    return int(work["gradient_accumulation"] * work.get(_PROCESSES, 1))
 
 
 def _replacements(params: Mapping[str, Any]) -> dict[str, Any]:

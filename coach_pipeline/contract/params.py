@@ -73,6 +73,9 @@ class Options(BaseModel):
 # Aliases let a recipe change a default and keep the range and the description.
 Epochs = Annotated[int, Field(ge=1, description="Passes over the training split.")]
 BatchSize = Annotated[int, Field(ge=1, description="Examples in one forward pass.")]
+Accumulation = Annotated[
+    int, Field(ge=1, description="Batches per optimiser step, however many processes share them.")
+]
 LearningRate = Annotated[float, Field(gt=0, description="The peak learning rate.")]
 WeightDecay = Annotated[float, Field(ge=0, description="Weight decay, on matrices only.")]
 GradientNorm = Annotated[
@@ -129,7 +132,7 @@ class Params(BaseParams):
 
     num_epochs: Epochs = 20
     batch_size: BatchSize = 2
-    gradient_accumulation: int = Field(default=1, ge=1, description="Batches per optimiser step.")
+    gradient_accumulation: Accumulation = 1
     optimizer: Literal["adamw", "adam", "sgd"] = Field(
         default="adamw", description="`adamw`, `adam` or `sgd`."
     )

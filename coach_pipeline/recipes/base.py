@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -54,6 +54,7 @@ class Trainable:
     has_untuned: bool = True  # Whether the model is worth scoring before it is trained.
     has_masks: bool = True  # For a detector: whether it learns masks, where the labels have them.
     cpu_processes: int = 1  # By default, where there are that many cores.
+    gpu_params: Mapping[str, Any] = field(default_factory=dict)  # The defaults on a GPU.
     # Takes the training split and the parameters, and returns values for those that are left open.
     choose_params: ChooseParams | None = None
 

@@ -238,14 +238,18 @@ class Project:
 
 
 def setting_problems(
-    task: Task, layers: Sequence[Layer], classes: list[str], folder: Path, options: ReadOptions
+    task: Task,
+    layers: Sequence[Layer],
+    classes: list[str],
+    folder: Path,
+    read_dataset: Callable[[], Dataset],
 ) -> Problems:
     """Return what training would say of the rules and goals, for a dataset with these classes."""
     problems = Problems()
     settings = merge_settings(layers)
     if settings.rules.given:
         try:
-            task.check_rules(task.read_dataset(folder, options), settings.rules)
+            task.check_rules(read_dataset(), settings.rules)
         except SettingsError as error:
             origin = next(layer.origin for layer in layers[::-1] if "rules" in layer.values)
             problems.error("bad-rules", origin, str(error))

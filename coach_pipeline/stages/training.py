@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from coach_pipeline.contract.events import Listener, Notice, Warned
 from coach_pipeline.contract.job import Job
-from coach_pipeline.contract.params import BaseParams, differences
+from coach_pipeline.contract.params import BaseParams, Params, differences
 from coach_pipeline.recipes import flips
 from coach_pipeline.recipes.base import AnyRecipe
 from coach_pipeline.recipes.catalogue import BUILT_IN
@@ -20,7 +20,7 @@ from coach_pipeline.tasks.base import Dataset
 from coach_pipeline.tasks.labelled_dataset import ImageDataset, LabelledDataset
 from coach_pipeline.training import base_weights
 from coach_pipeline.training.context import RunContext, training_device
-from coach_pipeline.training.migrations import as_if_keyed, stated_params
+from coach_pipeline.training.migrations import as_if_keyed, is_of_first_release, stated_params
 from coach_pipeline.training.run_folder import (
     EXPORTED,
     SCORED,
@@ -102,7 +102,7 @@ def make_plan(
         base = baked or base_weights.resolve(recipe.base_model, emit)
     run = Run(Path(context.run_dir))
     begun = run.job() if run.has(files.JOB) else None
-    stated = stated_params(params, begun)
+    stated = stated_params(_suited(recipe, params, begun, device), begun)
     if recipe.choose_params and isinstance(dataset, LabelledDataset):
         stated |= recipe.choose_params(dataset.labels.splits["train"], stated, emit)
     job = Job(
@@ -112,7 +112,7 @@ def make_plan(
         params=stated | _open_flips(stated, dataset, begun, emit),
         cache_gb=context.cache_gb,
         live=dict(params.live),
-        processes=_processes(recipe, context, device),
+        processes=_processes(recipe, context, device, stated.get("gradient_accumulation", 1), emit),
         device=device.kind,
         device_reason=device.reason,
         runner=program.runner,
@@ -200,6 +200,14 @@ def _earlier_job(run: Run, job: Job) -> Job | None:
     )
 
 
+def _suited(recipe: AnyRecipe, params: BaseParams, begun: Job | None, device: Device) -> BaseParams:
+    """Fill in the recipe's defaults for a GPU, if the run begins or began on one."""
+    began_on = begun.device if begun else device.kind
+    if began_on != "cuda" or is_of_first_release(params, begun):
+        return params
+    return params.model_validate({**recipe.gpu_params, **params.model_dump(exclude_unset=True)})
+
+
 def _open_flips(
     params: dict[str, Any], dataset: Dataset, begun: Job | None, emit: Listener
 ) -> dict[str, bool]:
@@ -218,15 +226,21 @@ def _shaped_like(earlier: Job, params: BaseParams) -> BaseParams:
     return params.model_validate(theirs | params.model_dump(exclude_unset=True))
 
 
-def _processes(recipe: AnyRecipe, context: RunContext, device: Device) -> int:
-    if device.kind == "cpu":
-        return context.processes or min(recipe.cpu_processes, usable_cores())
+def _processes(
+    recipe: AnyRecipe, context: RunContext, device: Device, batches: int, emit: Listener
+) -> int:
+    """Return how many processes share a step of so many batches."""
     gpus = len(device.gpus)
-    if context.processes and context.processes > gpus:
+    if device.kind == "cuda" and (context.processes or 0) > gpus:
         raise SettingsError(
             f"processes is {context.processes}, but training can see {gpus} GPU(s). Lower it."
         )
-    return context.processes or gpus
+    offered = context.processes or gpus
+    if offered > batches and issubclass(recipe.params_type, Params):
+        advice = "For more, raise gradient_accumulation and lower batch_size in proportion."
+        news = f"Training in {batches} of {offered} processes, one for each batch of a step."
+        emit(Notice(message=f"{news} {advice}"))
+    return min(offered or min(recipe.cpu_processes, usable_cores()), batches)
 
 
 def _earlier_run(checkpoint: str | None) -> Run | None:

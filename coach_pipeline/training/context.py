@@ -57,7 +57,8 @@ class Placement(Options):
         default="all", description="The GPUs to use: `all`, or nvidia-smi's indices, such as `1`."
     )
     processes: Annotated[int, Field(ge=1, le=64)] | None = Field(
-        default=None, description="Processes that share each step. By default, one for each GPU."
+        default=None,
+        description="The most processes that share a step's batches. By default, one for each GPU.",
     )
     memory: Annotated[str, Field(pattern=r"^[1-9]\d*[mgMG]$")] | None = Field(
         default=None, description="The container's memory limit, such as `12g`."

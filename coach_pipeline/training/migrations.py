@@ -13,12 +13,17 @@ def training_job(stored: Job, read_recorded: Callable[[], Job]) -> Job:
     return stored if "train" in stored.steps else read_recorded()
 
 
+def is_of_first_release(params: BaseParams, earlier: Job | None) -> bool:
+    """Tell whether the run began before the parameters that were `added`, and none is given now."""
+    added = set(params.added)
+    return bool(earlier and added and added.isdisjoint([*earlier.params, *params.model_fields_set]))
+
+
 def stated_params(params: BaseParams, earlier: Job | None) -> dict[str, Any]:
     """Return a job's parameters. A run of the first release keeps its defaults and names."""
-    added = set(params.added)
-    if earlier and added and added.isdisjoint([*earlier.params, *params.model_fields_set]):
+    if is_of_first_release(params, earlier):
         given = params.model_dump(exclude_unset=True)
-        return params.of_job(given).model_dump(mode="json", exclude=added)
+        return params.of_job(given).model_dump(mode="json", exclude=set(params.added))
     return params.model_dump(mode="json")
 
 

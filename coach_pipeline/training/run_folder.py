@@ -66,7 +66,6 @@ def describe_work(job: Job) -> dict[str, Any]:
         "model": job.recipe,
         "the dataset": job.dataset_fingerprint,
         "the base model": json_sha256([job.base and job.base.sha256, job.initial_sha256]),
-        "processes": job.processes,
         **essential(job.params),
     }
 

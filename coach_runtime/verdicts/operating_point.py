@@ -240,7 +240,9 @@ def _judge_detections(prediction: DetectorPrediction, point: OperatingPoint) -> 
         reason = f"It has {count} of {name}, and needs {rules.count[name]}."
         return DetectorVerdict("nok", reason, 1, name, **own)
     # With no violation, the candidates under their thresholds tell how near the part came to one.
-    nearest = violations or rules.violations(prediction.candidates, pose)
+    nearest = violations
+    if not violations and len(prediction.candidates) > len(found):
+        nearest = rules.violations(prediction.candidates, pose)
     thresholds = np.array([point.thresholds[one.label] for one in nearest], np.float32)
     scores = relative_scores([one.score for one in nearest], thresholds)
     score = float(scores.max(initial=0))
@@ -293,7 +295,10 @@ def _unknown_object(
     if rules == Rules():
         return result
     violations = rules.violations(result.regions, prediction.pose)
-    return _with_violations(result, violations) if violations else None
+    if not violations:
+        return None
+    score = max(result.threshold, *(one.score for one in violations))
+    return replace(_with_violations(result, violations), score=score)
 
 
 def _as_unknown(unknown: AnomalyPrediction, limit: float, threshold: float) -> dict[str, Any]:

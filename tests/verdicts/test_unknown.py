@@ -45,6 +45,18 @@ def test_only_what_no_detection_or_rule_accounts_for_is_unknown(rows, cells, opt
     assert (result.verdict, result.label) == ("nok" if label else "ok", label)
 
 
+def test_the_score_is_that_of_what_counts_and_not_of_a_mark_outside_the_region():
+    def score(outside):
+        unknown_map = np.full((20, 20), 0.2, np.float32)
+        unknown_map[2:5, 2:5] = outside
+        unknown_map[14:17, 14:17] = 0.7
+        rules = Rules.parse({"rules": {"region": [50, 0, 100, 100]}})
+        point = OperatingPoint(THRESHOLDS, rules, unknown_threshold=0.6)
+        return decide(DetectorPrediction(found(), unknown_map), point).score
+
+    assert score(0.99) == pytest.approx(score(0.2), abs=0.01)
+
+
 def test_the_verdict_has_its_region_and_the_detections_that_the_rules_allow():
     result = judged([PIT], [ON_THE_PIT, ELSEWHERE], ignore=["pit"])
     line = result.to_dict()

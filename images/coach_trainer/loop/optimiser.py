@@ -95,6 +95,8 @@ class Optimiser:
         batches = self._batches(examples)
         mine = range(replicas.rank(), len(batches), replicas.count())
         results = []
+        buffers = list(self._task.model.buffers()) if len(mine) > 1 else []
+        after_first: list[Tensor] = []
         # An epoch's last step can leave a process no batch, and it must still take part.
         for number in mine or [0]:
             batch = batches[number]
@@ -106,6 +108,9 @@ class Optimiser:
                 values = torch.stack(list(losses.values())) * share
                 self._scaler.scale(values.sum() * replicas.count()).backward()  # They are averaged.
             results.append((batch, dict(zip(losses, values.tolist(), strict=True))))
+            after_first = after_first or [buffer.clone() for buffer in buffers]
+        # Batch norm's statistics follow the step's first batch, which is always the leader's.
+        _copy(after_first, buffers)
 
         terms: dict[str, float] = {}
         for batch, of_batch in chain.from_iterable(replicas.gather(results)):

@@ -13,6 +13,7 @@ import torch
 
 from coach_pipeline.contract import events
 from coach_pipeline.contract.commands import LiveCommand, check_live
+from coach_pipeline.contract.migrations import batches_per_step, kept_work
 from coach_pipeline.contract.params import Params, essential
 from coach_runtime import files
 from coach_runtime.errors import SettingsError, TrainingError
@@ -101,14 +102,18 @@ class Loop:
         self._callbacks = callbacks
         self._metrics = metrics or {}
         self._device = weights[0].device
-        self._step_size = params.batch_size * params.gradient_accumulation * replicas.count()
-        self.steps_per_epoch = math.ceil(examples / self._step_size)
-        self.total_steps = self.steps_per_epoch * params.num_epochs
         self._work = essential(params.model_dump(mode="json")) | {
             "the dataset": data_id,
             "the number of examples": examples,
-            "the number of processes": replicas.count(),
         }
+        self._checkpoints = Checkpoints(self.folder, self.emit)
+        saved = self._checkpoints.read(self._work)
+        if saved:
+            self._work |= kept_work(saved["work"])
+        batches = batches_per_step(self._work)
+        self._step_size = params.batch_size * batches
+        self.steps_per_epoch = math.ceil(examples / self._step_size)
+        self.total_steps = self.steps_per_epoch * params.num_epochs
 
         self.position = Position()
         self.steering = Steering(self.folder, self.emit, interrupted)
@@ -118,12 +123,12 @@ class Loop:
         self._optimiser = Optimiser(task, self._device, self._diverged)
         self._average = MovingAverage(weights, params.moving_average)
         # A CUDA graph overwrites its outputs, so gradients could not accumulate in one.
-        cuda_graphs = self._device.type == "cuda" and params.gradient_accumulation == 1
+        cuda_graphs = self._device.type == "cuda" and batches <= replicas.count()
         self._capture = Capture(task.model, cuda_graphs, self.emit)
         self._best = _Best(0, -math.inf, {})
-        self._checkpoints = Checkpoints(self.folder, self.emit)
 
-        self._resume()
+        if saved:
+            self._resume(saved)
         if not self.position.finished:
             self._prepare()
         self._optimiser.share_among_processes()
@@ -247,10 +252,7 @@ class Loop:
             **self._clock.statistics(),
         )
 
-    def _resume(self) -> None:
-        saved = self._checkpoints.read(self._work)
-        if not saved:
-            return
+    def _resume(self, saved: dict[str, Any]) -> None:
         apply_weights(self.task.model, saved["weights"], files.CHECKPOINT)
         position = Position(**saved["position"])
         self.set(**position.live_values)
