@@ -12,9 +12,10 @@ from coach_pipeline import ImageDataset, load_model
 from coach_pipeline.contract.labels import Split
 
 TARGETS = {
-    "neu-det": "0.38 / 0.75 in 20 min",
-    "crack-seg": "AP50 0.65, masks 0.45, in 15 min",
-    "bccd": "0.58 / 0.89 in 15 min",
+    "neu-det": "0.413 / 0.782 in 9 min",
+    "crack-seg": "AP50 0.75, masks 0.55",
+    "bccd": "0.60 / 0.90",
+    "ball-screw": "",
     "car-damage": "",
 }
 _TIMED_SET, _TIMED_IMAGES = "bccd", 12

@@ -76,6 +76,9 @@ BatchSize = Annotated[int, Field(ge=1, description="Examples in one forward pass
 Accumulation = Annotated[
     int, Field(ge=1, description="Batches per optimiser step, however many processes share them.")
 ]
+Optimizer = Annotated[
+    Literal["adamw", "adam", "sgd", "muon"], Field(description="`adamw`, `adam`, `sgd` or `muon`.")
+]
 LearningRate = Annotated[float, Field(gt=0, description="The peak learning rate.")]
 WeightDecay = Annotated[float, Field(ge=0, description="Weight decay, on matrices only.")]
 GradientNorm = Annotated[
@@ -133,9 +136,7 @@ class Params(BaseParams):
     num_epochs: Epochs = 20
     batch_size: BatchSize = 2
     gradient_accumulation: Accumulation = 1
-    optimizer: Literal["adamw", "adam", "sgd"] = Field(
-        default="adamw", description="`adamw`, `adam` or `sgd`."
-    )
+    optimizer: Optimizer = "adamw"
     momentum: float = Field(default=0.9, ge=0, lt=1, description="SGD's momentum, or Adam's beta1.")
     nesterov: bool = Field(default=False, description="Give SGD Nesterov's momentum.")
     beta2: float = Field(default=0.999, ge=0, lt=1, description="Adam's beta2.")

@@ -11,8 +11,9 @@ Compact = RECIPE = Recipe(
     CompactParams,
     TrainerImage("coach_trainer.recipes.compact.recipe:recipe"),
     DenseDetector,
-    revision=1,
+    revision=2,
     base_model="timm/mobilenetv3_large_100.ra_in1k",
     has_untuned=False,
     cpu_processes=2,  # Its operators are too small for threads to share well.
+    gpu_params={"preset": "best", "batch_size": 8},
 )

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import chain, zip_longest
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,14 +24,14 @@ from coach_pipeline.contract.labels import Annotation, Sample, Split
 from coach_runtime.models.devices import usable_cores
 from coach_runtime.sampling import spread
 
-Axis = Literal["horizontal", "vertical"]
+Axis = Literal["horizontal", "vertical", "diagonal"]
 Floats = NDArray[np.float32]
 Pictures = NDArray[np.uint8]  # (count, SIDE, SIDE, 3)
 Point = tuple[float, float]
 Pixels = NDArray[np.uint8]
 Groups = dict[int, "Descriptors"]  # By label, all described in one way.
 
-PARAMETERS: dict[str, Axis] = {"horizontal_flips": "horizontal", "vertical_flips": "vertical"}
+PARAMETERS: dict[str, Axis] = {f"{axis}_flips": axis for axis in get_args(Axis)}
 
 # The tests.
 _MIN_ALONE, _MIN_WITH_TWIN = 5, 3  # Fewer members often point one way by chance.
@@ -61,7 +61,7 @@ _BILINEAR, _REDUCING_GAP = Image.Resampling.BILINEAR, 3
 SIDE = 48
 _DIRECTIONS, _CELLS = 12, 4
 _ANGLES, _RINGS = 48, 10
-_ARRAY_AXIS = {"horizontal": 2, "vertical": 1}
+_QUARTER_TURNS = {"vertical": 0, "diagonal": 1, "horizontal": 2}  # Where a flip sends direction 0.
 
 
 def choose_flips(train: Split, params: Mapping[str, Any], emit: Listener) -> dict[str, bool]:
@@ -70,6 +70,9 @@ def choose_flips(train: Split, params: Mapping[str, Any], emit: Listener) -> dic
     if not axes:
         return {}
     reasons = find_asymmetries(train, axes)
+    # With the diagonal, a flip along either axis gives the other.
+    if any(axis in reasons or params.get(name) is False for name, axis in PARAMETERS.items()):
+        reasons.setdefault("diagonal", "another flip is off")
     chosen = {name: axis not in reasons for name, axis in PARAMETERS.items() if axis in axes}
     for name, is_flipped in chosen.items():
         reason = reasons.get(PARAMETERS[name], "flipped images look like the others")
@@ -192,9 +195,9 @@ def _offset_groups(train: Split) -> Iterator[Groups]:
                 from_others[label].extend(own - np.concatenate(others).mean(axis=0))
     for by_label in (from_centre, from_others):
         # Each axis alone, or the spread along one would hide a side along the other.
-        for kept in np.eye(2, dtype=np.float32):
+        for kind in (OffsetsAcross, OffsetsDown):
             yield {
-                label: Offsets(np.array(spread(offsets, _MAX_MEMBERS)) * kept)
+                label: kind(np.array(spread(offsets, _MAX_MEMBERS)))
                 for label, offsets in sorted(by_label.items())
             }
 
@@ -323,7 +326,7 @@ class Colours(Descriptors):
         return cls(_unit_length(pixels - lighting.reshape(pixels.shape)))
 
     def flipped(self, axis: Axis) -> Self:
-        return type(self)(np.flip(self.values, _ARRAY_AXIS[axis]).copy())
+        return type(self)(_flip(self.values, axis).copy())
 
 
 class Edges(Descriptors):
@@ -345,9 +348,9 @@ class Edges(Descriptors):
         return cls(_unit_length(histograms - histograms.mean(axis=-1, keepdims=True)))
 
     def flipped(self, axis: Axis) -> Self:
-        half_turn = _DIRECTIONS // 2 if axis == "horizontal" else 0
-        directions = (half_turn - np.arange(_DIRECTIONS)) % _DIRECTIONS
-        return type(self)(np.flip(self.values, _ARRAY_AXIS[axis])[..., directions])
+        turn = _QUARTER_TURNS[axis] * _DIRECTIONS // 4
+        directions = (turn - np.arange(_DIRECTIONS)) % _DIRECTIONS
+        return type(self)(_flip(self.values, axis)[..., directions])
 
 
 class Rings(Descriptors):
@@ -364,7 +367,7 @@ class Rings(Descriptors):
         return cls(np.fft.rfft(_unit_length(rings - rings.mean(axis=2, keepdims=True))))
 
     def flipped(self, axis: Axis) -> Self:
-        return type(self)(self.values.conj())  # The two flips differ only by a turn.
+        return type(self)(self.values.conj())  # The flips differ only by a turn.
 
     def distances(self, others: Self) -> Floats:
         """Return each cosine distance at the angle at which the pair fits best."""
@@ -377,12 +380,30 @@ class Rings(Descriptors):
 class Offsets(Descriptors):
     """Places (x, y), measured from a point that a flip leaves where it is."""
 
+    column: ClassVar[int]  # The one that is compared.
+
     def flipped(self, axis: Axis) -> Self:
+        if axis == "diagonal":
+            return type(self)(self.values[:, ::-1])
         signs = (-1, 1) if axis == "horizontal" else (1, -1)
         return type(self)(self.values * signs)
 
     def distances(self, others: Self) -> Floats:
-        return np.asarray(np.linalg.norm(self.values[:, None] - others.values, axis=2))
+        return np.asarray(abs(self.values[:, self.column, None] - others.values[:, self.column]))
+
+
+class OffsetsAcross(Offsets):
+    column = 0
+
+
+class OffsetsDown(Offsets):
+    column = 1
+
+
+def _flip(pictures: NDArray[Any], axis: Axis) -> NDArray[Any]:
+    if axis == "diagonal":
+        return pictures.swapaxes(1, 2)
+    return np.flip(pictures, 2 if axis == "horizontal" else 1)
 
 
 def _unit_length(values: NDArray[Any]) -> Floats:

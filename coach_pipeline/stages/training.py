@@ -86,7 +86,8 @@ def make_plan(
         emit(Warned(message=f"Training on the CPU: {device.reason}"))
     base = initial = None
     if earlier := _earlier_run(params.checkpoint):
-        params = _shaped_like(earlier.job(), params)
+        if earlier.job().recipe == recipe.name:
+            params = _shaped_like(earlier.job(), params)
         base = base_weights.find_again(_fitting_job(earlier, recipe.name, params).base, emit)
         initial = earlier.folder / files.WEIGHTS
     elif params.checkpoint and not recipe.base_model and recipe is BUILT_IN.get(recipe.name):
@@ -222,8 +223,12 @@ def _open_flips(
 
 def _shaped_like(earlier: Job, params: BaseParams) -> BaseParams:
     """Fill in what the user left open as the weights to start from need it."""
-    theirs = {name: earlier.params[name] for name in params.structural if name in earlier.params}
-    return params.model_validate(theirs | params.model_dump(exclude_unset=True))
+    return params.model_validate(_shape_of(earlier, params) | params.model_dump(exclude_unset=True))
+
+
+def _shape_of(job: Job, params: BaseParams) -> dict[str, Any]:
+    """Return the structural values of a job of the same recipe."""
+    return params.of_job(job.params).model_dump(mode="json", include=set(params.structural))
 
 
 def _processes(
@@ -263,7 +268,7 @@ def _fitting_job(earlier: Run, recipe: str, params: BaseParams) -> Job:
             f"{earlier.folder} has no {files.WEIGHTS}. Choose a run that finished an epoch."
         )
     ours = params.model_dump(mode="json")
-    unlike = [f"{n}={job.params.get(n)}" for n in params.structural if job.params.get(n) != ours[n]]
+    unlike = [f"{n}={value}" for n, value in _shape_of(job, params).items() if value != ours[n]]
     if unlike:
         raise SettingsError(f"To go on from {earlier.folder}, set its own {', '.join(unlike)}.")
     return job

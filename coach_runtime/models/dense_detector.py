@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from coach_runtime import files
-from coach_runtime.errors import DamagedFile, InputError
+from coach_runtime.errors import DamagedFile, InputError, require_number
 from coach_runtime.images.detections import Detections
 from coach_runtime.models import dense_graph
 from coach_runtime.models.backend import Backend, Backends, require_finite
@@ -26,6 +27,7 @@ class DenseDetector(DetectorModel):
     def __init__(self, folder: ModelFolder, backends: Backends) -> None:
         super().__init__(folder, backends)
         self.is_light = bool(np.prod(self.description.preprocessing.size_wh) <= _LIGHT_PIXELS)
+        self._mask_logit = self._parse(_read_mask_logit)
 
     def _prepare(self, prompts: PromptBatch) -> PromptBatch:
         unknown = [one.name for one in prompts.classes if one not in self.description.classes]
@@ -56,6 +58,13 @@ class DenseDetector(DetectorModel):
                 prompts.tile_limit,
                 tile.size_wh,
                 bool(self.folder.manifest.fields.get("boxes_from_masks")),
+                self._mask_logit,
             )
             for row, tile in enumerate(tiles)
         ]
+
+
+def _read_mask_logit(fields: dict[str, Any]) -> float:
+    logit: float = fields.get("mask_logit", dense_graph.FIRST_MASK_LOGIT)
+    require_number("mask_logit", logit, -10.0, 10.0)
+    return logit

@@ -24,7 +24,8 @@ _MIN_SCORE, _MIN_SCORE_WITH_MASKS = 0.01, 0.03
 _SAME_OBJECT = 0.5  # IoU.
 _VOTES = 0.6  # Suppressed boxes with this IoU help to place the one that is kept.
 MASK_MARGIN = 0.1  # How far a mask that sets its own box may reach past the predicted one.
-_MASK_LOGIT = -0.5  # Under 0, since a line thinner than a cell never covers half of one.
+MASK_LOGIT = 0.0  # Where a mask ends. A model's manifest states it.
+FIRST_MASK_LOGIT = -0.5  # That of the first release, whose masks were learnt on whole cells.
 _PIECE = 0.6  # The share of the smaller of two masks that the other covers.
 _PIECE_DECAY = 0.6
 _SAME_MASK = 0.7  # IoU.
@@ -44,6 +45,7 @@ def decode(
     limit: int,
     size_wh: tuple[int, int],
     boxes_from_masks: bool = False,
+    mask_logit: float = MASK_LOGIT,
 ) -> Detections:
     """Return one image's detections. Each column of the scores has a class and a threshold."""
     has_masks = "prototypes" in outputs
@@ -62,7 +64,7 @@ def decode(
     def with_mask(one: _Object) -> _Object:
         coefficients = outputs["coefficients"][points[one.row]]
         margin = MASK_MARGIN * boxes_from_masks
-        masked = _with_mask(one, coefficients, outputs["prototypes"], margin, size_wh)
+        masked = _with_mask(one, coefficients, outputs["prototypes"], margin, mask_logit, size_wh)
         return _fitted(masked) if boxes_from_masks else masked
 
     if has_masks:
@@ -118,6 +120,7 @@ def _with_mask(
     coefficients: NDArray[np.float32],
     prototypes: NDArray[np.float32],
     margin: float,
+    mask_logit: float,
     size_wh: tuple[int, int],
 ) -> _Object:
     """Add the mask in and around the box. A vague mask lowers the score, as in SOLOv2."""
@@ -132,8 +135,8 @@ def _with_mask(
     enlarged = Image.fromarray(logits).resize(
         (end - corner).tolist(), Image.Resampling.BILINEAR, tuple((window - first).ravel().tolist())
     )
-    mask = np.asarray(enlarged) > _MASK_LOGIT
-    inside = logits[logits > _MASK_LOGIT] if mask.any() else np.float32(_MASK_LOGIT)
+    mask = np.asarray(enlarged) > mask_logit
+    inside = logits[logits > mask_logit] if mask.any() else np.float32(mask_logit)
     maskness = np.mean(1 / (1 + np.exp(-inside)))
     outline = Component(int(corner[0]), int(corner[1]), mask)
     return one._replace(score=one.score * maskness**2, mask=outline)

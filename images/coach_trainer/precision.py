@@ -15,7 +15,9 @@ _WIDE = 512  # On a CPU, casting narrower matrices costs more than bf16 saves.
 MAX_WEIGHT = 64
 
 
-def low_precision(params: Params, model: nn.Module) -> torch.dtype | None:
+def low_precision(
+    params: Params, model: nn.Module, is_convolutional: bool = False
+) -> torch.dtype | None:
     """Return the type for matrix products, if the device has a faster one than float32."""
     weights = list(model.parameters())
     if not params.mixed_precision:
@@ -25,8 +27,10 @@ def low_precision(params: Params, model: nn.Module) -> torch.dtype | None:
         return torch.bfloat16 if has_bf16 else torch.float16
     is_wide = any(weight.ndim == 2 and min(weight.shape) >= _WIDE for weight in weights)
     features = torch.cpu.get_capabilities()
-    has_bf16 = any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
-    return torch.bfloat16 if is_wide and has_bf16 else None
+    on_x86 = features.get("avx512_bf16") or features.get("amx_bf16")
+    if is_convolutional:  # Arm's gradients of convolutions have not been timed.
+        return torch.bfloat16 if on_x86 else None
+    return torch.bfloat16 if is_wide and (on_x86 or features.get("bf16")) else None
 
 
 def autocast(device: torch.device, dtype: torch.dtype | None) -> torch.autocast:

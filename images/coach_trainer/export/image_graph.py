@@ -15,7 +15,7 @@ from coach_pipeline.contract.events import Progress
 from coach_pipeline.contract.reference import Reference
 from coach_runtime import files
 from coach_trainer.export.attention import FUSED_ATTENTION
-from coach_trainer.export.onnx_graph import save_graph, save_variant, trace
+from coach_trainer.export.onnx_graph import is_one_cell, save_graph, save_variant, trace
 from coach_trainer.export.precisions import REWRITES, store_in_int8
 from coach_trainer.job import Session
 from coach_trainer.pretrained import pass_on_licence
@@ -23,11 +23,11 @@ from coach_trainer.pretrained import pass_on_licence
 Rewrites = dict[str, Callable[[ir.Graph], None]]  # By precision.
 
 
-def rewrites_for(session: Session, on_cpu: Sequence[str] = ("int8",)) -> Rewrites:
+def rewrites_for(session: Session) -> Rewrites:
     """Return a rewrite for each precision that the job asks for, or else that suits the device."""
     asked = session.job.params.get("precisions")
     if asked is None:
-        asked = ["fp16"] if session.device.type == "cuda" else on_cpu
+        asked = ["fp16" if session.device.type == "cuda" else "int8"]
     return {name: REWRITES[name] for name in asked}
 
 
@@ -85,7 +85,16 @@ def export_graph(
         Reference.of(map(run, calls)).write(session.run / files.REFERENCE)
         model.to("cpu", memory_format=torch.contiguous_format)  # type: ignore[call-overload]
         traced = trace(model, method, inputs, outputs, FUSED_ATTENTION)
+        _pool_globally(traced.graph)
         store_in_int8(traced.graph)
         RemoveUnusedNodesPass()(traced)
         save_graph(traced, session.run)
         write_variants(session, rewrites)
+
+
+def _pool_globally(graph: ir.Graph) -> None:
+    """Name each pooling of a whole map as such. ONNX Runtime then does it ten times as fast."""
+    for node in graph:
+        if node.op_type == "AveragePool" and is_one_cell(node.outputs[0]):
+            node.op_type = "GlobalAveragePool"
+            node.attributes.clear()

@@ -115,13 +115,18 @@ def weight_of(value: ir.Value | None) -> NDArray[Any] | None:
     return None if value.const_value is None else value.const_value.numpy()
 
 
+def is_one_cell(value: ir.Value) -> bool:
+    """Tell whether a batch of maps has one row and one column."""
+    return value.shape is not None and value.shape[2:] == (1, 1)
+
+
 class Replacement:
     """Builds nodes to take the place of others."""
 
-    def __init__(self, graph: ir.Graph, node: ir.Node) -> None:
+    def __init__(self, graph: ir.Graph, node: ir.Node, prefix: str = "") -> None:
         self._graph = graph
-        self._nodes: list[ir.Node] = []
-        self._names = (f"{node.name}/{number}" for number in itertools.count())
+        self.nodes: list[ir.Node] = []
+        self._names = (f"{node.name}/{prefix}{number}" for number in itertools.count())
 
     def weight(self, array: NDArray[Any]) -> ir.Value:
         tensor = ir.tensor(np.array(array, order="C"), name=next(self._names))
@@ -134,14 +139,14 @@ class Replacement:
     ) -> ir.Value:
         node = ir.node(kind, inputs, attributes, domain=domain, name=next(self._names))
         node.outputs[0].name = node.name
-        self._nodes.append(node)
+        self.nodes.append(node)
         return node.outputs[0]
 
     def annotate(self, notes: Mapping[str, str]) -> None:
         """Add to the metadata of the last node."""
-        self._nodes[-1].metadata_props.update(notes)
+        self.nodes[-1].metadata_props.update(notes)
 
     def replace(self, old: Sequence[ir.Node], result: ir.Value) -> None:
         ir.convenience.replace_nodes_and_values(
-            self._graph, old[-1], old, self._nodes, old[-1].outputs[:1], [result]
+            self._graph, old[-1], old, self.nodes, old[-1].outputs[:1], [result]
         )

@@ -18,6 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 from coach_pipeline.contract.events import Listener, Warned
 from coach_pipeline.contract.params import Params
 from coach_trainer.loop import replicas
+from coach_trainer.loop.muon import Muon
 from coach_trainer.loop.task import MethodModule, TrainingTask
 from coach_trainer.precision import autocast, low_precision
 
@@ -32,7 +33,7 @@ class Optimiser:
         self._task = task
         self._device = device
         self._diverged = diverged
-        self._dtype = low_precision(task.params, task.model)
+        self._dtype = low_precision(task.params, task.model, task.is_convolutional)
         self._scaler = torch.GradScaler(device.type, enabled=self._dtype == torch.float16)
         self._shared: DistributedDataParallel | None = None
         named = task.model.named_parameters()
@@ -47,7 +48,7 @@ class Optimiser:
             for factor in dict.fromkeys(factors.values())
             for decays in (True, False)
         ]
-        self._torch = _torch_optimiser(groups, task.params)
+        self._torch = _torch_optimiser(groups, task.params, self._dtype)
 
     def share_among_processes(self) -> None:
         if replicas.count() > 1:
@@ -120,12 +121,18 @@ class Optimiser:
         return terms
 
 
-def _torch_optimiser(groups: list[dict[str, Any]], params: Params) -> torch.optim.Optimizer:
+def _torch_optimiser(
+    groups: list[dict[str, Any]], params: Params, dtype: torch.dtype | None
+) -> torch.optim.Optimizer:
     if params.optimizer == "sgd":
         nesterov = params.nesterov and params.momentum > 0
         return torch.optim.SGD(groups, momentum=params.momentum, nesterov=nesterov)
+    betas = params.momentum, params.beta2
+    options: dict[str, Any] = {"betas": betas, "eps": params.epsilon, "fused": True}
+    if params.optimizer == "muon":  # A gradient can be too small for fp16.
+        return Muon(groups, torch.bfloat16 if dtype == torch.bfloat16 else torch.float32, **options)
     kind = torch.optim.AdamW if params.optimizer == "adamw" else torch.optim.Adam
-    return kind(groups, betas=(params.momentum, params.beta2), eps=params.epsilon, fused=True)
+    return kind(groups, **options)
 
 
 def learning_rate(params: Params, steps_done: int, total_steps: int, set_at: int | None) -> float:

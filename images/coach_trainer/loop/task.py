@@ -20,6 +20,7 @@ class TrainingTask(ABC):
     units_per_example: float = 1  # and how many of them an example is.
     # The most for all steps and validations. Steps are skipped evenly to end the schedule by then.
     max_seconds: float | None = None
+    is_convolutional = False  # If so, bf16 is faster on a CPU however narrow the layers are.
 
     def prepare(self) -> None:  # noqa: B027
         """Do the work that comes once, before the first step."""

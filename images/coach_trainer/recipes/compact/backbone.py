@@ -45,7 +45,11 @@ class FoldedConv(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         weight = self.weight if self.gain is None else self.weight * self.gain
-        return functional.conv2d(x, weight, self.bias, self.stride, self.padding, 1, self.groups)
+        options = self.bias, self.stride, self.padding, 1, self.groups
+        if self.groups > 1 and self.stride > 1 and x.requires_grad and x.is_cpu:
+            with torch.autocast("cpu", enabled=False):  # Its gradient takes 50x as long in bf16.
+                return functional.conv2d(x.float(), weight, *options).to(x.dtype)
+        return functional.conv2d(x, weight, *options)
 
 
 def _pointwise(weights: Weights, name: str) -> nn.Conv2d:
@@ -110,6 +114,15 @@ class MobileNet(nn.Module):
         self.second = stages[1].requires_grad_(False)
         self.third = stages[2][0].requires_grad_(False)
         self.rest = nn.ModuleList([stages[2][1:], nn.Sequential(*stages[3:5]), stages[5]])
+
+    def trim(self) -> None:
+        """Drop the last stage's later blocks, and freeze the gates. Both hold many weights."""
+        last = self.rest[-1]
+        assert isinstance(last, nn.Sequential)
+        del last[1:]
+        for module in self.modules():
+            if isinstance(module, _SqueezeExcite):
+                module.requires_grad_(False)
 
     def forward(self, pixels: Tensor) -> list[Tensor]:
         if self.training and pixels.is_cpu:  # One image's large maps fit in the processor's cache.

@@ -1,7 +1,5 @@
-"""Chooses which images an epoch shows, and cuts random views of them, with their labels."""
+"""Cuts random views of an image, with their labels."""
 
-from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Self
@@ -13,54 +11,19 @@ from PIL import Image
 from torch import Tensor
 
 from coach_pipeline.contract.labels import Annotation, Sample
-from coach_pipeline.contract.recipes.compact import CompactParams
 from coach_runtime.images.masks import decode_columns
 from coach_runtime.storage import json_sha256
 from coach_trainer.cache import ArrayStore
-from coach_trainer.recipes.compact.network import MASK_STRIDE
 from coach_trainer.recipes.compact.plan import Plan
 
-_MAX_GOOD = 0.3  # The share of the views that images without objects may take.
-_ANYWHERE = 0.15  # The share of a labelled image's crops that need not show an object.
-_MAX_REPEATS = 8
-_ZOOM, _STRETCH = 0.25, 0.1  # The most, as logarithms.
+HALF_COVERED = 127
+_ZOOM, _STRETCH = 0.35, 0.1  # The most, as logarithms.
 _SHIFT = 0.1  # The share of a view that may lie outside the image.
-_CONTRAST, _BRIGHTNESS, _TINT = 0.25, 0.2, 0.04
 _MIN_VISIBLE = 0.25  # A cut object is labelled if this much of it shows,
 _MIN_LENGTH = 0.25  # or it runs along this much of the view.
 _MAX_MASKS = 12  # In one view.
 _BILINEAR = Image.Resampling.BILINEAR
 Floats = NDArray[np.float64]
-
-
-class Sampler:
-    """Rare classes are shown more often, by the square root of their rarity, as in LVIS."""
-
-    def __init__(self, samples: Sequence[Sample]) -> None:
-        self._samples = samples
-        present = [{a.label for a in sample.annotations if not a.crowd} for sample in samples]
-        images = Counter(label for labels in present for label in labels)
-        commonest = max(images.values(), default=1)
-        repeats = {c: min((commonest / n) ** 0.5, _MAX_REPEATS) for c, n in images.items()}
-        weights = np.array([max(map(repeats.__getitem__, labels), default=0) for labels in present])
-        is_good = weights == 0
-        allowed = weights.sum() * _MAX_GOOD / (1 - _MAX_GOOD) or 1
-        weights = np.where(is_good, min(allowed / max(is_good.sum(), 1), 1), weights)
-        self._bounds = weights.cumsum() / weights.sum()
-        self._objects = Counter(a.label for sample in samples for a in sample.annotations)
-
-    def sample(self, position: float) -> Sample:
-        """Return the image at a position from 0 to 1. Even positions give each its share."""
-        index = int(self._bounds.searchsorted(position, side="right"))
-        return self._samples[min(index, len(self._samples) - 1)]
-
-    def focus(self, sample: Sample, rng: np.random.Generator) -> Annotation | None:
-        """Draw the object that a crop should show."""
-        objects = [a for a in sample.annotations if not a.crowd]
-        if not objects or rng.random() < _ANYWHERE:
-            return None
-        weights = np.array([self._objects[a.label] ** -0.5 for a in objects])
-        return objects[rng.choice(len(objects), p=weights / weights.sum())]
 
 
 @dataclass(frozen=True)
@@ -69,38 +32,42 @@ class Crop:
     boxes: Tensor  # (objects, 4): corners in its pixels.
     labels: Tensor
     mask_rows: Tensor  # Each object's row in `masks`, or -1.
-    masks: Tensor  # The share of each cell that the object covers, at MASK_STRIDE.
+    masks: Tensor  # uint8 (rows, height, width): how much of each pixel the object covers.
 
     def to(self, device: torch.device) -> Self:
         return type(self)(*(getattr(self, field.name).to(device) for field in fields(self)))
 
 
 class Cropper:
-    def __init__(
-        self, plan: Plan, params: CompactParams, store: ArrayStore, host_root: Path
-    ) -> None:
+    def __init__(self, plan: Plan, store: ArrayStore, host_root: Path) -> None:
         self._plan = plan
         self._store = store
         self._host_root = host_root
-        self._may_flip = np.array([params.horizontal_flips, params.vertical_flips], bool)
-        self._size = np.array(plan.crop_wh)
 
-    def crop(self, sample: Sample, focus: Annotation | None, rng: np.random.Generator) -> Crop:
-        """Draw a view that shows `focus`, or any part of the image."""
-        window = self._window(sample, focus, rng)
-        pixels = _recoloured(self._pixels(sample, window), rng)
-        boxes, labels, mask_rows, masks = self._objects(sample, window, rng)
-        for axis in np.flatnonzero(self._may_flip & (rng.random(2) < 0.5)).tolist():
-            pixels, masks = np.flip(pixels, 1 - axis), np.flip(masks, 2 - axis)
-            boxes[:, [axis, axis + 2]] = self._size[axis] - boxes[:, [axis + 2, axis]]
-        arrays = pixels, boxes.astype(np.float32), labels, mask_rows, masks
-        return Crop(*(torch.from_numpy(array.copy()) for array in arrays))
+    def crop(
+        self,
+        sample: Sample,
+        focus: Annotation | None,
+        size_wh: tuple[int, int],
+        rng: np.random.Generator,
+    ) -> Crop:
+        """Draw a view of that size that shows `focus`, or any part of the image."""
+        window = self._window(sample, focus, size_wh, rng)
+        pixels = self._pixels(sample, window, size_wh)
+        boxes, *others = self._objects(sample, window, size_wh, rng)
+        return Crop(*map(torch.tensor, (pixels, boxes.astype(np.float32), *others)))
 
-    def _window(self, sample: Sample, focus: Annotation | None, rng: np.random.Generator) -> Floats:
+    def _window(
+        self,
+        sample: Sample,
+        focus: Annotation | None,
+        size_wh: tuple[int, int],
+        rng: np.random.Generator,
+    ) -> Floats:
         """Draw corners in the image's pixels. They may lie outside it."""
-        image = np.array([sample.width, sample.height])
+        image = np.array([sample.width, sample.height], float)
         zoom = np.exp(rng.uniform(-_ZOOM, _ZOOM) + rng.uniform(-_STRETCH, _STRETCH, 2))
-        size = self._size * image / self._plan.working_size(sample) * zoom
+        size = image * size_wh / self._plan.working_size(sample) * zoom
         slack = _SHIFT * size
         low, high = np.minimum(image - size, 0) - slack, np.maximum(image - size, 0) + slack
         corner = rng.uniform(low, high)
@@ -109,14 +76,16 @@ class Cropper:
             corner = (start + (extent - size) * rng.random(2)).clip(low, high)
         return np.concatenate([corner, corner + size])
 
-    def _pixels(self, sample: Sample, window: Floats) -> NDArray[np.uint8]:
+    def _pixels(
+        self, sample: Sample, window: Floats, size_wh: tuple[int, int]
+    ) -> NDArray[np.uint8]:
         whole = self._shrunk(sample)
         scale = np.divide(whole.shape[1::-1], (sample.width, sample.height))
         window = window * np.tile(scale, 2)
         left, top, right, bottom = _covering(window, whole.shape[1::-1])
         part = whole[top:bottom, left:right]
         fill = tuple(part[::4, ::4].mean(axis=(0, 1)).round().astype(int).tolist())
-        return _resampled(part, window - [left, top] * 2, self._plan.crop_wh, fill)
+        return _resampled(part, window - [left, top] * 2, size_wh, fill)
 
     def _shrunk(self, sample: Sample) -> NDArray[np.uint8]:
         """Shrink the image, and keep it on disk, so it is decoded once and memory stays flat."""
@@ -130,8 +99,8 @@ class Cropper:
         return pixels
 
     def _objects(
-        self, sample: Sample, window: Floats, rng: np.random.Generator
-    ) -> tuple[Floats, NDArray[np.int64], NDArray[np.int64], NDArray[np.float32]]:
+        self, sample: Sample, window: Floats, size_wh: tuple[int, int], rng: np.random.Generator
+    ) -> tuple[Floats, NDArray[np.int64], NDArray[np.int64], NDArray[np.uint8]]:
         objects = [a for a in sample.annotations if not a.crowd]
         whole = np.array([a.box_xywh for a in objects], float).reshape(-1, 4)
         whole[:, 2:] += whole[:, :2]
@@ -139,7 +108,6 @@ class Cropper:
         seen = whole.clip(np.tile(window[:2], 2), np.tile(window[2:], 2))
         mask_rows = np.full(len(objects), -1)
         masks: list[NDArray[np.uint8]] = []
-        cells = self._size // MASK_STRIDE
         for n in rng.permutation(np.flatnonzero(_sides(seen).min(axis=1) > 0)).tolist():
             rle = objects[n].mask
             is_cut = (seen[n] != whole[n]).any()
@@ -149,21 +117,20 @@ class Cropper:
             left, top, right, bottom = _covering(seen[n], (sample.width, sample.height))
             mask = decode_columns(rle, left, right)[top:bottom]
             if is_cut:  # A slanting crack's box covers much that the crack never enters.
-                bounds = _bounds(mask) + [left, top] * 2
+                bounds = bounds_of(mask) + [left, top] * 2
                 seen[n] = bounds.clip(seen[n, [0, 1] * 2], seen[n, [2, 3] * 2])
             if is_wanted:
                 mask_rows[n] = len(masks)
                 inside = window - [left, top] * 2
-                masks.append(_resampled(mask * np.uint8(255), inside, tuple(cells.tolist()), 0))
+                masks.append(_resampled(mask * np.uint8(255), inside, size_wh, 0))
 
-        boxes = (seen - np.tile(window[:2], 2)) * np.tile(self._size / _sides(window), 2)
+        boxes = (seen - np.tile(window[:2], 2)) * np.tile(size_wh / _sides(window), 2)
         shows = _sides(seen).prod(axis=1) >= _MIN_VISIBLE * _sides(whole).prod(axis=1)
-        is_long = (_sides(boxes) >= _MIN_LENGTH * self._size).any(axis=1)
+        is_long = (_sides(boxes) >= _MIN_LENGTH * np.array(size_wh)).any(axis=1)
         is_broad = (_sides(seen) >= np.minimum(_sides(whole), _sides(window) / 32)).all(axis=1)
         kept = (shows | is_long & is_broad) & (_sides(seen).min(axis=1) > 0)
         labels = np.array([a.label for a in objects], np.int64)
-        covers = np.array(masks, np.float32).reshape(-1, *cells[::-1])
-        covers /= 255
+        covers = np.array(masks, np.uint8).reshape(-1, *size_wh[::-1])
         return boxes[kept], labels[kept], mask_rows[kept], covers
 
 
@@ -177,7 +144,7 @@ def _covering(box: Floats, size_wh: tuple[int, ...]) -> list[int]:
     return [*map(int, start), *map(int, np.ceil(box[2:]).clip(start + 1, size_wh))]
 
 
-def _bounds(mask: NDArray[np.bool_]) -> Floats:
+def bounds_of(mask: NDArray[np.bool_]) -> Floats:
     columns, rows = (np.flatnonzero(mask.any(axis=axis)) for axis in (0, 1))
     if not len(rows):
         return np.zeros(4)
@@ -193,11 +160,3 @@ def _resampled(
     canvas = Image.new(image.mode, (np.ceil(window[2:]).astype(int) - start).tolist(), fill)
     canvas.paste(image, tuple((-start).tolist()))
     return np.asarray(canvas.resize(size_wh, _BILINEAR, tuple(window - np.tile(start, 2))))
-
-
-def _recoloured(pixels: NDArray[np.uint8], rng: np.random.Generator) -> NDArray[np.uint8]:
-    mean = pixels[::4, ::4].mean()
-    levels = (np.arange(256) - mean) * np.exp(rng.uniform(-_CONTRAST, _CONTRAST)) + mean
-    gains = np.exp(rng.uniform(-_BRIGHTNESS, _BRIGHTNESS) + rng.uniform(-_TINT, _TINT, (3, 1)))
-    table = (levels * gains).round().clip(0, 255).astype(int)
-    return np.asarray(Image.fromarray(pixels).point(table.ravel().tolist()))

@@ -9,14 +9,15 @@ from torch.nn import functional
 
 from coach_runtime.models.dense_graph import MASK_MARGIN
 from coach_trainer.detection.boxes import iou_and_giou
-from coach_trainer.recipes.compact.crops import Crop
+from coach_trainer.recipes.compact.crops import HALF_COVERED, Crop
 from coach_trainer.recipes.compact.network import MASK_STRIDE, REACH, Candidates
 
 _WEIGHTS = {"class": 1.0, "giou": 2.0, "l1": 0.25, "mask": 3.0}
 _MAX_POINTS = 13  # For one object.
 _IOU_COST, _CENTRE_RADIUS = 3.0, 3.0  # The radius is in strides.
-_MASKS_PER_CROP = 6
+_MASKS_PER_CROP = 4
 _MASK_MARGIN = 2 * MASK_MARGIN  # Since a predicted box is not the true one.
+_MIN_MARGIN = 4  # Pixels.
 _FORBIDDEN, _TINY = 1e8, 1e-7
 
 
@@ -92,20 +93,33 @@ def _quality_focal(logits: Tensor, targets: Tensor) -> Tensor:
 
 
 def _mask_losses(coefficients: Tensor, prototypes: Tensor, crop: Crop, matches: Matches) -> Tensor:
-    """Add cross-entropy and Dice in and around each box, as nothing further out is ever used."""
+    """Add cross-entropy and Dice in and around each box, as nothing further out is ever used.
+
+    The logits are enlarged first, as in inference, so they learn edges that are finer than a cell.
+    """
     outlined = (crop.mask_rows[matches.objects] >= 0).nonzero()[:, 0]
     chosen = outlined[torch.randperm(len(outlined))[:_MASKS_PER_CROP]]
+    coarse: Tensor = torch.tensordot(coefficients[matches.points[chosen]], prototypes, 1).float()
+    if not len(chosen):
+        return coarse.sum((1, 2))
     objects = matches.objects[chosen]
-    logits = torch.tensordot(coefficients[matches.points[chosen]], prototypes, 1).float()
-    truth = crop.masks[crop.mask_rows[objects]]
-    low, high = (crop.boxes[objects] / MASK_STRIDE).T[..., None, None].split(2)
-    margin = (_MASK_MARGIN * (high - low)).clamp(min=2)
-    (left, top), (right, bottom) = low - margin, high + margin
-    rows, columns = (torch.arange(n, device=logits.device) + 0.5 for n in logits.shape[1:])
-    inside = (columns > left) & (columns < right) & (rows[:, None] > top) & (rows[:, None] < bottom)
-    entropy = functional.binary_cross_entropy_with_logits(logits, truth, reduction="none")
+    low, high = crop.boxes[objects].split(2, dim=1)
+    margin = (_MASK_MARGIN * (high - low)).clamp(min=_MIN_MARGIN)
+    low, high = low - margin, high + margin
+    hull = torch.cat([low.amin(0) / MASK_STRIDE - 1, high.amax(0) / MASK_STRIDE + 2])
+    left, top, right, bottom = hull.clamp(min=0).int().tolist()
+    cells = coarse[None, :, top:bottom, left:right]
+    logits = functional.interpolate(cells, scale_factor=MASK_STRIDE, mode="bilinear")[0]
+    rows = torch.arange(logits.shape[1], device=logits.device) + top * MASK_STRIDE
+    columns = torch.arange(logits.shape[2], device=logits.device) + left * MASK_STRIDE
+    window = crop.masks[crop.mask_rows[objects], top * MASK_STRIDE :, left * MASK_STRIDE :]
+    truth = (window[:, : len(rows), : len(columns)] > HALF_COVERED).float()
+    across = (columns + 0.5 > low[:, :1]) & (columns + 0.5 < high[:, :1])
+    down = (rows + 0.5 > low[:, 1:]) & (rows + 0.5 < high[:, 1:])
+    inside = (down[:, :, None] & across[:, None]).float()
+    entropy = functional.binary_cross_entropy_with_logits(logits, truth, inside, reduction="none")
     guess = logits.sigmoid() * inside
     area = (1, 2)
-    dice = 2 * (guess * truth).sum(area) / ((guess.square() + truth.square()).sum(area) + 1e-3)
-    errors: Tensor = (entropy * inside).sum(area) / inside.sum(area) + 1 - dice
+    dice = 2 * (guess * truth).sum(area) / ((guess.square() + truth).sum(area) + 1e-3)
+    errors: Tensor = entropy.sum(area) / inside.sum(area) + 1 - dice
     return errors

@@ -16,7 +16,8 @@ STRIDES = (8, 16, 32)
 MASK_STRIDE = 2
 # A side may lie this many strides behind its point, since a thin box can fall between points.
 REACH = 0.5
-_WIDTH, _MASK_WIDTH, _PROTOTYPES = 64, 32, 8
+_WIDTHS = {"small": 48, "large": 64}  # Of the pyramid and the head.
+_MASK_WIDTH, _PROTOTYPES = 32, 8
 _PRIOR = 0.01  # Every score at the start.
 _MAX_LOG_DISTANCE = 6
 
@@ -61,12 +62,12 @@ def _doubled(x: Tensor) -> Tensor:
 class _Pyramid(nn.Module):
     """Top down, then bottom up. Dilated filters let the top level see a long object whole."""
 
-    def __init__(self, widths: tuple[int, ...]) -> None:
+    def __init__(self, widths: tuple[int, ...], width: int) -> None:
         super().__init__()
-        self.lateral = nn.ModuleList(_conv(width, _WIDTH, 1) for width in widths)
-        self.smooth = nn.ModuleList(_conv(_WIDTH, _WIDTH) for _ in widths)
-        self.halve = nn.ModuleList(_conv(_WIDTH, _WIDTH, stride=2) for _ in widths[1:])
-        self.context = nn.ModuleList(_conv(_WIDTH, _WIDTH, dilation=d) for d in (2, 3))
+        self.lateral = nn.ModuleList(_conv(inputs, width, 1) for inputs in widths)
+        self.smooth = nn.ModuleList(_conv(width, width) for _ in widths)
+        self.halve = nn.ModuleList(_conv(width, width, stride=2) for _ in widths[1:])
+        self.context = nn.ModuleList(_conv(width, width, dilation=d) for d in (2, 3))
 
     def forward(self, maps: list[Tensor]) -> list[Tensor]:
         levels = [lateral(x) for lateral, x in zip(self.lateral, maps, strict=True)]
@@ -83,13 +84,13 @@ class _Pyramid(nn.Module):
 class _Branch(nn.Module):
     """The levels share its filters, which so learn from every object. Each has its own norm."""
 
-    def __init__(self, biases: list[float]) -> None:
+    def __init__(self, width: int, biases: list[float]) -> None:
         super().__init__()
-        convs = [_conv(_WIDTH, _WIDTH) for _ in STRIDES]
+        convs = [_conv(width, width) for _ in STRIDES]
         self.levels = nn.ModuleList(convs)
         for conv in convs[1:]:
             conv[0] = convs[0][0]
-        self.out = nn.Conv2d(_WIDTH, len(biases), 1)
+        self.out = nn.Conv2d(width, len(biases), 1)
         nn.init.normal_(self.out.weight, std=0.01)
         self.out.bias = nn.Parameter(torch.tensor(biases))
 
@@ -101,10 +102,10 @@ class _Branch(nn.Module):
 class _Prototypes(nn.Module):
     """At stride 2, which a thin crack needs. Each cell at stride 4 gives four, for less work."""
 
-    def __init__(self, widths: tuple[int, ...]) -> None:
+    def __init__(self, widths: tuple[int, ...], width: int) -> None:
         super().__init__()
         self.finest = _conv(widths[0], _MASK_WIDTH, 2, stride=2)
-        self.fine, self.context = _conv(widths[1], _MASK_WIDTH, 1), _conv(_WIDTH, _MASK_WIDTH, 1)
+        self.fine, self.context = _conv(widths[1], _MASK_WIDTH, 1), _conv(width, _MASK_WIDTH, 1)
         self.out = nn.Sequential(
             _conv(_MASK_WIDTH, _MASK_WIDTH),
             _conv(_MASK_WIDTH, _MASK_WIDTH, dilation=2),
@@ -121,14 +122,17 @@ class _Prototypes(nn.Module):
 class Network(nn.Module):
     boxes_from_masks: Tensor  # Validation chooses it, and the weights keep it.
 
-    def __init__(self, backbone: MobileNet, classes: int, has_masks: bool) -> None:
+    def __init__(self, backbone: MobileNet, size: str, classes: int, has_masks: bool) -> None:
         super().__init__()
+        if size == "small":
+            backbone.trim()
+        width = _WIDTHS[size]
         self.backbone = backbone
-        self.pyramid = _Pyramid(backbone.widths[3:])
-        self.classify = _Branch([math.log(_PRIOR / (1 - _PRIOR))] * classes)
+        self.pyramid = _Pyramid(backbone.widths[3:], width)
+        self.classify = _Branch(width, [math.log(_PRIOR / (1 - _PRIOR))] * classes)
         coefficients = _PROTOTYPES if has_masks else 0
-        self.locate = _Branch([1.0] * 4 + [0.25] * coefficients)
-        self.mask_prototypes = _Prototypes(backbone.widths) if has_masks else None
+        self.locate = _Branch(width, [1.0] * 4 + [0.25] * coefficients)
+        self.mask_prototypes = _Prototypes(backbone.widths, width) if has_masks else None
         self.unknown: UnknownHead | None = None  # The export fits it, and the weights lack it.
         self.register_buffer("boxes_from_masks", torch.tensor(False))
 

@@ -16,9 +16,6 @@ from coach_runtime.images.tiling import Tiling, tiles_of
 from coach_trainer.recipes.compact.network import STRIDES
 
 _STEP = STRIDES[-1]  # Every side is a multiple of this.
-# By preset, in pixels of the input: the size that a small object gets, and the least side of a
-# square of the input's area, without and with masks.
-_SIZES = {"fast": (14, 192, 224), "balanced": (20, 224, 288), "best": (28, 320, 416)}
 _SMALL, _LARGE = 20, 90  # Percentiles of the objects' sizes.
 _THIN_BOX, _THIN_MASK = 3, 10  # An object counts as no larger than so many times its thickness.
 _ENLARGED, _MAX_ENLARGEMENT = 0.7, 2
@@ -30,10 +27,9 @@ _MAX_WHOLE = 384  # A larger input is learnt from crops, so that the time goes t
 _MIN_CROP, _MAX_CROP = 160, 384
 _CONTEXT = 1.5  # A crop's side, over that of a large object.
 Floats = NDArray[np.float64]
-# By preset: views of each image, the fewest views in all, and minutes.
-_PRESETS = {"fast": (20, 1000, 4), "balanced": (80, 4000, 13), "best": (240, 12_000, 60)}
 _MAX_VIEWS = 2_000_000
-_LARGE_DATASET, _MORE_TIME = 1500, 0.4  # So many images, or more, get this share more time.
+_LARGE_DATASET, _MAX_MORE_TIME = 1500, 2  # Beyond so many images, time grows by their square root.
+_TIME_WITH_MASKS = 1.5
 # The export and the evaluation take these seconds, or this share of a short limit.
 _RESERVED_SECONDS, _RESERVED_SHARE = 60, 0.4
 
@@ -109,14 +105,15 @@ class Schedule:
         return views + limit if self.minutes else views
 
 
-def make_schedule(images: int, params: CompactParams) -> Schedule:
-    each, fewest, minutes = _PRESETS[params.preset]
-    views = min(max(each * images, fewest), _MAX_VIEWS)
+def make_schedule(images: int, has_masks: bool, params: CompactParams) -> Schedule:
+    preset = params.presets[params.preset]
+    views = min(max(preset.views_of_each * images, preset.fewest_views), _MAX_VIEWS)
     # By the default number of epochs, so that asking for more of them trains for longer.
-    size = math.ceil(views / CompactParams().num_epochs / params.batch_size) * params.batch_size
+    size = math.ceil(views / type(params)().num_epochs / params.batch_size) * params.batch_size
     limit = params.time_limit
     if limit is None:
-        limit = round(minutes * (1 + _MORE_TIME * min(images / _LARGE_DATASET, 1)))
+        for_images = np.clip(math.sqrt(images / _LARGE_DATASET), 1, _MAX_MORE_TIME)
+        limit = round(preset.minutes * for_images * (_TIME_WITH_MASKS if has_masks else 1))
     return Schedule(params.num_epochs, params.epoch_size or size, limit)
 
 
@@ -139,7 +136,8 @@ def _large(objects: list[Floats]) -> Floats:
 
 def _scale(image: Floats, objects: list[Floats], params: CompactParams, has_masks: bool) -> float:
     """Return the least scale at which the small objects of every class still show."""
-    wanted, *least_sides = _SIZES[params.preset]
+    preset = params.presets[params.preset]
+    wanted = preset.small_object
 
     def small(of_class: Floats) -> float:
         width, height, thickness = of_class.T
@@ -152,7 +150,11 @@ def _scale(image: Floats, objects: list[Floats], params: CompactParams, has_mask
         for_small = np.clip(_ENLARGED * for_small, 1, _MAX_ENLARGEMENT)
     # A box does not say how fine its scratch is, so an image shrinks far only for large objects.
     for_detail = min(_DETAIL * wanted / _large(objects).max(), _MAX_SHRINK)
-    return float(max(for_small, for_detail, least_sides[has_masks] / math.sqrt(image.prod())))
+    # Where most objects are small, what tells their classes apart is smaller still.
+    usual = np.median(np.sqrt(np.concatenate(objects)[:, :2].prod(axis=1)))
+    for_usual = min(preset.usual_object / usual, 1)
+    least_side = preset.least_side_with_masks if has_masks else preset.least_side
+    return float(max(for_small, for_detail, for_usual, least_side / math.sqrt(image.prod())))
 
 
 def _scale_to_area(part: Floats, image_size: int) -> float:

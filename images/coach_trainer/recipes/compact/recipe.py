@@ -18,7 +18,7 @@ from coach_pipeline.contract.average_precision import epoch_metrics
 from coach_pipeline.contract.cross_validation import MIN_SCORES
 from coach_pipeline.contract.events import Notice
 from coach_pipeline.contract.labels import LabelledImages, Sample, Split
-from coach_pipeline.contract.recipes.compact import CompactParams
+from coach_pipeline.contract.recipes.compact import CompactParams, FirstCompactParams
 from coach_runtime import files
 from coach_runtime.errors import TrainingError
 from coach_runtime.images.detections import EMBEDDING, Detections
@@ -30,22 +30,27 @@ from coach_runtime.models.detector_graph import (
     ModelClass,
     Outputs,
 )
+from coach_runtime.models.devices import usable_cores
 from coach_runtime.sampling import spread
 from coach_trainer.cache import open_store
 from coach_trainer.export.image_graph import export_image_graph, rewrites_for
-from coach_trainer.export.precisions import convolutions_to_int8, measure_ranges
+from coach_trainer.export.static_int8 import convolutions_to_int8, measure_ranges
 from coach_trainer.job import RecipeTrainer, Session
 from coach_trainer.loop.weights import read_saved
+from coach_trainer.recipes.compact import augment
 from coach_trainer.recipes.compact.backbone import MobileNet, load_mobilenet
-from coach_trainer.recipes.compact.crops import Crop, Cropper, Sampler
+from coach_trainer.recipes.compact.crops import Crop, Cropper
 from coach_trainer.recipes.compact.losses import losses
 from coach_trainer.recipes.compact.network import Network
 from coach_trainer.recipes.compact.plan import Plan, make_plan, make_schedule
+from coach_trainer.recipes.compact.sampler import Sampler
 from coach_trainer.recipes.compact.unknown import UnknownHead, fit_unknown
 
-_BACKBONE_RATE = 0.2
-_LOADING_THREADS = 4
+_BACKBONE_RATE = 0.5
+_MAX_LOADING_THREADS = 8
+_ROTATED_SHARE = 0.7
 _CALIBRATION_PIXELS = 3_000_000
+_EXACT = 3  # The first convolutions, which lose the most in int8.
 _BOX_ROWS = ("locate.out.weight", "locate.out.bias")
 _CLASS_ROWS = ("classify.out.weight", "classify.out.bias")
 _MAX_VALIDATED_PIXELS = 8_000_000  # Of the model's input.
@@ -62,6 +67,7 @@ class CompactTrainer(RecipeTrainer):
     model: Network
     params: CompactParams
     unit = "views"
+    is_convolutional = True
 
     def __init__(self, backbone: MobileNet, session: Session) -> None:
         self._session = session
@@ -70,11 +76,11 @@ class CompactTrainer(RecipeTrainer):
         self._train = train = dataset.splits["train"]
         self._valid = dataset.splits["valid"]
         self._plan = plan = make_plan(train, self.params, session.job.size_is_longer_side)
-        self._schedule = make_schedule(len(train.samples), self.params)
+        self._schedule = make_schedule(len(train.samples), plan.has_masks, self.params)
         self.max_seconds = self._schedule.training_seconds
         self.example_names = [f"view {n + 1}" for n in range(self._schedule.epoch_size)]
 
-        self.model = Network(backbone, len(dataset.classes), plan.has_masks)
+        self.model = Network(backbone, self.params.network, len(dataset.classes), plan.has_masks)
         keys = torch.tensor([zlib.crc32(name.encode()) for name in dataset.classes])
         self.model.register_buffer("class_keys", keys)
         self.model.to(session.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
@@ -89,9 +95,12 @@ class CompactTrainer(RecipeTrainer):
         )
         self._validated = _validated_part(self._valid, plan)
         self._detection_limit = self._validated.detection_limit
+        is_first = isinstance(self.params, FirstCompactParams)
+        self._mask_logit = dense_graph.FIRST_MASK_LOGIT if is_first else dense_graph.MASK_LOGIT
         self._sampler = Sampler(train.samples)
-        self._cropper = Cropper(plan, self.params, open_store(session), session.host_root)
-        self._loader = ThreadPoolExecutor(_LOADING_THREADS)
+        self._cropper = Cropper(plan, open_store(session), session.host_root)
+        spare_cores = usable_cores() // session.job.processes - 1
+        self._loader = ThreadPoolExecutor(np.clip(spare_cores, 1, _MAX_LOADING_THREADS))
         self._expected: list[dict[tuple[int, int], Future[Crop]]] = []  # Of the last two steps.
 
     def start_from(self, weights: Path) -> None:
@@ -149,17 +158,19 @@ class CompactTrainer(RecipeTrainer):
         device = self._session.device
         model.fold_norms()
         fields = self._description.as_fields() | {"boxes_from_masks": bool(model.boxes_from_masks)}
+        fields["mask_logit"] = self._mask_logit
         outputs = [*dense_graph.OUTPUTS[: 4 if self._plan.has_masks else 2]]
         if scores := self._learn_unknown():
             fields[dense_graph.UNKNOWN_SCORES] = [round(score, 5) for score in scores]
             outputs.append(dense_graph.UNKNOWN_HEATMAP)
         outputs.append(EMBEDDING)
-        # Not int8 by default: it was no faster than fp32, whose layout suits small filters.
-        rewrites = rewrites_for(self._session, on_cpu=())
+        rewrites = rewrites_for(self._session)
         if "int8" in rewrites:
-            examples = (torch.from_numpy(one).to(device) for one in self._calibration_images())
+            examples = [torch.from_numpy(one).to(device) for one in self._calibration_images()]
             ranges = measure_ranges(model, examples)
-            rewrites["int8"] = partial(convolutions_to_int8, ranges=ranges)
+            # The bank of known cells was filled from the frozen layers as they are.
+            exact = len(measure_ranges(model.frozen_features, examples[:1])) if scores else _EXACT
+            rewrites["int8"] = partial(convolutions_to_int8, ranges=ranges, exact=exact)
         export_image_graph(self._session, model, model.detect, list(first), outputs, rewrites)
         return fields
 
@@ -189,7 +200,20 @@ class CompactTrainer(RecipeTrainer):
     def _crop(self, position: int, epoch: int) -> Crop:
         rng = np.random.default_rng([self.params.seed, epoch, position])
         sample = self._sampler.sample((position + rng.random()) / self._schedule.epoch_size)
-        return self._cropper.crop(sample, self._sampler.focus(sample, rng), rng)
+        params = self.params
+        may_flip = params.horizontal_flips, params.vertical_flips
+        is_transposed = params.diagonal_flips and rng.random() < 0.5
+        width, height = self._plan.crop_wh
+        size_wh = (height, width) if is_transposed else (width, height)
+        crop = self._cropper.crop(sample, self._sampler.focus(sample, rng), size_wh, rng)
+        if is_transposed:
+            crop = augment.transposed(crop)
+        for axis in (0, 1):
+            if may_flip[axis] and rng.random() < 0.5:
+                crop = augment.flipped(crop, axis)
+        if params.diagonal_flips and self._plan.has_masks and rng.random() < _ROTATED_SHARE:
+            crop = augment.rotated(crop, rng)
+        return augment.relit(crop, rng)
 
     def _calibration_images(self) -> Iterator[NDArray[np.uint8]]:
         """Yield inputs with objects in them, where activations are at their largest."""
@@ -222,10 +246,11 @@ class CompactTrainer(RecipeTrainer):
         classes = self._description.classes
         thresholds = [_MIN_SCORE] * len(classes)
         limit = self._detection_limit
+        of_masks = from_masks, self._mask_logit
         found = []
         for (left, top, right, bottom), one in outputs.items():
             size = right - left, bottom - top
-            found.append(dense_graph.decode(one, classes, thresholds, limit, size, from_masks))
+            found.append(dense_graph.decode(one, classes, thresholds, limit, size, *of_masks))
         return join_tiles(found, list(outputs), (sample.width, sample.height), limit)
 
 

@@ -1,0 +1,78 @@
+"""Varies a view's orientation and light, and moves its labels with it."""
+
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from coach_trainer.recipes.compact.crops import HALF_COVERED, Crop, bounds_of
+
+_MAX_DEGREES = 25
+_CONTRAST, _BRIGHTNESS, _TINT = 0.35, 0.35, 0.05  # The most, as logarithms.
+_NOISE, _NOISY_SHARE = 8, 0.5  # The most grey levels, as a standard deviation.
+_NOISE_SHIFTS = 1 << 16
+_BILINEAR = Image.Resampling.BILINEAR
+
+
+def flipped(crop: Crop, axis: int) -> Crop:
+    """Mirror it along x (0) or y (1)."""
+    boxes = crop.boxes.clone()
+    boxes[:, [axis, axis + 2]] = crop.pixels.shape[1 - axis] - boxes[:, [axis + 2, axis]]
+    way = (Image.Transpose.FLIP_LEFT_RIGHT, Image.Transpose.FLIP_TOP_BOTTOM)[axis]
+    pixels = _tensor(_image(crop.pixels).transpose(way))
+    return replace(crop, pixels=pixels, boxes=boxes, masks=crop.masks.flip(2 - axis))
+
+
+def transposed(crop: Crop) -> Crop:
+    pixels = _tensor(_image(crop.pixels).transpose(Image.Transpose.TRANSPOSE))
+    return replace(crop, pixels=pixels, boxes=crop.boxes[:, [1, 0, 3, 2]], masks=crop.masks.mT)
+
+
+def rotated(crop: Crop, rng: np.random.Generator) -> Crop:
+    """Turn it a little, unless an object has no mask to take its new box from."""
+    if (crop.mask_rows < 0).any():
+        return crop
+    degrees = rng.uniform(-_MAX_DEGREES, _MAX_DEGREES)
+    fill = tuple(crop.pixels[::8, ::8].float().mean((0, 1)).int().tolist())
+    pixels = _tensor(_image(crop.pixels).rotate(degrees, _BILINEAR, fillcolor=fill))
+    masks = crop.masks[crop.mask_rows]
+    boxes = torch.zeros_like(crop.boxes)
+    for row, mask in enumerate(masks):
+        mask.copy_(_tensor(_image(mask).rotate(degrees, _BILINEAR)))
+        # A line that is thinner than a pixel covers half of none.
+        covered = mask > min(HALF_COVERED, int(mask.max()) // 2)
+        boxes[row] = torch.tensor(bounds_of(covered.numpy()))
+    (rows,) = (boxes[:, 2] > 0).nonzero().T
+    return Crop(pixels, boxes[rows], crop.labels[rows], rows, masks)
+
+
+def relit(crop: Crop, rng: np.random.Generator) -> Crop:
+    """Change its contrast, brightness and tint, and sometimes add a sensor's noise."""
+    mean = crop.pixels[::4, ::4].numpy().mean()
+    levels = (np.arange(256) - mean) * np.exp(rng.uniform(-_CONTRAST, _CONTRAST)) + mean
+    gains = np.exp(rng.uniform(-_BRIGHTNESS, _BRIGHTNESS) + rng.uniform(-_TINT, _TINT, (3, 1)))
+    table = (levels * gains).round().clip(0, 255).astype(int)
+    pixels = _tensor(_image(crop.pixels).point(table.ravel().tolist()))
+    if rng.random() < _NOISY_SHARE:
+        start = 3 * rng.integers(_NOISE_SHIFTS)
+        noise = _grey_noise(pixels.numel())[start : start + pixels.numel()].view_as(pixels)
+        pixels = pixels.float().add_(noise, alpha=rng.uniform(0, _NOISE)).clamp_(0, 255).byte()
+    return replace(crop, pixels=pixels)
+
+
+@cache
+def _grey_noise(values: int) -> Tensor:
+    """Return enough for a view from any start. Drawing it anew would cost more than the view."""
+    count = values // 3 + _NOISE_SHIFTS
+    return torch.from_numpy(np.random.default_rng(0).standard_normal(count, np.float32).repeat(3))
+
+
+def _image(pixels: Tensor) -> Image.Image:
+    return Image.fromarray(pixels.numpy())
+
+
+def _tensor(image: Image.Image) -> Tensor:
+    return torch.from_numpy(np.array(image))
