@@ -6,22 +6,35 @@ import tomllib
 import pytest
 from packaging.requirements import Requirement
 
-from coach_pipeline import RunContext, SettingsError, SetupError, TokenPairs, TrmParams
+from coach_pipeline import (
+    Compact,
+    CompactParams,
+    ImageDataset,
+    RunContext,
+    SettingsError,
+    SetupError,
+    TokenPairs,
+    TrmParams,
+)
 from coach_pipeline.contract.events import Warned, ignore
 from coach_pipeline.doctor import checks
 from coach_pipeline.recipes.catalogue import find_recipe
 from coach_pipeline.stages.training import make_plan
+from coach_pipeline.training.run_folder import work_key
 from coach_pipeline.training.runners import local_environment
 from coach_runtime.models.devices import VISIBLE, choose_device
+from coach_trainer import small_models
 from tests.support.helpers import ROOT, coach
 
 pytestmark = pytest.mark.usefixtures("two_cards")
 UPGRADED = "echo 'Failed to initialize NVML: Driver/library version mismatch'; exit 18"
 
 
-def plan(sudoku, tmp_path, emit=ignore, **where):
+def plan(sudoku, tmp_path, emit=ignore, batches=2, **where):
     recipe, context = find_recipe("trm"), RunContext(tmp_path / "run", runner="local", **where)
-    return make_plan(recipe, TokenPairs.validate(sudoku), context, TrmParams(), emit)
+    return make_plan(
+        recipe, TokenPairs.validate(sudoku), context, TrmParams(gradient_accumulation=batches), emit
+    )
 
 
 @pytest.fixture
@@ -59,6 +72,33 @@ def test_the_trainer_gets_the_cards_that_gpus_and_cuda_visible_devices_leave(
     assert (planned.job.device, planned.job.processes) == ("cuda", len(used.split(",")))
     assert (environment[VISIBLE], environment["CUDA_DEVICE_ORDER"]) == (used, "PCI_BUS_ID")
     assert choose_device("auto", gpus).ordinal == ordinal
+
+
+def test_more_cards_change_neither_the_step_nor_the_work(sudoku, tmp_path):
+    one, both = (plan(sudoku, tmp_path, gpus=gpus).job for gpus in ("1", "all"))
+    assert (one.processes, both.processes, work_key(one)) == (1, 2, work_key(both))
+    events = []
+    assert plan(sudoku, tmp_path, events.append, batches=1).job.processes == 1
+    assert "Training in 1 of 2 processes" in str(events)
+
+
+def test_compact_has_defaults_for_a_card_which_a_run_keeps_on_any_device(dataset, tmp_path):
+    small_models.save_small_mobilenet(tmp_path)
+    (run := tmp_path / "run").mkdir()
+
+    def job_on(device, **params):
+        context = RunContext(run, runner="local", device=device)
+        params = CompactParams(checkpoint=tmp_path, **params)
+        return make_plan(Compact, ImageDataset.validate(dataset), context, params, ignore).job
+
+    def chosen(job):
+        return [job.params[name] for name in ("preset", "network", "batch_size")]
+
+    assert chosen(job_on("cpu")) == ["balanced", "small", 4]
+    assert chosen(job_on("cuda")) == ["best", "large", 8]
+    assert chosen(job_on("cuda", preset="fast")) == ["fast", "small", 8]
+    job_on("cuda").write(run / "job.json")
+    assert chosen(job_on("cpu")) == ["best", "large", 8]
 
 
 def test_a_hidden_card_is_never_used(monkeypatch):

@@ -50,7 +50,8 @@ def test_tensorrt_gives_what_cuda_gives_and_keeps_its_engine(detector_run, home)
 
 @pytest.mark.parametrize("capture", [False, True])
 def test_trm_trains_on_every_gpu_with_and_without_cuda_graphs(sudoku, home, capture):
-    trained = train(sudoku, home, device="cuda", capture=capture, **TINY_TRM)
+    shared = {"gradient_accumulation": len(find_gpus())}
+    trained = train(sudoku, home, device="cuda", capture=capture, **TINY_TRM | shared)
     record = read_json(trained.folder / "training.json")
     assert record["job"]["processes"] == len(find_gpus())
     assert record["results"]["captured"] == capture

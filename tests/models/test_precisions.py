@@ -1,8 +1,10 @@
 import json
 import shutil
+from collections import Counter
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 
 from coach_pipeline import ImagePrompt, ModelError, SettingsError, SetupError, load_model
@@ -70,6 +72,16 @@ def test_a_faster_graph_gives_nearly_the_same_whatever_else_is_asked(
     assert scores[:1] == pytest.approx(best_scores(fast, images[:1]), abs=1e-5)
 
 
+def test_onnx_runtime_runs_most_of_compacts_convolutions_in_int8(folder, tmp_path):
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = str(tmp_path / "fused.onnx")
+    onnxruntime.InferenceSession(folder / "model.int8.onnx", options, [CPU])
+    fused = onnx.load(tmp_path / "fused.onnx", load_external_data=False)
+    kinds = Counter(node.op_type for node in fused.graph.node)
+    assert kinds["QLinearConv"] > kinds["Conv"] + kinds["FusedConv"] > 0
+    assert kinds["GlobalAveragePool"] > kinds["AveragePool"]
+
+
 def test_int8_takes_every_layers_products_and_nothing_else(owlvit_run, tmp_path):
     folder = with_faster_graphs(owlvit_run, tmp_path / "model")
     nodes = onnx.load(folder / "model.int8.onnx").graph.node
@@ -80,8 +92,7 @@ def test_int8_takes_every_layers_products_and_nothing_else(owlvit_run, tmp_path)
 @pytest.mark.parametrize("factor", [-3, np.nan])
 def test_a_graph_that_loses_accuracy_is_recorded_and_removed(folder, factor):
     graph = onnx.load(path := folder / "model.int8.onnx")
-    convolutions = [node for node in graph.graph.node if node.op_type == "QLinearConv"]
-    scales = {node.input[place] for node in convolutions for place in (4, 6)}  # Weight's, output's.
+    scales = {node.input[1] for node in graph.graph.node if node.op_type == "DequantizeLinear"}
     for tensor in graph.graph.initializer:
         if tensor.name in scales:
             tensor.raw_data = (onnx.numpy_helper.to_array(tensor) * np.float32(factor)).tobytes()

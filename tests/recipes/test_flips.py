@@ -148,6 +148,28 @@ def test_only_an_axis_that_changes_nothing_is_flipped(tmp_path, scene, refused):
     assert set(find_asymmetries(draw(tmp_path, scene), [H, V])) == refused
 
 
+BAR = shape(box(2, 17, 37, 22))
+
+
+def upright(part):
+    return part.transpose(Image.Transpose.TRANSPOSE)
+
+
+@pytest.mark.parametrize(
+    ("scene", "is_refused"),
+    [
+        (either(upright, BAR), True),
+        (only_the_twin_is_labelled(either(upright, BAR, rare=0.3)), True),
+        (by_side, True),
+        (unsorted(either(upright, BAR)), False),
+        (turned(either(upright, BAR)), False),
+    ],
+    ids=["lengthwise or across", "across is the defect", "by side", "either way", "any angle"],
+)
+def test_rows_and_columns_swap_only_where_that_changes_nothing(tmp_path, scene, is_refused):
+    assert bool(find_asymmetries(draw(tmp_path, scene), ["diagonal"])) == is_refused
+
+
 @pytest.mark.parametrize("size", [(1, 1), (30_000, 8)])
 def test_blank_images_of_any_shape_and_odd_boxes_show_no_direction(tmp_path, size):
     boxes = [(0, 0, *size), (0, 0, 0, 0), (1e15, -1e15, 5, 5)]
@@ -206,7 +228,8 @@ def base(tmp_path):
 def test_the_job_holds_the_choice_and_the_user_is_told(tmp_path, arrows, base, recipe):
     job, said = plan(recipe, arrows, tmp_path / "run", checkpoint=base)
     assert flips_of(job) == (False, True)
-    assert said == [
+    assert not job.params.get("diagonal_flips")
+    assert said[:2] == [
         "Chose horizontal_flips: false, because examples of 'right' look different when flipped.",
         "Chose vertical_flips: true, because flipped images look like the others.",
     ]
@@ -215,7 +238,8 @@ def test_the_job_holds_the_choice_and_the_user_is_told(tmp_path, arrows, base, r
 def test_true_and_false_overrule_the_data(tmp_path, arrows, base):
     forced = {"horizontal_flips": True, "vertical_flips": False}
     job, said = plan(Compact, arrows, tmp_path / "run", checkpoint=base, **forced)
-    assert (flips_of(job), said) == ((True, False), [])
+    assert flips_of(job) == (True, False)
+    assert [sentence[:27] for sentence in said] == ["Chose diagonal_flips: false"]
 
 
 def test_a_run_keeps_the_flips_that_it_began_with(tmp_path, arrows, base):

@@ -137,3 +137,14 @@ def test_a_full_disk_leaves_the_last_checkpoints_whole(tmp_path, unbroken):
         signal.signal(signal.SIGXFSZ, handler)
     assert {path: path.read_bytes() for path in (tmp_path / "run").iterdir()} == before
     assert resume(tmp_path / "run")[0] == unbroken
+
+
+def test_a_checkpoint_whose_processes_each_took_a_whole_step_keeps_its_step_size(tmp_path):
+    fit(unbroken := Line(gradient_accumulation=2), tmp_path / "unbroken")
+    interrupt(Line(gradient_accumulation=2), tmp_path, 3)
+    saved = torch.load(tmp_path / "checkpoint.pt")
+    saved["work"] |= {"gradient_accumulation": 1, "the number of processes": 2}
+    torch.save(saved, tmp_path / "checkpoint.pt")
+    interrupt(Line(), tmp_path, 5)
+    fit(resumed := Line(), tmp_path)
+    assert resumed.weight == unbroken.weight

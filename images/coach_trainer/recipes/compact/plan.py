@@ -18,6 +18,7 @@ from coach_trainer.recipes.compact.network import STRIDES
 _STEP = STRIDES[-1]  # Every side is a multiple of this.
 _SMALL, _LARGE = 20, 90  # Percentiles of the objects' sizes.
 _THIN_BOX, _THIN_MASK = 3, 10  # An object counts as no larger than so many times its thickness.
+_LINE_FILL = 1 / 3  # A line's mask covers less of its box than this.
 _ENLARGED, _MAX_ENLARGEMENT = 0.7, 2
 _DETAIL, _MAX_SHRINK = 8, 0.5  # Large objects keep this many times the size that small ones get.
 _MAX_INPUT, _TILE = 1024, 768  # Sides of a square of that area. Memory grows with it.
@@ -40,6 +41,7 @@ class Plan:
     tiling: Tiling | None
     crop_wh: tuple[int, int]
     has_masks: bool
+    has_lines: bool  # Whether every class is outlined and thin, as cracks are.
 
     @property
     def is_cropped(self) -> bool:
@@ -85,7 +87,8 @@ def make_plan(train: Split, params: CompactParams, size_is_longer_side: bool = F
         wanted = (_CONTEXT * scale * _large(objects)).clip(_MIN_CROP).clip(max=crop)
         crop = _rounded(wanted * min(_MAX_CROP / math.sqrt(wanted.prod()), 1))
     tiling = Tiling(tile_size, params.tile_overlap) if tile_size else None
-    return Plan(Preprocessing(width, "bilinear", height), tiling, crop, has_masks)
+    has_lines = has_masks and all(map(_are_lines, objects))
+    return Plan(Preprocessing(width, "bilinear", height), tiling, crop, has_masks, has_lines)
 
 
 @dataclass(frozen=True)
@@ -128,6 +131,11 @@ def _measure_objects(train: Split, image: Floats) -> list[Floats]:
                 thickness = mask_area(a.mask) / math.hypot(*sides) if a.mask else math.inf
                 by_class[a.label].append(np.append(sides * scales, thickness * scales.min()))
     return [*map(np.array, by_class.values())] or [np.append(image, math.inf)[None]]
+
+
+def _are_lines(of_class: Floats) -> bool:
+    width, height, thickness = of_class.T
+    return bool(np.median(thickness * np.hypot(width, height) / (width * height)) < _LINE_FILL)
 
 
 def _large(objects: list[Floats]) -> Floats:

@@ -211,7 +211,8 @@ class CompactTrainer(RecipeTrainer):
         for axis in (0, 1):
             if may_flip[axis] and rng.random() < 0.5:
                 crop = augment.flipped(crop, axis)
-        if params.diagonal_flips and self._plan.has_masks and rng.random() < _ROTATED_SHARE:
+        # Lines alone, since a solid part that lies askew may be the defect.
+        if params.diagonal_flips and self._plan.has_lines and rng.random() < _ROTATED_SHARE:
             crop = augment.rotated(crop, rng)
         return augment.relit(crop, rng)
 
