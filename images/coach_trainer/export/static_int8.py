@@ -40,8 +40,8 @@ def measure_ranges(method: Callable[[Tensor], object], images: Iterable[Tensor])
         with _Recorder() as recorder:
             method(image[None])
         each.append(recorder.ranges)
-    ranges = np.array(each, np.float32)
-    return np.asarray(np.where([True, False] * 2, ranges.min(axis=0), ranges.max(axis=0)))
+    # Clipping a rare extreme loses less than the coarser steps that would reach it.
+    return np.asarray(np.mean(each, axis=0), np.float32)
 
 
 def convolutions_to_int8(graph: ir.Graph, ranges: Ranges, exact: int) -> None:

@@ -1,7 +1,6 @@
 """Varies a view's orientation and light, and moves its labels with it."""
 
 from dataclasses import replace
-from functools import cache
 
 import numpy as np
 import torch
@@ -11,9 +10,7 @@ from torch import Tensor
 from coach_trainer.recipes.compact.crops import HALF_COVERED, Crop, bounds_of
 
 _MAX_DEGREES = 25
-_CONTRAST, _BRIGHTNESS, _TINT = 0.35, 0.35, 0.05  # The most, as logarithms.
-_NOISE, _NOISY_SHARE = 8, 0.5  # The most grey levels, as a standard deviation.
-_NOISE_SHIFTS = 1 << 16
+_CONTRAST, _BRIGHTNESS, _TINT = 0.3, 0.3, 0.05  # The most, as logarithms.
 _BILINEAR = Image.Resampling.BILINEAR
 
 
@@ -50,24 +47,13 @@ def rotated(crop: Crop, rng: np.random.Generator) -> Crop:
 
 
 def relit(crop: Crop, rng: np.random.Generator) -> Crop:
-    """Change its contrast, brightness and tint, and sometimes add a sensor's noise."""
+    """Change its contrast, brightness and tint."""
     mean = crop.pixels[::4, ::4].numpy().mean()
     levels = (np.arange(256) - mean) * np.exp(rng.uniform(-_CONTRAST, _CONTRAST)) + mean
     gains = np.exp(rng.uniform(-_BRIGHTNESS, _BRIGHTNESS) + rng.uniform(-_TINT, _TINT, (3, 1)))
     table = (levels * gains).round().clip(0, 255).astype(int)
     pixels = _tensor(_image(crop.pixels).point(table.ravel().tolist()))
-    if rng.random() < _NOISY_SHARE:
-        start = 3 * rng.integers(_NOISE_SHIFTS)
-        noise = _grey_noise(pixels.numel())[start : start + pixels.numel()].view_as(pixels)
-        pixels = pixels.float().add_(noise, alpha=rng.uniform(0, _NOISE)).clamp_(0, 255).byte()
     return replace(crop, pixels=pixels)
-
-
-@cache
-def _grey_noise(values: int) -> Tensor:
-    """Return enough for a view from any start. Drawing it anew would cost more than the view."""
-    count = values // 3 + _NOISE_SHIFTS
-    return torch.from_numpy(np.random.default_rng(0).standard_normal(count, np.float32).repeat(3))
 
 
 def _image(pixels: Tensor) -> Image.Image:

@@ -17,7 +17,7 @@ from coach_trainer.cache import ArrayStore
 from coach_trainer.recipes.compact.plan import Plan
 
 HALF_COVERED = 127
-_ZOOM, _STRETCH = 0.35, 0.1  # The most, as logarithms.
+_ZOOM, _STRETCH = 0.25, 0.1  # The most, as logarithms.
 _SHIFT = 0.1  # The share of a view that may lie outside the image.
 _MIN_VISIBLE = 0.25  # A cut object is labelled if this much of it shows,
 _MIN_LENGTH = 0.25  # or it runs along this much of the view.

@@ -32,7 +32,7 @@ _MAX_VIEWS = 2_000_000
 _LARGE_DATASET, _MAX_MORE_TIME = 1500, 2  # Beyond so many images, time grows by their square root.
 _TIME_WITH_MASKS = 1.5
 # The export and the evaluation take these seconds, or this share of a short limit.
-_RESERVED_SECONDS, _RESERVED_SHARE = 60, 0.4
+_RESERVED_SECONDS, _RESERVED_SHARE = 75, 0.4
 
 
 @dataclass(frozen=True)

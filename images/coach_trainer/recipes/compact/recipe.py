@@ -50,7 +50,6 @@ _BACKBONE_RATE = 0.5
 _MAX_LOADING_THREADS = 8
 _ROTATED_SHARE = 0.7
 _CALIBRATION_PIXELS = 3_000_000
-_EXACT = 3  # The first convolutions, which lose the most in int8.
 _BOX_ROWS = ("locate.out.weight", "locate.out.bias")
 _CLASS_ROWS = ("classify.out.weight", "classify.out.bias")
 _MAX_VALIDATED_PIXELS = 8_000_000  # Of the model's input.
@@ -168,8 +167,8 @@ class CompactTrainer(RecipeTrainer):
         if "int8" in rewrites:
             examples = [torch.from_numpy(one).to(device) for one in self._calibration_images()]
             ranges = measure_ranges(model, examples)
-            # The bank of known cells was filled from the frozen layers as they are.
-            exact = len(measure_ranges(model.frozen_features, examples[:1])) if scores else _EXACT
+            # The frozen layers gain no speed, and the bank for unknown defects reads them.
+            exact = len(measure_ranges(model.frozen_features, examples[:1]))
             rewrites["int8"] = partial(convolutions_to_int8, ranges=ranges, exact=exact)
         export_image_graph(self._session, model, model.detect, list(first), outputs, rewrites)
         return fields
