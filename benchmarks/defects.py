@@ -1,4 +1,4 @@
-"""`--model auto` on the four detection sets, beside owlvit and YOLO11n."""
+"""`--model auto` on the detection sets, beside owlvit and YOLO11n."""
 
 import shutil
 from collections.abc import Iterator
@@ -43,6 +43,11 @@ def measure(place: Workplace) -> Iterator[Row]:
         )
 
 
+def measure_best(place: Workplace) -> Iterator[Row]:
+    run = trained(place, shared(place, "neu-det"), "auto", "preset=best")
+    yield Row("`neu-det` with `best`, AP / AP50", _on_test(run), target="0.44 / 0.80")
+
+
 def measure_owlvit(place: Workplace) -> Iterator[Row]:
     for name in TARGETS:
         ours, theirs = (trained(place, shared(place, name), model) for model in ("auto", "owlvit"))
@@ -61,7 +66,7 @@ def measure_yolo(place: Workplace) -> Iterator[Row]:
         )
         theirs = scores(_test(dataset), found)
         yield Row(
-            f"`{name}`, against YOLO11n {origin}", _on_test(ours), theirs, target="not behind"
+            f"`{name}`, against YOLO11n {origin}", _on_test(ours), theirs, target="ahead"
         )
 
 
@@ -107,6 +112,6 @@ def measure_memory(place: Workplace) -> Iterator[Row]:
                 image.with_suffix(".xml").unlink()
     runs = trained(place, whole, "auto"), trained(place, tenth, "auto", *_MEMORY_RUN)
     more, fewer = (f"{run.result['peak_gb']:.1f} GB" for run in runs)
-    yield Row(
-        "Peak memory in training, ten times the images against once", more, fewer, target="4 GB"
-    )
+    ratio = "{:.2f}x".format(runs[0].result["peak_gb"] / runs[1].result["peak_gb"])
+    title = "Peak memory in training, ten times the images against once"
+    yield Row(title, more, fewer, ratio, "1.5x")
