@@ -42,6 +42,7 @@ from benchmarks.measure import coach
 
 PARTS: dict[str, Callable[[Workplace], Iterable[Row]]] = {
     "defects": defects.measure,
+    "defects-best": defects.measure_best,
     "defects-owlvit": defects.measure_owlvit,
     "defects-yolo": defects.measure_yolo,
     "defects-speed": defects.measure_speed,
