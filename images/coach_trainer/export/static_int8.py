@@ -69,7 +69,9 @@ def convolutions_to_int8(graph: ir.Graph, ranges: Ranges, exact: int) -> None:
 
 
 def _round_weights(graph: ir.Graph, node: ir.Node, input_scale: NDArray[Any]) -> None:
-    weight, bias = (np.asarray(weight_of(value)) for value in node.inputs[1:])
+    weight, *given = (np.asarray(weight_of(value)) for value in node.inputs[1:])
+    bias = given[0] if given else np.zeros(len(weight))  # The exporter drops one that is all zero.
+    node.resize_inputs(3)
     integers, scales = (x.numpy() for x in round_weight(torch.tensor(weight).flatten(1)))
     bias_scales = input_scale * scales
     rounded_bias = (bias / bias_scales).round().clip(-(2**30), 2**30).astype(np.int32)
