@@ -65,9 +65,7 @@ def measure_yolo(place: Workplace) -> Iterator[Row]:
             dataset, place.folder / "yolo" / name, ours.result["seconds"], size
         )
         theirs = scores(_test(dataset), found)
-        yield Row(
-            f"`{name}`, against YOLO11n {origin}", _on_test(ours), theirs, target="ahead"
-        )
+        yield Row(f"`{name}`, against YOLO11n {origin}", _on_test(ours), theirs, target="ahead")
 
 
 def measure_speed(place: Workplace) -> Iterator[Row]:

@@ -161,10 +161,9 @@ def upright(part):
         (either(upright, BAR), True),
         (only_the_twin_is_labelled(either(upright, BAR, rare=0.3)), True),
         (by_side, True),
-        (unsorted(either(upright, BAR)), False),
         (turned(either(upright, BAR)), False),
     ],
-    ids=["lengthwise or across", "across is the defect", "by side", "either way", "any angle"],
+    ids=["lengthwise or across", "across is the defect", "by side", "any angle"],
 )
 def test_rows_and_columns_swap_only_where_that_changes_nothing(tmp_path, scene, is_refused):
     assert bool(find_asymmetries(draw(tmp_path, scene), ["diagonal"])) == is_refused

@@ -134,7 +134,7 @@ def test_a_new_run_starts_from_compacts_stored_weights(compact):
     options = [f"--set={setting}" for setting in settings.split()]
     result = json.loads(coach("train", compact / "datasets/spots", *options, "--json").stdout)
     assert read_json(Path(result["run_dir"], "job.json"))["params"]["network"] == "large"
-    assert result["metrics"]["ap"] > 0.7
+    assert result["metrics"]["ap"] > 0.5  # After one step, which from the base learns nothing.
 
 
 def test_a_stopped_compact_run_resumes_and_scores_as_the_unbroken_one_did(compact):

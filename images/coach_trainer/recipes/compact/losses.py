@@ -1,6 +1,7 @@
 """Assigns points to objects with soft labels, after RTMDet, and scores the network's candidates."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -56,7 +57,8 @@ def assign(logits: Tensor, boxes: Tensor, points: Tensor, strides: Tensor, crop:
     return Matches(taken, owners[taken], ious[owners[taken], taken])
 
 
-def losses(found: Candidates, crops: Sequence[Crop]) -> dict[str, Tensor]:
+def losses(found: Candidates, crops: Sequence[Crop], mask_logit: float) -> dict[str, Tensor]:
+    """Return the weighted terms. Masks learn to end at `mask_logit`."""
     boxes = found.boxes()
     targets = torch.zeros_like(found.logits)
     matches = [
@@ -81,7 +83,9 @@ def losses(found: Candidates, crops: Sequence[Crop]) -> dict[str, Tensor]:
         "l1": (weights * (found.log_distances[images, points] - wanted).abs().mean(-1)).sum(),
     }
     if found.coefficients is not None and found.prototypes is not None:
-        each = map(_mask_losses, found.coefficients, found.prototypes, crops, matches)
+        each = map(
+            partial(_mask_losses, mask_logit), found.coefficients, found.prototypes, crops, matches
+        )
         errors = torch.cat(list(each))
         terms["mask"] = errors.sum() / max(len(errors), 1)
     return {name: _WEIGHTS[name] * term for name, term in terms.items()}
@@ -92,7 +96,9 @@ def _quality_focal(logits: Tensor, targets: Tensor) -> Tensor:
     return entropy * (logits.sigmoid() - targets).square()
 
 
-def _mask_losses(coefficients: Tensor, prototypes: Tensor, crop: Crop, matches: Matches) -> Tensor:
+def _mask_losses(
+    mask_logit: float, coefficients: Tensor, prototypes: Tensor, crop: Crop, matches: Matches
+) -> Tensor:
     """Add cross-entropy and Dice in and around each box, as nothing further out is ever used.
 
     The logits are enlarged first, as in inference, so they learn edges that are finer than a cell.
@@ -108,7 +114,7 @@ def _mask_losses(coefficients: Tensor, prototypes: Tensor, crop: Crop, matches: 
     low, high = low - margin, high + margin
     hull = torch.cat([low.amin(0) / MASK_STRIDE - 1, high.amax(0) / MASK_STRIDE + 2])
     left, top, right, bottom = hull.clamp(min=0).int().tolist()
-    cells = coarse[None, :, top:bottom, left:right]
+    cells = coarse[None, :, top:bottom, left:right] - mask_logit
     logits = functional.interpolate(cells, scale_factor=MASK_STRIDE, mode="bilinear")[0]
     rows = torch.arange(logits.shape[1], device=logits.device) + top * MASK_STRIDE
     columns = torch.arange(logits.shape[2], device=logits.device) + left * MASK_STRIDE

@@ -134,7 +134,7 @@ class CompactTrainer(RecipeTrainer):
         crops = [crop.to(self._session.device) for crop in crops]
         found = self.model(torch.stack([crop.pixels for crop in crops]))
         with torch.autocast(self._session.device.type, enabled=False):
-            return losses(found, crops)
+            return losses(found, crops, self._mask_logit)
 
     def validate(self) -> dict[str, float]:
         """Score it as the runtime would, and choose whether masks give the boxes."""
