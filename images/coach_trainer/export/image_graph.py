@@ -23,11 +23,11 @@ from coach_trainer.pretrained import pass_on_licence
 Rewrites = dict[str, Callable[[ir.Graph], None]]  # By precision.
 
 
-def rewrites_for(session: Session) -> Rewrites:
+def rewrites_for(session: Session, on_cpu: Sequence[str] = ("int8",)) -> Rewrites:
     """Return a rewrite for each precision that the job asks for, or else that suits the device."""
     asked = session.job.params.get("precisions")
     if asked is None:
-        asked = ["fp16" if session.device.type == "cuda" else "int8"]
+        asked = ["fp16"] if session.device.type == "cuda" else on_cpu
     return {name: REWRITES[name] for name in asked}
 
 

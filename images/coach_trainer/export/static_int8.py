@@ -40,8 +40,8 @@ def measure_ranges(method: Callable[[Tensor], object], images: Iterable[Tensor])
         with _Recorder() as recorder:
             method(image[None])
         each.append(recorder.ranges)
-    # Clipping a rare extreme loses less than the coarser steps that would reach it.
-    return np.asarray(np.mean(each, axis=0), np.float32)
+    ranges = np.array(each, np.float32)  # A defect gives the extremes, so none is clipped.
+    return np.asarray(np.where([True, False] * 2, ranges.min(axis=0), ranges.max(axis=0)))
 
 
 def convolutions_to_int8(graph: ir.Graph, ranges: Ranges, exact: int) -> None:

@@ -163,7 +163,8 @@ class CompactTrainer(RecipeTrainer):
             fields[dense_graph.UNKNOWN_SCORES] = [round(score, 5) for score in scores]
             outputs.append(dense_graph.UNKNOWN_HEATMAP)
         outputs.append(EMBEDDING)
-        rewrites = rewrites_for(self._session)
+        # Not int8 by default: it saves a fifth of the time at best, and can move a score far.
+        rewrites = rewrites_for(self._session, on_cpu=())
         if "int8" in rewrites:
             examples = [torch.from_numpy(one).to(device) for one in self._calibration_images()]
             ranges = measure_ranges(model, examples)
