@@ -181,7 +181,7 @@ def compact_run(tmp_path_factory, small_mobilenet):
         "checkpoint": str(small_mobilenet),
         "image_size": 96,
         "num_epochs": 3,
-        "epoch_size": 200,
+        "epoch_size": 400,
         "time_limit": 0,
         "precisions": ["int8"],
     }

@@ -54,7 +54,7 @@ def write_synthetic_scratches(
                 image = _brushed_metal(random).filter(ImageFilter.GaussianBlur(0.7))
                 if name == "unlabeled":
                     image = _draw_part(random, boldness)[0] if number % 2 else image
-                    image = image.point(lambda level: level * 0.7)
+                    image = image.point(lambda level: level * 0.8)
                 (partial / name).mkdir(exist_ok=True)
                 image.save(partial / name / f"synthetic_{number:03}.jpg", quality=90)
 

@@ -3,7 +3,7 @@
 import os
 import shutil
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -86,9 +86,10 @@ def make_plan(
         emit(Warned(message=f"Training on the CPU: {device.reason}"))
     base = initial = None
     if earlier := _earlier_run(params.checkpoint):
-        if earlier.job().recipe == recipe.name:
-            params = _shaped_like(earlier.job(), params)
-        base = base_weights.find_again(_fitting_job(earlier, recipe.name, params).base, emit)
+        theirs = _trained_job(earlier, recipe.name)
+        params = _with_defaults(params, _shape_of(theirs, params))
+        _require_same_shape(earlier, theirs, params)
+        base = base_weights.find_again(theirs.base, emit)
         initial = earlier.folder / files.WEIGHTS
     elif params.checkpoint and not recipe.base_model and recipe is BUILT_IN.get(recipe.name):
         raise SettingsError(
@@ -131,9 +132,10 @@ def make_plan(
 def warm_start(plan: Plan, current: Run, params: BaseParams, emit: Listener) -> Plan:
     """Start from the current model's weights, or say why that cannot be."""
     try:
-        theirs = _fitting_job(current, plan.job.recipe, params).base
-        ours = plan.job.base
-        if not (ours.are(theirs) if ours else theirs is None):
+        theirs = _trained_job(current, plan.job.recipe)
+        _require_same_shape(current, theirs, params.of_job(plan.job.params))
+        base = plan.job.base
+        if not (base.are(theirs.base) if base else theirs.base is None):
             raise ModelError(f"{current.folder} was tuned from other base weights.")
     except (ModelError, SettingsError) as error:
         emit(Warned(message=f"This run starts from the base, not the current model. {error}"))
@@ -206,7 +208,7 @@ def _suited(recipe: AnyRecipe, params: BaseParams, begun: Job | None, device: De
     began_on = begun.device if begun else device.kind
     if began_on != "cuda" or is_of_first_release(params, begun):
         return params
-    return params.model_validate({**recipe.gpu_params, **params.model_dump(exclude_unset=True)})
+    return _with_defaults(params, recipe.gpu_params)
 
 
 def _open_flips(
@@ -221,9 +223,9 @@ def _open_flips(
     return kept | flips.choose_flips(dataset.labels.splits["train"], params | kept, emit)
 
 
-def _shaped_like(earlier: Job, params: BaseParams) -> BaseParams:
-    """Fill in what the user left open as the weights to start from need it."""
-    return params.model_validate(_shape_of(earlier, params) | params.model_dump(exclude_unset=True))
+def _with_defaults(params: BaseParams, defaults: Mapping[str, Any]) -> BaseParams:
+    """Fill in what the user left unset."""
+    return params.model_validate({**defaults, **params.model_dump(exclude_unset=True)})
 
 
 def _shape_of(job: Job, params: BaseParams) -> dict[str, Any]:
@@ -257,7 +259,8 @@ def _earlier_run(checkpoint: str | None) -> Run | None:
     return Run(folder) if (folder / files.JOB).is_file() else None
 
 
-def _fitting_job(earlier: Run, recipe: str, params: BaseParams) -> Job:
+def _trained_job(earlier: Run, recipe: str) -> Job:
+    """Return the job of a run that has weights of this recipe."""
     job = earlier.job()
     if job.recipe != recipe:
         raise ModelError(
@@ -267,11 +270,14 @@ def _fitting_job(earlier: Run, recipe: str, params: BaseParams) -> Job:
         raise ModelError(
             f"{earlier.folder} has no {files.WEIGHTS}. Choose a run that finished an epoch."
         )
+    return job
+
+
+def _require_same_shape(earlier: Run, job: Job, params: BaseParams) -> None:
     ours = params.model_dump(mode="json")
     unlike = [f"{n}={value}" for n, value in _shape_of(job, params).items() if value != ours[n]]
     if unlike:
         raise SettingsError(f"To go on from {earlier.folder}, set its own {', '.join(unlike)}.")
-    return job
 
 
 def _folders_holding(paths: Iterable[Path]) -> list[str]:

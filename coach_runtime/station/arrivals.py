@@ -245,6 +245,8 @@ class Arrivals:
             return
         if path in writes.update() or writes.is_open(path) or path in writes.closed:
             return
+        if latest and not stamp.size and latest in self.backlog:
+            return  # It is being written again, and the event comes only once it is emptied.
         is_retouched = is_retouched or writes.touched.get(path) is Change.ATTRIB
         if latest and is_retouched and _is_same_file(latest.stamp, stamp):
             latest.stamp = stamp  # It has only been given other times or rights.

@@ -253,7 +253,11 @@ def test_predict_writes_a_whole_coco_file_around_a_bad_image(shipped, dataset, t
     assert coco.dataset["categories"] == [{"id": 2, "name": "pit"}]
     assert coco.imgs[1]["file_name"] == "train/synthetic_train_001.jpg"
     assert list(coco.imgs) == [1, 2, 3, 5, 6]
-    assert len(coco.anns) == 5 * 7
+    model = load_model(shipped)
+    paths = (dataset / image["file_name"] for image in coco.imgs.values())
+    found = [len(model.infer(ImagePrompt(path, "pit", min_confidence=0))) for path in paths]
+    assert max(found) > 7
+    assert [len(coco.imgToAnns[id_]) for id_ in coco.imgs] == [min(n, 7) for n in found]
 
 
 def test_predict_repeats_the_validation_predictions(detector_run, images):

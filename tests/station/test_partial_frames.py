@@ -8,6 +8,8 @@ from PIL import Image
 
 from benchmarks.line import Server
 from coach_pipeline.home.exported_folder import export_version
+from coach_runtime.station.arrivals import Arrivals
+from coach_runtime.station.file_events import FileEvents
 from tests.station.support import saved, soon
 from tests.stored import UNKNOWN, unpack
 from tests.support.helpers import coach
@@ -56,6 +58,17 @@ def test_a_half_written_file_waits_for_the_rest_and_clutter_is_no_part(newest, t
         rows = server.logged("part_id, verdict, image_sha256")[:-1]
     assert rows[0] == ("late.bmp.late", whole["verdict"], whole["image_sha256"])
     assert sorted(row[:2] for row in rows[1:]) == [(n, "error") for n in ("bmp", "ppm", "tif")]
+
+
+def test_a_file_that_a_scan_finds_emptied_for_its_rewrite_stays_one_part(tmp_path):
+    path = tmp_path / "part.bmp"
+    lost = []
+    arrivals = Arrivals(FileEvents(), 1e6, lambda *loss: lost.append(loss))
+    whole = b"x" * 400
+    for content in (whole[:200].ljust(300, b"\0"), b"", whole):
+        path.write_bytes(content)
+        arrivals.add_found(str(path), None, was_waiting=False)
+    assert ([one.content for one in arrivals.backlog.all()], lost) == ([whole], [])
 
 
 @pytest.mark.parametrize(("options", "name"), [((), "anomaly"), (("--name=lid",), "lid")])
