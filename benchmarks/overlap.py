@@ -16,6 +16,7 @@ from coach_pipeline.tasks.detection.task import DETECTION
 from coach_runtime import files, load_model
 from coach_runtime.models.detector import DetectorModel
 from coach_runtime.models.devices import prefetched
+from coach_runtime.sampling import spread
 from coach_runtime.station.jobs import NO_JOB, Jobs
 from coach_runtime.station.live_model import Place
 from coach_runtime.station.log.database import Retention
@@ -24,6 +25,7 @@ from coach_runtime.station.parts import IncomingImage
 from coach_runtime.station.station import Limits, Station
 
 _TURNS = 5
+_IMAGES = 100
 
 
 def _rates(run: Path, split: Split, log: Path) -> dict[str, float]:
@@ -59,6 +61,7 @@ def _rates(run: Path, split: Split, log: Path) -> dict[str, float]:
 def measure(place: Workplace) -> Iterator[Row]:
     run = trained(place, shared(place, "ball-screw"), "auto").run
     split = DETECTION.read_splits(run / files.DATASET)["train"]
+    split = split.model_copy(update={"samples": spread(split.samples, _IMAGES)})
     cores = os.sched_getaffinity(0)
     with StandInGpu().installed():
         try:

@@ -23,6 +23,7 @@ class StandInGpu:
     def __init__(self) -> None:
         self.fault = ""
         self.most_at_once = 0
+        self.first_outputs: dict[Path, list[Any]] = {}  # Of each graph.
         self._waiting: list[object] = []
         self._card = threading.Lock()
 
@@ -46,12 +47,12 @@ class StandInGpu:
 
 
 class _Session:
-    """It gives every image the outputs of the first that it saw."""
+    """It gives every image the outputs of the first that any session of its graph saw."""
 
     def __init__(self, gpu: StandInGpu, path: Path) -> None:
         self._gpu = gpu
         self._real = backend.open_graph(path, [backend.CPU])
-        self._first: list[Any] = []
+        self._first = gpu.first_outputs.setdefault(path.resolve(), [])
         self.get_inputs = self._real.get_inputs
         self.get_outputs = self._real.get_outputs
         self._outputs = cache(lambda rows: [one.repeat(rows, axis=0) for one in self._first])
@@ -64,7 +65,7 @@ class _Session:
 
     def run_with_iobinding(self, binding: "_Binding") -> None:
         if not self._first:
-            self._first = [one[:1] for one in self._real.run(None, binding.inputs)]
+            self._first[:] = [one[:1] for one in self._real.run(None, binding.inputs)]
         self._gpu.compute()
         binding.outputs = self._outputs(len(binding.inputs.get("images", [None])))
 
