@@ -143,6 +143,24 @@ def test_the_check_refuses_a_rule_that_cannot_apply(washers, rules, words):
     assert (done.exit_code, words in done.output) == (1, True), done.output
 
 
+@pytest.mark.parametrize("rules", [{"regions": TAB}, {"mm_per_pixel": 0.1, "min_size": "1 mm"}])
+@pytest.mark.parametrize(
+    ("sizes", "is_refused"),
+    [
+        ([(545, 420)] * 2, True),
+        ([(400, 600)] * 3, False),  # A line scan.
+        ([(404, 302)] * 3, False),
+        ([(480, 360), (520, 390), (360, 280)], False),  # Crops.
+    ],
+)
+def test_regions_and_a_scale_need_one_resolution(washers, rules, sizes, is_refused):
+    for number, size in enumerate(sizes):
+        path = washers / "good" / f"{number}.png"
+        Image.open(path).resize(size).save(path)
+    done = check(washers, rules)
+    assert (done.exit_code, "two resolutions" in done.output) == (is_refused, is_refused)
+
+
 def test_a_model_carries_its_rules_and_reports_how_well_it_measures(compact_run, home, tmp_path):
     shutil.copytree(compact_run.home, home, symlinks=True)
     dataset = shutil.copytree(compact_run.dataset, tmp_path / "scratches")

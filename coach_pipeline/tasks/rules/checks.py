@@ -1,6 +1,9 @@
 """Refuses rules that cannot apply to a dataset's images, and draws their regions on some."""
 
+import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import combinations
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +22,8 @@ from coach_runtime.verdicts.rules import Rules, points_in
 _TRIED, _MIN_LOCATED = 20, 0.8
 _DRAWN, _DRAWN_SIDE = 4, 800
 _TINT = 50
+_SAME_RATIO = 0.05  # Relative.
+_USUAL_SIZE = 0.05  # The share of the images that have it.
 
 
 def require_to_apply(settings: RuleSettings, splits: Sequence[Split]) -> None:
@@ -33,6 +38,8 @@ def require_to_apply(settings: RuleSettings, splits: Sequence[Split]) -> None:
         for name, shape, _ in rules.places:
             if not len(points_in(shape, drawn_on)):
                 raise SettingsError(f"The region {name} covers no pixel of {sample.file_name}.")
+    if rules.places or rules.mm_per_pixel:
+        _require_one_resolution(samples)
     for photo in settings.photos:
         size = read_image(photo).size
         if by_size and size not in by_size:
@@ -55,6 +62,24 @@ def draw_regions(settings: RuleSettings, samples: Sequence[Sample], path: Path) 
 
 def _rules_for(settings: RuleSettings, samples: Sequence[Sample]) -> Rules:
     return Rules.parse(as_fields(settings, samples[0].bit_depth if samples else None))
+
+
+def _require_one_resolution(samples: Sequence[Sample]) -> None:
+    """Refuse two usual sizes of one shape. Crops and line scans vary too, but at one scale."""
+    counts = Counter((sample.width, sample.height) for sample in samples)
+    least = max(_USUAL_SIZE * len(samples), 2)
+    usual = {(s.width, s.height): s for s in samples if counts[s.width, s.height] >= least}
+    for one, other in combinations(usual.values(), 2):
+        across = one.width / other.width
+        down = one.height / other.height
+        has_same_shape = math.isclose(across, down, rel_tol=_SAME_RATIO)
+        is_resized = not any(math.isclose(n, 1, rel_tol=_SAME_RATIO) for n in (across, down))
+        if has_same_shape and is_resized:
+            sizes = " and ".join(f"{s.width} x {s.height} ({s.file_name})" for s in (one, other))
+            raise SettingsError(
+                f"The images come in two resolutions, {sizes}, so one region or scale cannot fit "
+                "both. Keep those of the line's camera, or resize the others to match."
+            )
 
 
 def _require_located(rules: Rules, samples: Sequence[Sample]) -> None:
