@@ -29,7 +29,7 @@ line.tell_of_drift(Home(), "plates", line.latest_drift(Home().inspections("plate
 
 def write_plates(folder, count, brightness=130):
     folder.mkdir(parents=True)
-    rng = np.random.default_rng(list(str(folder).encode()))
+    rng = np.random.default_rng(list("/".join(folder.parts[-2:]).encode()))
     for number in range(count):
         pixels = brightness + rng.normal(0, 6, (64, 1)) + rng.normal(0, 3, (64, 64))
         image = Image.fromarray(pixels.astype(np.uint8))
