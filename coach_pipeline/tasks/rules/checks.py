@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import combinations
 from pathlib import Path
 
@@ -39,7 +39,7 @@ def require_to_apply(settings: RuleSettings, splits: Sequence[Split]) -> None:
             if not len(points_in(shape, drawn_on)):
                 raise SettingsError(f"The region {name} covers no pixel of {sample.file_name}.")
     if rules.places or rules.mm_per_pixel:
-        _require_one_resolution(samples)
+        _require_one_resolution(samples, by_size)
     for photo in settings.photos:
         size = read_image(photo).size
         if by_size and size not in by_size:
@@ -64,12 +64,14 @@ def _rules_for(settings: RuleSettings, samples: Sequence[Sample]) -> Rules:
     return Rules.parse(as_fields(settings, samples[0].bit_depth if samples else None))
 
 
-def _require_one_resolution(samples: Sequence[Sample]) -> None:
+def _require_one_resolution(
+    samples: Sequence[Sample], by_size: Mapping[tuple[int, int], Sample]
+) -> None:
     """Refuse two usual sizes of one shape. Crops and line scans vary too, but at one scale."""
     counts = Counter((sample.width, sample.height) for sample in samples)
     least = max(_USUAL_SIZE * len(samples), 2)
-    usual = {(s.width, s.height): s for s in samples if counts[s.width, s.height] >= least}
-    for one, other in combinations(usual.values(), 2):
+    usual = [sample for size, sample in by_size.items() if counts[size] >= least]
+    for one, other in combinations(usual, 2):
         across = one.width / other.width
         down = one.height / other.height
         has_same_shape = math.isclose(across, down, rel_tol=_SAME_RATIO)
