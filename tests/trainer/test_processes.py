@@ -51,11 +51,13 @@ def test_so_do_they_with_batch_norm(tmp_path, scratches):
         context = RunContext(run, runner="podman", device="cpu", processes=processes)
         exact = {"mixed_precision": False, "optimizer": "sgd", "time_limit": 0}
         params = CompactParams(image_size=96, num_epochs=1, epoch_size=24, **exact)
+        devices = []
         for event in Trainer().train(Compact, ImageDataset.validate(scratches), context, params):
             if event.type == "started":
-                assert event.device_name.startswith("2 x") == (processes == 2)
+                devices.append(event.device_name)
             if event.type == "finished":
                 break
+        assert [name.startswith("2 x") for name in devices] == [processes == 2]
         return read_saved(run / "checkpoint.pt")["weights"]
 
     torch.testing.assert_close(weights_from(2), weights_from(1), atol=1e-3, rtol=1e-3)
