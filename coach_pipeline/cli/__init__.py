@@ -14,6 +14,7 @@ from coach_pipeline.cli import (
     runs,
     setup,
     shifts,
+    sort,
     sweep,
     trace,
     train,
@@ -30,6 +31,7 @@ def main() -> None:
 
 for _command in (
     setup.init,
+    sort.sort,
     datasets.check,
     train.train,
     train.demo,

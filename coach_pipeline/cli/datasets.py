@@ -50,7 +50,8 @@ def check(
     folder, layers = dataset_and_layers(folder, assignments)
     if draw:
         check_output_folder(draw, [folder])
-    layout = find_layout(folder, merge_settings(layers))
+    in_use = home.labels(name).in_use() if name else ()
+    layout = find_layout(folder, merge_settings(layers), in_use)
     live = home.registry(name).live_manifest() if name else None
     live_recipe = live.recipe if live else None
     recipe = choose_model(layers, lambda: layout, live_recipe).recipe

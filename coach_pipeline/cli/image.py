@@ -47,10 +47,14 @@ def _current_image(model: str | None, variant: str | None, bake: bool) -> "Image
 @model_argument
 @json_option
 def fetch_base(model: str | None, as_json: bool) -> None:
-    """Download a model's base weights, with your Hugging Face token if you have one."""
+    """Download a model's base weights, with your Hugging Face token if you have one.
+
+    `sam2` is the one that `coach sort` outlines with.
+    """
+    from coach_pipeline.contract.sam2 import HUB_ID
     from coach_pipeline.training.base_weights import fetch
 
-    folder = fetch(_base_model(_recipe(model)))
+    folder = fetch(HUB_ID if model == "sam2" else _base_model(_recipe(model)))
     print_result({"folder": folder}, folder, as_json)
 
 

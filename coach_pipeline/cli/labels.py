@@ -48,7 +48,8 @@ def review(name: str, paths: Sequence[Path], count: int, out: Path | None, as_js
     say(f"Model-labelled {len(batch.reasons)} of {batch.chosen_from} new images: {reasons}.")
     if len(batch.reasons) < min(count, batch.chosen_from):
         say("The others are near-duplicates of these.")
-    say(f"Correct them, then run: coach labels add {shlex.quote(name)} EXPORT")
+    quoted = shlex.quote(name)
+    say(f"Correct them with `coach sort {quoted}`, or elsewhere for `coach labels add {quoted}`.")
     fields = {"folder": done.folder, "images": batch.reasons, "chosen_from": batch.chosen_from}
     print_result({"ok": True, **fields, "errors": done.errors}, done.folder, as_json)
 
@@ -102,6 +103,7 @@ def list_sets(name: str | None, as_json: bool) -> None:
             "set": one.number,
             "added": f"{one.added.time:%Y-%m-%dT%H:%M:%SZ}",
             "user": added_by(one),
+            "labelled_by": one.labelled_by,
             "marked_by": ", ".join(sorted({marking.by for marking in one.marks.values()})),
             "images": len(one.samples),
             "objects": sum(len(sample.annotations) for sample in one.samples),
@@ -110,8 +112,11 @@ def list_sets(name: str | None, as_json: bool) -> None:
         }
         for each in ([home.find_name(name)] if name else [path.name for path in stores])
         for one in home.labels(each).sets()
+        if one.samples
     ]
-    print_result({"labels": rows}, table(rows) if rows else "There are no corrections.", as_json)
+    print_result(
+        {"labels": rows}, table(rows, absent="-") if rows else "There are no corrections.", as_json
+    )
 
 
 @labels.command(cls=Command)
@@ -151,7 +156,7 @@ def list_marks(name: str | None, with_decided: bool, as_json: bool) -> None:
     empty = "There are no marks." if with_decided else "No mark is waiting."
     print_result({"marks": rows}, table(rows, absent="-") if rows else empty, as_json)
     if any(row["state"] == "waiting" for row in rows):
-        say("Look at each image, then run: coach labels accept|reject NAME MARK...")
+        say("Decide with `coach sort NAME`, or: coach labels accept|reject NAME MARK...")
 
 
 def _mark_row(dataset: str, status: "MarkStatus", class_name: str | None) -> dict[str, object]:

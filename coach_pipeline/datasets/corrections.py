@@ -1,21 +1,17 @@
-"""Corrected labels: kept in `labels/NAME/`, and joined to those of a dataset that never changes."""
+"""Joins the labels in a home's label sets to those of a dataset."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
-from datetime import UTC, datetime
-from pathlib import Path
+from dataclasses import replace
+from functools import reduce
+from operator import or_
 from typing import Literal
 
-from pydantic import BaseModel, Field
-
-from coach_pipeline.accounts import user_name
-from coach_pipeline.contract.labels import CORRECTED, LabelledImages, Sample
+from coach_pipeline.contract.labels import CORRECTED, Annotation, LabelledImages, Sample
 from coach_pipeline.datasets.checks.duplicates import find_leaks
+from coach_pipeline.datasets.formats.table_columns import GOOD
+from coach_pipeline.datasets.label_sets import ImageRecord, LabelSet, latest_records, relabelled
 from coach_pipeline.datasets.options import DatasetOptions
-from coach_pipeline.locks import holding
-from coach_runtime.errors import DamagedFile, InputError
-from coach_runtime.storage import PARTIAL_SUFFIX, atomically, flush, json_sha256, remove
-from coach_runtime.stored import Stored
+from coach_runtime.images.masks import decode_mask, encode_mask
 
 _FIXED_CAMERA = 0.25  # With this share of held-out images like one in train, likeness is no sign.
 
@@ -24,143 +20,61 @@ Target = Literal["train", "valid"]
 SplitFor = Callable[[list[str]], Target | None]
 
 
-class Action(BaseModel):
-    time: datetime = Field(default_factory=lambda: datetime.now(UTC))
-    user: str = Field(default_factory=user_name)
+def is_labelled_by(sets: Sequence[LabelSet]) -> bool:
+    """Tell whether the sets hold all the labels of their dataset, as for a pile of photos."""
+    return any(one.labels_dataset for one in sets)
 
 
-class Marking(BaseModel):
-    """The operator's mark that a label was made from."""
+def records_for_task(
+    sets: Sequence[LabelSet], options: DatasetOptions, is_sorted: bool
+) -> tuple[dict[str, ImageRecord], list[Sample]]:
+    """Return each image's latest labels, as a class or as objects, and those that lack outlines.
 
-    id: str
-    by: str
-    time: datetime | None
-
-
-class LabelSet(Stored):
-    """`N.json`: one import. Each image's labels replace any that it had before."""
-
-    format_version: int = 2
-    number: int = 0
-    source: str
-    classes: list[str]
-    samples: list[Sample]  # In the file, a path is a name in images/.
-    hashes: list[str]  # Perceptual, in base64, to find copies of held-out images by.
-    added: Action = Field(default_factory=Action)
-    withdrawn: Action | None = None
-    marks: dict[str, Marking] = Field(default_factory=dict)  # By SHA-256. Version 1 has none.
-
-    @property
-    def label_keys(self) -> dict[str, str]:
-        """A hash of each image's labels, by the image's SHA-256."""
-        return {sample.sha256: self._label_key(sample) for sample in self.samples}
-
-    @property
-    def content_key(self) -> str:
-        return json_sha256(self.label_keys)
-
-    def _label_key(self, sample: Sample) -> str:
-        # A box of whole numbers is read back from the file as floats.
-        objects = (
-            (self.classes[a.label], list(map(float, a.box_xywh)), a.crowd, a.mask)
-            for a in sample.annotations
-        )
-        return json_sha256(sorted(map(json_sha256, objects)))
+    An import has its dataset's kind of labels. An answer has either kind, and so has any label of
+    a pile, whose task can change.
+    """
+    is_pile = is_labelled_by(sets)
+    records = {}
+    without_outlines = []
+    for sha256, record in latest_records(sets).items():
+        if record.is_left_out:
+            continue
+        if not (record.answer or is_pile):
+            records[sha256] = record
+        elif is_sorted:
+            records[sha256] = _as_class(record)
+        elif not record.has_only_class:
+            records[sha256] = record
+        elif is_good(record, options):
+            records[sha256] = replace(
+                record, sample=replace(record.sample, annotations=()), names=()
+            )
+        else:
+            without_outlines.append(record.sample)
+    return records, without_outlines
 
 
-@dataclass(frozen=True)
-class LabelStore:
-    folder: Path
-
-    def paths(self) -> list[Path]:
-        """Return the sets' files, the oldest first."""
-        found = (path for path in self.folder.glob("*.json") if path.stem.isdecimal())
-        return sorted(found, key=lambda path: int(path.stem))
-
-    def sets(self) -> list[LabelSet]:
-        images = self.folder.resolve() / "images"
-        found = list(map(_read, self.paths()))
-        for one in found:
-            one.samples = [replace(s, path=str(images / Path(s.path).name)) for s in one.samples]
-        return found
-
-    def in_use(self) -> tuple[LabelSet, ...]:
-        return tuple(one for one in self.sets() if not one.withdrawn)
-
-    def add(self, new: LabelSet) -> int:
-        """Store a set, or nothing: the images are copied first, and one rename makes the set."""
-        with holding(self.folder / ".lock"):
-            earlier = self.sets()
-            if not new.marks:  # Each mark is accepted once, and that must be on record.
-                _refuse_repeat(new, earlier)
-            for abandoned in self.folder.rglob(f".*{PARTIAL_SUFFIX}"):
-                remove(abandoned)
-            number = max((one.number for one in earlier), default=0) + 1
-            kept = {"number": number, "samples": self._copy(new.samples)}
-            new.model_copy(update=kept).write(self.folder / f"{number}.json")
-            flush(self.folder)
-        return number
-
-    def withdraw(self, number: int) -> list[int]:
-        """Stop training on a set, which stays on disk. Return the numbers of those withdrawn."""
-        if not (self.folder / f"{number}.json").exists():
-            raise InputError(f"{self.folder} has no set {number}. See `coach labels list`.")
-        with holding(self.folder / ".lock"):
-            sets = {int(path.stem): _read(path) for path in self.paths()}
-            chosen = sets[number]
-            if chosen.withdrawn:
-                raise InputError(f"Set {number} was withdrawn before. Nothing has changed.")
-            copies = [n for n, one in sets.items() if n != number and _is_copy(one, chosen)]
-            # The named set goes last, so that the command can be repeated after a kill.
-            for each in (*copies, number):
-                sets[each].withdrawn = Action()
-                sets[each].write(self.folder / f"{each}.json")
-            flush(self.folder)
-        return sorted([*copies, number])
-
-    def _copy(self, samples: Sequence[Sample]) -> list[Sample]:
-        images = self.folder / "images"
-        images.mkdir(exist_ok=True)
-        names = [sample.sha256[:24] + Path(sample.path).suffix.lower() for sample in samples]
-        for sample, name in zip(samples, names, strict=True):
-            with atomically(images / name) as partial:
-                partial.write_bytes(sample.read())
-        flush(images)
-        return [replace(sample, path=name) for sample, name in zip(samples, names, strict=True)]
+def is_good(record: ImageRecord, options: DatasetOptions) -> bool:
+    """Tell whether the labels are those of a good part."""
+    names = (options.new_name(name) or name for name in record.names)
+    if record.is_left_out or (record.names and not record.has_only_class):
+        return False
+    return all(map(options.is_good, names))
 
 
-def _refuse_repeat(new: LabelSet, earlier: Sequence[LabelSet]) -> None:
-    """Raise InputError if every image has these very labels already."""
-    in_effect = dict[str, tuple[str, LabelSet]]()
-    for one in earlier:
-        if not one.withdrawn:
-            in_effect |= {sha256: (key, one) for sha256, key in one.label_keys.items()}
-    sources = []
-    for sha256, key in new.label_keys.items():
-        known_key, source = in_effect.get(sha256, (None, new))
-        if known_key != key:
-            return
-        sources.append(source)
-    last = max(sources, key=lambda one: one.number)
-    raise InputError(
-        f"{new.source} was added before, as set {last.number}, on {last.added.time:%Y-%m-%d}. "
-        "Nothing has changed."
-    )
+def as_boxes(record: ImageRecord) -> ImageRecord:
+    boxes = tuple(replace(annotation, mask=None) for annotation in record.sample.annotations)
+    return replace(record, sample=replace(record.sample, annotations=boxes))
 
 
-def _is_copy(one: LabelSet, original: LabelSet) -> bool:
-    """Tell whether both are one export, which version 1 could store several times."""
-    are_old = one.format_version == original.format_version == 1
-    return are_old and not one.withdrawn and one.content_key == original.content_key
-
-
-def _read(path: Path) -> LabelSet:
-    fix = "Restore it, or move it away and add that export again."
-    one = LabelSet.read(path, fix)
-    labels = (a.label for sample in one.samples for a in sample.annotations)
-    if len(one.hashes) != len(one.samples) or not all(0 <= n < len(one.classes) for n in labels):
-        raise DamagedFile(path, "its labels do not fit its images and classes", fix)
-    return one
+def _as_class(record: ImageRecord) -> ImageRecord:
+    """Give the whole image its first object's class, and one mask of all its objects."""
+    sample = record.sample
+    masks = [decode_mask(a.mask) for a in sample.annotations if a.mask]
+    mask = encode_mask(reduce(or_, masks)) if masks else None
+    whole = Annotation(0, (0, 0, sample.width, sample.height), mask=mask)
+    names = record.names[:1] or (GOOD,)
+    return replace(record, sample=replace(sample, annotations=(whole,)), names=names)
 
 
 def class_for(name: str, classes: Sequence[str], options: DatasetOptions) -> str | None:
@@ -175,30 +89,27 @@ def corrected_id(sample: Sample) -> str:
 
 def merge(
     own: LabelledImages,
-    sets: Sequence[LabelSet],
+    records: Collection[ImageRecord],
     hashes: Mapping[str, str],
     options: DatasetOptions,
     split_for: SplitFor,
     given_valid: Collection[str],
 ) -> list[Sample]:
-    """Give each image of `own` the labels of the last set that holds it. New classes come last.
+    """Add the images to `own`, in place of any copies that it has. New classes come last.
 
     Return the corrected images that are left out, as valid or test has them.
     `given_valid` has the paths that the user put in valid. coach moved the rest there from train.
     """
-    hashes = dict(hashes)
-    latest = dict[str, tuple[Sample, list[str | None]]]()
-    for one in sets:
-        names = [class_for(name, own.classes, options) for name in one.classes]
-        latest |= {s.sha256: (s, [names[a.label] for a in s.annotations]) for s in one.samples}
-        hashes |= {s.sha256: look for s, look in zip(one.samples, one.hashes, strict=True)}
-    in_train, in_held_out, alike = _find_copies(own, [s for s, _ in latest.values()], hashes)
+    hashes = {**hashes, **{one.sample.sha256: one.look for one in records}}
+    in_train, in_held_out, alike = _find_copies(own, [one.sample for one in records], hashes)
     moved = {row for row, s in enumerate(_samples(own, "valid")) if s.path not in given_valid}
 
     added: dict[str, list[Sample]] = {"train": [], "valid": []}
     replaced: dict[str, set[int]] = {"train": set(), "valid": set()}
     left_out = []
-    for row, (sample, names) in enumerate(latest.values()):
+    for row, record in enumerate(records):
+        sample = record.sample
+        names = [class_for(name, own.classes, options) for name in record.names]
         moved_copies = moved.intersection(in_held_out.get(row, ()))
         target = split_for([name for name in names if name])
         if target and moved_copies:
@@ -213,7 +124,8 @@ def merge(
             left_out.append(sample)
         elif target:
             own.classes += [n for n in dict.fromkeys(names) if n and n not in own.classes]
-            added[target].append(_relabelled(sample, names, own.classes))
+            sample = relabelled(sample, names, own.classes)
+            added[target].append(replace(sample, id=corrected_id(sample)))
 
     for name in added.keys() & own.splits.keys():
         split = own.splits[name]
@@ -224,12 +136,6 @@ def merge(
 
 def _samples(labels: LabelledImages, split: str) -> list[Sample]:
     return labels.splits[split].samples if split in labels.splits else []
-
-
-def _relabelled(sample: Sample, names: Sequence[str | None], classes: Sequence[str]) -> Sample:
-    pairs = zip(sample.annotations, names, strict=True)
-    annotations = tuple(replace(a, label=classes.index(name)) for a, name in pairs if name)
-    return replace(sample, id=corrected_id(sample), annotations=annotations)
 
 
 def _find_copies(

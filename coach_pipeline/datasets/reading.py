@@ -7,19 +7,26 @@ from pathlib import Path
 
 from coach_pipeline.contract.events import Event, Notice
 from coach_pipeline.contract.labels import LabelledImages, Sample, Split
-from coach_pipeline.datasets import coverage
+from coach_pipeline.datasets import coverage, pile
 from coach_pipeline.datasets.checks import duplicates
 from coach_pipeline.datasets.checks.duplicates import choose_valid, find_leaks
 from coach_pipeline.datasets.checks.problems import Problems
 from coach_pipeline.datasets.classes import Classes, KnownIds, changed_ids, ids_for
-from coach_pipeline.datasets.corrections import LabelSet, SplitFor, merge
+from coach_pipeline.datasets.corrections import (
+    SplitFor,
+    as_boxes,
+    is_labelled_by,
+    merge,
+    records_for_task,
+)
 from coach_pipeline.datasets.formats import unread
 from coach_pipeline.datasets.formats.detect import LAYOUTS, read_parts
 from coach_pipeline.datasets.formats.parts import Part
 from coach_pipeline.datasets.index.image_facts import inspect_images
-from coach_pipeline.datasets.index.listing import MAX_FILES, Stamp
+from coach_pipeline.datasets.index.listing import MAX_FILES, Stamp, list_files
 from coach_pipeline.datasets.index.names import SPLIT_NAMES, split_of_folder
 from coach_pipeline.datasets.index.tree import Tree, folder_of, group_by
+from coach_pipeline.datasets.label_sets import ImageRecord, LabelSet
 from coach_pipeline.datasets.options import DatasetOptions
 from coach_pipeline.datasets.samples import SampleReader, choose_bit_depth, refuse_crowded
 from coach_runtime.images.tiling import Tiling, tiles_of
@@ -39,6 +46,10 @@ class ReadOptions:
     corrections: Sequence[LabelSet] = ()
     known_ids: KnownIds = field(default_factory=dict)
 
+    def list_files(self, folder: Path) -> dict[str, Stamp]:
+        """List a dataset's files. Only a pile can have labels for those in unlabeled/."""
+        return list_files(folder, ()) if is_labelled_by(self.corrections) else list_files(folder)
+
 
 def count_objects(split: Split) -> Counter[int]:
     return Counter(a.label for sample in split.samples for a in sample.annotations)
@@ -55,17 +66,19 @@ def _by_folder(part: Part) -> list[Part]:
 
 
 class Reader:
+    is_sorted = False  # Whether each image's one annotation is its class.
+
     def __init__(self, folder: Path, stamps: dict[str, Stamp], how: ReadOptions) -> None:
         self.problems = Problems()
         self._how = how
         self.format: str | None = None
-        self.is_sorted = False  # Whether each image's one annotation is its class.
         self.labels = LabelledImages(classes=[], splits={})
         self._tree = Tree(folder, how.options.without_excluded(stamps), self.problems)
         self._origins: dict[str, str] = {}
         self._files: dict[str, str] = {}  # In the tree, by real path.
         self._given_valid: set[str] = set()  # The paths that the user put in valid.
         self.hashes: dict[str, str] = {}  # Perceptual, by SHA-256.
+        self._records: dict[str, ImageRecord] = {}  # Of the label sets, by SHA-256.
         self._check_listing(stamps)
         if not self.problems.errors:
             self._read()
@@ -84,14 +97,9 @@ class Reader:
         tree = self._tree
         how = self._how
         how.report(Notice(message="Reading the labels."))
-        self.format, whole = self._read_parts()
-        parts = [part for one in whole for part in _by_folder(one)]
-        were_parsed = not self.problems.errors
-        if were_parsed and not self.is_sorted:
-            unread.check_unread_objects(tree, parts)
-        unread.check_other_files(tree, were_parsed and how.is_for_training)
-        coverage.check_unlisted_images(tree, parts, how.is_for_training)
-        parts = self._chosen(parts)
+        self._read_label_sets()
+        read = self._read_pile if is_labelled_by(how.corrections) else self._read_own
+        parts, were_parsed = read()
         refuse_crowded(tree, parts)
         classes = Classes(tree, parts, how.options, how.known_ids)
         self.labels.classes = list(classes.names)
@@ -116,6 +124,48 @@ class Reader:
         self._check_density()
         ordered = {name: splits[name] for name in SPLIT_NAMES if name in splits}
         self.labels = LabelledImages(classes=self.labels.classes, splits=ordered)
+
+    def _read_label_sets(self) -> None:
+        how = self._how
+        self._records, lacking = records_for_task(how.corrections, how.options, self.is_sorted)
+        if lacking:
+            message = (
+                f"{len(lacking):,} faulty photo(s), such as {lacking[0].file_name}, have no "
+                "outline, so a detector cannot use them. Outline them with `coach sort`."
+            )
+            self._tree.warn("missing-outlines", "", message)
+
+    def _read_own(self) -> tuple[list[Part], bool]:
+        """Return the labels in the dataset's files, and whether those could all be parsed."""
+        tree = self._tree
+        is_for_training = self._how.is_for_training
+        self.format, whole = self._read_parts()
+        parts = [part for one in whole for part in _by_folder(one)]
+        were_parsed = not self.problems.errors
+        if were_parsed and not self.is_sorted:
+            unread.check_unread_objects(tree, parts)
+        unread.check_other_files(tree, were_parsed and is_for_training)
+        coverage.check_unlisted_images(tree, parts, is_for_training)
+        return self._chosen(parts), were_parsed
+
+    def _read_pile(self) -> tuple[list[Part], bool]:
+        """Return what `_read_own` does, for a dataset whose labels are all in label sets."""
+        tree = self._tree
+        how = self._how
+        self.format = pile.FORMAT
+        if pile.has_own_labels(tree, how.options):
+            numbers = ", ".join(str(one.number) for one in how.corrections if one.labels_dataset)
+            message = (
+                f"It was sorted with `coach sort`, and now has labels of its own too. Withdraw the "
+                f"set(s) {numbers} with `coach labels withdraw`, or move those labels out, and add "
+                "them with `coach labels add`."
+            )
+            tree.error("two-formats", "", message)
+            return [], False
+        part = pile.read_pile(tree, self._records, how.report)
+        if not part.entries:
+            tree.error("no-annotations", "", "No photo has a label yet. Go on with `coach sort`.")
+        return [part], bool(part.entries)
 
     def _read_parts(self) -> tuple[str | None, list[Part]]:
         return read_parts(self._tree, self._how.options)
@@ -176,12 +226,17 @@ class Reader:
         """Join the corrected labels. Call it after `_hold_out`, so that they move no image."""
         how = self._how
         labels = self.labels
-        if not how.corrections:
+        records = list(self._records.values())
+        if is_labelled_by(how.corrections):  # The pile's own photos have their labels already.
+            others = (one for one in records if not one.label_set.labels_dataset)
+            records = [one for one in others if one.sample.sha256 not in self.hashes]
+        if not records:
             return
+        if not (self.is_sorted or any(split.has_masks for split in labels.splits.values())):
+            # Or a few outlines from the page would have a detector of boxes learn masks.
+            records = [as_boxes(one) if one.answer else one for one in records]
         old_count = len(labels.classes)
-        left_out = merge(
-            labels, how.corrections, self.hashes, how.options, split_for, self._given_valid
-        )
+        left_out = merge(labels, records, self.hashes, how.options, split_for, self._given_valid)
         taken = [id_ for split in labels.splits.values() for id_ in split.category_ids]
         new_ids = ids_for(labels.classes[old_count:], taken, how.known_ids)
         for split in labels.splits.values():

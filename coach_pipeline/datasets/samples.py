@@ -228,6 +228,11 @@ def _thickness(annotation: Annotation) -> float:
     return area / math.hypot(*annotation.box_xywh[2:]) if area else math.inf
 
 
+def camera_depth(peak: int) -> int:
+    """Return the fewest bits that cameras give, and that hold this value."""
+    return next(bits for bits in _CAMERA_DEPTHS if peak >> bits == 0)
+
+
 def choose_bit_depth(
     tree: Tree, facts: Mapping[str, ImageFacts], trained: Collection[str], setting: int | None
 ) -> int:
@@ -245,7 +250,7 @@ def choose_bit_depth(
         depth = declared
         source = "as the files declare"
     else:
-        depth = next(bits for bits in _CAMERA_DEPTHS if own[brightest] >> bits == 0)
+        depth = camera_depth(own[brightest])
         source = (
             f"since the brightest training value is {own[brightest]:,}, in this one. If the camera "
             "gives more, set `bit_depth`"

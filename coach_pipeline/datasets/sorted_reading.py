@@ -24,6 +24,7 @@ MIN_GOOD = 6  # To train on some, and check the model on others.
 
 
 class SortedReader(Reader):
+    is_sorted = True
     _needs_classes = False
 
     @property
@@ -41,7 +42,6 @@ class SortedReader(Reader):
         if not self._tree.images:
             self._tree.error("no-images", "", "There are no images here. Add some.")
             return None, []
-        self.is_sorted = True
         options = self._how.options
         labels = ImageLabels(self._tree, options, self._needs_classes)
         for folder, cause in labels.doubts():

@@ -16,6 +16,7 @@ from coach_pipeline.defs.partitions import Names
 from coach_pipeline.defs.stage import Check, Results, stage
 from coach_pipeline.home.layout import Home
 from coach_pipeline.labelling.batches import DEFAULT_COUNT, NothingToReview, make_batch
+from coach_pipeline.labelling.links import BATCH, page_url
 from coach_pipeline.labelling.marks import MarkReview, adopt_marks
 from coach_pipeline.stages.project import Project
 from coach_pipeline.triggers import line
@@ -68,6 +69,8 @@ def drift(context: dg.AssetExecutionContext, project: Project) -> Results:
     last = windows[-1]
     facts = {"finding": last["message"], "score": last["score"], "version": last["model_version"]}
     facts = {name: value for name, value in facts.items() if value is not None}
+    if last["drifted"]:
+        facts["review"] = dg.MetadataValue.url(page_url(project.name, BATCH))
     check = dg.AssetCheckResult(
         passed=not last["drifted"], severity=dg.AssetCheckSeverity.WARN, metadata=facts
     )
@@ -77,7 +80,7 @@ def drift(context: dg.AssetExecutionContext, project: Project) -> Results:
 
 @stage(kinds={"onnx"}, op_tags=ON_GPU, output_required=False)
 def review_batch(context: dg.AssetExecutionContext, project: Project) -> Results:
-    """The line's images that are most worth labelling, model-labelled, for `coach labels add`."""
+    """The line's images that are most worth labelling, model-labelled, to be corrected."""
     if not count_parts(project.home.logs(project.name)[0]):
         context.log.info(f"No part of {project.name} is logged.")
         return
@@ -91,6 +94,7 @@ def review_batch(context: dg.AssetExecutionContext, project: Project) -> Results
     reasons = Counter(done.batch.reasons.values()).items()
     yield dg.MaterializeResult(
         metadata={
+            "review": dg.MetadataValue.url(page_url(project.name, BATCH + done.folder.name)),
             "folder": done.folder,
             "images": len(done.batch.reasons),
             "chosen_from": done.batch.chosen_from,
@@ -149,7 +153,7 @@ def _tick(context: dg.SensorEvaluationContext, names: Names) -> dg.SensorResult:
                 requests += _requests(home, name, seen, names)
             adopt_marks(home, name)
             if count := len(MarkReview(home, name).waiting()):
-                news.append(f"{count} mark(s) of {name} wait: see `coach labels marks`.")
+                news.append(f"{count} mark(s) of {name} wait, at {page_url(name)}")
         except (CoachError, OSError) as error:
             news.append(str(error))
     reason = None if requests else " ".join(news) or "Nothing new."

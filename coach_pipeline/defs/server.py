@@ -1,4 +1,7 @@
-"""Runs Dagster as it is meant to be deployed: a code server, a daemon and a webserver."""
+"""Runs Dagster as it is meant to be deployed: a code server, a daemon and a webserver.
+
+Beside them runs the page of `coach sort`, which the assets link to.
+"""
 
 import json
 import os
@@ -20,6 +23,7 @@ from coach_pipeline.defs.metadata import REPORTS, SHIFT_REPORTS
 from coach_pipeline.defs.processes import Service, Supervisor
 from coach_pipeline.defs.runs import any_alive
 from coach_pipeline.home.layout import Home, is_usable_name
+from coach_pipeline.labelling.links import URL_VARIABLE, bind_page, url_of
 from coach_runtime import files
 from coach_runtime.console import say
 from coach_runtime.errors import SetupError
@@ -38,10 +42,16 @@ def serve(home: Home, host: str, port: int) -> None:
     """Serve until KeyboardInterrupt. Runs are the code server's children, and can outlive it."""
     folder = dagster_home(home)
     environment = os.environ | {"COACH_HOME": str(home.folder), "DAGSTER_HOME": str(folder)}
+    token = os.getenv("COACH_TOKEN")
+    page_host = host if token else "127.0.0.1"  # Unlike Dagster's UI, it is never open to all.
+    page = bind_page(page_host, None, token)
+    environment.setdefault(URL_VARIABLE, url_of(page_host, page))
+    sort = [*_PYTHON, "coach_pipeline", "sort", f"--host={page_host}", "--no-browser"]
+    sort += [f"--socket-fd={page.fileno()}"]
     # Elsewhere, Dagster would warn of a clone's dagster.yaml.
     options = {"cwd": folder, "env": environment}
     # Only this user can reach a socket in there.
-    with TemporaryDirectory(prefix="coach-") as private, Supervisor() as supervisor:
+    with page, TemporaryDirectory(prefix="coach-") as private, Supervisor() as supervisor:
         address = Path(private, "code")
         workspace = Path(private, "workspace.yaml")
         server = {"socket": str(address), "location_name": _LOCATION}
@@ -60,6 +70,7 @@ def serve(home: Home, host: str, port: int) -> None:
             supervisor.wait_until(partial(_require_listening, address))
             supervisor.add(Service("Dagster's webserver", web, options))
             supervisor.add(Service("Dagster's daemon", daemon, options, signal.SIGINT))
+            supervisor.add(Service("`coach sort`", sort, options | {"pass_fds": [page.fileno()]}))
             supervisor.keep_running()
         say("Stopping. A run that is cut short goes on at the next start.")
 

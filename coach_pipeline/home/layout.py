@@ -9,8 +9,8 @@ from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from coach_pipeline.datasets.corrections import LabelStore
 from coach_pipeline.datasets.index.archives import is_archive, unpack
+from coach_pipeline.datasets.label_sets import LabelStore
 from coach_pipeline.datasets.reading import ReadOptions
 from coach_pipeline.home.registry import Registry
 from coach_pipeline.home.settings import (

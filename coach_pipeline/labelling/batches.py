@@ -14,6 +14,7 @@ from PIL import ExifTags, Image
 from coach_pipeline.contract.events import Notice, Progress
 from coach_pipeline.datasets.checks import duplicates
 from coach_pipeline.datasets.index.listing import find_images
+from coach_pipeline.home.layout import Home
 from coach_pipeline.labelling.marks import MarkReview
 from coach_pipeline.labelling.selection import choose
 from coach_pipeline.locks import holding
@@ -38,7 +39,7 @@ from coach_runtime.verdicts.profile import Measured
 FILE_NAME = "batch.json"
 ORIGINALS = ".originals"  # Of the images that were converted, under the same stems.
 DEFAULT_COUNT, MAX_LINE_IMAGES = 30, 3000
-_MAX_STEM = 100
+_MAX_STEM, _HASH_IN_NAME = 100, 8
 _IMAGES = "/data/local-files/?d=images/"  # With the batch as its document root.
 
 
@@ -114,6 +115,33 @@ def make_batch(
         return Review(_write(project, model, batch, images, out), batch, errors)
 
 
+def _numbers(home: Home, name: str) -> list[int]:
+    """Return the numbers of the dataset's batches, the oldest first."""
+    folders = home.batches(name).glob("*")
+    return sorted(int(folder.name) for folder in folders if folder.name.isdecimal())
+
+
+def find_done(home: Home, name: str) -> dict[int, bool]:
+    """Tell for each batch, from the newest, whether all its images have been given labels."""
+    samples = (sample for one in home.labels(name).in_use() for sample in one.samples)
+    labelled = {sample.sha256[:_HASH_IN_NAME] for sample in samples}
+    is_done = {}
+    for number in reversed(_numbers(home, name)):
+        if batch := Batch.read_or_none(home.batches(name) / str(number) / FILE_NAME):
+            hashes = {Path(image).stem[-_HASH_IN_NAME:] for image in batch.reasons}
+            is_done[number] = hashes <= labelled
+    return is_done
+
+
+def images_of(folder: Path) -> dict[str, Path]:
+    """Return a batch's images by name, the most wanted first. A converted one is its original."""
+    batch = Batch.read(folder / FILE_NAME, "Remove that batch, and run `coach review` again.")
+    copies = {path.name: path for path in folder.glob("[!.]*/*")}
+    originals = {f"{path.stem}.png": path for path in folder.glob(f"{ORIGINALS}/*")}
+    paths = copies | originals
+    return {name: paths[name] for name in batch.reasons if name in paths}
+
+
 def unlabelled_images(project: Project) -> dict[str, Path]:
     """Return the images by their paths below unlabeled/."""
     folder = unlabelled_folder(project.folder)
@@ -143,7 +171,7 @@ def _not_yet_labelled(project: Project, paths: Sequence[Path]) -> dict[Path, str
         if sha256 not in seen:
             seen.add(sha256)
             stem = "".join(c if c.isascii() and c.isalnum() else "_" for c in path.stem[:_MAX_STEM])
-            names[path] = f"{stem}-{sha256[:8]}{path.suffix.lower()}"
+            names[path] = f"{stem}-{sha256[:_HASH_IN_NAME]}{path.suffix.lower()}"
     return names
 
 
@@ -188,8 +216,8 @@ def _write(
     """Write the batch. One that the home has is left alone: someone may be at work on it."""
     below = project.home.batches(project.name)
     with holding(below / ".lock"):
-        numbers = [int(path.name) for path in below.iterdir() if path.name.isdecimal()]
-        folders = [below / str(number) for number in (*numbers, max(numbers, default=0) + 1)]
+        taken = _numbers(project.home, project.name)
+        folders = [below / str(number) for number in (*taken, max(taken, default=0) + 1)]
         folder = next(
             (f for f in folders if Batch.read_or_none(f / FILE_NAME) == batch), folders[-1]
         )

@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 from coach_pipeline.contract.events import ignore
 from coach_pipeline.contract.labels import Annotation, LabelledImages, Sample
 from coach_pipeline.datasets.checks.problems import Problem, Problems
-from coach_pipeline.datasets.corrections import LabelSet, class_for, corrected_id
+from coach_pipeline.datasets.corrections import class_for, corrected_id
 from coach_pipeline.datasets.formats import folders
 from coach_pipeline.datasets.formats.detect import find_format, read_parts
 from coach_pipeline.datasets.formats.image_labels import ImageLabels
@@ -28,6 +28,7 @@ from coach_pipeline.datasets.index.tree import (
     name_of,
     stem_of,
 )
+from coach_pipeline.datasets.label_sets import LabelSet
 from coach_pipeline.datasets.options import DatasetOptions
 from coach_pipeline.datasets.reading import Reader, ReadOptions
 from coach_pipeline.datasets.text import class_name

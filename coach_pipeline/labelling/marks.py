@@ -13,8 +13,8 @@ from pydantic import BaseModel, Field
 
 from coach_pipeline.contract.labels import Annotation, Sample
 from coach_pipeline.datasets.checks.duplicates import perceptual_hash
-from coach_pipeline.datasets.corrections import Action, LabelSet, Marking
 from coach_pipeline.datasets.index.names import is_good_name
+from coach_pipeline.datasets.label_sets import Action, ImageRecord, LabelSet, Marking
 from coach_pipeline.home.layout import Home
 from coach_pipeline.locks import holding
 from coach_pipeline.recipes.catalogue import find_recipe
@@ -81,10 +81,10 @@ class MarkReview:
         if not marks:
             return []
         rejections = self._rejections()
-        labels = defaultdict[str, list[tuple[LabelSet, Sample]]](list)
+        labels = defaultdict[str, list[ImageRecord]](list)
         for one in reversed(self._store.sets()):
-            for sample in one.samples:
-                labels[sample.sha256[:HASH_DIGITS]].append((one, sample))
+            for sha256, record in one.records().items():
+                labels[sha256[:HASH_DIGITS]].append(record)
         return [self._status(mark, labels[mark.image.stem], rejections) for mark in marks]
 
     def waiting(self) -> list[Mark]:
@@ -105,15 +105,22 @@ class MarkReview:
                     labelled.append((mark, *self._label(mark)))
             return self._add(labelled, Action(user=AUTOMATIC)) if labelled else None
 
-    def reject(self, ids: Collection[str]) -> list[Mark]:
+    def reject(self, ids: Collection[str], user: str | None = None) -> list[Mark]:
         """Record that these waiting marks are wrong. Their images stay on disk."""
+        rejected = Action(user=user) if user else Action()
         with self._locked():
             marks = self._find(ids)
             rejections = self._rejections()
             for mark in marks:
-                rejections.marks[mark.id] = _Rejection(marked=mark.time, rejected=Action())
+                rejections.marks[mark.id] = _Rejection(marked=mark.time, rejected=rejected)
             rejections.write(self._rejections_path)
         return marks
+
+    def undo_rejection(self, id_: str) -> None:
+        with self._locked():
+            rejections = self._rejections()
+            rejections.marks.pop(id_, None)
+            rejections.write(self._rejections_path)
 
     def class_of(self, mark: Mark) -> str | None:
         """Return the class that a mark gives its image, or None if its verdict is not enough."""
@@ -149,34 +156,35 @@ class MarkReview:
         return _Rejections.read(self._rejections_path, fix)
 
     def _status(
-        self, mark: Mark, labels: Sequence[tuple[LabelSet, Sample]], rejections: _Rejections
+        self, mark: Mark, labels: Sequence[ImageRecord], rejections: _Rejections
     ) -> MarkStatus:
         """`labels` are those that any set has for the mark's image, the newest first."""
         rejection = rejections.marks.get(mark.id)
         if rejection and rejection.marked == mark.time:
             return MarkStatus(mark, "rejected", rejection.rejected.user)
-        for one, sample in labels:
-            is_this_mark = self._mark_id(one, sample) == mark.id
+        for record in labels:
+            one = record.label_set
+            is_this_mark = self._mark_id(record) == mark.id
             if one.withdrawn:
-                if is_this_mark and not _was_made_after(mark, one.withdrawn):
+                if is_this_mark and not _was_made_after(mark, one.withdrawn.time):
                     return MarkStatus(mark, "withdrawn", one.withdrawn.user, one.number)
                 continue
             if is_this_mark:
                 return MarkStatus(mark, "accepted", added_by(one), one.number)
-            if one.source != SOURCE and not _was_made_after(mark, one.added):
+            if one.source != SOURCE and not _was_made_after(mark, record.time):
                 return MarkStatus(mark, "labelled", one.added.user, one.number)
             break  # The mark disputes the label that is in use.
         return MarkStatus(mark, "waiting")
 
-    def _mark_id(self, one: LabelSet, sample: Sample) -> str | None:
-        """Return the id of the mark that a set's sample was made from, if any."""
-        if one.source != SOURCE:
+    def _mark_id(self, record: ImageRecord) -> str | None:
+        """Return the id of the mark that a label was made from, if any."""
+        if record.marking:
+            return record.marking.id
+        if record.label_set.source != SOURCE:
             return None
-        if marking := one.marks.get(sample.sha256):
-            return marking.id
-        class_name = one.classes[sample.annotations[0].label]  # Version 1 has only the class.
+        class_name = record.names[0]  # Version 1 has only the class.
         is_good = is_good_name(class_name) or class_name in self._model.get("good_classes", ())
-        return f"{'ok' if is_good else 'nok'}-{sample.sha256[:HASH_DIGITS]}"
+        return f"{'ok' if is_good else 'nok'}-{record.sample.sha256[:HASH_DIGITS]}"
 
     def _find(self, ids: Collection[str]) -> list[Mark]:
         """Return the marks with these ids, which must all be waiting."""
@@ -218,7 +226,7 @@ class MarkReview:
             return f"{self._name} has no promoted model to take classes from. Train one."
         return (
             f"The mark {mark.id} gives only a verdict, and {self._name} needs the class or the "
-            f"outlines. Label it in a batch: coach review {shlex.quote(self._name)}. {_UNCHANGED}"
+            f"outlines. Label it on the page: coach sort {shlex.quote(self._name)}. {_UNCHANGED}"
         )
 
     @property
@@ -238,5 +246,5 @@ class MarkReview:
         return new
 
 
-def _was_made_after(mark: Mark, action: Action) -> bool:
-    return mark.time is not None and mark.time > action.time
+def _was_made_after(mark: Mark, time: datetime) -> bool:
+    return mark.time is not None and mark.time > time

@@ -40,7 +40,7 @@ def choose_framing(
     samples = spread(good or train.samples, _IMAGES)
 
     if params.crop is None:
-        crop = find_parts([_thumbnail(sample.open()) for sample in samples])
+        crop = find_parts([thumbnail(sample.open()) for sample in samples])
         pixels = [round(share * side) for share, side in zip(crop, size_wh * 2, strict=True)]
         if crop != WHOLE:
             params = params.model_copy(update={"crop": pixels})
@@ -52,9 +52,9 @@ def choose_framing(
     full_size = math.sqrt(math.prod(size_wh) * _area_left(crop))
     size = sizes[params.preset]
     reason = f"the preset is {params.preset}"
-    native_size = math.ceil(full_size / PATCH) * PATCH
-    if size > max(native_size, _MAX_ENLARGED):
-        size = max(native_size, _MAX_ENLARGED)
+    native_size = _in_whole_patches(full_size)
+    if size > _largest_useful(full_size):
+        size = _largest_useful(full_size)
         reason = "the images have no more detail than that"
     elif params.preset == "balanced" and size < full_size:
         losses = [lost_by_shrinking(one.open(), crop, full_size / size) for one in samples[::4]]
@@ -66,6 +66,15 @@ def choose_framing(
     tiles = f"in {columns.tiles} x {rows.tiles} tile(s)"
     emit(Notice(message=f"Chose image_size: {size}, because {reason}. {seen}, {tiles}."))
     return {"crop": params.crop, "image_size": size}
+
+
+def choose_grid(
+    thumbnails: list[NDArray[np.float32]], size_wh: tuple[int, int], size: int
+) -> CroppedGrid:
+    """Frame photos that have no labels, at up to that size."""
+    crop = find_parts(thumbnails)
+    full_size = math.sqrt(math.prod(size_wh) * _area_left(crop))
+    return CroppedGrid(min(size, _largest_useful(full_size)), PATCH, crop)
 
 
 def find_parts(thumbnails: list[NDArray[np.float32]]) -> Box:
@@ -90,8 +99,16 @@ def lost_by_shrinking(image: Image.Image, crop: Box, factor: float) -> float:
     return float(np.median(np.asarray(ImageChops.difference(window, small.resize(window.size)))))
 
 
-def _thumbnail(image: Image.Image) -> NDArray[np.float32]:
+def thumbnail(image: Image.Image) -> NDArray[np.float32]:
     return np.asarray(image.resize((_THUMBNAIL,) * 2, Image.Resampling.BOX), np.float32)
+
+
+def _in_whole_patches(size: float) -> int:
+    return math.ceil(size / PATCH) * PATCH
+
+
+def _largest_useful(full_size: float) -> int:
+    return max(_in_whole_patches(full_size), _MAX_ENLARGED)
 
 
 def _part_box(pixels: NDArray[np.float32]) -> Box | None:

@@ -14,10 +14,10 @@ from coach_pipeline.contract.job import Job
 from coach_pipeline.contract.params import BaseParams
 from coach_pipeline.contract.recipes.patches import PatchParams
 from coach_pipeline.datasets.checks.problems import Problems
-from coach_pipeline.datasets.corrections import LabelSet
 from coach_pipeline.datasets.index.listing import UNLABELLED_FOLDERS, list_files
 from coach_pipeline.datasets.index.tree import name_of, suffix_of, without_suffix
-from coach_pipeline.datasets.layouts import find_layout
+from coach_pipeline.datasets.label_sets import LabelSet
+from coach_pipeline.datasets.layouts import Layout, find_layout
 from coach_pipeline.datasets.reading import ReadOptions
 from coach_pipeline.home import goals
 from coach_pipeline.home.layout import LATEST, Home
@@ -85,7 +85,10 @@ class Project:
     @cached_property
     def _choice(self) -> ModelChoice:
         live = self._live.recipe if self._live else None
-        return choose_model(self.layers, lambda: find_layout(self.folder, self.settings), live)
+        return choose_model(self.layers, self._find_layout, live)
+
+    def _find_layout(self) -> Layout:
+        return find_layout(self.folder, self.settings, self.home.labels(self.name).in_use())
 
     @property
     def recipe(self) -> AnyRecipe:

@@ -12,7 +12,7 @@ from typing import Any, ClassVar, Self
 from coach_pipeline.contract.labels import LabelledImages, Sample, Split
 from coach_pipeline.datasets.checks.problems import Problems
 from coach_pipeline.datasets.index import cache
-from coach_pipeline.datasets.index.listing import list_files, signature
+from coach_pipeline.datasets.index.listing import signature
 from coach_pipeline.datasets.options import DatasetOptions
 from coach_pipeline.datasets.reading import Reader, ReadOptions, count_objects
 from coach_pipeline.datasets.sorted_reading import ClassReader, GoodPartsReader, SortedReader
@@ -99,7 +99,7 @@ class ImageDataset(LabelledDataset):
 
     def __init__(self, folder: Path, options: ReadOptions) -> None:
         super().__init__(folder, options)
-        reader = Reader(folder, list_files(folder), options)
+        reader = Reader(folder, options.list_files(folder), options)
         self.labels = reader.labels
         self.problems = reader.problems
         self.format = reader.format
@@ -140,7 +140,7 @@ class SortedDataset(LabelledDataset):
 
     def __init__(self, folder: Path, options: ReadOptions) -> None:
         super().__init__(folder, options)
-        reader = self._reader(folder, list_files(folder), replace(options, input_size=None))
+        reader = self._reader(folder, options.list_files(folder), replace(options, input_size=None))
         self.labels = reader.sorted_images()
         self.problems = reader.problems
         self.format = reader.format
@@ -202,7 +202,7 @@ class _Checked(Stored):
 
 def check(folder: Path, options: ReadOptions = ReadOptions()) -> dict[str, Any]:  # noqa: B008 (it is frozen)
     """Return `coach check`'s result for a detector. It is kept until a file is written."""
-    stamps = list_files(folder)
+    stamps = options.list_files(folder)
     path = cache.folder_for(folder) / "check.json"
     key = json_sha256(
         [

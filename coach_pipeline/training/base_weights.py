@@ -17,6 +17,7 @@ _COMMIT = re.compile(r"[0-9a-f]{40}")
 # So that every machine gets the same weights, whatever their owners change.
 PINNED = {
     "facebook/dinov2-small": "ed25f3a31f01632728cabb09d1542f84ab7b0056",
+    "facebook/sam2.1-hiera-tiny": "de431c4043854a71d8101e17995dfe596bf101a5",
     "facebook/sam3": "3c879f39826c281e95690f02c7821c4de09afae7",
     "google/owlvit-base-patch32": "cbc355fb364588351c5d51c7f74465e8e7ec6f72",
     "timm/mobilenetv3_large_100.ra_in1k": "96f46a1c52932f27492dff66c72378eb99b443a7",

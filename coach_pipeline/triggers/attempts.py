@@ -9,8 +9,10 @@ from pathlib import Path
 from pydantic import Field
 
 from coach_pipeline.contract.params import essential
+from coach_pipeline.datasets.corrections import is_labelled_by
 from coach_pipeline.datasets.index.listing import Stamp, list_files, stamp_of
 from coach_pipeline.datasets.index.tree import name_of
+from coach_pipeline.datasets.label_sets import LabelSet, LabelStore
 from coach_pipeline.datasets.options import DatasetOptions
 from coach_pipeline.home.gate import GateRules
 from coach_pipeline.home.layout import Home
@@ -98,10 +100,11 @@ class Listing:
     stamps: dict[str, Stamp]  # With hidden files, which are where rsync writes.
     index: Path
     labels: Path  # The names of its files start with a slash, as none of a dataset's can.
+    is_being_sorted: bool = False  # It is a pile, and nobody has finished sorting it.
 
     @property
     def is_empty(self) -> bool:
-        return all(is_clutter_file(name_of(file)) for file in self.stamps)
+        return self.is_being_sorted or all(is_clutter_file(name_of(file)) for file in self.stamps)
 
     def content(self, deadline: float = float("inf")) -> str | None:
         """Return a hash of the files' bytes and names, or None if that needs another call."""
@@ -142,7 +145,21 @@ def list_dataset(home: Home, name: str) -> Listing:
     source = home.source(name)
     index = home.state(name) / "files.json"
     labels = home.labels(name)
-    stamps = {f"/{path.name}": stamp_of(path) for path in labels.paths()}
+    sets = _readable_sets(labels)
+    live = [one for one in sets.values() if not one.withdrawn]
+    is_being_sorted = is_labelled_by(live) and all(one.is_open for one in live)
+    # A set that still takes answers must not start a run at every pause.
+    unfinished = {path for path, one in sets.items() if one.is_open and not one.withdrawn}
+    stamps = {f"/{path.name}": stamp_of(path) for path in labels.paths() if path not in unfinished}
     if source.is_dir():
-        return Listing(source, list_files(source) | stamps, index, labels.folder)
-    return Listing(source.parent, {source.name: stamp_of(source)} | stamps, index, labels.folder)
+        return Listing(source, list_files(source) | stamps, index, labels.folder, is_being_sorted)
+    stamps = {source.name: stamp_of(source)} | stamps
+    return Listing(source.parent, stamps, index, labels.folder, is_being_sorted)
+
+
+def _readable_sets(labels: LabelStore) -> dict[Path, LabelSet]:
+    found = {}
+    for path in labels.paths():
+        with suppress(CoachError):  # A run will say what is wrong with it.
+            found[path] = labels.read(path)
+    return found

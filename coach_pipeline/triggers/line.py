@@ -7,6 +7,7 @@ from pathlib import Path
 
 from coach_pipeline.home.layout import Home
 from coach_pipeline.home.webhook import send_waiting, store_event
+from coach_pipeline.labelling.links import BATCH, page_url
 from coach_pipeline.reporting.plots import figure, panel
 from coach_runtime.station.log.history import Row, count_parts, drift_windows, verdict_counts
 from coach_runtime.storage import json_sha256
@@ -106,7 +107,8 @@ def tell_of_drift(home: Home, name: str, windows: Sequence[Row], **fields: objec
     changes = alarm_changes(home, name, windows)
     warning = None
     for window in changes.begun:
-        message = f"The images of {name} have drifted. {window['message']}"
+        url = page_url(name, BATCH)
+        message = f"The images of {name} have drifted. {window['message']} Review them at {url}"
         facts = {
             # The same id each time, in case this process dies before it notes the alarm as told.
             "id": json_sha256([name, window["id"], window["time"]])[:32],
@@ -114,6 +116,7 @@ def tell_of_drift(home: Home, name: str, windows: Sequence[Row], **fields: objec
             "dataset": name,
             "version": window["model_version"],
             "score": window["score"],
+            "review_url": url,
         }
         warning = store_event(home, "drifted", message, **fields, **facts)
     last = windows[-1]

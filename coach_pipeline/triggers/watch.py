@@ -86,7 +86,7 @@ def decide_all(
             return True, "there was no time to compare it, so its run will"
         listing = list_dataset(home, name)
         if listing.is_empty:
-            return False, "it is empty"
+            return False, "it is being sorted" if listing.is_being_sorted else "it is empty"
         content = listing.content(min(deadline, time.monotonic() + 5))
         change = unseen(home, name, content) if content else None
         if change or not content:

@@ -117,10 +117,15 @@ class CroppedGrid(PatchGrid):
 
     def inputs(self, image: Image.Image) -> dict[str, NDArray[Any]]:
         columns, rows = self.sides(image.size)
+        contrast = local_contrast(image, columns.edges(), rows.edges())
+        return {"tiles": self.tiles(image), "contrast": np.concatenate(contrast)}
+
+    def tiles(self, image: Image.Image) -> NDArray[np.uint8]:
+        """Return the resized pixels, as (down, across, height, width, 3)."""
+        columns, rows = self.sides(image.size)
         pixels = np.asarray(self._resized(image, columns, rows))
         tiles = pixels.reshape(rows.tiles, len(pixels) // rows.tiles, columns.tiles, -1, 3)
-        contrast = local_contrast(image, columns.edges(), rows.edges())
-        return {"tiles": tiles.swapaxes(1, 2).copy(), "contrast": np.concatenate(contrast)}
+        return tiles.swapaxes(1, 2).copy()
 
     def as_image_map(self, patch_map: Floats, size_wh: tuple[int, int]) -> Floats:
         columns, rows = self.sides(size_wh)

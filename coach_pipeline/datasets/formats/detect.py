@@ -28,8 +28,8 @@ LAYOUTS = (
     "XML, masks, class folders and CSV tables."
 )
 _OTHER_TASKS = (
-    "If these are all good parts, name the model, with `--model anomaly`; if their folders are "
-    "classes, with `--model classifier`."
+    "To label the photos, run `coach sort` on their folder. If they are all good parts, name the "
+    "model, with `--model anomaly`; if their folders are classes, with `--model classifier`."
 )
 _ONE_FOR_EACH_IMAGE = {"voc": (".xml", voc), "labelme": (".json", labelme)}
 _NUMBER = r"-?[\d.]+"

@@ -75,7 +75,7 @@ def find_images(paths: Sequence[Path]) -> list[Path]:
             continue
         if len(names := list_files(path, skipped=())) > MAX_FILES:
             raise InputError(f"{path} has over {MAX_FILES:,} files. Give its folders one by one.")
-        inside = sorted(path / name.removeprefix("/") for name in names if _is_input(path, name))
+        inside = sorted(path / name.removeprefix("/") for name in names if is_input(path, name))
         if videos := sorted(name for name in names if Path(name).suffix.lower() in VIDEO_SUFFIXES):
             log.warning(
                 "%d video(s) in %s are left out, such as %s. Name those that you want read.",
@@ -87,7 +87,8 @@ def find_images(paths: Sequence[Path]) -> list[Path]:
     return list(dict.fromkeys(found))
 
 
-def _is_input(root: Path, name: str) -> bool:
+def is_input(root: Path, name: str) -> bool:
+    """Tell whether a listed name is a picture, even one that is not read, or a closed folder."""
     path = root / name
     if name.endswith("/") or path.name[0] == ".":
         return name.endswith("/")

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
-from fastapi import APIRouter, Depends, HTTPException, Query, Request, Response
+from fastapi import APIRouter, Depends, Query, Request, Response
 
 from coach_runtime.errors import InputError
 from coach_runtime.images.decoding import read_header
@@ -16,6 +16,7 @@ from coach_runtime.station.log.history import find_image
 from coach_runtime.station.log.search import MIN_PIECE, PAGE_SIZE, Selection, search
 from coach_runtime.station.marks import Marks, TrueVerdict
 from coach_runtime.station.page import content
+from coach_runtime.station.page.files import files_route
 from coach_runtime.station.page.latest import HeldImage, LatestParts
 from coach_runtime.station.parts import suffix_of
 from coach_runtime.station.responses import Json
@@ -31,11 +32,6 @@ RowId = Annotated[int, Query(ge=0, lt=2**62)]
 Samples = Annotated[int, Query(ge=1, le=MAX_SAMPLES)]
 
 _HERE = Path(__file__).parent
-_FILES = {
-    path.name: path
-    for path in (*_HERE.glob("*.js"), *_HERE.glob("*.css"), _HERE.with_name("style") / "base.css")
-}
-_TYPES = {".js": "text/javascript", ".css": "text/css"}  # Windows's own list can have others.
 _MAX_SIDE = 8192
 _NOT_KEPT = "That image was not kept. Send it again, then mark it."
 
@@ -65,7 +61,7 @@ class Page:
         router.post("/acknowledge")(self.acknowledge)
         for path, route in {
             "/": self._index,
-            "/page/{name}": self._file,
+            "/page/{name}": files_route(),
             "/status": self._status,
             "/shift": self._shift,
             "/part": self._part,
@@ -127,12 +123,6 @@ class Page:
 
     def _index(self) -> Response:
         return Response((_HERE / "index.html").read_bytes(), media_type="text/html")
-
-    def _file(self, name: str) -> Response:
-        if name not in _FILES:
-            raise HTTPException(404)
-        path = _FILES[name]
-        return Response(path.read_bytes(), 200, {"Cache-Control": "no-cache"}, _TYPES[path.suffix])
 
     async def _status(self) -> Response:
         """Answer from memory alone, so that an alarm shows whatever the log's state."""

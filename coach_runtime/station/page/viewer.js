@@ -1,4 +1,4 @@
-// A picture with boxes over it, which can be zoomed and dragged.
+// A picture with boxes or outlines over it, which can be zoomed and dragged.
 import { button, html, request, svg } from "./elements.js";
 
 const MAX_ZOOM = 32;
@@ -11,15 +11,32 @@ export async function loadPicture(path, parameters) {
 }
 
 export class Viewer {
-  // Each of `marks` has a `box`, and says whether it `rejects` the part.
   constructor({ width, height, blob }, marks) {
-    const source = URL.createObjectURL(blob);
-    const image = svg("image", { href: source, width, height, preserveAspectRatio: "none" });
-    image.onload = image.onerror = () => URL.revokeObjectURL(source);
-    this.boxes = svg("g", {}, ...marks.flatMap((mark) => outline(mark, Math.max(width, height))));
+    this.side = Math.max(width, height);
+    this.image = svg("image", { width, height, preserveAspectRatio: "none" });
+    this.boxes = svg("g", {});
     const about = { viewBox: `0 0 ${width} ${height}`, role: "img", "aria-label": "The part" };
-    this.element = html("div", { className: "viewer" }, svg("svg", about, image, this.boxes));
+    this.element = html("div", { className: "viewer" }, svg("svg", about, this.image, this.boxes));
     this.zoom = 1;
+    this.showPicture(blob);
+    this.showMarks(marks);
+  }
+
+  showPicture(blob) {
+    const source = URL.createObjectURL(blob);
+    this.image.onload = this.image.onerror = () => URL.revokeObjectURL(source);
+    this.image.setAttribute("href", source);
+  }
+
+  // Each mark has a `box`, may have `polygons`, and says whether it `rejects` the part.
+  showMarks(marks) {
+    this.boxes.replaceChildren(...marks.flatMap((mark) => outline(mark, this.side)));
+  }
+
+  // Return the picture's own x and y under the pointer.
+  pixelAt({ clientX, clientY }) {
+    const { x, y } = new DOMPoint(clientX, clientY).matrixTransform(this.boxes.getScreenCTM().inverse());
+    return [Math.floor(x), Math.floor(y)];
   }
 
   // Let the mouse zoom and drag it, as fingers scroll it. Return its buttons.
@@ -61,14 +78,20 @@ export class Viewer {
     this.zoom = zoom;
     element.style.setProperty("--zoom", zoom);
     element.scrollTo(left, top);
+    this.onzoom?.();
   }
 }
 
 const centre = ({ left, top, width, height }) => [left + width / 2, top + height / 2];
 
-function outline({ box: [left, top, right, bottom], rejects }, side) {
+function outline({ box: [left, top, right, bottom], polygons, rejects }, side) {
+  const style = { class: rejects ? "rejects" : "allowed" };
+  if (polygons?.length) {
+    const shape = { d: polygons.map((corners) => `M${corners.join(" ")}z`).join("") };
+    return [svg("path", shape), svg("path", { ...shape, ...style })];
+  }
   const margin = (length) => Math.max((LEAST_BOX * side - length) / 2, 0.004 * side);
   const [across, down] = [margin(right - left), margin(bottom - top)];
   const place = { x: left - across, y: top - down, width: right - left + 2 * across, height: bottom - top + 2 * down };
-  return [svg("rect", place), svg("rect", { ...place, class: rejects ? "rejects" : "allowed" })];
+  return [svg("rect", place), svg("rect", { ...place, ...style })];
 }

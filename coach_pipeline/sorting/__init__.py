@@ -1,0 +1,1 @@
+"""`coach sort`: the page on which photos are sorted and outlined."""
