@@ -15,6 +15,10 @@ from numpy.typing import NDArray
 from PIL import Image
 from safetensors.numpy import load_file
 
+from coach_pipeline.contract.events import Listener
+from coach_pipeline.recipes.anomaly import Anomaly
+from coach_pipeline.sorting.photos import workers
+from coach_pipeline.training.base_weights import resolve
 from coach_runtime.models.backend import CPU, open_graph
 from coach_runtime.verdicts.frames import Floats
 
@@ -81,6 +85,12 @@ class Backbone:
         )
         by_row = (down @ self._known.reshape(side, -1)).reshape(rows, side, -1)
         return np.asarray((across @ by_row).reshape(rows * columns, -1))
+
+
+def load_backbone(emit: Listener) -> Backbone:
+    """Load `anomaly`'s base weights, and download them if need be."""
+    weights = resolve(str(Anomaly.base_model), emit)
+    return Backbone(Path(str(weights.folder)), workers())
 
 
 def _standardised(features: Floats) -> Floats:

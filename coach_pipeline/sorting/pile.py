@@ -52,11 +52,6 @@ class Pile(Photos):
     def is_whole(self) -> bool:
         return super().is_whole and len(self.order()) == len(self.by_sha256)
 
-    @property
-    def is_up_to_date(self) -> bool:
-        """Whether the order has every photo and every answer in it."""
-        return self.is_whole and (not self._ranked or self._ranked.answers == self._answers)
-
     def order(self) -> list[str]:
         return self._ranked.order if self._ranked else []
 

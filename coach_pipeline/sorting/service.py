@@ -9,13 +9,10 @@ from pathlib import Path
 
 from coach_pipeline.contract.events import Listener
 from coach_pipeline.home.layout import Home
-from coach_pipeline.recipes.anomaly import Anomaly
-from coach_pipeline.sorting.backbone import Backbone
+from coach_pipeline.sorting.backbone import Backbone, load_backbone
 from coach_pipeline.sorting.finishing import Finishing
 from coach_pipeline.sorting.outlining import Outliner
-from coach_pipeline.sorting.photos import workers
 from coach_pipeline.sorting.workspace import Workspace
-from coach_pipeline.training.base_weights import resolve
 from coach_runtime.errors import InputError, unknown_name
 
 _IDLE_SECONDS = 3600  # After which another dataset's opening frees this one's memory.
@@ -93,6 +90,5 @@ class Service:
     def _load_backbone(self) -> Backbone:
         with self._loading:
             if not self._backbone:
-                weights = resolve(str(Anomaly.base_model), self._emit)
-                self._backbone = Backbone(Path(str(weights.folder)), workers())
+                self._backbone = load_backbone(self._emit)
             return self._backbone
