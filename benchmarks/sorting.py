@@ -72,7 +72,8 @@ def measure_order(place: Workplace) -> Iterator[Row]:
             yield Row(f"{work}. The rest are very likely good", said or "never said")
             alike = sum(group.count(group[0]) - 1 for group in done.groups)
             others = sum(len(group) - 1 for group in done.groups)
-            yield Row(f"{work}. Grouped with one of their own verdict", f"{alike} of {others}")
+            grouped = f"{alike} of {others}, in {len(done.groups)} groups"
+            yield Row(f"{work}. Grouped with a first photo of their own verdict", grouped)
 
 
 def measure_model(place: Workplace) -> Iterator[Row]:
@@ -133,7 +134,7 @@ def _sort(server: SortServer, truth: dict[str, str], folder: Path) -> Sorted:
             token = server.ask("rest-good", {}, count=state["waiting"])["token"]
             shutil.copytree(folder / "all", folder / "few", symlinks=True)
             server.ask("undo", {}, token=token)
-        if not likely_good_after or len(shown) < _PHOTOS / 2:  # Later, the order tells nothing.
+        if not likely_good_after:  # Later, the order tells nothing.
             time.sleep(_SECONDS_PER_ANSWER)
         photo = following
     return Sorted(truth, shown, likely_good_after, groups)

@@ -139,14 +139,18 @@ def _print_result(result: dict[str, Any]) -> None:
 
 @click.command(cls=Command)
 @click.argument("folder", metavar="DIR", type=Path)
+@click.option("--unsorted", is_flag=True, help="Photos with no labels, for `coach sort`.")
 @json_option
-def synthetic(folder: Path, as_json: bool) -> None:
+def synthetic(folder: Path, unsorted: bool, as_json: bool) -> None:
     """Generate a synthetic dataset of scratched metal parts, to try coach on."""
-    from coach_pipeline.datasets.synthetic import write_synthetic_scratches
+    from coach_pipeline.datasets.synthetic import write_synthetic_scratches, write_unsorted_photos
 
     if os.path.lexists(folder):
         raise InputError(f"{folder} is in the way. Remove it, or give another folder.")
-    write_synthetic_scratches(folder.absolute(), good=8, new=30)
+    if unsorted:
+        write_unsorted_photos(folder.absolute())
+    else:
+        write_synthetic_scratches(folder.absolute(), good=8, new=30)
     print_result({"folder": folder}, folder, as_json)
 
 

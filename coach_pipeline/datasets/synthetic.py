@@ -69,6 +69,20 @@ def write_sorted_parts(folder: Path, count: int) -> None:
             image.save(folder / name / f"synthetic_{number:03}.jpg", quality=90)
 
 
+def write_unsorted_photos(folder: Path, count: int = 60) -> list[str]:
+    """Write photos with no labels, of which a tenth are faulty. Return the names of those."""
+    random = np.random.default_rng(0)
+    names = [f"synthetic_{number:03}.jpg" for number in range(1, count + 1)]
+    faulty = sorted(random.choice(names, count // 10, replace=False).tolist())
+    with atomically(folder, is_durable=False) as partial:
+        partial.mkdir(parents=True)
+        for name in names:
+            good = _brushed_metal(random).filter(ImageFilter.GaussianBlur(0.7))
+            image = _draw_part(random, 1)[0] if name in faulty else good
+            image.save(partial / name, quality=90)
+    return faulty
+
+
 def _brushed_metal(random: np.random.Generator) -> Image.Image:
     brushing = random.normal(0, 6, (_HEIGHT, 1)) + random.normal(0, 3, (_HEIGHT, _WIDTH))
     light = np.linspace(random.uniform(110, 170), random.uniform(110, 170), _WIDTH)

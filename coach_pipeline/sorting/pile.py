@@ -20,10 +20,6 @@ from coach_runtime.verdicts.frames import Floats
 FIRST_PHOTOS = 32  # They make the bank, before any is shown.
 _SIZE = 392  # As `anomaly` has it.
 _RANK_SECONDS = 2  # While photos are being read.
-_MAX_GROUP = 24
-_ALIKE = 0.7  # The least cosine between the oddest places of a group's first photo and another.
-_CLOSE_SHARE = 0.5  # And the least share of the first one's deviations, if those are many.
-_ODD = 3  # Standard deviations.
 
 
 @dataclass(frozen=True)
@@ -74,25 +70,12 @@ class Pile(Photos):
             self._has_news.set()
 
     def groups(self, waiting: Sequence[str], count: int) -> list[list[str]]:
-        """Group photos whose oddest places are alike. Each begins with the oddest that is left."""
+        """Group those photos like with like, from the most unusual."""
         if not self._ranked:
             return []
-        scores = self._ranked.scores
-        left = np.array(waiting)
-        rows = np.array([self._rows[sha256] for sha256 in waiting], np.intp)
-        groups: list[list[str]] = []
-        while len(rows) and len(groups) < count:
-            likeness = scores.defects[rows] @ scores.defects[rows[0]]
-            likeness[0] = np.inf
-            first = scores.deviations[rows[0]]
-            if first > _ODD:  # A good part's oddest place is often where defects are too.
-                likeness[scores.deviations[rows] < _CLOSE_SHARE * first] = 0
-            members = np.argsort(-likeness)[: min((likeness >= _ALIKE).sum(), _MAX_GROUP)]
-            if len(members) > 1:
-                groups.append(left[members].tolist())
-            left = np.delete(left, members)
-            rows = np.delete(rows, members)
-        return groups
+        by_row = {self._rows[sha256]: sha256 for sha256 in waiting}
+        groups = self._ranked.scores.groups(list(by_row), count)
+        return [[by_row[row] for row in group] for group in groups]
 
     def close(self) -> None:
         super().close()

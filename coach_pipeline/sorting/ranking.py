@@ -22,6 +22,9 @@ _WORST, _IN_DEFECT = 3, 4  # Patches that give a photo's score, and that describ
 _CLEANEST = 0.75  # The share of the photos that are taken for good until someone says otherwise.
 _MAX_USUAL, _MAX_GOOD, _MAX_EXAMPLES = 256, 300, 64  # Photos that others are compared with.
 _ENOUGH_PATCHES = 10_000  # With fewer, their covariance is trusted less.
+_ODD = 3  # Standard deviations.
+_ALIKE = 0.3  # The least cosine between the defects of a group's first photo and another.
+_MAX_GROUP = 24
 _PAIRS_AT_ONCE = 4_000_000
 _FAR = np.float32(1e3)  # A squared distance that no patch has.
 
@@ -35,6 +38,7 @@ class OddPatches:
     points: Floats  # (kept, axes)
     on_axes: Floats  # The squared distance to the bank, along the axes.
     off_axes: Floats  # And the rest of it.
+    mean: Floats  # (axes): of all its patches.
 
 
 class Bank:
@@ -64,7 +68,8 @@ class Bank:
         squares = on_axes + off_axes
         places = np.resize(np.argsort(-squares)[:_KEPT], _KEPT)
         heat = np.sqrt(squares).reshape(features.shape[:2])
-        return OddPatches(heat, places, points[places], on_axes[places], off_axes[places])
+        kept = points[places], on_axes[places], off_axes[places]
+        return OddPatches(heat, places, *kept, points.mean(axis=0))
 
     def _embed(self, patches: Floats) -> Floats:
         return np.asarray((patches - self._mean) @ self._transform)
@@ -77,6 +82,29 @@ class Scores:
     deviations: Floats  # How unusual it is, in standard deviations above the usual.
     oddness: Floats  # (photos, kept): of each of its odd patches.
     defects: Floats  # (photos, axes): its oddest place, as a unit vector.
+    means: Floats  # (photos, axes): its look as a whole.
+
+    def groups(self, photos: Sequence[int], count: int) -> list[list[int]]:
+        """Group photos, which are given from the most unusual. Each group's first is its oddest.
+
+        An odd photo is grouped with odd ones by its defect, and any other by its whole look.
+        """
+        left = np.array(photos, np.intp)
+        groups: list[list[int]] = []
+        while len(left) and len(groups) < count:
+            first = left[0]
+            distances = np.linalg.norm(self.means[left] - self.means[first], axis=1)
+            if self.deviations[first] > _ODD:
+                likeness = self.defects[left] @ self.defects[first]
+                is_alike = (likeness >= _ALIKE) & (self.deviations[left] > _ODD)
+                distances = np.where(is_alike, -likeness, np.inf)
+            distances[0] = -np.inf
+            nearest = np.argsort(distances)[:_MAX_GROUP]
+            members = np.sort(nearest[distances[nearest] < np.inf])
+            if len(members) > 1:
+                groups.append(left[members].tolist())
+            left = np.delete(left, members)
+        return groups
 
 
 class Ranking:
@@ -111,7 +139,8 @@ class Ranking:
         if faulty and len(ordinary) > 1:
             examples = defects[spread(list(faulty), _MAX_EXAMPLES)]
             deviations = np.logaddexp(deviations, _likeness(points, examples, ordinary))
-        return Scores(deviations, oddness, _unit_length(defects))
+        means = np.stack([one.mean for one in odd])
+        return Scores(deviations, oddness, _unit_length(defects), means)
 
 
 class _NearestPatches:

@@ -29,7 +29,7 @@ from coach_runtime.verdicts.frames import Floats
 from coach_runtime.verdicts.results import DetectorVerdict, HeatmapVerdict, Verdict
 
 _PAGE = Path(__file__).with_name("page")
-_AHEAD, _GROUPS, _LISTED = 6, 6, 48
+_AHEAD, _GROUPS, _LISTED = 6, 12, 48
 _MAX_CLICKS, _MAX_OUTLINES = 50, 1000
 _NOT_FRAMED = {"Content-Security-Policy": "frame-ancestors 'none'"}
 _SANDBOXED = {"Content-Security-Policy": "sandbox allow-scripts allow-downloads"}

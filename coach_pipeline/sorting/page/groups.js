@@ -47,7 +47,7 @@ export class GroupsView {
     };
     this.element.replaceChildren(
       row(...kindButtons(give), keyed("X", "Leave out", () => give(null)), keyed("S", "Next group", next)),
-      note(`These ${group.length} photos are alike in their oddest place. Click any that do not belong, then answer for the rest.`),
+      note(`These ${group.length} photos are alike. Each has its oddest place enlarged. Click any that do not belong, then answer for the rest.`),
       html("div", { className: "tiles" }, ...tiles));
   }
 }
