@@ -43,25 +43,29 @@ def new_set(source: str, user: str, labelled_by: Labeller, labels_dataset: bool)
 
 def revision_of(record: ImageRecord | None) -> str:
     """Return a text that changes with each answer for the image."""
-    if not record:
-        return ""
-    is_rejected = bool(record.answer and record.answer.is_outline_rejected)
-    outlines = [one.mask for one in record.sample.annotations]
-    return json_sha256([record.time.timestamp(), is_rejected, record.names, outlines])[:16]
+    return json_sha256([record.time.timestamp(), _labels_of(record)])[:16] if record else ""
 
 
-def save(store: LabelStore, records: Sequence[ImageRecord], seen: Mapping[str, str]) -> Change:
+def save(
+    store: LabelStore, records: Sequence[ImageRecord], seen: Mapping[str, str]
+) -> Change | None:
     """Save all the records, which share one `new_set`, or none.
 
-    `seen` has each image's revision as the giver saw it. Raise Conflict if one is out of date.
+    `seen` has each image's revision as the giver saw it. Raise Conflict if someone has given other
+    labels since. If they gave the same, theirs stand.
     """
     with store.locked():
         current = latest_records(store.in_use())
+        new = {}
         for record in records:
             sha256 = record.sample.sha256
-            if revision_of(current.get(sha256)) != seen[sha256]:
-                raise Conflict(_describe_conflict(record, current.get(sha256)))
-        new = {record.sample.sha256: record for record in records}
+            theirs = current.get(sha256)
+            if revision_of(theirs) == seen[sha256]:
+                new[sha256] = record
+            elif not theirs or _labels_of(theirs) != _labels_of(record):
+                raise Conflict(_describe_conflict(record, theirs))
+        if not new:
+            return None
         # The last set that holds an image wins, so an earlier one cannot take its answer.
         least = max((current[s].label_set.number for s in new if s in current), default=0)
         target = _open_set(store, records[0].label_set, least)
@@ -71,8 +75,12 @@ def save(store: LabelStore, records: Sequence[ImageRecord], seen: Mapping[str, s
     return Change(target.number, replaced, {s: revision_of(one) for s, one in new.items()})
 
 
-def undo(store: LabelStore, change: Change) -> None:
+def undo(store: LabelStore, change: Change | None) -> None:
     """Put back what a change replaced. Raise Conflict if anything has come after it."""
+    if not change:
+        raise Conflict(
+            "Someone else gave that answer first, so it stays. Answer again to change it."
+        )
     with store.locked():
         current = latest_records(store.in_use())
         if any(revision_of(current.get(s)) != own for s, own in change.revisions.items()):
@@ -90,6 +98,12 @@ def finish(store: LabelStore) -> None:
         for one in store.in_use():
             if one.is_open:
                 store.save(one.model_copy(update={"is_open": False}))
+
+
+def _labels_of(record: ImageRecord) -> object:
+    is_rejected = bool(record.answer and record.answer.is_outline_rejected)
+    objects = [(list(map(float, one.box_xywh)), one.mask) for one in record.sample.annotations]
+    return record.names, objects, record.is_left_out, is_rejected
 
 
 def _open_set(store: LabelStore, wanted: LabelSet, least: int) -> LabelSet:

@@ -124,13 +124,13 @@ class Review:
 
     def answer(
         self, user: str, seen: Mapping[str, str], labels: Labels, is_in_order: bool = False
-    ) -> answers.Change:
+    ) -> answers.Change | None:
         """Give photos those labels. `seen` has the revision of each that the person saw."""
         pile_size = len(self.order) if is_in_order and self._is_ranked else None
         record = partial(self._record, self._new_set(user, "person"), labels, pile_size)
         return self._save(list(map(record, seen)), seen)
 
-    def call_rest_good(self, user: str, count: int) -> answers.Change:
+    def call_rest_good(self, user: str, count: int) -> answers.Change | None:
         """Label the waiting photos good, as the model's work. The person saw `count` of them."""
         if not (self._is_ranked and self.waiting and self.kinds.good):
             raise InputError("Only a pile that has been read whole can have its rest called good.")
@@ -148,7 +148,9 @@ class Review:
         labels_dataset = self.workspace.is_pile and self.collection.key == PHOTOS
         return answers.new_set(self.collection.source, user, labelled_by, labels_dataset)
 
-    def _save(self, records: Sequence[ImageRecord], seen: Mapping[str, str]) -> answers.Change:
+    def _save(
+        self, records: Sequence[ImageRecord], seen: Mapping[str, str]
+    ) -> answers.Change | None:
         change = answers.save(self.workspace.store, records, seen)
         self.workspace.link()  # Only now, or the sensor would try to train it with no labels.
         return change

@@ -137,6 +137,11 @@ def photos(
     return Json({"photos": list(map(review.describe, listed)), "total": len(found)})
 
 
+@router.get("/photo")
+def photo(review: Current, sha256: str) -> Response:
+    return Json(review.describe(sha256))
+
+
 @router.get("/groups")
 def groups(review: Current) -> Response:
     pile = review.photos

@@ -108,7 +108,7 @@ def tell_of_drift(home: Home, name: str, windows: Sequence[Row], **fields: objec
     warning = None
     for window in changes.begun:
         url = page_url(name, BATCH)
-        message = f"The images of {name} have drifted. {window['message']} Review them at {url}"
+        message = f"The images of {name} have drifted. {window['message']}\nReview them at {url}"
         facts = {
             # The same id each time, in case this process dies before it notes the alarm as told.
             "id": json_sha256([name, window["id"], window["time"]])[:32],

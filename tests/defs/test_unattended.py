@@ -9,6 +9,7 @@ import re
 import shutil
 import time
 from pathlib import Path
+from urllib.request import urlopen
 
 import dagster as dg
 import pytest
@@ -89,6 +90,11 @@ def test_dagster_shows_what_is_out_of_date(ui, first_runs):
             dg.AssetMaterialization("dataset", partition=NAME, tags=other)
         )
     assert status() == {"staleStatus": "STALE"}
+
+
+def test_the_ui_also_serves_the_page_that_its_assets_link_to(ui, first_runs):
+    url = re.search(r"Sort photos at (\S+)", (ui.home.parent / "log").read_text())[1]
+    assert NAME in json.load(urlopen(f"{url}datasets"))
 
 
 def test_touching_the_files_gives_no_run(ui, earlier):

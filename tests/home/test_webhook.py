@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import socket
 import sqlite3
@@ -192,7 +193,7 @@ def tell(home):
 
 
 def told_windows(peer):
-    return [int(message.split()[-1].strip(".")) for message in messages(peer.accepted)]
+    return [int(re.search(r"Window (\d+)", message)[1]) for message in messages(peer.accepted)]
 
 
 @pytest.mark.parametrize("sample", [None, "drift-2.json"])

@@ -207,6 +207,11 @@ def test_the_lines_images_make_the_next_model(work, home, tmp_path, webhook):
             ("drifted", True)
         ]
         assert not requests_of("inspection_logs", cursor)[0]
+        page = "http://127.0.0.1:8100/?dataset=parts&collection=batch-"
+        assert (webhook[0]["review_url"], page in webhook[0]["message"]) == (page, True)
+        for asset, url in (("drift", page), ("review_batch", f"{page}1")):
+            (made,) = result.asset_materializations_for_node(asset)
+            assert made.metadata["review"].url == url
 
         batch = home / "review/parts/1"
         coco = read_json(batch / "prelabels.coco.json")

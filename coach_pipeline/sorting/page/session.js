@@ -4,9 +4,10 @@ import { loadPicture } from "./viewer.js";
 
 const SIDE = 1600;
 const KEPT_PICTURES = 100;
+const CONFLICT = 409;
 const PATIENT = { seconds: 120 }; // Some requests run a network, or read a whole dataset.
 
-export const session = { dataset: "", collection: "", state: null, onchange() {} };
+export const session = { dataset: "", collection: "", state: null, onchange() {}, onconflict() {} };
 // The photos whose answers are on their way, and must not be shown again meanwhile.
 export const unsaved = new Set();
 const undoable = [];
@@ -65,6 +66,7 @@ function change(work, photos = []) {
       reply = await work();
     } catch (error) {
       complain(error);
+      if (error.status === CONFLICT && photos.length === 1) await get("photo", { sha256: photos[0].sha256 }).then(session.onconflict, complain);
     }
     session.state = reply?.state ?? await get("state").catch(() => session.state);
     photos.forEach((photo) => unsaved.delete(photo.sha256));

@@ -86,6 +86,8 @@ async function open(dataset, wanted) {
   byId("undo").onclick = undoLast;
   await poll();
   session.onchange = update;
+  // It comes after the photo on the screen, for which a key may be on its way.
+  session.onconflict = (photo) => { if (tab === "#sort" || photo.answer?.verdict === "faulty") view.chosen = photo; };
   show(location.hash);
   repeat(poll, 1);
 }

@@ -40,7 +40,8 @@ export async function request(path, parameters, { seconds = 20, ...options } = {
   }
   if (response.ok) return response;
   const answer = await response.json().catch(() => ({}));
-  throw new Error(answer.reason ?? answer.detail?.[0]?.msg ?? `The server refused it (${response.status}).`);
+  const message = answer.reason ?? answer.detail?.[0]?.msg ?? `The server refused it (${response.status}).`;
+  throw Object.assign(new Error(message), { status: response.status });
 }
 
 export const ask = async (...given) => (await request(...given)).json();
