@@ -77,7 +77,7 @@ docs: setup
 	$(BIN)/python docs/tables.py
 
 screenshots: setup
-	SCREENSHOTS=1 $(BIN)/pytest tests/defs/test_unattended.py -k from_the_ui
+	SCREENSHOTS=1 $(BIN)/pytest tests/defs/test_unattended.py tests/sorting -k "from_the_ui or from_a_folder"
 
 # cpu.txt is cuda.txt less PyTorch, which install.sh adds, and the packages that only CUDA needs.
 pins: setup

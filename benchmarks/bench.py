@@ -60,6 +60,7 @@ PARTS: dict[str, Callable[[Workplace], Iterable[Row]]] = {
     "large-photos": anomaly.measure_large,
     "unknown-defects": unknown.measure,
     "sorting": sorting.measure_order,
+    "groups": sorting.measure_groups,
     "sorted-model": sorting.measure_model,
     "outlines": outlines.measure,
     "large-pile": large_pile.measure,

@@ -28,7 +28,6 @@ class Sorted:
     truth: dict[str, str]  # Each photo's own path, by its name in the pile.
     shown: list[bool]  # Whether each was faulty, in the order of the page.
     likely_good_after: int | None  # So many answers.
-    groups: list[list[bool]]  # The first ones, before any answer.
 
 
 def is_faulty(path: Path | str) -> bool:
@@ -70,10 +69,21 @@ def measure_order(place: Workplace) -> Iterator[Row]:
             after = done.likely_good_after
             said = after and f"after {after}, with {faulty - sum(done.shown[:after])} faulty left"
             yield Row(f"{work}. The rest are very likely good", said or "never said")
-            alike = sum(group.count(group[0]) - 1 for group in done.groups)
-            others = sum(len(group) - 1 for group in done.groups)
-            grouped = f"{alike} of {others}, in {len(done.groups)} groups"
-            yield Row(f"{work}. Grouped with a first photo of their own verdict", grouped)
+
+
+def measure_groups(place: Workplace) -> Iterator[Row]:
+    """Count the photos that a person must take out of the first groups, before any answer."""
+    folder = place.folder / "groups"
+    for name in SETS:
+        truth = write_pile(folder / name, _draw(photos_of(place, name), _TENTH))
+        with SortServer(folder / "home", folder / name) as server:
+            server.whole_state()
+            groups = server.ask("groups")
+        flags = [[is_faulty(truth[photo["name"]]) for photo in group] for group in groups]
+        misfits = sum(min(one.count(True), one.count(False)) for one in flags)
+        by_chance = f"about {_TENTH:.0%} in random groups"
+        work = f"`{name}`: photos unlike most of their group, in the first {len(groups)} groups"
+        yield Row(work, f"{misfits} of {sum(map(len, groups))}", by_chance)
 
 
 def measure_model(place: Workplace) -> Iterator[Row]:
@@ -119,7 +129,6 @@ def _sort(server: SortServer, truth: dict[str, str], folder: Path) -> Sorted:
         return is_faulty(truth[photo["name"]])
 
     state = server.whole_state()
-    groups = [list(map(faulty, group)) for group in server.ask("groups")]
     shown = list[bool]()
     likely_good_after = None
     photo = state["next"][0]
@@ -137,7 +146,7 @@ def _sort(server: SortServer, truth: dict[str, str], folder: Path) -> Sorted:
         if not likely_good_after:  # Later, the order tells nothing.
             time.sleep(_SECONDS_PER_ANSWER)
         photo = following
-    return Sorted(truth, shown, likely_good_after, groups)
+    return Sorted(truth, shown, likely_good_after)
 
 
 def _train_and_judge(folder: Path, home: str, images: Sequence[Path]) -> str:

@@ -22,8 +22,8 @@ _WORST, _IN_DEFECT = 3, 4  # Patches that give a photo's score, and that describ
 _CLEANEST = 0.75  # The share of the photos that are taken for good until someone says otherwise.
 _MAX_USUAL, _MAX_GOOD, _MAX_EXAMPLES = 256, 300, 64  # Photos that others are compared with.
 _ENOUGH_PATCHES = 10_000  # With fewer, their covariance is trusted less.
-_ODD = 3  # Standard deviations.
-_ALIKE = 0.3  # The least cosine between the defects of a group's first photo and another.
+_ORDINARY, _ODD = 1.5, 3  # Standard deviations.
+_ALIKE = 0.5  # The least cosine between the defects of a group's first photo and another.
 _MAX_GROUP = 24
 _PAIRS_AT_ONCE = 4_000_000
 _FAR = np.float32(1e3)  # A squared distance that no patch has.
@@ -93,11 +93,13 @@ class Scores:
         groups: list[list[int]] = []
         while len(left) and len(groups) < count:
             first = left[0]
-            distances = np.linalg.norm(self.means[left] - self.means[first], axis=1)
-            if self.deviations[first] > _ODD:
+            if self.deviations[first] > _ORDINARY:
                 likeness = self.defects[left] @ self.defects[first]
-                is_alike = (likeness >= _ALIKE) & (self.deviations[left] > _ODD)
+                least = max(_ORDINARY, min(self.deviations[first] / 2, _ODD))
+                is_alike = (likeness >= _ALIKE) & (self.deviations[left] > least)
                 distances = np.where(is_alike, -likeness, np.inf)
+            else:
+                distances = np.linalg.norm(self.means[left] - self.means[first], axis=1)
             distances[0] = -np.inf
             nearest = np.argsort(distances)[:_MAX_GROUP]
             members = np.sort(nearest[distances[nearest] < np.inf])

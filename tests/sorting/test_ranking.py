@@ -93,16 +93,21 @@ def test_clicks_grow_and_shrink_the_heat_maps_outline():
 
 
 @pytest.mark.weights
-def test_the_graph_gives_the_features_that_transformers_does():
+@pytest.mark.parametrize(
+    ("across", "rows", "columns", "least"),
+    # Pillow resamples the position embeddings more smoothly, for any grid but the weights' own.
+    [(1, 37, 37, 0.9999), (2, 10, 14, 0.9)],
+)
+def test_the_graph_gives_the_features_that_transformers_does(across, rows, columns, least):
     noise = np.random.default_rng(0).integers(0, 255, (6, 20, 3), np.uint8)
-    pixels = np.array(Image.fromarray(noise).resize((392, 140), Image.Resampling.BICUBIC))
-    tiles = np.stack(np.split(pixels, 2, axis=1))
+    pixels = np.array(Image.fromarray(noise).resize((14 * across * columns, 14 * rows)))
+    tiles = np.stack(np.split(pixels, across, axis=1))
     ours = load_backbone(ignore).features(tiles[None])
 
     model = Dinov2Model.from_pretrained(find_fetched("facebook/dinov2-small"))
     with torch.no_grad():
         states = model(normalise(torch.tensor(tiles), *IMAGENET), output_hidden_states=True)
     layers = [torch.layer_norm(states.hidden_states[n][:, 1:], [384]) for n in (6, 9)]
-    theirs = np.hstack(torch.cat(layers, dim=2).reshape(2, 10, 14, -1).numpy())
+    theirs = np.hstack(torch.cat(layers, dim=2).reshape(across, rows, columns, -1).numpy())
     assert ours.shape == theirs.shape
-    assert ((ours * theirs).mean(axis=2)).min() > 0.97  # Pillow's cubic is not quite PyTorch's.
+    assert (ours * theirs).mean(axis=2).min() > least

@@ -95,7 +95,7 @@ def test_files_as_people_save_them_are_shown_upright_and_the_rest_are_listed(hom
     (folder / "copy.png").write_bytes((folder / "monday/a.png").read_bytes())
     Image.new("RGB", (1, 1)).save(folder / "dot.bmp")
     bad = {
-        "cut.jpg": (folder / "turned.JPG").read_bytes()[:700],
+        "cut.jpg": (folder / "turned.JPG").read_bytes()[:-30],
         "empty.png": b"",
         "phone.heic": b"x",
     }
