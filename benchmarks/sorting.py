@@ -92,9 +92,13 @@ def measure_model(place: Workplace) -> Iterator[Row]:
         in_pile = set(_sorted(place, name, _TENTH).truth.values())
         remaining = [path for path in photos_of(place, name) if str(path) not in in_pile]
         folder = _folder(place, name, _TENTH)
-        ours, theirs = (_train_and_judge(folder, home, remaining) for home in ("few", "all"))
+        recipe, ours = _train_and_judge(folder, "few", "auto", remaining)
+        their_recipe, theirs = _train_and_judge(folder, "all", "auto", remaining)
         work = f"`{name}`: the model after {_ANSWERS} answers, beside one with all true labels"
         yield Row(work, ours, theirs, target="Escapes within 5 points")
+        if recipe != their_recipe:  # One more faulty part can change what `auto` trains.
+            _, theirs = _train_and_judge(folder, "all", recipe, remaining)
+            yield Row(f"{work}, of the same recipe", ours, theirs)
 
 
 def _folder(place: Workplace, name: str, share: float) -> Path:
@@ -149,8 +153,11 @@ def _sort(server: SortServer, truth: dict[str, str], folder: Path) -> Sorted:
     return Sorted(truth, shown, likely_good_after)
 
 
-def _train_and_judge(folder: Path, home: str, images: Sequence[Path]) -> str:
-    result = coach("train", folder / "photos", COACH_HOME=str(folder / home))
+def _train_and_judge(
+    folder: Path, home: str, recipe: str, images: Sequence[Path]
+) -> tuple[str, str]:
+    """Return the recipe that was trained, and its rates on the images."""
+    result = coach("train", folder / "photos", f"--model={recipe}", COACH_HOME=str(folder / home))
     model = load_model(result["run_dir"])
     assert isinstance(model, ImageModel)
     verdicts = model.inspect_all(partial(model.reader.open, path) for path in images)
@@ -158,7 +165,8 @@ def _train_and_judge(folder: Path, home: str, images: Sequence[Path]) -> str:
     escapes = [passed[path] for path in images if is_faulty(path)]
     rejects = [not passed[path] for path in images if not is_faulty(path)]
     rates = f"escapes {_rate(escapes)}, false rejects {_rate(rejects)}"
-    return f"`{result['model']}`, {'live' if result['promoted'] else 'refused'}: {rates}"
+    outcome = "live" if result["promoted"] else "refused"
+    return result["model"], f"`{result['model']}`, {outcome}: {rates}"
 
 
 def _rate(flags: Sequence[bool]) -> str:

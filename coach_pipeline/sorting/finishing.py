@@ -13,7 +13,7 @@ from coach_pipeline.datasets.layouts import find_layout
 from coach_pipeline.home.model_choice import choose_model
 from coach_pipeline.labelling import answers
 from coach_pipeline.sorting.workspace import Workspace
-from coach_pipeline.triggers.watch import Watcher, trains_itself
+from coach_pipeline.triggers.watch import Watcher, trains_itself, watched_names
 from coach_runtime import files
 from coach_runtime.errors import InputError
 
@@ -45,11 +45,13 @@ class Finishing:
         answers.finish(workspace.store)
         self.report = None
         source = os.fspath(home.source(name))
+        command = f"coach train {shlex.quote(source)}"
         if not trains_itself(home, name):
             text = "The answers are saved, and `auto_train` is off. To train, run:"
-            self.state = {"text": text, "command": f"coach train {shlex.quote(source)}"}
-        elif Watcher(home).is_alive:
-            self.state = {"text": "The answers are saved. Dagster will start the run in a moment."}
+            self.state = {"text": text, "command": command}
+        elif Watcher(home).is_alive and name in watched_names(home):
+            text = "The answers are saved, and Dagster will start the run. If it is stopped, run:"
+            self.state = {"text": text, "command": command}
         else:
             self.state = {"text": "Training. The terminal shows how far it is.", "is_running": True}
             process = subprocess.Popen(

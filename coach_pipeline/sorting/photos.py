@@ -11,6 +11,7 @@ from pathlib import Path
 from coach_pipeline.contract.labels import Sample
 from coach_pipeline.datasets.checks.duplicates import perceptual_hash
 from coach_pipeline.datasets.index.image_facts import MAX_MEGABYTES
+from coach_pipeline.datasets.index.listing import Stamp, stamp_of
 from coach_pipeline.datasets.index.tree import read_plain_file
 from coach_pipeline.datasets.samples import camera_depth
 from coach_runtime.errors import CoachError, InputError
@@ -27,6 +28,7 @@ _NICENESS = 10  # So that the page stays quick while photos are read.
 class Photo:
     sample: Sample  # With no labels.
     look: str  # The perceptual hash.
+    stamp: Stamp
 
 
 def workers() -> int:
@@ -58,6 +60,12 @@ class Photos:
     def is_whole(self) -> bool:
         """Whether every file has been read, and has its place in the order."""
         return self.done == len(self.files)
+
+    def is_out_of_date(self) -> bool:
+        """Tell whether a photo has been moved or written since it was read, or reading failed."""
+        photos = list(self.by_sha256.values())
+        has_changed = any(stamp_of(Path(one.sample.path)) != one.stamp for one in photos)
+        return has_changed or bool(self.failure)
 
     def add(self, files: Mapping[str, Path], first: Collection[str] = ()) -> None:
         """Read the files that are new, or could not be read. A pile begins with those named."""
@@ -124,7 +132,8 @@ class Photos:
         os.fspath(path).encode()
         if path.is_dir():
             raise InputError("This folder cannot be listed. Check its permissions.")
-        if path.stat().st_size > MAX_MEGABYTES * 10**6:
+        stamp = stamp_of(path)
+        if stamp[0] > MAX_MEGABYTES * 10**6:
             raise InputError(f"It is over the limit of {MAX_MEGABYTES} MB. Cut it up.")
         content = read_plain_file(path)
         size, small = glance(content, name)
@@ -137,4 +146,4 @@ class Photos:
             depth = min(self._stated_depth or found, small.depth)
         sha256 = hashlib.sha256(content).hexdigest()
         sample = Sample(name, name, str(path), sha256, *size, (), depth)
-        return Photo(sample, perceptual_hash(small.image))
+        return Photo(sample, perceptual_hash(small.image), stamp)

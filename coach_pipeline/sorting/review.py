@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
-from coach_pipeline.contract.labels import Annotation
+from coach_pipeline.contract.labels import Annotation, Sample
 from coach_pipeline.datasets.corrections import is_good
 from coach_pipeline.datasets.label_sets import (
     Answer,
@@ -159,11 +159,8 @@ class Review:
         self, label_set: LabelSet, labels: Labels, pile_size: int | None, sha256: str
     ) -> ImageRecord:
         photo = self.photos.find(sha256)
-        objects = list(labels.outlines)
-        if labels.kind and not objects:
-            objects = [
-                (labels.kind, Annotation(0, (0, 0, photo.sample.width, photo.sample.height)))
-            ]
+        old = self.records.get(sha256)
+        objects = self._objects(photo.sample, labels, old)
         sample = replace(photo.sample, annotations=tuple(one for _, one in objects))
         names = tuple(self.kinds.spelling(name) for name, _ in objects)
         answer = Answer(
@@ -172,16 +169,25 @@ class Review:
             pile_size=pile_size,
         )
         new = ImageRecord(label_set, sample, names, photo.look, answer)
-        verdict = "ok" if self.is_good(new) else "nok"
         mark = self.marks.get(sha256[:HASH_DIGITS])
-        if mark and objects and mark.verdict == verdict:
+        if mark and objects and mark.verdict == ("ok" if self.is_good(new) else "nok"):
             return replace(new, marking=Marking(id=mark.id, by=mark.by, time=mark.time))
-        old = self.records.get(sha256)
         if old and not mark and self.verdict_of(old) == self.verdict_of(new) == "faulty":
             # Only its kind or its outlines have changed, so it keeps its place among the answers.
             answer.time = old.time
             return replace(new, marking=old.marking)
         return new
+
+    def _objects(
+        self, photo: Sample, labels: Labels, old: ImageRecord | None
+    ) -> list[tuple[str, Annotation]]:
+        """Return the labels to save. A photo keeps its outlines when only its kind is changed."""
+        if labels.outlines or not labels.kind:
+            return list(labels.outlines)
+        is_faulty = not self.workspace.project.settings.is_good(labels.kind)
+        if old and old.names and is_faulty and not labels.is_outline_rejected:
+            return [(labels.kind, annotation) for annotation in old.sample.annotations]
+        return [(labels.kind, Annotation(0, (0, 0, photo.width, photo.height)))]
 
     def _describe_record(self, record: ImageRecord) -> dict[str, Any]:
         return {

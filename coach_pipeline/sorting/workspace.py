@@ -65,13 +65,8 @@ class Workspace:
             self.is_pile = self._is_pile(stamps)
             self._unlabelled = self._find_unlabelled(stamps)
             self.kinds = Kinds() if self.is_pile else self._own_kinds()
-            for key, one in list(self._collections.items()):
-                is_too_small = key == PHOTOS and len(one.photos.files) < FIRST_PHOTOS
-                is_outgrown = is_too_small and one.photos.files != self._unlabelled
-                if one.photos.failure or is_outgrown:
-                    self._collections.pop(key).photos.close()
-                else:
-                    one.photos.add(self._files_of(key))
+            for key in list(self._collections):
+                self._update(key)
 
     def titles(self) -> dict[str, str]:
         """Return the collections that there are, by their keys, the most pressing first."""
@@ -87,10 +82,10 @@ class Workspace:
     def collection(self, key: str) -> Collection:
         """Return a collection. Its photos are read from its first use on."""
         with self._lock:
+            if key == MARKS and key in self._collections:  # Operators go on marking.
+                self._update(key)
             if key not in self._collections:
                 self._collections[key] = self._open(key)
-            elif key == MARKS:  # An operator may add one at any time.
-                self._collections[key].photos.add(self._files_of(key))
             return self._collections[key]
 
     def marks(self) -> MarkReview:
@@ -117,7 +112,7 @@ class Workspace:
             one.photos.close()
 
     def _open(self, key: str) -> Collection:
-        if key not in self.titles():
+        if key != MARKS and key not in self.titles():
             raise InputError(f"{self.name} has nothing of that name to sort. Load the page again.")
         model = self.live_model()
         depth = self.project.settings.bit_depth or (model.reader.bit_depth if model else None)
@@ -126,6 +121,16 @@ class Workspace:
         answered = {sample.file_name for one in by_people for sample in one.samples}
         photos.add(self._files_of(key), first=answered)
         return Collection(key, f"coach sort: {key}", photos)
+
+    def _update(self, key: str) -> None:
+        """Add a collection's new files. If that is not enough, have it read afresh."""
+        photos = self._collections[key].photos
+        files = self._files_of(key)
+        has_small_bank = key == PHOTOS and len(photos.by_sha256) < FIRST_PHOTOS and photos.is_whole
+        if photos.is_out_of_date() or (has_small_bank and files.keys() - photos.files.keys()):
+            self._collections.pop(key).photos.close()
+        else:
+            photos.add(files)
 
     def _files_of(self, key: str) -> dict[str, Path]:
         if key == PHOTOS:

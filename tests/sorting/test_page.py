@@ -34,6 +34,9 @@ def test_a_detectors_batch_is_corrected_from_the_alarms_link(home, open_page):
         expect(page.locator("#name")).to_contain_text("2_nok")
         page.keyboard.press("Enter")
         expect(page.get_by_text("No faulty photo waits")).to_be_visible()
+        photo = server.ask("photos", collection="batch-1", verdict="faulty")["photos"][0]
+        server.answer([photo], photo["answer"]["kinds"][0], collection="batch-1")
+        assert server.ask("state", collection="batch-1")["to_outline"] == 0  # It keeps its own.
     result = answer("check", home / "datasets/spots")
     assert (result["splits"]["train"]["images"], result["problems"]) == (18 + 2 + 2, [])
 

@@ -110,4 +110,5 @@ def test_the_graph_gives_the_features_that_transformers_does(across, rows, colum
     layers = [torch.layer_norm(states.hidden_states[n][:, 1:], [384]) for n in (6, 9)]
     theirs = np.hstack(torch.cat(layers, dim=2).reshape(across, rows, columns, -1).numpy())
     assert ours.shape == theirs.shape
-    assert (ours * theirs).mean(axis=2).min() > least
+    cosines = torch.cosine_similarity(torch.tensor(ours), torch.tensor(theirs), dim=2)
+    assert cosines.min() > least

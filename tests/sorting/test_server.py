@@ -118,6 +118,8 @@ def test_files_as_people_save_them_are_shown_upright_and_the_rest_are_listed(hom
         assert hashes_below(folder) == before
 
         save_noise(folder / "empty.png", (50, 40))
+        (folder / "turned.JPG").rename(folder / "renamed.jpg")
         server.ask("open", {})
         state = server.whole_state()
         assert (state["waiting"], state["unreadable"], state["counts"]) == (4, 2, {"left-out": 1})
+        assert "renamed.jpg" in [photo["name"] for photo in state["next"]]

@@ -17,7 +17,7 @@ function show(wanted, photo) {
   history.replaceState(null, "", tab);
   if (view) view.isClosed = true;
   byId("view").replaceChildren();
-  view = new VIEWS[tab](byId("view"), photo, (chosen) => show("#sort", chosen));
+  view = new VIEWS[tab](byId("view"), photo, show);
   for (const link of document.querySelectorAll("nav a")) link.ariaCurrent = link.hash === tab ? "page" : null;
   update();
 }

@@ -28,7 +28,7 @@ export class SortedView {
     more.hidden = true;
     try {
       const { photos, total } = await get("photos", { verdict: this.verdict, start: tiles.children.length });
-      tiles.append(...photos.map((photo) => tile(photo, () => this.open(photo))));
+      tiles.append(...photos.map((photo) => tile(photo, () => this.open("#sort", photo))));
       more.hidden = tiles.children.length >= total;
     } catch (error) {
       complain(error);

@@ -5,8 +5,8 @@ import { act, answer, get, pictureOf, session, unsaved } from "./session.js";
 
 export class SortView {
   // `chosen` is a photo to show before those that wait.
-  constructor(element, chosen) {
-    Object.assign(this, { element, chosen, photo: null });
+  constructor(element, chosen, open) {
+    Object.assign(this, { element, chosen, open, photo: null });
   }
 
   // A photo stays until it is answered, however the order changes meanwhile.
@@ -46,6 +46,7 @@ export class SortView {
     if (this.isClosed || this.photo !== photo) return;
 
     const answers = row(...(shown.error ? [] : kindButtons(give)), drop);
+    if (photo.answer?.verdict === "faulty") answers.append(keyed("O", "Outline", () => this.open("#outline", photo)));
     const caption = html("p", { className: "caption" }, html("b", { id: "name" }, photo.name), ` ${describeAnswer(photo)}`);
     const picture = shown.viewer?.element ?? html("p", { className: "warning" }, shown.error.message);
     this.element.replaceChildren(picture, caption, html("div", { className: "row spread" }, answers, row(...shown.buttons ?? [])));
