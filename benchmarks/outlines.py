@@ -19,7 +19,7 @@ from coach_pipeline.contract.labels import Sample
 from coach_pipeline.home.layout import Home
 from coach_pipeline.sorting import sam2
 from coach_pipeline.sorting.backbone import load_backbone
-from coach_pipeline.sorting.clicks import Click, heat_outline, hottest
+from coach_pipeline.sorting.clicks import Click, heat_outline
 from coach_pipeline.sorting.pile import Pile
 from coach_pipeline.training.context import RunContext
 from coach_runtime.images.masks import Rle, decode_mask
@@ -41,20 +41,25 @@ def measure(place: Workplace, split: str = "test") -> Iterator[Row]:
             heat = pile.heat(photo.sha256)
             assert heat is not None
             for defect in _defects(photo, is_merged=name != "ball-screw"):
-                first = hottest(heat, size)
                 began = time.perf_counter()
-                ours.append(_overlaps(partial(segmenter.outline, photo), first, defect))
-                seconds.append((time.perf_counter() - began) / 3)
-                theirs.append(_overlaps(partial(heat_outline, heat, size), first, defect))
+                guess = segmenter.guess(photo, heat)
+                seconds.append(time.perf_counter() - began)
+                ours.append(_overlaps(partial(segmenter.outline, photo), guess, defect))
+                by_heat = partial(heat_outline, heat, size)
+                theirs.append(_overlaps(by_heat, by_heat(), defect))
         pile.close()
         for clicks in range(3):
             yield Row(
                 f"`{name}`, {len(ours)} defects: median IoU with at most {clicks} click(s)",
-                f"{np.median(ours, axis=0)[clicks]:.2f} with SAM 2",
-                f"{np.median(theirs, axis=0)[clicks]:.2f} from the heat map",
+                f"{_describe([one[clicks] for one in ours])} with SAM 2",
+                f"{_describe([one[clicks] for one in theirs])} from the heat map",
                 target="0.6" if (name, clicks) == ("ball-screw", 2) else "",
             )
-        yield Row(f"`{name}`: the time for an outline", f"{median(seconds):.2f} s")
+        yield Row(f"`{name}`: the time for a proposal", f"{median(seconds):.2f} s")
+
+
+def _describe(overlaps: Sequence[float]) -> str:
+    return f"{median(overlaps):.2f} ({np.mean(np.greater_equal(overlaps, 0.5)):.0%} reach 0.5)"
 
 
 def _photos(place: Workplace, name: str, split: str) -> tuple[list[Sample], list[Sample]]:
@@ -88,7 +93,7 @@ def _defects(photo: Sample, is_merged: bool) -> list[Mask]:
     return [pieces == np.bincount(pieces[masks[0]]).argmax()]
 
 
-def _overlaps(propose: Propose, hottest_place: Click, defect: Mask) -> list[float]:
+def _overlaps(propose: Propose, guess: Rle, defect: Mask) -> list[float]:
     """Return the IoU with no click, one and two. The person undoes a click that makes it worse."""
 
     def outline(*clicks: Click) -> Mask:
@@ -96,7 +101,7 @@ def _overlaps(propose: Propose, hottest_place: Click, defect: Mask) -> list[floa
         return decode_mask(rle) if rle else np.zeros_like(defect)
 
     first, _ = _middle(defect, True)
-    masks = [outline(hottest_place), outline(first)]
+    masks = [decode_mask(guess), outline(first)]
     errors = _middle(defect & ~masks[1], True), _middle(masks[1] & ~defect, False)
     second, _ = max(errors, key=lambda error: error[1])
     masks.append(outline(first, second))

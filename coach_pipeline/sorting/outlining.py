@@ -10,7 +10,7 @@ from typing import Any
 from coach_pipeline.contract.events import Listener
 from coach_pipeline.contract.labels import Annotation, Sample
 from coach_pipeline.sorting import sam2
-from coach_pipeline.sorting.clicks import Click, heat_outline, hottest
+from coach_pipeline.sorting.clicks import Click, heat_outline
 from coach_pipeline.tasks.detection.prelabels import polygons_of
 from coach_pipeline.training.context import RunContext
 from coach_runtime.errors import CoachError, InputError
@@ -41,6 +41,11 @@ def outlines_of(found: Detections) -> list[Outline]:
     return outlines
 
 
+def _outline_of(mask: Rle) -> Outline:
+    left, top, right, bottom = decode_window(mask).box
+    return Outline(Annotation(0, (left, top, right - left, bottom - top), mask=mask))
+
+
 class Outliner:
     """It remembers what it has proposed, so the page names an outline and never sends one."""
 
@@ -66,25 +71,21 @@ class Outliner:
     def outline(
         self, photo: Sample, heat: Floats | None, clicks: Sequence[Click], zoom: float = 1
     ) -> Outline | None:
-        """Outline what was clicked, or with no clicks, the hottest place."""
-        size = photo.width, photo.height
+        """Outline what was clicked, if anything is there. Only SAM 2 needs no `heat`."""
         if any(one.x >= photo.width or one.y >= photo.height for one in clicks):
             raise InputError("That click lies outside the photo.")
-        if not clicks and heat is None:
-            return None
-        if not clicks and heat is not None:
-            clicks = [hottest(heat, size)]
-        mask: Rle | None
         if self._sam2:
             mask = self._sam2.outline(photo, clicks, zoom)
-        elif heat is not None:
-            mask = heat_outline(heat, size, clicks)
-        else:
+            return _outline_of(mask) if mask else None
+        if heat is None:
             raise InputError(f"This photo has no heat map. {self.note}")
-        if not mask:
-            return None
-        left, top, right, bottom = decode_window(mask).box
-        return Outline(Annotation(0, (left, top, right - left, bottom - top), mask=mask))
+        return _outline_of(heat_outline(heat, (photo.width, photo.height), clicks))
+
+    def guess(self, photo: Sample, heat: Floats) -> Outline:
+        """Outline the heat map's hottest place."""
+        if self._sam2:
+            return _outline_of(self._sam2.guess(photo, heat))
+        return _outline_of(heat_outline(heat, (photo.width, photo.height)))
 
     def show(self, photo: Sample, outline: Outline) -> dict[str, Any]:
         """Describe an outline for the page, with the id that `recall` takes."""

@@ -192,9 +192,9 @@ def outlines(service: Shared, review: Current, sha256: str) -> Response:
     else:
         verdict = _judge(review, sha256)
         found = outlines_of(verdict.detections) if isinstance(verdict, DetectorVerdict) else []
-        if not found:
-            guess = service.outliner.outline(sample, _heat(review, sha256, verdict), [])
-            found = [guess] if guess else []
+        heat = _heat(review, sha256, verdict)
+        if not found and heat is not None:
+            found = [service.outliner.guess(sample, heat)]
             is_guess = True
     return Json([service.outliner.show(sample, one) | {"is_guess": is_guess} for one in found])
 

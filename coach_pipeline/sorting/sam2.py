@@ -5,6 +5,7 @@ import threading
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -17,21 +18,24 @@ from coach_pipeline.contract.labels import Sample
 from coach_pipeline.contract.sam2 import DECODER, FEATURES, HUB_ID, SIDE
 from coach_pipeline.locks import holding
 from coach_pipeline.recipes.anomaly import Anomaly
-from coach_pipeline.sorting.clicks import Click, pieces_at
+from coach_pipeline.sorting.clicks import Click, heat_outline, hottest, pieces_at
 from coach_pipeline.stages.untuned import UntunedExport
 from coach_pipeline.training.base_weights import PINNED, resolve
 from coach_pipeline.training.context import RunContext, cache_folder, training_device
 from coach_pipeline.training.run_folder import Run
 from coach_pipeline.training.runners import DefaultRunner, JobRequest, find_program
 from coach_runtime import files
-from coach_runtime.images.masks import Rle, encode_window, resize_bilinear
+from coach_runtime.images.masks import Rle, decode_mask, encode_window, resize_bilinear
 from coach_runtime.models.backend import CPU, open_graph
 from coach_runtime.storage import altered_files, write_text
+from coach_runtime.verdicts.frames import Floats
 
 _REVISION = 1  # Raise it with any change to the graphs.
 _RECORD = "export.done.json"
 _WINDOW = 0.5  # Of the photo's side. A small defect is lost in the whole.
 _MIN_WINDOW = 128  # Pixels.
+_STEP = 0.8  # Between the places that a guess tries, in cells of the heat map.
+_WITHIN = 0.7  # The share of a guess that must be hot.
 Box = tuple[int, int, int, int]
 
 
@@ -94,22 +98,45 @@ class Sam2:
             mask = self._mask(photo, window, clicks)
         return encode_window(mask, window[:2], size) if mask.any() else None
 
+    def guess(self, photo: Sample, heat: Floats) -> Rle:
+        """Outline the surest object within the heat map's own outline, or else give that."""
+        size = photo.width, photo.height
+        centre = hottest(heat, size)
+        window = _window(size, centre, _WINDOW)
+        left, top, right, bottom = window
+        hot = heat_outline(heat, size)
+        cell = math.sqrt(math.prod(size) / heat.size)
+        steps = product((-_STEP * cell, 0, _STEP * cell), repeat=2)
+        clicks = [Click(round(centre.x + across), round(centre.y + down)) for across, down in steps]
+        found = [self._decode(photo, window, [click]) for click in clicks]
+        logits, scores = map(np.concatenate, zip(*found, strict=True))
+
+        is_hot = Image.fromarray(decode_mask(hot)).resize(logits.shape[1:], box=window)
+        areas = (logits > 0).sum(axis=(1, 2))
+        fits = ((logits > 0) & np.asarray(is_hot)).sum(axis=(1, 2)) > _WITHIN * areas
+        best = logits[np.where(fits, scores, -1).argmax()]
+        mask = pieces_at(resize_bilinear(best, bottom - top, right - left) > 0, [])
+        return encode_window(mask, (left, top), size) if fits.any() and mask.any() else hot
+
     def _mask(self, photo: Sample, window: Box, clicks: Sequence[Click]) -> NDArray[np.bool_]:
         """Return the mask within the window that agrees with the most clicks, and is the surest."""
         left, top, right, bottom = window
-        width = right - left
-        height = bottom - top
         within = [Click(one.x - left, one.y - top, one.is_defect) for one in clicks]
-        points = [(one.x * SIDE / width, one.y * SIDE / height) for one in within]
+        logits, scores = self._decode(photo, window, clicks)
+        masks = [resize_bilinear(one, bottom - top, right - left) > 0 for one in logits]
+        agreed = [sum(mask[one.y, one.x] == one.is_defect for one in within) for mask in masks]
+        return pieces_at(masks[int(np.argmax(np.add(agreed, scores)))], within)
+
+    def _decode(self, photo: Sample, window: Box, clicks: Sequence[Click]) -> list[Floats]:
+        """Return three masks' logits over the window, and how sure it is of each."""
+        corner, end = np.reshape(window, (2, 2))
+        points = (np.array([(one.x, one.y) for one in clicks]) - corner) * SIDE / (end - corner)
         inputs = {
             **self._features(replace(photo, annotations=()), window),
-            "points": np.array(points, np.float32),
+            "points": points.astype(np.float32),
             "labels": np.array([one.is_defect for one in clicks], np.int64),
         }
-        logits, scores = self._decoder.run(None, inputs)
-        masks = [resize_bilinear(one, height, width) > 0 for one in logits]
-        agreed = [sum(mask[one.y, one.x] == one.is_defect for one in within) for mask in masks]
-        return pieces_at(masks[int(np.argmax(agreed + scores))], within)
+        return list(self._decoder.run(None, inputs))
 
     def _encode(self, photo: Sample, window: Box) -> dict[str, NDArray[np.float32]]:
         image = photo.open().resize((SIDE, SIDE), Image.Resampling.BICUBIC, window)

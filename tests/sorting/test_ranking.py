@@ -78,9 +78,16 @@ def test_a_few_photos_or_blank_ones_still_have_an_order(count, spread):
     assert np.isfinite(Ranking().score(odd, [], [0]).deviations).all()
 
 
+def test_the_hottest_place_is_the_middle_of_a_warm_ring_and_not_a_warmer_area_far_off():
+    heat = np.zeros((12, 12), np.float32)
+    heat[2:5, 2:5] = 6
+    heat[3, 3], heat[2, 2], heat[8:, 8:] = 5, 8, 7
+    assert hottest(heat, (120, 120)) == Click(35, 35)
+
+
 def test_clicks_grow_and_shrink_the_heat_maps_outline():
     heat = np.zeros((10, 10), np.float32)
-    heat[4, 2:7] = 10, 8, 7, 4, 3
+    heat[3:6, 1:8] = 10, 11, 10, 8, 4, 3, 3
     heat[8, 8] = 9
 
     def covered(*clicks):
