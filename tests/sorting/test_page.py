@@ -18,6 +18,7 @@ def test_a_detectors_batch_is_corrected_from_the_alarms_link(home, open_page):
     stored = unpack(COMPACT, home)
     with SortServer(home) as server:
         page = open_page(page_url("spots", BATCH, server.url))
+        server.dataset = "spots"
         for name in ("2_nok", "1_nok"):  # In the order of batch.json.
             expect(page.locator("#name")).to_contain_text(name)
             expect(page.get_by_role("button", name="Accept: ")).to_be_visible()
