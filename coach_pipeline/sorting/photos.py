@@ -21,7 +21,7 @@ from coach_runtime.models.folder import log
 from coach_runtime.verdicts.frames import Floats
 
 MAX_WORKERS = 8
-_NICENESS = 10  # So that the page stays quick while photos are read.
+_NICENESS = 19  # So that the page stays quick while photos are read.
 
 
 @dataclass(frozen=True)

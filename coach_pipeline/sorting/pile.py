@@ -143,6 +143,7 @@ class Pile(Photos):
                 self._odd.append(odd)
 
     def _keep_ranking(self) -> None:
+        be_nice()
         ranking = Ranking()
         while not self._is_closed:
             self._has_news.wait(_RANK_SECONDS)

@@ -7,6 +7,8 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Callable
 from pathlib import Path
 
+from threadpoolctl import threadpool_limits
+
 from coach_pipeline.contract.events import Listener
 from coach_pipeline.home.layout import Home
 from coach_pipeline.sorting.backbone import Backbone, load_backbone
@@ -31,6 +33,8 @@ class Service:
         self._loading = threading.Lock()
         self._backbone: Backbone | None = None
         self._workspaces: dict[str, Workspace] = {}
+        # Each photo has a thread already, and numpy's own would spin on the browser's cores.
+        self._thread_limit = threadpool_limits(1, "blas")
         self._undoes = OrderedDict[str, Callable[[], None]]()
 
     def names(self) -> list[str]:
@@ -72,6 +76,7 @@ class Service:
         undo()
 
     def close(self) -> None:
+        self._thread_limit.restore_original_limits()
         self.outliner.close()
         for workspace in self._workspaces.values():
             workspace.close()
