@@ -13,12 +13,23 @@ export class SortView {
   update() {
     const waiting = session.state.next.filter((photo) => !unsaved.has(photo.sha256));
     waiting.forEach((photo) => pictureOf(photo));
+    const following = waiting.find((photo) => photo.sha256 !== this.photo?.sha256);
+    if (this.photo && following) this.prepare(following);
     if (this.photo) return;
     const isInOrder = !this.chosen;
     this.photo = this.chosen ?? waiting[0];
     this.chosen = null;
     if (this.photo) this.show(this.photo, isInOrder);
     else this.element.replaceChildren(html("p", {}, this.whyEmpty()));
+  }
+
+  // Have the browser decode a photo before its turn.
+  prepare(photo) {
+    if (this.prepared?.sha256 === photo.sha256) return this.prepared.shown;
+    const shown = viewerOf(photo, []);
+    shown.then(({ viewer }) => viewer.image.decode()).catch(() => {});
+    this.prepared = { sha256: photo.sha256, shown };
+    return shown;
   }
 
   whyEmpty() {
@@ -41,7 +52,9 @@ export class SortView {
     const drop = photo.mark
       ? keyed("X", "Reject the mark", () => send(() => act("reject-mark", { sha256: photo.sha256 }, undefined, [photo])))
       : keyed("X", "Leave out", () => give(null));
-    const shown = await viewerOf(photo, oddMarks(photo)).catch((error) => ({ error }));
+    const shown = await this.prepare(photo).catch((error) => ({ error }));
+    this.prepared = null;
+    shown.viewer?.showMarks(oddMarks(photo));
     this.element.inert = false;
     if (this.isClosed || this.photo !== photo) return;
 
