@@ -12,6 +12,7 @@ import click
 
 from coach_runtime.console import Command, say, stop_on_signals
 from coach_runtime.errors import InputError
+from coach_runtime.station.command import allow_host_option
 
 if TYPE_CHECKING:
     from coach_pipeline.contract.events import Event
@@ -22,14 +23,7 @@ if TYPE_CHECKING:
 @click.argument("words", metavar="[DIR_OR_DATASET]", required=False)
 @click.option("--host", default="127.0.0.1", show_default=True, help="Any other needs COACH_TOKEN.")
 @click.option("--port", type=click.IntRange(0, 65535), help="Default: 8100, or else a free one.")
-@click.option(
-    "--allow-host",
-    "public_hosts",
-    multiple=True,
-    envvar="COACH_ALLOW_HOST",
-    metavar="NAME[:PORT]",
-    help="A proxy's public name, as browsers show it.",
-)
+@allow_host_option
 @click.option("--browser/--no-browser", default=True, help="Open the page. Default: on a desktop.")
 @click.option("--socket-fd", type=int, hidden=True, help="From `coach ui`, which has the port.")
 def sort(

@@ -12,6 +12,14 @@ from coach_runtime import console
 from coach_runtime.errors import InputError
 
 _POSITIVE = click.FloatRange(0, min_open=True)
+allow_host_option = click.option(
+    "--allow-host",
+    "public_hosts",
+    multiple=True,
+    envvar="COACH_ALLOW_HOST",
+    metavar="NAME[:PORT]",
+    help="A proxy's public name, as browsers show it.",
+)
 
 
 @click.command(cls=console.Command, context_settings={"show_default": True})
@@ -23,14 +31,7 @@ _POSITIVE = click.FloatRange(0, min_open=True)
     "--host", default="127.0.0.1", envvar="COACH_HOST", help="Any other needs COACH_TOKEN."
 )
 @click.option("--port", type=click.IntRange(0, 65535), default=8000, envvar="COACH_PORT")
-@click.option(
-    "--allow-host",
-    "public_hosts",
-    multiple=True,
-    envvar="COACH_ALLOW_HOST",
-    metavar="NAME[:PORT]",
-    help="A proxy's public name, as browsers show it.",
-)
+@allow_host_option
 @click.option("--name", help="The model's name in routes and the log. Default: its dataset's.")
 @click.option("--watch", type=Path, metavar="DIR", help="Also judge each image that appears there.")
 @click.option(
