@@ -233,7 +233,7 @@ def test_the_fleet_listens_on_loopback_alone_and_leaves_nothing_running(fleet):
     parts = psutil.Process(fleet.process.pid).children(recursive=True)
     pids, sockets = {part.pid for part in parts}, psutil.net_connections()
     listening = {one.laddr for one in sockets if one.status == "LISTEN" and one.pid in pids}
-    assert (len(listening), {address.ip for address in listening}) == (3, {"127.0.0.1"})
+    assert (len(listening), {address.ip for address in listening}) == (4, {"127.0.0.1"})
     assert local_variables(Home(fleet.home)).stat().st_mode & 0o077 == 0
     fleet.process.terminate()
     assert fleet.process.wait(120) == 0
