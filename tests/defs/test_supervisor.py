@@ -23,7 +23,7 @@ try:
     time.sleep(99)
 except KeyboardInterrupt:
     time.sleep(0.3)
-    print("saved", os.getpid())
+    os.write(1, b"saved %d\\n" % os.getpid())  # In one piece, as two runs save at once.
 """
 SUPERVISOR = """
 import sys

@@ -138,7 +138,7 @@ def test_a_detectors_mark_needs_outlines(home):
     stored = unpack(RELEASE, home)
     image = min(stored.datasets.glob("parts/valid/*.jpg")).read_bytes()
     Marks(stored.inspections("parts")).add(image, ".jpg", "nok")
-    assert "coach review parts" in coach("labels", "accept", "parts", "--all").stderr
+    assert "coach sort parts" in coach("labels", "accept", "parts", "--all").stderr
     assert [(row["state"], row["class"]) for row in listed("marks")] == [("waiting", None)]
 
 

@@ -8,6 +8,7 @@ import huggingface_hub
 import pytest
 
 from coach_pipeline import SetupError
+from coach_pipeline.contract import sam2
 from coach_pipeline.contract.events import ignore
 from coach_pipeline.recipes.catalogue import BUILT_IN
 from coach_pipeline.training import base_weights
@@ -70,7 +71,8 @@ def test_a_hub_id_resolves_to_its_files():
 
 
 def test_every_built_in_recipe_has_a_pinned_commit():
-    assert {recipe.base_model for recipe in BUILT_IN.values()} - {None} == {*base_weights.PINNED}
+    bases = {recipe.base_model for recipe in BUILT_IN.values()} - {None}
+    assert {*bases, sam2.HUB_ID} == {*base_weights.PINNED}
 
 
 def test_a_run_finds_its_own_commit_whatever_is_the_newest(tmp_path, monkeypatch):
