@@ -57,7 +57,7 @@ def records_for_task(
 def is_good(record: ImageRecord, options: DatasetOptions) -> bool:
     """Tell whether the labels are those of a good part."""
     names = (options.new_name(name) or name for name in record.names)
-    if record.is_left_out or (record.names and not record.has_only_class):
+    if record.is_left_out or record.has_outlines:
         return False
     return all(map(options.is_good, names))
 

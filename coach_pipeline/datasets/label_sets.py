@@ -74,6 +74,14 @@ class ImageRecord:
         return [(a.box_xywh, a.mask) for a in self.sample.annotations] == [(whole, None)]
 
     @property
+    def has_outlines(self) -> bool:
+        return bool(self.names) and not self.has_only_class
+
+    @property
+    def is_outline_rejected(self) -> bool:
+        return bool(self.answer and self.answer.is_outline_rejected)
+
+    @property
     def time(self) -> datetime:
         return self.answer.time if self.answer else self.label_set.added.time
 

@@ -101,9 +101,8 @@ def finish(store: LabelStore) -> None:
 
 
 def _labels_of(record: ImageRecord) -> object:
-    is_rejected = bool(record.answer and record.answer.is_outline_rejected)
     objects = [(list(map(float, one.box_xywh)), one.mask) for one in record.sample.annotations]
-    return record.names, objects, record.is_left_out, is_rejected
+    return record.names, objects, record.is_left_out, record.is_outline_rejected
 
 
 def _open_set(store: LabelStore, wanted: LabelSet, least: int) -> LabelSet:

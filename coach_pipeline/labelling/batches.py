@@ -1,7 +1,7 @@
 """A review batch: the images most worth labelling, with a model's first labels."""
 
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -133,12 +133,16 @@ def find_done(home: Home, name: str) -> dict[int, bool]:
     return is_done
 
 
+def by_copy_name(originals: Iterable[Path]) -> dict[str, Path]:
+    """Return the originals of converted images, by the names of their copies."""
+    return {f"{path.stem}.png": path for path in originals}
+
+
 def images_of(folder: Path) -> dict[str, Path]:
     """Return a batch's images by name, the most wanted first. A converted one is its original."""
     batch = Batch.read(folder / FILE_NAME, "Remove that batch, and run `coach review` again.")
     copies = {path.name: path for path in folder.glob("[!.]*/*")}
-    originals = {f"{path.stem}.png": path for path in folder.glob(f"{ORIGINALS}/*")}
-    paths = copies | originals
+    paths = copies | by_copy_name(folder.glob(f"{ORIGINALS}/*"))
     return {name: paths[name] for name in batch.reasons if name in paths}
 
 

@@ -32,7 +32,7 @@ from coach_pipeline.datasets.label_sets import LabelSet
 from coach_pipeline.datasets.options import DatasetOptions
 from coach_pipeline.datasets.reading import Reader, ReadOptions
 from coach_pipeline.datasets.text import class_name
-from coach_pipeline.labelling.batches import ORIGINALS, unlabelled_images
+from coach_pipeline.labelling.batches import ORIGINALS, by_copy_name, unlabelled_images
 from coach_pipeline.outputs import is_model_labelled
 from coach_pipeline.stages.project import Project
 from coach_pipeline.tasks.labelled_dataset import (
@@ -76,7 +76,7 @@ def add_export(project: Project, path: Path, new_classes: Collection[str] = ()) 
     with TemporaryDirectory() as scratch:
         known = _known_images(project, own, path)
         in_batches = project.home.batches(project.name).glob(f"[0-9]*/{ORIGINALS}/*")
-        originals = {f"{original.stem}.png": original for original in in_batches}
+        originals = by_copy_name(in_batches)
         export, warnings = _read_export(path, known, originals, Path(scratch), how)
         fitting = _Fitting(project, dataset, new_classes, path)
         samples = fitting.fit(export)

@@ -9,8 +9,6 @@ import threading
 from pathlib import Path
 from typing import Any
 
-from coach_pipeline.datasets.layouts import find_layout
-from coach_pipeline.home.model_choice import choose_model
 from coach_pipeline.labelling import answers
 from coach_pipeline.sorting.workspace import Workspace
 from coach_pipeline.triggers.watch import Watcher, trains_itself, watched_names
@@ -23,9 +21,7 @@ _STOP_SECONDS = 45  # For a checkpoint.
 def describe_plan(workspace: Workspace) -> str:
     """Say which model the answers so far would train."""
     project = workspace.project
-    live = project.registry.live_manifest()
-    layout = find_layout(workspace.folder, project.settings, workspace.store.in_use())
-    choice = choose_model(project.layers, lambda: layout, live.recipe if live else None)
+    choice = project.choose_model(project.registry.live_manifest())
     return choice.note or f"The model is {choice.recipe.name}."
 
 

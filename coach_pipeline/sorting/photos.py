@@ -1,6 +1,5 @@
 """The photos that wait for an answer, which are read in the background."""
 
-import hashlib
 import os
 import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -9,13 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from coach_pipeline.contract.labels import Sample
-from coach_pipeline.datasets.checks.duplicates import perceptual_hash
-from coach_pipeline.datasets.index.image_facts import MAX_MEGABYTES
+from coach_pipeline.datasets.index.image_facts import ImageFacts, inspect_image
 from coach_pipeline.datasets.index.listing import Stamp, stamp_of
-from coach_pipeline.datasets.index.tree import read_plain_file
 from coach_pipeline.datasets.samples import camera_depth
 from coach_runtime.errors import CoachError, InputError
-from coach_runtime.images.decoding import FULL_DEPTH, IMAGE_SUFFIXES, glance
+from coach_runtime.images.decoding import FULL_DEPTH, IMAGE_SUFFIXES
 from coach_runtime.models.devices import usable_cores
 from coach_runtime.models.folder import log
 from coach_runtime.verdicts.frames import Floats
@@ -118,32 +115,29 @@ class Photos:
             return bool(photo and self.by_sha256.setdefault(photo.sample.sha256, photo) is photo)
 
     def _read(self, name: str) -> Photo | None:
-        try:
-            return self._describe(name, self.files[name])
-        except OSError as error:
-            self.unreadable[name] = f"It cannot be opened ({error.strerror}). Restore it."
-        except UnicodeError:
-            self.unreadable[name] = "Its name is not UTF-8 text. Rename it."
-        except InputError as error:
-            self.unreadable[name] = str(error)
-        return None
-
-    def _describe(self, name: str, path: Path) -> Photo:
-        os.fspath(path).encode()
-        if path.is_dir():
-            raise InputError("This folder cannot be listed. Check its permissions.")
-        stamp = stamp_of(path)
-        if stamp[0] > MAX_MEGABYTES * 10**6:
-            raise InputError(f"It is over the limit of {MAX_MEGABYTES} MB. Cut it up.")
-        content = read_plain_file(path)
-        size, small = glance(content, name)
+        """Return the photo, or else note why it cannot be read."""
+        path = self.files[name]
+        if os.path.isdir(path):  # noqa: PTH112 (Path's own raises where it has no permission)
+            self.unreadable[name] = "This folder cannot be listed. Check its permissions."
+            return None
+        facts = inspect_image(path, stamp_of(path), str(path), name)
+        if not isinstance(facts, ImageFacts):
+            _, self.unreadable[name] = facts
+            return None
         if path.suffix.lower() not in IMAGE_SUFFIXES:
-            raise InputError("Its name does not end as an image's does. Rename it, as to .jpg.")
-        depth = None
-        if small.peak is not None:
-            self._peak = max(self._peak, small.peak)
-            found = small.depth if small.depth < FULL_DEPTH else camera_depth(self._peak)
-            depth = min(self._stated_depth or found, small.depth)
-        sha256 = hashlib.sha256(content).hexdigest()
-        sample = Sample(name, name, str(path), sha256, *size, (), depth)
-        return Photo(sample, perceptual_hash(small.image), stamp)
+            self.unreadable[name] = (
+                "Its name does not end as an image's does. Rename it, as to .jpg."
+            )
+            return None
+        size = facts.width, facts.height
+        sample = Sample(name, name, str(path), facts.sha256, *size, (), self._bit_depth(facts))
+        return Photo(sample, facts.look, facts.stamp)
+
+    def _bit_depth(self, facts: ImageFacts) -> int | None:
+        """Return a deep image's bits in use, going by the brightest photo so far."""
+        if facts.peak is None:
+            return None
+        self._peak = max(self._peak, facts.peak)
+        declared = facts.declared_bits
+        found = declared if declared < FULL_DEPTH else camera_depth(self._peak)
+        return min(self._stated_depth or found, declared)

@@ -76,7 +76,7 @@ class Review:
     @property
     def to_outline(self) -> list[str]:
         undecided = (one for one in self.faulty if one.answer and one.has_only_class)
-        return [one.sample.sha256 for one in undecided if not _is_outline_rejected(one)]
+        return [one.sample.sha256 for one in undecided if not one.is_outline_rejected]
 
     @property
     def good_in_a_row(self) -> int:
@@ -193,11 +193,6 @@ class Review:
         return {
             "kinds": list(dict.fromkeys(record.names)),
             "verdict": self.verdict_of(record),
-            "is_outlined": bool(record.names) and not record.has_only_class,
+            "is_outlined": record.has_outlines,
             "user": record.label_set.added.user,
-            "set": record.label_set.number,
         }
-
-
-def _is_outline_rejected(record: ImageRecord) -> bool:
-    return bool(record.answer and record.answer.is_outline_rejected)

@@ -187,7 +187,7 @@ def outlines(service: Shared, review: Current, sha256: str) -> Response:
     record = review.records.get(sha256)
     service.outliner.prepare(review.workspace.project.context)
     is_guess = False
-    if record and record.names and not record.has_only_class:
+    if record and record.has_outlines:
         found = list(map(Outline, record.sample.annotations, record.names))
     else:
         verdict = _judge(review, sha256)
@@ -202,7 +202,9 @@ def outlines(service: Shared, review: Current, sha256: str) -> Response:
 @router.post("/outlines")
 def outline_clicks(service: Shared, review: Current, sha256: str, given: _Clicks) -> Response:
     sample = review.photos.find(sha256).sample
-    heat = _heat(review, sha256, _judge(review, sha256)) if service.outliner.note else None
+    heat = review.photos.heat(sha256)
+    if heat is None and service.outliner.note:
+        heat = _heat(review, sha256, _judge(review, sha256))
     found = service.outliner.outline(sample, heat, [Click(*c) for c in given.clicks], given.zoom)
     if not found:
         raise InputError("Nothing was found there. Zoom in, and click the middle of the defect.")

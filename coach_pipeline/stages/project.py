@@ -84,8 +84,11 @@ class Project:
 
     @cached_property
     def _choice(self) -> ModelChoice:
-        live = self._live.recipe if self._live else None
-        return choose_model(self.layers, self._find_layout, live)
+        return self.choose_model(self._live)
+
+    def choose_model(self, live: Manifest | None) -> ModelChoice:
+        """Choose the recipe for the labels as they now are, beside that live model."""
+        return choose_model(self.layers, self._find_layout, live.recipe if live else None)
 
     def _find_layout(self) -> Layout:
         return find_layout(self.folder, self.settings, self.home.labels(self.name).in_use())

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from pathlib import Path
 from typing import NamedTuple
 
 from coach_pipeline.contract.events import Event, Progress
@@ -52,7 +53,8 @@ def inspect_images(
 
     def inspect(file: str) -> ImageFacts | tuple[str, str]:
         with one_large_at_a_time if tree.stamps[file][0] > _LARGE_BYTES else nullcontext():
-            return _inspect(tree, file)
+            path = tree.root / file
+            return inspect_image(path, tree.stamps[file], file, str(path))
 
     with ThreadPoolExecutor(min(usable_cores(), 8)) as pool:
         for start in range(0, len(new), _BATCH):
@@ -68,15 +70,16 @@ def inspect_images(
     return found
 
 
-def _inspect(tree: Tree, file: str) -> ImageFacts | tuple[str, str]:
-    path = tree.root / file
-    stamp = tree.stamps[file]
+def inspect_image(
+    path: Path, stamp: Stamp, stored_as: str, shown_as: str
+) -> ImageFacts | tuple[str, str]:
+    """Return an image's facts, or a problem's code and message. `stored_as` must be UTF-8."""
     if stamp[0] > MAX_MEGABYTES * 10**6:
         return "too-large", f"It is over the limit of {MAX_MEGABYTES} MB. Cut it up."
     try:
-        file.encode()
+        stored_as.encode()
         content = read_plain_file(path)
-        size, small = glance(content, str(path))
+        size, small = glance(content, shown_as)
     except UnicodeError:
         return "missing-image", "Its name is not UTF-8 text. Rename it."
     except OSError as error:
