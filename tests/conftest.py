@@ -22,8 +22,9 @@ from coach_runtime.models.devices import find_gpus
 from tests.support.helpers import ROOT, SHARED_DATA, train_in_process, write_settings
 from tests.support.sharing import isolated_home, made_once
 
-SLOWEST_FILES = """fleet sam3 installed whole_way unattended accuracy damage processes compact
-    benchmark exports inspectors promotion extending main_job stages podman assets running http"""
+SLOWEST_FILES = """fleet sam3 installed whole_way unattended two_datasets accuracy damage
+    processes compact benchmark exports inspectors promotion extending main_job stages podman
+    assets running http"""
 
 settings.register_profile(
     "seeded",

@@ -44,6 +44,7 @@ def drift(
     from coach_pipeline.tasks.inputs import Inputs
     from coach_runtime.models.drift import DriftDetector, measure_all
     from coach_runtime.models.image_model import ImageModel
+    from coach_runtime.verdicts.drift import NEXT_STEP
 
     recipe, model = common.open_model(model_dir, device)
     if not isinstance(model, ImageModel):
@@ -72,6 +73,9 @@ def drift(
     if draw and stills:
         save_sheet(map(model.reader.open, stills), draw / "most_unlike.jpg")
     lines = [f"Drift. {found.message}" if found.changes else found.message]
+    if found.changes:
+        review = "`coach review NAME IMAGES` picks some to label for the next model"
+        lines.append(f"{NEXT_STEP} If the change is meant, {review}.")
     if unlike:
         lines += ["", "The most unlike, where over 1 is unlike anything seen:"]
         lines += [f"{one['novelty']:6.2f}  {one['file']}" for one in unlike]

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING, cast
 
 import click
 
@@ -12,6 +13,9 @@ from coach_pipeline.cli import common
 from coach_pipeline.cli.common import json_option, set_option
 from coach_runtime.console import Command, device_option, print_result
 from coach_runtime.errors import InputError, ModelError
+
+if TYPE_CHECKING:
+    from coach_runtime.models.model import Model
 
 
 @click.command(cls=Command)
@@ -57,7 +61,8 @@ def evaluate(
     settings = merge_settings([*stored, carried, given])
     with display() as show, common.gpu_reserved(device, "coach evaluate", show):
         reading = replace(read_options(settings, Params(), show), is_for_training=False)
-        split, evaluation = evaluate_on(recipe, model, folder, split, reading, settings)
+        live = _live_model(model, device) if out and settings.compare else None
+        split, evaluation = evaluate_on(recipe, model, folder, split, reading, settings, live)
     if target:
         write_text(target, evaluation.page)
     text = f"On {split}: {scores_text(evaluation.metrics)}"
@@ -67,6 +72,20 @@ def evaluate(
     print_result({"ok": True, **result, "report": out}, text, as_json)
     if evaluation.reasons:
         raise SystemExit(common.NOT_PASSED)
+
+
+def _live_model(model: "Model", device: str) -> "Model | None":
+    """Open the live model of the home's dataset that this one was trained for, if it is another."""
+    from coach_pipeline.home.layout import Home
+
+    home = Home()
+    parents = model.folder.path.resolve().parents
+    for registry in home.registries():
+        places = registry.folder.resolve(), home.runs(registry.folder.name).resolve()
+        live = registry.live_manifest() if any(place in parents for place in places) else None
+        if live and live.identity != model.folder.manifest.identity:
+            return cast("Model", common.open_model(registry.current, device)[1])
+    return None
 
 
 @click.command(cls=Command)

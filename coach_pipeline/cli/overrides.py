@@ -12,6 +12,7 @@ from coach_pipeline.home.layout import Home
 from coach_pipeline.home.settings import Layer, Settings, merge_params
 from coach_pipeline.stages.project import Project
 from coach_runtime.console import say
+from coach_runtime.yaml_text import parse_yaml
 
 _LISTS = ("ignore", "good_classes", "faulty_classes", "exclude", "unrelated_prompts", "allow")
 
@@ -24,19 +25,31 @@ def parse_assignments(assignments: Sequence[str]) -> dict[str, Any]:
         key = key.strip()
         if not equals or not key:
             raise click.BadParameter(f"{assignment!r} is not KEY=VALUE.", param_hint="--set")
-        value = None if text.lower() in ("null", "none") else text
+        value = None if text.lower() in ("null", "none") else _read_value(key, text)
         name, dot, entry = key.removeprefix("params.").partition(".")
         if key in Settings.model_fields and key not in ("params", "version"):
-            settings[key] = (
-                [*filter(None, value.split(","))] if key in _LISTS and value is not None else value
-            )
+            is_list = key in _LISTS and isinstance(value, str)
+            settings[key] = [*filter(None, text.split(","))] if is_list else value
         elif dot:
             group = settings if name in Settings.model_fields else settings["params"]
             entries = group.get(name)
-            group[name] = {**(entries if isinstance(entries, dict) else {}), entry: text}
+            group[name] = {
+                **(entries if isinstance(entries, dict) else {}),
+                entry: _read_value(key, text),
+            }
         else:
             settings["params"][name] = value
     return settings
+
+
+def _read_value(key: str, text: str) -> Any:
+    """Read a list or a mapping as coach.yaml writes it. Anything else stays text."""
+    if text.strip()[:1] + text.strip()[-1:] not in ("[]", "{}"):
+        return text
+    try:
+        return parse_yaml(text)
+    except ValueError as error:
+        raise click.BadParameter(f"{key}, {error}", param_hint="--set") from None
 
 
 def dataset_and_layers(given: Path, assignments: Sequence[str]) -> tuple[Path, list[Layer]]:

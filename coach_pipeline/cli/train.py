@@ -62,11 +62,13 @@ def _train(
 def demo(
     folder: Path | None, model: str | None, assignments: Sequence[str], station: bool, as_json: bool
 ) -> None:
-    """Train on DIR, or without it on a small synthetic dataset."""
+    """Train on DIR, or without it on a small synthetic dataset, and serve two verdicts."""
     from coach_pipeline.cli.overrides import parse_assignments
+    from coach_pipeline.cli.served_demo import serve_parts
     from coach_pipeline.datasets.sudoku import write_sudoku
     from coach_pipeline.datasets.synthetic import write_synthetic_scratches
     from coach_pipeline.home.layout import Home
+    from coach_pipeline.tasks.image_task import ImageTask
 
     if station:
         from coach_runtime.station.wiring import needing
@@ -92,6 +94,9 @@ def demo(
     if station and result["promoted"]:
         say(text)
         result["station"], text = run_station(project)
+    elif result["promoted"] and isinstance(project.recipe.task, ImageTask):
+        result["served"], verdicts = serve_parts(project)
+        text += f"\n{verdicts}"
     print_result(result, text, as_json)
     exit_if_refused(project, result)
 

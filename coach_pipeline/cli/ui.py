@@ -40,6 +40,7 @@ def ui(port: int, host: str) -> None:
             fleet.enter_context(serving(home))
             announce(home, services)
         say(f"Drop datasets into {home.datasets}. The UI will be at http://{host}:{port}")
+        say(f"Every dataset's state is at http://{host}:{port}/assets/status")
         stop_on_signals()
         serve(home, host, port)
 

@@ -3,17 +3,17 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
+from itertools import compress
 from operator import or_
 from typing import Literal
 
 from coach_pipeline.contract.labels import CORRECTED, Annotation, LabelledImages, Sample
 from coach_pipeline.datasets.checks.duplicates import find_leaks
+from coach_pipeline.datasets.checks.same_part import are_same_part
 from coach_pipeline.datasets.formats.table_columns import GOOD
 from coach_pipeline.datasets.label_sets import ImageRecord, LabelSet, latest_records, relabelled
 from coach_pipeline.datasets.options import DatasetOptions
 from coach_runtime.images.masks import decode_mask, encode_mask
-
-_FIXED_CAMERA = 0.25  # With this share of held-out images like one in train, likeness is no sign.
 
 Target = Literal["train", "valid"]
 # From an image's classes to the split that it joins. None if the task has no use for it.
@@ -141,12 +141,12 @@ def _samples(labels: LabelledImages, split: str) -> list[Sample]:
 def _find_copies(
     own: LabelledImages, corrected: Sequence[Sample], hashes: Mapping[str, str]
 ) -> tuple[dict[int, list[int]], dict[int, list[int]], set[int]]:
-    """Return each row's copies in train, those in valid and test, and the rows only like those."""
+    """Return each row's copies in train, those in valid and test, and the rows of their parts."""
     train = _samples(own, "train")
     held_out = [*_samples(own, "valid"), *_samples(own, "test")]
     in_train = find_leaks(train, corrected, hashes)
     in_held_out = find_leaks(held_out, corrected, hashes)
-    alike = in_held_out.alike.keys() - in_train.same.keys()
-    if alike and len(find_leaks(train, held_out, hashes).alike) >= _FIXED_CAMERA * len(held_out):
-        alike.clear()
-    return in_train.same, in_held_out.same, alike
+    alike = {row: held_out[other] for row, other in in_held_out.alike.items()}
+    pairs = ((corrected[row], other) for row, other in alike.items())
+    twins = {*in_held_out.twins, *compress(alike, are_same_part(pairs, train))}
+    return in_train.same, in_held_out.same, twins - in_train.same.keys()

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import compress
 from pathlib import Path
 
 from coach_pipeline.contract.events import Event, Notice
@@ -11,6 +12,7 @@ from coach_pipeline.datasets import coverage, pile
 from coach_pipeline.datasets.checks import duplicates
 from coach_pipeline.datasets.checks.duplicates import choose_valid, find_leaks
 from coach_pipeline.datasets.checks.problems import Problems
+from coach_pipeline.datasets.checks.same_part import are_same_part
 from coach_pipeline.datasets.classes import Classes, KnownIds, changed_ids, ids_for
 from coach_pipeline.datasets.corrections import (
     SplitFor,
@@ -32,6 +34,7 @@ from coach_pipeline.datasets.samples import SampleReader, choose_bit_depth, refu
 from coach_runtime.images.tiling import Tiling, tiles_of
 
 MIN_OBJECTS = {"train": 10, "valid": 5}
+_MAX_COMPARED = 50  # Pairs, the most alike first. Each is decoded again, and one is enough to warn.
 
 
 @dataclass(frozen=True)
@@ -299,12 +302,17 @@ class Reader:
                     f"It is in {name}, and in train as {file(samples[other])}, so scores would be "
                     "too high. Remove one, or set `drop_leaks: true`.",
                 )
-        for row, other in list(leaks.alike.items())[:1]:
+        alike = [(held_out[row], samples[other]) for row, other in leaks.alike.items()]
+        compared = alike[:_MAX_COMPARED]
+        twins = [(held_out[row], samples[other]) for row, other in leaks.twins.items()]
+        twins += compress(compared, are_same_part(compared, samples))
+        for ours, theirs in twins[:1]:
+            count = f"{'At least ' * (len(alike) > len(compared))}{len(twins)}"
             self._tree.warn(
                 "near-duplicates",
-                file(held_out[row]),
-                f"{len(leaks.alike)} image(s) of {name} closely resemble one in train, as this "
-                f"does {file(samples[other])}, so scores may be too high. Keep twins in one split.",
+                file(ours),
+                f"{count} image(s) of {name} show the same part as one in train, as this does "
+                f"{file(theirs)}, so scores may be too high. Keep a part's images in one split.",
             )
 
     def _check_density(self) -> None:

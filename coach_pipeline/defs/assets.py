@@ -43,9 +43,10 @@ def dataset(context: dg.AssetExecutionContext, project: Project) -> Results:
     shown = metadata.summary_metadata(summary)
     for warning in project.warnings(summary):
         project.emit(Warned(message=warning))
+    source = project.home.source(project.name)
     yield dg.MaterializeResult(
         check_results=list(metadata.dataset_check_results(problems_of(data))),
-        metadata={**shown, "folder": project.folder, "fingerprint": data.fingerprint},
+        metadata={**shown, "folder": source, "fingerprint": data.fingerprint},
         data_version=dg.DataVersion(data.fingerprint),
     )
 
@@ -114,7 +115,7 @@ def evaluation(context: dg.AssetExecutionContext, project: Project) -> Results:
     about = metadata.evaluation_metadata(project.name, result, project.registry.current_number())
     yield dg.MaterializeResult(
         check_results=[metadata.prompt_check_result(result.assessment.prompt_check)],
-        metadata=about | metadata.present(context, result.assessment.summary),
+        metadata=about | metadata.present(context, result.assessment.summary) | about,
         data_version=_version_of(active.run, files.METRICS),
     )
 
@@ -129,7 +130,7 @@ def evaluation(context: dg.AssetExecutionContext, project: Project) -> Results:
     output_required=False,
 )
 def promoted_model(context: dg.AssetExecutionContext, project: Project) -> Results:
-    """The live model, in models/NAME/current. A new one replaces it only through the gate."""
+    """The live model, in models/NAME/current. A refusal shows under Partitions and Checks."""
     promotion = None
     if project.settings.promote:
         promotion = promote(_trained(context, project), project.registry)
@@ -139,9 +140,7 @@ def promoted_model(context: dg.AssetExecutionContext, project: Project) -> Resul
     if promotion:
         if warning := announce(project.home, promotion, dagster_run=context.run.run_id):
             context.log.warning(warning)
-        shown = metadata.promotion_metadata(promotion)
-        if live := promotion.version or promotion.previous:
-            shown = metadata.version_metadata(project.registry, live) | shown
+        shown = metadata.promotion_metadata(promotion, project.registry)
     if promotion and promotion.version:
         context.log.info(promotion.message)
         yield dg.MaterializeResult(

@@ -17,8 +17,9 @@ run_monitoring:
 concurrency:
   runs:
     tag_concurrency_limits:
-      - {key: dagster/partition, limit: 3}
-      - {key: dagster/partition, limit: 1, value: {applyLimitPerUniqueValue: true}}
+      - {key: coach/training, limit: 3}
+      - {key: dagster/backfill, limit: 3}
+      - {key: coach/training, limit: 1, value: {applyLimitPerUniqueValue: true}}
 
 retention:
   sensor:

@@ -3,7 +3,7 @@ concurrency:
   runs:
     max_concurrent_runs: 8
     tag_concurrency_limits:
-      - {key: dagster/partition, limit: 1, value: {applyLimitPerUniqueValue: true}}
+      - {key: coach/training, limit: 1, value: {applyLimitPerUniqueValue: true}}
 run_queue:  # A run's process takes seconds to start.
   dequeue_use_threads: true
   dequeue_num_workers: 4

@@ -9,6 +9,7 @@ import dagster as dg
 
 from coach_pipeline.defs.fleet.services import is_fleet, reach_services
 from coach_pipeline.defs.partitions import PLAIN
+from coach_pipeline.defs.runs import TRAINING_TAG
 from coach_pipeline.home.layout import Home
 from coach_runtime.errors import SetupError
 from coach_runtime.storage import atomically, write_text
@@ -18,6 +19,7 @@ _STORAGE = "coach_pipeline.defs.fleet.storage"
 # What earlier releases wrote: a whole file, how long ticks are kept, and a fleet's storage.
 _OLD_SETTINGS = b"telemetry:\n  enabled: false\nnux:\n  enabled: false\n"
 _OLD_RETENTION = b"purge_after_days: {skipped: 2}"
+_OLD_LIMIT = b"{key: dagster/partition, limit: "  # It held a drift alarm's run back too.
 _OLD_STORAGE = re.compile(rb"\bcoach_pipeline\.(deployment\.)?fleet\.storage\b")
 
 
@@ -55,6 +57,7 @@ def _upgrade(path: Path, stored: bytes, is_ours: bool) -> None:
     upgraded = _OLD_STORAGE.sub(_STORAGE.encode(), stored)
     if is_ours:
         upgraded = upgraded.replace(_OLD_RETENTION, _SETTINGS.read_bytes().splitlines()[-1].strip())
+        upgraded = upgraded.replace(_OLD_LIMIT, f"{{key: {TRAINING_TAG}, limit: ".encode())
     if upgraded == stored:
         return
     try:

@@ -11,9 +11,11 @@ from coach_pipeline.defs.fleet.services import is_fleet
 from coach_pipeline.defs.line import LINE_STAGES, inspection_log, line_sensor, shadow
 from coach_pipeline.defs.partitions import Names
 from coach_pipeline.defs.resources import PodmanResource, settings_resource
+from coach_pipeline.defs.runs import LINE_JOB
 from coach_pipeline.defs.sensors import build_sensors, retraining_schedule
 from coach_pipeline.defs.shifts import shift_definitions
 from coach_pipeline.defs.stage import chain
+from coach_pipeline.defs.status import status_definitions
 from coach_pipeline.home.layout import Home
 from coach_pipeline.training.control import QUEUED, send
 from coach_pipeline.training.runners import Runner
@@ -44,7 +46,7 @@ def assemble(
     log = names.key(inspection_log.name)
     line_assets += chain([shadow], names, [log])
     review = dg.define_asset_job(
-        names.of("review_the_line"),
+        names.of(LINE_JOB),
         line_assets,
         description="Plots a server's reject rate and drift, and chooses images to label.",
         executor_def=executor,
@@ -60,7 +62,7 @@ def assemble(
         },
         executor=None if names.prefix else executor,  # Another project has a default of its own.
     )
-    return dg.Definitions.merge(own, shift_definitions(names))
+    return dg.Definitions.merge(own, shift_definitions(names), status_definitions(names))
 
 
 def _executor() -> dg.ExecutorDefinition:

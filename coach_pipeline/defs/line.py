@@ -57,7 +57,7 @@ def drift(context: dg.AssetExecutionContext, project: Project) -> Results:
     """How far each 50 parts were from the training images. A score of 1 or more is an alarm."""
     windows = line.latest_drift(project.home.logs(project.name)[0], project.name)
     if not windows:
-        message = f"Too few to tell: it takes {PARTS} parts, and a model with a profile."
+        message = f"{project.name} has too few parts: it takes {PARTS}, and a model with a profile."
         yield dg.MaterializeResult(
             metadata={"finding": message},
             check_results=[dg.AssetCheckResult(passed=True, description=message)],
@@ -66,13 +66,21 @@ def drift(context: dg.AssetExecutionContext, project: Project) -> Results:
     run_id = context.run.run_id
     if warning := line.tell_of_drift(project.home, project.name, windows, dagster_run=run_id):
         context.log.warning(warning)
-    last = windows[-1]
-    facts = {"finding": last["message"], "score": last["score"], "version": last["model_version"]}
-    facts = {name: value for name, value in facts.items() if value is not None}
-    if last["drifted"]:
+    alarm = line.standing_alarm(windows)
+    window = alarm or windows[-1]
+    outcome = "has drifted" if alarm else "has not drifted"
+    facts: dict[str, Any] = {"finding": f"{project.name} {outcome}. {window['message']}"}
+    if alarm:
+        facts["next_step"] = line.next_step(project.name)
         facts["review"] = dg.MetadataValue.url(page_url(project.name, BATCH))
+    # The asset's page shows only its last run, which must not look like an all-clear.
+    others = [name for name in line.drifting_datasets(project.home) if name != project.name]
+    if others:
+        facts["other_alarms"] = f"These have drifted: {', '.join(others)}. See the asset `status`."
+    figures = {"score": window["score"], "version": window["model_version"]}
+    facts |= {name: value for name, value in figures.items() if value is not None}
     check = dg.AssetCheckResult(
-        passed=not last["drifted"], severity=dg.AssetCheckSeverity.WARN, metadata=facts
+        passed=not alarm, severity=dg.AssetCheckSeverity.WARN, metadata=facts
     )
     plot = svg_metadata(line.plot_drift(windows), "drift")
     yield dg.MaterializeResult(metadata={**facts, "over_time": plot}, check_results=[check])
@@ -84,11 +92,14 @@ def review_batch(context: dg.AssetExecutionContext, project: Project) -> Results
     if not count_parts(project.home.logs(project.name)[0]):
         context.log.info(f"No part of {project.name} is logged.")
         return
+    alarm = line.batch_due(project.home, project.name)
     try:
         done = make_batch(project, DEFAULT_COUNT)
     except NothingToReview as reason:
+        line.note_batch(project.home, project.name, alarm)
         context.log.info(str(reason))
         return
+    line.note_batch(project.home, project.name, alarm)
     for error in done.errors:
         project.emit(Warned(message=f"Left out. {error}"))
     reasons = Counter(done.batch.reasons.values()).items()
@@ -142,7 +153,7 @@ def _tick(context: dg.SensorEvaluationContext, names: Names) -> dg.SensorResult:
     home = Home()
     seen = json.loads(context.cursor or "{}")
     known = context.instance.get_dynamic_partitions(names.partitions_name)
-    idle = set(known) - runs.busy_datasets(context.instance)
+    idle = set(known) - runs.busy_datasets(context.instance, of_the_line=True)
     requests: list[dg.RunRequest] = []
     news = []
     for name in home.dataset_names():
@@ -173,13 +184,14 @@ def _requests(home: Home, name: str, seen: dict[str, Any], names: Names) -> list
         # The latest one's time, as marks can be taken back. Earlier releases kept none.
         "marks": max((mark.time.timestamp() if mark.time else 1 for mark in marks), default=0),
         "disagreements": compared.get("would_pass", 0) + compared.get("would_reject", 0),
-        "alarm": alarms.begun[-1]["time"] if alarms.begun else None,
+        # An alarm that another run saw first has been told of, and still needs its batch.
+        "alarm": alarms.begun[-1]["time"] if alarms.begun else line.batch_due(home, name),
         "time": time.time(),
     }
-    # If the run for this alarm failed, it has still not been told.
+    # If the run for this alarm failed, it is tried again after a while.
     is_due = now["alarm"] != before.get("alarm") or waited > _RETRY_SECONDS
     known = before.get("disagreements", 0)
-    if alarms.begun and is_due:
+    if now["alarm"] and is_due:
         reason = "the images have drifted"
         stages = LINE_STAGES
     elif now["marks"] > before["marks"] and (not before["marks"] or waited > _RETRY_SECONDS):
@@ -195,4 +207,5 @@ def _requests(home: Home, name: str, seen: dict[str, Any], names: Names) -> list
         return []
     seen[name] = now
     keys = [names.key(stage.name) for stage in (*stages, *([shadow] if compared else ()))]
-    return [dg.RunRequest(partition_key=name, asset_selection=keys, tags={runs.REASON_TAG: reason})]
+    tags = {runs.REASON_TAG: reason, "dagster/priority": "1"}  # Ahead of any training.
+    return [dg.RunRequest(partition_key=name, asset_selection=keys, tags=tags)]

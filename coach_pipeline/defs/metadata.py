@@ -95,25 +95,32 @@ def training_metadata(run: Run) -> dict[str, Any]:
 
 
 def evaluation_metadata(name: str, result: Evaluation, live: int | None) -> dict[str, Any]:
-    """Describe an evaluation in words that stay true after the promotion."""
+    """Describe an evaluation as its report does, in words that stay true after the promotion."""
     run = result.run_dir.name
+    conclusion = result.conclusion
     outcome = "It passes the gate, and `promoted_model` says which version is live."
     if result.reasons:
         stays = f" Version {live} was live at the time." if live else ""
-        outcome = f"The gate refuses it, so it does not go live.{stays} {' '.join(result.reasons)}"
+        outcome = f"The gate refuses it, so it does not go live.{stays}"
+    rates = {row.title.lower(): conclusion.describe_rate(row) for row in conclusion.rates}
     return {
-        "model": f"These are the scores of run {run}. {outcome}",
+        "verdict": conclusion.outcome,
+        **{title.replace(" ", "_"): words for title, words in rates.items()},
+        **({"next_step": conclusion.next_step} if conclusion.next_step else {}),
         "open_report": report_link(name, run),
+        "model": f"These are the scores of run {run} of {name}. {outcome}",
         "report": result.report,
     }
 
 
-def promotion_metadata(promotion: Promotion) -> dict[str, Any]:
-    scores = table(promotion.decision.table())
-    shown: dict[str, Any] = {"decision": promotion.message, "scores": scores}
+def promotion_metadata(promotion: Promotion, registry: Registry) -> dict[str, Any]:
+    """Give the outcome and its reason first, and then the live version."""
+    shown: dict[str, Any] = {"decision": promotion.message}
     if not promotion.promoted:
         shown["open_refused_report"] = report_link(promotion.name, promotion.run_dir.name)
-    return shown | {"report": promotion.report}
+    if live := promotion.version or promotion.previous:
+        shown |= version_metadata(registry, live)
+    return shown | {"scores": table(promotion.decision.table()), "report": promotion.report}
 
 
 def version_metadata(registry: Registry, number: int) -> dict[str, Any]:

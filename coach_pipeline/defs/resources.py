@@ -12,6 +12,7 @@ import dagster as dg
 from pydantic import Field
 
 from coach_pipeline.contract.events import Event, Listener, ignore
+from coach_pipeline.datasets.archive_paths import with_archive_paths
 from coach_pipeline.defs import runs
 from coach_pipeline.defs.fleet.services import worker_name
 from coach_pipeline.defs.form import UNSET, filled_in, settings_form
@@ -115,7 +116,7 @@ class RunSettings:
                     attempts.end(self._project, attempt_id(context), str(error))
             _tell_of_failure(context, home, error)
             if isinstance(error, errors.CoachError):
-                raise dg.Failure(str(error)) from None
+                raise dg.Failure(with_archive_paths(str(error))) from None
             raise
 
     def _new_project(self, home: Home, name: str, podman: Runner) -> Project:
@@ -158,8 +159,11 @@ def _begin(context: dg.AssetExecutionContext, home: Home) -> None:
         Watcher(home).wait_until_settled(context.partition_key, context.log.info)
     selection = context.run.asset_selection  # None or empty for all.
     if not selection or any(key.path[-1] == "training_run" for key in selection):
-        adopt_marks(home, context.partition_key)
-        attempts.begin(home, context.partition_key, attempt_id(context))
+        # A run from the UI or a command line has no such tag yet.
+        name = context.partition_key
+        context.instance.add_run_tags(context.run.run_id, {runs.TRAINING_TAG: name})
+        adopt_marks(home, name)
+        attempts.begin(home, name, attempt_id(context))
 
 
 def _explained(error: Exception, home: Home) -> Exception:
@@ -190,5 +194,6 @@ def _tell_of_failure(context: dg.AssetExecutionContext, home: Home, error: Excep
     name = context.partition_key
     asset = context.asset_key.to_user_string()
     fields = {"dataset": name, "run": tagged_run(context), "dagster_run": context.run.run_id}
-    if warning := notify(home, "failed", f"{asset} of {name} failed: {error}", **fields):
+    message = with_archive_paths(f"{asset} of {name} failed: {error}")
+    if warning := notify(home, "failed", message, **fields):
         context.log.warning(warning)

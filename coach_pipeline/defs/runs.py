@@ -19,13 +19,16 @@ from coach_runtime.storage import partial_path
 
 RUN_TAG = "coach/run"  # Names the run folder, for this Dagster run and any re-execution of it.
 REASON_TAG = "coach/reason"  # Why the sensor or the schedule started it.
+TRAINING_TAG = "coach/training"  # The dataset's name, on the runs that dagster.yaml has take turns.
 PARTITION_TAG = "dagster/partition"
+LINE_JOB = "review_the_line"
 
 _Status = dg.DagsterRunStatus
 _EXECUTING = [_Status.STARTED, _Status.CANCELING]
 _UNFINISHED = [_Status.NOT_STARTED, _Status.QUEUED, _Status.STARTING, *_EXECUTING]
 _UNCLAIMED_SECONDS, _CANCEL_SECONDS = 120, 20
 _CANCELING = dg.DagsterEventType.RUN_CANCELING
+_FAILURE_CLASS = "dagster._core.definitions.events.Failure: "
 _DIED = "The run's process died: it was killed, or its disk filled, or the machine restarted."
 STOPPED = (
     "Stopped. Any checkpoint is kept. To go on from it, press Re-execute, or run "
@@ -34,9 +37,40 @@ STOPPED = (
 _STOPPING = (dg.DagsterRunStatus.CANCELING, dg.DagsterRunStatus.CANCELED)
 
 
-def busy_datasets(instance: dg.DagsterInstance) -> set[str]:
+def busy_datasets(instance: dg.DagsterInstance, of_the_line: bool = False) -> set[str]:
+    """Return those with an unfinished training. `of_the_line` asks for runs on their logs."""
     runs = instance.get_runs(dg.RunsFilter(statuses=_UNFINISHED))
-    return {run.tags[PARTITION_TAG] for run in runs if PARTITION_TAG in run.tags}
+    chosen = (run for run in runs if _is_of_the_line(run) == of_the_line)
+    return {run.tags[PARTITION_TAG] for run in chosen if PARTITION_TAG in run.tags}
+
+
+def _is_of_the_line(run: dg.DagsterRun) -> bool:
+    return run.job_name.endswith(LINE_JOB)
+
+
+def training_tags(name: str, reason: str) -> dict[str, str]:
+    return {TRAINING_TAG: name, REASON_TAG: reason}
+
+
+def last_failure(instance: dg.DagsterInstance, name: str) -> str | None:
+    """Return why the dataset's last training failed, or its last run on its log, if one did."""
+    ended = dg.RunsFilter(tags={PARTITION_TAG: name}, statuses=[_Status.SUCCESS, _Status.FAILURE])
+    # Hourly runs on the log would hide a training from any short list of the latest runs.
+    trained = dg.RunsFilter(tags={TRAINING_TAG: name}, statuses=ended.statuses)
+    latest = [run for wanted in (trained, ended) for run in instance.get_runs(wanted, limit=1)]
+    failed = next((run for run in latest if run.is_failure), None)
+    return _cause(instance, failed) if failed else None
+
+
+def _cause(instance: dg.DagsterInstance, run: dg.DagsterRun) -> str:
+    """Return the first line of the run's error."""
+    kinds = {dg.DagsterEventType.STEP_FAILURE, dg.DagsterEventType.RUN_FAILURE}
+    for record in instance.get_records_for_run(run.run_id, of_type=kinds, limit=1).records:
+        event: Any = record.event_log_entry.dagster_event
+        error = event.event_specific_data and event.event_specific_data.error
+        message = (error.cause or error).message if error else event.message
+        return str(message).removeprefix(_FAILURE_CLASS).strip().partition("\n")[0]
+    return f"Run {run.run_id[:8]} has failed."
 
 
 def was_requested(instance: dg.DagsterInstance, run_key: str) -> bool:

@@ -24,6 +24,7 @@ from coach_runtime.storage import json_sha256, write_text
 _MAX_RUNS_IN_A_TICK = 20
 _SIZE_SECONDS = 300
 _RUNNING = dg.DefaultSensorStatus.RUNNING
+_NEW, _CHANGED = "the dataset is new", "the data changed"
 _NIGHTLY = "0 2 * * *"
 _DESCRIPTION = (
     "Retrains each dataset whose data, settings, base weights or trainer have changed, or every "
@@ -77,7 +78,7 @@ def _request_runs(context: dg.SensorEvaluationContext, names: Names) -> dg.Senso
         dg.RunRequest(
             run_key=change.key,
             partition_key=change.name,
-            tags={runs.REASON_TAG: "the dataset is new" if change.is_new else "the data changed"},
+            tags=runs.training_tags(change.name, _NEW if change.is_new else _CHANGED),
         )
         for change in watcher.changes()
         if change.name not in busy
@@ -175,7 +176,8 @@ def _retrain(
             continue
         if is_due:
             instance.add_dynamic_partitions(names.partitions_name, [name])
-            requests.append(dg.RunRequest(name, partition_key=name, tags={runs.REASON_TAG: reason}))
+            tags = runs.training_tags(name, reason)
+            requests.append(dg.RunRequest(name, partition_key=name, tags=tags))
         else:
             skipped[reason].append(name)
     reasons = " ".join(f"Skipped {', '.join(some)}: {why}." for why, some in skipped.items())

@@ -30,6 +30,7 @@ from coach_runtime.errors import SetupError
 
 _LOCATION = "coach_pipeline.definitions"  # Dagster keeps the sensors' state under this name.
 _PYTHON = [sys.executable, "-P", "-m"]
+_STYLE = Path(__file__).with_name("metadata.css")
 _QUIET = "--log-level=warning"
 # A report's script gets no access to the UI that shares its address.
 _REPORT_HEADERS = {
@@ -87,13 +88,21 @@ def _run_webserver() -> None:
     from dagster_webserver.webserver import DagsterWebserver
 
     dagsters_routes: Any = DagsterWebserver.build_routes
+    dagsters_page: Any = DagsterWebserver.index_html_endpoint
 
     def build_routes(server: Any) -> list[Any]:
         reports = Route(REPORTS + "/{name}/{which}", _report)
         shift_reports = Route(SHIFT_REPORTS + "/{name}/{file}", _shift_report)
         return [reports, shift_reports, *dagsters_routes(server)]
 
+    def index_html_endpoint(server: Any, request: Request) -> Response:
+        page = dagsters_page(server, request)
+        style = f"<style>{_STYLE.read_text()}</style></head>".encode()
+        del page.headers["Content-Length"]
+        return Response(page.body.replace(b"</head>", style, 1), headers=page.headers)
+
     DagsterWebserver.build_routes = build_routes  # type: ignore[method-assign]
+    DagsterWebserver.index_html_endpoint = index_html_endpoint  # type: ignore[method-assign,assignment]
     cli.main()  # type: ignore[no-untyped-call]
 
 

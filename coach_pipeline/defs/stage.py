@@ -1,5 +1,6 @@
 """Turns a chain of plain functions into assets, under whatever names they are to have."""
 
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +20,11 @@ class Check:
     name: str
     description: str
     blocking: bool = False
+
+    def spec(self, asset: dg.AssetKey, names: Names) -> dg.AssetCheckSpec:
+        """Return a check with a result for each dataset, so that one never hides another's."""
+        with warnings.catch_warnings(action="ignore", category=dg.PreviewWarning):
+            return dg.AssetCheckSpec(asset=asset, partitions_def=names.partitions, **vars(self))
 
 
 @dataclass(frozen=True)
@@ -42,7 +48,7 @@ class Stage:
             description=self.compute.__doc__,
             partitions_def=names.partitions,
             required_resource_keys={names.of("settings"), names.of("podman")},
-            check_specs=[dg.AssetCheckSpec(asset=key, **vars(check)) for check in self.checks],
+            check_specs=[check.spec(key, names) for check in self.checks],
             group_name="coach",
             **self.options,
         )

@@ -6,8 +6,8 @@ from dataclasses import replace
 from pydantic import BaseModel, Field
 
 from coach_pipeline.datasets.classes import is_placeholder
-from coach_pipeline.reporting.page import Conclusion
-from coach_pipeline.reporting.summary import Value, show
+from coach_pipeline.reporting.conclusion import Conclusion
+from coach_pipeline.reporting.summary import Value, show, title_of
 from coach_pipeline.tasks.base import Assessment
 from coach_pipeline.tasks.options import KINDS, EvaluationOptions
 from coach_pipeline.tasks.scores import Estimate, Objection, Scores, Waivable
@@ -19,6 +19,8 @@ _MARGINS = {"escapes": (0.02, 1), "false_rejects": (0.05, 3)}
 _TRAIN_MORE = "Check the labels with `coach check`, add images, or train for longer."
 _OF_SKILL = (None, "missed_class")  # The objections that are only to how well it has learnt.
 _FORCE = "If that is intended, run `coach models promote --force`."
+_STOP_ALLOWING = "Take that out of `allow` and train again, to see what would put it right."
+_SIGN_OFF = "Try it on new parts with `coach accept`, then put it on the line with `coach serve`."
 
 
 class GateRules(EvaluationOptions):
@@ -116,17 +118,23 @@ def decide(
     )
 
 
-def verdict_of(assessment: Assessment, decision: Decision) -> Conclusion:
-    """Return the report's conclusion. It is bad when, and only when, the gate refuses."""
-    findings = [*assessment.findings, *decision.waived]
+def conclusion_of(assessment: Assessment, decision: Decision) -> Conclusion:
+    """Return what the report opens with. It says "Not yet" if, and only if, the gate refuses."""
+    waived = [Objection(reason, _STOP_ALLOWING) for reason in decision.waived]
+    doubts = [*waived, *assessment.doubts]
+    reasons = [one.reason for one in doubts]
     if decision.faults:
-        return Conclusion("bad", ["Do not ship it.", *decision.faults, *findings, *decision.advice])
-    is_sure = assessment.is_sure and not decision.waived
-    return Conclusion("good" if is_sure else "unsure", findings or ["It passes the gate."])
+        next_step, *other_advice = decision.advice
+        notes = [*other_advice, *reasons, *assessment.findings]
+        return Conclusion("bad", decision.faults, next_step, notes)
+    if doubts:
+        return Conclusion("unsure", reasons, doubts[0].advice, assessment.findings)
+    next_step = _SIGN_OFF if assessment.verdicts else ""
+    return Conclusion("good", [], next_step, assessment.findings)
 
 
 def _too_weak(candidate: Scores, base: Scores | None, rules: GateRules) -> Iterator[Objection]:
-    metric = candidate.metric
+    metric = title_of(candidate.metric)
     score = candidate.score
     if score is None or (base and base.score is None):
         reason = f"Its {metric} is not measurable on this validation split."
@@ -159,10 +167,8 @@ def _worse_than(current: CurrentModel, candidate: Scores, rules: GateRules) -> I
     before = (then and then.overall.get(metric)) or 0
     score = candidate.score
     if before > 0 and score is not None and score < rules.score_floor * before:
-        share = f"under {rules.score_floor:.0%} of the {before:.3f}"
-        yield Objection(
-            f"Its {metric}, {score:.3f}, is {share} that {version} was promoted with.", advice
-        )
+        floor = f"{rules.score_floor:.0%} of the {before:.3f} that {version} was promoted with"
+        yield Objection(f"Its {title_of(metric)}, {score:.3f}, is under {floor}.", advice)
     if current.now is None or metric not in current.now.overall:
         if not current.is_damaged:
             yield Objection(f"It cannot be compared with {version}.", _FORCE)
@@ -174,7 +180,8 @@ def _worse_than(current: CurrentModel, candidate: Scores, rules: GateRules) -> I
     for name, ours in candidate.overall.items():
         theirs = current.now.overall.get(name)
         if ours is not None and theirs is not None and ours < theirs - _ROUNDING:
-            reason = f"Its {name}, {_compare_in_words(ours, f'is below {version}', theirs)}."
+            relation = _compare_in_words(ours, f"is below {version}", theirs)
+            reason = f"Its {title_of(name)}, {relation}."
             if name == metric and current.lead and (current.lead.high or 0) > 0:
                 doubt = f"The difference, {current.lead}, may be chance."
                 yield Objection(f"{reason} {doubt}", "Label more validation images to tell.")
@@ -185,7 +192,7 @@ def _worse_than(current: CurrentModel, candidate: Scores, rules: GateRules) -> I
         if ours is not None and theirs and theirs - ours > rules.class_margin + _ROUNDING:
             margin = f"is more than {rules.class_margin:g} below {version}"
             relation = _compare_in_words(ours, margin, theirs)
-            yield Objection(f"Its {metric} on {name}, {relation}.", advice)
+            yield Objection(f"Its {title_of(metric)} on {name}, {relation}.", advice)
 
 
 def _worse_verdicts(
@@ -204,7 +211,7 @@ def _worse_verdicts(
         verb, kind = KINDS[name]
         if more[name] >= least and more[name] > share * ours.parts:
             yield Objection(
-                f"It {verb} {ours.wrong:,} of {ours.parts:,} {kind} parts, where version "
+                f"It {verb} {ours.wrong:,} of {ours.parts:,} {kind} parts in all, where version "
                 f"{current.version} {verb} {theirs.wrong:,}.",
                 advice,
             )

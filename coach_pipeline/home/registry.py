@@ -1,4 +1,4 @@
-"""`models/NAME/`: numbered versions that never change, and `current`, a link to one of them.
+"""`models/NAME/`: numbered versions, whose models never change, and the link `current`.
 
 history.json lists each switch of that link. A switch is written as a draft, and takes place when
 the link is renamed, so a kill at any moment leaves the two in agreement.
@@ -20,6 +20,7 @@ from coach_pipeline.accounts import user_name
 from coach_pipeline.datasets.classes import KnownIds, class_ids_of
 from coach_pipeline.home.gate import Decision
 from coach_pipeline.locks import holding, holding_if_free
+from coach_pipeline.reporting.page import with_banner
 from coach_runtime import files
 from coach_runtime.errors import DamagedFile, ModelError, NewerFormat
 from coach_runtime.images.detections import Id
@@ -186,7 +187,7 @@ class Registry:
                 identity=manifest.identity,
                 created=datetime.now(UTC),
                 verdict=decision,
-                hashes={name: file_sha256(partial / name) for name in (*kept, files.REPORT)},
+                hashes={name: file_sha256(partial / name) for name in kept},
             ).write(partial / files.VERSION)
             for path in filter(Path.is_file, partial.rglob("*")):
                 path.chmod(0o444)
@@ -230,6 +231,25 @@ class Registry:
                 remove(link)
                 flush(self.folder)
                 settle_draft(self.folder, self.current_number())
+        with suppress(OSError, ModelError):
+            self._set_banner(number, "")
+            if action == "rollback" and previous:
+                self._set_banner(previous, self.switches().switches[-1].describe_rollback())
+
+    def _set_banner(self, number: int, warning: str) -> None:
+        """Put a warning on top of the version's report and its run's, or take it away."""
+        record = Version.read(self.path(number) / files.VERSION)
+        # A version of an earlier release would no longer load, as it has its report's hash.
+        folders = [] if files.REPORT in record.hashes else [self.path(number)]
+        if not record.pinned_from:
+            folders.append(self.folder.parents[1] / "runs" / self.folder.name / record.run)
+        for path in filter(Path.is_file, (folder / files.REPORT for folder in folders)):
+            page = path.read_text("utf-8", "replace")
+            changed = with_banner(page, warning)
+            if changed != page:
+                with atomically(path) as partial:
+                    partial.write_text(changed, "utf-8")
+                    shutil.copymode(path, partial)
 
     @contextmanager
     def abandoned_copies(self, dry_run: bool) -> Iterator[list[Path]]:
@@ -254,6 +274,13 @@ class Switch(BaseModel):
     time: datetime = Field(default_factory=lambda: datetime.now(UTC))
     user: str | None = None  # Earlier releases kept neither.
     reason: str | None = None
+
+    def describe_rollback(self) -> str:
+        reason = f" The reason: {self.reason}" if self.reason else ""
+        return (
+            f"Version {self.previous} is not live. {self.user} rolled it back to version "
+            f"{self.version} on {self.time:%Y-%m-%d at %H:%M} UTC.{reason}"
+        )
 
 
 class SwitchLog(Stored):

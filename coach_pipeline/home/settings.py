@@ -16,6 +16,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, field_validator
 from coach_pipeline.contract.events import Listener, Notice, ignore
 from coach_pipeline.contract.params import BaseParams, Options
 from coach_pipeline.contract.recipes.detector import DetectorParams
+from coach_pipeline.datasets.archive_paths import with_archive_paths
 from coach_pipeline.datasets.index.names import split_of_folder
 from coach_pipeline.datasets.index.tree import read_plain_file
 from coach_pipeline.datasets.options import DatasetOptions
@@ -173,6 +174,13 @@ def read_home(folder: Path) -> tuple[Layer, HomeSettings]:
 
 
 def read_layer(folder: Path) -> Layer:
+    try:
+        return _read_layer(folder)
+    except SettingsError as error:
+        raise SettingsError(with_archive_paths(str(error))) from None
+
+
+def _read_layer(folder: Path) -> Layer:
     path = folder / FILE_NAME
     for other in (folder / name for name in _MISSPELT):
         if os.path.lexists(other) and not (path.exists() and path.samefile(other)):
@@ -196,7 +204,7 @@ def read_layer(folder: Path) -> Layer:
         values["golden"] = in_full(values["golden"])
     if "rules" in values:
         values["rules"] = map_files(values["rules"], in_full)
-    return Layer(str(path), values)
+    return Layer(with_archive_paths(str(path)), values)
 
 
 def without_named_files(layer: Layer, dataset: Path) -> Layer:

@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -19,12 +20,14 @@ from coach_pipeline.labelling.marks import MarkReview
 from coach_pipeline.labelling.selection import choose
 from coach_pipeline.locks import holding
 from coach_pipeline.outputs import MODEL_LABELLED, check_output_folder, remove_partial_copies
+from coach_pipeline.recipes.base import AnyRecipe
 from coach_pipeline.recipes.catalogue import find_recipe
 from coach_pipeline.stages.prelabelling import marked_as_model_labelled, unlabelled_folder
 from coach_pipeline.stages.project import Project
 from coach_pipeline.tasks.detection.prelabels import Prelabelled, as_coco
 from coach_pipeline.tasks.labelled_dataset import labels_of
-from coach_pipeline.training.device_queue import acquire_device
+from coach_pipeline.training.context import training_device
+from coach_pipeline.training.device_queue import acquire_device, is_taken
 from coach_runtime.errors import InputError, ModelError
 from coach_runtime.images.decoding import decode
 from coach_runtime.models.detector import DetectorModel
@@ -39,6 +42,7 @@ from coach_runtime.verdicts.profile import Measured
 FILE_NAME = "batch.json"
 ORIGINALS = ".originals"  # Of the images that were converted, under the same stems.
 DEFAULT_COUNT, MAX_LINE_IMAGES = 30, 3000
+_TOO_SLOW_FOR_A_CPU = "sam3"
 _MAX_STEM, _HASH_IN_NAME = 100, 8
 _IMAGES = "/data/local-files/?d=images/"  # With the batch as its document root.
 
@@ -79,13 +83,15 @@ def make_batch(
     folder = project.registry.open(number)
     context = project.context
     recipe = find_recipe(folder.manifest.recipe)
-    model = recipe.model_type.open(folder, context.device, gpus=context.gpus)
+    uses_gpu = _should_use_gpu(project, recipe)
+    model = recipe.model_type.open(folder, context.device if uses_gpu else "cpu", gpus=context.gpus)
     if not isinstance(model, ImageModel):
         raise NothingToReview(f"A model of {recipe.name} takes no images, so there is no batch.")
     marked = [mark.image for mark in MarkReview(project.home, project.name).waiting()]
     errors = list[str]()
     new = _not_yet_labelled(project, [*marked, *(find_images(paths) or _default_pool(project))])
-    with acquire_device(context, f"a review batch for {project.name}", project.emit):
+    purpose = f"a review batch for {project.name}"
+    with acquire_device(context, purpose, project.emit) if uses_gpu else nullcontext():
         measured, looks = _measure(project, model, list(new), errors)
         if not measured:
             raise NothingToReview(
@@ -113,6 +119,17 @@ def make_batch(
         )
         images = {new[candidates[row]]: candidates[row] for row, _ in rows}
         return Review(_write(project, model, batch, images, out), batch, errors)
+
+
+def _should_use_gpu(project: Project, recipe: AnyRecipe) -> bool:
+    """Choose the device so that a batch waits for no training, unless its model is too slow."""
+    context = project.context
+    if not training_device(context).gpus:
+        return False
+    if context.device == "cuda" or recipe.name == _TOO_SLOW_FOR_A_CPU or not is_taken(context):
+        return True
+    project.emit(Notice(message="The GPU is taken, so the batch is chosen on the CPU."))
+    return False
 
 
 def _numbers(home: Home, name: str) -> list[int]:

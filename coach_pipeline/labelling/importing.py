@@ -4,6 +4,7 @@ import os
 import shutil
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from difflib import get_close_matches
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -232,17 +233,17 @@ class _Fitting:
 
     def _class_meant(self, name: str) -> str:
         """Return the class for a name such as `nok`, which says only that a part is faulty."""
-        if not is_faulty_name(name) or class_for(name, self.classes, self._options) != name:
+        if name in self.classes or class_for(name, self.classes, self._options) != name:
             return name
         faulty = [class_ for class_ in self.classes if class_ not in self._good]
         if not self._is_for_anomaly:
-            return faulty[0] if len(faulty) == 1 else name
+            return faulty[0] if len(faulty) == 1 and is_faulty_name(name) else name
         # Its defect may be of a kind that the dataset has never seen.
-        if name in self.classes:
-            return name
-        if known := next(filter(is_faulty_name, faulty), None):
+        if is_faulty_name(name) and (known := next(filter(is_faulty_name, faulty), None)):
             return known
-        self.classes.append(name)
+        is_misspelt = get_close_matches(name.lower(), [one.lower() for one in self._good])
+        if is_faulty_name(name) or not is_misspelt:
+            self.classes.append(_checked_name(name))
         return name
 
     def _label(self, name: str, sample: Sample) -> int | None:

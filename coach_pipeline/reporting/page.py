@@ -8,11 +8,13 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
+from markupsafe import Markup
 from PIL import Image
 
-from coach_pipeline.reporting.summary import Summary, Value, show
+from coach_pipeline.reporting.conclusion import Conclusion
+from coach_pipeline.reporting.summary import Summary, Value, show, title_of
 
 _TEMPLATES = Path(__file__).with_name("templates")
 
@@ -27,7 +29,7 @@ class Background:
     status: str = ""  # Whether the model is live.
     curves: Path | None = None
     speed: Mapping[str, Value] = field(default_factory=dict)
-    lineage: Mapping[str, Value] = field(default_factory=dict)
+    lineage: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -39,13 +41,26 @@ class Sections:
 
 
 @dataclass(frozen=True)
-class Conclusion:
-    tone: Literal["good", "unsure", "bad"]
-    sentences: Sequence[str]  # The first is the headline.
+class Card:
+    claim: str
+    file: str
+    pictures: Sequence[str] = ()  # As data URIs: the part, then perhaps a close-up or a plain copy.
+
+
+@dataclass(frozen=True)
+class Gallery:
+    title: str
+    note: str
+    cards: Sequence[Card]
+    mistake: str = ""  # `escapes` or `false_rejects`, for a gallery of those.
 
 
 def render(
-    background: Background, verdict: Conclusion, scores: Summary, sections: Sections | None
+    background: Background,
+    conclusion: Conclusion,
+    scores: Summary,
+    sections: Sections | None,
+    mistakes: Sequence[Gallery] = (),
 ) -> str:
     import jinja2
 
@@ -55,16 +70,30 @@ def render(
         autoescape=True,
         undefined=jinja2.StrictUndefined,
     )
-    environment.filters |= {"show": show, "data_uri": data_uri}
+    environment.filters |= {"show": show, "data_uri": data_uri, "title_of": title_of}
+    environment.filters["prose"] = _with_code_tags
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     template = environment.get_template(sections.template.name)
-    return template.render(about=background, verdict=verdict, scores=scores, **sections.values)
+    frame = {"about": background, "verdict": conclusion, "scores": scores, "mistakes": mistakes}
+    return template.render(frame, **sections.values)
+
+
+def _with_code_tags(text: str) -> Markup:
+    """Escape a message, and set what it has between backticks as code."""
+    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", html.escape(text)))
 
 
 def with_status(page: str, status: str) -> str:
     """Return the page with another sentence on whether the model went live."""
-    paragraph = f'<p id="status">{html.escape(status)}</p>'
-    return re.sub(r'<p id="status">[^<]*</p>', lambda _: paragraph, page, count=1)
+    paragraph = f'<p id="status">{_with_code_tags(status)}</p>'
+    return re.sub(r'(?s)<p id="status">.*?</p>', lambda _: paragraph, page, count=1)
+
+
+def with_banner(page: str, warning: str) -> str:
+    """Return the page with a warning above all else. An empty one takes it away again."""
+    banner = f'<p id="banner" class="verdict bad">{html.escape(warning)}</p>' if warning else ""
+    earlier = r'(?s)<body>(<p id="banner".*?</p>)?'
+    return re.sub(earlier, lambda _: f"<body>{banner}", page, count=1)
 
 
 def data_uri(picture: Path) -> str:

@@ -71,13 +71,19 @@ def figure(panels: Sequence[str]) -> str:
     )
 
 
-def panel(title: str, x_name: str, lines: Mapping[str, Points], as_dots: bool = False) -> str:
+def panel(
+    title: str,
+    x_name: str,
+    lines: Mapping[str, Points],
+    as_dots: bool = False,
+    x_ticks: Sequence[float] = (),
+) -> str:
     points = [point for line in lines.values() for point in line]
-    x_ticks = _ticks(max((x for x, _ in points), default=1), 1)
-    y_ticks = _ticks(max((y for _, y in points), default=1), 0.001)
+    x_ticks = x_ticks or ticks(max((x for x, _ in points), default=1), 1)
+    y_ticks = ticks(max((y for _, y in points), default=1), 0.001)
 
     def place(x: float, y: float) -> tuple[float, float]:
-        across = _LEFT + x / x_ticks[-1] * (_RIGHT - _LEFT)
+        across = _LEFT + (x - x_ticks[0]) / (x_ticks[-1] - x_ticks[0]) * (_RIGHT - _LEFT)
         return round(across, 1), round(_BOTTOM - y / y_ticks[-1] * (_BOTTOM - _TOP), 1)
 
     def text(x: float, y: float, words: str, anchor: str = "middle") -> str:
@@ -112,9 +118,11 @@ def panel(title: str, x_name: str, lines: Mapping[str, Points], as_dots: bool = 
     return "".join(parts)
 
 
-def _ticks(largest: float, least_gap: float) -> list[float]:
-    """Return round numbers from 0 to at least `largest`."""
-    rough = max(largest / 5, least_gap)
+def ticks(largest: float, least_gap: float, smallest: float = 0) -> list[float]:
+    """Return round numbers from at most `smallest` to at least `largest`."""
+    rough = max((largest - smallest) / 5, least_gap)
     power = 10 ** math.floor(math.log10(rough))
     gap = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)
-    return [gap * index for index in range(max(math.ceil(largest / gap), 1) + 1)]
+    first = math.floor(smallest / gap)
+    last = max(math.ceil(largest / gap), first + 1)
+    return [gap * index for index in range(first, last + 1)]

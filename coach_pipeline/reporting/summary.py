@@ -1,5 +1,6 @@
 """What a step tells the person who ran it, in a form that any front end can show."""
 
+import re
 from dataclasses import dataclass, field
 from datetime import timedelta
 from pathlib import Path
@@ -8,6 +9,9 @@ from coach_pipeline.contract.events import Step
 
 NOT_KNOWN = "not known"  # Of a rate of escapes or false rejects.
 _RATES = ("escape_rate", "false_reject_rate", "escapes", "false_rejects")
+
+_TITLES = {"synthetic_auroc": "AUROC on synthetic defects"}
+_ABBREVIATIONS = re.compile(r"\b(ap|ap50|ap75|auroc|f1)\b")
 
 Value = bool | int | float | str | Path | None
 
@@ -31,6 +35,12 @@ class Parity:
 def heading(column: str) -> str:
     """Return a column's heading, where its stored name alone would mislead."""
     return "this model's lead over it" if column == "lead" else column
+
+
+def title_of(name: str) -> str:
+    """Return a score's or a column's name as a sentence has it."""
+    words = _TITLES.get(name, name).replace("_", " ")
+    return _ABBREVIATIONS.sub(lambda found: found[0].upper(), words)
 
 
 def show(value: Value, name: str = "") -> str:

@@ -1,23 +1,22 @@
 """The evaluation stage: scores, the gate's reasons and the report, from one set of figures."""
 
-import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from coach_pipeline.contract.events import Notice, Warned
+from coach_pipeline.contract.events import Listener, Notice, Warned, ignore
 from coach_pipeline.contract.job import Job
 from coach_pipeline.contract.params import differences, essential
 from coach_pipeline.datasets.reading import ReadOptions
 from coach_pipeline.home import goals
-from coach_pipeline.home.gate import CurrentModel, Decision, GateRules, decide, verdict_of
+from coach_pipeline.home.gate import CurrentModel, Decision, GateRules, conclusion_of, decide
 from coach_pipeline.home.registry import Registry
 from coach_pipeline.recipes.base import AnyRecipe
 from coach_pipeline.recipes.catalogue import find_recipe
+from coach_pipeline.reporting.conclusion import Conclusion
 from coach_pipeline.reporting.page import Background, render
-from coach_pipeline.reporting.summary import Value
 from coach_pipeline.stages.active_run import ActiveRun, code_key
 from coach_pipeline.stages.export import export
 from coach_pipeline.stages.golden import check_golden, golden_folders, golden_key
@@ -25,7 +24,8 @@ from coach_pipeline.stages.predictions import predict, stored_predictions, valid
 from coach_pipeline.stages.untuned import export_untuned_like
 from coach_pipeline.tasks.base import Assessment, Evidence, Task, predict_timed
 from coach_pipeline.tasks.image_task import ImageTask
-from coach_pipeline.tasks.labelled_parts import Verdicts
+from coach_pipeline.tasks.labelled_parts import Verdicts, measure_frames
+from coach_pipeline.tasks.rates import rate_rows
 from coach_pipeline.tasks.scores import Scores
 from coach_runtime import files
 from coach_runtime.errors import DatasetError, InputError, ModelError, NewerFormat, SettingsError
@@ -41,6 +41,7 @@ from coach_runtime.stored import Stored
 class Evaluation:
     assessment: Assessment
     decision: Decision
+    conclusion: Conclusion
     page: str
     run_dir: Path
 
@@ -59,6 +60,14 @@ class Evaluation:
         return self.run_dir / files.REPORT
 
 
+@dataclass(frozen=True)
+class LiveVerdicts:
+    """What the live model makes of the parts that another is scored on."""
+
+    version: int
+    verdicts: Verdicts
+
+
 class _Record(Stored):
     """`evaluation.json`."""
 
@@ -73,16 +82,16 @@ def evaluate(active: ActiveRun) -> Evaluation:
         if not stored_predictions(active):
             predict(active, manifest)
         state = _registry_state(active, manifest)
-        assessment, decision = _assess(active, manifest, state)
-        live = f"It is live, as version {state.current}."
+        assessment, decision, live = _assess(active, manifest, state)
+        status = f"It is live, as version {state.current}."
         background = Background(
             f"{active.name}: {manifest.recipe}, run {active.run.folder.name}",
-            status=live if state.is_live else "It is not live.",
+            status=status if state.is_live else "It is not live.",
             curves=active.path(files.CURVES) if active.run.has(files.CURVES) else None,
             speed=valid_predictions(active).speed,
-            lineage=lineage_facts(manifest),
+            lineage=manifest.lineage,
         )
-        evaluation = conclude(assessment, decision, background, active.run.folder)
+        evaluation = conclude(assessment, decision, background, active.run.folder, live)
         active.run.write_metrics(evaluation.metrics)
         write_text(active.path(files.EVALUATION_PAGE), evaluation.page)
         remove(evaluation.report)  # Until the gate has written its own.
@@ -94,7 +103,7 @@ def evaluate(active: ActiveRun) -> Evaluation:
 
 def _assess(
     active: ActiveRun, manifest: Manifest, state: "_RegistryState"
-) -> tuple[Assessment, Decision]:
+) -> tuple[Assessment, Decision, LiveVerdicts | None]:
     """Assess the model on valid and test, beside the untuned and the current one."""
     test = untuned = current = other = None
     if "test" in active.splits:
@@ -121,12 +130,15 @@ def _assess(
     if isinstance(evidence.model, ImageModel):
         folders = golden_folders(active.rules, active.registry)
         assessment.objections += check_golden(evidence.model, folders, active.run.folder)
+    live = None
     if current and other:
         current.lead = assessment.leads.get(other.title)
         if current.now and other.verdicts and assessment.verdicts:
-            current.now.mistakes = other.verdicts.on_the_parts_of(assessment.verdicts).mistakes()
+            live = LiveVerdicts(current.version, other.verdicts)
+            ours = Verdicts.joined(list(assessment.verdicts.values()))
+            current.now.mistakes = other.verdicts.on_the_parts_of(ours).mistakes()
     base = untuned.scores if untuned else None
-    return assessment, decide(assessment, active.rules, base, current, state.rolled_back_as)
+    return assessment, decide(assessment, active.rules, base, current, state.rolled_back_as), live
 
 
 def stored_decision(active: ActiveRun) -> Decision | None:
@@ -172,6 +184,7 @@ def evaluate_on(
     split: str | None,
     reading: ReadOptions,
     rules: GateRules,
+    live_model: Model | None = None,
 ) -> tuple[str, Evaluation]:
     """Score any model on any dataset, at its own thresholds. Return the split's name too."""
     task = recipe.task
@@ -179,16 +192,41 @@ def evaluate_on(
         listing = Path(scratch, files.DATASET)
         task.read_dataset(folder, reading).write(listing)
         splits = task.read_splits(listing)
-    wanted = [split] if split else ["valid", "test", "train"]
-    name = next((name for name in wanted if name in splits), None)
-    if not name:
-        choices = f"Choose from: {', '.join(splits)}." if splits else "Add some labelled images."
-        raise DatasetError(f"{folder} has no {split or 'labelled'} split to score. {choices}")
+        name = _choose_split(folder, splits, split)
+        live = judge_with_live(live_model, listing, name, reading.report) if live_model else None
     reading.report(Notice(message=f"Scoring the model on {name}."))
     source = Path(*model.folder.path.parts[-3:])
     background = Background(f"{folder.resolve().name}: {recipe.name}, from {source}", name, False)
     predict = task.predict_unseen if isinstance(task, ImageTask) else task.predict
-    return name, evaluate_model(task, predict, model, splits, name, rules, background)
+    return name, evaluate_model(task, predict, model, splits, rules, background, live)
+
+
+def _choose_split(folder: Path, splits: Mapping[str, Any], wanted: str | None) -> str:
+    for name in [wanted] if wanted else ["valid", "test", "train"]:
+        if name in splits:
+            return name
+    choices = f"Choose from: {', '.join(splits)}." if splits else "Add some labelled images."
+    raise DatasetError(f"{folder} has no {wanted or 'labelled'} split to score. {choices}")
+
+
+def judge_with_live(
+    model: Model, listing: Path, name: str, emit: Listener = ignore
+) -> LiveVerdicts | None:
+    """Return a version's verdicts on a split of a dataset.json, and with valid on test too."""
+    task = find_recipe(model.folder.manifest.recipe).task
+    if not (isinstance(task, ImageTask) and isinstance(model, ImageModel) and model.version):
+        return None
+    emit(Notice(message=f"Judging the same parts with version {model.version}, which is live."))
+    verdicts = []
+    try:
+        splits = task.read_splits(listing)
+        for split in filter(None, map(splits.get, [name, "test"] if name == "valid" else [name])):
+            parts = task.parts(model, split, task.predict_unseen(model, split), measure_frames)
+            verdicts.append(parts.verdicts(task.point_for(model, split)))
+    except (InputError, ModelError, SettingsError) as error:
+        emit(Warned(message=f"Version {model.version} cannot be scored on this dataset: {error}"))
+        return None
+    return LiveVerdicts(model.version, Verdicts.joined(verdicts))
 
 
 def evaluate_model(
@@ -196,37 +234,39 @@ def evaluate_model(
     predict: Callable[[Any, Any], Any],
     model: Model,
     splits: Mapping[str, Any],
-    name: str,
     rules: GateRules,
     background: Background,
+    live: LiveVerdicts | None = None,
 ) -> Evaluation:
-    """Score the model on the named split, and with valid on test too. No threshold is chosen."""
+    """Score the model on the background's split, and with valid on test too, at its thresholds."""
+    name = background.split
     predictions, speed = predict_timed(predict, model, splits[name], task.unit)
     test = None
     if name == "valid" and "test" in splits:
         test = splits["test"], predict(model, splits["test"])
-    assessment = task.assess(Evidence(model, splits[name], predictions, rules, test))
-    background = replace(background, speed=speed, lineage=lineage_facts(model.folder.manifest))
-    return conclude(assessment, decide(assessment, rules), background, model.folder.path)
+    assessment = task.assess(Evidence(model, splits[name], predictions, rules, test, name=name))
+    background = replace(background, speed=speed, lineage=model.folder.manifest.lineage)
+    return conclude(assessment, decide(assessment, rules), background, model.folder.path, live)
 
 
 def conclude(
-    assessment: Assessment, decision: Decision, background: Background, folder: Path
+    assessment: Assessment,
+    decision: Decision,
+    background: Background,
+    folder: Path,
+    live: LiveVerdicts | None,
 ) -> Evaluation:
-    """Render the report, and add its verdict to the metrics."""
-    verdict = verdict_of(assessment, decision)
+    """Render the report, and add its conclusion to the metrics."""
+    conclusion = replace(
+        conclusion_of(assessment, decision),
+        rates=rate_rows(assessment.verdicts, live.verdicts if live else None),
+        live_version=live.version if live else None,
+    )
     summary = assessment.summary
-    page = render(background, verdict, summary, assessment.sections)
-    if assessment.findings or decision.faults:
-        summary.values["verdict"] = " ".join(verdict.sentences)
-    return Evaluation(assessment, decision, page, folder)
-
-
-def lineage_facts(manifest: Manifest) -> dict[str, Value]:
-    return {
-        name: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-        for name, value in manifest.lineage.items()
-    }
+    page = render(background, conclusion, summary, assessment.sections, assessment.mistakes)
+    if conclusion.reasons or conclusion.notes or conclusion.rates:
+        summary.values["verdict"] = str(conclusion)
+    return Evaluation(assessment, decision, conclusion, page, folder)
 
 
 @dataclass(frozen=True)

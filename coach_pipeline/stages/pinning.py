@@ -10,7 +10,7 @@ from coach_pipeline.home.gate import GateRules
 from coach_pipeline.home.registry import Registry, Version
 from coach_pipeline.recipes.catalogue import find_recipe
 from coach_pipeline.reporting.page import Background, with_status
-from coach_pipeline.stages.evaluation import Evaluation, evaluate_model
+from coach_pipeline.stages.evaluation import Evaluation, evaluate_model, judge_with_live
 from coach_pipeline.stages.golden import carry_golden
 from coach_pipeline.stages.precisions import chosen_graphs, count_differences, without_graph
 from coach_pipeline.tasks.image_task import ImageTask
@@ -46,12 +46,13 @@ def pin_threshold(
         _link_model(live.path, folder)
         try:
             manifest = _with_agreeing_graphs(ModelFolder(folder, manifest))
-            evaluation = _evaluate(ModelFolder(folder, manifest), rules, record)
-            finding = " ".join([*evaluation.assessment.findings[:1], *evaluation.reasons])
+            evaluation = _evaluate(ModelFolder(folder, manifest), live, rules, record)
+            finding = " ".join([*evaluation.conclusion.describe_rates(), *evaluation.reasons])
             decision = evaluation.decision
             page = evaluation.page
+            caveat = ""
         except DatasetError as error:
-            finding = f"It was not scored at this threshold. {error}"
+            finding = caveat = f"It was not scored at this threshold. {error}"
             decision = record.verdict
             report = live.path / files.REPORT
             page = report.read_text("utf-8") if report.exists() else ""
@@ -65,7 +66,7 @@ def pin_threshold(
                 version = registry.next_number()
                 status = f"Version {version} is version {number}, with a threshold pinned by hand."
                 decision = decision.model_copy(update={"version": version})
-                registry.add(folder, decision, with_status(page, f"{status} {finding}"), record)
+                registry.add(folder, decision, with_status(page, f"{status} {caveat}"), record)
             registry.switch(version, "promote", reason)
     return version, finding
 
@@ -129,12 +130,15 @@ def _with_agreeing_graphs(folder: ModelFolder) -> Manifest:
     return manifest
 
 
-def _evaluate(folder: ModelFolder, rules: GateRules, record: Version) -> Evaluation:
+def _evaluate(
+    folder: ModelFolder, live: ModelFolder, rules: GateRules, record: Version
+) -> Evaluation:
     recipe = find_recipe(folder.manifest.recipe)
     task = recipe.task
     background = Background(f"{recipe.name}, run {record.run}")
     model = recipe.model_type.open(folder)
     splits = _read_splits(folder)
-    evaluation = evaluate_model(task, task.predict, model, splits, "valid", rules, background)
+    before = judge_with_live(recipe.model_type.open(live), live.path / files.DATASET, "valid")
+    evaluation = evaluate_model(task, task.predict, model, splits, rules, background, before)
     Run(folder.path).write_metrics(evaluation.metrics)
     return evaluation

@@ -9,7 +9,7 @@ from coach_pipeline.home.layout import Home
 from coach_pipeline.home.registry import Registry
 from coach_pipeline.home.webhook import EventKind, notify
 from coach_pipeline.reporting.page import with_status
-from coach_pipeline.reporting.summary import Summary
+from coach_pipeline.reporting.summary import Summary, show, title_of
 from coach_pipeline.stages.active_run import ActiveRun
 from coach_pipeline.stages.evaluation import evaluate, stored_decision
 from coach_pipeline.tasks.scores import Scores
@@ -52,9 +52,22 @@ class Promotion:
             stays = f" Version {self.previous} stays current." if self.previous else ""
             advice = " ".join(self.decision.advice)
             return f"Run {run} of {self.name} was not promoted.{stays} {reasons} {advice}"
-        forced = f" The gate would refuse it: {reasons}" if reasons else ""
+        why = f"The gate would refuse it: {reasons}" if reasons else self._merits()
         when = "already" if self.version == self.previous else "now"
-        return f"Run {run} is {when} current, as version {self.version} of {self.name}.{forced}"
+        return f"Run {run} is {when} current, as version {self.version} of {self.name}. {why}"
+
+    def _merits(self) -> str:
+        """Say why the gate let it pass."""
+        decision = self.decision
+        scores = decision.candidate
+        facts = [f"its {title_of(scores.metric)} is {show(scores.score)}"]
+        known = [name.replace("_", " ") for name, one in scores.mistakes.items() if one.parts]
+        if known and not decision.waived:
+            facts.insert(0, f"its {' and '.join(known)} are within the limits")
+        if decision.current:
+            facts.append(f"it is no worse than version {decision.current.version}")
+        allowed = [f"`allow` lets this pass: {reason}" for reason in decision.waived]
+        return " ".join([f"It passes the gate: {', and '.join(facts)}.", *allowed])
 
 
 def promote(

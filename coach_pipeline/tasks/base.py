@@ -17,7 +17,7 @@ from coach_pipeline.datasets.checks.problems import Problems
 from coach_pipeline.datasets.index.listing import find_images
 from coach_pipeline.datasets.index.names import SPLIT_NAMES
 from coach_pipeline.datasets.reading import ReadOptions
-from coach_pipeline.reporting.page import Sections
+from coach_pipeline.reporting.page import Gallery, Sections
 from coach_pipeline.reporting.summary import Parity, Summary, Value
 from coach_pipeline.tasks.labelled_parts import FramesOf, Verdicts, measure_frames
 from coach_pipeline.tasks.options import EvaluationOptions
@@ -68,6 +68,7 @@ class Evidence(Generic[ModelT, SplitT, PredictionsT]):
     baselines: Mapping[str, PredictionsT] = field(default_factory=dict)  # By title.
     run_dir: Path | None = None  # Where to write more files, if the split chose this model.
     frames_of: FramesOf = measure_frames  # A run gives one that keeps them.
+    name: str = "valid"  # The split's.
 
 
 @dataclass
@@ -76,11 +77,12 @@ class Assessment:
     scores: Scores
     objections: list[Objection] = field(default_factory=list)
     leads: dict[str, Estimate] = field(default_factory=dict)  # Over each baseline.
-    findings: list[str] = field(default_factory=list)  # Sentences, of which the first leads.
-    is_sure: bool = True
+    findings: list[str] = field(default_factory=list)  # Sentences for the report.
+    doubts: list[Objection] = field(default_factory=list)  # No reasons to refuse it.
     sections: Sections | None = None
     prompt_check: tuple[bool, Summary] | None = None
-    verdicts: Verdicts | None = None  # On the split and on test.
+    verdicts: dict[str, Verdicts] = field(default_factory=dict)  # On the split, then on test.
+    mistakes: list[Gallery] = field(default_factory=list)  # The escapes and the false rejects.
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """What every task of images shares: parts, an operating point, and a profile of its frames."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,10 +14,11 @@ from coach_pipeline.contract.labels import Split
 from coach_pipeline.contract.reference import Reference
 from coach_pipeline.reporting.summary import Parity
 from coach_pipeline.tasks.base import TOLERANCE, Assessment, Evidence, PredictionsT, Task
-from coach_pipeline.tasks.labelled_parts import FramesOf, LabelledParts, Verdicts
+from coach_pipeline.tasks.labelled_parts import FramesOf, LabelledParts
 from coach_pipeline.tasks.options import EvaluationOptions
-from coach_pipeline.tasks.rates import add_calibration, add_verdicts
+from coach_pipeline.tasks.rates import add_calibration, add_rates
 from coach_pipeline.tasks.thresholds import Calibration
+from coach_pipeline.tasks.wrong_verdicts import JudgedSplit, most_missed_kind, wrong_galleries
 from coach_runtime import files
 from coach_runtime.models.image_model import ImageModel
 from coach_runtime.models.model import Model
@@ -33,15 +34,15 @@ class JudgedParts:
 
     calibration: Calibration | None  # If this split chose the thresholds.
     point: OperatingPoint
-    parts: LabelledParts  # Without the good ones that look faulty.
-    own: Verdicts
-    on_test: Verdicts | None
+    splits: Sequence[JudgedSplit]  # Without the good parts that look faulty.
 
     def add_to(self, assessment: Assessment, options: EvaluationOptions, has_good: bool) -> None:
-        """Add the two rates. `has_good` says that the model was trained on good parts."""
+        """Add the two rates and their parts. `has_good` says that it was trained on good parts."""
         if self.calibration:
             add_calibration(assessment, self.calibration)
-        add_verdicts(assessment, self.own, self.on_test, options, has_good, self.calibration)
+        assessment.verdicts = {one.name: one.verdicts for one in self.splits}
+        assessment.mistakes = list(wrong_galleries(self.splits, self.point))
+        add_rates(assessment, options, has_good, self.calibration, most_missed_kind(self.splits))
 
 
 class ImageTask(Task[ImageModelT, ImageSplitT, PredictionsT]):
@@ -77,10 +78,11 @@ class ImageTask(Task[ImageModelT, ImageSplitT, PredictionsT]):
         point = self.point_for(model, evidence.split)
         parts = self.parts(model, evidence.split, evidence.predictions, evidence.frames_of)
         parts = parts.without(calibration.look_faulty if calibration else ())
-        on_test = None
+        splits = [JudgedSplit(evidence.name, evidence.split, parts, parts.verdicts(point))]
         if evidence.test:
-            on_test = self.parts(model, *evidence.test, evidence.frames_of).verdicts(point)
-        return JudgedParts(calibration, point, parts, parts.verdicts(point), on_test)
+            parts = self.parts(model, *evidence.test, evidence.frames_of)
+            splits.append(JudgedSplit("test", evidence.test[0], parts, parts.verdicts(point)))
+        return JudgedParts(calibration, point, splits)
 
 
 def check_outputs(

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from pydantic import Field
 
-from coach_pipeline.reporting.summary import NOT_KNOWN, Summary, Value
+from coach_pipeline.reporting.summary import Summary, Value
 from coach_runtime.stored import Stored
 
 Waivable = Literal["missed_goal", "missed_class", "lost_masks"]
@@ -85,7 +85,7 @@ def _number(value: Value) -> float | None:
 
 @dataclass(frozen=True)
 class Objection:
-    """A reason to refuse a model, and what to try next."""
+    """A reason to refuse or to doubt a model, and what to try next."""
 
     reason: str
     advice: str
@@ -116,9 +116,3 @@ def auroc(good: ArrayLike, faulty: ArrayLike) -> Estimate:
     variance = _GRID * (1 - _GRID) * (1 + ((below.size + above.size) / 2 - 1) * shape) / pairs
     within = np.append(_GRID[(_GRID - value) ** 2 <= Z**2 * variance], value)
     return Estimate(value, float(within.min()), float(within.max()))
-
-
-def percent(rate: Estimate) -> str:
-    if rate.value is None:
-        return NOT_KNOWN
-    return f"{rate.value:.1%} ({rate.low:.1%} to {rate.high:.1%})"

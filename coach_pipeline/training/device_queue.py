@@ -71,6 +71,13 @@ def acquire_device(
         yield
 
 
+def is_taken(context: RunContext) -> bool:
+    """Tell whether `acquire_device` would have to wait."""
+    wanted = _devices(context)
+    with _one_at_a_time():
+        return holder() not in _held and any(_overlap(wanted, one) for _, one, _ in _tickets())
+
+
 def _wait(
     ahead: dict[Path, str], device: str, emit: Listener, stop: threading.Event | None
 ) -> None:

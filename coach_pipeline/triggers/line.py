@@ -1,6 +1,8 @@
 """What a server's log says of the line: its reject rate and its drift."""
 
+import shlex
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -9,10 +11,11 @@ from coach_pipeline.home.layout import Home
 from coach_pipeline.home.webhook import send_waiting, store_event
 from coach_pipeline.labelling.links import BATCH, page_url
 from coach_pipeline.reporting.plots import figure, panel
+from coach_runtime.errors import CoachError
 from coach_runtime.station.log.history import Row, count_parts, drift_windows, verdict_counts
 from coach_runtime.storage import json_sha256
 from coach_runtime.stored import Stored
-from coach_runtime.verdicts.drift import CALM_WINDOWS
+from coach_runtime.verdicts.drift import CALM_WINDOWS, NEXT_STEP
 
 _MAX_PARTS, _MIN_GROUP, _POINTS = 200_000, 25, 200
 _UNITS = (("days", 86_400), ("hours", 3600), ("minutes", 60), ("seconds", 1))
@@ -21,10 +24,11 @@ _UNITS = (("days", 86_400), ("hours", 3600), ("minutes", 60), ("seconds", 1))
 class _Alarm(Stored):
     """`drift.json`: the last window that was looked at for alarms, and the state after it."""
 
-    format_version: int = 2
+    format_version: int = 3
     is_alarmed: bool = False
     window_id: int | None = None  # Version 1 has neither.
     window_time: str | None = None
+    batch_due: str | None = None  # When an alarm began that has no review batch yet. Since 3.
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,29 @@ def reject_rates(log: Path) -> list[Row]:
 
 def latest_drift(log: Path, name: str | None = None) -> list[Row]:
     return drift_windows(log, _POINTS, name)
+
+
+def standing_alarm(windows: Sequence[Row]) -> Row | None:
+    """Return the last window with drift, unless enough calm ones have ended its alarm."""
+    return next((one for one in windows[::-1][:CALM_WINDOWS] if one["drifted"]), None)
+
+
+def drifting_datasets(home: Home) -> list[str]:
+    """Return those with a standing alarm. A log that cannot be read fails its own dataset's run."""
+    found = []
+    for name in home.dataset_names():
+        with suppress(CoachError):
+            if standing_alarm(drift_windows(home.logs(name)[0], CALM_WINDOWS, name)):
+                found.append(name)
+    return found
+
+
+def next_step(name: str) -> str:
+    """Say what to do about a dataset's drift alarm."""
+    return (
+        f"{NEXT_STEP} If the change is meant, label the review batch, and coach trains on it. "
+        f"Run `coach sort {shlex.quote(name)}`, or open {page_url(name, BATCH)}"
+    )
 
 
 def plot_rates(groups: Sequence[Row]) -> str:
@@ -107,8 +134,7 @@ def tell_of_drift(home: Home, name: str, windows: Sequence[Row], **fields: objec
     changes = alarm_changes(home, name, windows)
     warning = None
     for window in changes.begun:
-        url = page_url(name, BATCH)
-        message = f"The images of {name} have drifted. {window['message']}\nReview them at {url}"
+        message = f"The images of {name} have drifted. {window['message']}\n{next_step(name)}"
         facts = {
             # The same id each time, in case this process dies before it notes the alarm as told.
             "id": json_sha256([name, window["id"], window["time"]])[:32],
@@ -116,16 +142,29 @@ def tell_of_drift(home: Home, name: str, windows: Sequence[Row], **fields: objec
             "dataset": name,
             "version": window["model_version"],
             "score": window["score"],
-            "review_url": url,
+            "review_url": page_url(name, BATCH),
         }
         warning = store_event(home, "drifted", message, **fields, **facts)
     last = windows[-1]
     told = _Alarm(is_alarmed=changes.is_alarmed, window_id=last["id"], window_time=last["time"])
+    told.batch_due = changes.begun[-1]["time"] if changes.begun else batch_due(home, name)
     home.state(name).mkdir(parents=True, exist_ok=True)
     told.write(_path(home, name))
     if not changes.begun:
         return None
     return warning or send_waiting(home, at_once=True)
+
+
+def batch_due(home: Home, name: str) -> str | None:
+    """Return when the alarm began that has been told of, and has no review batch yet."""
+    return (_Alarm.read_or_none(_path(home, name)) or _Alarm()).batch_due
+
+
+def note_batch(home: Home, name: str, alarm: str | None) -> None:
+    """Record that the alarm which `batch_due` gave has its batch."""
+    told = _Alarm.read_or_none(_path(home, name))
+    if alarm and told and told.batch_due == alarm:
+        told.model_copy(update={"batch_due": None}).write(_path(home, name))
 
 
 def _path(home: Home, name: str) -> Path:

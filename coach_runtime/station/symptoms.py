@@ -8,17 +8,14 @@ from datetime import UTC, datetime
 from typing import Any
 
 from coach_runtime.station.alarms import Problem
-from coach_runtime.verdicts.drift import CALM_WINDOWS
+from coach_runtime.verdicts.drift import CALM_WINDOWS, NEXT_STEP
 
 RUN = 5  # Parts in a row. Fewer may be odd parts, and these are the camera or the process.
 _GAPS = 200  # Between the latest parts. They show the line's pace.
 _ODD_GAPS = 2  # The longest may be breaks.
 _TIMES_THE_GAP = 3
 _MIN_SILENCE, _FIRST_SILENCE = 5, 60  # Seconds. The second holds until the pace is known.
-_DRIFT_FIX = (
-    "Check the lamp, the lens, and that the right product is running. If the change is meant, "
-    "have the model trained on new images."
-)
+_DRIFT_FIX = f"{NEXT_STEP} If the change is meant, have the model trained on new images."
 
 
 class Symptoms:

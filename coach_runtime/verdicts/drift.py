@@ -21,6 +21,7 @@ from coach_runtime.verdicts.profile import Measured, Profile, Table, as_table
 
 PARTS = 50  # In each window that the server compares.
 CALM_WINDOWS = 3  # So many without drift end an alarm, so that a borderline one comes only once.
+NEXT_STEP = "Check the lamp, the lens, and that the right product is running."
 MIN_IMAGES = 20
 _MIN_KNOWN = 8
 _SURE = 3.5  # In standard errors.

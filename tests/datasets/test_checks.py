@@ -50,6 +50,25 @@ def test_roboflows_twins_are_known_by_name(dataset):
 
 
 @pytest.mark.shared_data
+@pytest.mark.parametrize("name", ["aliens", "elpv-cls", "ball-screw"])
+def test_other_parts_under_a_fixed_camera_are_no_near_duplicates(name):
+    assert "near-duplicates" not in problems(SHARED_DATA / name)
+
+
+@pytest.mark.shared_data
+def test_the_same_part_in_two_splits_is_found_among_its_look_alikes(tmp_path):
+    folder = shutil.copytree(
+        SHARED_DATA / "aliens", tmp_path / "aliens", copy_function=shutil.copyfile
+    )
+    original = max(folder.glob("train/good/*"))
+    copy = ImageOps.mirror(Image.open(original).convert("RGB")).point(lambda value: value * 0.8)
+    copy.save(folder / "test/good/again.jpg", quality=80)
+    found = problems(folder)["near-duplicates"]
+    assert (found["file"].endswith("again.jpg"), original.name in found["message"]) == (True, True)
+    assert found["message"].startswith("1 image(s)")
+
+
+@pytest.mark.shared_data
 def test_altered_copies_are_found_and_other_pictures_are_not():
     sets = ("bccd", "car-damage", "crack-seg", "neu-det")  # These have no near-duplicates.
     paths = [path for name in sets for path in sorted(SHARED_DATA.glob(f"{name}/valid/*.jpg"))][::2]

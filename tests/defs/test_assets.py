@@ -26,7 +26,7 @@ from tests.support.helpers import BIN, TINY_TRM, coach, run, wait_until
 
 KEYS = {"dataset", "training_run", "onnx_model", "validation_predictions", "evaluation"}
 KEYS |= {"promoted_model", "prelabels", "inspection_log", "drift", "review_batch"}
-KEYS |= {"shadow", "shift_reports"}
+KEYS |= {"shadow", "shift_reports", "status"}
 
 
 @pytest.fixture

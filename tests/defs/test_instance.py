@@ -56,6 +56,16 @@ def test_a_file_that_cannot_be_replaced_is_named_with_the_edit_to_make(tmp_path,
     assert stored.read_bytes() == RELEASED[1].read_bytes()
 
 
+def test_an_older_homes_limits_hold_only_trainings_back():
+    path = dagster_home(Home()) / "dagster.yaml"
+    path.write_text(
+        path.read_text().replace("coach/training, limit: 3", "dagster/partition, limit: 5")
+    )
+    dagster_home(Home())
+    limits = yaml.safe_load(path.read_text())["concurrency"]["runs"]["tag_concurrency_limits"]
+    assert limits[0] == {"key": "coach/training", "limit": 5}
+
+
 def test_the_first_settings_are_replaced_unless_they_were_edited():
     first = "telemetry:\n  enabled: false\nnux:\n  enabled: false\n"
     path = dagster_home(Home()) / "dagster.yaml"

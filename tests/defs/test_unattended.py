@@ -131,6 +131,10 @@ def test_the_report_opens_from_its_asset_and_the_launchpad_has_an_example(ui, fi
         opened.value.get_by_text("It went live as version").wait_for()
         opened.value.locator("#classes .card").first.wait_for()  # Its script has run.
         assert page.request.get("/coach/reports/..%2Fx/1").text() != opened.value.content()
+        page.goto("/assets/evaluation")  # The window is 1280 pixels wide.
+        page.get_by_text("next_step").wait_for()
+        values = page.locator("[class*=assetEventMetadataScrollContainer]").first
+        assert values.evaluate("box => box.scrollWidth <= box.clientWidth + 1")
         page.goto("/locations/coach_pipeline.definitions/jobs/train_and_promote/playground")
         expect(page.locator(".CodeMirror").first).to_contain_text(
             "num_epochs: as in coach.yaml", timeout=90_000

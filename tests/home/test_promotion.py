@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -66,7 +67,8 @@ def test_shuffled_labels_are_refused_and_current_is_untouched(shuffled, compact_
     with dg.DagsterInstance.from_config(str(shuffled.home / "dagster")) as instance:
         assert instance.get_runs(limit=1)[0].is_success
         (seen,) = instance.fetch_observations(dg.AssetKey("promoted_model"), 9).records
-    assert "Version 1 stays current" in seen.asset_observation.metadata["decision"].value
+    first, *_ = seen.asset_observation.metadata.values()
+    assert "was not promoted. Version 1 stays current" in first.value
 
 
 def test_the_report_the_gate_and_the_check_agree(shuffled, compact_run):
@@ -106,6 +108,19 @@ def test_promotion_by_hand_needs_force_and_a_rollback_sticks(registry, shuffled,
     (registry.path(2) / "model.onnx").unlink()
     assert "model.onnx is missing" in coach("models", "promote", NAME, "2").stderr
     assert registry.current_number() == 1
+
+
+def test_a_rolled_back_versions_reports_say_so_until_it_is_live_again(registry, shuffled):
+    answer("models", "promote", NAME, "--force")
+    run_dir = Home().runs(NAME) / shuffled.folder.name
+    reports = [folder / "report.html" for folder in (registry.path(2), run_dir)]
+    before = [path.read_text() for path in reports]
+    answer("models", "rollback", NAME, "--reason", "<b>Escapes")
+    for path in reports:
+        banner = re.search("<body>(.*)", path.read_text())[1]
+        assert re.search("Version 2 is not live.* to version 1 .*&lt;b&gt;Escapes", banner)
+    answer("models", "promote", NAME, "2")
+    assert [path.read_text() for path in reports] == before
 
 
 def promote_with(run, **settings):

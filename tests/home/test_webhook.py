@@ -21,6 +21,7 @@ from coach_pipeline.home.layout import Home
 from coach_pipeline.home.webhook import UnsentEvent, notify, send_waiting
 from coach_pipeline.home.webhook_formats import format_for
 from coach_pipeline.triggers import line
+from coach_pipeline.triggers.status import status_of
 from tests.stored import FORMATS, LINE, unpack
 from tests.support.helpers import coach, read_json
 from tests.support.kills import is_killed_at
@@ -196,7 +197,7 @@ def told_windows(peer):
     return [int(re.search(r"Window (\d+)", message)[1]) for message in messages(peer.accepted)]
 
 
-@pytest.mark.parametrize("sample", [None, "drift-2.json"])
+@pytest.mark.parametrize("sample", [None, "drift-2.json", "drift-3.json"])
 def test_a_stored_alarm_is_not_told_again_and_the_next_one_is(stored, peer, sample):
     log_windows(stored, "x")
     if sample:
@@ -215,6 +216,26 @@ def test_an_alarm_that_came_and_went_while_nothing_looked_is_told(stored, peer):
     assert request.tags["coach/reason"] == "the images have drifted"
     tell(stored)
     assert told_windows(peer) == [5]
+
+
+def test_an_alarm_that_a_refresh_sees_first_still_gets_one_batch(stored, peer):
+    tell(stored)
+    log_windows(stored, "...x")
+    tell(stored)
+    assert "coach sort plates" in peer.accepted[0]["message"]
+    first = tick("inspection_logs")
+    (request,) = first.run_requests
+    assert dg.AssetKey("review_batch") in request.asset_selection
+    assert not tick("inspection_logs", first.cursor).run_requests
+    line.note_batch(stored, "plates", line.batch_due(stored, "plates"))
+    assert line.batch_due(stored, "plates") is None
+
+
+def test_an_alarm_stands_until_three_calm_windows_have_ended_it(stored):
+    log_windows(stored, "x..")
+    assert "drifting" in status_of(stored, "plates", None, False).sentences
+    log_windows(stored, ".")
+    assert list(status_of(stored, "plates", None, False).sentences) == ["live"]
 
 
 def test_an_alarm_outlasts_an_outage(stored, peer):

@@ -250,9 +250,8 @@ def test_anomaly_validates_on_faulty_parts_of_any_name(home, tmp_path):
     escape, dent, spot = (home / f"line/dim/0{n}.jpg" for n in range(3))
     assert add(copy_to(tmp_path / "a/nok", escape), name="plates").exit_code == 0
     assert add(copy_to(tmp_path / "b/spot", spot), name="plates").exit_code == 0
-    dents = copy_to(tmp_path / "c/dent", dent)
-    assert "--new-class" in add(dents, name="plates").stderr
-    assert add(dents, "--new-class=dent", name="plates").exit_code == 0
+    assert "Did you mean 'good'" in add(copy_to(tmp_path / "e/goood", dent), name="plates").stderr
+    assert add(copy_to(tmp_path / "c/dent", dent), name="plates").exit_code == 0
     assert [*places_of(escape), *places_of(spot), *places_of(dent)] == [
         ("valid", "nok"),
         ("valid", "spot"),

@@ -209,7 +209,9 @@ def test_the_wheels_demo_and_library_find_their_work_done(wheel):
     (wheel.work / "coach_home/datasets/synthetic-scratches").symlink_to(wheel.work / "scratches")
     (folder,) = wheel.work.glob("coach_home/runs/scratches/*/")
     shutil.copytree(folder, wheel.work / "coach_home/runs/synthetic-scratches" / folder.name)
-    assert json.loads(wheel.run("coach demo --json"))["promoted"]
+    result = json.loads(wheel.run("coach demo --json"))
+    (served,) = result["served"]
+    assert (result["promoted"], served["verdict"], served["model_version"]) == (True, "nok", 1)
     script = f"""if True:
         from coach_pipeline import *
         params = OwlVitParams(**{read_json(folder / "job.json")["params"]})

@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import av
 import numpy as np
@@ -8,14 +9,18 @@ from PIL import Image
 from coach_pipeline import SettingsError, Summary, load_model
 from coach_pipeline.cli.overrides import parse_assignments
 from coach_pipeline.contract.labels import SortedImages
+from coach_pipeline.home.gate import GateRules, decide
 from coach_pipeline.home.settings import Settings
+from coach_pipeline.reporting.page import Background
+from coach_pipeline.stages.evaluation import conclude
 from coach_pipeline.tasks.base import Assessment
 from coach_pipeline.tasks.inputs import read_frames
 from coach_pipeline.tasks.labelled_parts import LabelledParts, Verdicts
 from coach_pipeline.tasks.options import Goal
-from coach_pipeline.tasks.rates import add_verdicts, rates_in
+from coach_pipeline.tasks.rates import add_rates, rates_in
 from coach_pipeline.tasks.scores import Mistakes, Scores
 from coach_pipeline.tasks.thresholds import Calibration
+from coach_runtime.yaml_text import parse_yaml
 from tests.stored import LINE, RELEASE, unpack
 from tests.support.helpers import coach
 
@@ -29,6 +34,27 @@ def test_goals_and_rules_as_people_write_them():
         "region": [0, 0, 9, 9],
         "count": {"M4.x": 4},
     }
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("rules.region", "[300,100,900,400]"),
+        ("rules.ignore", "[smudge, no]"),
+        ("rules.limits.pit", "{area: 3, count: 2}"),
+        ("rules.regions.face.polygon", "[[100, 80], [500, 80], [300, 400]]"),
+        ("rules", "{min_size: 4, count: {screw: 4}}"),
+        ("exclude", "[backup, '*.mp4']"),
+        ("allow", "[missed_goal]"),
+        ("ignore", "[]"),
+        ("rename", "{scuff: scratch}"),
+    ],
+)
+def test_a_value_is_read_on_the_command_line_as_the_manual_writes_it_in_yaml(key, value):
+    written = value
+    for name in reversed(key.split(".")):
+        written = f"{{{name}: {written}}}"
+    assert Settings(**parse_assignments([f"{key}={value}"])) == Settings(**parse_yaml(written))
 
 
 @pytest.mark.parametrize(
@@ -53,55 +79,68 @@ def verdicts_of(escapes, faulty, false_rejects, good):
     return Verdicts(parts.astype(str).tolist(), parts < faulty, np.array(is_rejected, bool))
 
 
+def assessed(valid, test=None, goal=None, knows_good_parts=False, calibration=None):
+    verdicts = {"valid": valid} | ({"test": test} if test else {})
+    assessment = Assessment(Summary(), Scores(overall={"ap": 1}, per_class={}), verdicts=verdicts)
+    add_rates(assessment, Settings(goal=goal), knows_good_parts, calibration)
+    return assessment
+
+
+def concluded(assessment):
+    decision = decide(assessment, GateRules())
+    return conclude(assessment, decision, Background(""), Path(), None).conclusion
+
+
 @pytest.mark.parametrize(
-    ("valid", "test", "goal", "outcome", "words"),
+    ("valid", "test", "goal", "tone", "words"),
     [
-        ((0, 100, 0, 100), None, None, "sure", "It passes 0.0% (0.0% to 3.7%) of 100 faulty"),
-        ((8, 100, 0, 100), None, None, "unsure", "It passes 8.0% (4.1% to 15.0%) of 100 faulty"),
-        ((8, 100, 0, 100), None, "escapes <= 20%", "sure", "8.0%"),
-        (
-            (0, 100, 0, 100),
-            None,
-            "escapes <= 1%",
-            "unsure",
-            "confirm escapes <= 1%: that takes 381",
-        ),
-        ((2, 100, 0, 100), None, "escapes <= 1%", "refused", "goal escapes <= 1%: it passes 2.0%"),
-        ((0, 100, 0, 0), None, "false_rejects <= 5%", "refused", "there are no good parts"),
-        ((0, 0, 0, 20), None, None, "unsure", "its escapes are not known"),
+        ((0, 100, 0, 100), None, None, "good", "Ship it.\nEscapes: 0.0% (0.0% to 3.7%), 0 of 100"),
+        ((8, 100, 0, 100), None, None, "unsure", "no goal says how many it may"),
+        ((8, 100, 0, 100), None, "escapes <= 20%", "good", "8.0% (4.1% to 15.0%)"),
+        ((0, 100, 0, 100), None, "escapes <= 1%", "unsure", "escapes <= 1%: that takes 381"),
+        ((2, 100, 0, 100), None, "escapes <= 1%", "bad", "escapes <= 1%: it passes 2 of 100"),
+        ((0, 100, 0, 0), None, "false_rejects <= 5%", "bad", "there are no good parts"),
+        ((0, 0, 0, 20), None, None, "unsure", "Escapes: not known"),
         # A miss on test counts too.
-        ((0, 50, 0, 50), (3, 50, 0, 50), "escapes <= 1%", "refused", "escapes <= 1% on test"),
-        ((0, 0, 0, 20), (0, 50, 0, 50), "escapes <= 10%", "sure", "On test, it passes 0.0%"),
+        ((0, 50, 0, 50), (3, 50, 0, 50), "escapes <= 1%", "bad", "3 of 50 faulty parts in test"),
+        ((0, 0, 0, 20), (0, 50, 0, 50), "escapes <= 10%", "good", "0 of 50 good parts in test"),
+        ((1, 50, 0, 50), (0, 0, 0, 50), None, "unsure", "1 of 50 faulty parts in valid"),
         # The limits where no goal names the rate.
         ((25, 100, 15, 100), None, None, "unsure", "25.0%"),
-        ((26, 100, 0, 100), None, None, "refused", "over the limit of 25%"),
-        ((0, 100, 16, 100), None, "f1", "refused", "over the limit of 15%"),
-        ((0, 0, 0, 20), (30, 65, 0, 40), None, "refused", "on test, over the limit of 25%"),
-        ((1, 1, 0, 20), None, None, "refused", "over the limit of 25%"),
-        ((0, 8, 2, 6), None, None, "sure", "33.3%"),
-        ((26, 100, 0, 100), None, "escapes <= 40%", "sure", "26.0%"),
-        ((0, 8, 14, 18), None, "escapes <= 1%", "refused", "rejects 77.8%"),
-        ((0, 20, 20, 20), None, None, "refused", "rejects 100.0%"),
-        ((0, 20, 20, 20), None, "false_rejects <= 50%", "refused", "It rejects all 20 good parts"),
+        ((26, 100, 0, 100), None, None, "bad", "over the limit of 25%"),
+        ((0, 100, 16, 100), None, "f1", "bad", "over the limit of 15%"),
+        ((0, 0, 0, 20), (30, 65, 0, 40), None, "bad", "in test, over the limit of 25%"),
+        ((0, 20, 8, 20), (0, 40, 30, 40), None, "bad", "Not yet, because: It rejects 8 of 20"),
+        ((1, 1, 0, 20), None, None, "bad", "over the limit of 25%"),
+        ((0, 8, 2, 6), None, None, "unsure", "more good parts than the 5% that it aims at"),
+        ((0, 8, 0, 20), None, None, "unsure", "With under 15 faulty parts"),
+        ((26, 100, 0, 100), None, "escapes <= 40%", "good", "26.0%"),
+        ((0, 8, 14, 18), None, "escapes <= 1%", "bad", "rejects 14 of 18"),
+        ((0, 20, 20, 20), None, None, "bad", "rejects 20 of 20"),
+        ((0, 20, 20, 20), None, "false_rejects <= 50%", "bad", "It rejects all 20 good parts"),
         # With no good parts, there is no line to judge it for.
         ((60, 100, 0, 0), None, None, "unsure", "its false rejects are not known"),
     ],
 )
-def test_the_rates_lead_and_meet_the_gate(valid, test, goal, outcome, words):
-    assessment = Assessment(Summary(), Scores.of(Summary()), findings=["It is better."])
-    on_test, options = test and verdicts_of(*test), Settings(goal=goal)
-    add_verdicts(assessment, verdicts_of(*valid), on_test, options, knows_good_parts=False)
-    state = "refused" if assessment.objections else "sure" if assessment.is_sure else "unsure"
-    assert (state, " parts" in assessment.findings[0]) == (outcome, True)
-    assert words in " ".join([*assessment.findings, *(o.reason for o in assessment.objections)])
+def test_the_rates_lead_and_meet_the_gate(valid, test, goal, tone, words):
+    conclusion = concluded(assessed(verdicts_of(*valid), test and verdicts_of(*test), goal))
+    assert (conclusion.tone, bool(conclusion.reasons)) == (tone, tone != "good")
+    assert (words in str(conclusion), bool(conclusion.next_step)) == (True, True)
 
 
 @pytest.mark.parametrize(("on_train", "refused"), [((6, 120), False), ((20, 120), True)])
 def test_the_limit_on_false_rejects_counts_every_cross_validated_part(on_train, refused):
-    assessment = Assessment(Summary(), Scores.of(Summary()))
     calibration = Calibration({}, on_train=Mistakes(*on_train))
-    add_verdicts(assessment, verdicts_of(0, 0, 6, 30), None, Settings(), True, calibration)
+    assessment = assessed(verdicts_of(0, 0, 6, 30), None, None, True, calibration)
     assert bool(assessment.objections) == refused
+
+
+@pytest.mark.parametrize("goal", [None, "false_rejects <= 10%"])
+def test_the_good_parts_that_coach_held_out_are_never_called_too_few(goal):
+    calibration = Calibration({}, on_train=Mistakes(0, 48))
+    assert (
+        concluded(assessed(verdicts_of(0, 20, 0, 12), None, goal, True, calibration)).tone == "good"
+    )
 
 
 def test_a_good_part_on_a_bad_frame_is_a_false_reject_with_its_reason(home):
@@ -114,10 +153,9 @@ def test_a_good_part_on_a_bad_frame_is_a_false_reject_with_its_reason(home):
         frames = [image.convert("RGB"), image.convert("RGB").resize((64, 900))]
     predictions = [model.predict(frame) for frame in frames]
     parts = LabelledParts([sample] * 2, np.zeros(2, bool), predictions)
-    assessment = Assessment(Summary(), Scores.of(Summary()))
-    add_verdicts(assessment, parts.verdicts(model.operating_point), None, Settings(), True)
+    assessment = assessed(parts.verdicts(model.operating_point), knows_good_parts=True)
     assert assessment.summary.values["false_reject_rate"] == 0.5
-    assert f"such as {sample.file_name}: The frame has the wrong size" in assessment.findings[1]
+    assert f"such as {sample.file_name}: The frame has the wrong size" in assessment.findings[0]
 
 
 def test_each_rate_is_tests_where_that_has_such_parts():

@@ -12,7 +12,7 @@ from dagster._core.test_utils import create_run_for_test
 from hypothesis import given
 from hypothesis import strategies as st
 
-from coach_pipeline import CocoRoboflow, DatasetError
+from coach_pipeline import CoachError, CocoRoboflow, DatasetError
 from coach_pipeline.datasets.index.archives import unpack
 from coach_pipeline.definitions import defs
 from coach_pipeline.defs.instance import open_instance
@@ -178,6 +178,17 @@ def test_a_zip_file_is_the_same_dataset_as_its_folder(parts, tick, wrapped):
     assert Project(Home(), "Parts v2.coco", {}).dataset.fingerprint == expected
     assert list(archive.parent.iterdir()) == [archive]
     assert coach("check", archive).exit_code == 0
+
+
+@pytest.mark.parametrize("broken", ["train/synthetic_train_001.jpg", "coach.yaml"])
+@pytest.mark.parametrize("content", ["[", "valid_share: 7"])
+def test_a_fault_in_a_zip_file_names_the_zip_and_the_path_inside_it(parts, broken, content):
+    (parts / broken).write_text(content)
+    archive = shutil.make_archive(parts.with_name("zipped"), "zip", parts.parent, parts.name)
+    with pytest.raises(CoachError) as raised:
+        _ = Project(Home(), "zipped", {}).dataset
+    for said in (str(raised.value), coach("check", archive).output):
+        assert (f"{archive}/{parts.name}/{broken}" in said, "unpacked" in said) == (True, False)
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ PerceptualHashes = NDArray[np.int8]  # (images, 16, 16): each picture's coarsest
 MIN_SIMILARITY = 0.95
 _ROBOFLOW_NAME = re.compile(r"([^/\\]+)\.rf\.[0-9a-zA-Z]{20,}\.\w+$")
 _PERHAPS_THE_SAME = 0.98
+_UNLIKE, _MAX_TWINS, _COMPARED = 0.7, 3, 500
 _MAX_GROUP = 0.25  # Of the dataset.
 _SIDE, _KEPT, _IN_KEY = 32, 16, 8
 _MAX_DIFFERING_BITS, _NEIGHBOURS, _BLOCK = 12, 2, 20_000
@@ -105,7 +106,8 @@ class Leaks:
     """From a held-out row to train's."""
 
     same: dict[int, list[int]] = field(default_factory=dict)
-    alike: dict[int, int] = field(default_factory=dict)
+    twins: dict[int, int] = field(default_factory=dict)  # Surely of one part or scene.
+    alike: dict[int, int] = field(default_factory=dict)  # The most alike first. See `same_part`.
 
 
 def find_leaks(
@@ -134,13 +136,21 @@ def find_leaks(
             leaks.same[row] = copies
 
     for row, sample in enumerate(held_out):
-        if row in leaks.same:
-            continue
-        if row in nearest:
-            leaks.alike[row] = nearest[row][1]
-        elif (source := source_of(sample)) and source in by_source:
-            leaks.alike[row] = by_source[source]
+        if row not in leaks.same and (source := source_of(sample)) and source in by_source:
+            leaks.twins[row] = by_source[source]
+    others = _unit_vectors(theirs[:: len(theirs) // _COMPARED + 1])
+    for row in sorted(nearest, key=nearest.__getitem__, reverse=True):
+        if row not in leaks.same and row not in leaks.twins:
+            kind = leaks.twins if _stands_out(ours[row : row + 1], others) else leaks.alike
+            kind[row] = nearest[row][1]
     return leaks
+
+
+def _stands_out(one: PerceptualHashes, others: NDArray[np.float32]) -> bool:
+    """Tell whether all but a few pictures are plainly unlike this one, so a likeness means much."""
+    turned = _unit_vectors(np.concatenate(list(_orientations(one))))
+    similarities = np.sort((others @ turned.T).max(axis=1))[::-1]
+    return len(similarities) > _MAX_TWINS and bool(similarities[_MAX_TWINS] < _UNLIKE)
 
 
 def pixels_sha256(sample: Sample) -> tuple[int, bytes]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from coach_pipeline.datasets.archive_paths import with_archive_paths
 from coach_runtime.errors import DatasetError
 
 _MAX_SHOWN = 10
@@ -66,5 +67,5 @@ class Problems(list[Problem]):
 
 
 def _printable(text: str) -> str:
-    """Escape what is not UTF-8, such as stray bytes in a file's name."""
-    return text.encode(errors="backslashreplace").decode()
+    """Name files as the user knows them. Escape what is not UTF-8, such as stray bytes."""
+    return with_archive_paths(text).encode(errors="backslashreplace").decode()

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 
+from coach_pipeline.datasets.archive_paths import remember_origin
 from coach_pipeline.datasets.index.names import split_of_folder
 from coach_runtime.errors import DatasetError
 from coach_runtime.storage import atomically, json_sha256
@@ -26,10 +27,12 @@ def is_archive(path: Path) -> bool:
 def unpack(archive: Path, below: Path) -> Path:
     """Return the folder that holds the archive's files. The same content is unpacked only once."""
     folder = unpacked_folder(archive, below)
-    if not folder.is_dir():
-        with _opened(archive) as zipped:
+    with _opened(archive) as zipped:
+        wrapper, places = _places(archive, zipped.infolist())
+        if not folder.is_dir():
             _check_size(archive, zipped.infolist(), below)
-            _extract(zipped, _places(archive, zipped.infolist()), folder)
+            _extract(zipped, places, folder)
+    remember_origin(folder, archive / wrapper)
     return folder
 
 
@@ -70,7 +73,8 @@ def _check_size(archive: Path, entries: Sequence[zipfile.ZipInfo], below: Path) 
 
 def _places(
     archive: Path, entries: Sequence[zipfile.ZipInfo]
-) -> dict[zipfile.ZipInfo, tuple[str, ...]]:
+) -> tuple[str, dict[zipfile.ZipInfo, tuple[str, ...]]]:
+    """Return any folder that wraps all the entries, and each one's path below that."""
     places = {}
     for entry in entries:
         name = _name(entry).replace("\\", "/")
@@ -93,8 +97,8 @@ def _places(
     # Zipping a folder, rather than its files, wraps them in it.
     tops = {parts[0] if len(parts) > 1 else "" for parts in places.values()}
     if len(tops) == 1 and (top := tops.pop()) and not split_of_folder(top):
-        return {entry: parts[1:] for entry, parts in places.items()}
-    return places
+        return top, {entry: parts[1:] for entry, parts in places.items()}
+    return "", places
 
 
 def _name(entry: zipfile.ZipInfo) -> str:

@@ -18,7 +18,6 @@ from coach_pipeline.tasks.detection.predictions import Results, detections_by_im
 from coach_pipeline.tasks.detection.split_results import ModelScores, SplitResults
 from coach_pipeline.tasks.detection.thresholds import STEPS, step_of, steps_of
 from coach_pipeline.tasks.labelled_parts import LabelledParts, is_always_rejected
-from coach_pipeline.tasks.scores import percent, share
 from coach_runtime.images.drawing import contact_sheet, draw_box, shrunk
 from coach_runtime.spreadsheet import write_csv
 from coach_runtime.verdicts.operating_point import (
@@ -42,12 +41,13 @@ def sections(
     test: ModelScores | None,
     sizes: Sequence[Mapping[str, Value]],
     previews: Sequence[Path] = (),
+    expected: str = "",
 ) -> Sections:
     csv = suspects_csv(results).encode("utf-8-sig")
     values = {
         "results": results,
         "test": test,
-        "rates": {n: percent(share(*one)) for n, one in parts.verdicts(point).mistakes().items()},
+        "expected": expected,
         "max_suspects": MAX_SUSPECTS,
         "matrix": _matrix(results),
         "by_size": _by_size(results),

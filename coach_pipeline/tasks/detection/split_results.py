@@ -98,12 +98,12 @@ class SplitResults:
                         "missed_goal",
                     )
 
-    def findings(self) -> tuple[list[str], bool]:
-        """Return the findings, and whether they leave no doubt."""
+    def findings(self) -> list[str]:
+        """Return its score, and how it stands beside each baseline."""
         ours, *baselines = self.models
         images = len(self.split.samples)
         if ours.ap.value is None:
-            return ["Its quality is not measurable: this split has no objects to find."], False
+            return ["Its quality is not measurable: this split has no objects to find."]
         by_relation: dict[str, list[str]] = {}
         for other in baselines:
             by_relation.setdefault(_relation(other.lead, images), []).append(other.name)
@@ -112,27 +112,29 @@ class SplitResults:
             for relation, template in _SENTENCES.items()
             if relation in by_relation
         ]
-        sentences.append(f"It scores AP {ours.ap} on {images:,} image{'s' * (images != 1)}.")
-        doubts = list(self._doubts())
-        return sentences + doubts, not doubts and "unclear" not in by_relation
+        return [*sentences, f"It scores AP {ours.ap} on {images:,} image{'s' * (images != 1)}."]
 
-    def _doubts(self) -> Iterator[str]:
+    def doubts(self) -> Iterator[Objection]:
+        """Yield what leaves its scores for objects in doubt."""
         if len(self.split.samples) < MIN_IMAGES:
-            yield f"With under {MIN_IMAGES} images, even that is rough. Label more."
+            reason = f"With under {MIN_IMAGES} images, its scores are rough."
+            yield Objection(reason, "Label more validation images.")
         counts = zip(self.classes, (curve.objects for curve in self.curves), strict=True)
         if rare := [name for name, count in counts if count < MIN_OBJECTS]:
-            yield f"There are too few objects to tell whether it finds {', '.join(rare)}."
+            reason = f"There are too few objects to tell whether it finds {', '.join(rare)}."
+            yield Objection(reason, "Add examples of the rare classes to the validation images.")
         matches = self.analysis.matches
         limit = self.split.detection_limit
         lowest = np.array([threshold.value for threshold in self.thresholds]).min()
         full = (rows for rows in self.analysis.rows_by_image if len(rows) >= limit)
         if count := sum(matches.scores[rows[-1]] > lowest for rows in full):
-            yield (
+            yield Objection(
                 f"In {count} image(s), the limit of {limit} scored detections cuts above a "
-                "threshold, so the line will get more than these figures count."
+                "threshold, so the line will get more than these figures count.",
+                "Train for longer, or set a goal for precision, such as `precision >= 0.9`.",
             )
         if self.prompt_check and not self.prompt_check.passed:
-            yield str(self.prompt_check)
+            yield Objection(str(self.prompt_check), "Raise `negative_prompts`, and train again.")
 
 
 def _relation(lead: Estimate | None, images: int) -> str:

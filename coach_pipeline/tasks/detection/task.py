@@ -24,6 +24,7 @@ from coach_pipeline.tasks.labelled_dataset import ImageDataset, check, splits_of
 from coach_pipeline.tasks.labelled_parts import FramesOf, LabelledParts
 from coach_pipeline.tasks.options import Goal
 from coach_pipeline.tasks.outputs import FileDetections, write_verdicts
+from coach_pipeline.tasks.rates import describe_expected
 from coach_pipeline.tasks.rules.checks import require_to_apply
 from coach_pipeline.tasks.rules.settings import RuleSettings
 from coach_pipeline.tasks.scores import Scores, Threshold
@@ -155,16 +156,18 @@ class DetectionTask(ImageTask[DetectorModel, Split, Results]):
             if has_masks:
                 previews = sorted((run_dir / files.PREVIEWS).glob("[0-9]*.jpg"))[:_MASK_PREVIEWS]
         ours, *others = results.models
-        findings, is_sure = results.findings()
         prompt_check = results.prompt_check
+        expected = describe_expected(judged.calibration)
+        parts = judged.splits[0].parts
+        sections = report.sections(results, parts, judged.point, on_test, sizes, previews, expected)
         assessment = Assessment(
             summary,
             Scores.of(summary).model_copy(update={"estimate": ours.ap, "has_masks": has_masks}),
             objections=list(results.objections(evidence.options)),
             leads={other.name: other.lead for other in others if other.lead},
-            findings=findings,
-            is_sure=is_sure,
-            sections=report.sections(results, judged.parts, judged.point, on_test, sizes, previews),
+            findings=results.findings(),
+            doubts=list(results.doubts()),
+            sections=sections,
             prompt_check=(prompt_check.passed, prompt_check.summary()) if prompt_check else None,
         )
         judged.add_to(assessment, evidence.options, has_good=False)

@@ -1,22 +1,22 @@
 """Anomaly detection: learning from good parts alone."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
-from typing import Any, NamedTuple
 
 import numpy as np
 
-from coach_pipeline.contract.labels import Sample, SortedSplit
+from coach_pipeline.contract.labels import SortedSplit
 from coach_pipeline.reporting.summary import Summary, Value
 from coach_pipeline.tasks.base import Assessment
+from coach_pipeline.tasks.image_task import JudgedParts
 from coach_pipeline.tasks.inspection.calibration import InspectorEvidence, PartScores, Predictions
 from coach_pipeline.tasks.inspection.synthetic_defects import with_defect
-from coach_pipeline.tasks.inspection.task import CARDS, InspectionTask, card, thumbnail
+from coach_pipeline.tasks.inspection.task import Details, InspectionTask
 from coach_pipeline.tasks.labelled_dataset import GoodParts, splits_of
-from coach_pipeline.tasks.labelled_parts import LabelledParts
 from coach_pipeline.tasks.rules.checks import require_to_apply
 from coach_pipeline.tasks.rules.settings import RuleSettings
-from coach_pipeline.tasks.scores import Estimate, auroc, percent, share
+from coach_pipeline.tasks.scores import Estimate, auroc
+from coach_pipeline.tasks.wrong_verdicts import JudgedSplit
 from coach_runtime.errors import SettingsError
 from coach_runtime.images.drawing import enlarged
 from coach_runtime.images.masks import components, decode_mask
@@ -24,9 +24,6 @@ from coach_runtime.models.image_model import require_read
 from coach_runtime.models.inspectors import AnomalyModel, Inspector
 from coach_runtime.verdicts.operating_point import (
     OperatingPoint,
-    Prediction,
-    decide,
-    judge,
     score_of,
 )
 
@@ -73,80 +70,42 @@ class AnomalyTask(InspectionTask):
         name = "synthetic_auroc" if _synthetic(predictions) else "auroc"
         return Summary({name: self.estimate(split, predictions).value})
 
-    def add_details(self, assessment: Assessment, evidence: InspectorEvidence) -> dict[str, Any]:
-        splits = {"valid": (evidence.split, evidence.predictions)}
+    def add_details(
+        self, assessment: Assessment, evidence: InspectorEvidence, judged: JudgedParts
+    ) -> Details:
+        splits = {evidence.name: (evidence.split, evidence.predictions)}
         if evidence.test:
             splits["test"] = evidence.test
         if not any(PartScores.of(*pair).faulty.size for pair in splits.values()):
-            assessment.findings.append(
-                "Only synthetic defects show that it works at all. Add real faulty parts, in a "
-                "folder beside the good ones, to learn how many it passes."
-            )
-        point = evidence.model.operating_point
+            assessment.findings.append("Only synthetic defects show that it works at all.")
         by_pixel: list[dict[str, Value]] = []
-        by_kind: list[dict[str, Value]] = []
-        ranked: list[_Scored] = []
-        for name, (split, predictions) in splits.items():
+        for place, (name, (split, predictions)) in enumerate(splits.items()):
             if pixels := score_pixels(split, predictions):
-                prefix = "test_" if name == "test" else ""
+                prefix = "test_" if place else ""
                 assessment.summary.values.update({prefix + k: v for k, v in pixels.items()})
                 by_pixel.append(
                     {"split": name, "pixel_AUROC": pixels["pixel_auroc"], "PRO": pixels["pro"]}
                 )
-            parts = self.parts(evidence.model, split, predictions)
-            by_kind += _by_kind(name, split, parts, point)
-            ranked += [
-                _Scored(score_of(one, point), split, sample, one)
-                for sample, one in zip(split.samples, parts.predictions, strict=True)
-            ]
-        ranked.sort(key=lambda one: one.score)
-        faulty = [one for one in ranked if one.split.is_faulty(one.sample)]
-        good = [one for one in reversed(ranked) if not one.split.is_faulty(one.sample)]
-        heat = "Red is where the heat map nears the threshold."
-        return {
-            "tables": {"Kinds of defect": by_kind, "Heat maps against masks": by_pixel},
-            "galleries": {
-                "Faulty parts with the lowest scores": (heat, _cards(faulty, point)),
-                "Good parts with the highest scores": (heat, _cards(good, point)),
-            },
-        }
+        by_kind = [row for one in judged.splits for row in _by_kind(one, judged.point)]
+        return Details({"Kinds of defect": by_kind, "Heat maps against masks": by_pixel})
 
 
 ANOMALY = AnomalyTask()
 
 
-class _Scored(NamedTuple):
-    score: float
-    split: SortedSplit
-    sample: Sample
-    prediction: Prediction
-
-
-def _cards(parts: Sequence[_Scored], point: OperatingPoint) -> list[dict[str, str]]:
-    cards = []
-    for score, split, sample, prediction in parts[:CARDS]:
-        verdict = decide(prediction, point).verdict
-        claim = f"{split.class_of(sample)}: judged {verdict}, score {score:.3f}"
-        cards.append(card(judge(prediction, point).draw(thumbnail(sample)), sample, claim))
-    return cards
-
-
-def _by_kind(
-    name: str, split: SortedSplit, parts: LabelledParts, point: OperatingPoint
-) -> Iterator[dict[str, Value]]:
+def _by_kind(judged: JudgedSplit, point: OperatingPoint) -> Iterator[dict[str, Value]]:
     """Yield a row for each kind of defect in the split."""
+    parts = judged.parts
     scores = parts.scores(point)
-    is_rejected = parts.verdicts(point).is_rejected
-    kinds = np.array([split.class_of(sample) for sample in split.samples])
+    kinds = np.array(list(map(judged.kind_of, parts.samples)))
     for kind in np.unique(kinds[parts.is_faulty]).tolist():
         is_own = kinds == kind
-        images = int(is_own.sum())
+        passed = (is_own & ~judged.verdicts.is_rejected).sum()
         yield {
-            "split": name,
+            "split": judged.name,
             "kind": kind,
-            "images": images,
-            "AUROC": str(auroc(scores[~parts.is_faulty], scores[is_own])),
-            "passed": percent(share(int((is_own & ~is_rejected).sum()), images)),
+            "passed": f"{passed:,} of {is_own.sum():,}",
+            "auroc": str(auroc(scores[~parts.is_faulty], scores[is_own])),
         }
 
 

@@ -28,7 +28,6 @@ from coach_runtime.verdicts.operating_point import NOK
 Predictions = list[dict[str, Any]]  # One for each image, with its `score` and `patch_map`.
 InspectorEvidence = Evidence[Inspector, SortedSplit, Predictions]
 MIN_AUROC = 0.65  # Chance gives 0.5.
-_FEW = 15
 # Of the false rejects, for a classifier's check for unknown defects. It is small because a new
 # batch of good parts is a little unlike the old ones too.
 _UNKNOWN_SHARE = 0.02
@@ -69,10 +68,6 @@ class PartScores:
             if reached < goal.least:
                 reason = f"It misses the goal {goal}: its {goal.measure} is {reached:.3f}."
                 yield Objection(reason, f"{advice} Or lower the goal.", "missed_goal")
-
-    @property
-    def are_few(self) -> bool:
-        return min(len(self.good), len(self.faulty)) < _FEW
 
 
 def cross_validated(run_dir: Path | None) -> list[tuple[Sample, HeldOut]]:

@@ -2,20 +2,22 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, TextIO
 
 import numpy as np
-from PIL import Image
 
 from coach_pipeline.contract.labels import Sample, SortedImages, SortedSplit
 from coach_pipeline.datasets.reading import ReadOptions
-from coach_pipeline.reporting.page import Sections, as_data_uri, jpeg_uri
+from coach_pipeline.reporting.galleries import ShownPart, draw_cards
+from coach_pipeline.reporting.page import Gallery, Sections, as_data_uri
 from coach_pipeline.reporting.pictures import save_picture
-from coach_pipeline.reporting.plots import figure, panel
-from coach_pipeline.reporting.summary import Parity, Value
+from coach_pipeline.reporting.plots import figure, panel, ticks
+from coach_pipeline.reporting.summary import Parity, Value, title_of
 from coach_pipeline.tasks.base import Assessment, PredictRequest
-from coach_pipeline.tasks.image_task import ImageTask, check_outputs
+from coach_pipeline.tasks.image_task import ImageTask, JudgedParts, check_outputs
 from coach_pipeline.tasks.inspection.calibration import (
     MIN_AUROC,
     InspectorEvidence,
@@ -24,11 +26,13 @@ from coach_pipeline.tasks.inspection.calibration import (
     calibrate_scores,
 )
 from coach_pipeline.tasks.labelled_dataset import ClassFolders, GoodParts
-from coach_pipeline.tasks.labelled_parts import LabelledParts, Verdicts, with_poses
+from coach_pipeline.tasks.labelled_parts import LabelledParts, with_poses
 from coach_pipeline.tasks.options import Goal
 from coach_pipeline.tasks.outputs import write_verdicts
-from coach_pipeline.tasks.scores import Estimate, Objection, Scores, Threshold, percent, share
+from coach_pipeline.tasks.rates import describe_expected
+from coach_pipeline.tasks.scores import Estimate, Objection, Scores, Threshold
 from coach_pipeline.tasks.thresholds import Calibration
+from coach_pipeline.tasks.wrong_verdicts import JudgedSplit
 from coach_runtime.images.drawing import contact_sheet, shrunk
 from coach_runtime.models.image_model import require_read
 from coach_runtime.models.inspectors import Inspector
@@ -42,11 +46,20 @@ from coach_runtime.verdicts.operating_point import (
     OperatingPoint,
     Prediction,
     judge,
+    score_of,
 )
 
-CARDS = 12
 _TEMPLATE = Path(__file__).with_name("templates") / "inspection.html"
-_CARD_SIDE, _PREVIEWS, _BINS, _MAX_LEFT_OUT = 260, 6, 24, 100
+_PREVIEW_SIDE, _PREVIEWS, _BINS, _CLOSE_CALLS = 260, 6, 24, 3
+
+
+@dataclass
+class Details:
+    """One task's own sections of the report. Tables and matrices go by their titles."""
+
+    tables: dict[str, list[dict[str, Value]]]
+    matrices: dict[str, dict[str, Any]] = field(default_factory=dict)
+    galleries: list[Gallery] = field(default_factory=list)
 
 
 class InspectionTask(ImageTask[Inspector, SortedSplit, Predictions]):
@@ -60,8 +73,10 @@ class InspectionTask(ImageTask[Inspector, SortedSplit, Predictions]):
         """Return the first score, with its interval."""
 
     @abstractmethod
-    def add_details(self, assessment: Assessment, evidence: InspectorEvidence) -> dict[str, Any]:
-        """Add its own scores and findings. Return the page's tables, galleries and matrix."""
+    def add_details(
+        self, assessment: Assessment, evidence: InspectorEvidence, judged: JudgedParts
+    ) -> Details:
+        """Add its own scores and findings, and return its own sections of the report."""
 
     def read_dataset(self, folder: Path, options: ReadOptions) -> GoodParts | ClassFolders:
         return self.dataset_type.read(folder, options)
@@ -106,10 +121,10 @@ class InspectionTask(ImageTask[Inspector, SortedSplit, Predictions]):
             manifest.fields["thresholds"], unknown_threshold=manifest.fields.get(UNKNOWN_THRESHOLD)
         )
         drawn = [
-            judge(_from_json(sample, stored), point).draw(thumbnail(sample))
+            judge(_from_json(sample, stored), point).draw(shrunk(sample.open(), _PREVIEW_SIDE)[0])
             for sample, stored in ranked[:_PREVIEWS]
         ]
-        sheet = contact_sheet(drawn, columns=3, side=_CARD_SIDE)
+        sheet = contact_sheet(drawn, columns=3, side=_PREVIEW_SIDE)
         return {"highest_scores": save_picture(sheet, folder / "sheet.jpg", quality=75)}
 
     def assess(self, evidence: InspectorEvidence) -> Assessment:
@@ -120,22 +135,25 @@ class InspectionTask(ImageTask[Inspector, SortedSplit, Predictions]):
         own = PartScores.of(evidence.split, evidence.predictions)
         assessment = self._assess_scores(evidence, own, threshold.value)
 
-        title = "valid" if evidence.run_dir or evidence.test else "these images"
-        by_split = {title: own}
-        standings = [_standing(title, own, judged.own)]
-        if evidence.test and judged.on_test:
+        by_split = {evidence.name: own}
+        if evidence.test:
             by_split["test"] = PartScores.of(*evidence.test)
-            standings.append(_standing("test", by_split["test"], judged.on_test))
             on_test = self.score(*evidence.test).values
             assessment.summary.values.update({f"test_{name}": v for name, v in on_test.items()})
         judged.add_to(assessment, evidence.options, bool(evidence.model.description.good_classes))
 
-        values = {"standings": standings, "threshold": threshold, "matrix": None}
-        values["histograms"] = _histograms(by_split, threshold.value)
-        details = self.add_details(assessment, evidence)
+        details = self.add_details(assessment, evidence, judged)
         if judged.calibration:
-            details["galleries"] |= _left_out(judged.calibration.look_faulty)
-        assessment.sections = Sections(_TEMPLATE, values | details)
+            details.galleries.append(_left_out(judged.calibration.look_faulty))
+        details.galleries.append(_close_calls(judged, threshold.value))
+        values = {
+            "standings": [_standing(one, by_split[one.name]) for one in judged.splits],
+            "threshold": threshold,
+            "expected": describe_expected(judged.calibration),
+            "histograms": _histograms(by_split, threshold.value),
+            "details": details,
+        }
+        assessment.sections = Sections(_TEMPLATE, values)
         return assessment
 
     def predict_files(
@@ -152,10 +170,9 @@ class InspectionTask(ImageTask[Inspector, SortedSplit, Predictions]):
         summary.values["threshold"] = threshold
         objections = [*own.objections(threshold, Goal.parse(evidence.options.goal), self.advice)]
         if scores.score is not None and scores.score < MIN_AUROC:
-            reason = f"Its {scores.metric}, {estimate}, is too near the 0.5 of guessing."
+            reason = f"Its {title_of(scores.metric)}, {estimate}, is too near the 0.5 of guessing."
             objections.append(Objection(reason, self.advice))
-        findings = [f"Its auroc is {estimate}."] if scores.metric == "auroc" else []
-        return Assessment(summary, scores, objections, findings=findings, is_sure=not own.are_few)
+        return Assessment(summary, scores, objections)
 
 
 def _as_json(sample: Sample, prediction: Prediction) -> dict[str, Any]:
@@ -188,54 +205,57 @@ def _from_json(sample: Sample, stored: dict[str, Any]) -> Prediction:
     return ClassPrediction(*seen(stored), *classes, unknown, frame=frame)
 
 
-def card(picture: Image.Image, sample: Sample, claim: str) -> dict[str, str]:
-    return {"picture": jpeg_uri(picture), "claim": claim, "file": sample.file_name}
+def _standing(judged: JudgedSplit, scores: PartScores) -> dict[str, Value]:
+    passed, rejected = (f"{wrong:,} of {of:,}" for wrong, of in judged.verdicts.mistakes().values())
+    row = {"split": judged.name, "faulty_parts_passed": passed, "good_parts_rejected": rejected}
+    return {**row, "auroc": str(scores.auroc)}
 
 
-def thumbnail(sample: Sample) -> Image.Image:
-    return shrunk(sample.open(), _CARD_SIDE)[0]
-
-
-def _standing(name: str, parts: PartScores, verdicts: Verdicts) -> dict[str, Value]:
-    mistakes = verdicts.mistakes()
-    return {
-        "split": name,
-        "AUROC": str(parts.auroc),
-        "faulty_parts_passed": percent(share(*mistakes["escapes"])),
-        "good_parts_rejected": percent(share(*mistakes["false_rejects"])),
-    }
-
-
-def _left_out(samples: Sequence[Sample]) -> dict[str, tuple[str, list[dict[str, str]]]]:
+def _left_out(samples: Sequence[Sample]) -> Gallery:
     """Return the gallery of the images that are filed as good, and look faulty."""
     note = (
         "They were left out of the model and of its threshold. Move each faulty one to a folder of "
-        "its defect. To have a good one learnt, put a copy in DIR/good and run: coach labels add "
-        "NAME DIR"
+        "its defect. To have a good one learnt, put a copy in `DIR/good` and run "
+        "`coach labels add NAME DIR`."
     )
-    cards = [card(thumbnail(sample), sample, "Left out") for sample in samples[:_MAX_LEFT_OUT]]
-    if len(samples) > len(cards):
-        note = f"These are {len(cards)} of {len(samples):,}, and metrics.json names all. {note}"
-    return {"Good images that look faulty": (note, cards)}
+    cards = draw_cards([ShownPart(sample, "Left out.") for sample in samples])
+    return Gallery("Good images that look faulty", note, cards)
 
 
-def _histograms(parts: Mapping[str, PartScores], threshold: float) -> str:
-    """Plot a panel for each split, with its good and faulty parts' scores."""
+def _close_calls(judged: JudgedParts, threshold: float) -> Gallery:
+    """Return the gallery of the right verdicts that lie nearest to the threshold, on each side."""
+    shown = []
+    for is_faulty in (True, False):
+        rows = [
+            (abs(score_of(one.parts.predictions[row], judged.point) - threshold), one, row)
+            for one in judged.splits
+            for row in one.rows(is_faulty, is_rejected=is_faulty)
+        ]
+        rows.sort(key=itemgetter(0))
+        shown += [one.show(row, judged.point) for _, one, row in rows[:_CLOSE_CALLS]]
+    note = "These verdicts are right. A small change of the threshold would turn them first."
+    return Gallery("Right, and nearest to the threshold", note, draw_cards(shown))
+
+
+def _histograms(parts: Mapping[str, PartScores], threshold: float) -> list[str]:
+    """Plot each split's good and faulty parts' scores, as a picture of its own."""
     every = np.concatenate(
         [[threshold], *(s for one in parts.values() for s in (one.good, one.faulty))]
     )
     edges = np.linspace(every.min(), every.max() + 1e-6, _BINS + 1)
-    panels = []
+    x_ticks = ticks(edges[-1], 1e-4, edges[0])
+    pictures = []
     for name, one in parts.items():
         counts = {
             kind: np.histogram(s, edges)[0]
             for kind, s in (("good", one.good), ("faulty", one.faulty))
         }
         lines = {
-            kind: list(zip(100 * edges.repeat(2), [0, *count.repeat(2), 0], strict=True))
+            kind: list(zip(edges.repeat(2), [0, *count.repeat(2), 0], strict=True))
             for kind, count in counts.items()
         }
         top = max(count.max() for count in counts.values())
-        lines["threshold"] = [(100 * threshold, 0), (100 * threshold, top)]
-        panels.append(panel(name, "score, in hundredths", lines))
-    return as_data_uri(figure(panels).encode(), "image/svg+xml")
+        lines["threshold"] = [(threshold, 0), (threshold, top)]
+        plot = figure([panel(f"Parts in {name}", "score", lines, x_ticks=x_ticks)])
+        pictures.append(as_data_uri(plot.encode(), "image/svg+xml"))
+    return pictures

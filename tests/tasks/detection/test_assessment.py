@@ -16,7 +16,8 @@ from playwright.sync_api import expect, sync_playwright
 from benchmarks.intervals import coverage, simulate
 from coach_pipeline.contract.average_precision import Matches, average_precision
 from coach_pipeline.contract.labels import Annotation, Sample, Split
-from coach_pipeline.reporting.page import Background, Conclusion, render
+from coach_pipeline.reporting.conclusion import Conclusion
+from coach_pipeline.reporting.page import Background, render
 from coach_pipeline.tasks.detection import mistakes
 from coach_pipeline.tasks.detection.metrics import score_detections
 from coach_pipeline.tasks.detection.report import sections, suspects_csv
@@ -68,7 +69,7 @@ def page_of(tmp_path):
         assessment = assess(split, results, **rivals)
         scores, verdict = (
             score_detections(split, results),
-            Conclusion("good", assessment.findings()[0]),
+            Conclusion("good", notes=assessment.findings()),
         )
         shown = sections(
             assessment, detected_parts(split, results, Rules()), point_of(assessment), None, []
@@ -103,12 +104,13 @@ def test_the_intervals_hold_the_truth_about_as_often_as_they_say():
 
 def test_a_lead_is_believed_only_with_enough_images():
     split, (better, worse) = simulate(0, 200)
-    assert assess(split, better, a=worse).findings()[1]
-    sentences, _ = assess(split, worse, a=[], b=better).findings()
+    assert not list(assess(split, better, a=worse).doubts())
+    sentences = assess(split, worse, a=[], b=better).findings()
     assert sentences[:2] == ["It is worse than b.", "It is better than a."]
     split, (better, worse) = simulate(0, 5)
-    sentences, is_sure = assess(split, better, a=worse).findings()
-    assert (is_sure, sentences[0]) == (False, "The validation set is too small to tell it from a.")
+    few = assess(split, better, a=worse)
+    assert few.findings()[0] == "The validation set is too small to tell it from a."
+    assert "under 30 images" in next(few.doubts()).reason
 
 
 def objections(objects, found, score=0.9, false_alarms=0, **options):
@@ -149,8 +151,8 @@ def test_perfect_predictions_of_1000_objects_score_1():
 
 def test_a_limit_that_cuts_above_a_threshold_is_said():
     split, results = split_of([(0, (1, 1, 9, 9))]), [result(0, 0, (1, 1, 9, 9), 0.9)] * 100
-    assert "limit of 100 scored" in " ".join(assess(split, results).findings()[0])
-    assert "limit" not in " ".join(assess(split, results, threshold=0.95).findings()[0])
+    assert "limit of 100 scored" in str([*assess(split, results).doubts()])
+    assert "limit" not in str([*assess(split, results, threshold=0.95).doubts()])
 
 
 @pytest.mark.parametrize(
@@ -263,7 +265,6 @@ def test_too_little_to_measure_gives_an_honest_page(page_of, split, results, wor
         r"(?s)<(script|style).*?</\1>|data:[^\"]*", "", page_of(split, results, base=[])[1]
     )
     assert words in text
-    assert "not known" in text
     assert not re.search(r"(?i)\bnan\b|-1\.0|>None<", text)
 
 
@@ -317,8 +318,8 @@ def test_the_page_works_offline_and_keeps_names_as_text(page_of, tmp_path, monke
         )
         page.get_by_role("button", name="Back to the stored ones").click()
         verdicts = detected_parts(split, results, Rules()).verdicts(point_of(assessment))
-        expect(page.locator("#passed")).to_contain_text(
-            f"{verdicts.mistakes()['escapes'].rate:.1%}"
+        expect(page.locator("#passed")).to_have_text(
+            "{} of {}".format(*verdicts.mistakes()["escapes"])
         )
         assert page.evaluate("document.documentElement.scrollWidth") <= 375
         assert not trouble

@@ -7,7 +7,8 @@ import pytest
 from coach_pipeline import Epoch, Step, Summary
 from coach_pipeline.contract.average_precision import average_precision
 from coach_pipeline.contract.labels import Annotation, Sample, Split
-from coach_pipeline.reporting.page import Background, Conclusion, render
+from coach_pipeline.reporting.conclusion import Conclusion
+from coach_pipeline.reporting.page import Background, render
 from coach_pipeline.reporting.plots import Curves
 from coach_pipeline.tasks.detection.metrics import score_detections
 from coach_pipeline.tasks.detection.parity import compare

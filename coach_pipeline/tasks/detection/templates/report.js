@@ -78,11 +78,10 @@ function classCard(item, label) {
 function updateInspector() {
   const isRejected = ([, labels, steps, miscounts]) =>
     miscounts === 1 || labels.some((label, n) => steps[n] >= thresholds[label]);
-  for (const [id, faulty, words] of [["passed", 1, "Faulty"], ["rejected", 0, "Good"]]) {
+  for (const [id, faulty] of [["passed", 1], ["rejected", 0]]) {
     const parts = data.parts.filter((part) => part[0] === faulty);
     const count = parts.filter((part) => isRejected(part) === !faulty).length;
-    byId(id).textContent = `${words} parts ${id}: ${parts.length ? percent(count / parts.length) : "not known"}`;
-    byId(`${id}-count`).textContent = `(${count} of ${parts.length})`;
+    byId(id).textContent = `${count} of ${parts.length}`;
   }
 }
 
