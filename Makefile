@@ -62,7 +62,7 @@ test: setup .venv/reference
 	$(PYTHON) -m venv $@
 	$@/bin/pip install --quiet torch==2.14.1 torchvision==0.29.1 anomalib onnx || { rm -r $@; false; }
 
-bench: setup .venv/yolo .venv/anomalib
+bench: setup .venv/anomalib $(if $(filter defects-yolo defects-speed,$(PARTS)),.venv/yolo)
 	YOLO_PYTHON=$(abspath .venv/yolo/bin/python) ANOMALIB_PYTHON=$(abspath .venv/anomalib/bin/python) \
 		$(BIN)/python -m benchmarks.bench \
 		"$${DATASET:-../shared/data/bccd}" $(BENCH_DIR) $(PARTS)

@@ -9,7 +9,6 @@ from PIL import Image, ImageDraw, ImageFilter
 from benchmarks.against_anomalib import compare
 from benchmarks.figures import Row, Workplace
 from benchmarks.runs import shared, trained
-from benchmarks.thresholds import figures
 from coach_runtime.sampling import spread
 
 Images = Iterator[tuple[str, Image.Image]]  # Each with its folder.
@@ -31,7 +30,7 @@ def measure(place: Workplace) -> Iterator[Row]:
             _write(folder, make(place, np.random.default_rng(0)))
         yield from compare(place, trained(place, folder, "auto"), "AnomalyDINO")
     best = trained(place, place.folder / "synthetic-strips", "auto", "preset=best")
-    yield Row("The strips with `preset=best`", f"{figures(best)}; {best.cost}")
+    yield Row("The strips with `preset=best`", f"{best.figures}; {best.cost}")
 
 
 def _write(folder: Path, images: Images) -> None:

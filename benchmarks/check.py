@@ -1,4 +1,4 @@
-"""`coach check` on large synthetic datasets, beside an earlier release and supervision's loader.
+"""`coach check` on large synthetic datasets, beside supervision's loader.
 
 Usage: python -m benchmarks.check [IMAGES...]. Each image is a 640 x 480 JPEG with ten boxes. The
 same images are then put in class folders, a tenth with masks, and in one folder with a table. The
@@ -21,10 +21,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageChops
 
-from benchmarks.overhead import source_of
-
 SIZE, OBJECTS, CLASSES, CORNERS = (640, 480), 10, 20, 28
-RELEASE = "a04d4c9"
 ANNOTATIONS = "_annotations.coco.json"
 SUPERVISION = f"""
 import sys, supervision
@@ -86,20 +83,18 @@ def write_sorted(source: Path, folders: Path, table: Path) -> None:
                 mask.save(folders / f"ground_truth/dent/{image.stem}_mask.png")
 
 
-def compare(root: Path, title: str, *arguments: str | Path) -> None:
-    """Time a first check and a second, with this coach and with the release."""
-    print(title)
-    for name, source in (("coach", Path(__file__).parents[1]), (RELEASE, root / RELEASE)):
-        shutil.rmtree(root / "home" / "cache", ignore_errors=True)
-        command = sys.executable, "-P", "-m", "coach_pipeline", "check", *arguments
-        first, second = (timed(*command, PYTHONPATH=str(source)) for _ in range(2))
-        print(f"  {name}: {first}; again {second}", flush=True)
+def time_checks(root: Path, title: str, *arguments: str | Path) -> None:
+    """Time a first check and a second."""
+    shutil.rmtree(root / "home" / "cache", ignore_errors=True)
+    command = sys.executable, "-m", "coach_pipeline", "check", *arguments
+    first, second = (timed(*command) for _ in range(2))
+    print(f"{title}: {first}; again {second}", flush=True)
 
 
-def timed(*command: str | Path, **variables: str) -> str:
+def timed(*command: str | Path) -> str:
     began = time.perf_counter()
     quiet = subprocess.DEVNULL
-    process = subprocess.Popen(command, env=os.environ | variables, stdout=quiet, stderr=quiet)
+    process = subprocess.Popen(command, stdout=quiet, stderr=quiet)
     _, status, usage = os.wait4(process.pid, 0)
     cost = f"{time.perf_counter() - began:.1f} s, {usage.ru_maxrss / 1e6:.2f} GB"
     return f"failed after {cost}" if status else cost
@@ -117,14 +112,14 @@ def measure(root: Path, count: int, polygons: bool) -> None:
             labels.result()
     megabytes = (dataset / "train" / ANNOTATIONS).stat().st_size / 1e6
     kind = "polygons" if polygons else "boxes"
-    compare(root, f"{count:,} images, {kind}, {megabytes:.0f} MB for train", dataset)
+    time_checks(root, f"{count:,} images, {kind}, {megabytes:.0f} MB for train", dataset)
     if polygons:
         return
     print(f"  supervision: {timed(sys.executable, '-c', SUPERVISION, dataset)}", flush=True)
     folders, table = root / f"folders-{count}", root / f"table-{count}"
     write_sorted(dataset, folders, table)
-    compare(root, f"{count:,} images, class folders and masks", folders, "--model=anomaly")
-    compare(root, f"{count:,} images, a table", table, "--model=anomaly")
+    time_checks(root, f"{count:,} images, class folders and masks", folders, "--model=anomaly")
+    time_checks(root, f"{count:,} images, a table", table, "--model=anomaly")
 
 
 if __name__ == "__main__":
@@ -132,6 +127,5 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         (home := Path(scratch, "home")).mkdir()
         os.environ["COACH_HOME"] = str(home)
-        source_of(Path(scratch), RELEASE)
         for size, with_polygons in [*((count, False) for count in counts), (max(counts), True)]:
             measure(Path(scratch), size, with_polygons)

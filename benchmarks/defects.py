@@ -1,6 +1,5 @@
 """`--model auto` on the detection sets, beside owlvit and YOLO11n."""
 
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
@@ -19,7 +18,6 @@ TARGETS = {
     "car-damage": "",
 }
 _TIMED_SET, _TIMED_IMAGES = "bccd", 12
-_MEMORY_RUN = ("time_limit=2",)
 
 
 def _on_test(run: Trained) -> str:
@@ -41,11 +39,6 @@ def measure(place: Workplace) -> Iterator[Row]:
         yield Row(
             f"`{name}`, AP / AP50", f"{_on_test(run)}, {run.exported_mb():.0f} MB", target=target
         )
-
-
-def measure_best(place: Workplace) -> Iterator[Row]:
-    run = trained(place, shared(place, "neu-det"), "auto", "preset=best")
-    yield Row("`neu-det` with `best`, AP / AP50", _on_test(run), target="0.44 / 0.80")
 
 
 def measure_owlvit(place: Workplace) -> Iterator[Row]:
@@ -97,19 +90,3 @@ def measure_speed(place: Workplace) -> Iterator[Row]:
     yield Row(
         "Peak memory in inference, ten times the images against once", more, fewer, target="400 MB"
     )
-
-
-def measure_memory(place: Workplace) -> Iterator[Row]:
-    """All of neu-det's training images, against a tenth of them."""
-    whole, tenth = shared(place, "neu-det"), place.folder / "neu-det-tenth"
-    if not tenth.exists():
-        shutil.copytree(whole, tenth)
-        for number, image in enumerate(sorted((tenth / "train").rglob("*.jpg"))):
-            if number % 10:
-                image.unlink()
-                image.with_suffix(".xml").unlink()
-    runs = trained(place, whole, "auto"), trained(place, tenth, "auto", *_MEMORY_RUN)
-    more, fewer = (f"{run.result['peak_gb']:.1f} GB" for run in runs)
-    ratio = "{:.2f}x".format(runs[0].result["peak_gb"] / runs[1].result["peak_gb"])
-    title = "Peak memory in training, ten times the images against once"
-    yield Row(title, more, fewer, ratio, "1.5x")

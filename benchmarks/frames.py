@@ -11,7 +11,6 @@ from benchmarks import degradations, latency
 from benchmarks.degradations import Degradation
 from benchmarks.figures import Row, Workplace
 from benchmarks.runs import SERVED_SET, shared, trained
-from benchmarks.short_runs import compact_for
 from coach_pipeline import load_model
 from coach_pipeline.contract.labels import LabelledImages, Sample
 from coach_runtime.images.decoding import open_image
@@ -22,16 +21,12 @@ from coach_runtime.verdicts.operating_point import decide, judge
 
 _DEGRADED = {"ball-screw": 30, "elpv-cls": 20, "visa-fryum": 10}  # With so many faulty frames.
 _FROM_GOOD_PARTS = ("aliens", "magnetic-tile-ad", "ball-screw-ad")
-# These have no good parts. Their checks hardly depend on the training, so it is a short one.
-_SHORTLY_TRAINED = ("neu-det", "crack-seg", "bccd", "car-damage")
-_TIMED = ("neu-det", "ball-screw", "visa-fryum")
+_TIMED = ("ball-screw", "visa-fryum")
 _TIMED_IMAGES = 6
 
 
 def _run_of(place: Workplace, name: str) -> Path:
-    is_quick = name in _SHORTLY_TRAINED and not place.is_short
-    settings = compact_for(place, 2000)[1:] if is_quick else []
-    return trained(place, shared(place, name), "auto", *settings).run
+    return trained(place, shared(place, name), "auto").run
 
 
 def _test_samples(run: Path) -> list[Sample]:
@@ -85,9 +80,7 @@ def _passed(
 
 
 def measure_clean(place: Workplace) -> Iterator[Row]:
-    for name in (
-        [SERVED_SET] if place.is_short else (*_DEGRADED, *_FROM_GOOD_PARTS, *_SHORTLY_TRAINED)
-    ):
+    for name in [SERVED_SET] if place.is_short else (*_DEGRADED, *_FROM_GOOD_PARTS):
         run = _run_of(place, name)
         verdicts = _verdicts(load_model(run), _test_samples(run))
         errors = verdicts.count("error")

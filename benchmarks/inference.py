@@ -1,18 +1,14 @@
 """From image files to boxes, beside transformers. Both use a GPU where there is one."""
 
-import shutil
-import subprocess
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
-from pathlib import Path
 from statistics import median
 from typing import Any
 
 import numpy as np
 
 from benchmarks.figures import Row, Workplace, results_on, scores, spread, timed
-from benchmarks.measure import COACH
 from benchmarks.presets import preset_run
 from coach_pipeline import OwlVit
 
@@ -66,30 +62,3 @@ def _peak_flops() -> float:
     squares: list[Any] = [square, torch.from_numpy(square)]
     least = min(timed(partial(one.__matmul__, one)) for one in squares for _ in range(15))
     return 2 * 2048**3 / least
-
-
-def measure_scaling(place: Workplace) -> Iterator[Row]:
-    run, samples = preset_run(place, "balanced"), place.split("valid").samples
-    costs = []
-    for copies in (1, 10):
-        folder = place.folder / "scaling" / str(copies)
-        folder.mkdir(parents=True, exist_ok=True)
-        for number, sample in enumerate(samples * copies):
-            shutil.copyfile(sample.path, folder / f"{number}{Path(sample.path).suffix}")
-        costs.append(_cost([COACH, "predict", run, folder, "--out", folder.with_suffix(".json")]))
-    shown = [f"{seconds:.0f} s, {gb:.2f} GB" for seconds, gb in costs]
-    ratio = f"{costs[1][0] / costs[0][0]:.1f}x, {costs[1][1] / costs[0][1]:.2f}x"
-    yield Row("`coach predict` on 10x the images", shown[1], shown[0], ratio, "10.5x, 1.1x")
-
-
-def _cost(command: list[Any]) -> tuple[float, float]:
-    """Seconds and peak gigabytes. Not from getrusage, whose peak starts at this process's."""
-    began, peak = time.perf_counter(), 0
-    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
-        while process.poll() is None:
-            lines = Path(f"/proc/{process.pid}/status").read_text().splitlines()
-            peak = next((int(line.split()[1]) for line in lines if line.startswith("VmHWM")), peak)
-            time.sleep(0.1)
-    if process.returncode:
-        raise subprocess.CalledProcessError(process.returncode, command)
-    return time.perf_counter() - began, peak * 1024 / 1e9

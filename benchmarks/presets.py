@@ -1,4 +1,4 @@
-"""Accuracy for the time: each preset from a cold cache, and YOLO11n beside it."""
+"""OWL-ViT's accuracy for the time: each preset from a cold cache."""
 
 import threading
 import time
@@ -8,12 +8,9 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks import yolo
 from benchmarks.figures import Row, Workplace, read_json, results_on, scores, timed
 from benchmarks.measure import coach, measured
 from coach_pipeline import ImageDataset, OwlVit, OwlVitParams, RunContext, Trainer
-
-MINUTES = {"fast": 2, "balanced": 5, "best": 15}
 
 
 def train(dataset: Path, run: Path, cache: Path, params: OwlVitParams) -> float:
@@ -96,18 +93,3 @@ def _cpu(processes: list[psutil.Process]) -> dict[int, float]:
         with suppress(psutil.Error):
             seconds[process.pid] = sum(process.cpu_times()[:2])
     return seconds
-
-
-def measure_yolo(place: Workplace) -> Iterator[Row]:
-    """All its minutes go to training, while coach's also cover the export and its checks."""
-    test = place.split("test")
-    for preset, minutes in MINUTES.items():
-        ours = float((place.folder / "runs" / preset / "seconds").read_text())
-        seconds = max(60 * minutes, ours)
-        size = OwlVitParams.model_validate({"preset": preset}).image_size
-        origin, results = yolo.train(place.dataset, place.folder / "yolo" / preset, seconds, size)
-        yield Row(
-            f"YOLO11n, {origin}, {seconds:.0f} s",
-            f"See `{preset}`",
-            f"test {scores(test, results)}",
-        )

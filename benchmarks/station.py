@@ -103,6 +103,10 @@ class Line:
             if time.monotonic() > end:
                 sys.exit("Failed: the station did not recover within a minute.")
 
+    def stop(self) -> None:
+        self.station.process.terminate()
+        self.station.process.wait(60)
+
 
 def audit(line: Line) -> Counter[str]:
     """Compare what the PLC was told with the belt, the log and the frames that it kept."""
@@ -139,8 +143,12 @@ def audit(line: Line) -> Counter[str]:
     return +found
 
 
+def describe(found: Counter[str]) -> str:
+    return ", ".join(f"{name}: {count:,}" for name, count in sorted(found.items()))
+
+
 def report(found: Counter[str]) -> None:
-    print(", ".join(f"{name}: {count:,}" for name, count in sorted(found.items())))
+    print(describe(found))
     if any(name.startswith("WRONG") for name in found):
         sys.exit("Failed.")
     print("Passed.")
@@ -182,7 +190,7 @@ def measure_triggers(folder: Path, count: str = "20000") -> None:
             if done % max(int(count) // 10, 1) == 0:
                 megabytes = psutil.Process(line.station.process.pid).memory_info().rss / 1e6
                 print(f"After {done:,} triggers: {megabytes:.0f} MB", flush=True)
-        _stop(line)
+        line.stop()
     with closing(sqlite3.connect(line.log / "log.sqlite")) as log, log:
         log.execute("DELETE FROM parts WHERE CAST(part_id AS INTEGER) <= ?", [first])
     times = [told.milliseconds for told in line.told.values()]
@@ -196,7 +204,7 @@ def drill(folder: Path, count: str = "200", seed: str = "1") -> None:
     rng = random.Random(seed)
     with ExitStack() as stack:
         line = Line(folder, stack.enter_context(_small_disk(folder / "log")), stack)
-        faults = _faults(line)
+        faults = faults_of(line)
         chosen = [rng.choice(sorted(faults)) for _ in range(int(count))]
         line.recover()
         for name in chosen:
@@ -210,12 +218,12 @@ def drill(folder: Path, count: str = "200", seed: str = "1") -> None:
             line.recover()
             if name == "fill the disk":
                 time.sleep(1.5)  # A kill would lose the rows that still wait in memory.
-        _stop(line)
+        line.stop()
         print(", ".join(f"{name}: {times}" for name, times in sorted(Counter(chosen).items())))
         report(audit(line))
 
 
-def _faults(line: Line) -> dict[str, tuple[Callable[[], object], Callable[[], object]]]:
+def faults_of(line: Line) -> dict[str, tuple[Callable[[], object], Callable[[], object]]]:
     """Return how each fault begins and ends."""
     stall, filler = line.folder / "stall", line.log / "filler"
 
@@ -237,11 +245,6 @@ def _faults(line: Line) -> dict[str, tuple[Callable[[], object], Callable[[], ob
     }
 
 
-def _stop(line: Line) -> None:
-    line.station.process.terminate()
-    line.station.process.wait(60)
-
-
 @contextmanager
 def _small_disk(folder: Path) -> Iterator[Path]:
     folder.mkdir()
@@ -252,13 +255,20 @@ def _small_disk(folder: Path) -> Iterator[Path]:
         subprocess.run(["umount", "--lazy", folder], check=True)
 
 
-def main(folder: Path, part: str, *arguments: str) -> None:
-    os.environ["COACH_HOME"] = str(folder / "home")
+def train_models(folder: Path) -> list[str]:
+    """Train each job's model in the folder's home, unless it is there. Return their names."""
     for kind in JOBS.values():
         if not (folder / kind).exists():
             belt.write_dataset(folder / kind, kind)
         if not (folder / "home/models" / kind / "current").exists():
-            coach("train", folder / kind, "--set=preset=fast", "--set=unknown_defects=false")
+            settings = "--set=preset=fast", "--set=unknown_defects=false"
+            coach("train", folder / kind, *settings, COACH_HOME=str(folder / "home"))
+    return list(JOBS.values())
+
+
+def main(folder: Path, part: str, *arguments: str) -> None:
+    os.environ["COACH_HOME"] = str(folder / "home")
+    train_models(folder)
     work = folder / "work"
     shutil.rmtree(work, ignore_errors=True)
     work.mkdir()

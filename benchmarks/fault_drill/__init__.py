@@ -1,1 +1,1 @@
-"""Faults at random moments, against a real daemon, podman and server: see docs/performance.md."""
+"""Random faults against a real daemon, podman, server and station: see docs/performance.md."""

@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 from benchmarks.deployment import Deployment, wait_until
-from benchmarks.fault_drill import line, pipeline
+from benchmarks.fault_drill import line, pipeline, station
 from benchmarks.measure import coach
 from coach_pipeline.home.layout import Home
 
@@ -24,25 +24,28 @@ def drill(scratch: Path, options: argparse.Namespace) -> set[str]:
     coach("image", "build", "trm")
     pipeline.write_dataset(home)
     line.install_model(home)
+    station.install_models(home, options.models or scratch / "belt-models")
     chance, prelude = random.Random(options.seed), line.BROKEN_PROMOTION * options.break_promotion
     with Deployment(home, scratch / "log", "fleet" if options.fleet else "ui") as ui:
         wait_until(lambda: (home / "models" / pipeline.NAME / "current").exists(), 600)
         runs, parts = pipeline.Pipeline(ui, chance), line.Line(Home(), scratch, chance, prelude)
+        belt = station.Station(Home(), scratch / "station", chance)
         in_runs = runs.faults(options.fleet)
-        faults = parts.faults() | in_runs
+        faults = parts.faults() | belt.faults() | in_runs
         names = [list(faults)[number % len(faults)] for number in range(options.faults)]
         chance.shuffle(names)
-        with parts.running():
+        with parts.running(), belt.running():
             for number, name in enumerate(names, start=1):
                 runs.strike(faults[name]) if name in in_runs else faults[name]()
                 parts.check()
                 print(f"{time.strftime('%X')} {number}. {name}", flush=True)
-                if runs.failures or parts.failures:
-                    return runs.failures | parts.failures
-            runs.finish()
+                if runs.failures or parts.failures or belt.failures:
+                    break
+            else:
+                runs.finish()
         parts.check()
-        print(parts.summary())
-    return runs.failures | parts.failures
+        print(parts.summary(), belt.summary, sep="\n")
+    return runs.failures | parts.failures | belt.failures
 
 
 def main() -> int:
@@ -51,6 +54,7 @@ def main() -> int:
     parser.add_argument("seed", type=int, nargs="?", default=0)
     parser.add_argument("--fleet", action="store_true", help="on `coach fleet`, not `coach ui`")
     parser.add_argument("--user", help="run coach, and so podman, as this user and not as root")
+    parser.add_argument("--models", type=Path, help="a folder that keeps the station's two models")
     parser.add_argument("--break-promotion", action="store_true", help="the drill must then fail")
     parser.add_argument("--mounted", type=Path, help=argparse.SUPPRESS)
     if (options := parser.parse_args()).mounted:
