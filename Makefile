@@ -77,7 +77,7 @@ docs: setup
 	$(BIN)/python docs/tables.py
 
 screenshots: setup
-	SCREENSHOTS=1 $(BIN)/pytest tests/defs/test_unattended.py tests/sorting -k "from_the_ui or from_a_folder"
+	SCREENSHOTS=1 $(BIN)/pytest tests/sorting tests/defs/test_two_datasets.py -k "from_a_folder or own_state"
 
 # cpu.txt is cuda.txt less PyTorch, which install.sh adds, and the packages that only CUDA needs.
 pins: setup

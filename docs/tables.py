@@ -1,7 +1,7 @@
 """Writes the tables in configuration.md from the models that check the values: `make docs`."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from pydantic import BaseModel
@@ -13,26 +13,41 @@ PAGE = Path(__file__).with_name("configuration.md")
 MARKER = "<!-- `make docs` writes the rest of this page. -->\n"
 
 
-def _table(columns: Sequence[str], models: Sequence[type[BaseModel]]) -> Iterator[str]:
-    defaults = [model().model_dump(mode="json") for model in models]
-    fields = {name: field for model in models for name, field in model.model_fields.items()}
-    yield f"| Key | {' | '.join(columns)} | Meaning |"
-    yield "|---" * (len(columns) + 2) + "|"
-    for name, field in fields.items():
-        cells = [json.dumps(d[name]).strip('"') if name in d else "" for d in defaults]
-        yield f"| `{name}` | {' | '.join(cells)} | {field.description} |"
+def _table(models: Mapping[str, type[BaseModel]]) -> Iterator[str]:
+    defaults = {name: model().model_dump(mode="json") for name, model in models.items()}
+    fields = {key: field for model in models.values() for key, field in model.model_fields.items()}
+    yield "| Key | Default | Meaning |"
+    yield "|---|---|---|"
+    for key, field in fields.items():
+        by_model = {name: _as_text(own[key]) for name, own in defaults.items() if key in own}
+        yield f"| `{key}` | {_describe(by_model, len(models))} | {field.description} |"
+
+
+def _as_text(value: object) -> str:
+    if isinstance(value, dict):  # A group of settings, which its own page describes.
+        return "{}"
+    return json.dumps(value).strip('"')
+
+
+def _describe(by_model: Mapping[str, str], count: int) -> str:
+    """Give one default if all `count` models share it, and otherwise each with its models."""
+    values = dict.fromkeys(by_model.values())
+    if len(values) == 1 and len(by_model) == count:
+        return next(iter(values))
+    groups = {v: "/".join(name for name, own in by_model.items() if own == v) for v in values}
+    return "; ".join(f"{names}: {value}" for value, names in groups.items())
 
 
 def render() -> str:
     lines = [
         "\n## Settings\n",
-        *_table(["Default"], [Settings]),
+        *_table({"": Settings}),
         "\n## The home's own settings\n",
         "These go only in the home's `coach.yaml`.\n",
-        *_table(["Default"], [HomeSettings]),
+        *_table({"": HomeSettings}),
         "\n## Parameters\n",
-        "Each recipe's defaults. A recipe does not have the keys whose cells are empty.\n",
-        *_table(list(BUILT_IN), [recipe.params_type for recipe in BUILT_IN.values()]),
+        "A default that names recipes holds for those, and the others lack the key.\n",
+        *_table({name: recipe.params_type for name, recipe in BUILT_IN.items()}),
     ]
     return PAGE.read_text().partition(MARKER)[0] + MARKER + "\n".join(lines) + "\n"
 

@@ -6,6 +6,7 @@ import socket
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +51,12 @@ def _is_of_the_line(run: dg.DagsterRun) -> bool:
 
 def training_tags(name: str, reason: str) -> dict[str, str]:
     return {TRAINING_TAG: name, REASON_TAG: reason}
+
+
+def datasets_with_news(instance: dg.DagsterInstance, since: datetime) -> set[str]:
+    """Return those with a run that has changed since that time."""
+    runs = instance.get_runs(dg.RunsFilter(updated_after=since))
+    return {run.tags[PARTITION_TAG] for run in runs if PARTITION_TAG in run.tags}
 
 
 def last_failure(instance: dg.DagsterInstance, name: str) -> str | None:

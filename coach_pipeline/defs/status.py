@@ -1,9 +1,11 @@
 """The asset `status`, which shows every dataset's state in one place, and its sensor."""
 
 from collections.abc import Sequence
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
 import dagster as dg
+from pydantic import BaseModel
 
 from coach_pipeline.defs import runs
 from coach_pipeline.defs.metadata import table
@@ -14,6 +16,7 @@ from coach_pipeline.triggers.watch import watched_names
 from coach_runtime.storage import json_sha256
 
 _SENSOR_SECONDS = 15
+_OVERLAP = timedelta(minutes=1)  # Between ticks, as a fleet's clocks may differ.
 _ROWS = 40  # With more datasets, the others share a table.
 _ALWAYS_SHOWN = ("failing", "drifting", "refused", "live")
 
@@ -35,20 +38,32 @@ def status_definitions(names: Names) -> dg.Definitions:
     return dg.Definitions(assets=[status], sensors=[sensor])
 
 
+class _Cursor(BaseModel):
+    time: datetime | None = None
+    failures: dict[str, str | None] = {}  # By dataset, as of that time.
+    shown: str = ""  # A hash of the last statuses.
+
+
 def _report_changes(context: dg.SensorEvaluationContext, key: dg.AssetKey) -> dg.SensorResult:
     home = Home()
     instance = context.instance
+    before = _Cursor.model_validate_json(context.cursor or "{}")
+    now = _Cursor(time=datetime.now(UTC))
+    changed = runs.datasets_with_news(instance, before.time - _OVERLAP) if before.time else set()
+    for name in watched_names(home):
+        is_known = name in before.failures and name not in changed
+        now.failures[name] = (
+            before.failures[name] if is_known else runs.last_failure(instance, name)
+        )
+
     training = runs.busy_datasets(instance)
-    statuses = [
-        status_of(home, name, runs.last_failure(instance, name), name in training)
-        for name in watched_names(home)
-    ]
+    statuses = [status_of(home, name, why, name in training) for name, why in now.failures.items()]
     statuses.sort(key=lambda one: one.rank)
-    cursor = json_sha256([[one.name, str(one)] for one in statuses])
-    if cursor == context.cursor:
-        return dg.SensorResult(skip_reason="No dataset's state has changed.")
+    now.shown = json_sha256([[one.name, str(one)] for one in statuses])
+    if now.shown == before.shown:
+        return dg.SensorResult(skip_reason="Nothing has changed.", cursor=now.model_dump_json())
     event = dg.AssetMaterialization(key, metadata=_metadata(statuses))
-    return dg.SensorResult(asset_events=[event], cursor=cursor)
+    return dg.SensorResult(asset_events=[event], cursor=now.model_dump_json())
 
 
 def _metadata(statuses: Sequence[DatasetStatus]) -> dict[str, Any]:

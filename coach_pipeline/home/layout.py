@@ -105,9 +105,10 @@ class Home:
     def logs(self, name: str) -> list[Path]:
         """Return the folders of the dataset's own log and of stations', the last used first."""
         own = self.inspections(name)
-        own_logs = {path.name for path in self.folder.glob("models/*")} | {name}
         found = [own]
-        for log in (path for path in own.parent.glob("*") if path.name not in own_logs):
+        for log in own.parent.glob("*"):
+            if log == own or (self.folder / "models" / log.name).exists():  # A dataset's own.
+                continue
             with suppress(CoachError):  # A log that cannot be read must not stop every dataset.
                 found += [log] if has_judged_with(log, name) else []
         return sorted(found, key=last_time, reverse=True) if found[1:] else found

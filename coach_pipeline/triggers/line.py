@@ -54,12 +54,16 @@ def standing_alarm(windows: Sequence[Row]) -> Row | None:
     return next((one for one in windows[::-1][:CALM_WINDOWS] if one["drifted"]), None)
 
 
+def alarm_of(home: Home, name: str) -> Row | None:
+    return standing_alarm(drift_windows(home.logs(name)[0], CALM_WINDOWS, name))
+
+
 def drifting_datasets(home: Home) -> list[str]:
     """Return those with a standing alarm. A log that cannot be read fails its own dataset's run."""
     found = []
     for name in home.dataset_names():
         with suppress(CoachError):
-            if standing_alarm(drift_windows(home.logs(name)[0], CALM_WINDOWS, name)):
+            if alarm_of(home, name):
                 found.append(name)
     return found
 

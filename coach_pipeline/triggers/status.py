@@ -51,6 +51,5 @@ def _stored_states(home: Home, name: str) -> Iterator[tuple[str, str]]:
     decision = Decision.read_or_none(home.runs(name) / run / files.GATE) if run else None
     if decision and decision.version is None:
         yield "refused", f"Run {run}. {decision.faults[0]}"
-    windows = line.latest_drift(home.logs(name)[0], name)
-    if alarm := line.standing_alarm(windows):
+    if alarm := line.alarm_of(home, name):
         yield "drifting", alarm["message"]

@@ -2,12 +2,14 @@
 
 import io
 import json
+import os
 import shutil
 from contextlib import ExitStack
 
 import dagster as dg
 import pytest
 from PIL import Image
+from playwright.sync_api import sync_playwright
 
 from benchmarks.deployment import FINISHED, Deployment
 from benchmarks.line import Server
@@ -16,7 +18,7 @@ from coach_pipeline.contract.events import ignore
 from coach_pipeline.defs.instance import dagster_home
 from coach_pipeline.home.layout import Home
 from coach_pipeline.training.device_queue import acquire_device
-from tests.support.helpers import read_json, wait_until, write_settings
+from tests.support.helpers import ROOT, read_json, wait_until, write_settings
 
 DIMMED, STRICT = "hinges", "brackets"
 # The weights stay as good as they are, so that only the datasets' own settings decide.
@@ -75,6 +77,17 @@ def trainings(ui):
     return [run["status"] for run in ui.runs() if run["tags"].get("coach/training") in OWN_SETTINGS]
 
 
+def take_screenshots(ui, home):
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        page = browser.new_page(viewport={"width": 1280, "height": 820})
+        page.goto(f"{ui.url}/assets/status")
+        page.get_by_text("failing [1]").wait_for()
+        page.screenshot(path=ROOT / "docs/ui.png")
+        page.goto((home.registry(DIMMED).current / "report.html").as_uri())
+        page.locator(".verdict").screenshot(path=ROOT / "docs/report.png")
+
+
 def test_each_keeps_its_own_state_and_a_drift_alarm_waits_for_no_training(
     two, compact_run, tmp_path, webhook
 ):
@@ -107,6 +120,8 @@ def test_each_keeps_its_own_state_and_a_drift_alarm_waits_for_no_training(
 
         (two.datasets / "broken.zip").write_text("not a zip file")
         wait_until(lambda: shown(two, "status").get("failing [1]") == "broken", 300)
+        if os.environ.get("SCREENSHOTS"):
+            take_screenshots(ui, two)
     *by_state, broken, dimmed, strict = shown(two, "status").values()
     assert by_state == ["broken", DIMMED, STRICT, "broken", f"{DIMMED}, {STRICT}"]
     assert broken.startswith(f"FAILING: {two.datasets / 'broken.zip'} cannot be unpacked")

@@ -1,10 +1,6 @@
-"""One `coach ui`, with its real daemon, podman and a browser.
-
-`make screenshots` runs the browser's test on BCCD, and keeps what it sees.
-"""
+"""One `coach ui`, with its real daemon, podman and a browser."""
 
 import json
-import os
 import re
 import shutil
 import time
@@ -17,13 +13,12 @@ from playwright.sync_api import expect, sync_playwright
 
 from benchmarks.deployment import FINISHED, Deployment
 from coach_pipeline import Compact
-from tests.support.helpers import ROOT, SHARED_DATA, edit_labels, read_json, run, wait_until
+from tests.support.helpers import edit_labels, read_json, run, wait_until
 
 pytestmark = [pytest.mark.podman, pytest.mark.weights]
 
 NAME = "-line 3: 'pièces'"
 QUICK = {"image_size": 139, "num_epochs": 1, "epoch_size": 200, "time_limit": 0, "precisions": []}
-SCREENSHOTS = bool(os.environ.get("SCREENSHOTS"))
 
 
 @pytest.fixture(scope="module")
@@ -31,8 +26,7 @@ def ui(tmp_path_factory):
     folder = tmp_path_factory.mktemp("unattended")
     (folder / "home/datasets").mkdir(parents=True)
     settings = "model: compact\nrunner: podman\nsettle_seconds: 3\ncron: '* * * * *'\n"
-    if not SCREENSHOTS:
-        settings += f"processes: 1\nparams: {json.dumps(QUICK)}\n"
+    settings += f"processes: 1\nparams: {json.dumps(QUICK)}\n"
     (folder / "home/coach.yaml").write_text(settings)
     with Deployment(folder / "home", folder / "log") as deployment:
         wait_until(lambda: deployment.ticks("dataset_folders"), 180)
@@ -141,37 +135,11 @@ def test_the_report_opens_from_its_asset_and_the_launchpad_has_an_example(ui, fi
         )
 
 
-def take_screenshots(ui, page, name):
-    def has_trained_a_while():
-        logs = ui.home.glob("runs/*/*/events.jsonl")
-        return any('"epoch":5' in path.read_text() for path in logs)
-
-    run_page = page.url
-    page.goto("about:blank")  # A live page, drawn without a GPU, takes a core from training.
-    wait_until(has_trained_a_while, 1800)
-    page.goto(run_page)
-    page.get_by_text("live_curve").last.wait_for()
-    page.wait_for_timeout(3000)
-    page.get_by_text("Show Markdown").last.click()
-    page.wait_for_timeout(1000)
-    page.screenshot(path=ROOT / "docs/live.png")
-    page.goto("about:blank")
-    finished(ui, name, 1, seconds=1800)
-    page.goto("/assets/promoted_model")
-    page.wait_for_timeout(5000)
-    page.screenshot(path=ROOT / "docs/ui.png", clip={"x": 0, "y": 0, "width": 1400, "height": 650})
-    page.set_viewport_size({"width": 1200, "height": 1000})
-    page.goto((ui.home / "models" / name / "current/report.html").as_uri())
-    page.screenshot(path=ROOT / "docs/report.png")
-
-
 @pytest.mark.browser
 def test_a_run_from_the_ui_streams_its_loss_and_terminate_keeps_the_checkpoint(ui, scratches):
-    name, source = ("bccd", SHARED_DATA / "bccd") if SCREENSHOTS else ("by-hand", scratches)
-    folder = shutil.copytree(source, ui.home / "datasets" / f".{name}")
+    name = "by-hand"
+    folder = shutil.copytree(scratches, ui.home / "datasets" / f".{name}")
     own = "params: {num_epochs: 1000, epoch_size: 8, early_stop_patience: 0}"
-    if SCREENSHOTS:
-        own = "params: {preset: fast, time_limit: 0, num_epochs: 7, epoch_size: 500}"
     (folder / "coach.yaml").write_text(f"auto_train: false\n{own}")
     folder.rename(folder.with_name(name))
     wait_until(lambda: name in str(ui.ask("{ assetNodes { partitionKeys } }")))
@@ -187,9 +155,6 @@ def test_a_run_from_the_ui_streams_its_loss_and_terminate_keeps_the_checkpoint(u
         page.get_by_role("button", name="Launch 1 run").click()
         (launched,) = wait_until(lambda: ui.runs(name))
         page.goto(f"/runs/{launched['id']}")
-        if SCREENSHOTS:
-            take_screenshots(ui, page, name)
-            return
         page.get_by_text("live_curve").last.wait_for()
         page.get_by_text("Show Markdown").last.click()
         expect(page.get_by_role("img", name="curves")).to_be_visible()

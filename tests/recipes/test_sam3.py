@@ -73,7 +73,7 @@ def tuned(scratches, small_sam3):
     """The manual's example, as written but for the weights and the parameters that they need."""
     work = scratches.parents[1]
     params = SAM3_MEMORISES | {"num_epochs": 20, "checkpoint": str(small_sam3)}
-    example = (ROOT / "docs/sam3.md").read_text().split("```python\n")[1].split("```")[0]
+    example = (ROOT / "docs/text-prompts.md").read_text().split("```python\n")[1].split("```")[0]
     script = f"import os, sys; os.chdir({str(work)!r})\n"
     script += example.replace("num_epochs=20", f"**{params!r}")
     script += "print(sorted({'torch', 'dagster'} & set(sys.modules)), detections.masks.shape[1:])"

@@ -130,7 +130,7 @@ def wheel(tmp_path_factory, repository, scratches, small_owlvit):
     place.start_home(
         {"checkpoint": small_owlvit, "image_size": 192, "learning_rate": 0.003, "num_epochs": 8}
     )
-    place.follow(manual.runnable("models"))  # Every other page needs only what this one makes.
+    place.follow(manual.runnable("text-prompts"))  # The other pages need only what it makes.
     return place
 
 
@@ -141,7 +141,7 @@ def test_the_wheel_follows_the_manual(wheel, page):
 
 
 @pytest.mark.weights
-def test_the_wheel_follows_the_tutorial_and_the_readme(wheel, tmp_path):
+def test_the_wheel_follows_the_tutorial_and_the_librarys_first_example(wheel, tmp_path):
     work = tmp_path / "tutorial"
     place = wheel.in_folder(work)
     printed = place.follow(manual.runnable("tutorial"))
@@ -152,7 +152,7 @@ def test_the_wheel_follows_the_tutorial_and_the_readme(wheel, tmp_path):
     assert len(list(work.glob("coach_home/review/parts/1/images/*"))) == 10
     (trained,) = place.work.glob("coach_home/runs/parts/*/")
     shutil.copytree(trained, place.work / "runs/first", symlinks=True)  # So it trains nothing.
-    (example,) = (e for e in manual.examples([ROOT / "README.md"]) if e.language == "python")
+    example = manual.examples([ROOT / "docs/library.md"])[0]
     example.text = example.text.replace(
         '"runs/first"), params', '"runs/first", processes=1), params'
     )
@@ -163,7 +163,7 @@ def test_the_wheel_follows_the_released_manual(wheel, tmp_path):
     """An example that today's manual has word for word is run as today's."""
     release = unpack(RELEASE, tmp_path / "stored").folder / "release"
     pages, today = sorted(release.rglob("*.md")), {example.text for example in manual.examples()}
-    followed = ("README", *manual.ON_IMAGES, *manual.ON_PUZZLES)
+    followed = ("README", "models", *manual.ON_IMAGES, *manual.ON_PUZZLES, "sweeps")
     runnable = [e for page in followed for e in manual.runnable(page, pages)]
     assert len(runnable) > 10
     shutil.rmtree(wheel.work / "scratches-v1")  # Both manuals export to it.

@@ -8,7 +8,7 @@ from tests.support.helpers import ROOT
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # In the order in which a reader meets them, since each may use what an earlier one made.
 ON_IMAGES = [
-    "models",
+    "text-prompts",
     "report",
     "drift",
     "library",
@@ -17,7 +17,7 @@ ON_IMAGES = [
     "operating",
     "configuration",
 ]
-ON_PUZZLES = ["trm", "sweeps"]
+ON_PUZZLES = ["trm", "loop"]
 
 
 @dataclass
