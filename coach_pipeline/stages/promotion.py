@@ -114,7 +114,9 @@ def _decide(active: ActiveRun, force: bool) -> Decision:
 
 
 def _report(active: ActiveRun, promotion: Promotion) -> str:
-    if promotion.promoted:
+    if promotion.reasons and promotion.promoted and promotion.version == promotion.previous:
+        status = f"It was live already, as version {promotion.version}, and stays so."
+    elif promotion.promoted:
         how = ", past the gate" if promotion.reasons else ""
         status = f"It went live as version {promotion.version}{how}."
     else:

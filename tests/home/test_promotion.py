@@ -128,6 +128,12 @@ def promote_with(run, **settings):
     return promote(project.activate(project.find_run(run.folder.name)), project.registry)
 
 
+def test_the_live_model_stays_live_under_a_stricter_gate_and_its_report_says_so(compact_run, home):
+    promotion = promote_with(compact_run.copy_to(home), min_score=0.999)
+    page = promotion.report.read_text()
+    assert ("Not yet" in page, "It was live already, as version 1" in page) == (True, True)
+
+
 def test_a_model_that_was_rolled_back_stays_out_whatever_its_thresholds(registry, shuffled):
     answer("models", "promote", NAME, "--force")
     answer("models", "rollback", NAME)

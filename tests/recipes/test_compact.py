@@ -137,7 +137,7 @@ def test_rules_and_a_pinned_threshold_travel_with_new_versions(work, home):
     )
     assert "black" in model.inspect(Image.open(photos[0]).point(lambda v: v // 6)).reason
 
-    assert "It passes 100.0%" in coach("models", "threshold", "parts", 0.999).stderr
+    assert "Escapes: 100.0%" in coach("models", "threshold", "parts", 0.999).stderr
     pinned = load_model(current).inspect(photos[is_faulty.index(True)])
     assert (pinned.verdict, pinned.model_version) == ("ok", 3)
     assert "pins by hand" in json.loads(train(*rules).stdout)["reasons"][0]

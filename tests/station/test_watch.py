@@ -181,6 +181,7 @@ def test_a_file_that_is_written_under_a_working_name_is_one_part(place, start, r
             file.write(frame[start:])
             file.close()
             path.rename(camera.folder / f"finished-{start}.png")
+    camera.wait_for(f"finished-{start}")  # On a share, a later file can be judged first.
     camera.settle()
     assert (camera.rows("working"), camera.rows(f"finished-{start}")) == ([], ["ok"])
 
