@@ -80,7 +80,7 @@ def promote(name: str, which: str | None, force: bool, reason: str | None, as_js
     if result.version is None:
         say("--force promotes it all the same.")
         raise SystemExit(1)
-    if result.version != result.previous:
+    if not result.was_live:
         _show_in_ui(home, name, result.version, result.message)
 
 

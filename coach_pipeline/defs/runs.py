@@ -4,7 +4,7 @@ import os
 import signal
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
@@ -41,8 +41,7 @@ _STOPPING = (dg.DagsterRunStatus.CANCELING, dg.DagsterRunStatus.CANCELED)
 def busy_datasets(instance: dg.DagsterInstance, of_the_line: bool = False) -> set[str]:
     """Return those with an unfinished training. `of_the_line` asks for runs on their logs."""
     runs = instance.get_runs(dg.RunsFilter(statuses=_UNFINISHED))
-    chosen = (run for run in runs if _is_of_the_line(run) == of_the_line)
-    return {run.tags[PARTITION_TAG] for run in chosen if PARTITION_TAG in run.tags}
+    return _datasets_of(run for run in runs if _is_of_the_line(run) == of_the_line)
 
 
 def _is_of_the_line(run: dg.DagsterRun) -> bool:
@@ -55,7 +54,10 @@ def training_tags(name: str, reason: str) -> dict[str, str]:
 
 def datasets_with_news(instance: dg.DagsterInstance, since: datetime) -> set[str]:
     """Return those with a run that has changed since that time."""
-    runs = instance.get_runs(dg.RunsFilter(updated_after=since))
+    return _datasets_of(instance.get_runs(dg.RunsFilter(updated_after=since)))
+
+
+def _datasets_of(runs: Iterable[dg.DagsterRun]) -> set[str]:
     return {run.tags[PARTITION_TAG] for run in runs if PARTITION_TAG in run.tags}
 
 

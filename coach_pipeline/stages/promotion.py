@@ -36,6 +36,11 @@ class Promotion:
         return self.version is not None
 
     @property
+    def was_live(self) -> bool:
+        """Whether the model was current already, so that nothing switched."""
+        return self.promoted and self.version == self.previous
+
+    @property
     def reasons(self) -> list[str]:
         """Why the gate refused it, or would have if it had not been forced."""
         return self.decision.faults
@@ -53,7 +58,7 @@ class Promotion:
             advice = " ".join(self.decision.advice)
             return f"Run {run} of {self.name} was not promoted.{stays} {reasons} {advice}"
         why = f"The gate would refuse it: {reasons}" if reasons else self._merits()
-        when = "already" if self.version == self.previous else "now"
+        when = "already" if self.was_live else "now"
         return f"Run {run} is {when} current, as version {self.version} of {self.name}. {why}"
 
     def _merits(self) -> str:
@@ -114,7 +119,7 @@ def _decide(active: ActiveRun, force: bool) -> Decision:
 
 
 def _report(active: ActiveRun, promotion: Promotion) -> str:
-    if promotion.reasons and promotion.promoted and promotion.version == promotion.previous:
+    if promotion.reasons and promotion.was_live:
         status = f"It was live already, as version {promotion.version}, and stays so."
     elif promotion.promoted:
         how = ", past the gate" if promotion.reasons else ""
@@ -128,7 +133,7 @@ def _report(active: ActiveRun, promotion: Promotion) -> str:
 
 def announce(home: Home, promotion: Promotion, **more: object) -> str | None:
     """Send the gate's decision, unless the model was live already."""
-    if promotion.promoted and promotion.version == promotion.previous:
+    if promotion.was_live:
         return None
     fields = {
         "dataset": promotion.name,
