@@ -21,22 +21,23 @@ from coach_pipeline.training.device_queue import acquire_device
 from tests.support.helpers import ROOT, read_json, wait_until, write_settings
 
 DIMMED, STRICT = "hinges", "brackets"
-# The weights stay as good as they are, so that only the datasets' own settings decide.
-BARELY = {"num_epochs": 1, "epoch_size": 8, "learning_rate": 1e-12, "precisions": []}
-OWN_SETTINGS = {DIMMED: "goal: escapes <= 20%", STRICT: "min_score: 0.999"}
+BARELY = {"num_epochs": 1, "epoch_size": 8, "learning_rate": 1e-12}
+OWN_SETTINGS = {
+    # It repeats version 1's training. Any further step moves batch norm's statistics, and the AP.
+    DIMMED: {"goal": "escapes <= 20%"},
+    STRICT: {"min_score": 0.999, "start_from": "current", "params": BARELY},
+}
 
 
 @pytest.fixture
 def two(compact_run, home):
     """A home in which each has a live version, and data that is due for a run."""
-    params = read_json(compact_run.home / "coach.yaml")["params"] | BARELY
-    write_settings(
-        home, runner="local", processes=1, settle_seconds=0, start_from="current", params=params
-    )
+    params = read_json(compact_run.home / "coach.yaml")["params"] | {"precisions": []}
+    write_settings(home, runner="local", processes=1, settle_seconds=0, params=params)
     for name, settings in OWN_SETTINGS.items():
         shutil.copytree(compact_run.home / "models/scratches", home / "models" / name, True)
         folder = shutil.copytree(compact_run.dataset, home / "datasets" / name)
-        (folder / "coach.yaml").write_text(settings)
+        write_settings(folder, **settings)
     path = dagster_home(Home()) / "dagster.yaml"
     path.write_text(path.read_text().replace("limit: 3", "limit: 2"))  # So the two fill the queue.
     return Home()
