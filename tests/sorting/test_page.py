@@ -58,6 +58,12 @@ def test_two_tabs_lose_nothing_and_names_stay_text(home, open_page):
         one.once("dialog", lambda dialog: dialog.accept(TRICK))
         one.keyboard.press("n")
         expect(other.locator("#counts")).to_contain_text("1 faulty")
+
+        def answer_late(route):
+            other.wait_for_timeout(1000)
+            route.continue_()
+
+        other.route("**/photo?*", answer_late)  # As on a slow network.
         other.keyboard.press("g")
         expect(other.get_by_role("alert")).to_contain_text(f"just answered {first}: {TRICK}")
         expect(other.locator("#name")).not_to_have_text(first)

@@ -65,8 +65,9 @@ function change(work, photos = []) {
     try {
       reply = await work();
     } catch (error) {
-      complain(error);
+      // The photo must be next in line by the time that the message asks for another answer.
       if (error.status === CONFLICT && photos.length === 1) await get("photo", { sha256: photos[0].sha256 }).then(session.onconflict, complain);
+      complain(error);
     }
     session.state = reply?.state ?? await get("state").catch(() => session.state);
     photos.forEach((photo) => unsaved.delete(photo.sha256));
