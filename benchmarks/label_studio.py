@@ -6,7 +6,6 @@ its own. The batch has a JPEG, a TIFF and a turned JPEG, all synthetic. It needs
 
 import json
 import os
-import shutil
 import socket
 import subprocess
 import sys
@@ -17,8 +16,9 @@ from pathlib import Path
 from typing import Any
 
 from PIL import ExifTags, Image
-from playwright.sync_api import Page, sync_playwright
+from playwright.sync_api import Page
 
+from benchmarks.browser import chromium
 from benchmarks.deployment import wait_until
 from benchmarks.measure import coach
 from coach_pipeline.home.layout import Home
@@ -100,8 +100,7 @@ def main(program: str, root: Path) -> None:
     coach("train", dataset, "--set=preset=fast")
     write_new_images(dataset, new)
     coach("review", "parts", new, "--out", batch)
-    with label_studio(program, batch, root / "data") as address, sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+    with label_studio(program, batch, root / "data") as address, chromium() as browser:
         export.write_bytes(label_and_export(browser.new_page(base_url=address), batch))
     coach("labels", "add", "parts", export)
 

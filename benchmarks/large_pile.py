@@ -7,8 +7,9 @@ from itertools import cycle, islice
 from pathlib import Path
 
 import numpy as np
-from playwright.sync_api import Page, sync_playwright
+from playwright.sync_api import Page
 
+from benchmarks.browser import chromium
 from benchmarks.figures import Row, Workplace, timed
 from benchmarks.sort_server import SortServer
 from benchmarks.sorting import photos_of
@@ -36,8 +37,7 @@ def measure(place: Workplace) -> Iterator[Row]:
     count = place.scaled(_PHOTOS)
     _write_copies(photos_of(place, "visa-fryum"), folder / "photos", count)
     work = f"{count:,} photos of 1500 x 1000"
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+    with chromium() as browser:
         page = browser.new_page(viewport={"width": 1600, "height": 900})
         began = time.perf_counter()
         with SortServer(folder / "home", folder / "photos") as server:

@@ -9,6 +9,7 @@ import pytest
 from huggingface_hub import constants as hub_constants
 from hypothesis import HealthCheck, settings
 from PIL import Image
+from playwright.sync_api import expect
 
 from benchmarks import peers
 from coach_pipeline import SetupError
@@ -34,6 +35,7 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+expect.set_options(timeout=60_000)
 
 
 def lack(marker):

@@ -9,8 +9,8 @@ from contextlib import ExitStack
 import dagster as dg
 import pytest
 from PIL import Image
-from playwright.sync_api import sync_playwright
 
+from benchmarks.browser import chromium
 from benchmarks.deployment import FINISHED, Deployment
 from benchmarks.line import Server
 from coach_pipeline import RunContext
@@ -79,8 +79,7 @@ def trainings(ui):
 
 
 def take_screenshots(ui, home):
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+    with chromium() as browser:
         page = browser.new_page(viewport={"width": 1280, "height": 820})
         page.goto(f"{ui.url}/assets/status")
         page.get_by_text("failing [1]").wait_for()

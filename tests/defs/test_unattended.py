@@ -9,8 +9,9 @@ from urllib.request import urlopen
 
 import dagster as dg
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
+from benchmarks.browser import chromium
 from benchmarks.deployment import FINISHED, Deployment
 from coach_pipeline import Compact
 from tests.support.helpers import edit_labels, read_json, run, wait_until
@@ -113,8 +114,7 @@ def test_a_changed_label_gives_one_run_and_the_current_model_is_scored_again(ui,
 
 @pytest.mark.browser
 def test_the_report_opens_from_its_asset_and_the_launchpad_has_an_example(ui, first_runs):
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+    with chromium() as browser:
         # Under another name, as through a tunnel.
         page = browser.new_page(base_url=ui.url.replace("127.0.0.1", "localhost"))
         page.set_default_timeout(90_000)
@@ -143,8 +143,7 @@ def test_a_run_from_the_ui_streams_its_loss_and_terminate_keeps_the_checkpoint(u
     (folder / "coach.yaml").write_text(f"auto_train: false\n{own}")
     folder.rename(folder.with_name(name))
     wait_until(lambda: name in str(ui.ask("{ assetNodes { partitionKeys } }")))
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+    with chromium() as browser:
         page = browser.new_page(base_url=ui.url, viewport={"width": 1400, "height": 850})
         page.set_default_timeout(90_000)
         page.goto("/asset-groups")

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image, ImageDraw
-from playwright.sync_api import sync_playwright
 
+from benchmarks.browser import chromium
 from coach_pipeline import (
     Anomaly,
     GoodParts,
@@ -247,8 +247,7 @@ def test_a_faulty_part_is_learnt_but_scored_as_if_it_were_new(anomaly, home, tmp
 
 @pytest.mark.browser
 def test_the_reports_show_their_sections_on_a_phone(anomaly, classifier):
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+    with chromium() as browser:
         page = browser.new_page(offline=True, viewport={"width": 375, "height": 800})
         for trained, words in (
             (

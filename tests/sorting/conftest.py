@@ -1,17 +1,13 @@
-import shutil
-
 import pytest
-from playwright.sync_api import expect, sync_playwright
 
-expect.set_options(timeout=60_000)
+from benchmarks.browser import chromium
 
 
 @pytest.fixture
 def open_page():
     """Opens pages, which must raise no error, and ask for nothing from elsewhere."""
     trouble = []
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+    with chromium() as browser:
 
         def open_page(url):
             page = browser.new_page()

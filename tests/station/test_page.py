@@ -1,30 +1,29 @@
 """An operator's jobs, in a real browser, while parts arrive."""
 
 import csv
-import shutil
 import threading
 from contextlib import contextmanager
 from itertools import count
 from urllib.parse import quote
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
+from benchmarks.browser import chromium
 from benchmarks.line import Server
 from tests.station.support import Cell, paused, soon
 from tests.stored import COMPACT, LINE, unpack
 from tests.support.helpers import coach
 
 pytestmark = pytest.mark.browser
-expect.set_options(timeout=30_000)
 TRICK = "<img src=x onerror=alert(1)>"
 PHONE = {"viewport": {"width": 375, "height": 750}, "has_touch": True, "is_mobile": True}
 
 
 @pytest.fixture(scope="module")
 def browser():
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
+    with chromium() as launched:
+        yield launched
 
 
 @contextmanager

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from lxml import html
 from PIL import Image
-from playwright.sync_api import sync_playwright
 
+from benchmarks.browser import chromium
 from coach_pipeline.contract.labels import Annotation, Sample
 from coach_pipeline.reporting import galleries
 from coach_pipeline.reporting.galleries import ShownPart, draw_cards
@@ -107,8 +107,7 @@ def test_the_live_models_rates_stand_beside_anothers(refused, home, tmp_path):
 
 @pytest.mark.browser
 def test_it_prints_with_the_answer_on_its_first_page_and_no_controls(refused):
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+    with chromium() as browser:
         page = browser.new_page(offline=True, viewport={"width": 680, "height": 1000})  # A4's.
         page.emulate_media(media="print")
         page.goto(refused[1].as_uri())

@@ -3,7 +3,6 @@
 import csv
 import io
 import re
-import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -11,8 +10,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
+from benchmarks.browser import chromium
 from benchmarks.intervals import coverage, simulate
 from coach_pipeline.contract.average_precision import Matches, average_precision
 from coach_pipeline.contract.labels import Annotation, Sample, Split
@@ -289,8 +289,7 @@ def test_the_page_works_offline_and_keeps_names_as_text(page_of, tmp_path, monke
         tally = mistakes.tally(assessment.analysis, [threshold, 0.5, 0.5])
         return re.compile(f"^{sum(bool(m[mistakes.MISS, 0]) for m in tally.mistakes)} of the 40")
 
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+    with chromium() as browser:
         page = browser.new_page(
             offline=True, viewport={"width": 375, "height": 800}, has_touch=True
         )
