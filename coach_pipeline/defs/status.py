@@ -40,7 +40,7 @@ def status_definitions(names: Names) -> dg.Definitions:
 
 class _Cursor(BaseModel):
     time: datetime | None = None
-    failures: dict[str, str | None] = {}  # By dataset, as of that time.
+    passing: set[str] = set()  # The datasets whose last runs had not failed by then.
     shown: str = ""  # A hash of the last statuses.
 
 
@@ -50,14 +50,16 @@ def _report_changes(context: dg.SensorEvaluationContext, key: dg.AssetKey) -> dg
     before = _Cursor.model_validate_json(context.cursor or "{}")
     now = _Cursor(time=datetime.now(UTC))
     changed = runs.datasets_with_news(instance, before.time - _OVERLAP) if before.time else set()
-    for name in watched_names(home):
-        is_known = name in before.failures and name not in changed
-        now.failures[name] = (
-            before.failures[name] if is_known else runs.last_failure(instance, name)
-        )
+    # A failure is looked up at every tick, as deleting its run leaves no news.
+    still_passing = before.passing - changed
+    failures = {
+        name: None if name in still_passing else runs.last_failure(instance, name)
+        for name in watched_names(home)
+    }
+    now.passing = {name for name, why in failures.items() if not why}
 
     training = runs.busy_datasets(instance)
-    statuses = [status_of(home, name, why, name in training) for name, why in now.failures.items()]
+    statuses = [status_of(home, name, why, name in training) for name, why in failures.items()]
     statuses.sort(key=lambda one: one.rank)
     now.shown = json_sha256([[one.name, str(one)] for one in statuses])
     if now.shown == before.shown:
