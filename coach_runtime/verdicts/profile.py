@@ -1,6 +1,7 @@
 """`profile.npz`: what a model's training images were like."""
 
 import math
+import threading
 import zipfile
 import zlib
 from collections.abc import Sequence
@@ -19,6 +20,7 @@ from coach_runtime.verdicts.frames import Floats, Frame
 FORMAT_VERSION = 2
 _COLUMNS_OF_VERSION_1 = ("brightness", "contrast", "sharpness", "width", "height", "score")
 _FIX = "Copy the model's files again."
+_READING = threading.Lock()  # NumPy uses `ast`, which fails in threads (CPython's bug 106905).
 
 _AXES = 64
 _NEAREST = 3  # An image's distance is the mean of those to so many known ones.
@@ -102,7 +104,7 @@ class Profile:
     @classmethod
     def read(cls, path: Path) -> Self:
         try:
-            with np.load(path, allow_pickle=False) as stored:
+            with _READING, np.load(path, allow_pickle=False) as stored:
                 version = int(stored["format_version"])
                 if version > FORMAT_VERSION:
                     raise NewerFormat(path, version, FORMAT_VERSION)

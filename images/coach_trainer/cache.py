@@ -1,6 +1,6 @@
 """Arrays on disk, found by a hash of their origin. Any number of runs may share the folder."""
 
-import io
+import json
 import math
 import mmap
 import os
@@ -21,13 +21,15 @@ from coach_runtime.storage import partial_path
 from coach_trainer.job import Session
 
 SPARE_DISK_BYTES = 5 * 10**9  # Left for checkpoints and the export.
+# NumPy's own header is read with `ast`, which fails in threads (CPython's bug 106905).
+_HEADER_BYTES = 128
 _CHECKSUM_BYTES = 4
 _RECOUNTS = 20  # While the folder fills, since other runs write to it too.
 _CLOCK_SLACK_SECONDS = 2  # File systems round times, and their clocks differ from ours.
 
 
 class ArrayStore:
-    """Each file is a .npy file followed by a checksum. The least recently used go first."""
+    """Each file is a JSON header, the values and a checksum. The least recently used go first."""
 
     def __init__(self, folder: Path, max_bytes: int, warn: Callable[[str], None]) -> None:
         self._folder = folder
@@ -55,9 +57,8 @@ class ArrayStore:
             return None
         if _checksum(key, memoryview(mapped)[:-_CHECKSUM_BYTES]) != mapped[-_CHECKSUM_BYTES:]:
             return None
-        np.lib.format.read_magic(mapped)
-        shape, _, dtype = np.lib.format.read_array_header_1_0(mapped)
-        return np.frombuffer(mapped, dtype, math.prod(shape), mapped.tell()).reshape(shape)
+        dtype, shape = json.loads(mapped[:_HEADER_BYTES])
+        return np.frombuffer(mapped, dtype, math.prod(shape), _HEADER_BYTES).reshape(shape)
 
     def put(self, key: str, array: NDArray[Any]) -> None:
         """Store an entry if that is possible. What is not stored is computed again."""
@@ -65,13 +66,13 @@ class ArrayStore:
         if self.is_full and not path.exists():
             return
         partial = partial_path(path)
-        content = io.BytesIO()
-        np.lib.format.write_array(content, np.ascontiguousarray(array), version=(1, 0))
-        content.write(_checksum(key, content.getvalue()))
+        header = json.dumps([array.dtype.str, array.shape]).ljust(_HEADER_BYTES)
+        content = header.encode() + array.tobytes()
+        content += _checksum(key, content)
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            if path.exists() or self._make_room(content.tell()):
-                partial.write_bytes(content.getbuffer())  # No fsync: the checksum finds a tear.
+            if path.exists() or self._make_room(len(content)):
+                partial.write_bytes(content)  # No fsync: the checksum finds a tear.
                 partial.replace(path)
         except OSError as error:
             self._give_up(f"The feature cache cannot be written ({error.strerror})")
@@ -79,7 +80,7 @@ class ArrayStore:
                 partial.unlink()
 
     def _path(self, key: str) -> Path:
-        return self._folder / key[:2] / f"{key[2:32]}.npy"
+        return self._folder / key[:2] / f"{key[2:32]}.bin"
 
     def _make_room(self, size: int) -> bool:
         with self._counting:

@@ -99,7 +99,7 @@ def test_frozen_layers_run_once_per_view_across_epochs_and_runs(build, tmp_path)
     count, loss = images_seen()
     assert count == 3 * 2 + 2
     assert images_seen() == (0, loss)
-    for path in (tmp_path / "cache").rglob("*.npy"):
+    for path in (tmp_path / "cache").rglob("*.bin"):
         path.write_bytes(path.read_bytes()[:-9])
     assert images_seen() == (count, pytest.approx(loss, rel=1e-3))
 

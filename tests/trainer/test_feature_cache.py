@@ -19,6 +19,7 @@ from coach_trainer.loop import Loop
 from coach_trainer.precision import Int8Linears
 from coach_trainer.recipes import owlvit
 from tests.support.sessions import make_session
+from tests.support.threads import overlapping
 
 ARRAY = np.arange(500, dtype=np.float16).reshape(20, 25)
 ENTRY_BYTES = 128 + ARRAY.nbytes + 4
@@ -97,6 +98,12 @@ def test_runs_that_write_the_same_entries_at_once_read_only_whole_ones(tmp_path)
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(work, range(4)))
     assert len(files(tmp_path)) == 10
+
+
+def test_threads_read_at_once(tmp_path):
+    store = ArrayStore(tmp_path, 10**6, pytest.fail)
+    store.put(key(1), ARRAY)
+    assert all(np.array_equal(one, ARRAY) for one in overlapping(lambda: store.get(key(1))))
 
 
 @pytest.fixture

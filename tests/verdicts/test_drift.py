@@ -18,6 +18,7 @@ from coach_runtime.verdicts.frames import Frame, measure
 from coach_runtime.verdicts.profile import Measured, Profile
 from tests.stored import RELEASE, unpack
 from tests.support.helpers import coach
+from tests.support.threads import overlapping
 
 
 @pytest.fixture(scope="module")
@@ -94,6 +95,7 @@ def test_a_profile_comes_back_as_it_was_and_damage_is_named(released, parts, tmp
     profile.write(path)
     measured = [Measured(measure(Image.open(photo))) for photo in parts.glob("valid/*1.jpg")]
     assert Profile.read(path).novelty(measured) == pytest.approx(profile.novelty(measured))
+    assert set(overlapping(lambda: Profile.read(path).trained)) == {profile.trained}
     whole = path.read_bytes()
     for content in (b"", whole[:200], whole[:300] + bytes(20) + whole[320:]):
         path.write_bytes(content)
