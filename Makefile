@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/uv pip install --python .venv --compile-bytecode \
+INSTALL := UV_COMPILE_BYTECODE=$(or $(UV_COMPILE_BYTECODE),1) $(BIN)/uv pip install --python .venv \
 	--constraints images/requirements/cpu.txt \
 	$(addprefix --find-links ,$(PIP_FIND_LINKS)) $(addprefix --default-index ,$(PIP_INDEX_URL))
 HAS_GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)

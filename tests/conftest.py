@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import shutil
@@ -72,6 +73,12 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.podman)
     rank = {f"test_{name}": place for place, name in enumerate(SLOWEST_FILES.split())}
     items.sort(key=lambda item: rank.get(item.path.stem, len(rank)))
+
+
+def pytest_collection_finish():
+    """Spare the garbage collector the search through all that the tests have imported."""
+    gc.freeze()
+    gc.set_threshold(10_000)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -4,6 +4,7 @@ import io
 import json
 import os
 import shutil
+import time
 from contextlib import ExitStack
 
 import dagster as dg
@@ -109,6 +110,7 @@ def test_each_keeps_its_own_state_and_a_drift_alarm_waits_for_no_training(
         def serves_until_trained():
             # Tried by hand, so that one image again and again is no drift.
             answers.extend(s.ask("/inspect?by_hand=true", usual[0]) for s in servers.values())
+            time.sleep(1)  # Or the servers would take a core from the trainers.
             return set(trainings(ui)) <= set(FINISHED)
 
         wait_until(serves_until_trained, 600)

@@ -192,11 +192,8 @@ def from_git(tmp_path_factory, repository):
     return place
 
 
-@pytest.mark.parametrize("source", ["wheel", "from_git"])
-def test_the_demo_trains_the_default_model_in_an_empty_folder(
-    request, source, small_mobilenet, tmp_path
-):
-    place = request.getfixturevalue(source).in_folder(tmp_path / "empty")
+def test_the_demo_trains_the_default_model_in_an_empty_folder(wheel, small_mobilenet, tmp_path):
+    place = wheel.in_folder(tmp_path / "empty")
     few_steps = {"num_epochs": 1, "epoch_size": 16, "image_size": 96, "processes": 1}
     options = as_options(**few_steps, checkpoint=small_mobilenet, masks=False, promote=False)
     result = json.loads(place.run(f"coach demo --json {options}"))

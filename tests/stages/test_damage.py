@@ -12,6 +12,7 @@ import pytest
 from dagster import DagsterInstance
 
 from coach_pipeline import TrainingError
+from coach_pipeline.tasks.detection import report
 from tests.support.helpers import coach, write_settings
 
 NAME = "scratches"
@@ -82,6 +83,7 @@ def test_no_damage_to_a_stored_file_gives_a_traceback(
     monkeypatch.setattr(subprocess.Popen, "__init__", no_trainer)
     # Dagster's log is kept in memory, since writing it would take most of the time.
     monkeypatch.setattr(DagsterInstance, "from_config", lambda _: DagsterInstance.ephemeral())
+    monkeypatch.setattr(report, "_PREVIEW_SIDE", 80)  # The same is drawn, but sooner.
     scratches = detector_run.dataset
     image = detector_run.images[0]
     run = f"runs/{NAME}/{detector_run.folder.name}"
