@@ -3,6 +3,7 @@ import json
 import os
 import shutil
 import threading
+from functools import cache
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from unittest import mock
 
@@ -39,6 +40,7 @@ settings.load_profile("seeded")
 expect.set_options(timeout=60_000)
 
 
+@cache
 def lack(marker):
     """What this machine lacks for tests with the marker, if anything."""
     try:
