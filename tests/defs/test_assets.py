@@ -30,12 +30,6 @@ KEYS |= {"shadow", "shift_reports", "status"}
 
 
 @pytest.fixture
-def parts(home, dataset):
-    (home / "datasets").mkdir(parents=True)
-    return dataset.rename(home / "datasets" / "parts")
-
-
-@pytest.fixture
 def puzzles(home, sudoku):
     return shutil.copytree(sudoku, home / "datasets" / "parts")
 

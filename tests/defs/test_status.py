@@ -5,9 +5,7 @@ from coach_pipeline.defs import runs, status
 from coach_pipeline.defs.partitions import PLAIN
 
 
-def test_a_dataset_stops_failing_once_its_failed_run_is_deleted(home, dataset):
-    (home / "datasets").mkdir(parents=True)
-    dataset.rename(home / "datasets" / "parts")
+def test_a_dataset_stops_failing_once_its_failed_run_is_deleted(parts):
     (sensor,) = status.status_definitions(PLAIN).sensors
     with dg.DagsterInstance.ephemeral() as instance:
         context = dg.build_sensor_context(instance)
